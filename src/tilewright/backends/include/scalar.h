@@ -4,47 +4,47 @@
 #define TW_SCALAR_H
 
 // The quotient is derived from the exact remainder, as floor(a / b) is off by one when a / b rounds up.
-#define TW_SCALAR_FLOAT_DIVISION(T, E, FMOD, FLOOR, COPYSIGN)                                  \
-  TW_INLINE E tw_scalar_remainder_##T(E a, E b) {                                              \
-    E rest = FMOD(a, b);                                                                       \
-    if (rest == 0) return COPYSIGN((E)0, b);                                                   \
-    return (rest < 0) != (b < 0) ? rest + b : rest;                                            \
-  }                                                                                            \
-  TW_INLINE E tw_scalar_floor_divide_##T(E a, E b) {                                           \
-    if (b == 0) return a / b;                                                                  \
-    E rest = FMOD(a, b);                                                                       \
-    E nearly_whole = (a - rest) / b;                                                           \
-    if (rest != 0 && (rest < 0) != (b < 0)) nearly_whole -= 1;                                 \
-    if (nearly_whole == 0) return COPYSIGN((E)0, a / b);                                       \
-    E whole = FLOOR(nearly_whole);                                                             \
-    return nearly_whole - whole > (E)0.5 ? whole + 1 : whole;                                  \
+#define TW_SCALAR_FLOAT_DIVISION(T, E, FMOD, FLOOR, COPYSIGN)  \
+  TW_INLINE E tw_scalar_remainder_##T(E a, E b) {              \
+    E rest = FMOD(a, b);                                       \
+    if (rest == 0) return COPYSIGN((E)0, b);                   \
+    return (rest < 0) != (b < 0) ? rest + b : rest;            \
+  }                                                            \
+  TW_INLINE E tw_scalar_floor_divide_##T(E a, E b) {           \
+    if (b == 0) return a / b;                                  \
+    E rest = FMOD(a, b);                                       \
+    E nearly_whole = (a - rest) / b;                           \
+    if (rest != 0 && (rest < 0) != (b < 0)) nearly_whole -= 1; \
+    if (nearly_whole == 0) return COPYSIGN((E)0, a / b);       \
+    E whole = FLOOR(nearly_whole);                             \
+    return nearly_whole - whole > (E)0.5 ? whole + 1 : whole;  \
   }
 TW_SCALAR_FLOAT_DIVISION(f32, float, fmodf, floorf, copysignf)
 TW_SCALAR_FLOAT_DIVISION(f64, double, fmod, floor, copysign)
 
 // Division by zero gives 0, and the smallest integer divided by -1 wraps.
-#define TW_SCALAR_INTEGERS(BITS, S, U)                                                         \
-  TW_INLINE U tw_scalar_floor_divide_u##BITS(U a, U b) { return b == 0 ? 0 : a / b; }          \
-  TW_INLINE U tw_scalar_remainder_u##BITS(U a, U b) { return b == 0 ? 0 : a % b; }             \
-  TW_INLINE U tw_scalar_pow_u##BITS(U base, U exponent) {                                      \
-    U power = 1;                                                                               \
-    for (; exponent != 0; exponent >>= 1, base *= base)                                        \
-      if (exponent & 1) power *= base;                                                         \
-    return power;                                                                              \
-  }                                                                                            \
-  TW_INLINE S tw_scalar_floor_divide_i##BITS(S a, S b) {                                       \
-    if (b == 0) return 0;                                                                      \
-    if (b == -1) return (S)((U)0 - (U)a);                                                      \
-    return a / b - (a % b != 0 && (a < 0) != (b < 0));                                         \
-  }                                                                                            \
-  TW_INLINE S tw_scalar_remainder_i##BITS(S a, S b) {                                          \
-    if (b == 0 || b == -1) return 0;                                                           \
-    S rest = a % b;                                                                            \
-    return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;                               \
-  }                                                                                            \
-  TW_INLINE S tw_scalar_pow_i##BITS(S base, S exponent) {                                      \
-    if (exponent < 0 && base != 1 && base != -1) return 0;                                     \
-    return (S)tw_scalar_pow_u##BITS((U)base, (U)exponent);                                     \
+#define TW_SCALAR_INTEGERS(BITS, S, U)                                                \
+  TW_INLINE U tw_scalar_floor_divide_u##BITS(U a, U b) { return b == 0 ? 0 : a / b; } \
+  TW_INLINE U tw_scalar_remainder_u##BITS(U a, U b) { return b == 0 ? 0 : a % b; }    \
+  TW_INLINE U tw_scalar_pow_u##BITS(U base, U exponent) {                             \
+    U power = 1;                                                                      \
+    for (; exponent != 0; exponent >>= 1, base *= base)                               \
+      if (exponent & 1) power *= base;                                                \
+    return power;                                                                     \
+  }                                                                                   \
+  TW_INLINE S tw_scalar_floor_divide_i##BITS(S a, S b) {                              \
+    if (b == 0) return 0;                                                             \
+    if (b == -1) return (S)((U)0 - (U)a);                                             \
+    return a / b - (a % b != 0 && (a < 0) != (b < 0));                                \
+  }                                                                                   \
+  TW_INLINE S tw_scalar_remainder_i##BITS(S a, S b) {                                 \
+    if (b == 0 || b == -1) return 0;                                                  \
+    S rest = a % b;                                                                   \
+    return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;                      \
+  }                                                                                   \
+  TW_INLINE S tw_scalar_pow_i##BITS(S base, S exponent) {                             \
+    if (exponent < 0 && base != 1 && base != -1) return 0;                            \
+    return (S)tw_scalar_pow_u##BITS((U)base, (U)exponent);                            \
   }
 TW_SCALAR_INTEGERS(32, int32_t, uint32_t)
 TW_SCALAR_INTEGERS(64, int64_t, uint64_t)

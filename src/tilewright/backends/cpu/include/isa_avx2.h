@@ -53,11 +53,12 @@ TW_INLINE tw_b8 tw_avx2_pack_bytes(tw_i32 v) {
 }
 #define TW_NARROW_b16(v) ((tw_b16)tw_avx2_pack((v) & 0xffff))
 #define TW_NARROW_b8(v) tw_avx2_pack_bytes((v) & 0xff)
+#define TW_F32_TO_BF16(x) ((tw_b16)tw_avx2_pack((tw_i32)(TW_CARRY_BF16(x) >> 16)))
 
-#define TW_HALF_TO_F64(x, half)                                       \
+#define TW_HALF_TO_F64(x, half) \
   __builtin_ia32_cvtps2pd256(half ? __builtin_ia32_vextractf128_ps256(x, 1) : __builtin_ia32_ps_ps256(x))
-#define TW_HALVES_TO_F32(low, high)                                                               \
-  __builtin_ia32_vinsertf128_ps256(__builtin_ia32_ps256_ps(__builtin_ia32_cvtpd2ps256(low)),      \
+#define TW_HALVES_TO_F32(low, high)                                                          \
+  __builtin_ia32_vinsertf128_ps256(__builtin_ia32_ps256_ps(__builtin_ia32_cvtpd2ps256(low)), \
                                    __builtin_ia32_cvtpd2ps256(high), 1)
 
 #ifdef __x86_64__

@@ -61,11 +61,11 @@ TW_INLINE tw_lanes tw_opaque_lanes(tw_lanes m) {
 #define TW_NARROW_b16(v) ((tw_b16)__builtin_ia32_pmovdw512_mask(v, (tw_shorts){0}, -1))
 #define TW_NARROW_b8(v) ((tw_b8)__builtin_ia32_pmovdb512_mask(v, (tw_chars){0}, -1))
 
-#define TW_HALF_TO_F64(x, half)                                                                       \
-  __builtin_ia32_cvtps2pd512_mask(__builtin_ia32_extractf32x8_mask(x, half, (tw_f32h){0}, -1),        \
+#define TW_HALF_TO_F64(x, half)                                                                \
+  __builtin_ia32_cvtps2pd512_mask(__builtin_ia32_extractf32x8_mask(x, half, (tw_f32h){0}, -1), \
                                   (tw_f64h){0}, -1, TW_CURRENT_ROUNDING)
 #define TW_F64_TO_HALF(x) __builtin_ia32_cvtpd2ps512_mask(x, (tw_f32h){0}, -1, TW_CURRENT_ROUNDING)
-#define TW_HALVES_TO_F32(low, high)                                                                   \
+#define TW_HALVES_TO_F32(low, high)                                                                      \
   __builtin_ia32_insertf32x8_mask(__builtin_ia32_ps512_256ps(TW_F64_TO_HALF(low)), TW_F64_TO_HALF(high), \
                                   1, (tw_f32){0}, -1)
 
@@ -86,9 +86,9 @@ TW_INLINE tw_u32 tw_avx512_carry_bf16(tw_f32 x) {
 #ifdef __AVX512BF16__
 // The instruction flushes subnormals, so a vector that holds one takes the long way.
 #define TW_SUBNORMAL_CLASS 0x20
-#define TW_F32_TO_BF16(x)                                                    \
-  (TW_LIKELY(!__builtin_ia32_fpclassps512_mask(x, TW_SUBNORMAL_CLASS, -1))   \
-       ? (tw_b16)__builtin_ia32_cvtneps2bf16_v16sf(x)                        \
+#define TW_F32_TO_BF16(x)                                                  \
+  (TW_LIKELY(!__builtin_ia32_fpclassps512_mask(x, TW_SUBNORMAL_CLASS, -1)) \
+       ? (tw_b16)__builtin_ia32_cvtneps2bf16_v16sf(x)                      \
        : TW_NARROW_b16((tw_i32)(TW_CARRY_BF16(x) >> 16)))
 #endif
 #endif

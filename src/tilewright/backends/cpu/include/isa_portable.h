@@ -33,15 +33,15 @@ TW_INLINE tw_f64h tw_portable_fma_f64h(tw_f64h a, tw_f64h b, tw_f64h c) {
 #define TW_UP 2
 #define TW_TOWARD_ZERO 3
 #ifndef TW_ROUND_f32
-#define TW_PORTABLE_ROUND(P, all_whole)                                                        \
-  TW_INLINE tw_##P tw_portable_round_##P(tw_##P x, int mode) {                                 \
-    tw_##P size = TW_FLOAT_ABS(P, x);                                                          \
-    tw_##P whole = tw_select_##P(size < all_whole, size + all_whole - all_whole, size);        \
-    if (mode == TW_TOWARD_ZERO) whole = tw_select_##P(whole > size, whole - 1, whole);         \
-    whole = TW_COPYSIGN(P, whole, x);                                                          \
-    if (mode == TW_DOWN) whole = tw_select_##P(whole > x, whole - 1, whole);                   \
-    if (mode == TW_UP) whole = tw_select_##P(whole < x, whole + 1, whole);                     \
-    return TW_COPYSIGN(P, whole, x);                                                           \
+#define TW_PORTABLE_ROUND(P, all_whole)                                                 \
+  TW_INLINE tw_##P tw_portable_round_##P(tw_##P x, int mode) {                          \
+    tw_##P size = TW_FLOAT_ABS(P, x);                                                   \
+    tw_##P whole = tw_select_##P(size < all_whole, size + all_whole - all_whole, size); \
+    if (mode == TW_TOWARD_ZERO) whole = tw_select_##P(whole > size, whole - 1, whole);  \
+    whole = TW_COPYSIGN(P, whole, x);                                                   \
+    if (mode == TW_DOWN) whole = tw_select_##P(whole > x, whole - 1, whole);            \
+    if (mode == TW_UP) whole = tw_select_##P(whole < x, whole + 1, whole);              \
+    return TW_COPYSIGN(P, whole, x);                                                    \
   }
 TW_PORTABLE_ROUND(f32, 0x1p23f)
 TW_PORTABLE_ROUND(f64h, 0x1p52)

@@ -3,8 +3,8 @@
 #define TW_CONVERSION(A, how, B, result) TW_INLINE tw_##B tw_##A##_##how##_##B(tw_##A v) { return result; }
 #define TW_CAST_32(A, how, B) TW_CONVERSION(A, how, B, (tw_##B)v)
 #define TW_CAST_64(A, how, B) TW_CONVERSION(A, how, B, ((tw_##B){(tw_##B##h)v.low, (tw_##B##h)v.high}))
-#define TW_CASTS(CAST, F, I, U)                                                              \
-  CAST(F, as, I) CAST(F, as, U) CAST(I, as, F) CAST(I, as, U) CAST(U, as, F) CAST(U, as, I)  \
+#define TW_CASTS(CAST, F, I, U)                                                             \
+  CAST(F, as, I) CAST(F, as, U) CAST(I, as, F) CAST(I, as, U) CAST(U, as, F) CAST(U, as, I) \
   CAST(I, to, U) CAST(U, to, I)
 TW_CASTS(TW_CAST_32, f32, i32, u32)
 TW_CASTS(TW_CAST_64, f64, i64, u64)
@@ -19,7 +19,7 @@ TW_CONVERSION(i64, to, u32, (tw_u32)tw_i64_to_i32(v))
 TW_CONVERSION(u64, to, i32, tw_i64_to_i32(tw_u64_as_i64(v)))
 TW_CONVERSION(u64, to, u32, (tw_u32)tw_u64_to_i32(v))
 
-#define TW_NARROW_INTEGER(T, B)                                         \
+#define TW_NARROW_INTEGER(T, B)                                          \
   TW_INLINE tw_i32 tw_##T##_to_i32(tw_##B v) { return TW_WIDEN_##T(v); } \
   TW_INLINE tw_##B tw_i32_to_##T(tw_i32 v) { return TW_NARROW_##B(v); }
 TW_NARROW_INTEGER(i16, b16)
@@ -27,10 +27,10 @@ TW_NARROW_INTEGER(u16, b16)
 TW_NARROW_INTEGER(i8, b8)
 TW_NARROW_INTEGER(u8, b8)
 
-#define TW_NARROW_SELECT(B, T)                                           \
-  TW_INLINE tw_##B tw_select_##B(tw_bool mask, tw_##B yes, tw_##B no) {  \
-    tw_##B narrow = tw_i32_to_##T(mask);                                 \
-    return (narrow & yes) | (~narrow & no);                              \
+#define TW_NARROW_SELECT(B, T)                                          \
+  TW_INLINE tw_##B tw_select_##B(tw_bool mask, tw_##B yes, tw_##B no) { \
+    tw_##B narrow = tw_i32_to_##T(mask);                                \
+    return (narrow & yes) | (~narrow & no);                             \
   }
 TW_NARROW_SELECT(b16, u16)
 TW_NARROW_SELECT(b8, u8)
@@ -66,11 +66,11 @@ TW_INLINE tw_f32 tw_i64_to_f32(tw_i64 v) {
 }
 
 // Float to integer truncates and saturates, and NaN gives 0. C leaves all but the first undefined.
-#define TW_SATURATING(F, I, least, beyond, greatest)                                           \
-  TW_INLINE tw_##I tw_##F##_to_##I(tw_##F v) {                                                 \
-    tw_##F raised = TW_GREATER_##F(TW_CONSTANT(F, least), v);                                  \
-    tw_##F inside = (tw_##F)((TW_MASK_##F)raised & (v < beyond));                              \
-    return __builtin_convertvector(inside, tw_##I) | ((tw_##I)(v >= beyond) & greatest);       \
+#define TW_SATURATING(F, I, least, beyond, greatest)                                     \
+  TW_INLINE tw_##I tw_##F##_to_##I(tw_##F v) {                                           \
+    tw_##F raised = TW_GREATER_##F(TW_CONSTANT(F, least), v);                            \
+    tw_##F inside = (tw_##F)((TW_MASK_##F)raised & (v < beyond));                        \
+    return __builtin_convertvector(inside, tw_##I) | ((tw_##I)(v >= beyond) & greatest); \
   }
 TW_SATURATING(f32, i32, -0x1p31f, 0x1p31f, INT32_MAX)
 TW_SATURATING(f32, u32, 0.0f, 0x1p32f, UINT32_MAX)

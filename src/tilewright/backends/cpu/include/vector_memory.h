@@ -13,56 +13,57 @@ TW_INLINE tw_lanes tw_double_lanes(tw_lanes m) {
 #define TW_LANE_ALTERNATE(l, count) (2 * l + (2 * l >= count))
 #define TW_WHOLE(m, count) \
   (TW_MASKS_ARE_FREE ? TW_KNOWN(m == TW_FIRST(count)) : TW_LIKELY(m == TW_FIRST(count)))
+#define TW_NONE(m) (TW_MASKS_ARE_FREE ? TW_KNOWN(m == 0) : m == 0)
 
 // All access is written once for each element size, on one register of N lanes.
-#define TW_REGISTER_ACCESS(P, E, N, EACH)                                                        \
-  typedef tw_##P tw_unaligned_##P __attribute__((aligned(1), may_alias));                        \
-  TW_OUTLINE tw_##P tw_gather_##P(const E *p, int64_t stride, tw_lanes m) {                      \
-    if (m == TW_FIRST(N)) return (tw_##P){EACH(TW_LANE_STRIDED, p)};                             \
-    tw_##P v = {0};                                                                              \
-    for (; m; m &= m - 1) v[__builtin_ctz(m)] = p[__builtin_ctz(m) * stride];                    \
-    return v;                                                                                    \
-  }                                                                                              \
-  TW_OUTLINE void tw_scatter_##P(E *p, int64_t stride, tw_##P v, tw_lanes m) {                   \
-    for (; m; m &= m - 1) p[__builtin_ctz(m) * stride] = v[__builtin_ctz(m)];                    \
-  }                                                                                              \
-  TW_INLINE tw_##P tw_load_##P(const E *p, tw_lanes m) {                                         \
-    if (TW_WHOLE(m, N)) return *(const tw_unaligned_##P *)p;                                     \
-    if (TW_KNOWN(m == 0)) return (tw_##P){0};                                                    \
-    return (tw_##P)TW_LOAD_SOME_##P(p, m);                                                       \
-  }                                                                                              \
-  TW_INLINE void tw_store_##P(E *p, tw_##P v, tw_lanes m) {                                      \
-    if (TW_WHOLE(m, N)) *(tw_unaligned_##P *)p = v;                                              \
-    else if (!TW_KNOWN(m == 0)) TW_STORE_SOME_##P(p, v, m);                                      \
-  }                                                                                              \
+#define TW_REGISTER_ACCESS(P, E, N, EACH)                                                           \
+  typedef tw_##P tw_unaligned_##P __attribute__((aligned(1), may_alias));                           \
+  TW_OUTLINE tw_##P tw_gather_##P(const E *p, int64_t stride, tw_lanes m) {                         \
+    if (m == TW_FIRST(N)) return (tw_##P){EACH(TW_LANE_STRIDED, p)};                                \
+    tw_##P v = {0};                                                                                 \
+    for (; m; m &= m - 1) v[__builtin_ctz(m)] = p[__builtin_ctz(m) * stride];                       \
+    return v;                                                                                       \
+  }                                                                                                 \
+  TW_OUTLINE void tw_scatter_##P(E *p, int64_t stride, tw_##P v, tw_lanes m) {                      \
+    for (; m; m &= m - 1) p[__builtin_ctz(m) * stride] = v[__builtin_ctz(m)];                       \
+  }                                                                                                 \
+  TW_INLINE tw_##P tw_load_##P(const E *p, tw_lanes m) {                                            \
+    if (TW_WHOLE(m, N)) return *(const tw_unaligned_##P *)p;                                        \
+    if (TW_NONE(m)) return (tw_##P){0};                                                             \
+    return (tw_##P)TW_LOAD_SOME_##P(p, m);                                                          \
+  }                                                                                                 \
+  TW_INLINE void tw_store_##P(E *p, tw_##P v, tw_lanes m) {                                         \
+    if (TW_WHOLE(m, N)) *(tw_unaligned_##P *)p = v;                                                 \
+    else if (!TW_NONE(m)) TW_STORE_SOME_##P(p, v, m);                                               \
+  }                                                                                                 \
   TW_INLINE tw_##P tw_reverse_##P(tw_##P v) { return TW_SHUFFLE(v, v, EACH(TW_LANE_REVERSED, N)); } \
-  TW_INLINE tw_##P tw_load_strided_##P(const E *p, int64_t stride, tw_lanes m) {                 \
-    if (TW_KNOWN(stride == 1)) return tw_load_##P(p, m);                                         \
-    if (TW_KNOWN(stride == -1) && TW_LIKELY(m == TW_FIRST(N)))                                   \
-      return tw_reverse_##P(*(const tw_unaligned_##P *)(p - (N - 1)));                           \
-    if (TW_KNOWN(stride == 2) && TW_LIKELY(m == TW_FIRST(N))) {                                  \
-      tw_##P head = *(const tw_unaligned_##P *)p, tail = *(const tw_unaligned_##P *)(p + N - 1); \
-      return TW_SHUFFLE(head, tail, EACH(TW_LANE_ALTERNATE, N));                                 \
-    }                                                                                            \
-    return tw_gather_##P(p, stride, m);                                                          \
-  }                                                                                              \
-  TW_INLINE void tw_store_strided_##P(E *p, int64_t stride, tw_##P v, tw_lanes m) {              \
-    if (TW_KNOWN(stride == 1)) tw_store_##P(p, v, m);                                            \
-    else if (TW_KNOWN(stride == -1) && TW_LIKELY(m == TW_FIRST(N)))                              \
-      *(tw_unaligned_##P *)(p - (N - 1)) = tw_reverse_##P(v);                                    \
-    else tw_scatter_##P(p, stride, v, m);                                                        \
-  }                                                                                              \
-  TW_INLINE void tw_store_pairs_##P(E *p, tw_##P even, tw_##P odd, tw_lanes m) {                 \
-    tw_##P head = TW_SHUFFLE(even, odd, EACH(TW_LANE_ZIP_LOW, N));                               \
-    tw_##P tail = TW_SHUFFLE(even, odd, EACH(TW_LANE_ZIP_HIGH, N));                              \
-    if (TW_LIKELY(m == TW_FIRST(N))) {                                                           \
-      *(tw_unaligned_##P *)p = head;                                                             \
-      *(tw_unaligned_##P *)(p + N) = tail;                                                       \
-    } else {                                                                                     \
-      TW_STORE_SOME_##P(p, head, tw_double_lanes(m & TW_FIRST(N / 2)));                          \
-      TW_STORE_SOME_##P(p + N, tail, tw_double_lanes(m >> N / 2));                               \
-    }                                                                                            \
-  }                                                                                              \
+  TW_INLINE tw_##P tw_load_strided_##P(const E *p, int64_t stride, tw_lanes m) {                    \
+    if (TW_KNOWN(stride == 1)) return tw_load_##P(p, m);                                            \
+    if (TW_KNOWN(stride == -1) && TW_LIKELY(m == TW_FIRST(N)))                                      \
+      return tw_reverse_##P(*(const tw_unaligned_##P *)(p - (N - 1)));                              \
+    if (TW_KNOWN(stride == 2) && TW_LIKELY(m == TW_FIRST(N))) {                                     \
+      tw_##P head = *(const tw_unaligned_##P *)p, tail = *(const tw_unaligned_##P *)(p + N - 1);    \
+      return TW_SHUFFLE(head, tail, EACH(TW_LANE_ALTERNATE, N));                                    \
+    }                                                                                               \
+    return tw_gather_##P(p, stride, m);                                                             \
+  }                                                                                                 \
+  TW_INLINE void tw_store_strided_##P(E *p, int64_t stride, tw_##P v, tw_lanes m) {                 \
+    if (TW_KNOWN(stride == 1)) tw_store_##P(p, v, m);                                               \
+    else if (TW_KNOWN(stride == -1) && TW_LIKELY(m == TW_FIRST(N)))                                 \
+      *(tw_unaligned_##P *)(p - (N - 1)) = tw_reverse_##P(v);                                       \
+    else tw_scatter_##P(p, stride, v, m);                                                           \
+  }                                                                                                 \
+  TW_INLINE void tw_store_pairs_##P(E *p, tw_##P even, tw_##P odd, tw_lanes m) {                    \
+    tw_##P head = TW_SHUFFLE(even, odd, EACH(TW_LANE_ZIP_LOW, N));                                  \
+    tw_##P tail = TW_SHUFFLE(even, odd, EACH(TW_LANE_ZIP_HIGH, N));                                 \
+    if (TW_LIKELY(m == TW_FIRST(N))) {                                                              \
+      *(tw_unaligned_##P *)p = head;                                                                \
+      *(tw_unaligned_##P *)(p + N) = tail;                                                          \
+    } else {                                                                                        \
+      TW_STORE_SOME_##P(p, head, tw_double_lanes(m & TW_FIRST(N / 2)));                             \
+      TW_STORE_SOME_##P(p + N, tail, tw_double_lanes(m >> N / 2));                                  \
+    }                                                                                               \
+  }                                                                                                 \
   TW_INLINE void tw_stream_##P(E *p, tw_##P v) { TW_STREAM_##P(p, v); }
 TW_REGISTER_ACCESS(b8, uint8_t, TW_LANES, TW_EACH)
 TW_REGISTER_ACCESS(b16, uint16_t, TW_LANES, TW_EACH)
@@ -98,22 +99,22 @@ TW_INLINE void tw_stream_u64(uint64_t *p, tw_u64 v) {
 }
 
 // The other types move as the unsigned type R of their size.
-#define TW_ACCESS_THROUGH(T, E, R, FROM_RAW, TO_RAW)                                    \
-  TW_INLINE tw_##T tw_load_##T(const E *p, tw_lanes m) {                                \
-    return FROM_RAW(tw_load_##R((const void *)p, m));                                   \
-  }                                                                                     \
-  TW_INLINE void tw_store_##T(E *p, tw_##T v, tw_lanes m) {                             \
-    tw_store_##R((void *)p, TO_RAW(v), m);                                              \
-  }                                                                                     \
-  TW_INLINE tw_##T tw_load_strided_##T(const E *p, int64_t stride, tw_lanes m) {        \
-    return FROM_RAW(tw_load_strided_##R((const void *)p, stride, m));                   \
-  }                                                                                     \
-  TW_INLINE void tw_store_strided_##T(E *p, int64_t stride, tw_##T v, tw_lanes m) {     \
-    tw_store_strided_##R((void *)p, stride, TO_RAW(v), m);                              \
-  }                                                                                     \
-  TW_INLINE void tw_store_pairs_##T(E *p, tw_##T even, tw_##T odd, tw_lanes m) {        \
-    tw_store_pairs_##R((void *)p, TO_RAW(even), TO_RAW(odd), m);                        \
-  }                                                                                     \
+#define TW_ACCESS_THROUGH(T, E, R, FROM_RAW, TO_RAW)                                \
+  TW_INLINE tw_##T tw_load_##T(const E *p, tw_lanes m) {                            \
+    return FROM_RAW(tw_load_##R((const void *)p, m));                               \
+  }                                                                                 \
+  TW_INLINE void tw_store_##T(E *p, tw_##T v, tw_lanes m) {                         \
+    tw_store_##R((void *)p, TO_RAW(v), m);                                          \
+  }                                                                                 \
+  TW_INLINE tw_##T tw_load_strided_##T(const E *p, int64_t stride, tw_lanes m) {    \
+    return FROM_RAW(tw_load_strided_##R((const void *)p, stride, m));               \
+  }                                                                                 \
+  TW_INLINE void tw_store_strided_##T(E *p, int64_t stride, tw_##T v, tw_lanes m) { \
+    tw_store_strided_##R((void *)p, stride, TO_RAW(v), m);                          \
+  }                                                                                 \
+  TW_INLINE void tw_store_pairs_##T(E *p, tw_##T even, tw_##T odd, tw_lanes m) {    \
+    tw_store_pairs_##R((void *)p, TO_RAW(even), TO_RAW(odd), m);                    \
+  }                                                                                 \
   TW_INLINE void tw_stream_##T(E *p, tw_##T v) { tw_stream_##R((void *)p, TO_RAW(v)); }
 TW_ACCESS_THROUGH(f32, float, u32, tw_u32_as_f32, tw_f32_as_u32)
 TW_ACCESS_THROUGH(i32, int32_t, u32, tw_u32_as_i32, tw_i32_as_u32)

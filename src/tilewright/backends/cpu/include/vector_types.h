@@ -74,9 +74,9 @@ typedef TW_VECTOR(char, TW_LANES) tw_chars;
 // A constant in every lane of a one-register type; subtracting zero keeps -0.0.
 #define TW_CONSTANT(P, value) ((value) - (tw_##P){0})
 
-#define TW_SELECT_FUNCTION(P, M)                                   \
-  TW_INLINE tw_##P tw_select_##P(M mask, tw_##P yes, tw_##P no) {  \
-    return (tw_##P)((mask & (M)yes) | (~mask & (M)no));            \
+#define TW_SELECT_FUNCTION(P, M)                                  \
+  TW_INLINE tw_##P tw_select_##P(M mask, tw_##P yes, tw_##P no) { \
+    return (tw_##P)((mask & (M)yes) | (~mask & (M)no));           \
   }
 TW_SELECT_FUNCTION(f32, tw_i32)
 TW_SELECT_FUNCTION(i32, tw_i32)
@@ -104,15 +104,15 @@ TW_SPLAT_FUNCTION(b16, uint16_t)
 TW_SPLAT_FUNCTION(b8, uint8_t)
 TW_INLINE tw_bool tw_splat_bool(uint8_t x) { return tw_splat_i32(-(x != 0)); }
 
-#define TW_PAIR_FUNCTIONS(T, E)                                            \
-  TW_INLINE tw_##T tw_splat_##T(E x) {                                     \
-    tw_##T##h half = {TW_EACH_HALF(TW_LANE_SAME, x)};                      \
-    return (tw_##T){half, half};                                           \
-  }                                                                        \
-  TW_INLINE tw_##T tw_select_##T(tw_bool mask, tw_##T yes, tw_##T no) {    \
-    tw_i64 wide = tw_join_words(mask, mask);                               \
-    return (tw_##T){tw_select_##T##h(wide.low, yes.low, no.low),           \
-                    tw_select_##T##h(wide.high, yes.high, no.high)};       \
+#define TW_PAIR_FUNCTIONS(T, E)                                         \
+  TW_INLINE tw_##T tw_splat_##T(E x) {                                  \
+    tw_##T##h half = {TW_EACH_HALF(TW_LANE_SAME, x)};                   \
+    return (tw_##T){half, half};                                        \
+  }                                                                     \
+  TW_INLINE tw_##T tw_select_##T(tw_bool mask, tw_##T yes, tw_##T no) { \
+    tw_i64 wide = tw_join_words(mask, mask);                            \
+    return (tw_##T){tw_select_##T##h(wide.low, yes.low, no.low),        \
+                    tw_select_##T##h(wide.high, yes.high, no.high)};    \
   }
 TW_PAIR_FUNCTIONS(f64, double)
 TW_PAIR_FUNCTIONS(i64, int64_t)
@@ -130,9 +130,9 @@ TW_INLINE tw_bool tw_bool_from_lanes(tw_lanes m) {
 
 // Lane l of any tw_T, for the paths that go lane by lane.
 #define TW_LANE(E, v, l) (((E __attribute__((may_alias)) *)&(v))[l])
-#define TW_LANEWISE_BINARY(name, T, E, scalar)                                  \
-  TW_OUTLINE tw_##T tw_##name##_##T(tw_##T a, tw_##T b) {                       \
-    for (int l = 0; l < TW_LANES; l++)                                          \
-      TW_LANE(E, a, l) = scalar(TW_LANE(E, a, l), TW_LANE(E, b, l));            \
-    return a;                                                                   \
+#define TW_LANEWISE_BINARY(name, T, E, scalar)                       \
+  TW_OUTLINE tw_##T tw_##name##_##T(tw_##T a, tw_##T b) {            \
+    for (int l = 0; l < TW_LANES; l++)                               \
+      TW_LANE(E, a, l) = scalar(TW_LANE(E, a, l), TW_LANE(E, b, l)); \
+    return a;                                                        \
   }
