@@ -1,0 +1,55 @@
+"""Finds and runs the system's C compiler."""
+
+from __future__ import annotations
+
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from tilewright.backends.target import Build
+from tilewright.errors import ToolchainError
+
+INSTALL_HINT = "install GCC (`apt install gcc`, `dnf install gcc`) or Clang with libomp, or name one in CC"
+# Integers wrap and floats round exactly as they are written.
+FLAGS = ("-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fwrapv", "-fno-strict-aliasing", "-fPIC", "-pipe")
+
+
+def find_compiler() -> list[str]:
+    """The command in `CC`, or else the first of the usual ones."""
+    chosen = shlex.split(os.environ.get("CC", ""))
+    for command in [chosen] if chosen else [["cc"], ["gcc"], ["clang"]]:
+        if path := shutil.which(command[0]):
+            return [path, *command[1:]]
+    looked_for = f"`{chosen[0]}`, which CC names," if chosen else "A C compiler (cc, gcc or clang)"
+    raise ToolchainError(f"{looked_for} was not found, and Tilewright needs one to build kernels", INSTALL_HINT)
+
+
+def shared_library(source: str, flags: Sequence[str], machine: str = "") -> Build:
+    """`machine` names whatever `flags` leave to the compiler to detect."""
+    compiler = find_compiler()
+    # Flags that CC carries come last, so that they win.
+    command = [compiler[0], *FLAGS, *flags, *compiler[1:]]
+    # The compiler's file stands for its version: asking it would cost more than a whole cached call.
+    binary = Path(compiler[0]).resolve()
+    version = f"{binary} {binary.stat().st_size} {binary.stat().st_mtime_ns}"
+    key = (source, shlex.join(command), version, platform.machine(), machine)
+    return Build(key, ".so", lambda: _compile(command, source))
+
+
+def _compile(command: list[str], source: str) -> bytes:
+    try:
+        with tempfile.TemporaryDirectory(prefix="tilewright-") as folder:
+            output = Path(folder, "kernel.so")
+            full = [*command, "-shared", "-x", "c", "-", "-o", str(output), "-lm"]
+            finished = subprocess.run(full, input=source, capture_output=True, text=True, errors="replace")
+            if finished.returncode == 0:
+                return output.read_bytes()
+    except OSError as error:
+        raise ToolchainError(f"cannot run {command[0]}: {error}", "check CC, TMPDIR and the free disk space") from error
+    hint = "free some space in TMPDIR" if "No space left" in finished.stderr else INSTALL_HINT
+    raise ToolchainError(f"{command[0]} failed:\n{finished.stderr[-3000:].rstrip()}", hint)

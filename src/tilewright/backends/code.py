@@ -1,0 +1,148 @@
+"""C text: nested scopes, and the spelling of types, constants and index expressions."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.ir import dtypes
+from tilewright.ir.dtypes import DType, Kind
+from tilewright.ir.index import Atom, Axis, Binary, Expr, Symbol, nonnegative
+
+SHARED_HEADERS = Path(__file__).with_name("include")
+
+
+class Variable(NamedTuple):
+    """C text for a value, and the depth of the outermost scope in which it is valid."""
+
+    text: str
+    depth: int = 0
+
+
+@dataclass
+class Scope:
+    lines: list[str] = field(default_factory=list)
+    known: dict[Hashable, str] = field(default_factory=dict)
+
+
+class Code:
+    """A function body under construction. Lines can go to any open scope, which hoists them out of loops."""
+
+    def __init__(self) -> None:
+        self.scopes = [Scope()]
+        self.counts: Counter[str] = Counter()
+
+    @property
+    def depth(self) -> int:
+        return len(self.scopes) - 1
+
+    def fresh(self, prefix: str) -> str:
+        self.counts[prefix] += 1
+        return f"{prefix}{self.counts[prefix] - 1}"
+
+    def add(self, *lines: str, depth: int = -1) -> None:
+        self.scopes[depth].lines += lines
+
+    @contextmanager
+    def block(self, *header: str) -> Iterator[None]:
+        self.scopes.append(Scope())
+        yield
+        body = self.scopes.pop().lines
+        self.add(*header[:-1], f"{header[-1]} {{".lstrip(), *(f"  {line}" for line in body), "}")
+
+    def remember(self, key: Hashable, variable: Variable) -> Variable:
+        self.scopes[variable.depth].known[key] = variable.text
+        return variable
+
+    def recall(self, key: Hashable) -> Variable | None:
+        for depth in range(self.depth, -1, -1):
+            if key in self.scopes[depth].known:
+                return Variable(self.scopes[depth].known[key], depth)
+        return None
+
+    def bind(self, axis: Axis, name: str, value: str | None = None) -> None:
+        """Make `name` stand for `axis` in the current scope, and declare it if a value is given."""
+        if value is not None:
+            self.add(f"const int64_t {name} = {value};")
+        self.remember(axis, Variable(name, self.depth))
+
+    def depth_of(self, *exprs: Expr) -> int:
+        return max((self._axis(axis).depth for expr in exprs for axis in expr.axes), default=0)
+
+    def index(self, expr: Expr) -> str:
+        return expr.format(self._atom)
+
+    def text(self, *header: str) -> str:
+        return "\n".join([*header, "{", *(f"  {line}" for line in self.scopes[0].lines), "}"]) + "\n"
+
+    def _axis(self, axis: Axis) -> Variable:
+        variable = self.recall(axis)
+        assert variable, f"{axis} is used outside its loop"
+        return variable
+
+    def _atom(self, atom: Atom) -> str:
+        if isinstance(atom, Symbol):
+            return atom.name
+        if isinstance(atom, Axis):
+            return self._axis(atom).text
+        assert isinstance(atom, Binary)
+        if atom.operator in ("min", "max"):
+            function = f"tw_{atom.operator}"
+        elif nonnegative(atom.left) and nonnegative(atom.right - 1):
+            function = "tw_quotient" if atom.operator == "//" else "tw_rest"
+        else:
+            function = "tw_scalar_floor_divide_i64" if atom.operator == "//" else "tw_scalar_remainder_i64"
+        return f"{function}({self.index(atom.left)}, {self.index(atom.right)})"
+
+
+def number_suffix(dtype: DType) -> str:
+    """How the prelude names a dtype in conversions."""
+    special = {"bool": "bool", "bfloat16": "bf16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
+    return special.get(dtype.name, f"{dtype.name[0]}{dtype.bits}")
+
+
+def suffix(dtype: DType) -> str:
+    """How the prelude names the vector that holds a dtype; narrow ones are held as bits."""
+    return number_suffix(dtype) if dtype.compute is dtype else f"b{dtype.bits}"
+
+
+def element_type(dtype: DType) -> str:
+    if dtype.itemsize < 4:
+        return f"uint{dtype.bits}_t"
+    return {"float32": "float", "float64": "double"}.get(dtype.name, f"{dtype.name}_t")
+
+
+def splat(value: float, dtype: DType) -> str:
+    """A vector of one constant."""
+    if dtype.itemsize < 4 or (dtype.kind is Kind.FLOAT and not math.isfinite(value)):
+        unsigned = dtypes.UNSIGNED_OF_SIZE[dtype.itemsize]
+        bits = hex(np.array(value, dtype.numpy).view(unsigned.numpy).item())
+        if dtype.itemsize < 4:
+            return f"tw_splat_{suffix(dtype)}({bits})"
+        return f"tw_{suffix(unsigned)}_as_{suffix(dtype)}(tw_splat_{suffix(unsigned)}({bits}u))"
+    if dtype.kind is Kind.FLOAT:
+        literal = f"{np.float32(value)!s}f" if dtype is dtypes.float32 else repr(float(value))
+    else:
+        literal = f"{int(value) + 1} - 1" if value == -(2**63) else f"{int(value)}{'' if dtype.signed else 'u'}"
+    return f"tw_splat_{suffix(dtype)}({literal})"
+
+
+def identifier(name: str) -> str:
+    """What is safe in C of a name from user code."""
+    return re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")[:48]
+
+
+@cache
+def header_text(name: str, folder: Path) -> str:
+    """A support file with the ones it includes spliced in, so that generated source stands alone."""
+    path = folder / name if (folder / name).exists() else SHARED_HEADERS / name
+    return re.sub(r'^ *# *include "(.+)".*\n', lambda m: header_text(m[1], folder), path.read_text(), flags=re.M)

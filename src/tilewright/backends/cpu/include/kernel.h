@@ -1,0 +1,21 @@
+// What a CPU kernel uses besides vectors.
+
+#define TW_UNROLL_LANES
+#define TW_UNROLL_ROWS
+#include "index.h"
+
+#define TW_STORE_FIRST(T, E)                                     \
+  TW_INLINE void tw_store_first_##T(E *place, tw_##T vector) {   \
+    E values[TW_LANES];                                          \
+    tw_store_##T(values, vector, TW_ALL);                        \
+    *place = values[0];                                          \
+  }
+TW_STORE_FIRST(f32, float)
+TW_STORE_FIRST(f64, double)
+TW_STORE_FIRST(i32, int32_t)
+TW_STORE_FIRST(u32, uint32_t)
+TW_STORE_FIRST(i64, int64_t)
+TW_STORE_FIRST(u64, uint64_t)
+TW_STORE_FIRST(bool, uint8_t)
+TW_STORE_FIRST(b16, uint16_t)
+TW_STORE_FIRST(b8, uint8_t)

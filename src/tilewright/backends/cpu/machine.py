@@ -1,0 +1,86 @@
+"""What this processor and this process can do."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import platform
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from tilewright.errors import ToolchainError
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    name: str
+    # 32-bit elements in a vector.
+    lanes: int
+    features: tuple[str, ...]
+    flags: tuple[str, ...]
+
+
+_AVX512 = ("avx512f", "avx512bw", "avx512vl", "avx512dq")
+# Widest first.
+X86 = (
+    InstructionSet("avx512", 16, _AVX512, ("-march=native",)),
+    InstructionSet("avx2", 8, ("avx2", "fma", "f16c"), ("-march=native", "-mno-avx512f")),
+    InstructionSet("sse2", 4, (), ("-march=x86-64",)),
+)
+NEON = InstructionSet("neon", 4, (), ())
+
+
+@cache
+def processor() -> dict[str, str]:
+    """The kernel's description of the first core."""
+    facts = {}
+    if Path("/proc/cpuinfo").exists():
+        with open("/proc/cpuinfo") as lines:
+            for line in lines:
+                name, found, value = line.partition(":")
+                if not found:
+                    break
+                facts[name.strip()] = value.strip()
+    return facts
+
+
+def fingerprint() -> str:
+    """Everything that `-march=native` can depend on."""
+    return " ".join(processor().get(name, "") for name in ("vendor_id", "cpu family", "model", "flags"))
+
+
+def available_instruction_sets() -> list[InstructionSet]:
+    if platform.machine().lower() not in ("x86_64", "amd64"):
+        return [NEON]
+    features = set(processor().get("flags", "").split())
+    return [candidate for candidate in X86 if features.issuperset(candidate.features)]
+
+
+def instruction_set() -> InstructionSet:
+    """The widest one, unless `TILEWRIGHT_ISA` asks for another."""
+    available = {candidate.name: candidate for candidate in available_instruction_sets()}
+    wanted = os.environ.get("TILEWRIGHT_ISA") or next(iter(available))
+    if wanted not in available:
+        raise ToolchainError(f"TILEWRIGHT_ISA is {wanted!r}, but this processor has {', '.join(available)}")
+    return available[wanted]
+
+
+class State(ctypes.Structure):
+    """`tw_state` of `threads.h`."""
+
+    _fields_ = (("forked", ctypes.c_int),)
+
+
+def _forked_without_exec() -> bool:
+    """Catches a fork from before this module was imported."""
+    try:
+        flags = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6])
+    except (OSError, IndexError, ValueError):
+        return False
+    return bool(flags & 0x40)  # PF_FORKNOEXEC
+
+
+# A forked child inherits OpenMP's record of its parent's threads but not the threads, and would wait for them.
+STATE = State(forked=_forked_without_exec())
+os.register_at_fork(after_in_child=lambda: setattr(STATE, "forked", 1))

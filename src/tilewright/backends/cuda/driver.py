@@ -1,0 +1,107 @@
+"""The CUDA driver. The entry point calls it too, so it is loaded as a plain C library."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from ctypes import byref, c_char_p, c_int, c_int32, c_void_p
+from functools import cache
+from typing import Any
+
+from tilewright.errors import ToolchainError
+
+_COMPUTE_CAPABILITY_MAJOR, _COMPUTE_CAPABILITY_MINOR = 75, 76
+_CAPTURE_MODE_RELAXED = 2
+_LAUNCH_FUNCTIONS = ("cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuLaunchKernelEx")
+_INSTALL_HINT = "install NVIDIA's driver for CUDA 13, version 580 or later"
+
+
+class State(ctypes.Structure):
+    """`tw_state` of `launch.h`."""
+
+    _fields_ = (
+        ("driver", c_void_p * len(_LAUNCH_FUNCTIONS)),
+        ("context", c_void_p),
+        ("functions", ctypes.POINTER(c_void_p)),
+        ("device", c_int32),
+        ("dependent_launch", c_int32),
+    )
+
+
+@cache
+def library() -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL("libcuda.so.1")
+    except OSError as error:
+        raise ToolchainError(f"the CUDA driver was not found: {error}", _INSTALL_HINT) from None
+
+
+def error_name(code: int) -> str:
+    name = c_char_p()
+    library().cuGetErrorName(code, byref(name))
+    return name.value.decode() if name.value else f"CUDA error {code}"
+
+
+def _call(function: str, *arguments: Any) -> None:
+    if code := getattr(library(), function)(*arguments):
+        needs_driver = function in ("cuInit", "cuModuleLoadData")
+        raise ToolchainError(f"{function} failed with {error_name(code)}", _INSTALL_HINT if needs_driver else None)
+
+
+def _query(function: str, kind: Any, *arguments: Any) -> Any:
+    """Call a function that answers through its first argument."""
+    answer = kind()
+    _call(function, byref(answer), *arguments)
+    return answer
+
+
+def device_count() -> int:
+    _call("cuInit", 0)
+    return int(_query("cuDeviceGetCount", c_int).value)
+
+
+def _device(number: int) -> c_int:
+    _call("cuInit", 0)
+    device: c_int = _query("cuDeviceGet", c_int, number)
+    return device
+
+
+def device_name(number: int) -> str:
+    name = ctypes.create_string_buffer(256)
+    _call("cuDeviceGetName", name, len(name), _device(number))
+    return name.value.decode()
+
+
+def architecture_of(number: int) -> int:
+    """90 for sm_90."""
+    major, minor = (
+        _query("cuDeviceGetAttribute", c_int, attribute, _device(number)).value
+        for attribute in (_COMPUTE_CAPABILITY_MAJOR, _COMPUTE_CAPABILITY_MINOR)
+    )
+    return int(10 * major + minor)
+
+
+@contextmanager
+def _loading(context: c_void_p) -> Iterator[None]:
+    """The first call may come while a graph is captured, which must not stop a module from loading."""
+    mode = c_int(_CAPTURE_MODE_RELAXED)
+    _call("cuCtxPushCurrent_v2", context)
+    try:
+        _call("cuThreadExchangeStreamCaptureMode", byref(mode))
+        try:
+            yield
+        finally:
+            _call("cuThreadExchangeStreamCaptureMode", byref(mode))
+    finally:
+        _query("cuCtxPopCurrent_v2", c_void_p)
+
+
+def load_kernels(cubin: bytes, names: Sequence[str], number: int, *, dependent_launch: bool) -> State:
+    """Into the device's primary context, which is the one that PyTorch uses."""
+    context = _query("cuDevicePrimaryCtxRetain", c_void_p, _device(number))
+    with _loading(context):
+        module = _query("cuModuleLoadData", c_void_p, cubin)
+        handles = [_query("cuModuleGetFunction", c_void_p, module, name.encode()) for name in names]
+    addresses = tuple(ctypes.cast(library()[name], c_void_p) for name in _LAUNCH_FUNCTIONS)
+    return State(addresses, context, (c_void_p * len(handles))(*handles), number, dependent_launch)

@@ -1,0 +1,93 @@
+// All that a kernel asks of the GPU itself. A host build defines TW_EMULATED and brings its own versions.
+#ifndef TW_EMULATED
+
+#pragma nv_diag_suppress 177  // no kernel uses all of the prelude
+
+typedef signed char int8_t;
+typedef unsigned char uint8_t;
+typedef short int16_t;
+typedef unsigned short uint16_t;
+typedef int int32_t;
+typedef unsigned uint32_t;
+typedef long long int64_t;
+typedef unsigned long long uint64_t;
+
+#define TW_INLINE static __device__ __forceinline__
+#define TW_METHOD __device__ __forceinline__
+#define TW_KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+#define TW_SHARED __shared__ __align__(16)
+#define TW_UNROLL _Pragma("unroll")
+#define TW_UNROLL_SOME _Pragma("unroll 4")
+#define TW_UNROLL_ROWS _Pragma("unroll 8")
+
+TW_INLINE uint32_t tw_thread() { return threadIdx.x; }
+TW_INLINE uint32_t tw_block() { return blockIdx.x; }
+TW_INLINE uint32_t tw_blocks() { return gridDim.x; }
+TW_INLINE void tw_barrier() { __syncthreads(); }
+TW_INLINE uint32_t tw_shuffle_xor(uint32_t word, int distance) { return __shfl_xor_sync(~0u, word, distance); }
+
+// Programmatic dependent launch: a kernel may start early, and must wait before it touches memory.
+// No kernel pointer is `restrict`, since a load that is known to be read-only could move above the wait.
+#if __CUDA_ARCH__ >= 900
+TW_INLINE void tw_await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+TW_INLINE void tw_let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+#else
+TW_INLINE void tw_await_previous_kernel() {}
+TW_INLINE void tw_let_next_kernel_start() {}
+#endif
+
+// One access of 4, 8 or 16 bytes, aligned to its size.
+template <int BYTES> TW_INLINE void tw_read_words(uint32_t *words, const void *from) {
+  if constexpr (BYTES == 16) {
+    const uint4 all = *(const uint4 *)from;
+    words[0] = all.x, words[1] = all.y, words[2] = all.z, words[3] = all.w;
+  } else if constexpr (BYTES == 8) {
+    const uint2 all = *(const uint2 *)from;
+    words[0] = all.x, words[1] = all.y;
+  } else {
+    words[0] = *(const uint32_t *)from;
+  }
+}
+template <int BYTES> TW_INLINE void tw_write_words(void *to, const uint32_t *words) {
+  if constexpr (BYTES == 16) *(uint4 *)to = make_uint4(words[0], words[1], words[2], words[3]);
+  else if constexpr (BYTES == 8) *(uint2 *)to = make_uint2(words[0], words[1]);
+  else *(uint32_t *)to = words[0];
+}
+
+TW_INLINE float tw_float_of(uint32_t bits) { return __uint_as_float(bits); }
+TW_INLINE uint32_t tw_bits_of(float x) { return __float_as_uint(x); }
+TW_INLINE double tw_double_of(uint64_t bits) { return __longlong_as_double(bits); }
+TW_INLINE uint64_t tw_bits_of(double x) { return __double_as_longlong(x); }
+
+// These return NaN if either operand is one.
+#define TW_FLOAT_INSTRUCTION(name, instruction)                        \
+  TW_INLINE float name(float a, float b) {                             \
+    float result;                                                      \
+    asm(instruction " %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));   \
+    return result;                                                     \
+  }
+TW_FLOAT_INSTRUCTION(tw_larger, "max.NaN.f32")
+TW_FLOAT_INSTRUCTION(tw_smaller, "min.NaN.f32")
+
+// Two floats rounded into the halves of one integer; the instructions take the upper one first.
+#define TW_PACKING(name, R, constraint, instruction)                                \
+  TW_INLINE R name(float lower, float upper) {                                      \
+    R packed;                                                                       \
+    asm(instruction " %0, %1, %2;" : constraint(packed) : "f"(upper), "f"(lower));  \
+    return packed;                                                                  \
+  }
+TW_PACKING(tw_pack_bf16, uint32_t, "=r", "cvt.rn.bf16x2.f32")
+TW_PACKING(tw_pack_f16, uint32_t, "=r", "cvt.rn.f16x2.f32")
+#if __CUDA_ARCH__ >= 890
+#define TW_PACKS_FLOAT8
+TW_PACKING(tw_pack_e4m3, uint16_t, "=h", "cvt.rn.satfinite.e4m3x2.f32")
+TW_PACKING(tw_pack_e5m2, uint16_t, "=h", "cvt.rn.satfinite.e5m2x2.f32")
+#endif
+
+TW_INLINE float tw_unpack_f16(uint16_t bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+#endif

@@ -1,0 +1,51 @@
+"""Compiles CUDA C++ with NVRTC, which needs no GPU."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilewright.backends.target import Build
+from tilewright.errors import ToolchainError
+
+INSTALL_HINT = "install the `cuda` extra: `pip install cuda-bindings cuda-pathfinder nvidia-cuda-nvrtc`"
+
+
+def _bindings() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+    except Exception as error:  # the bindings raise several kinds when the library is missing
+        raise ToolchainError(f"NVRTC was not found: {error}", INSTALL_HINT) from None
+    return nvrtc
+
+
+def version() -> str:
+    return ".".join(map(str, _bindings().nvrtcVersion()[1:]))
+
+
+def cubin(source: str, architecture: int) -> Build:
+    # Only Hopper's own instructions are behind the suffix.
+    name = f"sm_{architecture}{'a' * (architecture == 90)}"
+    options = (f"--gpu-architecture={name}", "--fmad=false", "--std=c++17")
+    return Build((source, *options, version()), ".cubin", lambda: compile_source(source, options, "CUBIN")[0])
+
+
+def compile_source(source: str, options: tuple[str, ...], product: str) -> tuple[bytes, str]:
+    """The `product`, which is "CUBIN" or "PTX", and the compiler's log."""
+    nvrtc = _bindings()
+
+    def fetch(part: str) -> bytes:
+        content = bytearray(getattr(nvrtc, f"nvrtcGet{part}Size")(program)[1])
+        getattr(nvrtc, f"nvrtcGet{part}")(program, content)
+        return bytes(content)
+
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
+    try:
+        (failure,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        log = fetch("ProgramLog").decode(errors="replace").rstrip("\0\n ")
+        if failure:
+            raise ToolchainError(f"NVRTC {version()} failed with {options[0]}:\n{log[-3000:]}")
+        return fetch(product), log
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

@@ -1,0 +1,163 @@
+"""The native entry point: checks that a call fits this variant, then runs the host program.
+
+Its arguments are the inputs, the results, the workspace if there is one, and the address of the target's
+state. It writes nothing unless every check has passed.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tilewright.backends.code import Code, element_type, header_text
+from tilewright.backends.lowering import KernelText
+from tilewright.ir import ops
+from tilewright.ir.index import ZERO, Expr, ceil_divide, dense_strides, product
+from tilewright.ir.ops import WORKSPACE_ALIGNMENT, Buffer, Space
+from tilewright.ir.program import Field, FloatInput, IntegerInput, Program, TensorInput
+
+ENTRY_SYMBOL = "__tvm_ffi_entry"
+# What an entry point answers instead of running. A driver's error code is negated.
+MISMATCH, OVERLAP = 1, 2
+
+
+def overlap_status(written: int, other: int) -> int:
+    return OVERLAP + (written << 16) + other
+
+
+def overlapping_inputs(status: int) -> tuple[int, int]:
+    """The written input and the other one, from a status of `OVERLAP` or more."""
+    return divmod(status - OVERLAP, 1 << 16)
+
+
+@dataclass(frozen=True)
+class Device:
+    """How the entry point tells this target's tensors."""
+
+    dlpack_type: int
+    # C for the device number that tensors must have, or -1 for any.
+    number: str
+    # Arguments with this alignment get variants of their own.
+    vector_alignment: int
+
+
+class EntryPrinter:
+    def __init__(self, program: Program, kernels: Sequence[KernelText], device: Device) -> None:
+        self.program = program
+        self.device = device
+        self.code = Code()
+        self.tensors = {n: given for n, given in enumerate(program.inputs) if isinstance(given, TensorInput)}
+        self.checks_overlap = False
+
+        temporaries = [buffer for buffer in ops.buffers(program.body) if buffer.space is Space.WORKSPACE]
+        self.offsets: dict[Buffer, Expr] = {}
+        used = ZERO
+        for buffer in [*temporaries, *(spill for kernel in kernels for spill in kernel.spills)]:
+            self.offsets[buffer] = used
+            used += ceil_divide(size_in_bytes(buffer), WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
+        # With room to align the start, whatever the allocator gives.
+        self.workspace_bytes = used + WORKSPACE_ALIGNMENT if self.offsets else None
+
+    def text(self, headers: Path, launches: Iterable[str]) -> str:
+        """`launches` are statements that can use `state`, every symbol and every buffer."""
+        count = len(self.program.inputs) + len(self.program.results) + bool(self.offsets) + 1
+        self._require([f"count == {count}"])
+        self.code.add(f"const tw_state *state = (const tw_state *)args[{count - 1}].integer;")
+        self._check_types()
+        self._check_sizes()
+        self._check_memory()
+        self._declare_buffers()
+        self.code.add(*launches)
+        signature = f"int {ENTRY_SYMBOL}(void *self, const tw_any *args, int32_t count, tw_any *result)"
+        support = [header_text("overlap.h", headers)] * self.checks_overlap
+        return "\n".join([*support, self.code.text(signature)])
+
+    def _require(self, conditions: Iterable[str], status: int = MISMATCH) -> None:
+        if conditions := list(dict.fromkeys(conditions)):
+            self.code.add(f"if (!({' && '.join(conditions)})) return tw_answer(result, {status});")
+
+    def _check_types(self) -> None:
+        for number, given in enumerate(self.program.inputs):
+            if isinstance(given, TensorInput):
+                dtype, device = given.exported_as, self.device
+                facts = dtype.dlpack_code, dtype.bits, len(given.buffer.shape), device.dlpack_type, device.number
+                self.code.add(f"const tw_tensor *t{number} = tw_as_tensor(&args[{number}]);")
+                self._require([f"tw_matches(t{number}, {', '.join(map(str, facts))})"])
+            else:
+                self._require([f"args[{number}].type == {'TW_INT' if isinstance(given, IntegerInput) else 'TW_FLOAT'}"])
+            if isinstance(given, FloatInput):
+                self.code.add(f"const double {given.name} = args[{number}].real;")
+
+    def _check_sizes(self) -> None:
+        index, sources = self.code.index, self.program.sources
+        for symbol, (field, factor) in sources.items():
+            value = {1: "{}", -1: "-{}"}.get(factor, f"{{}} / {factor}").format(_field(field))
+            self.code.add(f"const int64_t {symbol.name} = {value};")
+        self._require(f"{s.name} >= {int(s.interval[0])}" for s in sources if math.isfinite(s.interval[0]))
+        exact = {field for field, factor in sources.values() if abs(factor) == 1}
+        for number in range(len(self.program.inputs)):
+            conditions = []
+            for field in self.program.fields:
+                if field.input != number or field in exact:
+                    continue
+                equal = f"{_field(field)} == {index(field.expr)}"
+                if field.part != "strides":
+                    conditions.append(equal)
+                elif ZERO not in self.tensors[number].buffer.shape:
+                    conditions.append(f"({equal} || t{number}->shape[{field.axis}] == 1)")
+            self._require(conditions)
+        for guard in self.program.assumptions.guards:
+            expr = self.program.assumptions.resolve(guard.expr)
+            self._require([f"{index(expr)} {guard.relation} 0"] * (expr.constant is None))
+
+    def _check_memory(self) -> None:
+        first: dict[Buffer, int] = {}
+        for number, given in self.tensors.items():
+            buffer, wide = given.buffer, self.device.vector_alignment
+            if ZERO in buffer.shape:
+                continue
+            if first.setdefault(buffer, number) != number:
+                self._require([f"tw_data(t{number}) == tw_data(t{first[buffer]})"])
+            not_wider = [f"!tw_aligned(t{number}, {wide})"] * (buffer.alignment < wide)
+            self._require([f"tw_aligned(t{number}, {buffer.alignment})", *not_wider])
+
+        written, used = ops.written_buffers(self.program.body), ops.buffers(self.program.body)
+        for buffer, number in first.items():
+            if buffer not in written:
+                continue
+            checks = {
+                f"tw_overlap(t{number}, t{other})": other
+                for candidate, other in first.items()
+                if candidate in used and other != number and (candidate not in written or other > number)
+            }
+            if buffer.strides != dense_strides(buffer.shape):
+                checks = {f"tw_overlaps_itself(t{number})": number} | checks
+            for check, other in checks.items():
+                self.checks_overlap = True
+                self._require([f"!{check}"], overlap_status(number, other))
+
+    def _declare_buffers(self) -> None:
+        program = self.program
+        data = {given.buffer: f"tw_data(t{number})" for number, given in self.tensors.items()}
+        for number, buffer in enumerate(program.results, len(program.inputs)):
+            data[buffer] = f"tw_data(tw_as_tensor(&args[{number}]))"
+        if self.offsets:
+            given = f"tw_data(tw_as_tensor(&args[{len(program.inputs) + len(program.results)}]))"
+            self.code.add(f"char *workspace = {given};", f"workspace += -(uintptr_t)workspace % {WORKSPACE_ALIGNMENT};")
+        for buffer, at in self.offsets.items():
+            data[buffer] = f"(void *)&workspace[{self.code.index(at)}]"
+        for buffer, pointer in data.items():
+            self.code.add(f"{element_type(buffer.dtype)} *{buffer.name} = {pointer};")
+
+
+def size_in_bytes(buffer: Buffer) -> Expr:
+    """Of a contiguous buffer."""
+    return product(buffer.shape) * buffer.dtype.itemsize
+
+
+def _field(field: Field) -> str:
+    if field.part == "value":
+        return f"args[{field.input}].integer"
+    return f"t{field.input}->shape[{field.axis}]" if field.part == "shape" else f"tw_stride(t{field.input}, {field.axis})"

@@ -1,0 +1,74 @@
+// Whether tensors share memory. Interleaved views, such as q and k of a packed qkv, do not.
+
+// Every byte of a tensor is at `low + sum(step[i] * n[i])`, with each `n[i]` in `0..most[i]`.
+typedef struct {
+  int count;
+  int64_t step[130], most[130];
+} tw_lattice;
+
+// Adds a term, keeping the steps distinct and descending.
+static void tw_add_term(tw_lattice *terms, int64_t step, int64_t most) {
+  int at = 0;
+  while (at < terms->count && terms->step[at] > step) at++;
+  if (at < terms->count && terms->step[at] == step) {
+    terms->most[at] += most;
+    return;
+  }
+  for (int later = terms->count++; later > at; later--) {
+    terms->step[later] = terms->step[later - 1];
+    terms->most[later] = terms->most[later - 1];
+  }
+  terms->step[at] = step;
+  terms->most[at] = most;
+}
+
+// Adds a tensor's terms; gives its first and last byte.
+__attribute__((noinline)) static void tw_add_tensor(tw_lattice *terms, const tw_tensor *t, int64_t ends[2]) {
+  const int64_t size = t->dtype_bits / 8;
+  ends[0] = (intptr_t)tw_data(t);
+  ends[1] = ends[0] + size - 1;
+  tw_add_term(terms, 1, size - 1);
+  for (int axis = 0; axis < t->rank; axis++) {
+    const int64_t step = tw_stride(t, axis) * size, most = t->shape[axis] - 1;
+    ends[step > 0] += step * most;
+    if (step && most) tw_add_term(terms, step > 0 ? step : -step, most);
+  }
+}
+
+// Whether the terms from `at` on, which add up to at most `reach`, can add up to `target`.
+// Views cut from one array leave a choice or two at each level; when the budget runs out, say yes.
+__attribute__((noinline)) static int tw_reaches(const tw_lattice *terms, int at, int64_t reach, int64_t target,
+                                                int *budget) {
+  if (at == terms->count) return target == 0;
+  const int64_t step = terms->step[at], rest = reach - step * terms->most[at];
+  for (int64_t n = tw_min(target / step, terms->most[at]); n >= 0 && target - n * step <= rest; n--)
+    if (--*budget < 0 || tw_reaches(terms, at + 1, rest, target - n * step, budget)) return 1;
+  return 0;
+}
+
+// Neither tensor is empty.
+__attribute__((noinline)) static int tw_overlap(const tw_tensor *a, const tw_tensor *b) {
+  tw_lattice terms;
+  int64_t first[2], second[2];
+  int budget = 1 << 16;
+  terms.count = 0;
+  tw_add_tensor(&terms, a, first);
+  tw_add_tensor(&terms, b, second);
+  if (first[1] < second[0] || second[1] < first[0]) return 0;
+  // Counting up from the first byte of one and down from the last byte of the other, they must meet.
+  return tw_reaches(&terms, 0, first[1] - first[0] + second[1] - second[0], second[1] - first[0], &budget);
+}
+
+// Whether two elements of one tensor may be the same: some axis does not clear all the smaller ones.
+__attribute__((noinline)) static int tw_overlaps_itself(const tw_tensor *t) {
+  for (int axis = 0; axis < t->rank; axis++) {
+    const int64_t step = __builtin_llabs(tw_stride(t, axis));
+    int64_t span = 0;
+    for (int other = 0; other < t->rank; other++) {
+      const int64_t smaller = __builtin_llabs(tw_stride(t, other));
+      if (other != axis && smaller <= step) span += smaller * (t->shape[other] - 1);
+    }
+    if (t->shape[axis] > 1 && step <= span) return 1;
+  }
+  return 0;
+}

@@ -1,0 +1,295 @@
+"""The one loop lowering: prints the sweeps of a grid. A target says how its loops and its scratch look."""
+
+from __future__ import annotations
+
+import abc
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
+
+from tilewright.backends.code import Code, Variable, element_type, splat, suffix
+from tilewright.backends.sweeps import Domain, Statement, Sweep, needed
+from tilewright.backends.vectors import ALL_LANES, Step, VectorPrinter
+from tilewright.ir import dtypes, ops
+from tilewright.ir.assumptions import Assumptions
+from tilewright.ir.elements import Element, speculative
+from tilewright.ir.index import ONE, ZERO, Axis, Expr, Index, as_expr, ceil_divide, dense_strides, product, unravel
+from tilewright.ir.operators import identity_of
+from tilewright.ir.ops import Buffer, Grid, Load, Reduce, Space, Store, Value
+from tilewright.ir.rewrite import attributes, map_exprs
+
+SCRATCH_ALIGNMENT = 16
+# The result of a statement, or an element that is kept between sweeps over one domain.
+Saved = Value | tuple[Domain, Element]
+
+
+@dataclass(frozen=True)
+class KernelText:
+    """A printed kernel, and what the host program needs in order to launch it."""
+
+    name: str
+    text: str
+    arguments: list[str]
+    tiles: Expr
+    # Workspace for scratch that does not fit on the chip.
+    spills: list[Buffer]
+
+
+def capacity(extent: Expr) -> Expr:
+    """What scratch must hold of an axis: its static bound, if it has one."""
+    return as_expr(int(extent.high)) if math.isfinite(extent.high) else extent
+
+
+class KernelPrinter(abc.ABC):
+    # Independent vectors that an interleaved reduction accumulates in.
+    accumulators: int
+
+    def __init__(self, name: str, grid: Grid, assumptions: Assumptions, vectors: VectorPrinter) -> None:
+        self.name = name
+        self.grid = grid
+        self.assumptions = assumptions
+        self.vectors = vectors
+        self.code: Code = vectors.code
+        self.tiles = product(tiling.count for tiling in grid.tilings)
+        self.spills: list[Buffer] = []
+        # Where saved values and kept elements are, unless the target holds them in registers.
+        self.scratch: dict[Saved, Buffer] = {}
+        self.scratch_sizes: dict[Buffer, Expr] = {}
+
+    # What a target supplies.
+
+    @abc.abstractmethod
+    def outer_loops(self, domain: Domain) -> AbstractContextManager[None]:
+        """Opens loops that bind `domain.outer`."""
+
+    @abc.abstractmethod
+    def lane_loop(self, sweep: Sweep, axis: Axis) -> Iterator[Step]:
+        """Yields once for each copy of the loop's body that is to be printed."""
+
+    @abc.abstractmethod
+    def serial_block(self, domain: Domain) -> int | None:
+        """How many rows a sequential reduction folds before it moves along the lanes; `None` for all."""
+
+    def fold(self, reduction: Reduce, vector: str, domain: Domain) -> str:
+        return f"tw_fold_{reduction.combiner.name}_{suffix(reduction.dtype)}({vector})"
+
+    def save(self, key: Saved, node: Element, domain: Domain, vector: str) -> None:
+        self.vectors.store(self.scratch[key], self._scratch_index(key, node), vector)
+
+    def restore(self, key: Saved, node: Element, guarded: bool = False) -> Variable:
+        return self.vectors.load(self.scratch[key], self._scratch_index(key, node), guarded=guarded)
+
+    # What they share.
+
+    def parameters(self) -> dict[str, str]:
+        """The C declaration of everything that the kernel takes from the host, by name."""
+        written = ops.written_buffers([self.grid])
+        declared = {
+            buffer.name: f"{'' if buffer in written else 'const '}{element_type(buffer.dtype)} *{buffer.name}"
+            for buffer in ops.buffers([self.grid])
+        }
+        declared |= {spill.name: f"uint8_t *{spill.name}" for spill in self.spills}
+
+        def note(expr: Expr) -> Expr:
+            declared.update({symbol.name: f"int64_t {symbol.name}" for symbol in expr.symbols})
+            return expr
+
+        for op in ops.walk([self.grid]):
+            map_exprs(attributes(op), note)
+            if isinstance(op, ops.Parameter):
+                declared[op.name] = f"double {op.name}"
+        return declared
+
+    def finished(self, *header: str) -> KernelText:
+        return KernelText(self.name, self.code.text(*header), list(self.parameters()), self.tiles, self.spills)
+
+    def bind_tile(self, number: str) -> None:
+        tile = Axis("tile", self.tiles)
+        self.code.bind(tile, number)
+        counts = [tiling.count for tiling in self.grid.tilings]
+        for tiling, at in zip(self.grid.tilings, unravel(tile.expr, counts), strict=True):
+            self.code.bind(tiling.axis, tiling.name, self.code.index(at))
+
+    def new_scratch(self, node: Element, domain: Domain, index: Sequence[Expr]) -> Buffer:
+        """A buffer for `node` as `index` varies over `domain`, with the lanes' axis innermost."""
+        order = [axis for axis in domain.parallel if axis.expr in index]
+        room = [capacity(axis.extent) for axis in order]
+        if order and order[-1] == domain.lane:
+            room[-1] = ceil_divide(room[-1], self.vectors.lanes) * self.vectors.lanes
+        strides = dict(zip((axis.expr for axis in order), dense_strides(room), strict=True))
+        shape = tuple(entry.atom.extent if isinstance(entry.atom, Axis) else ONE for entry in index)
+        steps = tuple(strides.get(entry, ZERO) for entry in index)
+        buffer = Buffer(self.code.fresh("scratch"), node.value.dtype, shape, steps, Space.SCRATCH, SCRATCH_ALIGNMENT)
+        self.scratch_sizes[buffer] = product(room) * buffer.dtype.itemsize
+        return buffer
+
+    def spill(self, buffer: Buffer, workers: Expr, worker: str) -> None:
+        """Place scratch in the workspace, a slice for each worker."""
+        size = ceil_divide(self.scratch_sizes[buffer], ops.WORKSPACE_ALIGNMENT) * ops.WORKSPACE_ALIGNMENT
+        name = f"{self.name}_{buffer.name}"
+        self.spills.append(ops.workspace_buffer(name, dtypes.uint8, (workers * size,)))
+        kind = element_type(buffer.dtype)
+        self.code.add(f"{kind} *{buffer.name} = ({kind} *)({name} + {worker} * ({self.code.index(size)}));")
+
+    def print_sweep(self, sweep: Sweep, saved: set[Value]) -> None:
+        """`saved` holds the values that some other sweep reads."""
+        domain = sweep.domain
+        reductions = [statement for statement in sweep.statements if isinstance(statement.op, Reduce)]
+        with self.code.block(""):
+            self.vectors.floor = self.code.depth
+            with self.outer_loops(domain):
+                if domain.serial:
+                    self._fold_serially(sweep, domain.serial)
+                    return
+                sums = {statement: self._start(statement, self.accumulators) for statement in reductions}
+                for _ in self._steps(sweep):
+                    self._print_body(sweep, sums, saved)
+                for statement, names in sums.items():
+                    self._finish(statement, names)
+
+    def _steps(self, sweep: Sweep) -> Iterator[None]:
+        for self.vectors.step in self.lane_loop(sweep, sweep.domain.lane) if sweep.domain.lane else [None]:
+            yield
+        self.vectors.step = None
+
+    def _print_body(self, sweep: Sweep, sums: dict[Statement, list[str]], saved: set[Value]) -> None:
+        paired = dict(_interleaving_stores(sweep))
+        for statement in sweep.statements:
+            op, vector = statement.op, self._vector(statement, sweep)
+            if isinstance(op, Reduce):
+                self._accumulate(op, sums[statement], vector.text)
+            elif isinstance(op, Value):
+                if op in saved:
+                    self.save(op, statement.result, sweep.domain, vector.text)
+            elif statement in paired:
+                even = paired[statement]
+                self.vectors.store(op.buffer, even.accesses[-1].index, self._vector(even, sweep).text, vector.text)
+            elif statement not in paired.values():
+                self.print_store(sweep, op, statement.accesses[-1].index, vector.text)
+                self.code.remember((op.buffer, statement.accesses[-1].index), Variable(vector.text, self.code.depth))
+        for node in sweep.keeps:
+            if node not in sweep.takes:
+                vector = self.code.recall(node) or self._load(node, guarded=False)
+                self.save((sweep.domain, node), node, sweep.domain, vector.text)
+
+    def print_store(self, sweep: Sweep, store: Store, index: Index, vector: str) -> None:
+        self.vectors.store(store.buffer, index, vector)
+
+    def _vector(self, statement: Statement, sweep: Sweep) -> Variable:
+        """Print whatever the statement's source needs and is not known yet."""
+        graph, code = statement.graph, self.code
+        doubtful = speculative(graph)
+        known = [node for node in graph if code.recall(node)]
+        wanted = set(needed(graph, statement.source, [*known, *sweep.takes]))
+        taken = {statement.source, *(operand for node in wanted for operand in graph[node])} & sweep.takes
+        for node in reversed(graph):
+            if node in taken and node not in known:
+                code.remember(node, self.restore((sweep.domain, node), node))
+            elif node not in wanted:
+                continue
+            elif node in statement.inputs:
+                code.remember(node, self.restore(node.value, node, node in doubtful))
+            elif isinstance(node.value, Load):
+                code.remember(node, self._load(node, node in doubtful))
+            else:
+                code.remember(node, self.vectors.compute(node, [self._known(n) for n in graph[node]]))
+        return self._known(statement.source)
+
+    def _known(self, node: Element) -> Variable:
+        variable = self.code.recall(node)
+        assert variable
+        return variable
+
+    def _load(self, node: Element, guarded: bool) -> Variable:
+        assert isinstance(node.value, Load)
+        return self.vectors.load(node.value.buffer, node.buffer_index, guarded=guarded or node.value.guarded)
+
+    def _scratch_index(self, key: Saved, node: Element) -> Index:
+        return node.at if isinstance(key, Value) else kept_index(node, key[0])
+
+    def _start(self, statement: Statement, count: int) -> list[str]:
+        assert isinstance(statement.op, Reduce)
+        names = [self.code.fresh("sum") for _ in range(count)]
+        copies = "".join(f", {name} = {names[0]}" for name in names[1:])
+        self.code.add(f"tw_{suffix(statement.op.dtype)} {names[0]} = {_identity(statement.op)}{copies};")
+        return names
+
+    def _accumulate(self, op: Reduce, names: list[str], vector: str) -> None:
+        step = self.vectors.step
+        if step and step.mask != ALL_LANES and op.order is ops.Order.INTERLEAVED:
+            vector = f"tw_select_{suffix(op.dtype)}(tw_bool_from_lanes({step.mask}), {vector}, {_identity(op)})"
+        updated = self.vectors.define(op.dtype, self.vectors.apply(op.combiner.name, op.dtype, names[0], vector), self.code.depth)
+        # The accumulators take turns. The tree in `_finish` gives the same result from any rotation of them.
+        self.code.add(" ".join(f"{a} = {b};" for a, b in zip(names, [*names[1:], updated.text], strict=True)))
+
+    def _finish(self, statement: Statement, names: list[str]) -> None:
+        op = statement.op
+        assert isinstance(op, Reduce)
+
+        def combined(a: str, b: str) -> str:
+            return self.vectors.define(op.dtype, self.vectors.apply(op.combiner.name, op.dtype, a, b), self.code.depth).text
+
+        while half := len(names) // 2:
+            names = list(map(combined, names[:half], names[half:]))
+        result = self.vectors.define(op.dtype, self.fold(op, names[0], statement.domain), self.code.depth)
+        self.save(op, statement.result, statement.domain, result.text)
+
+    def _fold_serially(self, sweep: Sweep, axis: Axis) -> None:
+        code, block = self.code, self.serial_block(sweep.domain)
+        first, last = "0", code.index(axis.extent)
+        with ExitStack() as stack:
+            if block:
+                first = code.fresh("block")
+                stack.enter_context(code.block(f"for (int64_t {first} = 0; {first} < {last}; {first} += {block})"))
+                last = f"tw_min({first} + {block}, {last})"
+            for _ in self._steps(sweep):
+                sums = {statement: self._start(statement, 1) for statement in sweep.statements}
+                if block:
+                    floor = self.vectors.floor
+                    with code.block(f"if ({first})"):
+                        self.vectors.floor = code.depth
+                        for statement, [name] in sums.items():
+                            code.add(f"{name} = {self.restore(statement.result.value, statement.result).text};")
+                    self.vectors.floor = floor
+                row = code.fresh("i")
+                with code.block("TW_UNROLL_ROWS", f"for (int64_t {row} = {first}; {row} < {last}; {row}++)"):
+                    code.bind(axis, row)
+                    self._print_body(sweep, sums, set())
+                for statement, [name] in sums.items():
+                    self.save(statement.result.value, statement.result, sweep.domain, name)
+
+
+def kept_index(node: Element, domain: Domain) -> Index:
+    return tuple(axis.expr for axis in domain.parallel if axis in node.axes)
+
+
+def read_elsewhere(sweeps: Sequence[Sweep]) -> dict[Statement, list[tuple[Domain, Element]]]:
+    """For each statement whose result must outlive its sweep, how other sweeps read it."""
+    home = {statement.op: (statement, sweep) for sweep in sweeps for statement in sweep.statements}
+    readers: dict[Statement, list[tuple[Domain, Element]]] = {
+        statement: [] for statement, _ in home.values() if isinstance(statement.op, Reduce)
+    }
+    for statement, sweep in home.values():
+        for node in statement.inputs:
+            writer, writer_sweep = home[node.value]
+            if writer_sweep is not sweep:
+                readers.setdefault(writer, []).append((sweep.domain, node))
+    return readers
+
+
+def _identity(op: Reduce) -> str:
+    return splat(identity_of(op.combiner, op.dtype), op.dtype)
+
+
+def _interleaving_stores(sweep: Sweep) -> Iterator[tuple[Statement, Statement]]:
+    """`(odd, even)` for stores in a row that fill each other's gaps, as in `y[::2] = a; y[1::2] = b`."""
+    lane = sweep.domain.lane
+    stores = [statement for statement in sweep.statements if isinstance(statement.op, Store)]
+    reads = [a.op for statement in sweep.statements for a in statement.accesses if isinstance(a.op, Load)]
+    while lane and len(stores) > 1:
+        even, odd = stores.pop(0), stores[0]
+        a, b = even.accesses[-1], odd.accesses[-1]
+        read_since = any(read.buffer == a.op.buffer and read.serial > a.op.serial for read in reads)
+        if a.op.buffer == b.op.buffer and a.step(lane) == 2 and b.address - a.address == 1 and not read_since:
+            yield stores.pop(0), even

@@ -1,0 +1,211 @@
+"""Plans the loops of one tile.
+
+A tile value is computed where it is used, a vector at a time. Only stores, reductions and a few saved
+values are statements; statements over the same domain share a loop nest, which is called a sweep.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from tilewright.ir import maps
+from tilewright.ir.elements import Element, Graph, axes_of, disjoint, element, fresh_positions, trace
+from tilewright.ir.index import ZERO, Axis, Expr, Index, offset, product
+from tilewright.ir.ops import Apply, Buffer, Load, Op, Order, Reduce, Reindex, Store, Value
+
+# An axis this short is not worth the vector lanes if there is another.
+SHORT_AXIS = 4
+# A value that costs this much (see `Operator.cost`) is saved when it is needed again.
+WORTH_SAVING = 8
+
+
+@dataclass(frozen=True)
+class Domain:
+    """Loop axes: `lane` lies along the vectors, and `serial` is that of a sequential reduction."""
+
+    outer: tuple[Axis, ...]
+    lane: Axis | None
+    serial: Axis | None = None
+
+    @property
+    def parallel(self) -> tuple[Axis, ...]:
+        return (*self.outer, self.lane) if self.lane else self.outer
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return (*self.parallel, self.serial) if self.serial else self.parallel
+
+
+@dataclass(frozen=True)
+class Access:
+    op: Load | Store
+    index: Index
+
+    @cached_property
+    def address(self) -> Expr:
+        return offset(self.index, self.op.buffer.strides)
+
+    def step(self, axis: Axis) -> Expr | None:
+        """How far the address moves along `axis`, if that is the same everywhere."""
+        linear = self.address.linear_in(axis)
+        return linear[0] if linear else None
+
+
+@dataclass(eq=False)
+class Statement:
+    """A store, a reduction, or any other value that is saved for later statements to read."""
+
+    op: Store | Value
+    at: Index
+    source: Element
+    graph: Graph
+    # The results of earlier statements that this one reads.
+    inputs: list[Element]
+    domain: Domain = field(init=False)
+
+    @cached_property
+    def accesses(self) -> list[Access]:
+        loads = (node for node in self.graph if node not in self.inputs)
+        found = [Access(n.value, n.buffer_index) for n in loads if isinstance(n.value, Load)]
+        return [*found, Access(self.op, self.op.map.at(self.at))] if isinstance(self.op, Store) else found
+
+    @property
+    def result(self) -> Element:
+        assert isinstance(self.op, Value)
+        folded = self.op.axes if isinstance(self.op, Reduce) else ()
+        return Element(self.op, tuple(entry for axis, entry in enumerate(self.at) if axis not in folded))
+
+
+@dataclass(eq=False)
+class Sweep:
+    domain: Domain
+    statements: list[Statement] = field(default_factory=list)
+    # Elements that this sweep leaves for later ones over the same domain, and those it takes over.
+    keeps: list[Element] = field(default_factory=list)
+    takes: set[Element] = field(default_factory=set)
+
+    def evaluated(self) -> Graph:
+        """What this sweep computes itself."""
+        graph: Graph = {}
+        for statement in self.statements:
+            own = needed(statement.graph, statement.source, self.takes)
+            graph |= {node: statement.graph[node] for node in own if node not in statement.inputs}
+        return graph | {node: () for node in self.keeps if node not in graph}
+
+
+def needed(graph: Graph, top: Element, known: Iterable[Element] = ()) -> list[Element]:
+    """`top` and the elements below it, users first, down to and without the `known` ones."""
+    wanted, found, known = {top}, [], set(known)
+    for node, operands in graph.items():
+        if node in wanted and node not in known:
+            found.append(node)
+            wanted.update(operands)
+    return found
+
+
+def cost(nodes: Iterable[Element]) -> int:
+    return sum(node.value.operator.cost for node in nodes if isinstance(node.value, Apply))
+
+
+def plan_sweeps(body: Sequence[Op], *, save_broadcasts: bool) -> list[Sweep]:
+    saved: set[Op] = {op for op in body if isinstance(op, Reduce)}
+    if save_broadcasts:
+        _add_costly_broadcasts(body, saved)
+    statements = _statements(body, saved)
+    if overwritten := set(_overwritten_loads(statements)):
+        statements = _statements(body, saved | overwritten)
+
+    sweeps: list[Sweep] = []
+    for statement in statements:
+        first = 0
+        for number, sweep in enumerate(sweeps):
+            for earlier in sweep.statements:
+                first = max([first, *(number + gap for gap in dependences(earlier, statement))])
+        home = next((sweep for sweep in sweeps[first:] if sweep.domain == statement.domain), None)
+        if home is None:
+            sweeps.append(home := Sweep(statement.domain))
+        home.statements.append(statement)
+    return sweeps
+
+
+def dependences(earlier: Statement, later: Statement) -> Iterator[int]:
+    """0 for each dependence that holds element by element, and 1 for each that needs the whole sweep."""
+    for node in later.inputs:
+        if node.value is earlier.op:
+            yield int(isinstance(earlier.op, Reduce) or earlier.domain != later.domain or node.at != earlier.at)
+    yield from memory_dependences(earlier, later)
+
+
+def memory_dependences(earlier: Statement, later: Statement) -> Iterator[int]:
+    for a in earlier.accesses:
+        for b in later.accesses:
+            if Store in (type(a.op), type(b.op)) and _may_meet(a, b, later):
+                yield int(earlier.domain != later.domain or a.index != b.index)
+
+
+def _may_meet(a: Access, b: Access, holder_of_b: Statement) -> bool:
+    return a.op.buffer == b.op.buffer and not disjoint(a.index, b.index, holder_of_b.domain.axes)
+
+
+def _statements(body: Sequence[Op], saved: set[Op]) -> list[Statement]:
+    return [_statement(op, saved) for op in body if isinstance(op, Store) or (op in saved and isinstance(op, Value))]
+
+
+def _statement(op: Store | Value, saved: set[Op]) -> Statement:
+    shape = op.map.shape if isinstance(op, Store) else op.source.shape if isinstance(op, Reduce) else op.shape
+    at = fresh_positions("k", shape)
+    source = element(op.operands[0], at) if isinstance(op, Store | Reduce) else Element(op, at)
+    graph = trace([source], lambda value, uses: value in saved and value is not op)
+    statement = Statement(op, at, source, graph, [n for n in graph if n.value in saved and n.value is not op])
+
+    axes = [entry.atom for entry in at if isinstance(entry.atom, Axis)]
+    folded = next(iter(axes_of(at[axis] for axis in op.axes))) if isinstance(op, Reduce) else None
+    if isinstance(op, Reduce) and op.order is Order.INTERLEAVED:
+        lane, serial = folded, None
+    else:
+        lane, serial = _lane_axis([axis for axis in axes if axis != folded], statement.accesses), folded
+    statement.domain = Domain(tuple(axis for axis in axes if axis not in (lane, serial)), lane, serial)
+    return statement
+
+
+def _lane_axis(axes: list[Axis], accesses: list[Access]) -> Axis | None:
+    def merit(axis: Axis) -> tuple[bool, float]:
+        # A scattered store costs more than a gathered load.
+        contiguous = (1.5 if isinstance(a.op, Store) else 1 for a in accesses if a.step(axis) == 1)
+        return axis.extent.high > SHORT_AXIS, sum(contiguous)
+
+    return max(reversed(axes), key=merit, default=None)
+
+
+def _add_costly_broadcasts(body: Sequence[Op], saved: set[Op]) -> None:
+    """Values that are used many times over, such as a scale for each row or a frequency for each column."""
+    for op in body:
+        if isinstance(op, Reindex) and len(op.shape) > len(op.source.shape):
+            source = op.source
+            if isinstance(source, Reindex) or product(source.shape).high <= SHORT_AXIS:
+                continue
+            top = Element(source, maps.coordinates(source.shape))
+            if cost(n for n in trace([top], lambda value, uses: value in saved) if n.value not in saved) >= WORTH_SAVING:
+                saved.add(source)
+
+
+def _overwritten_loads(statements: list[Statement]) -> Iterator[Value]:
+    """Loads that cannot wait until they are used, because a store comes in between."""
+    writers: dict[Buffer, list[Statement]] = {}
+    for reader in statements:
+        if isinstance(reader.op, Store):
+            writers.setdefault(reader.op.buffer, []).append(reader)
+        for read in reader.accesses:
+            for writer in writers.get(read.op.buffer, ()) if isinstance(read.op, Load) else ():
+                write = writer.accesses[-1]
+                in_place = writer is reader and read.index == write.index
+                if read.op.serial < writer.op.serial and not in_place and _may_meet(write, read, reader):
+                    assert isinstance(read.op, Load)
+                    yield read.op
+
+
+def gathers(node: Element, lane: Axis) -> bool:
+    """Whether this is a load that takes a vector's elements from far apart."""
+    return isinstance(node.value, Load) and Access(node.value, node.buffer_index).step(lane) not in (ZERO, 1, -1, 2)

@@ -1,0 +1,55 @@
+"""What the runtime sees of a back end."""
+
+from __future__ import annotations
+
+import abc
+import ctypes
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tilewright.backends.entry import Device
+from tilewright.ir.index import Expr
+from tilewright.ir.program import Program
+from tilewright.passes import Limits
+
+
+@dataclass(frozen=True)
+class Build:
+    """A way to make one binary; `key` holds everything that its bytes depend on."""
+
+    key: tuple[str, ...]
+    suffix: str
+    run: Callable[[], bytes]
+
+
+@dataclass(frozen=True)
+class Generated:
+    """`source` holds the kernels and `host_source` the entry point; on a CPU they are one text."""
+
+    source: str
+    host_source: str
+    kernel_names: list[str]
+    workspace_bytes: Expr | None
+
+
+class Target(abc.ABC):
+    name: str
+    device: Device
+
+    @abc.abstractmethod
+    def limits(self, program: Program) -> Limits: ...
+
+    @abc.abstractmethod
+    def generate(self, program: Program) -> Generated:
+        """Print a program whose body is a list of grids."""
+
+    @abc.abstractmethod
+    def builds(self, generated: Generated) -> list[Build]:
+        """The shared library with the entry point, then any device code."""
+
+    @abc.abstractmethod
+    def load(self, generated: Generated, device_code: Sequence[bytes], device_number: int) -> ctypes.Structure:
+        """The `tw_state` that the entry point is to be called with."""
+
+    def explain_failure(self, code: int) -> str:
+        return f"error {code}"

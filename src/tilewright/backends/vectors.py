@@ -1,0 +1,191 @@
+"""Prints elements as vectors. Every target's prelude has the same names, so one printer serves them all."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from tilewright.backends.code import Code, Variable, element_type, number_suffix, splat, suffix
+from tilewright.errors import InternalError
+from tilewright.ir import dtypes, ops
+from tilewright.ir.dtypes import DType
+from tilewright.ir.elements import Element
+from tilewright.ir.index import ZERO, Axis, Expr, Index, as_expr, ceil_divide, nonnegative, offset
+from tilewright.ir.ops import Buffer
+
+ALL_LANES = "TW_ALL"
+INFIX = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
+
+
+@dataclass(frozen=True)
+class Step:
+    """One turn of a loop along `axis`: vector number `number`, of which the lanes in `mask` exist."""
+
+    axis: Axis
+    number: Axis
+    mask: str
+
+
+class VectorPrinter:
+    def __init__(self, code: Code, lanes: int) -> None:
+        self.code = code
+        self.lanes = lanes
+        self.lane = Axis("lane", as_expr(lanes))
+        self.step: Step | None = None
+        # No read of memory is hoisted above this depth, where its sweep begins.
+        self.floor = 0
+        # A condition that every store is under, if some threads only mirror the work of others.
+        self.store_condition = ""
+
+    def vector_numbers(self, axis: Axis) -> Axis:
+        return Axis("vector", ceil_divide(axis.extent, self.lanes))
+
+    def define(self, dtype: DType, text: str, depth: int) -> Variable:
+        name = self.code.fresh("v")
+        self.code.add(f"const tw_{suffix(dtype)} {name} = {text};", depth=depth)
+        return Variable(name, depth)
+
+    def compute(self, node: Element, operands: Sequence[Variable]) -> Variable:
+        op = node.value
+        depth = max((operand.depth for operand in operands), default=0)
+        names = [operand.text for operand in operands]
+        match op:
+            case ops.Constant():
+                text = splat(op.value, op.dtype)
+            case ops.Parameter():
+                text = f"tw_splat_{suffix(op.dtype)}({op.name})"
+            case ops.Iota():
+                return self._iota(op.dtype, self._across_lanes(node.expr))
+            case ops.Apply():
+                text = self.apply(op.operator.name, op.arguments[0].dtype, *names)
+            case ops.Select():
+                text = f"tw_select_{suffix(op.dtype)}({', '.join(names)})"
+            case ops.Choose():
+                mask = self._lanes_where(node.expr)
+                depth = max(depth, mask.depth)
+                text = f"tw_select_{suffix(op.dtype)}(tw_bool_from_lanes({mask.text}), {', '.join(names)})"
+            case ops.Cast():
+                text = f"tw_{number_suffix(op.source.dtype)}_to_{number_suffix(op.to)}({names[0]})"
+            case ops.Bitcast() if op.dtype.itemsize < 4:
+                return operands[0]
+            case ops.Bitcast():
+                text = f"tw_{suffix(op.source.dtype)}_as_{suffix(op.to)}({names[0]})"
+            case _:
+                raise InternalError(f"no vector form for {type(op).__name__}")
+        return self.define(op.dtype, text, depth)
+
+    def apply(self, operator: str, dtype: DType, *operands: str) -> str:
+        if dtype is dtypes.float32 and operator in INFIX:
+            return f" {INFIX[operator]} ".join(operands)
+        return f"tw_{operator}_{suffix(dtype)}({', '.join(operands)})"
+
+    def load(self, buffer: Buffer, index: Index, *, guarded: bool) -> Variable:
+        if stored := self.code.recall((buffer, index)):
+            return stored
+        margins = [m for at, size in zip(index, buffer.shape, strict=True) for m in (at, size - 1 - at)]
+        masks = [self._lanes_where(margin) for margin in margins if guarded and not nonnegative(margin)]
+        address = self._across_lanes(offset(index, buffer.strides))
+        stride, start = address.linear_in(self.lane) or (None, address)
+        if self.step and stride != 0:
+            masks.append(Variable(self.step.mask, self.code.depth_of(self.step.number.expr)))
+        depth = max(self.floor, self._depth(address), *(mask.depth for mask in masks))
+        mask = _both(mask.text for mask in masks)
+        kind = suffix(buffer.dtype)
+        if stride is None:
+            values = self._for_each_lane(buffer.dtype, address, f"{buffer.name}[{{}}]", mask, depth)
+            text = f"tw_load_{kind}({values}, {ALL_LANES})"
+        elif stride == 0:
+            value = f"{buffer.name}[{self.code.index(start)}]"
+            text = f"tw_splat_{kind}({value if mask == ALL_LANES else f'({mask}) ? {value} : 0'})"
+        else:
+            text = self.access("load", buffer, start, stride, mask)
+        return self.define(buffer.dtype, text, depth)
+
+    def store(self, buffer: Buffer, index: Index, value: str, odd_value: str | None = None) -> None:
+        """With `odd_value`, the store has a stride of two and that vector fills its gaps."""
+        address = self._across_lanes(offset(index, buffer.strides))
+        mask = self.step.mask if self.step else "1"
+        stride, start = address.linear_in(self.lane) or (None, address)
+        if odd_value:
+            text = f"{self.function('store_pairs', buffer, start)}({self.pointer(buffer, start)}, {value}, {odd_value}, {mask});"
+        elif stride is None:
+            values = self.code.fresh("t")
+            self.code.add(f"{element_type(buffer.dtype)} {values}[TW_LANES];")
+            self.code.add(f"tw_store_{suffix(buffer.dtype)}({values}, {value}, {ALL_LANES});")
+            text = f"TW_FOR_LANES({mask}) {buffer.name}[{self._with_lane(address)}] = {values}[lane];"
+        elif stride == 0:
+            text = f"tw_store_first_{suffix(buffer.dtype)}({self.pointer(buffer, start)}, {value});"
+        else:
+            text = self.access("store", buffer, start, stride, value, mask) + ";"
+        self.code.add(f"if ({self.store_condition}) {{ {text} }}" if self.store_condition else text)
+
+    def function(self, action: str, buffer: Buffer, start: Expr) -> str:
+        """The prelude function for an access whose first lane is at `start`."""
+        return f"tw_{action}_{suffix(buffer.dtype)}"
+
+    def pointer(self, buffer: Buffer, start: Expr) -> str:
+        return buffer.name if start == 0 else f"&{buffer.name}[{self.code.index(start)}]"
+
+    def access(self, action: str, buffer: Buffer, start: Expr, stride: Expr, *arguments: str) -> str:
+        if stride != 1:
+            action, arguments = f"{action}_strided", (self.code.index(stride), *arguments)
+        return f"{self.function(action, buffer, start)}({', '.join([self.pointer(buffer, start), *arguments])})"
+
+    def _across_lanes(self, expr: Expr) -> Expr:
+        if self.step is None:
+            return expr
+        return expr.substitute({self.step.axis: self.step.number.expr * self.lanes + self.lane.expr})
+
+    def _depth(self, expr: Expr) -> int:
+        return self.code.depth_of(*(axis.expr for axis in expr.axes - {self.lane}))
+
+    def _with_lane(self, expr: Expr) -> str:
+        self.code.remember(self.lane, Variable("lane"))
+        return self.code.index(expr)
+
+    def _for_each_lane(self, dtype: DType, expr: Expr, template: str, mask: str, depth: int) -> str:
+        """An array that is filled lane by lane: the way out for an index that is not linear."""
+        values = self.code.fresh("t")
+        self.code.add(
+            f"{element_type(dtype)} {values}[TW_LANES] = {{0}};",
+            f"TW_FOR_LANES({mask}) {values}[lane] = {template.format(self._with_lane(expr))};",
+            depth=depth,
+        )
+        return values
+
+    def _iota(self, dtype: DType, expr: Expr) -> Variable:
+        kind, depth = suffix(dtype), self._depth(expr)
+        stride, start = expr.linear_in(self.lane) or (None, expr)
+        if stride is None:
+            text = f"tw_load_{kind}({self._for_each_lane(dtype, expr, '{}', ALL_LANES, depth)}, {ALL_LANES})"
+        else:
+            text, steps = f"tw_splat_{kind}({self.code.index(start)})", f"tw_iota_{kind}()"
+            if stride != 1:
+                steps = self.apply("multiply", dtype, steps, f"tw_splat_{kind}({self.code.index(stride)})")
+            text = text if stride == 0 else self.apply("add", dtype, text, steps)
+        return self.define(dtype, text, depth)
+
+    def _lanes_where(self, margin: Expr) -> Variable:
+        """The set of lanes in which `margin >= 0`."""
+        margin = self._across_lanes(margin)
+        if self.lane in margin.axes and self.lane not in (coarse := margin // self.lanes).axes:
+            margin = coarse  # the boundary falls between vectors
+        if known := self.code.recall(("lanes", margin)):
+            return known
+        stride, start = margin.linear_in(self.lane) or (None, ZERO)
+        name, depth = self.code.fresh("m"), self._depth(margin)
+        if stride == 0:
+            lines = [f"const tw_lanes {name} = {self.code.index(start)} >= 0 ? {ALL_LANES} : 0;"]
+        elif stride == -1:
+            lines = [f"const tw_lanes {name} = tw_first_lanes({self.code.index(start + 1)});"]
+        elif stride == 1:
+            lines = [f"const tw_lanes {name} = {ALL_LANES} ^ tw_first_lanes({self.code.index(-start)});"]
+        else:
+            test = f"(tw_lanes)({self._with_lane(margin)} >= 0)"
+            lines = [f"tw_lanes {name} = 0;", f"TW_FOR_LANES({ALL_LANES}) {name} |= {test} << lane;"]
+        self.code.add(*lines, depth=depth)
+        return self.code.remember(("lanes", margin), Variable(name, depth))
+
+
+def _both(masks: Iterable[str]) -> str:
+    return " & ".join(dict.fromkeys(mask for mask in masks if mask != ALL_LANES)) or ALL_LANES

@@ -1,0 +1,1 @@
+"""The one IR: dtypes, index arithmetic, ops, builder, printer and verifier."""

@@ -1,0 +1,133 @@
+"""What a compiled variant assumes about the sizes of its arguments."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tilewright.ir.index import Expr, Symbol, as_expr, exact_quotient, nonnegative
+
+
+@dataclass(frozen=True)
+class Guard:
+    """`expr relation 0`, checked by the entry point on every call."""
+
+    expr: Expr
+    relation: Literal[">=", "==", "!="]
+
+
+@dataclass
+class Assumptions:
+    """Answers questions on symbolic sizes from the call being compiled, and guards every answer it gives."""
+
+    example: dict[str, int] = field(default_factory=dict)
+    guards: dict[Guard, None] = field(default_factory=dict)
+    # Symbols that staging has found equal to something simpler.
+    replaced: dict[Symbol, Expr] = field(default_factory=dict)
+    # The names of symbols that stand for integer arguments, and not for sizes or strides.
+    arguments: set[str] = field(default_factory=set)
+
+    def symbol(self, example: int, low: float = -math.inf, *, is_argument: bool = False) -> Expr:
+        symbol = Symbol(f"n{len(self.example)}", low)
+        self.example[symbol.name] = example
+        if is_argument:
+            self.arguments.add(symbol.name)
+        return symbol.expr
+
+    def value(self, expr: Expr) -> int:
+        """The value in the call being compiled. Nothing is guarded, so use it for messages only."""
+        return int(expr.evaluate(self.example))
+
+    def resolve(self, expr: Expr) -> Expr:
+        return expr.substitute(self.replaced) if self.replaced else expr
+
+    def at_most(self, a: Expr | int, b: Expr | int) -> bool:
+        margin = self.resolve(as_expr(b) - a)
+        holds = self.value(margin) >= 0
+        claim = margin if holds else -margin - 1
+        if not nonnegative(claim):
+            self.guards[Guard(claim, ">=")] = None
+        return holds
+
+    def bound(self, expr: Expr, limit: int) -> int | None:
+        """A static bound no larger than `limit`: the expression's own, or else a guarded power of four."""
+        if expr.high <= limit:
+            return int(expr.high)
+        if expr.axes or not self.at_most(expr, limit):
+            return None
+        bound = 16
+        while bound < limit and not self.at_most(expr, bound):
+            bound *= 4
+        return min(bound, limit)
+
+    # The rest may replace symbols, so only staging, which resolves its IR when it ends, calls it.
+
+    def equal(self, a: Expr, b: Expr) -> bool:
+        difference = self.resolve(a - b)
+        if difference.constant is not None:
+            return difference == 0
+        if self.value(difference) != 0:
+            self.guards[Guard(difference, "!=")] = None
+            return False
+        for division in difference.divisions:
+            self.divide(division.left, division.right)
+        difference = self.resolve(difference)
+        for symbol in reversed(difference.symbols):
+            slope, rest = difference.linear_in(symbol) or (as_expr(0), difference)
+            solution = exact_quotient(-rest, slope) if slope.low > 0 or slope.high < 0 else None
+            if solution is not None and solution.low >= symbol.interval[0]:
+                self._replace(symbol, solution)
+                return True
+        if difference != 0:
+            self.guards[Guard(difference, "==")] = None
+        return True
+
+    def divide(self, a: Expr, b: Expr) -> Expr:
+        """`a // b`; a size that `b` happens to divide is taken to be a multiple, which keeps shapes exact."""
+        a, b = self.resolve(a), self.resolve(b)
+        if b.constant and len(a.terms) == 1 and (needed := b.constant // math.gcd(a.common_factor, b.constant)) > 1:
+            for symbol in a.symbols:
+                value = self.example[symbol.name]
+                if value % needed == 0 and value > 0:
+                    self._replace(symbol, self._successor(symbol, value // needed, low=1) * needed)
+                    break
+        return self.resolve(a) // b
+
+    def is_positive(self, extent: Expr) -> bool:
+        """Like `at_most(1, extent)`, and the answer becomes provable where one size decides it."""
+        extent = self.resolve(extent)
+        if not self.at_most(1, extent):
+            return False
+        if extent.low < 1 and len(extent.symbols) == 1 and (symbol := extent.symbols[0]).interval[0] >= 0:
+            value = self.example[symbol.name]
+            sizes = range(int(symbol.interval[0]), value)
+            low = sizes.start + bisect.bisect_left(sizes, 1, key=lambda n: extent.evaluate({symbol.name: n}))
+            self._replace(symbol, self._successor(symbol, value, low))
+        return True
+
+    def specialise(self, expr: Expr) -> int:
+        """Make `expr` a compile-time constant."""
+        for symbol in self.resolve(expr).symbols:
+            self._replace(symbol, as_expr(self.example[symbol.name]))
+        return self.value(expr)
+
+    def learn_signs(self, expr: Expr) -> Expr:
+        """Fix the sign of each integer argument in `expr`, which is about to be used as a size or index."""
+        for symbol in self.resolve(expr).symbols:
+            value = self.example[symbol.name]
+            if math.isinf(symbol.interval[0]):
+                magnitude = self._successor(symbol, abs(value), low=1) if value else as_expr(0)
+                self._replace(symbol, magnitude if value > 0 else -magnitude)
+        return self.resolve(expr)
+
+    def _successor(self, symbol: Symbol, example: int, low: int) -> Expr:
+        return self.symbol(example, low, is_argument=symbol.name in self.arguments)
+
+    def _replace(self, symbol: Symbol, expr: Expr) -> None:
+        # What was proved from the symbol's range must go on holding.
+        if math.isfinite(low := symbol.interval[0]) and expr.low < low:
+            self.guards[Guard(expr - int(low), ">=")] = None
+        self.replaced = {old: new.substitute({symbol: expr}) for old, new in self.replaced.items()}
+        self.replaced[symbol] = expr

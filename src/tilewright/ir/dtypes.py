@@ -1,0 +1,124 @@
+"""Element types, and PyTorch's rules for promoting them."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from tilewright.errors import DTypeError
+
+
+class Kind(enum.IntEnum):
+    """Ordered as promotion ranks them."""
+
+    BOOL = 0
+    INTEGER = 1
+    FLOAT = 2
+
+
+@dataclass(frozen=True, eq=False)
+class DType:
+    """An element type. It compares equal to the NumPy and PyTorch dtypes of the same name."""
+
+    name: str
+    kind: Kind
+    itemsize: int
+    signed: bool = True
+
+    @property
+    def bits(self) -> int:
+        return 8 * self.itemsize
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        return np.dtype(getattr(ml_dtypes, self.name, self.name))
+
+    @property
+    def compute(self) -> DType:
+        """The type that arithmetic runs in. Narrower types are only loaded, stored, selected and cast."""
+        if self.itemsize >= 4 or self.kind is Kind.BOOL:
+            return self
+        return float32 if self.kind is Kind.FLOAT else int32
+
+    @property
+    def dlpack_code(self) -> int:
+        special = {"bfloat16": 4, "bool": 6, "float8_e4m3fn": 10, "float8_e5m2": 12}
+        return special.get(self.name, 2 if self.kind is Kind.FLOAT else 0 if self.signed else 1)
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The smallest and the largest value of an integer type."""
+        low = -(1 << (self.bits - 1)) if self.signed else 0
+        return low, low + (1 << self.bits) - 1
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or self is find_dtype(other)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return f"tw.{self.name}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return as_dtype, (self.name,)
+
+
+bool_ = DType("bool", Kind.BOOL, 1, signed=False)
+int8 = DType("int8", Kind.INTEGER, 1)
+int16 = DType("int16", Kind.INTEGER, 2)
+int32 = DType("int32", Kind.INTEGER, 4)
+int64 = DType("int64", Kind.INTEGER, 8)
+uint8 = DType("uint8", Kind.INTEGER, 1, signed=False)
+uint16 = DType("uint16", Kind.INTEGER, 2, signed=False)
+uint32 = DType("uint32", Kind.INTEGER, 4, signed=False)
+uint64 = DType("uint64", Kind.INTEGER, 8, signed=False)
+float8_e4m3fn = DType("float8_e4m3fn", Kind.FLOAT, 1)
+float8_e5m2 = DType("float8_e5m2", Kind.FLOAT, 1)
+float16 = DType("float16", Kind.FLOAT, 2)
+bfloat16 = DType("bfloat16", Kind.FLOAT, 2)
+float32 = DType("float32", Kind.FLOAT, 4)
+float64 = DType("float64", Kind.FLOAT, 8)
+
+DTYPES = {value.name: value for value in list(globals().values()) if isinstance(value, DType)}
+UNSIGNED_OF_SIZE = {1: uint8, 2: uint16, 4: uint32, 8: uint64}
+DEFAULT_OF_KIND = {Kind.BOOL: bool_, Kind.INTEGER: int64, Kind.FLOAT: float32}
+
+
+def find_dtype(value: object) -> DType | None:
+    """The dtype that a name, a Python type or another library's dtype stands for."""
+    if isinstance(value, DType):
+        return value
+    if isinstance(value, type):
+        return DTYPES.get({"int": "int64", "float": "float64"}.get(value.__name__, value.__name__))
+    if isinstance(value, str | np.dtype) or type(value).__name__ == "dtype":
+        return DTYPES.get(str(value).removeprefix("torch."))
+    return None
+
+
+def as_dtype(value: object) -> DType:
+    dtype = find_dtype(value)
+    if dtype is None:
+        raise DTypeError(f"{value!r} is not a supported dtype", f"use one of {', '.join(DTYPES)}")
+    return dtype
+
+
+def promote(a: DType, b: DType) -> DType:
+    """`torch.promote_types`, refusals included."""
+    if a is b:
+        return a
+    low, high = sorted((a, b), key=lambda dtype: (dtype.kind, dtype.itemsize, dtype.signed))
+    has_float8 = any(dtype.kind is Kind.FLOAT and dtype.itemsize == 1 for dtype in (a, b))
+    has_wide_unsigned = any(not dtype.signed and dtype.itemsize > 1 for dtype in (a, b))
+    if has_float8 or (has_wide_unsigned and high.kind is not Kind.FLOAT):
+        raise DTypeError(f"{a} and {b} have no common dtype", "convert one of them with `.astype(...)`")
+    if low.kind is high.kind and low.itemsize == high.itemsize:
+        return float32 if high.kind is Kind.FLOAT else int16
+    return high

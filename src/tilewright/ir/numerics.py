@@ -1,0 +1,26 @@
+"""What a cast means."""
+
+from __future__ import annotations
+
+import ml_dtypes
+import numpy as np
+
+from tilewright.ir.dtypes import DType, Kind
+from tilewright.ir.operators import Array
+
+
+def cast_array(array: Array, to: DType) -> Array:
+    """Floats reach narrow floats through float32. Casts to float8 and from floats to integers saturate."""
+    with np.errstate(all="ignore"):
+        if to.kind is Kind.FLOAT and to.itemsize < 4:
+            array = array.astype(np.float32)
+            if to.itemsize == 1:
+                largest = np.float32(ml_dtypes.finfo(to.numpy).max)
+                array = np.asarray(np.clip(array, -largest, largest))
+        elif to.kind is Kind.INTEGER and array.dtype.kind not in "biu":
+            array = array.astype(np.float64)
+            low, high = to.limits
+            inside = np.where((array >= low) & (array < high + 1.0), array, 0).astype(to.numpy)
+            ends = np.array([low, high], to.numpy)
+            return np.where(array < low, ends[0], np.where(array >= high + 1.0, ends[1], inside))
+        return array.astype(to.numpy)

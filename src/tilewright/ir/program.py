@@ -1,0 +1,74 @@
+"""One specialisation of a function: what it is called with, what it assumes, and what it does."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from tilewright.ir.assumptions import Assumptions
+from tilewright.ir.dtypes import DType
+from tilewright.ir.index import Expr, Symbol
+from tilewright.ir.ops import Buffer, Op
+
+
+@dataclass(frozen=True)
+class TensorInput:
+    """Identical views that are written share one `buffer`."""
+
+    buffer: Buffer
+    # The dtype that DLPack reports, which is a plain unsigned one for an `ml_dtypes` array.
+    exported_as: DType
+
+
+@dataclass(frozen=True)
+class IntegerInput:
+    value: Expr
+
+
+@dataclass(frozen=True)
+class FloatInput:
+    name: str
+
+
+Input = TensorInput | IntegerInput | FloatInput
+
+
+class Field(NamedTuple):
+    """An integer that a call supplies, and the expression that it must equal."""
+
+    input: int
+    part: Literal["value", "shape", "strides"]
+    axis: int
+    expr: Expr
+
+
+@dataclass(frozen=True)
+class Program:
+    name: str
+    inputs: tuple[Input, ...]
+    results: tuple[Buffer, ...]
+    body: tuple[Op, ...]
+    assumptions: Assumptions
+
+    @cached_property
+    def fields(self) -> list[Field]:
+        """Strides come last, so that no size is ever derived from one."""
+        fields = []
+        for number, given in enumerate(self.inputs):
+            if isinstance(given, IntegerInput):
+                fields.append(Field(number, "value", 0, given.value))
+            elif isinstance(given, TensorInput):
+                fields += [Field(number, "shape", *entry) for entry in enumerate(given.buffer.shape)]
+                fields += [Field(number, "strides", *entry) for entry in enumerate(given.buffer.strides)]
+        return sorted(fields, key=lambda field: field.part == "strides")
+
+    @cached_property
+    def sources(self) -> dict[Symbol, tuple[Field, int]]:
+        """For each symbol, a field that is a known multiple of it, and the factor."""
+        found: dict[Symbol, tuple[Field, int]] = {}
+        for field in self.fields:
+            match list(field.expr.terms.items()):
+                case [((Symbol() as symbol,), factor)]:
+                    found.setdefault(symbol, (field, factor))
+        return found

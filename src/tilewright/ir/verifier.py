@@ -1,0 +1,65 @@
+"""Checks that a block is well formed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from tilewright.errors import InternalError
+from tilewright.ir import dtypes, maps, ops
+from tilewright.ir.elements import axes_of
+from tilewright.ir.index import Axis, Expr, Shape
+from tilewright.ir.location import format_location
+from tilewright.ir.ops import Op, Value
+
+
+def verify(body: Iterable[Op], defined: Iterable[Op] = (), loops: frozenset[Axis] = frozenset()) -> None:
+    known = set(defined)
+    for op in body:
+        for holds, rule in [(known.issuperset(op.operands), "operands come first"), *_rules(op, loops)]:
+            if not holds:
+                error = InternalError(f"a {type(op).__name__} op breaks the rule that {rule}")
+                error.where = format_location(op.location)
+                raise error
+        if isinstance(op, ops.Grid):
+            verify(op.body, known, loops | {tiling.axis for tiling in op.tilings})
+        known.add(op)
+
+
+def _rules(op: Op, loops: frozenset[Axis]) -> Iterator[tuple[bool, str]]:
+    def closed(shape: Shape, *exprs: Expr) -> tuple[bool, str]:
+        return axes_of(exprs) <= loops | axes_of(maps.coordinates(shape)), "every axis is bound"
+
+    def fits(shape: Shape, *values: Value) -> tuple[bool, str]:
+        return all(value.shape in (shape, ()) for value in values), "operands have its shape or none"
+
+    def alike(first: Value, *others: Value) -> tuple[bool, str]:
+        return all(other.dtype is first.dtype for other in others), "operands have one dtype"
+
+    match op:
+        case ops.Apply(operator=operator) | ops.Reduce(combiner=operator):
+            dtype = op.operands[0].dtype
+            yield dtype.compute is dtype and dtype.kind in operator.kinds, "the operator takes the dtype"
+            yield alike(*op.operands)
+            if isinstance(op, ops.Apply):
+                yield fits(op.shape, *op.operands)
+            else:
+                yield op.order is ops.Order.OPEN or len(op.axes) == 1, "an ordered reduction has one axis"
+        case ops.Select():
+            yield op.condition.dtype is dtypes.bool_, "the condition is boolean"
+            yield from (alike(op.yes, op.no), fits(op.shape, *op.operands))
+        case ops.Choose():
+            yield from (alike(op.yes, op.no), fits(op.shape, *op.operands), closed(op.shape, op.margin))
+        case ops.Iota():
+            yield closed(op.shape, op.expr)
+        case ops.Cast(source=Value(dtype=source), to=to):
+            direct = source.compute is to or to.compute is source or (source.compute, to.compute) == (source, to)
+            yield direct and dtypes.bool_ not in (source, to), "a cast takes one step between numbers"
+        case ops.Bitcast():
+            yield op.source.dtype.itemsize == op.to.itemsize, "a bitcast keeps the size"
+        case ops.Reindex() | ops.Load() | ops.Store():
+            rank = len(op.source.shape if isinstance(op, ops.Reindex) else op.buffer.shape)
+            yield len(op.map.index) == rank, "an index has an entry for each axis"
+            yield closed(op.map.shape, *op.map.index)
+            if isinstance(op, ops.Store):
+                yield op.value.dtype is op.buffer.dtype, "a stored value has the buffer's dtype"
+                yield fits(op.map.shape, op.value)

@@ -1,0 +1,178 @@
+"""Applies an elementwise operator to any mix of tensors, run-time numbers and Python numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewright.errors import DTypeError
+from tilewright.ir import dtypes
+from tilewright.ir.dtypes import DType, Kind
+from tilewright.ir.index import Expr, as_expr, maximum, minimum
+from tilewright.ir.operators import OPERATORS
+from tilewright.ir.ops import Value
+from tilewright.language import promotion, values
+from tilewright.staging.trace import current
+
+_ON_BOOLEANS = {"add": "bitwise_or", "maximum": "bitwise_or", "multiply": "bitwise_and", "minimum": "bitwise_and"}
+_ROUNDINGS = ("floor", "ceil", "trunc", "round")
+# For these, wrapping a number that is too large for the tensor's dtype would not give the wrapped result.
+_NEEDS_RANGE = ("maximum", "minimum", "floor_divide", "remainder", "pow", "shift_left", "shift_right")
+_ON_INDICES: dict[str, Callable[..., Expr]] = {
+    "add": Expr.__add__,
+    "subtract": Expr.__sub__,
+    "multiply": Expr.__mul__,
+    "negative": Expr.__neg__,
+    "floor_divide": Expr.__floordiv__,
+    "remainder": Expr.__mod__,
+    "maximum": maximum,
+    "minimum": minimum,
+}
+
+
+def apply(name: str, *given: Any) -> Any:
+    operands = [promotion.operand(value) for value in given]
+    if not any(isinstance(value, values.Tensor) for value in operands):
+        return _on_numbers(name, operands)
+    dtype = promotion.common_dtype(operands)
+    if (name in _ROUNDINGS and dtype.kind is not Kind.FLOAT) or (name == "abs" and not dtype.signed):
+        return +operands[0]
+    name, dtype = signature(name, dtype, dtypes.float32)
+    compute = dtype.compute
+    if dtype.kind is Kind.INTEGER and (OPERATORS[name].compares or name in _NEEDS_RANGE):
+        operands, compute = _with_wide_numbers(name, operands, dtype)
+
+    builder, shape = current().builder, promotion.common_shape(operands)
+    # A number, or a tensor with no axes, goes straight to the compute dtype without being rounded first.
+    inputs = [
+        builder.cast(promotion.converted(x, dtype if getattr(x, "ndim", 0) else compute, shape), compute)
+        for x in operands
+    ]
+    result = _power(inputs[0], operands[1]) if name == "pow" else None
+    result = result or builder.apply(name, *inputs)
+    return values.tensor_of(result if OPERATORS[name].compares else builder.cast(result, dtype))
+
+
+def signature(name: str, dtype: DType, default_float: DType) -> tuple[str, DType]:
+    """The operator that does the job for operands promoted to `dtype`, and the dtype that it works on."""
+    operator = OPERATORS[name]
+    if dtype.kind in operator.kinds:
+        return name, dtype
+    if operator.kinds == (Kind.FLOAT,):
+        return name, default_float
+    if dtype.kind is Kind.BOOL and name in _ON_BOOLEANS:
+        return _ON_BOOLEANS[name], dtype
+    if dtype.kind is Kind.BOOL and operator.compares:
+        return name, dtypes.int32
+    wanted = "an integer dtype" if dtype.kind is Kind.FLOAT else "a numeric dtype, or use `~`, `^` and `&`"
+    raise DTypeError(f"{name} is not defined for {dtype}", f"convert with `.astype(...)` to {wanted}")
+
+
+def _with_wide_numbers(name: str, operands: list[Any], dtype: DType) -> tuple[list[Any], DType]:
+    """The operands, and a compute dtype in which the numbers among them keep their values."""
+    low, high = dtype.limits
+    if name == "pow" and isinstance(operands[1], int) and operands[1] < 0:
+        raise DTypeError(f"{dtype} cannot be raised to a negative power", "convert it to a float dtype first")
+    for number in (x for x in operands if isinstance(x, int) and not low <= x <= high):
+        if not OPERATORS[name].compares:
+            raise DTypeError(f"{number} is out of range for {dtype}", "convert the tensor to a wider dtype")
+        # It is beyond every element, so only the side that it lies on matters.
+        beyond = np.inf if number > high else -np.inf
+        return [beyond if x is number else x for x in operands], dtypes.float32
+    is_wide = any(
+        isinstance(x, values.Scalar) or (getattr(x, "ndim", 1) == 0 and x.dtype is not dtype) for x in operands
+    )
+    return operands, dtypes.int64 if is_wide and dtype is not dtypes.uint64 else dtype.compute
+
+
+def _power(base: Value, exponent: Any) -> Value | None:
+    """The usual constant exponents, without a logarithm."""
+    builder = current().builder
+    if not isinstance(exponent, int | float):
+        return None
+    if exponent in (0.5, -0.5):
+        return builder.apply("sqrt" if exponent > 0 else "rsqrt", base)
+    if exponent not in (-2, -1, 1, 2, 3, 4):
+        return None
+    result = base
+    for _ in range(abs(int(exponent)) - 1):
+        result = builder.apply("multiply", result, base)
+    return result if exponent > 0 else builder.apply("divide", builder.constant(1, base.dtype), result)
+
+
+def _on_numbers(name: str, operands: Sequence[Any]) -> Any:
+    kind = max(map(promotion.kind_of, operands))
+    if kind is Kind.BOOL and Kind.BOOL not in OPERATORS[name].kinds:
+        kind = Kind.INTEGER
+    if name == "pow" and isinstance(operands[1], int) and operands[1] < 0:
+        kind = Kind.FLOAT
+    if name in _ROUNDINGS and kind is not Kind.FLOAT:
+        return operands[0]
+    name, dtype = signature(name, promotion.PYTHON_DTYPES[kind], dtypes.float64)
+    operator = OPERATORS[name]
+
+    def evaluate() -> Any:
+        numbers = (x.constant() if isinstance(x, values.Scalar) else x for x in operands)
+        with np.errstate(all="ignore"):
+            result = operator.evaluate(*(np.array(number).astype(dtype.numpy) for number in numbers))
+        return np.asarray(result).item()
+
+    scalars = [x for x in operands if isinstance(x, values.Scalar)]
+    if not scalars:
+        return evaluate()
+    trace, fix = current(), evaluate if all(scalar.fix for scalar in scalars) else None
+    if dtype is dtypes.int64 and all(scalar.expr is not None for scalar in scalars):
+        exprs = [trace.assumptions.resolve(as_expr(getattr(x, "expr", x))) for x in operands]
+        if name in _ON_INDICES and abs((expr := _ON_INDICES[name](*exprs)).constant or 0) < 2**63:
+            return values.size_of(expr)
+        if operator.compares:
+            fix = _comparison(name, *exprs)
+
+    def make() -> Value:
+        return trace.builder.apply(name, *(promotion.converted(x, dtype) for x in operands))
+
+    return values.Scalar(dtypes.bool_ if operator.compares else dtype, make, fix)
+
+
+def _comparison(name: str, a: Expr, b: Expr) -> Callable[[], bool]:
+    """Decides a comparison of sizes, and specialises on its outcome but not on the sizes."""
+    assumptions = current().assumptions
+    if name in ("equal", "not_equal"):
+        return lambda: assumptions.equal(a, b) == (name == "equal")
+    return lambda: assumptions.at_most(a + int(name == "less"), b)
+
+
+def select(condition: Any, yes: Any, no: Any) -> Any:
+    condition, *sides = operands = [promotion.operand(value) for value in (condition, yes, no)]
+    if promotion.kind_of(condition) is not Kind.BOOL:
+        raise DTypeError(f"the condition must be boolean, not {condition!r}", "compare it, as in `x != 0`")
+    if not any(isinstance(value, values.Tensor) for value in operands):
+        return _select_number(condition, sides)
+    dtype, shape = promotion.common_dtype(sides), promotion.common_shape(operands)
+    for side in sides:
+        check_range(side, dtype)
+    chosen = (promotion.converted(side, dtype, shape) for side in sides)
+    return values.tensor_of(current().builder.select(promotion.converted(condition, dtypes.bool_, shape), *chosen))
+
+
+def _select_number(condition: Any, sides: list[Any]) -> Any:
+    dtype = promotion.PYTHON_DTYPES[max(map(promotion.kind_of, sides))]
+    if isinstance(condition, bool):
+        return sides[not condition] * 1.0 if dtype.kind is Kind.FLOAT else sides[not condition]
+
+    def make() -> Value:
+        return current().builder.select(condition.read(), *(promotion.converted(side, dtype) for side in sides))
+
+    def fix() -> Any:
+        chosen = _select_number(bool(condition), sides)
+        return chosen.constant() if isinstance(chosen, values.Scalar) else chosen
+
+    return values.Scalar(dtype, make, condition.fix and fix)
+
+
+def check_range(number: Any, dtype: DType) -> None:
+    """A Python int that is to become an element must fit."""
+    if isinstance(number, int) and dtype.kind is Kind.INTEGER and not dtype.limits[0] <= number <= dtype.limits[1]:
+        raise DTypeError(f"{number} is out of range for {dtype}", "use a wider dtype")

@@ -1,0 +1,161 @@
+"""Dtype conversion, reinterpretation and inspection."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+
+from tilewright.errors import ArgumentError, DTypeError, ShapeError
+from tilewright.ir import dtypes, maps
+from tilewright.ir.dtypes import DType, Kind, as_dtype
+from tilewright.ir.index import ZERO, as_expr
+from tilewright.ir.maps import IndexMap
+from tilewright.ir.ops import Iota, Value
+from tilewright.language import arithmetic, manipulation, promotion, values
+from tilewright.staging.storage import Local, Storage
+from tilewright.staging.trace import current
+
+
+def check_device(device: None) -> None:
+    if device is not None:
+        raise ArgumentError(f"a kernel cannot place a tensor on {device!r}", "leave out `device`")
+
+
+def asarray(obj: Any, /, *, dtype: Any = None, device: None = None, copy: bool | None = None) -> values.Tensor:
+    """A tensor from a tensor, a number, or nested lists of them. `copy=True` takes a snapshot."""
+    check_device(device)
+    if isinstance(obj, tuple | list):
+        if not obj:
+            return values.tensor_of(promotion.spread(promotion.converted(0, as_dtype(dtype or "float32")), (ZERO,)))
+        return manipulation.stack([asarray(item, dtype=dtype) for item in obj])
+    value = promotion.operand(obj)
+    to = promotion.common_dtype([value]) if dtype is None else as_dtype(dtype)
+    if isinstance(value, values.Tensor) and value.dtype is to and not copy:
+        return value
+    if copy is False:
+        raise ArgumentError("this conversion needs a copy, and `copy=False` forbids one")
+    arithmetic.check_range(value, to)
+    return values.tensor_of(promotion.converted(value, to))
+
+
+def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: None = None) -> values.Tensor:
+    return asarray(x, dtype=as_dtype(dtype), device=device, copy=copy or None)
+
+
+def reinterpret(x: values.Tensor, dtype: Any) -> values.Tensor:
+    if dtypes.find_dtype(dtype) is None:
+        raise DTypeError(f"`.view` takes a dtype, not {dtype!r}", "to change the shape, use `.reshape`")
+    to, shape, assumptions = as_dtype(dtype), x._extents, current().assumptions
+    if to.itemsize != x.dtype.itemsize:
+        row_bytes = shape[-1] * x.dtype.itemsize if shape else as_expr(1)
+        if not shape or not assumptions.equal(row_bytes % to.itemsize, ZERO):
+            raise ShapeError(f"the last axis of {x!r} is not a whole number of {to} elements")
+        shape = (*shape[:-1], assumptions.divide(row_bytes, as_expr(to.itemsize)))
+    return values.Tensor(_Reinterpreted(x, to, shape))
+
+
+class _Reinterpreted(Storage):
+    def __init__(self, source: values.Tensor, dtype: DType, shape: Any) -> None:
+        super().__init__(current(), dtype, shape)
+        self.source = source
+
+    def read(self, view: IndexMap) -> Value:
+        return self.trace.builder.reindex(_rebuilt(self.source._read(), self.dtype, self.shape), view)
+
+    def write(self, view: IndexMap, value: Value) -> None:
+        source = self.source
+        if self.dtype.itemsize == source.dtype.itemsize:
+            source._viewed(view)._write(self.trace.builder.bitcast(value, source.dtype))
+            return
+        whole = maps.identity(self.shape)
+        copy = Local(self.trace, self.dtype, self.shape, self.read(whole))
+        copy.write(view, value)
+        source._write(_rebuilt(copy.read(whole), source.dtype, source._extents))
+
+
+def _rebuilt(value: Value, to: DType, shape: Any) -> Value:
+    """The bytes of each row as elements of `to`, least significant first."""
+    builder, source = current().builder, value.dtype
+    if source.itemsize == to.itemsize:
+        return builder.bitcast(value, to)
+    narrow, wide = sorted((source.itemsize, to.itemsize))
+    word = dtypes.UNSIGNED_OF_SIZE[max(wide, 4)]
+    bits = builder.bitcast(value, dtypes.UNSIGNED_OF_SIZE[source.itemsize])
+    *rows, column = maps.coordinates(shape)
+    ratio = wide // narrow
+
+    def word_at(at: Any) -> Value:
+        return builder.cast(builder.reindex(bits, IndexMap(shape, (*rows, at))), word)
+
+    if to.itemsize == narrow:
+        shift = builder.cast(builder.add(Iota(dtypes.int64, shape, column % ratio * 8 * narrow)), word)
+        result = builder.apply("shift_right", word_at(column // ratio), shift)
+    else:
+        result = word_at(column * ratio)
+        for part in range(1, ratio):
+            shifted = builder.apply("shift_left", word_at(column * ratio + part), builder.constant(8 * narrow * part, word))
+            result = builder.apply("bitwise_or", result, shifted)
+    return builder.bitcast(builder.cast(result, dtypes.UNSIGNED_OF_SIZE[to.itemsize]), to)
+
+
+@dataclass(frozen=True)
+class FloatInfo:
+    bits: int
+    eps: float
+    max: float
+    min: float
+    smallest_normal: float
+    dtype: DType
+
+    @property
+    def tiny(self) -> float:
+        return self.smallest_normal
+
+
+@dataclass(frozen=True)
+class IntegerInfo:
+    bits: int
+    max: int
+    min: int
+    dtype: DType
+
+
+def _dtype_of(value: Any, kind: Kind | None = None) -> DType:
+    dtype = dtypes.find_dtype(value) or as_dtype(getattr(value, "dtype", value))
+    if kind is not None and dtype.kind is not kind:
+        raise DTypeError(f"{dtype} is not of {kind.name.lower()} kind", "use `tw.finfo` for floats and `tw.iinfo` for integers")
+    return dtype
+
+
+def finfo(type: Any, /) -> FloatInfo:
+    dtype = _dtype_of(type, Kind.FLOAT)
+    info = ml_dtypes.finfo(dtype.numpy)
+    return FloatInfo(dtype.bits, float(info.eps), float(info.max), float(info.min), float(info.smallest_normal), dtype)
+
+
+def iinfo(type: Any, /) -> IntegerInfo:
+    dtype = _dtype_of(type, Kind.INTEGER)
+    return IntegerInfo(dtype.bits, dtype.limits[1], dtype.limits[0], dtype)
+
+
+def result_type(*arrays_and_dtypes: Any) -> DType:
+    """The dtype of an elementwise result; a dtype counts as a tensor with axes."""
+    return promotion.common_dtype([dtypes.find_dtype(x) or promotion.operand(x) for x in arrays_and_dtypes])
+
+
+def isdtype(dtype: Any, kind: Any) -> bool:
+    own = as_dtype(dtype)
+    if isinstance(kind, tuple):
+        return any(isdtype(own, one) for one in kind)
+    is_integer = own.kind is Kind.INTEGER
+    kinds = {
+        "signed integer": is_integer and own.signed,
+        "unsigned integer": is_integer and not own.signed,
+        "integral": is_integer,
+        "real floating": own.kind is Kind.FLOAT,
+        "complex floating": False,
+        "numeric": own.kind is not Kind.BOOL,
+    }
+    return kinds[kind] if isinstance(kind, str) and kind in kinds else own is as_dtype(kind)

@@ -1,0 +1,202 @@
+"""Elementwise functions. Given only numbers, they return a number."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from tilewright.errors import DTypeError
+from tilewright.ir import dtypes
+from tilewright.ir.dtypes import Kind
+from tilewright.language import promotion
+from tilewright.language.arithmetic import apply, select
+from tilewright.language.conversion import asarray
+from tilewright.language.values import Operand, Tensor
+
+
+def _unary(name: str) -> Callable[[Operand], Any]:
+    def function(x: Operand, /) -> Any:
+        return apply(name, x)
+
+    function.__name__ = function.__qualname__ = name
+    return function
+
+
+def _binary(name: str) -> Callable[[Operand, Operand], Any]:
+    def function(x1: Operand, x2: Operand, /) -> Any:
+        return apply(name, x1, x2)
+
+    function.__name__ = function.__qualname__ = name
+    return function
+
+
+abs = _unary("abs")
+acos = _unary("acos")
+acosh = _unary("acosh")
+asin = _unary("asin")
+asinh = _unary("asinh")
+atan = _unary("atan")
+atanh = _unary("atanh")
+bitwise_invert = _unary("bitwise_invert")
+ceil = _unary("ceil")
+cos = _unary("cos")
+cosh = _unary("cosh")
+erf = _unary("erf")
+exp = _unary("exp")
+exp2 = _unary("exp2")
+expm1 = _unary("expm1")
+floor = _unary("floor")
+log = _unary("log")
+log10 = _unary("log10")
+log1p = _unary("log1p")
+log2 = _unary("log2")
+negative = _unary("negative")
+round = _unary("round")
+rsqrt = _unary("rsqrt")
+sin = _unary("sin")
+sinh = _unary("sinh")
+sqrt = _unary("sqrt")
+tan = _unary("tan")
+tanh = _unary("tanh")
+trunc = _unary("trunc")
+
+add = _binary("add")
+atan2 = _binary("atan2")
+bitwise_and = _binary("bitwise_and")
+bitwise_or = _binary("bitwise_or")
+bitwise_xor = _binary("bitwise_xor")
+copysign = _binary("copysign")
+divide = _binary("divide")
+equal = _binary("equal")
+floor_divide = _binary("floor_divide")
+hypot = _binary("hypot")
+less = _binary("less")
+less_equal = _binary("less_equal")
+maximum = _binary("maximum")
+minimum = _binary("minimum")
+multiply = _binary("multiply")
+not_equal = _binary("not_equal")
+pow = _binary("pow")
+remainder = _binary("remainder")
+subtract = _binary("subtract")
+bitwise_left_shift = _binary("shift_left")
+bitwise_right_shift = _binary("shift_right")
+
+
+def _rounded_once(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Runs a formula in float32 or wider, so that it rounds as a single operation does."""
+
+    @functools.wraps(function)
+    def wrapper(*given: Operand) -> Any:
+        operands = [promotion.operand(x) for x in given]
+        if not any(isinstance(x, Tensor) for x in operands):
+            return function(*(x * 1.0 for x in operands))
+        dtype = promotion.common_dtype(operands)
+        dtype = dtype if dtype.kind is Kind.FLOAT else dtypes.float32
+        return function(*(asarray(x, dtype=dtype.compute) for x in operands)).astype(dtype)
+
+    return wrapper
+
+
+@_rounded_once
+def sigmoid(x: Any, /) -> Any:
+    return 1 / (1 + exp(-x))
+
+
+@_rounded_once
+def logaddexp(x1: Any, x2: Any, /) -> Any:
+    # Equal infinities have no difference.
+    return maximum(x1, x2) + log1p(exp(where(x1 == x2, 0.0, -abs(x1 - x2))))
+
+
+def fma(x1: Operand, x2: Operand, x3: Operand, /) -> Any:
+    """`x1 * x2 + x3`, with no rounding in between."""
+    if Kind.FLOAT not in map(promotion.kind_of, map(promotion.operand, (x1, x2, x3))):
+        return add(multiply(x1, x2), x3)
+    return apply("fma", x1, x2, x3)
+
+
+def nextafter(x1: Operand, x2: Operand, /) -> Any:
+    if (dtype := promotion.common_dtype([promotion.operand(x) for x in (x1, x2)])).itemsize < 4:
+        raise DTypeError(f"nextafter is not defined for {dtype}", "convert to float32 first")
+    return apply("nextafter", x1, x2)
+
+
+def where(condition: Operand, x1: Operand, x2: Operand, /) -> Any:
+    return select(condition, x1, x2)
+
+
+def clip(x: Operand, /, min: Operand | None = None, max: Operand | None = None) -> Any:
+    x = positive(x) if min is None or _cannot_bind(min, x, -1) else maximum(x, min)
+    return x if max is None or _cannot_bind(max, x, 1) else minimum(x, max)
+
+
+def _cannot_bind(bound: Operand, x: Operand, side: int) -> bool:
+    """Whether an int lies beyond that end of an integer tensor's range."""
+    is_integer = isinstance(x, Tensor) and x.dtype.kind is Kind.INTEGER
+    return is_integer and isinstance(bound, int) and (bound - x.dtype.limits[side > 0]) * side > 0  # type: ignore[union-attr]
+
+
+def greater(x1: Operand, x2: Operand, /) -> Any:
+    return less(x2, x1)
+
+
+def greater_equal(x1: Operand, x2: Operand, /) -> Any:
+    return less_equal(x2, x1)
+
+
+def logical_and(x1: Operand, x2: Operand, /) -> Any:
+    return bitwise_and(_truth(x1), _truth(x2))
+
+
+def logical_or(x1: Operand, x2: Operand, /) -> Any:
+    return bitwise_or(_truth(x1), _truth(x2))
+
+
+def logical_xor(x1: Operand, x2: Operand, /) -> Any:
+    return bitwise_xor(_truth(x1), _truth(x2))
+
+
+def logical_not(x: Operand, /) -> Any:
+    return bitwise_invert(_truth(x))
+
+
+def _truth(x: Operand) -> Any:
+    return asarray(x, dtype=dtypes.bool_) if isinstance(x, Tensor) else not_equal(x, 0)
+
+
+def positive(x: Operand, /) -> Any:
+    return +promotion.operand(x)
+
+
+def square(x: Operand, /) -> Any:
+    return multiply(x, x)
+
+
+def reciprocal(x: Operand, /) -> Any:
+    return divide(1, x)
+
+
+def sign(x: Operand, /) -> Any:
+    """-1, 0 or 1; NaN stays NaN."""
+    if promotion.kind_of(x := promotion.operand(x)) is Kind.FLOAT:
+        return where(greater(abs(x), 0), copysign(1.0, x), abs(x))
+    return clip(x, -1, 1) if promotion.kind_of(x) is Kind.INTEGER else positive(x)
+
+
+def signbit(x: Operand, /) -> Any:
+    return less(copysign(1.0, x), 0)
+
+
+def isnan(x: Operand, /) -> Any:
+    return not_equal(x, x)
+
+
+def isinf(x: Operand, /) -> Any:
+    return logical_or(equal(x, math.inf), equal(x, -math.inf))
+
+
+def isfinite(x: Operand, /) -> Any:
+    return logical_and(less(x, math.inf), greater(x, -math.inf))

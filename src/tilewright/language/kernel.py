@@ -1,0 +1,133 @@
+"""`tw.jit`."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Annotated, Any, TypeAlias, TypeVar
+
+from tilewright.errors import ArgumentError, StagingError
+from tilewright.ir import dtypes, maps
+from tilewright.ir.assumptions import Assumptions
+from tilewright.ir.index import dense_strides
+from tilewright.ir.ops import Buffer, Parameter, Space, Store
+from tilewright.ir.program import Input, IntegerInput, TensorInput
+from tilewright.ir.rewrite import rewrite
+from tilewright.language.values import Scalar, Tensor, size_of
+from tilewright.runtime.constants import NotConstant, freeze
+from tilewright.runtime.dispatch import Dispatcher
+from tilewright.runtime.lowered import Lowered
+from tilewright.runtime.signature import Call, Returned, Role, Staged
+from tilewright.runtime.trees import flatten
+from tilewright.staging.dependencies import Dependencies
+from tilewright.staging.storage import Local, Memory
+from tilewright.staging.trace import Trace, is_staging, tracing
+
+T = TypeVar("T")
+# As the annotation of a parameter, `tw.Const` or `tw.Const[int]`, it makes a number compile-time.
+Const: TypeAlias = Annotated[T, "Const"]
+# What every allocator gives at least.
+RESULT_ALIGNMENT = 16
+
+
+class Kernel:
+    """A function that is compiled for each kind of call that it gets."""
+
+    # With the call in a slot, no Python frame stands between the caller and the dispatcher.
+    __slots__ = ("__call__", "__dict__", "__weakref__")
+    __call__: Callable[..., Any]
+    __qualname__: str
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._dispatcher = Dispatcher(function, functools.partial(_stage, function), is_staging)
+        self.__call__ = self._dispatcher.call
+        functools.update_wrapper(self, function, updated=())
+
+    def lower(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> Lowered:
+        """Specialise for these arguments and run nothing. `target` defaults to the tensors' device."""
+        return self._dispatcher.lower(args, kwargs, target)
+
+    def __reduce__(self) -> str:
+        return self.__qualname__
+
+    def __repr__(self) -> str:
+        return f"<tw.jit {self._dispatcher.name}>"
+
+
+def jit(function: Callable[..., Any] | None = None, /) -> Any:
+    """Compile a function of tensors into fused native kernels, when it is first called."""
+    if function is None:
+        return jit
+    if not callable(function):
+        raise ArgumentError(f"`tw.jit` takes a function, not {function!r}")
+    return Kernel(function)
+
+
+def _stage(function: Callable[..., Any], call: Call, inputs: dict[int, Input], assumptions: Assumptions) -> Staged:
+    constants = (value for value, role in zip(call.values, call.roles, strict=True) if role is Role.CONSTANT)
+    dependencies = Dependencies([function, *constants])
+    with tracing(assumptions, sys._getframe()) as trace:
+        arguments = list(call.values)
+        for leaf, given in inputs.items():
+            arguments[leaf] = _stand_in(trace, given, call.names[leaf])
+        leaves: list[Any] = []
+        tree = flatten(call.invoke(arguments), leaves, lambda container: True)
+        results = _Results(trace, {leaf: arguments[leaf] for leaf in call.tensors})
+        returned = [results.add(leaf) for leaf in leaves]
+    body = rewrite(trace.builder.ops, change=results.renamed) if results.adopted else tuple(trace.builder.ops)
+    return Staged(body, tuple(results.buffers), tree, returned, dependencies.settle())
+
+
+def _stand_in(trace: Trace, given: Input, name: str) -> Any:
+    if isinstance(given, TensorInput):
+        return Tensor(Memory(trace, given.buffer, name))
+    if isinstance(given, IntegerInput):
+        return size_of(given.value)
+    return Scalar(dtypes.float64, lambda: trace.builder.add(Parameter(dtypes.float64, given.name)), None)
+
+
+class _Results:
+    """Gives each returned tensor a buffer of its own, unless it is an argument."""
+
+    def __init__(self, trace: Trace, arguments: dict[int, Tensor]) -> None:
+        self.trace = trace
+        self.buffers: list[Buffer] = []
+        # Local tensors that are in memory already, and the results that they become.
+        self.adopted: dict[Buffer, Buffer] = {}
+        self.known = {id(tensor): Returned(leaf=leaf) for leaf, tensor in arguments.items()}
+
+    def add(self, item: Any) -> Returned:
+        if id(item) not in self.known:
+            self.known[id(item)] = self._new(item)
+        return self.known[id(item)]
+
+    def renamed(self, attribute: Any) -> Any:
+        return self.adopted.get(attribute, attribute) if isinstance(attribute, Buffer) else attribute
+
+    def _new(self, item: Any) -> Returned:
+        if not isinstance(item, Tensor | Scalar):
+            try:
+                freeze(item)
+            except NotConstant:
+                raise StagingError(
+                    f"a kernel cannot return a {type(item).__name__}", "return tensors, or a tuple of them"
+                ) from None
+            return Returned(constant=item)
+        shape = item._extents if isinstance(item, Tensor) else ()
+        number = len(self.buffers)
+        buffer = Buffer(f"result{number}", item.dtype, shape, dense_strides(shape), Space.RESULT, RESULT_ALIGNMENT)
+        self.buffers.append(buffer)
+        if local := self._local_buffer(item):
+            self.adopted[local] = buffer
+        else:
+            value = item._read() if isinstance(item, Tensor) else item.read()
+            self.trace.builder.add(Store(buffer, maps.identity(shape), value))
+        return Returned(result=number, as_number=isinstance(item, Scalar))
+
+    def _local_buffer(self, item: Tensor | Scalar) -> Buffer | None:
+        """The memory of which `item` is the whole, if that can become the result."""
+        if not (isinstance(item, Tensor) and isinstance(storage := item._storage, Local) and storage.memory):
+            return None
+        buffer = storage.memory.buffer
+        return buffer if storage.is_whole(item._view) and buffer not in self.adopted else None

@@ -1,0 +1,178 @@
+"""Functions that rearrange elements. Those that can return a view do."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tilewright.errors import ShapeError
+from tilewright.ir import maps
+from tilewright.ir.index import ONE, ZERO, Expr, as_expr, product
+from tilewright.language import conversion, promotion, sizes, values
+from tilewright.staging.trace import current
+
+
+def reshape(x: values.Tensor, /, shape: Any, *, copy: bool | None = None) -> values.Tensor:
+    x, trace = conversion.asarray(x, copy=copy or None), current()
+    assumptions, wanted = trace.assumptions, sizes.sequence(shape)
+    inferred = [axis for axis, size in enumerate(wanted) if isinstance(size, int) and size == -1]
+    given = sizes.shape_of([1 if axis in inferred else size for axis, size in enumerate(wanted)])
+    count = product(x._extents)
+    if given and inferred in ([], [len(given) - 1]) and len(given) > 1:
+        _specialise_arguments(given[-2] if inferred else given[-1])
+    extents = list(trace.resolve(given))
+    if len(inferred) == 1 and ZERO not in extents:
+        extents[inferred[0]] = sizes.extent_of(assumptions.divide(count, product(extents)))
+    if len(inferred) > 1 or (inferred and ZERO in given) or not assumptions.equal(product(extents), count):
+        raise ShapeError(f"cannot reshape {x!r} to {tuple(wanted)}", "the number of elements must stay the same")
+    return x._viewed(maps.reshape(x._extents, trace.resolve(tuple(extents))))
+
+
+def _specialise_arguments(size: Expr) -> None:
+    """An int argument that sets the innermost width is compile-time, as that width is for a tensor."""
+    assumptions = current().assumptions
+    for symbol in assumptions.resolve(size).symbols:
+        if symbol.name in assumptions.arguments:
+            assumptions.specialise(symbol.expr)
+
+
+def permute_dims(x: values.Tensor, /, axes: Sequence[int]) -> values.Tensor:
+    x = conversion.asarray(x)
+    order = sizes.axes_of(axes, x.ndim)
+    if len(order) != x.ndim:
+        raise ShapeError(f"{axes} is not a permutation of the axes of {x!r}")
+    return x._viewed(maps.permute(x._extents, order))
+
+
+def matrix_transpose(x: values.Tensor, /) -> values.Tensor:
+    x = conversion.asarray(x)
+    if x.ndim < 2:
+        raise ShapeError(f"cannot transpose {x!r}, which has fewer than two axes")
+    return moveaxis(x, -1, -2)
+
+
+def moveaxis(x: values.Tensor, source: Any, destination: Any, /) -> values.Tensor:
+    x = conversion.asarray(x)
+    origins, places = sizes.axes_of(source, x.ndim), sizes.axes_of(destination, x.ndim)
+    if len(origins) != len(places):
+        raise ShapeError(f"cannot move the axes {source} to {destination}")
+    order = [axis for axis in range(x.ndim) if axis not in origins]
+    for place, origin in sorted(zip(places, origins, strict=True)):
+        order.insert(place, origin)
+    return permute_dims(x, order)
+
+
+def expand_dims(x: values.Tensor, /, axis: Any = 0) -> values.Tensor:
+    x = conversion.asarray(x)
+    rank = x.ndim + len(sizes.sequence(axis))
+    added = sizes.axes_of(axis, rank)
+    return x[tuple(None if number in added else slice(None) for number in range(rank))]
+
+
+def squeeze(x: values.Tensor, /, axis: Any) -> values.Tensor:
+    x = conversion.asarray(x)
+    dropped = sizes.axes_of(axis, x.ndim)
+    if not all(current().assumptions.equal(x._extents[number], ONE) for number in dropped):
+        raise ShapeError(f"cannot squeeze axis {axis} of {x!r}, as its size is not 1")
+    return x[tuple(0 if number in dropped else slice(None) for number in range(x.ndim))]
+
+
+def flip(x: values.Tensor, /, *, axis: Any = None) -> values.Tensor:
+    x = conversion.asarray(x)
+    flipped = sizes.axes_of(axis, x.ndim)
+    return x[tuple(slice(None, None, -1 if number in flipped else 1) for number in range(x.ndim))]
+
+
+def broadcast_to(x: values.Tensor, /, shape: Any) -> values.Tensor:
+    x, extents = conversion.asarray(x), sizes.shape_of(shape)
+    if not promotion.fits(x, extents):
+        raise ShapeError(f"cannot broadcast {x!r} to {shape}")
+    extents = current().resolve(extents)
+    return x._viewed(maps.broadcast(x._extents, extents), writable=product(extents) == product(x._extents))
+
+
+def broadcast_arrays(*arrays: values.Tensor) -> list[values.Tensor]:
+    tensors = [conversion.asarray(x) for x in arrays]
+    shape = tuple(map(values.size_of, promotion.common_shape(tensors)))
+    return [broadcast_to(tensor, shape) for tensor in tensors]
+
+
+def concat(arrays: Sequence[values.Tensor], /, *, axis: int | None = 0) -> values.Tensor:
+    trace = current()
+    tensors = [conversion.asarray(x) if axis is not None else reshape(x, -1) for x in arrays]
+    if not tensors:
+        raise ShapeError("there are no tensors to join")
+    first = tensors[0]
+    along = sizes.axis_of(axis or 0, first.ndim)
+    for tensor in tensors:
+        others = (pair for number, pair in enumerate(zip(first._extents, tensor._extents, strict=False)) if number != along)
+        if tensor.ndim != first.ndim or not all(trace.assumptions.equal(a, b) for a, b in others):
+            raise ShapeError(f"cannot join {first!r} and {tensor!r} along axis {axis}", "the other sizes must agree")
+    dtype, shape = promotion.common_dtype(tensors), first._extents
+    parts = [
+        promotion.spread(promotion.converted(tensor, dtype), (*shape[:along], tensor._extents[along], *shape[along + 1 :]))
+        for tensor in [tensor for tensor in tensors if tensor._extents[along] != 0] or [first]
+    ]
+    return values.tensor_of(trace.builder.concatenate(parts, along))
+
+
+def stack(arrays: Sequence[values.Tensor], /, *, axis: int = 0) -> values.Tensor:
+    return concat([expand_dims(x, axis) for x in arrays], axis=axis)
+
+
+def unstack(x: values.Tensor, /, *, axis: int = 0) -> tuple[values.Tensor, ...]:
+    return tuple(moveaxis(x, axis, 0))
+
+
+def roll(x: values.Tensor, /, shift: Any, *, axis: Any = None) -> values.Tensor:
+    x = conversion.asarray(x, copy=True)
+    if axis is None:
+        return reshape(roll(reshape(x, -1), shift, axis=0), x.shape)
+    axes, shifts = sizes.sequence(axis), sizes.sequence(shift)
+    if len(shifts) not in (1, len(axes)):
+        raise ShapeError(f"cannot roll the axes {axis} by {shift}")
+    for number, distance in zip(axes, shifts * len(axes), strict=False):
+        along = sizes.axis_of(number, x.ndim)
+        size, before = x.shape[along], (slice(None),) * along
+        if size != 0:
+            cut = -distance if -size <= distance <= size else -distance % size
+            x = concat([x[*before, cut:], x[*before, :cut]], axis=along)
+    return x
+
+
+def _repeated(x: values.Tensor, axis: int, count: Any, *, each: bool) -> values.Tensor:
+    """`count` copies of each element along an axis, or else of the whole run."""
+    spread_out = expand_dims(x, axis + each)
+    shape = spread_out.shape
+    copies = broadcast_to(spread_out, (*shape[: axis + each], count, *shape[axis + each + 1 :]))
+    return reshape(copies, (*x.shape[:axis], x.shape[axis] * count, *x.shape[axis + 1 :]), copy=True)
+
+
+def repeat(x: values.Tensor, repeats: int, /, *, axis: int | None = None) -> values.Tensor:
+    x = conversion.asarray(x) if axis is not None else reshape(x, -1)
+    return _repeated(x, sizes.axis_of(axis or 0, x.ndim), sizes.integer(repeats, "`repeats`"), each=True)
+
+
+def tile(x: values.Tensor, repetitions: Sequence[int], /) -> values.Tensor:
+    x, counts = conversion.asarray(x, copy=True), sizes.sequence(repetitions)
+    x = x[(None,) * max(len(counts) - x.ndim, 0)]
+    for axis, count in enumerate(counts, x.ndim - len(counts)):
+        x = _repeated(x, axis, count, each=False)
+    return x
+
+
+def _triangle(x: values.Tensor, k: Any, side: int) -> values.Tensor:
+    x, builder = conversion.asarray(x), current().builder
+    if x.ndim < 2:
+        raise ShapeError(f"{x!r} has no triangle, as it has fewer than two axes")
+    *_, row, column = maps.coordinates(x._extents)
+    margin = (column - row - sizes.index_of(k, "`k`")) * as_expr(side)
+    return values.tensor_of(builder.choose(x._extents, margin, x._read(), builder.constant(0, x.dtype)))
+
+
+def tril(x: values.Tensor, /, *, k: int = 0) -> values.Tensor:
+    return _triangle(x, k, -1)
+
+
+def triu(x: values.Tensor, /, *, k: int = 0) -> values.Tensor:
+    return _triangle(x, k, 1)

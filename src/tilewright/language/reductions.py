@@ -1,0 +1,92 @@
+"""Reductions. Floats accumulate in float32 or wider, and are rounded to their dtype once."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilewright.errors import ShapeError
+from tilewright.ir import dtypes
+from tilewright.ir.dtypes import DType, Kind, as_dtype
+from tilewright.ir.index import ZERO, product
+from tilewright.ir.operators import OPERATORS
+from tilewright.ir.ops import Reduce
+from tilewright.language import arithmetic, sizes
+from tilewright.language.conversion import asarray
+from tilewright.language.values import Tensor, size_of, tensor_of
+from tilewright.staging.trace import current
+
+
+def _reduce(combiner: str, x: Tensor, axis: Any, keepdims: bool, dtype: DType | None = None) -> Tensor:
+    """Fold in the compute dtype of `dtype`, which is that of the result."""
+    x, builder = asarray(x), current().builder
+    axes = tuple(sorted(sizes.axes_of(axis, x.ndim)))
+    if combiner in ("maximum", "minimum") and ZERO in (x._extents[number] for number in axes):
+        raise ShapeError(f"{x!r} has no {combiner} along an axis with no elements")
+    combiner, dtype = arithmetic.signature(combiner, dtype or x.dtype, dtypes.float32)
+    value = builder.cast(builder.cast(x._read(), dtype), dtype.compute)
+    result = tensor_of(builder.cast(builder.add(Reduce(value, OPERATORS[combiner], axes)), dtype))
+    return result[tuple(None if n in axes else slice(None) for n in range(x.ndim))] if keepdims else result
+
+
+def _accumulator(x: Tensor, dtype: Any) -> DType:
+    own = asarray(x).dtype
+    return as_dtype(dtype) if dtype else own if own.kind is Kind.FLOAT or own is dtypes.uint64 else dtypes.int64
+
+
+def sum(x: Tensor, /, axis: Any = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
+    return _reduce("add", x, axis, keepdims, _accumulator(x, dtype))
+
+
+def prod(x: Tensor, /, axis: Any = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
+    return _reduce("multiply", x, axis, keepdims, _accumulator(x, dtype))
+
+
+def max(x: Tensor, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    return _reduce("maximum", x, axis, keepdims)
+
+
+def min(x: Tensor, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    return _reduce("minimum", x, axis, keepdims)
+
+
+def all(x: Tensor, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    return _reduce("bitwise_and", x, axis, keepdims, dtypes.bool_)
+
+
+def any(x: Tensor, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    return _reduce("bitwise_or", x, axis, keepdims, dtypes.bool_)
+
+
+def count_nonzero(x: Tensor, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    return sum(asarray(x, dtype=dtypes.bool_), axis, keepdims=keepdims)
+
+
+def _prepared(x: Tensor, axis: Any) -> tuple[Tensor, Any, DType]:
+    """`x` in its compute dtype, the number of elements in each reduction, and the dtype of a statistic."""
+    x = asarray(x)
+    dtype = x.dtype if x.dtype.kind is Kind.FLOAT else dtypes.float32
+    count = product(x._extents[number] for number in sizes.axes_of(axis, x.ndim))
+    return x.astype(dtype.compute), size_of(count), dtype
+
+
+def mean(x: Tensor, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    wide, count, dtype = _prepared(x, axis)
+    return asarray(sum(wide, axis, keepdims=keepdims) / count, dtype=dtype)
+
+
+def _variance(x: Tensor, axis: Any, correction: Any, keepdims: bool) -> tuple[Tensor, DType]:
+    """In two passes: the mean of the squares less the square of the mean would cancel."""
+    wide, count, dtype = _prepared(x, axis)
+    centred = wide - mean(wide, axis, keepdims=True)
+    freedom = arithmetic.apply("maximum", count - correction, 0)
+    return sum(centred * centred, axis, keepdims=keepdims) / freedom, dtype
+
+
+def var(x: Tensor, /, axis: Any = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
+    variance, dtype = _variance(x, axis, correction, keepdims)
+    return variance.astype(dtype)
+
+
+def std(x: Tensor, /, axis: Any = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
+    variance, dtype = _variance(x, axis, correction, keepdims)
+    return asarray(arithmetic.apply("sqrt", variance), dtype=dtype)

@@ -1,0 +1,263 @@
+"""What a function sees in place of its arguments while it is staged: tensors and run-time numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any, NoReturn, TypeAlias
+
+from tilewright.errors import ShapeError, StagingError
+from tilewright.ir import dtypes, maps
+from tilewright.ir.dtypes import DType
+from tilewright.ir.index import Expr, Shape, product
+from tilewright.ir.maps import IndexMap
+from tilewright.ir.ops import Iota, Value
+from tilewright.language import arithmetic, conversion, indexing, manipulation
+from tilewright.staging.storage import Local, Memory, Storage
+from tilewright.staging.trace import current
+
+Operand: TypeAlias = "Tensor | Scalar | float"
+
+
+def _operator(name: str, *, reflected: bool = False) -> Callable[..., Any]:
+    def method(self: Any, *other: Any) -> Any:
+        if name in ("equal", "not_equal") and (other[0] is None or isinstance(other[0], str | tuple | list)):
+            return NotImplemented
+        return arithmetic.apply(name, *((*other, self) if reflected else (self, *other)))
+
+    return method
+
+
+def _in_place(name: str) -> Callable[..., Any]:
+    def method(self: Tensor, other: Any) -> Tensor:
+        indexing.update(self, arithmetic.apply(name, self, other))
+        return self
+
+    return method
+
+
+class _Arithmetic:
+    # Makes NumPy scalars defer to the reflected operators.
+    __array_ufunc__ = None
+
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", reflected=True)
+    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", reflected=True)
+    __pow__, __rpow__ = _operator("pow"), _operator("pow", reflected=True)
+    __and__ = __rand__ = _operator("bitwise_and")
+    __or__ = __ror__ = _operator("bitwise_or")
+    __xor__ = __rxor__ = _operator("bitwise_xor")
+    __lshift__, __rlshift__ = _operator("shift_left"), _operator("shift_left", reflected=True)
+    __rshift__, __rrshift__ = _operator("shift_right"), _operator("shift_right", reflected=True)
+    __lt__, __gt__ = _operator("less"), _operator("less", reflected=True)
+    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", reflected=True)
+    __eq__, __ne__ = _operator("equal"), _operator("not_equal")
+    __neg__, __abs__, __invert__ = _operator("negative"), _operator("abs"), _operator("bitwise_invert")
+
+
+class Scalar(_Arithmetic):
+    """A number that is known only at run time, and promotes like a Python one.
+
+    `fix` gives its value in the call being staged, and specialises the kernel on it; numbers that come from
+    a float argument have none. `expr` is its value as index arithmetic, if it can be written so.
+    """
+
+    def __init__(
+        self, dtype: DType, make: Callable[[], Value], fix: Callable[[], Any] | None, expr: Expr | None = None
+    ) -> None:
+        self.dtype = dtype
+        self.fix = fix
+        self.expr = expr
+        self._make = make
+        self._trace = current()
+
+    @cached_property
+    def _value(self) -> Value:
+        return self._make()
+
+    def read(self) -> Value:
+        _check_trace(self._trace)
+        return self._value
+
+    def constant(self) -> Any:
+        if self.fix is None:
+            raise StagingError(
+                "a float argument is known only at run time, but its value is needed while compiling",
+                "annotate the parameter `tw.Const`, or use `tw` functions such as `tw.sqrt` and `tw.where`",
+            )
+        return self.fix()
+
+    def __bool__(self) -> bool:
+        return bool(self.constant() if self.dtype is dtypes.bool_ else self != 0)
+
+    def __index__(self) -> int:
+        if self.dtype is dtypes.float64:
+            raise StagingError("an integer is needed here, not a float", "divide with `//`")
+        return int(self.constant())
+
+    def __int__(self) -> int:
+        return int(self.constant())
+
+    def __float__(self) -> float:
+        return float(self.constant())
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.constant(), digits)
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __pos__(self) -> Scalar:
+        return self
+
+    def __hash__(self) -> int:
+        return hash(self.constant())
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("bit_length", "bit_count", "is_integer"):
+            return getattr(self.constant(), name)
+        raise AttributeError(f"a run-time number has no attribute {name!r}")
+
+    def __repr__(self) -> str:
+        return f"<run-time {self.dtype}>" if self.expr is None else self._trace.show(self.expr)
+
+
+def size_of(expr: Expr) -> Any:
+    """An `int` if it is static, or else a `Scalar`."""
+    trace = current()
+    assumptions, known = trace.assumptions, trace.assumptions.resolve(expr)
+    if known.constant is not None:
+        return known.constant
+    return Scalar(
+        dtypes.int64,
+        lambda: trace.builder.add(Iota(dtypes.int64, (), known)),
+        lambda: assumptions.specialise(known),
+        known,
+    )
+
+
+def _check_trace(trace: object) -> None:
+    if trace is not current():
+        raise StagingError("this value belongs to another call of a kernel", "pass it as an argument")
+
+
+def _needs_a_value(what: str, hint: str) -> Callable[..., NoReturn]:
+    def method(*arguments: Any, **options: Any) -> NoReturn:
+        raise StagingError(f"a tensor has no value while its kernel is compiled, so {what}", hint)
+
+    return method
+
+
+class Tensor(_Arithmetic):
+    """A tensor inside a kernel. As in NumPy, slices, reshapes and transposes are views of their source."""
+
+    def __init__(self, storage: Storage, view: IndexMap | None = None, *, writable: bool = True) -> None:
+        self._storage = storage
+        self._view = view or maps.identity(storage.shape)
+        self._writable = writable
+
+    @property
+    def dtype(self) -> DType:
+        return self._storage.dtype
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """Ints, or run-time numbers that work like them."""
+        return tuple(map(size_of, self._extents))
+
+    @property
+    def ndim(self) -> int:
+        return len(self._view.shape)
+
+    @property
+    def size(self) -> Any:
+        return size_of(product(self._extents))
+
+    @property
+    def device(self) -> None:
+        """A kernel has one device, so there is none to name."""
+        return None
+
+    @property
+    def mT(self) -> Tensor:
+        return manipulation.matrix_transpose(self)
+
+    @property
+    def T(self) -> Tensor:
+        return manipulation.permute_dims(self, tuple(reversed(range(self.ndim))))
+
+    def astype(self, dtype: Any, *, copy: bool = True) -> Tensor:
+        return conversion.astype(self, dtype, copy=copy)
+
+    def view(self, dtype: Any) -> Tensor:
+        """The same bits as another dtype; the last axis grows or shrinks to fit."""
+        return conversion.reinterpret(self, dtype)
+
+    def reshape(self, *shape: Any) -> Tensor:
+        return manipulation.reshape(self, shape[0] if len(shape) == 1 else shape)
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return indexing.subscript(self, key)
+
+    def __setitem__(self, key: Any, value: Operand) -> None:
+        indexing.assign(indexing.subscript(self, key), value)
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise ShapeError("a tensor with no axes has no length")
+        return int(self.shape[0])
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[number] for number in range(len(self)))
+
+    def __pos__(self) -> Tensor:
+        return tensor_of(self._read())
+
+    __iadd__, __isub__, __imul__ = _in_place("add"), _in_place("subtract"), _in_place("multiply")
+    __itruediv__, __ifloordiv__ = _in_place("divide"), _in_place("floor_divide")
+    __imod__, __ipow__ = _in_place("remainder"), _in_place("pow")
+    __iand__, __ior__, __ixor__ = _in_place("bitwise_and"), _in_place("bitwise_or"), _in_place("bitwise_xor")
+    __ilshift__, __irshift__ = _in_place("shift_left"), _in_place("shift_right")
+
+    __bool__ = _needs_a_value("Python cannot branch on it", "choose between values with `tw.where`")
+    __int__ = __float__ = __index__ = _needs_a_value(
+        "it cannot become a Python number", "keep it a tensor, and use `tw` functions on it"
+    )
+    __array__ = _needs_a_value("NumPy cannot work on it", "use the `tw` function of the same name")
+    __torch_function__ = classmethod(_needs_a_value("PyTorch cannot work on it", "use `tw` functions, on arguments"))  # type: ignore[var-annotated]
+    __hash__ = object.__hash__
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"a tensor inside a kernel has no `.{name}`; look for a function, as in `tw.sum(x)`")
+
+    def __repr__(self) -> str:
+        """Written to be read in an error message."""
+        storage = self._storage
+        shape = f"{self.dtype} tensor of shape {storage.trace.show(self._extents)}"
+        if isinstance(storage, Memory) and storage.argument:
+            return f"{'' if storage.is_whole(self._view) else 'a view of '}`{storage.argument}` (a {shape})"
+        return f"a {shape}"
+
+    @property
+    def _extents(self) -> Shape:
+        return self._storage.trace.resolve(self._view.shape)
+
+    def _read(self) -> Value:
+        _check_trace(self._storage.trace)
+        return self._storage.read(self._view)
+
+    def _write(self, value: Value) -> None:
+        _check_trace(self._storage.trace)
+        if not self._writable:
+            raise ShapeError(f"cannot assign to {self!r}, which is broadcast", "assign to its source, or to a copy")
+        self._storage.write(self._view, value)
+
+    def _viewed(self, view: IndexMap, *, writable: bool = True) -> Tensor:
+        return Tensor(self._storage, self._view.then(view), writable=self._writable and writable)
+
+
+def tensor_of(value: Value) -> Tensor:
+    return Tensor(Local(current(), value.dtype, value.shape, value))

@@ -1,0 +1,46 @@
+"""Softmax and the activations of a feed-forward."""
+
+from __future__ import annotations
+
+import math
+
+import tilewright.language as tw
+from tilewright.ops._arguments import deliver, widened, width
+
+
+@tw.jit
+def softmax(x: tw.Tensor, axis: int = -1, *, out: tw.Tensor | None = None) -> tw.Tensor:
+    """A row that is all `-inf` gives NaN, as in PyTorch."""
+    h = widened(x)
+    if x.size == 0:
+        return deliver(h, x, out)
+    axes = axis if x.ndim else None
+    weights = tw.exp(h - tw.max(h, axis=axes, keepdims=True))
+    return deliver(weights * (1 / tw.sum(weights, axis=axes, keepdims=True)), x, out)
+
+
+@tw.jit
+def gelu(x: tw.Tensor, approximate: str = "none") -> tw.Tensor:
+    """`x` times the normal distribution function, or its "tanh" or "sigmoid" approximation."""
+    h = widened(x)
+    if approximate == "none":
+        gate = 0.5 * (1 + tw.erf(h * math.sqrt(0.5)))
+    elif approximate == "tanh":
+        # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative x.
+        gate = tw.sigmoid(h * (math.sqrt(8 / math.pi) * (1 + 0.044715 * h * h)))
+    elif approximate == "sigmoid":
+        gate = tw.sigmoid(1.702 * h)
+    else:
+        raise tw.ArgumentError(f'argument `approximate` must be "none", "tanh" or "sigmoid", not {approximate!r}')
+    return deliver(h * gate, x, None)
+
+
+@tw.jit
+def silu_and_mul(x: tw.Tensor) -> tw.Tensor:
+    """`silu(gate) * up`, where `gate` and `up` are the two halves of the last axis."""
+    h = widened(x)
+    if width(x) % 2:
+        raise tw.ShapeError(f"the last axis of argument `x` must have an even size, not {width(x)}")
+    half = width(x) // 2
+    gate, up = h[..., :half], h[..., half:]
+    return deliver(gate / (1 + tw.exp(-gate)) * up, x, None)

@@ -1,0 +1,44 @@
+"""Checks and conversions that the operators share. They run while a kernel is compiled, not on each call."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tilewright.language as tw
+
+
+def check(name: str, value: Any, shape: tuple[Any, ...] | None = None) -> None:
+    """Every tensor that an operator takes is a floating-point one."""
+    if not isinstance(value, tw.Tensor):
+        raise tw.ArgumentError(f"argument `{name}` must be a tensor, not {value!r}")
+    if not tw.isdtype(value.dtype, "real floating"):
+        raise tw.DTypeError(f"argument `{name}` must have a floating-point dtype, not {value.dtype}")
+    if shape is not None and (value.ndim != len(shape) or value.shape != shape):
+        raise tw.ShapeError(f"argument `{name}` must have shape {shape}, not {value.shape}")
+
+
+def widened(x: tw.Tensor) -> tw.Tensor:
+    """`x` in the dtype to compute in."""
+    check("x", x)
+    return x.astype(tw.float64 if x.dtype == tw.float64 else tw.float32)
+
+
+def per_column(name: str, value: tw.Tensor, rows: tw.Tensor) -> tw.Tensor:
+    """A weight or a bias for `rows`, in their dtype."""
+    check(name, value, (width(rows),))
+    return value.astype(rows.dtype)
+
+
+def width(x: tw.Tensor) -> Any:
+    if not x.ndim:
+        raise tw.ShapeError("argument `x` must have at least one axis")
+    return x.shape[-1]
+
+
+def deliver(result: tw.Tensor, x: tw.Tensor, out: tw.Tensor | None) -> tw.Tensor:
+    """The result in the dtype of `x`, or else written to `out` in its own."""
+    if out is None:
+        return result.astype(x.dtype)
+    check("out", out, x.shape)
+    out[...] = result
+    return out

@@ -1,0 +1,222 @@
+"""Decides which stores share a kernel, and along which axes that kernel is parallel."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tilewright.ir.assumptions import Assumptions
+from tilewright.ir.elements import Element, axes_of, disjoint, fresh_positions, reduction_index
+from tilewright.ir.index import ONE, Axis, Expr, Index, ceil_divide, nonnegative, position, product, unravel
+from tilewright.ir.ops import Load, Order, Reduce, Value
+from tilewright.passes.limits import Limits
+from tilewright.passes.roots import Root, is_overused
+
+
+class MustStore(Exception):
+    """These values cannot be computed where they are used; they have to go through memory."""
+
+    def __init__(self, values: Sequence[Value]) -> None:
+        self.values = values
+
+
+@dataclass(frozen=True)
+class Member:
+    """A root in a kernel. Its `rows` become one grid axis and its `column` a second; a tile spans the rest."""
+
+    root: Root
+    rows: tuple[Axis, ...]
+    column: Axis | None
+
+    @property
+    def inner(self) -> list[Axis]:
+        return [axis for axis in self.root.axes if axis not in self.rows and axis != self.column]
+
+    @property
+    def row_count(self) -> Expr:
+        return product(axis.extent for axis in self.rows)
+
+    def placed(self, row: Expr, column: Expr) -> Root:
+        """The root at one place in the grid, over inner axes that are named alike in every member."""
+        values = dict(zip(self.rows, unravel(row, [axis.extent for axis in self.rows]), strict=True))
+        values |= zip(self.inner, fresh_positions("k", [axis.extent for axis in self.inner]), strict=True)
+        return self.root.changed(values | ({self.column: column} if self.column else {}))
+
+    def loops(self) -> Iterator[list[Axis]]:
+        """For each element that is computed, the axes that one place in the grid runs it over."""
+        yield self.inner
+        for axes in {node.axes for node in self.root.graph}:
+            yield sorted(axis for axis in axes if axis not in self.rows and axis != self.column)
+
+
+Kernel = list[Member]
+
+
+class Grouper:
+    def __init__(self, assumptions: Assumptions, limits: Limits) -> None:
+        self.assumptions = assumptions
+        self.limits = limits
+
+    def group(self, roots: Sequence[Root]) -> list[Kernel]:
+        """Kernels in program order; each root joins the one before it if it can."""
+        members, stored = [], []
+        for root in roots:
+            try:
+                members.append(self._widest_grid(root))
+            except MustStore as demand:
+                stored.extend(demand.values)
+        if stored:
+            raise MustStore(stored)
+        kernels: list[Kernel] = []
+        current: list[Member] = []
+        for member in members:
+            if current and (joined := self._common_grid([*current, member])):
+                kernels[-1], current = joined, [*current, member]
+            elif alone := self._common_grid([member]):
+                kernels.append(alone)
+                current = [member]
+            else:
+                # It reads what another tile of it overwrites, as in `x[...] = x.mT`.
+                raise MustStore([member.root.store.value])
+        if overwritten := list(_overwritten_loads(kernels)):
+            raise MustStore(overwritten)
+        return kernels
+
+    def _widest_grid(self, root: Root) -> Member:
+        """The root, parallel along every axis that none of its reductions would be repeated for."""
+        uses = Counter(node.value for node in root.graph)
+        wasteful = [value for value, count in uses.items() if is_overused(value, count)]
+        if wasteful := wasteful or [node.value for node in root.reductions if self._is_repeated(node)]:
+            raise MustStore(wasteful)
+
+        everything = frozenset(root.axes)
+        grids = list(dict.fromkeys([*(node.axes & everything for node in root.reductions), everything]))
+        grids = list(dict.fromkeys([*grids, frozenset.intersection(*grids)]))
+        outside = {grid: [node for node in root.reductions if not grid <= node.axes] for grid in grids}
+        for grid in sorted(grids, key=lambda grid: (len(outside[grid]), -len(grid))):
+            if outside[grid]:
+                if grid == everything or self._has_parallelism([_member(root, grid)], outside[grid]):
+                    raise MustStore(_outermost(root, outside[grid]))
+                continue
+            member = _member(root, grid)
+            if self._has_parallelism([member]):
+                return member
+            # The chunks of a long reduction are parallel, even if nothing else is.
+            if chunks := [node for node in root.reductions if node.axes - everything]:
+                raise MustStore(_outermost(root, chunks))
+            if grid == everything:
+                return member
+        raise AssertionError("the grid of all axes always decides")
+
+    def _is_repeated(self, reduced: Element) -> bool:
+        evaluations = product(axis.extent for axis in sorted(axes_of(reduction_index(reduced)[0])))
+        return not self.assumptions.at_most(evaluations, 2 * product(reduced.value.shape))
+
+    def _has_parallelism(self, kernel: Kernel, stored: Sequence[Element] = ()) -> bool:
+        """Whether tiles are small or else many, once the `stored` elements have left the kernel."""
+        limits, first = self.limits, kernel[0]
+        width, count = ONE, first.row_count
+        if first.column:
+            width *= int(min(first.column.extent.high, limits.column_tile))
+            count *= ceil_divide(first.column.extent, limits.column_tile)
+        loops = [first.inner] if stored else [loop for member in kernel for loop in member.loops()]
+        works = sorted({product(axis.extent for axis in loop) * width for loop in loops}, key=repr)
+        if all(work.high <= limits.largest_tile for work in works):
+            return True
+        return all(self.assumptions.at_most(work, limits.largest_tile) for work in works) or (
+            self.assumptions.at_most(limits.many_tiles, count)
+        )
+
+    def _common_grid(self, members: list[Member]) -> Kernel | None:
+        """The finest grid that all members share and that keeps every dependence within a tile."""
+        for kernel in _grids(members):
+            unchanged = len(kernel) == 1 and kernel[0] == members[0]
+            if _tiles_are_independent(kernel) and (unchanged or self._has_parallelism(kernel)):
+                return kernel
+        return None
+
+
+def _member(root: Root, grid: frozenset[Axis]) -> Member:
+    """The last axis is a column, to lie along the vector lanes, unless a reduction needs those."""
+    axes = tuple(axis for axis in root.axes if axis in grid)
+    lanes_taken = any(
+        isinstance(node.value, Reduce) and node.value.order is Order.INTERLEAVED for node in root.reductions
+    )
+    if axes and axes[-1] == root.axes[-1] and not lanes_taken:
+        return Member(root, axes[:-1], axes[-1])
+    return Member(root, axes, None)
+
+
+def _outermost(root: Root, reductions: list[Element]) -> list[Value]:
+    """Those that no other one of them uses: the rest may yet fuse into the kernels that these get."""
+    below: set[Element] = set()
+    for node, operands in root.graph.items():
+        if node in below or node in reductions:
+            below.update(operands)
+    return [node.value for node in reductions if node not in below]
+
+
+def _grids(members: list[Member]) -> Iterator[Kernel]:
+    """Ways to give all members the same grid, finest first."""
+    if len({(m.row_count, m.column and m.column.extent) for m in members}) == 1 and members[0].column:
+        yield members
+    choices = []
+    for member in members:
+        axes = (*member.rows, *([member.column] if member.column else []))
+        prefixes = (Member(member.root, axes[:length], None) for length in range(len(axes), -1, -1))
+        choices.append({prefix.row_count: prefix for prefix in prefixes})
+    for count in choices[0]:
+        if all(count in choice for choice in choices):
+            yield [choice[count] for choice in choices]
+
+
+def _tiles_are_independent(kernel: Kernel) -> bool:
+    written = Counter(member.root.store.buffer for member in kernel)
+    read = {load.value.buffer for m in kernel for load in m.root.loads if isinstance(load.value, Load)}
+    if not any(count > 1 or buffer in read for buffer, count in written.items()):
+        return True
+    first = kernel[0]
+    row, column = position("row", first.row_count), position("column", first.column.extent if first.column else ONE)
+    roots = [member.placed(row, column) for member in kernel]
+    grid = axes_of([row, column])
+    for writer, other in itertools.product(roots, roots):
+        accesses = [(other.store.buffer, other.index)]
+        accesses += [(n.value.buffer, n.buffer_index) for n in other.loads if isinstance(n.value, Load)]
+        for buffer, index in accesses:
+            if buffer == writer.store.buffer and not _meet_only_within_a_tile(writer.index, index, grid):
+                return False
+    return True
+
+
+def _meet_only_within_a_tile(write: Index, access: Index, grid: frozenset[Axis]) -> bool:
+    if write == access or disjoint(write, access, axes_of(access)):
+        return True
+    for a, b in zip(write, access, strict=True):
+        if not a.axes & grid:
+            continue
+        # Each place in the grid must own a run of this buffer axis, with both accesses inside it.
+        start = Expr({atoms: k for atoms, k in a.terms.items() if Expr({atoms: k}).axes & grid})
+        run = ONE * start.common_factor
+        for within in (a - start, b - start):
+            if (start.axes - grid) or within.axes & grid:
+                return False
+        renamed = {axis: Axis(f"{axis.name}'", axis.extent).expr for axis in b.axes - grid}
+        gap = a - b.substitute(renamed)
+        if not (nonnegative(run - 1 - gap) and nonnegative(run - 1 + gap)):
+            return False
+    return True
+
+
+def _overwritten_loads(kernels: list[Kernel]) -> Iterator[Value]:
+    """Loads whose memory an earlier kernel changes, although the program reads it first."""
+    earlier: list[Root] = []
+    for kernel in kernels:
+        for load, writer in itertools.product((n for m in kernel for n in m.root.loads), earlier):
+            op, index = load.value, load.buffer_index
+            assert isinstance(op, Load)
+            hazard = op.buffer == writer.store.buffer and op.serial < writer.store.serial
+            if hazard and not disjoint(writer.index, index, axes_of(index)):
+                yield op
+        earlier.extend(member.root for member in kernel)

@@ -1,0 +1,36 @@
+"""What the passes need to know of a target."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tilewright.ir.index import Expr
+
+
+@dataclass(frozen=True)
+class Row:
+    """What a tile does for each of its rows, in elements."""
+
+    work: Expr
+    # How much of the work can go on at once, and how much of that lies along the vector lanes.
+    breadth: Expr
+    lanes: Expr
+
+
+@dataclass(frozen=True)
+class Limits:
+    """All counts are of elements."""
+
+    # A longer reduction along memory is cut into chunks of `row_chunk`, for accuracy and for parallelism.
+    longest_row: int
+    row_chunk: int
+    # A reduction across memory is cut into chunks of this many rows.
+    column_chunk: int
+    # A tile may hold more work than `largest_tile` only in a grid of `many_tiles` or more.
+    largest_tile: int
+    many_tiles: int
+    # The width of a tile of elementwise work, and of one that reduces columns.
+    elementwise_tile: int
+    column_tile: int
+    rows_per_tile: Callable[[Row], int]

@@ -1,0 +1,125 @@
+"""Fixes the order in which each reduction combines its elements.
+
+The order follows from the program, its dtypes and the reduced extents alone. Arguments are taken to be
+contiguous here, so that no layout changes a result.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from tilewright.ir import maps
+from tilewright.ir.assumptions import Assumptions
+from tilewright.ir.builder import Builder
+from tilewright.ir.elements import element, trace
+from tilewright.ir.index import ZERO, Expr, as_expr, ceil_divide, dense_strides, offset
+from tilewright.ir.operators import Operator, identity_of
+from tilewright.ir.ops import Load, Op, Order, Reduce, Value
+from tilewright.ir.rewrite import rewrite
+from tilewright.passes.limits import Limits
+
+# A reduction this short is spelled out, which leaves the vector lanes to another axis.
+UNROLLED = 4
+# Rows shorter than this are reduced together with the axis before them, not one by one.
+SHORT_ROW = 256
+# Stands for every symbolic size when strides are compared.
+LARGE = 1 << 20
+
+
+def order_reductions(body: tuple[Op, ...], assumptions: Assumptions, limits: Limits) -> tuple[Op, ...]:
+    def rule(builder: Builder, op: Op) -> Op:
+        if not isinstance(op, Reduce) or op.order is not Order.OPEN:
+            return builder.add(op)
+        return _Reducer(builder, op.combiner, assumptions, limits).over(op.source, op.axes)
+
+    return rewrite(body, rule)
+
+
+class _Reducer:
+    def __init__(self, builder: Builder, combiner: Operator, assumptions: Assumptions, limits: Limits):
+        self.builder = builder
+        self.combiner = combiner
+        self.assumptions = assumptions
+        self.limits = limits
+
+    def over(self, value: Value, axes: Sequence[int]) -> Value:
+        """One axis at a time, innermost first."""
+        remaining = sorted(axes)
+        while remaining:
+            axis = remaining.pop()
+            while remaining and remaining[-1] == axis - 1 and (merged := self._merged(value, axis)):
+                value, axis = merged, remaining.pop()
+            along = _fastest_axis(value) in (axis, None)
+            value = self._along(value, axis, Order.INTERLEAVED if along else Order.SEQUENTIAL)
+        return value
+
+    def _merged(self, value: Value, axis: int) -> Value | None:
+        """`value` with `axis` joined to the one before it, where that pays and keeps its accesses linear."""
+        shape = value.shape
+        joined = (*shape[: axis - 1], shape[axis - 1] * shape[axis], *shape[axis + 1 :])
+        merged = self.builder.reindex(value, maps.reshape(shape, joined))
+        if any(address.divisions for address in _dense_addresses(merged)):
+            return None
+        is_row = _fastest_axis(value) == axis
+        return None if is_row and self.assumptions.at_most(SHORT_ROW, shape[axis]) else merged
+
+    def _along(self, value: Value, axis: int, order: Order) -> Value:
+        builder, extent = self.builder, value.shape[axis]
+        if extent.constant is not None and extent.constant <= UNROLLED:
+            return self._unrolled(value, axis, extent.constant)
+        if order is Order.INTERLEAVED and self.assumptions.at_most(extent, UNROLLED):
+            order = Order.SEQUENTIAL  # as the variant for this very width would
+        longest, chunk = self.limits.longest_row, self.limits.row_chunk
+        if order is Order.SEQUENTIAL:
+            longest = chunk = self.limits.column_chunk
+        if self.assumptions.at_most(extent, longest):
+            return builder.add(Reduce(value, self.combiner, (axis,), order))
+        count = ceil_divide(extent, chunk)
+        padded = builder.reindex(value, maps.window(value.shape, axis, ZERO, count * chunk))
+        margin = extent - 1 - maps.coordinates(padded.shape)[axis]
+        padded = builder.choose(padded.shape, margin, padded, self._identity(value))
+        shape = (*value.shape[:axis], count, as_expr(chunk), *value.shape[axis + 1 :])
+        chunks = builder.reindex(padded, maps.reshape(padded.shape, shape))
+        return self._along(builder.add(Reduce(chunks, self.combiner, (axis + 1,), order)), axis, order)
+
+    def _unrolled(self, value: Value, axis: int, count: int) -> Value:
+        shape = (*value.shape[:axis], *value.shape[axis + 1 :])
+        at = maps.coordinates(shape)
+        result = self._identity(value)
+        for step in range(count):
+            part = maps.IndexMap(shape, (*at[:axis], as_expr(step), *at[axis:]))
+            result = self.builder.apply(self.combiner.name, result, self.builder.reindex(value, part))
+        return result
+
+    def _identity(self, value: Value) -> Value:
+        return self.builder.constant(identity_of(self.combiner, value.dtype), value.dtype)
+
+
+def _dense_addresses(value: Value) -> list[Expr]:
+    """Where an element of `value` reads, if every buffer and every earlier reduction were contiguous."""
+    root = element(value, maps.coordinates(value.shape))
+    addresses = []
+    for leaf in trace([root], lambda op, uses: isinstance(op, Reduce) or uses > 8):
+        if isinstance(leaf.value, Load):
+            addresses.append(offset(leaf.buffer_index, dense_strides(leaf.value.buffer.shape)))
+        elif isinstance(leaf.value, Reduce):
+            addresses.append(offset(leaf.at, dense_strides(leaf.value.shape)))
+    return addresses
+
+
+def _fastest_axis(value: Value) -> int | None:
+    """The axis along which the largest inputs of `value` lie in memory."""
+    addresses = sorted(_dense_addresses(value), key=lambda address: -len(address.axes))
+    votes: Counter[int] = Counter()
+    for address in itertools.takewhile(lambda a: len(a.axes) == len(addresses[0].axes), addresses):
+        origin = defaultdict(lambda: LARGE, {axis.name: 0 for axis in address.axes})
+        steps = {
+            number: abs(address.evaluate(origin | {at.atom.name: 1}) - address.evaluate(origin))  # type: ignore[attr-defined]
+            for number, at in enumerate(maps.coordinates(value.shape))
+            if at.atom in address.axes
+        }
+        if steps:
+            votes[min(reversed(steps), key=steps.__getitem__)] += 1
+    return max(sorted(votes, reverse=True), key=votes.__getitem__, default=None)

@@ -1,0 +1,154 @@
+"""Turns a group of stores into a grid over tiles, with every index map pushed down into the loads."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from tilewright.ir import maps
+from tilewright.ir.builder import Builder
+from tilewright.ir.elements import Element, Graph, axes_of, reduction_index, speculative, trace
+from tilewright.ir.index import ONE, ZERO, Axis, Expr, Index, Shape, position, product
+from tilewright.ir.maps import IndexMap
+from tilewright.ir.ops import Choose, Grid, Iota, Load, Reduce, Store, Tiling, Value
+from tilewright.ir.rewrite import attributes
+from tilewright.passes.grouping import Kernel, Member
+from tilewright.passes.limits import Limits, Row
+from tilewright.passes.roots import Root
+
+# A transposing tile is this many elements square, so that it uses whole cache lines on both sides.
+TRANSPOSE_TILE = 64
+
+
+def tile(kernel: Kernel, limits: Limits) -> Grid:
+    kernel = [_with_inner_axes_merged(member) for member in _flattened(kernel)]
+    rows, columns = _tilings(kernel, limits)
+    row, column = (t.start + position(t.name[0], t.size) for t in (rows, columns))
+    roots = [member.placed(row, column) for member in kernel]
+    graph = trace([root.top for root in roots], lambda value, uses: False)
+    emitter = _Emitter(graph, {rows.axis, columns.axis})
+    # Program order, which keeps each load on its side of every store.
+    steps: list[Element | Root] = [*reversed(graph), *roots]
+    for step in sorted(steps, key=lambda s: (s.store if isinstance(s, Root) else s.value).serial):
+        emitter.emit(step)
+    tilings = tuple(tiling for tiling in (rows, columns) if tiling.count != 1)
+    return Grid(tilings, tuple(emitter.builder.ops), location=kernel[-1].root.store.location)
+
+
+def _flattened(kernel: Kernel) -> Kernel:
+    """Rows that follow each other in memory are one long row."""
+    while all(member.rows and member.column for member in kernel):
+        roots = [m.root.merged(m.rows[-1], m.column) for m in kernel if m.column]
+        merged = [
+            Member(root, member.rows[:-1], root.axes[-1])
+            for root, member in zip(roots, kernel, strict=True)
+            if root and member.root.axes[-2:] == (member.rows[-1], member.column)
+        ]
+        if len(merged) < len(kernel) or len({member.root.axes[-1].extent for member in merged}) > 1:
+            break
+        kernel = merged
+    return kernel
+
+
+def _with_inner_axes_merged(member: Member) -> Member:
+    while len(last := list(member.root.axes[-2:])) == 2 and last == member.inner[-2:]:
+        root = member.root.merged(*last)
+        if root is None:
+            break
+        member = Member(root, member.rows, member.column)
+    return member
+
+
+def _tilings(kernel: Kernel, limits: Limits) -> tuple[Tiling, Tiling]:
+    first = kernel[0]
+    loops = sorted((loop for member in kernel for loop in member.loops()), key=str)
+    work = max((product(axis.extent for axis in loop) for loop in loops), key=lambda size: size.high)
+    if first.column is None:
+        lanes = max((axis.extent for loop in loops for axis in loop), key=lambda n: n.high, default=ONE)
+        return Tiling("row", first.row_count, limits.rows_per_tile(Row(work, work, lanes))), Tiling("column", ONE, 1)
+    if any(map(_transposes, kernel)):
+        return Tiling("row", first.row_count, TRANSPOSE_TILE), Tiling("column", first.column.extent, TRANSPOSE_TILE)
+    reduces = any(member.root.reductions for member in kernel)
+    columns = Tiling("column", first.column.extent, limits.column_tile if reduces else limits.elementwise_tile)
+    lanes = ONE * int(columns.size.high)
+    return Tiling("row", first.row_count, limits.rows_per_tile(Row(work * lanes, lanes, lanes))), columns
+
+
+def _transposes(member: Member) -> bool:
+    """Whether some access runs along the rows, while the vector lanes run along the columns."""
+
+    def step(address: Expr, axis: Axis) -> Expr:
+        return (address.linear_in(axis) or (ZERO, ZERO))[0]
+
+    if not member.rows or member.column is None or member.root.reductions:
+        return False
+    return any(step(at, member.rows[-1]) == 1 and step(at, member.column).high > 4 for at in member.root.exprs)
+
+
+class _Emitter:
+    """Makes a tile for each element: one value with an axis for every tile axis that the element varies on."""
+
+    def __init__(self, graph: Graph, grid: Collection[Axis]) -> None:
+        self.graph = graph
+        self.grid = frozenset(grid)
+        self.speculative = speculative(graph)
+        self.builder = Builder()
+        self.tiles: dict[Element, Value] = {}
+
+    def axes(self, index: Index) -> list[Axis]:
+        """The tile axes in an index: rows, then inner axes in the order of the index, then columns."""
+        found = dict.fromkeys(axis for entry in index for axis in sorted(entry.axes - self.grid))
+        return sorted(found, key=lambda axis: {"r": 0, "c": 2}.get(axis.name, 1))
+
+    def view(self, axes: list[Axis], index: Index) -> IndexMap:
+        shape: Shape = tuple(axis.extent for axis in axes)
+        values = dict(zip(axes, maps.coordinates(shape), strict=True))
+        return IndexMap(shape, tuple(entry.substitute(values) for entry in index))
+
+    def spread(self, node: Element, axes: list[Axis]) -> Value:
+        """An element's tile, broadcast and transposed to `axes`."""
+        own = tuple(axis.expr for axis in self.axes(node.at))
+        return self.builder.reindex(self.tiles[node], self.view(axes, own))
+
+    def operand(self, node: Element, axes: list[Axis]) -> Value:
+        return self.spread(node, axes) if self.tiles[node].shape else self.tiles[node]
+
+    def emit(self, step: Element | Root) -> None:
+        op = step.store if isinstance(step, Root) else step.value
+        self.builder.locate = lambda: op.location
+        axes = self.axes(step.at)
+        if isinstance(step, Root):
+            value = self.operand(step.top, axes)
+            self.builder.add(Store(step.store.buffer, self.view(axes, step.index), value))
+            return
+        made = self._reduce(step, axes) if isinstance(op, Reduce) else self._elementwise(step, axes)
+        self.tiles[step] = self.builder.broadcast(made, self.view(axes, ()).shape)
+
+    def _elementwise(self, node: Element, axes: list[Axis]) -> Value:
+        op = node.value
+        operands = [self.operand(operand, axes) for operand in self.graph[node]]
+        if isinstance(op, Load):
+            guarded = op.guarded or node in self.speculative
+            return self.builder.add(Load(op.buffer, self.view(axes, node.buffer_index), guarded))
+        if isinstance(op, Iota | Choose):
+            view = self.view(axes, (node.expr,))
+            if isinstance(op, Iota):
+                return self.builder.add(Iota(op.dtype, view.shape, *view.index))
+            return self.builder.choose(view.shape, view.index[0], *operands)
+        fresh = iter(operands)
+        renewed = (
+            next(fresh) if isinstance(item, Value) else tuple(fresh) if isinstance(item, tuple) else item
+            for item in attributes(op)
+        )
+        return self.builder.add(type(op)(*renewed))  # type: ignore[arg-type]
+
+    def _reduce(self, node: Element, axes: list[Axis]) -> Value:
+        op = node.value
+        assert isinstance(op, Reduce)
+        evaluated, source = reduction_index(node)
+        source_axes = self.axes(source)
+        [folded] = axes_of(source) - axes_of(evaluated)
+        tile = self.spread(self.graph[node][0], source_axes)
+        reduced = self.builder.add(Reduce(tile, op.combiner, (source_axes.index(folded),), op.order))
+        widened = {new.atom: old for new, old in zip(evaluated, node.at, strict=True) if new != old}
+        index = tuple(widened.get(axis, axis.expr) for axis in source_axes if axis != folded)
+        return self.builder.reindex(reduced, self.view(axes, index))

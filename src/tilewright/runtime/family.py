@@ -1,0 +1,158 @@
+"""The variants of a function for one combination of argument types: finds, or else compiles, the right one."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tilewright.backends.entry import MISMATCH, overlapping_inputs
+from tilewright.errors import ArgumentError, Error, InternalError
+from tilewright.runtime.constants import PLAIN, freeze
+from tilewright.runtime.interpreted import interpreted_entry
+from tilewright.runtime.lowered import Lowered, Native, load, target_named
+from tilewright.runtime.signature import Call, Role, Stage, specialise
+from tilewright.runtime.source import Source
+from tilewright.runtime.tensors import library_of
+from tilewright.runtime.variant import Refusal, Variant
+
+# After this many different widths, one variant serves all further ones.
+STATIC_WIDTHS = 8
+# Bounds what is remembered for callers whose constants or widths never repeat.
+MOST_KEYS = 4096
+
+_compiling = threading.RLock()
+
+
+def _after_fork() -> None:
+    global _compiling
+    _compiling = threading.RLock()  # the thread that held it is not in the child
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+@dataclass
+class _Variants:
+    compiled: list[Variant] = field(default_factory=list)
+    widths: set[Hashable] = field(default_factory=set)
+
+
+def _bounded(table: dict[Hashable, Any]) -> dict[Hashable, Any]:
+    if len(table) >= MOST_KEYS:
+        table.clear()
+    return table
+
+
+class Family:
+    def __init__(
+        self,
+        name: str,
+        stage: Stage,
+        names: Sequence[str],
+        roles: Sequence[Role],
+        example: Sequence[Any],
+        invoke: Callable[[Sequence[Any]], Any],
+    ) -> None:
+        self.name = name
+        self.stage = stage
+        self.describe: Callable[[Sequence[Any]], Call] = lambda values: Call(names, roles, list(values), invoke)
+        self.variants: dict[Hashable, _Variants] = {}
+        # From a cheap key to the variants that have served it, the latest first.
+        self.shortcuts: dict[Hashable, tuple[Callable[..., Any], ...]] = {}
+        self.call = self._warm_path(roles, example)
+
+    def _warm_path(self, roles: Sequence[Role], example: Sequence[Any]) -> Callable[..., Any]:
+        source = Source()
+        leaves = [f"a{leaf}" for leaf in range(len(roles))]
+        libraries = ((library_of(value), leaf) for value, leaf in zip(example, leaves, strict=True))
+        key = next((library.dispatch_key(leaf) for library, leaf in libraries if library), [])
+        for leaf, role, value in zip(leaves, roles, example, strict=True):
+            if role is Role.CONSTANT and value is not None:
+                key.append(leaf if type(value) in PLAIN else f"{source.name(freeze)}({leaf})")
+        values = "".join(f"{leaf}, " for leaf in leaves)
+        body = [
+            f"try: key = ({''.join(f'{part}, ' for part in key)})",
+            "except Exception: key = None",
+            f"for variant in {source.name(self.shortcuts.get)}(key, ()):",
+            f"    result = variant({values})",
+            f"    if type(result) is not {source.name(Refusal)}: return result",
+            f"return {source.name(self._cold_path)}(({values}), key)",
+        ]
+        return source.function("dispatch", leaves, body)
+
+    def _cold_path(self, values: Sequence[Any], key: Hashable) -> Any:
+        call = self.describe(values)
+        kind = call.kind()
+        interpreting = os.environ.get("TILEWRIGHT_INTERPRET", "0") not in ("", "0")
+        tried: list[Variant] = []
+        while True:
+            variant, is_new = (self._interpreted(call), True) if interpreting else self._next(call, kind, tried)
+            result = variant.run(*call.values)
+            if type(result) is not Refusal:
+                if key is not None and not interpreting:
+                    others = (run for run in self.shortcuts.get(key, ()) if run is not variant.run)
+                    _bounded(self.shortcuts)[key] = (variant.run, *others)
+                return result
+            if result.status != MISMATCH:
+                _separate(call, variant, result.status)
+                tried.clear()
+            elif not is_new:
+                tried.append(variant)
+            elif result.error:
+                raise result.error
+            elif not variant.is_outdated():
+                raise InternalError(f"`{self.name}` refuses the call that it was compiled for")
+
+    def _next(self, call: Call, kind: Hashable, tried: list[Variant]) -> tuple[Variant, bool]:
+        """A variant that may fit, and whether it was compiled for this very call."""
+        with _compiling:
+            known = self.variants.get(kind) or _bounded(self.variants).setdefault(kind, _Variants())
+            for variant in [variant for variant in known.compiled if variant.is_outdated()]:
+                known.compiled.remove(variant)
+                self.shortcuts.clear()
+            for variant in known.compiled:
+                fits = not any(call.tensors[leaf].protection for leaf in variant.written)
+                if fits and variant not in tried and variant.aliases == call.aliases(variant.written):
+                    return variant, False
+
+            any_width = call.widths not in known.widths and len(known.widths) >= STATIC_WIDTHS
+            target = target_named(call.device)
+            staged = specialise(self.name, call, self.stage, target.device.vector_alignment, any_width=any_width)
+            _check_writable(call, staged.written)
+            variant = Variant(call, staged, load(Lowered(staged.program, target), call.device))
+            known.compiled.append(variant)
+            if not any_width:
+                known.widths.add(call.widths)
+            return variant, True
+
+    def _interpreted(self, call: Call) -> Variant:
+        if call.device != "cpu":
+            raise ArgumentError(f"the interpreter cannot run on {call.device}", "move the tensors to the CPU")
+        staged = specialise(self.name, call, self.stage, 1, any_width=False)
+        _check_writable(call, staged.written)
+        return Variant(call, staged, Native(interpreted_entry(staged.program), ctypes.c_int(), None, str))
+
+
+def _check_writable(call: Call, written: Sequence[int]) -> None:
+    for tensor in (call.tensors[leaf] for leaf in written):
+        if tensor.protection:
+            raise _not_writable(tensor.name, tensor.protection)
+
+
+def _not_writable(name: str, reason: str) -> Error:
+    return ArgumentError(f"cannot write to argument `{name}`: {reason}", "pass a tensor with memory of its own")
+
+
+def _separate(call: Call, variant: Variant, status: int) -> None:
+    """Copy the input that overlaps an output."""
+    output, other = (call.input_leaves[number] for number in overlapping_inputs(status))
+    name, tensor = call.tensors[output].name, call.tensors[other]
+    if output == other:
+        raise _not_writable(name, "it is expanded, so that several of its elements share one place")
+    if tensor.view in {call.tensors[leaf].view for leaf in variant.written}:
+        raise _not_writable(name, f"it overlaps `{tensor.name}`, which is written too")
+    call.replace(other, tensor.copied("it overlaps an output"))

@@ -1,0 +1,55 @@
+"""An entry point that runs the interpreter."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tilewright.backends.entry import overlap_status
+from tilewright.interpreter import interpret
+from tilewright.ir import ops
+from tilewright.ir.operators import Array
+from tilewright.ir.program import FloatInput, Program, TensorInput
+from tilewright.runtime.tensors import library_of
+
+
+def interpreted_entry(program: Program) -> Callable[..., int | None]:
+    """Serves the one call that `program` was staged for, so only overlap is left to check."""
+    written, used = ops.written_buffers(program.body), ops.buffers(program.body)
+
+    def entry(*arguments: Any) -> int | None:
+        scalars: dict[str, Any] = dict(program.assumptions.example)
+        buffers = dict(enumerate(program.results, len(program.inputs)))
+        for number, given in enumerate(program.inputs):
+            if isinstance(given, FloatInput):
+                scalars[given.name] = arguments[number]
+            elif isinstance(given, TensorInput) and given.buffer not in buffers.values():
+                buffers[number] = given.buffer
+        arrays = {number: _as_numpy(arguments[number]).view(b.dtype.numpy) for number, b in buffers.items()}
+        for output, other in itertools.product(sorted(buffers), repeat=2):
+            if buffers[output] in written and buffers[other] in used:
+                a, b = arrays[output], arrays[other]
+                if _overlaps_itself(a) if output == other else np.shares_memory(a, b):
+                    return overlap_status(output, other)
+        interpret(program.body, {buffers[number].name: array for number, array in arrays.items()}, scalars)
+        return None
+
+    return entry
+
+
+def _as_numpy(tensor: Any) -> Array:
+    library = library_of(tensor)
+    assert library
+    return library.inspect("", tensor).as_numpy()
+
+
+def _overlaps_itself(array: Array) -> bool:
+    span = 0
+    for stride, size in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if size > 1 and stride <= span and array.size:
+            return True
+        span += stride * (size - 1)
+    return False

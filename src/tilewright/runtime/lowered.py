@@ -1,0 +1,81 @@
+"""A specialisation on its way to a binary."""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+import re
+from collections.abc import Callable
+from typing import Any
+
+import tvm_ffi
+
+from tilewright.backends.cpu import CpuTarget
+from tilewright.backends.cuda import CudaTarget, architecture_of
+from tilewright.backends.entry import ENTRY_SYMBOL
+from tilewright.backends.target import Target
+from tilewright.errors import ArgumentError
+from tilewright.ir.printer import format_ir
+from tilewright.ir.program import Program
+from tilewright.passes import optimise
+from tilewright.runtime import cache
+
+
+def target_named(name: str) -> Target:
+    """From "cpu", "cuda:sm_90", or a device such as "cuda:0"."""
+    if name == "cpu":
+        return CpuTarget()
+    if found := re.fullmatch(r"cuda(?::(\d+)|:sm_(\d{2,3})a?)?", name if isinstance(name, str) else ""):
+        return CudaTarget(int(found[2]) if found[2] else architecture_of(int(found[1] or 0)))
+    raise ArgumentError(f"there is no target {name!r}", 'use "cpu", or a GPU architecture such as "cuda:sm_90"')
+
+
+class Lowered:
+    """What `kernel.lower(...)` returns."""
+
+    def __init__(self, program: Program, target: Target) -> None:
+        self._target = target
+        self._program = dataclasses.replace(program, body=optimise(program.body, program.assumptions, target.limits(program)))
+        self._generated = target.generate(self._program)
+
+    @property
+    def ir(self) -> str:
+        """The fused program: one grid for each kernel."""
+        return format_ir(self._program.body)
+
+    @property
+    def source(self) -> str:
+        """The C or CUDA C++ that is compiled. It stands alone, and the kernels follow their prelude."""
+        return self._generated.source
+
+    @property
+    def launches(self) -> int:
+        """The number of fused kernels."""
+        return len(self._generated.kernel_names)
+
+    def compile(self) -> bytes:
+        """Build into the cache, and return the kernels' binary: a shared library, or a cubin. Needs no GPU."""
+        return [cache.fetch(build, cache.read) for build in self._target.builds(self._generated)][-1]
+
+    def __repr__(self) -> str:
+        return f"<{self._program.name} lowered for {self._target.name}, launches={self.launches}>"
+
+
+@dataclasses.dataclass(frozen=True)
+class Native:
+    """A loaded entry point, to be called with the address of `state` as its last argument."""
+
+    entry: Callable[..., Any]
+    state: ctypes.Structure
+    workspace_bytes: Any
+    explain_failure: Callable[[int], str]
+
+
+def load(lowered: Lowered, device: str) -> Native:
+    target, generated = lowered._target, lowered._generated
+    host, *others = target.builds(generated)
+    library = cache.fetch(host, lambda path: ctypes.CDLL(str(path)))
+    device_code = [cache.fetch(build, cache.read) for build in others]
+    state = target.load(generated, device_code, int(device.partition(":")[2] or 0))
+    entry = tvm_ffi.Function.__from_extern_c__(ctypes.cast(library[ENTRY_SYMBOL], ctypes.c_void_p).value)
+    return Native(entry, state, generated.workspace_bytes, target.explain_failure)

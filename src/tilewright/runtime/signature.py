@@ -1,0 +1,219 @@
+"""What one call is specialised on: its arguments, sorted into tensors, run-time scalars and constants."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilewright.backends.code import identifier
+from tilewright.errors import ArgumentError
+from tilewright.ir import dtypes, ops
+from tilewright.ir.assumptions import Assumptions, Guard
+from tilewright.ir.index import ONE, Expr, as_expr
+from tilewright.ir.ops import Buffer, Op, Space
+from tilewright.ir.program import FloatInput, Input, IntegerInput, Program, TensorInput
+from tilewright.ir.rewrite import map_exprs, rewrite
+from tilewright.runtime.constants import NotConstant, freeze
+from tilewright.runtime.source import Source
+from tilewright.runtime.tensors import TensorArgument, library_of
+from tilewright.runtime.trees import Tree
+
+
+class Role(enum.Enum):
+    """Follows from a value's type and its parameter alone."""
+
+    TENSOR = enum.auto()
+    INTEGER = enum.auto()
+    FLOAT = enum.auto()
+    CONSTANT = enum.auto()
+
+
+def role_of(value: object, is_const: bool) -> Role:
+    if library_of(value):
+        return Role.TENSOR
+    if is_const or isinstance(value, bool | enum.Enum):
+        return Role.CONSTANT
+    if isinstance(value, int | np.integer):
+        return Role.INTEGER
+    is_float = isinstance(value, float) or (isinstance(value, np.generic) and dtypes.find_dtype(value.dtype))
+    return Role.FLOAT if is_float and not isinstance(value, np.bool_) else Role.CONSTANT
+
+
+@dataclass
+class Call:
+    """The leaves of one call's arguments. Those that are not constants are the program's inputs."""
+
+    names: Sequence[str]
+    roles: Sequence[Role]
+    values: list[Any]
+    # Builds the function's own arguments from one value for each leaf.
+    invoke: Callable[[Sequence[Any]], Any]
+    tensors: dict[int, TensorArgument] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for leaf, (name, role, value) in enumerate(zip(self.names, self.roles, self.values, strict=True)):
+            if library := library_of(value):
+                self.replace(leaf, library.inspect(name, value))
+            elif role is Role.INTEGER and not -(2**63) <= int(value) < 2**63:
+                raise ArgumentError(f"argument `{name}` does not fit in 64 bits", "annotate it `tw.Const`")
+        for tensor in self.tensors.values():
+            if tensor.device != self.device:
+                first = next(iter(self.tensors.values()))
+                raise ArgumentError(
+                    f"argument `{tensor.name}` is on {tensor.device}, but `{first.name}` is on {first.device}",
+                    "move all tensors to one device",
+                )
+
+    def replace(self, leaf: int, tensor: TensorArgument) -> None:
+        self.tensors[leaf], self.values[leaf] = tensor, tensor.value
+
+    @property
+    def device(self) -> str:
+        return next((tensor.device for tensor in self.tensors.values()), "cpu")
+
+    @property
+    def input_leaves(self) -> list[int]:
+        return [leaf for leaf, role in enumerate(self.roles) if role is not Role.CONSTANT]
+
+    @property
+    def widths(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(tensor.shape[-1:] for tensor in self.tensors.values())
+
+    def kind(self) -> Hashable:
+        """Calls that differ in this can share no variant."""
+        constants = []
+        for name, role, value in zip(self.names, self.roles, self.values, strict=True):
+            try:
+                constants.append(freeze(value) if role is Role.CONSTANT else None)
+            except NotConstant as error:
+                raise ArgumentError(
+                    f"argument `{name}` is or holds a {error}, which a kernel cannot take",
+                    "pass tensors, numbers, strings, dtypes, functions, or tuples and dataclasses of constants",
+                ) from None
+        tensors = ((t.dtype.name, len(t.shape), t.device) for t in self.tensors.values())
+        return *constants, *tensors
+
+    def aliases(self, written: Sequence[int]) -> dict[int, int]:
+        """For each tensor that is the same view as an earlier one, that one, if either is written."""
+        changed = {self.tensors[leaf].view for leaf in written if 0 not in self.tensors[leaf].shape}
+        first: dict[Hashable, int] = {}
+        pairs = ((leaf, first.setdefault(t.view, leaf)) for leaf, t in self.tensors.items() if t.view in changed)
+        return {leaf: earlier for leaf, earlier in pairs if leaf != earlier}
+
+
+@dataclass(frozen=True)
+class Returned:
+    """One leaf of what a function returns: a new tensor or number, one of its arguments, or a constant."""
+
+    result: int | None = None
+    as_number: bool = False
+    leaf: int | None = None
+    constant: Any = None
+
+
+@dataclass(frozen=True)
+class Staged:
+    body: tuple[Op, ...]
+    results: tuple[Buffer, ...]
+    tree: Tree | None
+    returned: list[Returned]
+    # Python conditions that become true when a global or a closure variable that was read changes.
+    outdated: Callable[[Source], list[str]]
+
+
+# Runs the function on the symbolic input of each leaf that has one.
+Stage = Callable[[Call, dict[int, Input], Assumptions], Staged]
+
+
+@dataclass(frozen=True)
+class Specialisation:
+    program: Program
+    staged: Staged
+    # The leaves that the function assigns to.
+    written: list[int]
+    aliases: dict[int, int]
+
+
+def specialise(name: str, call: Call, stage: Stage, vector_alignment: int, *, any_width: bool) -> Specialisation:
+    assumptions = Assumptions()
+    inputs: dict[int, Input] = {}
+    for leaf in call.input_leaves:
+        label = f"arg{leaf}_{identifier(call.names[leaf])}"
+        if tensor := call.tensors.get(leaf):
+            buffer = _buffer(label, tensor, assumptions, vector_alignment, any_width)
+            inputs[leaf] = TensorInput(buffer, tensor.library.exported_as(tensor.dtype))
+        elif call.roles[leaf] is Role.INTEGER:
+            inputs[leaf] = IntegerInput(assumptions.symbol(int(call.values[leaf]), is_argument=True))
+        else:
+            inputs[leaf] = FloatInput(label)
+    staged = stage(call, inputs, assumptions)
+
+    buffers = {leaf: given.buffer for leaf, given in inputs.items() if isinstance(given, TensorInput)}
+    stored = ops.written_buffers(staged.body)
+    written = [leaf for leaf, buffer in buffers.items() if buffer in stored]
+    aliases = call.aliases(written)
+    merged = {buffers[leaf]: buffers[earlier] for leaf, earlier in aliases.items()}
+    for buffer, earlier in merged.items():
+        for own, shared in zip(buffer.shape + buffer.strides, earlier.shape + earlier.strides, strict=True):
+            assumptions.equal(own, shared)
+
+    def settle(item: Any) -> Any:
+        if isinstance(item, TensorInput):
+            return TensorInput(settle(item.buffer), item.exported_as)
+        if isinstance(item, IntegerInput):
+            return IntegerInput(settle(item.value))
+        return map_exprs(merged.get(item, item) if isinstance(item, Buffer) else item, assumptions.resolve)
+
+    body = rewrite(staged.body, change=settle)
+    program = Program(name, tuple(map(settle, inputs.values())), settle(staged.results), body, assumptions)
+    return Specialisation(program, staged, written, aliases)
+
+
+def _buffer(label: str, tensor: TensorArgument, assumptions: Assumptions, alignment: int, any_width: bool) -> Buffer:
+    """Only the innermost size is static. Of the strides, only the class is: see `_stride`."""
+    itemsize = tensor.dtype.itemsize
+    vector = max(alignment // itemsize, 1)
+    shape = [assumptions.symbol(size, low=1) if size else as_expr(0) for size in tensor.shape[:-1]]
+    for width in tensor.shape[-1:]:
+        is_static = not any_width or width <= 1
+        shape.append(as_expr(width) if is_static else _multiple(width, vector, assumptions, low=1))
+
+    strides: list[Expr] = []
+    dense = ONE
+    for size, extent, step in reversed(list(zip(tensor.shape, shape, tensor.strides, strict=True))):
+        if size == 1 or 0 in tensor.shape or step == assumptions.value(dense):
+            strides.append(dense)
+        else:
+            strides.append(_stride(step, dense, extent, vector, assumptions, innermost=not strides))
+        dense = strides[-1] * extent
+    aligned = alignment > itemsize and tensor.address % alignment == 0
+    return Buffer(label, tensor.dtype, tuple(shape), tuple(strides[::-1]), Space.ARGUMENT, alignment if aligned else itemsize)
+
+
+def _stride(step: int, dense: Expr, extent: Expr, vector: int, assumptions: Assumptions, *, innermost: bool) -> Expr:
+    """A stride that does not follow on from the next axis: one of a few small constants, or a symbol.
+
+    The guards keep this variant from taking calls that a faster one is meant for.
+    """
+    special = (0, 1, -1, 2) if innermost else (1,)
+    assumptions.guards[Guard(extent - 1, "!=")] = None
+    if step in special:
+        return as_expr(step)
+    stride = _multiple(step, vector, assumptions)
+    for other in (dense, *special):
+        assumptions.guards[Guard(stride - other, "!=")] = None
+    return stride
+
+
+def _multiple(value: int, vector: int, assumptions: Assumptions, low: float = -float("inf")) -> Expr:
+    """A symbol, which is known to be a whole number of vectors or known not to be."""
+    if value % vector == 0:
+        return assumptions.symbol(value // vector, low) * vector
+    symbol = assumptions.symbol(value, low)
+    assumptions.guards[Guard(symbol % vector, "!=")] = None
+    return symbol

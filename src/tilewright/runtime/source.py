@@ -1,0 +1,25 @@
+"""Builds the small Python functions that a warm call runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+
+class Source:
+    def __init__(self) -> None:
+        self._objects: dict[str, Any] = {}
+        self._names: dict[int, str] = {}
+
+    def name(self, value: object) -> str:
+        """A global of the function, bound to `value`."""
+        name = self._names.setdefault(id(value), f"_tw{len(self._names)}")
+        self._objects[name] = value
+        return name
+
+    def function(self, name: str, parameters: Iterable[str], body: Iterable[str]) -> Callable[..., Any]:
+        text = "\n    ".join([f"def {name}({', '.join(parameters)}):", *body])
+        namespace = dict(self._objects)
+        exec(compile(text, f"<tilewright {name}>", "exec"), namespace)
+        function: Callable[..., Any] = namespace[name]
+        return function

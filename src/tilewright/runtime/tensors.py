@@ -1,0 +1,295 @@
+"""The kinds of tensor that a call accepts: how each is inspected, passed to native code and allocated."""
+
+from __future__ import annotations
+
+import abc
+import ctypes
+import dataclasses
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tvm_ffi
+
+from tilewright.errors import ArgumentError, DTypeError
+from tilewright.ir import dtypes
+from tilewright.ir.dtypes import DType
+from tilewright.ir.operators import Array
+from tilewright.runtime.source import Source
+
+DLPACK_DEVICES = {1: "cpu", 2: "cuda", 3: "cpu", 13: "cuda"}
+
+
+@dataclass(frozen=True)
+class TensorArgument:
+    name: str
+    value: Any
+    library: Library
+    dtype: DType
+    shape: tuple[int, ...]
+    # In elements.
+    strides: tuple[int, ...]
+    address: int
+    # "cpu" or "cuda:N".
+    device: str
+    # Why a kernel may not write to it, if so.
+    protection: str = ""
+
+    @property
+    def view(self) -> tuple[Any, ...]:
+        """Equal for two arguments that are the same elements in the same order."""
+        strides = tuple(stride * (size > 1) for size, stride in zip(self.shape, self.strides, strict=True))
+        return self.address, self.dtype.name, self.shape, strides
+
+    def as_numpy(self) -> Array:
+        """The same host memory."""
+        if 0 in self.shape:
+            return np.empty(self.shape, self.dtype.numpy)
+        strides = [stride * self.dtype.itemsize for stride in self.strides]
+        reach = [stride * (size - 1) for size, stride in zip(self.shape, strides, strict=True)]
+        before = -sum(step for step in reach if step < 0)
+        span = ctypes.c_char * (sum(map(abs, reach)) + self.dtype.itemsize)
+        return np.ndarray(self.shape, self.dtype.numpy, span.from_address(self.address - before), before, strides)
+
+    def copied(self, protection: str) -> TensorArgument:
+        copy = self.library.inspect(self.name, self.library.copy(self.value))
+        return dataclasses.replace(copy, protection=protection)
+
+
+class Library(abc.ABC):
+    """Methods that take a `Source` write the Python that a warm call runs; `name` is a variable in it."""
+
+    @abc.abstractmethod
+    def inspect(self, name: str, value: Any) -> TensorArgument:
+        """Raises if native code cannot use the tensor, and copies one that it cannot read as it is."""
+
+    @abc.abstractmethod
+    def copy(self, value: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def allocation(self, source: Source, like: TensorArgument, name: str, shape: str | None, dtype: DType) -> str:
+        """A new contiguous tensor; with no `shape`, one of the shape and dtype of `name`, which is contiguous."""
+
+    def exported_as(self, dtype: DType) -> DType:
+        return dtype
+
+    def export(self, source: Source, name: str, dtype: DType, *, written: bool) -> str:
+        return name
+
+    def refusals(self, source: Source, name: str, dtype: DType) -> list[str]:
+        """Conditions, out of native code's sight, under which a warm call may not go ahead."""
+        return []
+
+    def dispatch_key(self, name: str) -> list[str]:
+        """Cheap facts that tell most variants apart."""
+        return [f"{name}.dtype", f"{name}.ndim and {name}.shape[-1]"]
+
+    def after_writing(self, source: Source, names: list[str]) -> list[str]:
+        return []
+
+    def shape(self, source: Source, name: str) -> str:
+        return f"{name}.shape"
+
+    def returned(self, source: Source, like: TensorArgument, name: str, result: str) -> str:
+        return result
+
+    def allocator(self, like: TensorArgument) -> Library:
+        """The library whose tensors `allocation` makes."""
+        return self
+
+
+def _dtype(name: str, dtype: object) -> DType:
+    if found := dtypes.find_dtype(dtype):
+        return found
+    raise DTypeError(f"argument `{name}` has the unsupported dtype {dtype}", f"use one of {', '.join(dtypes.DTYPES)}")
+
+
+def _export_read_only(array: Any) -> Any:
+    """Only newer DLPack can mark memory as read-only, and tvm-ffi asks for the older kind."""
+    return tvm_ffi.from_dlpack(array.__dlpack__(max_version=(1, 0)))
+
+
+class NumPy(Library):
+    def inspect(self, name: str, value: Any) -> TensorArgument:
+        if hasattr(value, "mask"):
+            raise ArgumentError(f"argument `{name}` is a masked array", "pass `.filled(...)` of it")
+        dtype = _dtype(name, value.dtype.name)
+        strides = tuple(stride // dtype.itemsize for stride in value.strides)
+        address = value.__array_interface__["data"][0]
+        protection = "" if value.flags.writeable else "it is read-only"
+        argument = TensorArgument(name, value, self, dtype, value.shape, strides, address, "cpu", protection)
+        if not value.dtype.isnative or any(step % dtype.itemsize for step in (address, *value.strides)):
+            return argument.copied("its bytes are swapped or not aligned to its dtype")
+        return argument
+
+    def copy(self, value: Any) -> Any:
+        return value.astype(value.dtype.newbyteorder("="), order="C")
+
+    def allocation(self, source: Source, like: TensorArgument, name: str, shape: str | None, dtype: DType) -> str:
+        return f"{source.name(np.empty)}({shape or f'{name}.shape'}, {source.name(dtype.numpy)})"
+
+    def exported_as(self, dtype: DType) -> DType:
+        return dtype if hasattr(np, dtype.name) else dtypes.UNSIGNED_OF_SIZE[dtype.itemsize]
+
+    def export(self, source: Source, name: str, dtype: DType, *, written: bool) -> str:
+        plain = self.exported_as(dtype)
+        view = name if plain is dtype else f"{name}.view({source.name(plain.numpy)})"
+        return view if written else f"({view} if {name}.flags.writeable else {source.name(_export_read_only)}({view}))"
+
+    def refusals(self, source: Source, name: str, dtype: DType) -> list[str]:
+        return [f"{name}.dtype != {source.name(dtype.numpy)}"] * (self.exported_as(dtype) is not dtype)
+
+
+class PyTorch(Library):
+    @property
+    def torch(self) -> Any:
+        return sys.modules["torch"]
+
+    def inspect(self, name: str, value: Any) -> TensorArgument:
+        torch = self.torch
+        if value.device.type not in ("cpu", "cuda"):
+            raise ArgumentError(f"argument `{name}` is on the device {value.device}", "move it to the CPU or a GPU")
+        if value.requires_grad and torch.is_grad_enabled():
+            raise ArgumentError(
+                f"argument `{name}` needs a gradient, and kernels have none",
+                f"call under `torch.no_grad()`, or pass `{name}.detach()`",
+            )
+        if torch.autograd.forward_ad.unpack_dual(value).tangent is not None:
+            raise ArgumentError(f"argument `{name}` carries a tangent, and kernels have no gradient")
+        wraps = type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        wraps = wraps or torch._C._functorch.is_functorch_wrapped_tensor(value)
+        if wraps or value.layout != torch.strided or value.is_nested or (value.numel() and not value.data_ptr()):
+            raise ArgumentError(f"argument `{name}` is not a plain dense tensor with memory of its own")
+        dtype = _dtype(name, value.dtype)
+        shape, device = tuple(value.shape), str(value.device) if value.is_cuda else "cpu"
+        argument = TensorArgument(name, value, self, dtype, shape, value.stride(), value.data_ptr(), device)
+        if value.is_neg() or argument.address % dtype.itemsize:
+            return argument.copied("it is a negated view, or not aligned to its dtype")
+        return argument
+
+    def copy(self, value: Any) -> Any:
+        return value.detach().clone(memory_format=self.torch.contiguous_format)
+
+    def allocation(self, source: Source, like: TensorArgument, name: str, shape: str | None, dtype: DType) -> str:
+        if shape is None:
+            return f"{source.name(self.torch.empty_like)}({name})"
+        return f"{name}.new_empty({shape}, dtype={source.name(getattr(self.torch, dtype.name))})"
+
+    def refusals(self, source: Source, name: str, dtype: DType) -> list[str]:
+        forward_ad = source.name(self.torch.autograd.forward_ad)
+        return [
+            f"({name}.requires_grad and {source.name(self.torch.is_grad_enabled)}())",
+            f"{name}.is_neg()",
+            f"({forward_ad}._current_level >= 0 and {forward_ad}.unpack_dual({name}).tangent is not None)",
+        ]
+
+    def after_writing(self, source: Source, names: list[str]) -> list[str]:
+        return [f"{source.name(self.torch._C._increment_version)}(({', '.join(names)},))"]
+
+
+def _export_any(value: Any) -> Any:
+    try:
+        return _export_read_only(value)
+    except TypeError:  # a producer from before DLPack 1.0
+        return tvm_ffi.from_dlpack(value.__dlpack__())
+
+
+def _namespace(value: Any) -> Any:
+    """The module that makes tensors of this kind, if there is one."""
+    if hasattr(value, "__array_namespace__"):
+        return value.__array_namespace__()
+    package = sys.modules.get(type(value).__module__.partition(".")[0])
+    return package if hasattr(package, "from_dlpack") else None
+
+
+def _allocate_like(value: Any, shape: tuple[int, ...], dtype: DType) -> Any:
+    module = _namespace(value)
+    if not hasattr(module, "empty"):
+        raise ArgumentError(f"cannot allocate GPU memory for a {type(value).__name__}", "pass PyTorch tensors")
+    device = {"device": value.device} if hasattr(value, "__array_namespace__") else {}
+    return module.empty(shape, dtype=getattr(module, dtype.name), **device)
+
+
+class DLPack(Library):
+    """Anything else. Results are made by its `from_dlpack`; without one they are NumPy arrays."""
+
+    def inspect(self, name: str, value: Any) -> TensorArgument:
+        try:
+            tensor = _export_any(value)
+        except Exception as error:
+            raise ArgumentError(f"argument `{name}` cannot be exported through DLPack: {error}") from error
+        kind = DLPACK_DEVICES.get(tensor.device.dlpack_device_type())
+        if kind is None:
+            raise ArgumentError(f"argument `{name}` is on the device {tensor.device}", "move it to the CPU or a GPU")
+        device = kind if kind == "cpu" else f"cuda:{tensor.device.index}"
+        dtype, address = _dtype(name, str(tensor.dtype)), tensor.data_ptr()
+        try:
+            value.__dlpack__()
+            protection = "" if hasattr(type(value), "__setitem__") or not _namespace(value) else "it is immutable"
+        except BufferError:
+            protection = "it is read-only"
+        return TensorArgument(name, value, self, dtype, tensor.shape, tensor.strides, address, device, protection)
+
+    def copy(self, value: Any) -> Any:
+        argument = self.inspect("", value)
+        if argument.device == "cpu":
+            return _Exporter(argument.as_numpy().copy())
+        return _namespace(value).asarray(value, copy=True)
+
+    def allocator(self, like: TensorArgument) -> Library:
+        return NUMPY if like.device == "cpu" else self
+
+    def allocation(self, source: Source, like: TensorArgument, name: str, shape: str | None, dtype: DType) -> str:
+        shape = shape or self.shape(source, name)
+        if like.device == "cpu":
+            return NUMPY.allocation(source, like, name, shape, dtype)
+        return f"{source.name(_allocate_like)}({name}, {shape}, {source.name(dtype)})"
+
+    def export(self, source: Source, name: str, dtype: DType, *, written: bool) -> str:
+        # The older protocol refuses read-only memory, which is just right for an output.
+        return name if written else f"{source.name(_export_any)}({name})"
+
+    def dispatch_key(self, name: str) -> list[str]:
+        return []
+
+    def shape(self, source: Source, name: str) -> str:
+        return f"{source.name(_export_any)}({name}).shape"
+
+    def returned(self, source: Source, like: TensorArgument, name: str, result: str) -> str:
+        module = _namespace(like.value)
+        if like.device != "cpu" or module is None:
+            return result
+        return f"{source.name(module.from_dlpack)}({source.name(_Exporter)}({result}))"
+
+
+class _Exporter:
+    """A NumPy array through DLPack, even if its dtype is one of `ml_dtypes`, which NumPy will not export."""
+
+    # Of a `DLManagedTensor`: its data pointer, device and rank come first.
+    DTYPE_CODE_OFFSET = 20
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+
+    def __dlpack__(self, **options: Any) -> Any:
+        dtype = dtypes.as_dtype(self.array.dtype)
+        capsule = self.array.view(NUMPY.exported_as(dtype).numpy).__dlpack__()
+        pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+        tensor = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+        ctypes.c_uint8.from_address(tensor + self.DTYPE_CODE_OFFSET).value = dtype.dlpack_code
+        return capsule
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return 1, 0
+
+
+NUMPY, PYTORCH, DLPACK = NumPy(), PyTorch(), DLPack()
+
+
+def library_of(value: object) -> Library | None:
+    if isinstance(value, np.ndarray):
+        return NUMPY
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        return PYTORCH
+    return DLPACK if hasattr(type(value), "__dlpack__") else None

@@ -1,0 +1,142 @@
+"""A compiled specialisation, behind the few lines of Python that a warm call runs."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.backends.entry import MISMATCH
+from tilewright.errors import ToolchainError
+from tilewright.ir import dtypes
+from tilewright.ir.dtypes import DType
+from tilewright.ir.index import Shape, dense_strides
+from tilewright.ir.program import TensorInput
+from tilewright.runtime.lowered import Native
+from tilewright.runtime.signature import Call, Role, Specialisation
+from tilewright.runtime.source import Source
+from tilewright.runtime.tensors import NUMPY, Library
+from tilewright.runtime.trees import unflatten
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """What a variant returns when it did not run. Nothing has been written."""
+
+    status: int = MISMATCH
+    error: Exception | None = None
+
+
+class Variant:
+    """`run` takes the leaves of a call, and returns what the function returns or else a `Refusal`."""
+
+    def __init__(self, call: Call, specialisation: Specialisation, native: Native) -> None:
+        self.written = specialisation.written
+        self.aliases = specialisation.aliases
+        self.run = _Writer(call, specialisation, native).function()
+        source = Source()
+        conditions = specialisation.staged.outdated(source)
+        self._outdated = source.function("outdated", [], [f"return {' or '.join(conditions) or False}"])
+
+    def is_outdated(self) -> bool:
+        try:
+            return bool(self._outdated())
+        except Exception:  # a name that it read is gone
+            return True
+
+
+class _Writer:
+    def __init__(self, call: Call, specialisation: Specialisation, native: Native) -> None:
+        self.call = call
+        self.specialisation = specialisation
+        self.program = specialisation.program
+        self.native = native
+        self.source = Source()
+        # Results are of the first tensor's kind.
+        self.first_leaf = next(iter(call.tensors), None)
+        self.first: Any = call.tensors.get(self.first_leaf) if self.first_leaf is not None else None
+        self.library: Library = self.first.library if self.first else NUMPY
+        self.symbols: dict[str, str] = {}
+
+    def function(self) -> Callable[..., Any]:
+        call, source, native = self.call, self.source, self.native
+        refusal = source.name(Refusal)
+        conditions = self.specialisation.staged.outdated(source)
+        for leaf, tensor in call.tensors.items():
+            conditions += tensor.library.refusals(source, f"a{leaf}", tensor.dtype)
+
+        needs = [(buffer.shape, buffer.dtype) for buffer in self.program.results]
+        if native.workspace_bytes is not None:
+            needs.append(((native.workspace_bytes,), dtypes.uint8))
+        allocations = [f"r{n} = {self._allocation(shape, dtype)}" for n, (shape, dtype) in enumerate(needs)]
+        allocator = self.library.allocator(self.first)
+        arguments = [self._argument(leaf) for leaf in call.input_leaves]
+        arguments += [allocator.export(source, f"r{n}", dtype, written=True) for n, (_, dtype) in enumerate(needs)]
+        source.name(native.state)  # keeps it alive
+
+        def refuse(status: int) -> Refusal:
+            if status < 0:
+                raise ToolchainError(f"the kernel could not be launched: {native.explain_failure(-status)}")
+            return Refusal(status)
+
+        attempt = [
+            f"if {' or '.join(conditions) or False}: return {refusal}()",
+            *(f"{name} = {value}" for name, value in self.symbols.items()),
+            *allocations,
+            f"status = {source.name(native.entry)}({', '.join([*arguments, str(ctypes.addressof(native.state))])})",
+        ]
+        body = [
+            "try:",
+            *(f"    {line}" for line in attempt),
+            f"except Exception as error: return {refusal}(error=error)",
+            f"if status: return {source.name(refuse)}(status)",
+            *self._after_writing(),
+            f"return {self._returned()}",
+        ]
+        return source.function("variant", (f"a{leaf}" for leaf in range(len(call.values))), body)
+
+    def _argument(self, leaf: int) -> str:
+        if tensor := self.call.tensors.get(leaf):
+            written = leaf in self.specialisation.written
+            return tensor.library.export(self.source, f"a{leaf}", tensor.dtype, written=written)
+        kind = int if self.call.roles[leaf] is Role.INTEGER else float
+        return f"a{leaf}" if type(self.call.values[leaf]) is kind else f"{kind.__name__}(a{leaf})"
+
+    def _allocation(self, shape: Shape, dtype: DType) -> str:
+        for leaf, given in zip(self.call.input_leaves, self.program.inputs, strict=True):
+            if isinstance(given, TensorInput) and self.call.tensors[leaf].library is self.library:
+                buffer = given.buffer
+                if (buffer.dtype, buffer.shape, buffer.strides) == (dtype, shape, dense_strides(shape)):
+                    return self.library.allocation(self.source, self.first, f"a{leaf}", None, dtype)
+        for symbol in (symbol for extent in shape for symbol in extent.symbols):
+            field, factor = self.program.sources[symbol]
+            leaf = self.call.input_leaves[field.input]
+            value = self._argument(leaf)
+            if field.part == "shape":
+                value = f"{self.call.tensors[leaf].library.shape(self.source, f'a{leaf}')}[{field.axis}]"
+            self.symbols[symbol.name] = value if factor == 1 else f"{value} // {factor}"
+        sizes = f"({''.join(f'{extent}, ' for extent in shape)})"
+        return self.library.allocation(self.source, self.first, f"a{self.first_leaf}", sizes, dtype)
+
+    def _after_writing(self) -> list[str]:
+        written: dict[Library, list[str]] = {}
+        for leaf in self.specialisation.written:
+            written.setdefault(self.call.tensors[leaf].library, []).append(f"a{leaf}")
+        return [line for library, names in written.items() for line in library.after_writing(self.source, names)]
+
+    def _returned(self) -> str:
+        staged, leaves = self.specialisation.staged, []
+        for item in staged.returned:
+            if item.result is None:
+                leaves.append(self.source.name(item.constant) if item.leaf is None else f"a{item.leaf}")
+            elif item.as_number:
+                leaves.append(f"r{item.result}.item()")
+            else:
+                leaves.append(self.library.returned(self.source, self.first, f"a{self.first_leaf}", f"r{item.result}"))
+        tree, flat = staged.tree, f"({''.join(f'{leaf}, ' for leaf in leaves)})"
+        if tree is None:
+            return leaves[0]
+        if tree.kind is tuple and not any(tree.children):
+            return flat
+        return f"{self.source.name(unflatten)}({self.source.name(tree)}, iter({flat}))"

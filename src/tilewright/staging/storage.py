@@ -1,0 +1,101 @@
+"""What a staged tensor is a view of: a buffer, or a value that assignments replace."""
+
+from __future__ import annotations
+
+import abc
+
+from tilewright.ir import maps
+from tilewright.ir.dtypes import DType
+from tilewright.ir.index import ZERO, Expr, Shape
+from tilewright.ir.maps import IndexMap
+from tilewright.ir.ops import Buffer, Load, Store, Value, workspace_buffer
+from tilewright.ir.rewrite import map_exprs
+from tilewright.staging.trace import Trace
+
+# After this many assignments to parts of it, a local tensor is cheaper to keep in memory.
+MOST_PATCHES = 16
+
+
+class Storage(abc.ABC):
+    def __init__(self, trace: Trace, dtype: DType, shape: Shape) -> None:
+        self.trace = trace
+        self.dtype = dtype
+        self.shape = shape
+
+    @abc.abstractmethod
+    def read(self, view: IndexMap) -> Value: ...
+
+    @abc.abstractmethod
+    def write(self, view: IndexMap, value: Value) -> None:
+        """`value` has this dtype and the view's shape."""
+
+    def is_whole(self, view: IndexMap) -> bool:
+        return map_exprs(view, self.trace.assumptions.resolve) == maps.identity(self.trace.resolve(self.shape))
+
+
+class Memory(Storage):
+    def __init__(self, trace: Trace, buffer: Buffer, argument: str = "") -> None:
+        super().__init__(trace, buffer.dtype, buffer.shape)
+        self.buffer = buffer
+        self.argument = argument
+
+    def read(self, view: IndexMap) -> Value:
+        return self.trace.builder.add(Load(self.buffer, view))
+
+    def write(self, view: IndexMap, value: Value) -> None:
+        self.trace.builder.add(Store(self.buffer, view, value))
+
+
+class Local(Storage):
+    """Stays a pure value for as long as it can, so that assigning to it does not stand in fusion's way."""
+
+    def __init__(self, trace: Trace, dtype: DType, shape: Shape, value: Value | None) -> None:
+        super().__init__(trace, dtype, shape)
+        self.value = value
+        self.memory: Memory | None = None
+        self.patches = 0
+
+    def read(self, view: IndexMap) -> Value:
+        return self.memory.read(view) if self.memory else self.trace.builder.reindex(self._contents(), view)
+
+    def write(self, view: IndexMap, value: Value) -> None:
+        view = map_exprs(view, self.trace.assumptions.resolve)
+        if ZERO in view.shape:
+            return
+        if not self.memory and self.is_whole(view):
+            self.value = value
+        elif not self.memory and self.patches < MOST_PATCHES and (patched := self._patched(view, value)):
+            self.value, self.patches = patched, self.patches + 1
+        else:
+            if not self.memory:
+                self.memory = Memory(self.trace, workspace_buffer(next(self.trace.buffer_names), self.dtype, self.shape))
+                if self.value:
+                    self.memory.write(maps.identity(self.shape), self.value)
+            self.memory.write(view, value)
+
+    def _contents(self) -> Value:
+        builder = self.trace.builder
+        return self.value or builder.broadcast(builder.constant(0, self.dtype), self.shape)
+
+    def _patched(self, view: IndexMap, value: Value) -> Value | None:
+        """The contents with `value` in place of a view that has a start and a step on each axis."""
+        shape, builder = self.trace.resolve(self.shape), self.trace.builder
+        own = maps.coordinates(view.shape)
+        index = [ZERO] * len(own)
+        margins: list[Expr] = []
+        for here, entry in zip(maps.coordinates(shape), view.index, strict=True):
+            if not entry.axes:
+                margins += [here - entry, entry - here]
+                continue
+            axis, *others = entry.axes
+            slope, start = entry.linear_in(axis) or (ZERO, ZERO)
+            if others or not slope.constant:
+                return None
+            step = abs(slope.constant)
+            distance = (here - start) * (slope.constant // step)
+            index[own.index(axis.expr)] = distance // step
+            margins += [-(distance % step), distance, (axis.extent - 1) * step - distance]
+        patched, before = builder.reindex(value, IndexMap(shape, tuple(index))), self._contents()
+        for margin in reversed(margins):
+            patched = builder.choose(shape, margin, patched, before)
+        return patched
