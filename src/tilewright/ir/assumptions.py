@@ -95,6 +95,10 @@ class Assumptions:
                     break
         return self.resolve(a) // b
 
+    def is_one(self, extent: Expr) -> bool:
+        """If so, the extent resolves to the constant from now on, which is how index maps know to broadcast."""
+        return self.equal(extent, as_expr(1)) and self.specialise(extent) == 1
+
     def is_positive(self, extent: Expr) -> bool:
         """Like `at_most(1, extent)`, and the answer becomes provable where one size decides it."""
         extent = self.resolve(extent)

@@ -78,7 +78,7 @@ def assign(target: values.Tensor, given: Any) -> None:
     value = promotion.operand(given)
     arithmetic.check_range(value, target.dtype)
     if isinstance(value, values.Tensor):
-        while value.ndim > target.ndim and current().assumptions.equal(value._extents[0], ONE):
+        while value.ndim > target.ndim and current().assumptions.is_one(value._extents[0]):
             value = value[0]
         if not promotion.fits(value, target._extents):
             raise ShapeError(f"cannot assign {given!r} to {target!r}", "the value must broadcast to the target's shape")

@@ -123,7 +123,7 @@ class _Results:
         else:
             value = item._read() if isinstance(item, Tensor) else item.read()
             self.trace.builder.add(Store(buffer, maps.identity(shape), value))
-        return Returned(result=number, as_number=isinstance(item, Scalar))
+        return Returned(number, (bool, int, float)[item.dtype.kind] if isinstance(item, Scalar) else None)
 
     def _local_buffer(self, item: Tensor | Scalar) -> Buffer | None:
         """The memory of which `item` is the whole, if that can become the result."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from tilewright.errors import ShapeError
 from tilewright.ir import maps
-from tilewright.ir.index import ONE, ZERO, Expr, as_expr, product
+from tilewright.ir.index import ZERO, Expr, as_expr, product
 from tilewright.language import conversion, promotion, sizes, values
 from tilewright.staging.trace import current
 
@@ -72,7 +72,7 @@ def expand_dims(x: values.Tensor, /, axis: Any = 0) -> values.Tensor:
 def squeeze(x: values.Tensor, /, axis: Any) -> values.Tensor:
     x = conversion.asarray(x)
     dropped = sizes.axes_of(axis, x.ndim)
-    if not all(current().assumptions.equal(x._extents[number], ONE) for number in dropped):
+    if not all(current().assumptions.is_one(x._extents[number]) for number in dropped):
         raise ShapeError(f"cannot squeeze axis {axis} of {x!r}, as its size is not 1")
     return x[tuple(0 if number in dropped else slice(None) for number in range(x.ndim))]
 

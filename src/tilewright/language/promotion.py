@@ -65,9 +65,9 @@ def common_shape(operands: Sequence[Any]) -> Shape:
                 shape[axis] = extent
             elif extent == 1 or assumptions.equal(shape[axis], extent):
                 continue
-            elif assumptions.equal(shape[axis], ONE):
+            elif assumptions.is_one(shape[axis]):
                 shape[axis] = extent
-            elif not assumptions.equal(extent, ONE):
+            elif not assumptions.is_one(extent):
                 raise ShapeError(
                     f"cannot broadcast {' and '.join(map(repr, tensors[:number]))} with {tensor!r}",
                     "counted from the last axis, sizes must be equal or 1; a reduction may need `keepdims=True`",
@@ -77,9 +77,9 @@ def common_shape(operands: Sequence[Any]) -> Shape:
 
 def fits(tensor: values.Tensor, shape: Shape) -> bool:
     """Whether it broadcasts to `shape`."""
-    equal = current().assumptions.equal
+    equal, is_one = current().assumptions.equal, current().assumptions.is_one
     pairs = zip(reversed(tensor._extents), reversed(shape), strict=False)
-    return tensor.ndim <= len(shape) and all(own == 1 or equal(own, to) or equal(own, ONE) for own, to in pairs)
+    return tensor.ndim <= len(shape) and all(own == 1 or equal(own, to) or is_one(own) for own, to in pairs)
 
 
 def spread(value: Value, shape: Shape) -> Value:

@@ -111,7 +111,7 @@ class Returned:
     """One leaf of what a function returns: a new tensor or number, one of its arguments, or a constant."""
 
     result: int | None = None
-    as_number: bool = False
+    number_type: type | None = None
     leaf: int | None = None
     constant: Any = None
 

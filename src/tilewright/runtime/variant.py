@@ -130,8 +130,8 @@ class _Writer:
         for item in staged.returned:
             if item.result is None:
                 leaves.append(self.source.name(item.constant) if item.leaf is None else f"a{item.leaf}")
-            elif item.as_number:
-                leaves.append(f"r{item.result}.item()")
+            elif item.number_type:
+                leaves.append(f"{item.number_type.__name__}(r{item.result})")
             else:
                 leaves.append(self.library.returned(self.source, self.first, f"a{self.first_leaf}", f"r{item.result}"))
         tree, flat = staged.tree, f"({''.join(f'{leaf}, ' for leaf in leaves)})"

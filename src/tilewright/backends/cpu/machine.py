@@ -45,6 +45,10 @@ def processor() -> dict[str, str]:
     return facts
 
 
+def processor_name() -> str:
+    return processor().get("model name") or platform.machine()
+
+
 def fingerprint() -> str:
     """Everything that `-march=native` can depend on."""
     return " ".join(processor().get(name, "") for name in ("vendor_id", "cpu family", "model", "flags"))

@@ -1,0 +1,155 @@
+"""Checks and times one case, and the fixed costs of a call."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+import tilewright.language as tw
+from tilewright import ops
+from tilewright.cli.bench import timing
+from tilewright.cli.bench.workloads import WORKLOADS, Function, Workload, torch
+from tilewright.errors import Error
+from tilewright.ir.dtypes import DType
+
+# Buffers rotate until they add up to this, which is several times any GPU's cache.
+ROTATED_BYTES = 512 << 20
+MOST_ROTATED = 64
+# Captured in a graph, a larger `copy_` runs below the memory's speed.
+LARGEST_GPU_COPY = 256 << 20
+
+
+@dataclass(frozen=True)
+class Case:
+    workload: str
+    dtype: DType
+    shape: tuple[int, int]
+    device: str
+
+
+@dataclass
+class Measurement:
+    case: Case
+    # Each input read once and each output written once.
+    bytes_moved: int
+    # For each call. The copy's figure is scaled to `bytes_moved`.
+    seconds: dict[str, float]
+    host_seconds: dict[str, float] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def speedup(self) -> float:
+        """Over the fastest peer."""
+        peers = (seconds for name, seconds in self.seconds.items() if name not in ("tilewright", "copy"))
+        return min(peers) / self.seconds["tilewright"]
+
+    @property
+    def share_of_copy(self) -> float:
+        return self.seconds["copy"] / self.seconds["tilewright"]
+
+
+def measure(case: Case, rounds: int, use_compile: bool) -> Measurement:
+    workload = WORKLOADS[case.workload]
+    arguments = _arguments(case, workload)
+    contenders = {"tilewright": workload.tilewright}
+    contenders |= {"eager": workload.torch} if torch else {"numpy": workload.numpy}
+    skipped = {}
+    if torch and use_compile:
+        # A fresh start, or it would give up on a function after a few shapes.
+        torch.compiler.reset()
+        compiled = torch.compile(workload.torch, dynamic=False, fullgraph=True)
+        try:
+            compiled(*map(_copy, arguments))
+            contenders["compile"] = compiled
+        except Exception as error:
+            skipped["compile"] = f"{type(error).__name__}: {error}".splitlines()[0]
+    outputs = _check(case, workload, contenders, arguments)
+    inputs = [x for x, letter in zip(arguments, workload.arguments, strict=True) if letter != "o"]
+    moved = sum(x.nbytes for x in (*inputs, *outputs))
+    del outputs
+
+    on_gpu = case.device != "cpu"
+    copies = min(math.ceil(ROTATED_BYTES / moved), MOST_ROTATED) if on_gpu else 1
+    rotation = [arguments, *(list(map(_copy, arguments)) for _ in range(copies - 1))]
+    rows = max(min(case.shape[0], LARGEST_GPU_COPY // arguments[0][0].nbytes), 1) if on_gpu else case.shape[0]
+    pairs = [(_copy(given[0][:rows]), given[0][:rows]) for given in rotation]
+    plain_copy = torch.Tensor.copy_ if torch else np.copyto
+    if on_gpu:
+        timers = {name: timing.graph_timer(function, rotation) for name, function in contenders.items()}
+        timers["copy"] = timing.graph_timer(plain_copy, pairs)
+    else:
+        timers = {name: timing.cpu_timer(function, arguments) for name, function in contenders.items()}
+        timers["copy"] = timing.cpu_timer(plain_copy, pairs[0])
+    seconds = timing.medians(timers, rounds)
+    seconds["copy"] *= moved / (2 * pairs[0][0].nbytes)
+    host = {name: timing.host_timer(function, arguments) for name, function in contenders.items() if on_gpu}
+    return Measurement(case, moved, seconds, timing.medians(host, rounds) if host else {}, skipped)
+
+
+def _arguments(case: Case, workload: Workload) -> list[Any]:
+    shapes = [case.shape[-1:] if letter == "w" else case.shape for letter in workload.arguments]
+    if torch:
+        seeded = torch.Generator(case.device).manual_seed(0)
+        dtype = getattr(torch, case.dtype.name)
+        return [torch.randn(shape, generator=seeded, device=case.device).to(dtype) for shape in shapes]
+    generator = np.random.default_rng(0)
+    return [generator.standard_normal(shape, np.float32).astype(case.dtype.numpy) for shape in shapes]
+
+
+def _copy(x: Any) -> Any:
+    return x.clone() if torch else x.copy()
+
+
+def _outputs(workload: Workload, function: Function, arguments: Sequence[Any]) -> list[Any]:
+    result = function(*arguments)
+    return [arguments[number] for number in workload.updates] or [result]
+
+
+def _check(case: Case, workload: Workload, contenders: dict[str, Function], arguments: list[Any]) -> list[Any]:
+    """Compare with the formula in float64; a wrong result is never timed. Returns Tilewright's outputs."""
+
+    def wide(x: Any) -> Any:
+        return x.to(torch.float64, copy=True) if torch else x.astype(np.float64)
+
+    expected = _outputs(workload, workload.torch if torch else workload.numpy, list(map(wide, arguments)))
+    tolerance = 4 * max(tw.finfo(case.dtype).eps, 1e-6)
+    outputs = []
+    # NumPy also sums in 16 bits, so only its speed can be compared.
+    for name in [name for name in contenders if name != "numpy"][::-1]:
+        outputs = _outputs(workload, contenders[name], list(map(_copy, arguments)))
+        for got, want in zip(outputs, expected, strict=True):
+            scale = abs(want) + abs(want).mean() + tw.finfo(case.dtype).smallest_normal
+            error = float((abs(wide(got) - want) / scale).max())
+            if got.shape != want.shape or not error <= tolerance * (1 if name == "tilewright" else 8):
+                raise Error(f"{name} gets {case.workload} wrong in {case.dtype} at {case.shape}: error {error:.3g}")
+    return outputs
+
+
+def warm_call(device: str, rounds: int) -> dict[str, float]:
+    """Seconds for rmsnorm with `out=` on tiny tensors, and for the host library's own `add`."""
+    x, w, out = _arguments(Case("", tw.float32, (2, 16), device), WORKLOADS["rmsnorm_out"])
+    add, rmsnorm = (torch or np).add, ops.rmsnorm
+    contenders = {"tilewright": lambda: rmsnorm(x, w, out=out), "add": lambda: add(x, x, out=out)}
+    contenders["tilewright"]()
+    timer = timing.cpu_timer if device == "cpu" else timing.host_timer
+    return timing.medians({name: timer(function, ()) for name, function in contenders.items()}, rounds)
+
+
+def first_call() -> dict[str, float]:
+    """Seconds for the first rmsnorm of a new process on the CPU, imports apart."""
+    with tempfile.TemporaryDirectory() as cache:
+        command = [sys.executable, "-m", "tilewright.cli.bench.first_call"]
+        environment = os.environ | {"TILEWRIGHT_CACHE_DIR": cache}
+        return {
+            state: json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+            for state in ("empty_cache", "full_cache")
+        }

@@ -1,0 +1,117 @@
+"""`tilewright doctor`: what is in use on this machine, and what is missing."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.metadata
+import os
+import platform
+import subprocess
+from collections.abc import Callable
+
+import numpy as np
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+import tilewright.language as tw
+from tilewright.backends.c_compiler import find_compiler
+from tilewright.backends.cpu import machine
+from tilewright.backends.cuda import driver, nvrtc
+from tilewright.errors import Error, ToolchainError
+from tilewright.runtime import cache
+
+
+def doctor() -> None:
+    """Show the compiler, vector width, threads, GPU and cache in use, and what to install if one is missing."""
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold")
+    table.add_column()
+    table.add_column(overflow="fold")
+    healthy = True
+    for name, required, check in CHECKS:
+        try:
+            state, text = Text("ok", "green"), check()
+        except Error as error:
+            state, text = Text("missing", "red" if required else "yellow"), str(error)
+            healthy &= not required
+        table.add_row(name, state, Text(text))
+    Console().print(table)
+    raise typer.Exit(0 if healthy else 1)
+
+
+def _versions() -> str:
+    return f"{importlib.metadata.version('tilewright')} on Python {platform.python_version()}"
+
+
+def _compiler() -> str:
+    command = find_compiler()
+    try:
+        banner = subprocess.run([*command, "--version"], capture_output=True, text=True).stdout
+    except OSError as error:
+        raise ToolchainError(f"cannot run {command[0]}: {error}") from None
+    return f"{' '.join(command)}: {''.join(banner.splitlines()[:1])}"
+
+
+def _vector_width() -> str:
+    chosen = machine.instruction_set()
+    return f"{chosen.name}, {32 * chosen.lanes} bits, on {machine.processor_name()}"
+
+
+def _trial_kernel() -> str:
+    x = np.arange(100, dtype=np.float32)
+    if (total := tw.jit(lambda x: tw.sum(x + 1))(x)) != 5050:
+        raise ToolchainError(f"a kernel summed 1 to 100 as {total}")
+    return "a kernel compiled and gave the right result"
+
+
+def thread_count() -> int:
+    """As the OpenMP runtime that kernels have loaded reports it."""
+    for name in ("libgomp.so.1", "libomp.so.5", "libomp.so", "libomp.dylib"):
+        try:
+            return int(ctypes.CDLL(name, os.RTLD_NOLOAD).omp_get_max_threads())
+        except OSError:
+            continue
+    raise ToolchainError("no OpenMP runtime is loaded", "GCC brings libgomp; for Clang, install libomp")
+
+
+def _threads() -> str:
+    return f"{thread_count()} of OpenMP's; set OMP_NUM_THREADS or call torch.set_num_threads to change that"
+
+
+def _gpus() -> str:
+    numbers = range(driver.device_count())
+    return "\n".join(f"cuda:{n}: {driver.device_name(n)}, sm_{driver.architecture_of(n)}" for n in numbers)
+
+
+def _torch() -> str:
+    try:
+        return importlib.metadata.version("torch")
+    except importlib.metadata.PackageNotFoundError:
+        raise ToolchainError("only NumPy and DLPack tensors can be passed", "`pip install torch`") from None
+
+
+def _cache() -> str:
+    folder = cache.preferred_directory()
+    if folder is None or not os.access(folder, os.W_OK) or not folder.is_dir():
+        raise ToolchainError(
+            f"cannot write to {folder or 'a home folder'}, so each process compiles its kernels again",
+            "set TILEWRIGHT_CACHE_DIR to a folder of yours",
+        )
+    sizes = [file.stat().st_size for file in folder.iterdir() if file.is_file()]
+    return f"{folder}: {len(sizes)} files, {sum(sizes) / 1e6:.1f} MB"
+
+
+# In this order, since the trial kernel loads OpenMP and makes the cache. The flag says what CPU kernels need.
+CHECKS: list[tuple[str, bool, Callable[[], str]]] = [
+    ("Tilewright", True, _versions),
+    ("C compiler", True, _compiler),
+    ("Vector width", True, _vector_width),
+    ("Trial", True, _trial_kernel),
+    ("Threads", False, _threads),
+    ("Cache", False, _cache),
+    ("PyTorch", False, _torch),
+    ("GPU", False, _gpus),
+    ("NVRTC", False, nvrtc.version),
+]

@@ -1,0 +1,28 @@
+import pytest
+
+from support.backends import COMPILED, NARROWER_CPUS, Backend
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        monkeypatch.delenv("TILEWRIGHT_INTERPRET", raising=False)
+        yield
+
+
+@pytest.fixture(params=["interpreter", *COMPILED])
+def run(request, monkeypatch):
+    """`run(function, *arrays)` on the interpreter and on each back end."""
+    return Backend(request.param, monkeypatch)
+
+
+@pytest.fixture(params=COMPILED)
+def run_compiled(request, monkeypatch):
+    return Backend(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["interpreter", *COMPILED, *NARROWER_CPUS])
+def run_everywhere(request, monkeypatch):
+    """Also at each narrower vector width that this processor has."""
+    return Backend(request.param, monkeypatch)

@@ -1,0 +1,159 @@
+"""What fuses into one kernel, and that every pass keeps a program's meaning."""
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from support.arrays import assert_close, normal, wide
+from tilewright import ops
+
+TARGETS = ["cpu", "cuda:sm_90"]
+
+
+def normalise(xp, x):
+    return x / xp.sqrt(xp.mean(x * x, axis=-1, keepdims=True) + 1e-6)
+
+
+def chain(xp, x, w):
+    return (xp.where(x > 0, xp.exp(-x), x * w) + 1,)
+
+
+def many_reductions(xp, x, w):
+    centred = x - xp.mean(x, axis=-1, keepdims=True)
+    weights = xp.exp(normalise(xp, centred) - xp.max(x, axis=-1, keepdims=True))
+    return weights / xp.sum(weights, axis=-1, keepdims=True), xp.min(centred, axis=-1), centred * w
+
+
+def per_head(xp, x, w):
+    return (normalise(xp, x.reshape(x.shape[0], -1, 64)).reshape(x.shape) * w,)
+
+
+def row_then_groups(xp, x, w):
+    groups = normalise(xp, x).reshape(x.shape[0], -1, 32)
+    scale = xp.max(xp.abs(groups), axis=-1, keepdims=True)
+    return (groups / scale).reshape(x.shape), scale[..., 0]
+
+
+def groups_then_row(xp, x, w):
+    return (normalise(xp, normalise(xp, x.reshape(x.shape[0], -1, 32)).reshape(x.shape) * w),)
+
+
+def rows_regrouped(xp, x, w):
+    return (normalise(xp, x.reshape(-1, 128)).reshape(x.shape) + x,)
+
+
+def norm_then_rotate(xp, x, w):
+    h, half = normalise(xp, x), x.shape[-1] // 2
+    return (h * w + xp.concat([-h[:, half:], h[:, :half]], axis=-1),)
+
+
+def rotate_pairs(xp, x, w):
+    even, odd = x[:, ::2], x[:, 1::2]
+    return (xp.stack([even * w[::2] - odd, odd * w[1::2] + even], axis=-1).reshape(x.shape),)
+
+
+def norm_of_a_join(xp, x, w):
+    return (normalise(xp, xp.concat([x[:, :100] * 2, x * w], axis=-1)),)
+
+
+def join_of_norms(xp, x, w):
+    return (xp.concat([normalise(xp, x[:, :100]), normalise(xp, x[:, 100:])], axis=-1),)
+
+
+def rows_joined(xp, x, w):
+    return (xp.concat([normalise(xp, x), x[1:] * w]),)
+
+
+def assembled_in_parts(xp, x, w):
+    y = xp.empty_like(x)
+    y[:, ::2], y[:, 1::2] = x[:, 1::2], -x[:, ::2]
+    return (normalise(xp, y),)
+
+
+def in_place_with_a_residual(xp, x, w):
+    x += w
+    return (normalise(xp, x),)
+
+
+FUSED = [
+    chain,
+    many_reductions,
+    per_head,
+    row_then_groups,
+    groups_then_row,
+    rows_regrouped,
+    norm_then_rotate,
+    rotate_pairs,
+    norm_of_a_join,
+    join_of_norms,
+    rows_joined,
+    assembled_in_parts,
+    in_place_with_a_residual,
+]
+
+
+@pytest.mark.parametrize("program", FUSED)
+def test_one_kernel_and_no_temporary(program):
+    x, w = np.empty((2000, 4096), np.float32), np.empty(4096, np.float32)
+    for target in TARGETS:
+        lowered = tw.jit(program).lower(tw, x, w, target=target)
+        assert lowered.launches == 1
+        assert "grid row in tiles(" in lowered.ir or "grid column in tiles(" in lowered.ir
+        assert "workspace" not in lowered.ir and lowered._generated.workspace_bytes is None
+
+
+@pytest.mark.parametrize("width", [256, 2048])
+@pytest.mark.parametrize("program", FUSED)
+def test_fused_values(run_compiled, program, width):
+    x, w = normal(11, width), normal(width)
+    wanted = program(np, wide(x), wide(w))
+    for got, want in zip(run_compiled(program, tw, x, w), wanted, strict=True):
+        assert_close(got, want)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    ("shape", "program", "launches"),
+    [
+        ((1 << 20,), lambda x: tw.sum(x * x), 2),
+        ((8192, 512), lambda x: tw.sum(x * x, axis=0), 2),
+        ((8192, 512), lambda x: x - tw.mean(x, axis=0), 3),
+        ((1, 1 << 20), lambda x: ops.softmax(x), 5),
+        ((512, 1 << 17), lambda x: ops.softmax(x), 1),
+    ],
+)
+def test_long_reductions_are_parallel_and_need_only_small_temporaries(target, shape, program, launches):
+    lowered = tw.jit(program).lower(x := np.empty(shape, np.float32), target=target)
+    assert lowered.launches == launches
+    assert lowered.ir.partition("\ngrid")[2].startswith(" row in tiles(")
+    workspace = lowered._generated.workspace_bytes
+    assert workspace is None or lowered._program.assumptions.value(workspace) < x.nbytes / 100
+
+
+def test_rows_and_columns_of_one_matrix(run):
+    def centre(xp, x):
+        return x - xp.mean(x, axis=0) - xp.mean(x, axis=1, keepdims=True) + xp.mean(x), x * xp.max(x, axis=1)
+
+    x = normal(400, 400)
+    for got, want in zip(run(centre, tw, x), centre(np, wide(x)), strict=True):
+        assert_close(got, want)
+
+
+def test_chained_stencils_do_not_explode(run):
+    def blur(x):
+        for step in range(9):
+            x = (x[:, : -(2**step)] + x[:, 2**step :]) / 2
+        return x
+
+    x = normal(3, 600)
+    assert_close(run(blur, x), blur(wide(x)))
+
+
+def test_a_long_chain_of_operations():
+    def chained(x):
+        for _ in range(700):
+            x = x * 0.999 + 0.001
+        return x
+
+    x = normal(2, 16, dtype=np.float64)
+    assert_close(tw.jit(chained)(x), chained(x))

@@ -1,0 +1,67 @@
+"""Random programs against NumPy, which runs the same text."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from support.arrays import assert_same
+from support.random_programs import RandomProgram
+from tilewright.backends.cpu import kernel as cpu_kernel
+from tilewright.backends.cpu import target as cpu_target
+from tilewright.backends.cuda import kernel as cuda_kernel
+from tilewright.backends.cuda.schedule import Schedule
+from tilewright.ir.verifier import verify
+from tilewright.passes.pipeline import stages
+from tilewright.runtime import family, interpreted
+
+# Small enough for small tensors to be cut into chunks and tiles, and to spill.
+TINY = {
+    "longest_row": 64,
+    "row_chunk": 32,
+    "column_chunk": 8,
+    "largest_tile": 512,
+    "many_tiles": 4,
+    "elementwise_tile": 64,
+    "column_tile": 32,
+}
+
+
+def check(run, program):
+    ours, theirs = program.arguments(), program.arguments()
+    results = zip(run(program.function(tw), *ours), program.function(np)(*theirs), strict=True)
+    print(program.text)
+    for got, want in [*results, *zip(ours, theirs, strict=True)]:
+        assert_same(got, want)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_compiled(run_compiled, seed):
+    check(run_compiled, RandomProgram(seed))
+
+
+@pytest.mark.parametrize("seed", range(100, 125))
+def test_compiled_for_a_tiny_chip(run_compiled, seed, monkeypatch):
+    limits = Schedule.limits
+    monkeypatch.setattr(Schedule, "limits", lambda schedule: dataclasses.replace(limits(schedule), **TINY))
+    monkeypatch.setattr(cpu_target, "LIMITS", dataclasses.replace(cpu_target.LIMITS, **TINY))
+    monkeypatch.setattr(cpu_kernel, "STACK_BYTES", 512)
+    monkeypatch.setattr(cuda_kernel, "SHARED_BYTES", 256)
+    monkeypatch.setattr(cuda_kernel, "SPILLING_BLOCKS", 2)
+    monkeypatch.setattr(family, "STATIC_WIDTHS", seed % 2)
+    check(run_compiled, RandomProgram(seed, most_elements=4000))
+
+
+@pytest.mark.parametrize("passes", range(5))
+def test_the_interpreter_agrees_after_each_pass(passes, monkeypatch):
+    def entry_after_passes(program):
+        limits = dataclasses.replace(cpu_target.LIMITS, **TINY)
+        body = [program.body, *stages(program.body, program.assumptions, limits)][passes]
+        verify(body)
+        return interpreted.interpreted_entry(dataclasses.replace(program, body=body))
+
+    monkeypatch.setenv("TILEWRIGHT_INTERPRET", "1")
+    monkeypatch.setattr(family, "interpreted_entry", entry_after_passes)
+    for seed in range(200, 260):
+        check(lambda function, *arguments: tw.jit(function)(*arguments), RandomProgram(seed, most_elements=2000))
