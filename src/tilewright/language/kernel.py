@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
-from typing import Annotated, Any, TypeAlias, TypeVar
+from typing import Annotated, Any, Protocol, TypeAlias, TypeVar, cast
 
 from tilewright.errors import ArgumentError, StagingError
 from tilewright.ir import dtypes, maps
@@ -31,37 +31,24 @@ Const: TypeAlias = Annotated[T, "Const"]
 RESULT_ALIGNMENT = 16
 
 
-class Kernel:
+class Kernel(Protocol):
     """A function that is compiled for each kind of call that it gets."""
 
-    # With the call in a slot, no Python frame stands between the caller and the dispatcher.
-    __slots__ = ("__call__", "__dict__", "__weakref__")
-    __call__: Callable[..., Any]
-    __qualname__: str
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._dispatcher = Dispatcher(function, functools.partial(_stage, function), is_staging)
-        self.__call__ = self._dispatcher.call
-        functools.update_wrapper(self, function, updated=())
-
-    def lower(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> Lowered:
+    def lower(self, *args: Any, target: str | None = None, **kwargs: Any) -> Lowered:
         """Specialise for these arguments and run nothing. `target` defaults to the tensors' device."""
-        return self._dispatcher.lower(args, kwargs, target)
-
-    def __reduce__(self) -> str:
-        return self.__qualname__
-
-    def __repr__(self) -> str:
-        return f"<tw.jit {self._dispatcher.name}>"
 
 
-def jit(function: Callable[..., Any] | None = None, /) -> Any:
+def jit(function: Callable[..., Any], /) -> Kernel:
     """Compile a function of tensors into fused native kernels, when it is first called."""
-    if function is None:
-        return jit
     if not callable(function):
-        raise ArgumentError(f"`tw.jit` takes a function, not {function!r}")
-    return Kernel(function)
+        raise ArgumentError(f"`tw.jit` takes a function, not {function!r}", "write `@tw.jit` above a `def`")
+    dispatcher = Dispatcher(function, functools.partial(_stage, function), is_staging)
+    # A plain function, because Python calls one much faster than it calls an object.
+    kernel: Any = functools.update_wrapper(dispatcher.call, function, updated=())
+    kernel.lower = dispatcher.lower
+    return cast(Kernel, kernel)
 
 
 def _stage(function: Callable[..., Any], call: Call, inputs: dict[int, Input], assumptions: Assumptions) -> Staged:

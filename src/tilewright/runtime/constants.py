@@ -50,7 +50,7 @@ def parts(value: Any) -> list[Any] | None:
         for cell in value.__closure__ or ():
             with contextlib.suppress(ValueError):  # not assigned yet
                 captured.append(cell.cell_contents)
-        return [value.__defaults__, value.__kwdefaults__, *captured]
+        return [value.__defaults__, value.__kwdefaults__, getattr(value, "__wrapped__", None), *captured]
     if isinstance(value, slice):
         return [value.start, value.stop, value.step]
     if isinstance(value, functools.partial):
@@ -61,7 +61,7 @@ def parts(value: Any) -> list[Any] | None:
         return [vars(value)]
     if dataclasses.is_dataclass(value) and not isinstance(value, type | DType):
         return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    return [value.__wrapped__] if hasattr(type(value), "__call__") and hasattr(value, "__wrapped__") else None  # noqa: B004
+    return [value.__wrapped__] if callable(value) and hasattr(value, "__wrapped__") else None
 
 
 def freeze(value: Any, *, strict: bool = True, depth: int = 0) -> Hashable:

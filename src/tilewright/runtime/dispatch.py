@@ -34,13 +34,13 @@ class Dispatcher:
         self.routes: dict[tuple[type, ...], Callable[..., Any]] = {}
         self.call = self._binder()
 
-    def lower(self, args: Sequence[Any], kwargs: dict[str, Any], target_name: str | None) -> Lowered:
+    def lower(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> Lowered:
         family, leaves = self._family(self._bound(args, kwargs))
         call = family.describe(leaves)
         call.kind()
-        target = target_named(call.device if target_name is None else target_name)
-        staged = specialise(self.name, call, self.stage, target.device.vector_alignment, any_width=False)
-        return Lowered(staged.program, target)
+        chosen = target_named(call.device if target is None else target)
+        staged = specialise(self.name, call, self.stage, chosen.device.vector_alignment, any_width=False)
+        return Lowered(staged.program, chosen)
 
     def _binder(self) -> Callable[..., Any]:
         """Python binds arguments far faster than we could, so let it; mistakes land in extra parameters."""

@@ -69,13 +69,16 @@ class Family:
         source = Source()
         leaves = [f"a{leaf}" for leaf in range(len(roles))]
         libraries = ((library_of(value), leaf) for value, leaf in zip(example, leaves, strict=True))
-        key = next((library.dispatch_key(leaf) for library, leaf in libraries if library), [])
-        for leaf, role, value in zip(leaves, roles, example, strict=True):
-            if role is Role.CONSTANT and value is not None:
-                key.append(leaf if type(value) in PLAIN else f"{source.name(freeze)}({leaf})")
+        tensor = next((library.dispatch_key(leaf) for library, leaf in libraries if library), "None")
+        constants = "".join(
+            f"{leaf}, " if type(value) in PLAIN else f"{source.name(freeze)}({leaf}), "
+            for leaf, role, value in zip(leaves, roles, example, strict=True)
+            if role is Role.CONSTANT and value is not None
+        )
         values = "".join(f"{leaf}, " for leaf in leaves)
         body = [
-            f"try: key = ({''.join(f'{part}, ' for part in key)})",
+            f"try: key = ({constants}{tensor},)",
+            f"except IndexError: key = ({constants}None,)",
             "except Exception: key = None",
             f"for variant in {source.name(self.shortcuts.get)}(key, ()):",
             f"    result = variant({values})",

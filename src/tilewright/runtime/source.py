@@ -19,7 +19,7 @@ class Source:
 
     def function(self, name: str, parameters: Iterable[str], body: Iterable[str]) -> Callable[..., Any]:
         text = "\n    ".join([f"def {name}({', '.join(parameters)}):", *body])
-        namespace = dict(self._objects)
+        namespace = {"__name__": __name__, **self._objects}
         exec(compile(text, f"<tilewright {name}>", "exec"), namespace)
         function: Callable[..., Any] = namespace[name]
         return function

@@ -77,13 +77,13 @@ class Library(abc.ABC):
     def export(self, source: Source, name: str, dtype: DType, *, written: bool) -> str:
         return name
 
-    def refusals(self, source: Source, name: str, dtype: DType) -> list[str]:
+    def refusals(self, source: Source, tensors: dict[str, DType]) -> list[str]:
         """Conditions, out of native code's sight, under which a warm call may not go ahead."""
         return []
 
-    def dispatch_key(self, name: str) -> list[str]:
-        """Cheap facts that tell most variants apart."""
-        return [f"{name}.dtype", f"{name}.ndim and {name}.shape[-1]"]
+    def dispatch_key(self, name: str) -> str:
+        """Cheap facts that tell most variants apart. It may raise."""
+        return f"{name}.dtype, {name}.shape[-1]"
 
     def after_writing(self, source: Source, names: list[str]) -> list[str]:
         return []
@@ -137,8 +137,9 @@ class NumPy(Library):
         view = name if plain is dtype else f"{name}.view({source.name(plain.numpy)})"
         return view if written else f"({view} if {name}.flags.writeable else {source.name(_export_read_only)}({view}))"
 
-    def refusals(self, source: Source, name: str, dtype: DType) -> list[str]:
-        return [f"{name}.dtype != {source.name(dtype.numpy)}"] * (self.exported_as(dtype) is not dtype)
+    def refusals(self, source: Source, tensors: dict[str, DType]) -> list[str]:
+        disguised = ((name, dtype) for name, dtype in tensors.items() if self.exported_as(dtype) is not dtype)
+        return [f"{name}.dtype != {source.name(dtype.numpy)}" for name, dtype in disguised]
 
 
 class PyTorch(Library):
@@ -176,12 +177,15 @@ class PyTorch(Library):
             return f"{source.name(self.torch.empty_like)}({name})"
         return f"{name}.new_empty({shape}, dtype={source.name(getattr(self.torch, dtype.name))})"
 
-    def refusals(self, source: Source, name: str, dtype: DType) -> list[str]:
+    def refusals(self, source: Source, tensors: dict[str, DType]) -> list[str]:
+        def any_of(condition: str) -> str:
+            return f"({' or '.join(condition.format(name) for name in tensors)})"
+
         forward_ad = source.name(self.torch.autograd.forward_ad)
         return [
-            f"({name}.requires_grad and {source.name(self.torch.is_grad_enabled)}())",
-            f"{name}.is_neg()",
-            f"({forward_ad}._current_level >= 0 and {forward_ad}.unpack_dual({name}).tangent is not None)",
+            f"({any_of('{}.requires_grad')} and {source.name(self.torch.is_grad_enabled)}())",
+            any_of("{}.is_neg()"),
+            f"({forward_ad}._current_level >= 0 and {any_of(forward_ad + '.unpack_dual({}).tangent is not None')})",
         ]
 
     def after_writing(self, source: Source, names: list[str]) -> list[str]:
@@ -250,8 +254,8 @@ class DLPack(Library):
         # The older protocol refuses read-only memory, which is just right for an output.
         return name if written else f"{source.name(_export_any)}({name})"
 
-    def dispatch_key(self, name: str) -> list[str]:
-        return []
+    def dispatch_key(self, name: str) -> str:
+        return "None"
 
     def shape(self, source: Source, name: str) -> str:
         return f"{source.name(_export_any)}({name}).shape"

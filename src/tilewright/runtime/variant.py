@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,8 +63,8 @@ class _Writer:
         call, source, native = self.call, self.source, self.native
         refusal = source.name(Refusal)
         conditions = self.specialisation.staged.outdated(source)
-        for leaf, tensor in call.tensors.items():
-            conditions += tensor.library.refusals(source, f"a{leaf}", tensor.dtype)
+        for library, tensors in self._by_library(call.tensors).items():
+            conditions += library.refusals(source, tensors)
 
         needs = [(buffer.shape, buffer.dtype) for buffer in self.program.results]
         if native.workspace_bytes is not None:
@@ -86,12 +86,13 @@ class _Writer:
             *allocations,
             f"status = {source.name(native.entry)}({', '.join([*arguments, str(ctypes.addressof(native.state))])})",
         ]
+        written = self._by_library(self.specialisation.written)
         body = [
             "try:",
             *(f"    {line}" for line in attempt),
             f"except Exception as error: return {refusal}(error=error)",
             f"if status: return {source.name(refuse)}(status)",
-            *self._after_writing(),
+            *(line for library, names in written.items() for line in library.after_writing(source, list(names))),
             f"return {self._returned()}",
         ]
         return source.function("variant", (f"a{leaf}" for leaf in range(len(call.values))), body)
@@ -119,11 +120,12 @@ class _Writer:
         sizes = f"({''.join(f'{extent}, ' for extent in shape)})"
         return self.library.allocation(self.source, self.first, f"a{self.first_leaf}", sizes, dtype)
 
-    def _after_writing(self) -> list[str]:
-        written: dict[Library, list[str]] = {}
-        for leaf in self.specialisation.written:
-            written.setdefault(self.call.tensors[leaf].library, []).append(f"a{leaf}")
-        return [line for library, names in written.items() for line in library.after_writing(self.source, names)]
+    def _by_library(self, leaves: Iterable[int]) -> dict[Library, dict[str, DType]]:
+        groups: dict[Library, dict[str, DType]] = {}
+        for leaf in leaves:
+            tensor = self.call.tensors[leaf]
+            groups.setdefault(tensor.library, {})[f"a{leaf}"] = tensor.dtype
+        return groups
 
     def _returned(self) -> str:
         staged, leaves = self.specialisation.staged, []
