@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 
 from tilewright.backends.code import Code, Variable, element_type, splat, suffix
-from tilewright.backends.sweeps import Domain, Statement, Sweep, needed
+from tilewright.backends.sweeps import Access, Domain, Statement, Sweep, needed
 from tilewright.backends.vectors import ALL_LANES, Step, VectorPrinter
 from tilewright.ir import dtypes, ops
 from tilewright.ir.assumptions import Assumptions
@@ -73,6 +73,12 @@ class KernelPrinter(abc.ABC):
 
     def fold(self, reduction: Reduce, vector: str, domain: Domain) -> str:
         return f"tw_fold_{reduction.combiner.name}_{suffix(reduction.dtype)}({vector})"
+
+    def begin_step(self, sweep: Sweep) -> None:  # noqa: B027
+        """Comes first in the body of the innermost loop."""
+
+    def print_store(self, store: Access, vector: str) -> None:
+        self.vectors.store(store.op.buffer, store.index, vector)
 
     def save(self, key: Saved, node: Element, domain: Domain, vector: str) -> None:
         self.vectors.store(self.scratch[key], self._scratch_index(key, node), vector)
@@ -155,6 +161,7 @@ class KernelPrinter(abc.ABC):
 
     def _print_body(self, sweep: Sweep, sums: dict[Statement, list[str]], saved: set[Value]) -> None:
         paired = dict(_interleaving_stores(sweep))
+        self.begin_step(sweep)
         for statement in sweep.statements:
             op, vector = statement.op, self._vector(statement, sweep)
             if isinstance(op, Reduce):
@@ -166,15 +173,12 @@ class KernelPrinter(abc.ABC):
                 even = paired[statement]
                 self.vectors.store(op.buffer, even.accesses[-1].index, self._vector(even, sweep).text, vector.text)
             elif statement not in paired.values():
-                self.print_store(sweep, op, statement.accesses[-1].index, vector.text)
+                self.print_store(statement.accesses[-1], vector.text)
                 self.code.remember((op.buffer, statement.accesses[-1].index), Variable(vector.text, self.code.depth))
         for node in sweep.keeps:
             if node not in sweep.takes:
                 vector = self.code.recall(node) or self._load(node, guarded=False)
                 self.save((sweep.domain, node), node, sweep.domain, vector.text)
-
-    def print_store(self, sweep: Sweep, store: Store, index: Index, vector: str) -> None:
-        self.vectors.store(store.buffer, index, vector)
 
     def _vector(self, statement: Statement, sweep: Sweep) -> Variable:
         """Print whatever the statement's source needs and is not known yet."""

@@ -131,6 +131,9 @@ class VectorPrinter:
             action, arguments = f"{action}_strided", (self.code.index(stride), *arguments)
         return f"{self.function(action, buffer, start)}({', '.join([self.pointer(buffer, start), *arguments])})"
 
+    def first_lane(self, address: Expr) -> Expr:
+        return self._across_lanes(address).substitute({self.lane: ZERO})
+
     def _across_lanes(self, expr: Expr) -> Expr:
         if self.step is None:
             return expr

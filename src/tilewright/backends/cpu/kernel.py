@@ -6,7 +6,8 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from tilewright.backends.code import Code, element_type
+from tilewright.backends.code import Code, element_type, suffix
+from tilewright.backends.cpu.traffic import SERIAL_BLOCK, Traffic
 from tilewright.backends.lowering import (
     KernelPrinter,
     KernelText,
@@ -15,18 +16,18 @@ from tilewright.backends.lowering import (
     read_elsewhere,
 )
 from tilewright.backends.reuse import keep_repeated
-from tilewright.backends.sweeps import Domain, Sweep, cost, plan_sweeps
+from tilewright.backends.sweeps import Access, Domain, Sweep, cost, plan_sweeps
 from tilewright.backends.vectors import ALL_LANES, Step, VectorPrinter
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.elements import Element
 from tilewright.ir.index import ZERO, Axis, Expr, as_expr, product, total
-from tilewright.ir.ops import Buffer, Grid
+from tilewright.ir.ops import Buffer, Grid, Load
 
 CACHE_LINE = 64
 # Scratch goes on the stack up to this many bytes, which even a small thread stack has room for.
 STACK_BYTES = 288 << 10
-# Rows that a column reduction reads side by side: few enough streams for the hardware's prefetcher.
-SERIAL_BLOCK = 8
+# A loop whose body costs no more than this is unrolled.
+UNROLLED_COST = 40
 
 
 class CpuKernel(KernelPrinter):
@@ -36,6 +37,8 @@ class CpuKernel(KernelPrinter):
     def __init__(self, name: str, grid: Grid, assumptions: Assumptions, lanes: int) -> None:
         super().__init__(name, grid, assumptions, VectorPrinter(Code(), lanes))
         self.sweeps = plan_sweeps(grid.body, save_broadcasts=True)
+        self.traffic = Traffic(grid, self.sweeps, lanes)
+        self.stream_flags: dict[Access, str] = {}
         self.stack_bytes = ZERO
         self.workers = os.cpu_count() or 1
 
@@ -46,10 +49,15 @@ class CpuKernel(KernelPrinter):
             if not self._put_on_stack(buffer):
                 self.spill(buffer, as_expr(self.workers), "worker")
         keep_repeated(self.sweeps, self._reserve, loads=False)
+        for store, condition in self.traffic.streaming_conditions(self.code):
+            self.stream_flags[store] = self.code.fresh("streams")
+            self.code.add(f"const int {self.stream_flags[store]} = {condition};")
         with self.code.block("for (int64_t tile = first; tile < last; tile++)"):
             self.bind_tile("tile")
             for sweep in self.sweeps:
                 self.print_sweep(sweep, {node.value for node in results})
+        if self.stream_flags:
+            self.code.add("tw_stream_fence();")
         parameters = [declaration.replace("*", "*restrict ") for declaration in self.parameters().values()]
         parameters += ["int64_t worker", "int64_t first", "int64_t last"]
         return self.finished("__attribute__((noinline))", f"static void {self.name}({', '.join(parameters)})")
@@ -76,7 +84,8 @@ class CpuKernel(KernelPrinter):
         whole, rest = axis.extent // self.vectors.lanes, axis.extent % self.vectors.lanes
         name = code.fresh("j")
         if whole != 0:
-            with code.block(f"for (int64_t {name} = 0; {name} < {code.index(whole)}; {name}++)"):
+            unroll = ["TW_UNROLL_SOME"] * (cost(sweep.evaluated()) <= UNROLLED_COST and not sweep.domain.serial)
+            with code.block(*unroll, f"for (int64_t {name} = 0; {name} < {code.index(whole)}; {name}++)"):
                 code.bind(number, name)
                 yield Step(axis, number, ALL_LANES)
         if rest != 0:
@@ -84,6 +93,27 @@ class CpuKernel(KernelPrinter):
                 code.bind(number, name, code.index(whole))
                 code.add(f"const tw_lanes tail = tw_first_lanes({code.index(rest)});")
                 yield Step(axis, number, "tail")
+
+    def begin_step(self, sweep: Sweep) -> None:
+        vectors = self.vectors
+        for access, address in self.traffic.prefetches.get(sweep, ()):
+            place = vectors.pointer(access.op.buffer, vectors.first_lane(address))
+            if isinstance(access.op, Load):
+                self.code.add(f"TW_PREFETCH({place});")
+            else:
+                flag = self.stream_flags.get(access)
+                self.code.add(f"{f'if (!{flag}) ' if flag else ''}TW_PREFETCH_TO_WRITE({place});")
+
+    def print_store(self, store: Access, vector: str) -> None:
+        vectors, buffer = self.vectors, store.op.buffer
+        if store not in self.stream_flags or not vectors.step or vectors.step.mask != ALL_LANES:
+            super().print_store(store, vector)
+            return
+        place, kind = vectors.pointer(buffer, vectors.first_lane(store.address)), suffix(buffer.dtype)
+        self.code.add(
+            f"if ({self.stream_flags[store]}) tw_stream_{kind}({place}, {vector});",
+            f"else tw_store_{kind}({place}, {vector}, {ALL_LANES});",
+        )
 
     def serial_block(self, domain: Domain) -> int | None:
         wide = domain.lane and domain.lane.extent.high > 4 * self.vectors.lanes

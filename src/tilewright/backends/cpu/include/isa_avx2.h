@@ -19,7 +19,6 @@ TW_INLINE tw_i64h tw_avx2_wide_mask(tw_lanes m) {
   __builtin_ia32_maskstored256((void *)(p), tw_bool_from_lanes(m), (tw_i32)(v))
 #define TW_STORE_SOME_u64h(p, v, m) \
   __builtin_ia32_maskstoreq256((void *)(p), tw_avx2_wide_mask(m), (tw_i64h)(v))
-#define TW_STREAM_FENCE() __builtin_ia32_sfence()
 
 #if __has_builtin(__builtin_ia32_vfmaddps256)
 #define TW_FMA_f32 __builtin_ia32_vfmaddps256
@@ -60,10 +59,4 @@ TW_INLINE tw_b8 tw_avx2_pack_bytes(tw_i32 v) {
 #define TW_HALVES_TO_F32(low, high)                                                          \
   __builtin_ia32_vinsertf128_ps256(__builtin_ia32_ps256_ps(__builtin_ia32_cvtpd2ps256(low)), \
                                    __builtin_ia32_cvtpd2ps256(high), 1)
-
-#ifdef __x86_64__
-#define TW_STREAM_b8(p, v) __builtin_ia32_movnti64((void *)(p), (long long)(v))
-#endif
-#define TW_STREAM_b16(p, v) __builtin_ia32_movntdq((void *)(p), (tw_avx2_longs)(v))
-#define TW_STREAM_u32(p, v) __builtin_ia32_movntdq256((void *)(p), (tw_i64h)(v))
 #endif

@@ -30,7 +30,6 @@ TW_INLINE tw_lanes tw_opaque_lanes(tw_lanes m) {
 #define TW_STORE_SOME_b16(p, v, m) __builtin_ia32_storedquhi256_mask((void *)(p), (tw_shorts)(v), m)
 #define TW_STORE_SOME_u32(p, v, m) __builtin_ia32_storedqusi512_mask((void *)(p), (tw_i32)(v), m)
 #define TW_STORE_SOME_u64h(p, v, m) __builtin_ia32_storedqudi512_mask((void *)(p), (tw_i64h)(v), m)
-#define TW_STREAM_FENCE() __builtin_ia32_sfence()
 
 #ifdef __clang__
 #define TW_GREATER_f32(a, b) __builtin_ia32_maxps512(a, b, TW_CURRENT_ROUNDING)
@@ -68,10 +67,6 @@ TW_INLINE tw_lanes tw_opaque_lanes(tw_lanes m) {
 #define TW_HALVES_TO_F32(low, high)                                                                      \
   __builtin_ia32_insertf32x8_mask(__builtin_ia32_ps512_256ps(TW_F64_TO_HALF(low)), TW_F64_TO_HALF(high), \
                                   1, (tw_f32){0}, -1)
-
-#define TW_STREAM_b8(p, v) __builtin_ia32_movntdq((void *)(p), (TW_VECTOR(long long, 2))(v))
-#define TW_STREAM_b16(p, v) __builtin_ia32_movntdq256((void *)(p), (TW_VECTOR(long long, 4))(v))
-#define TW_STREAM_u32(p, v) __builtin_ia32_movntdq512((void *)(p), (tw_i64h)(v))
 
 TW_INLINE tw_u32 tw_avx512_carry_bf16(tw_f32 x) {
   tw_i32 bits = (tw_i32)x;

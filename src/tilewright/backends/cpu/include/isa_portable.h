@@ -130,21 +130,17 @@ TW_INLINE tw_u32 tw_portable_carry_bf16(tw_f32 x) {
 #endif
 
 // Aligned stores that bypass the cache, and the fence that orders them before later stores.
+typedef TW_VECTOR(long long, 2) tw_piece;
+#ifdef __SSE2__
+#define TW_STREAM_FENCE() __builtin_ia32_sfence()
+#endif
 #ifdef __clang__
-#define TW_STREAM(p, v) __builtin_nontemporal_store(v, (__typeof__(v) *)(p))
+#define TW_STREAM(p, piece) __builtin_nontemporal_store(piece, p)
+#elif defined(__SSE2__)
+#define TW_STREAM(p, piece) __builtin_ia32_movntdq(p, piece)
 #else
-#define TW_STREAM(p, v) (*(__typeof__(v) *)(p) = (v))
+#define TW_STREAM(p, piece) (*(p) = (piece))
 #endif
-#ifndef TW_STREAM_b8
-#define TW_STREAM_b8 TW_STREAM
-#endif
-#ifndef TW_STREAM_b16
-#define TW_STREAM_b16 TW_STREAM
-#endif
-#ifndef TW_STREAM_u32
-#define TW_STREAM_u32 TW_STREAM
-#endif
-#define TW_STREAM_u64h TW_STREAM_u32
 #ifndef TW_STREAM_FENCE
 #define TW_STREAM_FENCE() __atomic_thread_fence(__ATOMIC_RELEASE)
 #endif

@@ -16,6 +16,7 @@ TW_INLINE tw_lanes tw_double_lanes(tw_lanes m) {
 #define TW_NONE(m) (TW_MASKS_ARE_FREE ? TW_KNOWN(m == 0) : m == 0)
 
 // All access is written once for each element size, on one register of N lanes.
+// Streaming bypasses the cache. It goes in pieces of 16 bytes, as NumPy's arrays are aligned to no more.
 #define TW_REGISTER_ACCESS(P, E, N, EACH)                                                           \
   typedef tw_##P tw_unaligned_##P __attribute__((aligned(1), may_alias));                           \
   TW_OUTLINE tw_##P tw_gather_##P(const E *p, int64_t stride, tw_lanes m) {                         \
@@ -64,7 +65,12 @@ TW_INLINE tw_lanes tw_double_lanes(tw_lanes m) {
       TW_STORE_SOME_##P(p + N, tail, tw_double_lanes(m >> N / 2));                                  \
     }                                                                                               \
   }                                                                                                 \
-  TW_INLINE void tw_stream_##P(E *p, tw_##P v) { TW_STREAM_##P(p, v); }
+  TW_INLINE void tw_stream_##P(E *p, tw_##P v) {                                                    \
+    const union { tw_##P whole; tw_piece piece[4]; } parts = {v};                                   \
+    if (sizeof v < 16) *(tw_unaligned_##P *)p = v;                                                  \
+    _Pragma("GCC unroll 4") for (int at = 0; at < sizeof v / 16; at++)                              \
+      TW_STREAM((tw_piece *)p + at, parts.piece[at]);                                               \
+  }
 TW_REGISTER_ACCESS(b8, uint8_t, TW_LANES, TW_EACH)
 TW_REGISTER_ACCESS(b16, uint16_t, TW_LANES, TW_EACH)
 TW_REGISTER_ACCESS(u32, uint32_t, TW_LANES, TW_EACH)

@@ -1,0 +1,101 @@
+"""Keeps memory busy while a CPU kernel computes: what it prefetches, and which stores bypass the cache.
+
+A row is read in its first sweep and written in its last, so left alone the reads, the arithmetic and the
+writes would take turns.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from tilewright.backends.code import Code
+from tilewright.backends.lowering import capacity
+from tilewright.backends.sweeps import Access, Domain, Sweep, cost
+from tilewright.ir.index import Expr, product, total
+from tilewright.ir.ops import Grid, Load, Space, Store
+
+# A kernel that moves this many bytes would push its own output out of the cache anyway.
+STREAMING_BYTES = 24 << 20
+# What streaming needs of each run of stores: its alignment, and its length at least.
+PIECE_BYTES, SHORTEST_RUN_BYTES = 16, 64
+# The next tile is fetched only if it and this one fit the second-level cache; otherwise, a little way ahead.
+LARGEST_FETCHED_TILE_BYTES, AHEAD_BYTES = 128 << 10, 2048
+# Rows that a column reduction reads side by side: few enough streams for the hardware's prefetcher.
+SERIAL_BLOCK = 8
+
+
+class Traffic:
+    def __init__(self, grid: Grid, sweeps: Sequence[Sweep], lanes: int) -> None:
+        self.grid = grid
+        self.sweeps = sweeps
+        self.lanes = lanes
+        tiles = {tiling.axis for tiling in grid.tilings}
+        # Each run of memory that differs from tile to tile, with the sweep that first touches it.
+        self.runs: dict[Access, Sweep] = {}
+        seen = set()
+        for sweep in sweeps:
+            for access in (access for statement in sweep.statements for access in statement.accesses):
+                place = (access.op.buffer, access.address)
+                along = sweep.domain.lane and access.step(sweep.domain.lane) in (1, 2)
+                if along and place not in seen and tiles & access.address.axes:
+                    seen.add(place)
+                    self.runs[access] = sweep
+        self.prefetches: dict[Sweep, list[tuple[Access, Expr]]] = {}
+        for access, sweep in self.runs.items():
+            host, address = self._prefetch(access, sweep)
+            self.prefetches.setdefault(host, []).append((access, address))
+
+    def _prefetch(self, access: Access, home: Sweep) -> tuple[Sweep, Expr]:
+        """The sweep that fetches for this access, and from where."""
+        domain, itemsize = home.domain, access.op.buffer.dtype.itemsize
+        alike = [sweep for sweep in self.sweeps if sweep.domain == domain]
+        before, after = alike[: alike.index(home)], alike[alike.index(home) + 1 :]
+        if domain.serial and (step := access.step(domain.serial)) is not None:
+            return home, access.address + step * SERIAL_BLOCK
+        if isinstance(access.op, Store) and before:
+            return before[0], access.address
+        step = access.step(self.grid.tilings[-1].axis)
+        if step is None or step == 0 or _bytes(access, domain).low > LARGEST_FETCHED_TILE_BYTES:
+            return home, access.address + AHEAD_BYTES // itemsize
+        return max(after, key=lambda sweep: cost(sweep.evaluated()), default=home), access.address + step
+
+    def streaming_conditions(self, code: Code) -> Iterator[tuple[Access, str]]:
+        """C for whether each store that could bypass the cache should, in this call."""
+        tiles = product(tiling.count for tiling in self.grid.tilings)
+        moved = tiles * total(_bytes(access, sweep.domain) for access, sweep in self.runs.items())
+        read = {op.buffer for op in self.grid.body if isinstance(op, Load)}
+        for store, sweep in self.runs.items():
+            buffer, lane = store.op.buffer, sweep.domain.lane
+            if buffer in read or buffer.space is Space.WORKSPACE or lane is None or store.step(lane) != 1:
+                continue
+            if moved.high < STREAMING_BYTES or lane.extent.high * buffer.dtype.itemsize < SHORTEST_RUN_BYTES:
+                continue
+            piece = PIECE_BYTES // buffer.dtype.itemsize
+            # A masked store to a line that is being streamed would stall, so rows must have no tail.
+            multiples = [(_untiled(lane.extent, self.grid), self.lanes)]
+            start = store.address.substitute({lane: lane.expr * 0})
+            multiples += [(part, piece) for part in _coefficients(start)]
+            if not any(size.constant and size.constant % factor for size, factor in multiples):
+                tests = [f"({code.index(size)}) % {n} == 0" for size, n in multiples if size.common_factor % n]
+                tests += [f"(uintptr_t){buffer.name} % {PIECE_BYTES} == 0", f"{code.index(moved)} >= {STREAMING_BYTES}"]
+                yield store, " && ".join(tests)
+
+
+def _bytes(access: Access, domain: Domain) -> Expr:
+    """In one tile."""
+    return product(capacity(axis.extent) for axis in domain.axes) * access.op.buffer.dtype.itemsize
+
+
+def _untiled(extent: Expr, grid: Grid) -> Expr:
+    """What must be whole vectors for `extent` to be, in every tile but perhaps the very last."""
+    for tiling in grid.tilings:
+        if extent == tiling.size:
+            return tiling.extent if len(grid.tilings) > 1 else capacity(extent)
+    return extent
+
+
+def _coefficients(address: Expr) -> list[Expr]:
+    """Each term without its factors that vary: whatever divides all of these divides every address."""
+    return [
+        Expr({tuple(atom for atom in atoms if not atom.expr.axes): factor}) for atoms, factor in address.terms.items()
+    ]
