@@ -1,5 +1,4 @@
 import pytest
-
 from support.backends import COMPILED, NARROWER_CPUS, Backend
 
 

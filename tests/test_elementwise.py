@@ -6,10 +6,10 @@ import math
 import numpy as np
 import pytest
 import torch
-
-import tilewright as tw
 from support.arrays import FLOATS, assert_close, assert_same, bfloat16, normal, to_torch, wide
 from support.backends import to_numpy
+
+import tilewright as tw
 from tilewright.ir.dtypes import DTYPES
 
 UNARY = """abs acos acosh asin asinh atan atanh ceil cos cosh erf exp exp2 expm1 floor log log10 log1p log2
@@ -32,7 +32,9 @@ def assert_rounded(got, exact, ulps, name):
     with np.errstate(over="ignore"):
         want = np.where(np.isinf(wide(exact.astype(got.dtype))), exact * np.inf, exact)
     info = tw.finfo(got.dtype)
-    np.testing.assert_allclose(wide(got), want, ulps * info.eps, info.smallest_normal * info.eps, err_msg=name)
+    np.testing.assert_allclose(
+        wide(got), want, ulps * info.eps, info.smallest_normal * info.eps, err_msg=name
+    )
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -60,7 +62,9 @@ def test_exact_float_functions(run_everywhere, dtype):
     binary += ["floor_divide", "remainder", "nextafter"] * (a.itemsize > 2)
     for name, got in run_everywhere(apply_all, binary, a, b).items():
         assert_same(got, getattr(np, name)(a, b))
-    for name, got in run_everywhere(apply_all, ["isnan", "isinf", "isfinite", "sign", "logical_not"], a).items():
+    for name, got in run_everywhere(
+        apply_all, ["isnan", "isinf", "isfinite", "sign", "logical_not"], a
+    ).items():
         assert_same(got, getattr(np, name)(a))
     assert_same(run_everywhere(lambda x: tw.signbit(x), a), np.signbit(a))
 
@@ -75,8 +79,12 @@ def test_integer_functions_wrap_and_divide_as_python_does(run, dtype):
     names = [*names.split(), "bitwise_left_shift", "bitwise_right_shift", *COMPARISONS]
     for name, got in run(apply_all, names, a, b).items():
         assert_same(got, getattr(np, name)(a, b))
-    got = run(lambda a, b: (-a, abs(a), ~a, tw.sign(a), tw.floor(a), a ** (b & 7), tw.clip(a, -1000, 100)), a, b)
-    for one, want in zip(got, (-a, abs(a), ~a, np.sign(a), a, a ** (b & 7), np.clip(a, -1000, 100)), strict=True):
+    got = run(
+        lambda a, b: (-a, abs(a), ~a, tw.sign(a), tw.floor(a), a ** (b & 7), tw.clip(a, -1000, 100)), a, b
+    )
+    for one, want in zip(
+        got, (-a, abs(a), ~a, np.sign(a), a, a ** (b & 7), np.clip(a, -1000, 100)), strict=True
+    ):
         assert_same(one, want)
 
 
@@ -109,15 +117,35 @@ def expected_cast(value, dtype):
 @pytest.mark.parametrize("source", DTYPES.values(), ids=str)
 def test_casts_between_all_dtypes(run, source):
     if tw.isdtype(source, "real floating"):
-        large = [127.9, -128.9, 255.5, 448, 465, 57344, 7e4, 2.0**31, -(2.0**31), 2.0**32, 2.0**63, 2.0**64, -1e30]
-        x = np.array([*SPECIAL, *large, 2**-9, 3 * 2**-10, 2**-17, 1e-40, 1.0625, 1.1875]).astype(source.numpy)
+        large = [
+            127.9,
+            -128.9,
+            255.5,
+            448,
+            465,
+            57344,
+            7e4,
+            2.0**31,
+            -(2.0**31),
+            2.0**32,
+            2.0**63,
+            2.0**64,
+            -1e30,
+        ]
+        x = np.array([*SPECIAL, *large, 2**-9, 3 * 2**-10, 2**-17, 1e-40, 1.0625, 1.1875]).astype(
+            source.numpy
+        )
         values = wide(x).tolist()
     else:
-        x = np.array([0, 1, -1, 127, 128, 255, 257, -129, 65519, 2**31 - 1, 2**31, 2**63 - 1, -(2**63)]).astype(source.numpy)
+        x = np.array(
+            [0, 1, -1, 127, 128, 255, 257, -129, 65519, 2**31 - 1, 2**31, 2**63 - 1, -(2**63)]
+        ).astype(source.numpy)
         values = [int(value) for value in x]
     results = run(lambda x: [x.astype(dtype) for dtype in DTYPES.values()], x)
     for dtype, got in zip(DTYPES.values(), results, strict=True):
-        assert_same(got, x if dtype == source else np.array([expected_cast(v, dtype) for v in values], dtype.numpy))
+        assert_same(
+            got, x if dtype == source else np.array([expected_cast(v, dtype) for v in values], dtype.numpy)
+        )
 
 
 def test_a_written_cast_is_never_optimised_away(run_everywhere):
@@ -143,7 +171,9 @@ def test_multiply_and_add_fuse_only_where_written(run_everywhere):
 
 def test_subnormals_survive(run_everywhere):
     x = np.array([1e-39, -3e-40], np.float32)
-    for got, want in zip(run_everywhere(lambda x: (x * 2, x.astype(tw.bfloat16)), x), (x * 2, x.astype(bfloat16)), strict=True):
+    for got, want in zip(
+        run_everywhere(lambda x: (x * 2, x.astype(tw.bfloat16)), x), (x * 2, x.astype(bfloat16)), strict=True
+    ):
         assert_same(got, want)
 
 
@@ -177,8 +207,16 @@ def test_comparisons_with_numbers_beyond_the_dtype(run):
 
 def test_where_and_booleans(run):
     x, mask = normal(5, 21, dtype=np.float16), normal(21) > 0
-    got = run(lambda x, m: (tw.where(m, x, -tw.inf), tw.where(x > 0, 1, 2.0), ~m | (x < 0), m + m, m * x), x, mask)
-    wanted = np.where(mask, x, -np.inf), np.where(x > 0, 1, 2).astype(np.float32), ~mask | (x < 0), mask, mask * x
+    got = run(
+        lambda x, m: (tw.where(m, x, -tw.inf), tw.where(x > 0, 1, 2.0), ~m | (x < 0), m + m, m * x), x, mask
+    )
+    wanted = (
+        np.where(mask, x, -np.inf),
+        np.where(x > 0, 1, 2).astype(np.float32),
+        ~mask | (x < 0),
+        mask,
+        mask * x,
+    )
     for one, want in zip(got, wanted, strict=True):
         assert_same(one, want)
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from support.arrays import assert_close, normal, wide
 
 import tilewright as tw
-from support.arrays import assert_close, normal, wide
 from tilewright import ops
 
 TARGETS = ["cpu", "cuda:sm_90"]

@@ -5,11 +5,11 @@ import mmap
 
 import numpy as np
 import pytest
-
-import tilewright as tw
 from support import arrays
 from support.arrays import assert_close, assert_same, bfloat16, normal
 from support.backends import Backend
+
+import tilewright as tw
 from tilewright import ops
 
 WIDTH = 256
@@ -74,7 +74,9 @@ def test_identical_views_are_one_buffer(run):
 
 
 @pytest.mark.parametrize(
-    ("source", "target"), [(np.s_[:-1], np.s_[1:]), (np.s_[1:], np.s_[:-1]), (np.s_[:, :-1], np.s_[:, 1:])], ids=str
+    ("source", "target"),
+    [(np.s_[:-1], np.s_[1:]), (np.s_[1:], np.s_[:-1]), (np.s_[:, :-1], np.s_[:, 1:])],
+    ids=str,
 )
 def test_an_input_that_overlaps_an_output_is_copied_first(run, source, target):
     for _ in range(2):
@@ -120,7 +122,10 @@ def test_overlap_is_decided_as_numpy_decides_it():
 
     rng, base = np.random.default_rng(0), np.ones((12, 60), np.int16)
     for _ in range(300):
-        a, b = (base[r : r + 3 * s : s, c : c + 5 * t : t] for r, s, c, t in rng.integers([0, 1, 0, 3], [4, 4, 12, 9], (2, 4)))
+        a, b = (
+            base[r : r + 3 * s : s, c : c + 5 * t : t]
+            for r, s, c, t in rng.integers([0, 1, 0, 3], [4, 4, 12, 9], (2, 4))
+        )
         identical = a.__array_interface__ == b.__array_interface__
         try:
             clear(a, b)
@@ -132,7 +137,9 @@ def test_overlap_is_decided_as_numpy_decides_it():
 
 @pytest.mark.parametrize("name", ["cpu", "emulated-cuda"])
 def test_offsets_beyond_32_bits(name, monkeypatch):
-    memory = mmap.mmap(-1, (2**31 + 4096) * 4, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | 0x4000)  # MAP_NORESERVE
+    memory = mmap.mmap(
+        -1, (2**31 + 4096) * 4, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | 0x4000
+    )  # MAP_NORESERVE
     x = np.ndarray((3, 100), np.float32, memory, strides=(2**32, 4))
     x[...] = data = normal(3, 100)
     run = Backend(name, monkeypatch)
@@ -144,7 +151,9 @@ def test_offsets_beyond_32_bits(name, monkeypatch):
 
 def test_a_batch_over_65535(run_compiled):
     x = normal(70_000, 2, 2)
-    assert_same(run_compiled(lambda x: x - tw.max(x, axis=-1, keepdims=True), x), x - x.max(-1, keepdims=True))
+    assert_same(
+        run_compiled(lambda x: x - tw.max(x, axis=-1, keepdims=True), x), x - x.max(-1, keepdims=True)
+    )
 
 
 @pytest.mark.parametrize("at_end", [False, True])
@@ -152,7 +161,11 @@ def test_nothing_beyond_an_argument_is_read(run_everywhere, at_end):
     """The array touches a page that may not be accessed."""
 
     def shuffle(x):
-        return tw.sum(tw.concat([x, x[:, ::-1], x[:, ::2]], axis=1), axis=1), tw.roll(x, 1, axis=0), tw.sum(x, axis=0)
+        return (
+            tw.sum(tw.concat([x, x[:, ::-1], x[:, ::2]], axis=1), axis=1),
+            tw.roll(x, 1, axis=0),
+            tw.sum(x, axis=0),
+        )
 
     page, shape = mmap.PAGESIZE, (5, 37)
     memory = np.frombuffer(mmap.mmap(-1, 3 * page), np.uint8)

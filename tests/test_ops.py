@@ -5,11 +5,11 @@ import math
 import numpy as np
 import pytest
 import torch
+from support import arrays
+from support.arrays import FLOATS, assert_close, assert_same, bfloat16, normal, wide
 from torch.nn import functional
 
 import tilewright as tw
-from support import arrays
-from support.arrays import FLOATS, assert_close, assert_same, bfloat16, normal, wide
 from tilewright import ops
 
 
@@ -21,11 +21,18 @@ def everything(x, weight, bias):
 def expected(x, weight, bias):
     t = torch.from_numpy(wide(x))
     activations = functional.gelu(t), functional.gelu(t, approximate="tanh"), t * torch.sigmoid(1.702 * t)
-    return arrays.rmsnorm(x, weight), arrays.layernorm(x, weight, bias), arrays.softmax(x), *(a.numpy() for a in activations)
+    return (
+        arrays.rmsnorm(x, weight),
+        arrays.layernorm(x, weight, bias),
+        arrays.softmax(x),
+        *(a.numpy() for a in activations),
+    )
 
 
 def check_everything(run, shape, dtype):
-    x, weight, bias = (normal(*sizes, dtype=dtype, seed=n) for n, sizes in enumerate([shape, shape[-1:], shape[-1:]]))
+    x, weight, bias = (
+        normal(*sizes, dtype=dtype, seed=n) for n, sizes in enumerate([shape, shape[-1:], shape[-1:]])
+    )
     for got, want in zip(run(everything, x, weight, bias), expected(x, weight, bias), strict=True):
         assert got.dtype == dtype
         assert_close(got, want)
@@ -36,13 +43,19 @@ def test_each_dtype(run_everywhere, dtype):
     check_everything(run_everywhere, (2, 3, 111), dtype)
 
 
-# Less than a vector; part of a warp; one warp; several; a whole block; too long for registers, and for one chunk.
-@pytest.mark.parametrize("shape", [(1,), (70, 3), (33, 17), (19, 128), (5, 500), (3, 1024), (2, 4100), (2, 16384), (1, 70_001)], ids=str)
+# Less than a vector; part of a warp; one warp; several; a whole block; too long for registers or a chunk.
+@pytest.mark.parametrize(
+    "shape",
+    [(1,), (70, 3), (33, 17), (19, 128), (5, 500), (3, 1024), (2, 4100), (2, 16384), (1, 70_001)],
+    ids=str,
+)
 def test_each_regime_of_width(run_compiled, shape):
     check_everything(run_compiled, shape, bfloat16)
 
 
-@pytest.mark.parametrize(("dtype", "width"), [(np.float16, 2), (bfloat16, 4096), (np.float32, 22), (np.float64, 512)])
+@pytest.mark.parametrize(
+    ("dtype", "width"), [(np.float16, 2), (bfloat16, 4096), (np.float32, 22), (np.float64, 512)]
+)
 def test_silu_and_mul(run, dtype, width):
     x = normal(3, 2, width, dtype=dtype)
     gate, up = torch.from_numpy(wide(x)).chunk(2, -1)
@@ -51,7 +64,11 @@ def test_silu_and_mul(run, dtype, width):
 
 @pytest.mark.parametrize(("dtype", "width"), [(bfloat16, 4096), (np.float32, 77), (np.float16, 70_000)])
 def test_fused_add_rmsnorm(run, dtype, width):
-    x, residual, weight = normal(3, width, dtype=dtype), normal(3, width, dtype=dtype, seed=1), normal(width, dtype=dtype)
+    x, residual, weight = (
+        normal(3, width, dtype=dtype),
+        normal(3, width, dtype=dtype, seed=1),
+        normal(width, dtype=dtype),
+    )
     total = x + residual
     assert run(ops.fused_add_rmsnorm, x, residual, weight) is None
     assert_same(residual, total)
@@ -66,7 +83,9 @@ def test_softmax_along_any_axis(run, axis):
 
 def test_options(run):
     x, weight, out = normal(4, 50), normal(50), np.empty((4, 50), np.float32)
-    assert_close(run(ops.rmsnorm, x, weight, 0.5, weight_offset=1.0), arrays.rmsnorm(x, wide(weight) + 1, 0.5))
+    assert_close(
+        run(ops.rmsnorm, x, weight, 0.5, weight_offset=1.0), arrays.rmsnorm(x, wide(weight) + 1, 0.5)
+    )
     run(ops.layernorm, x, weight, None, eps=1, out=out)
     assert_close(out, arrays.layernorm(x, weight, 0, 1))
     run(ops.softmax, x, out=out)
@@ -102,7 +121,9 @@ def test_softmax_of_masked_rows(run):
 
 
 def test_tanh_saturates(run):
-    np.testing.assert_allclose(run(ops.gelu, np.float32([-20, 11, 20, 100]), "tanh"), [0, 11, 20, 100], atol=1e-30)
+    np.testing.assert_allclose(
+        run(ops.gelu, np.float32([-20, 11, 20, 100]), "tanh"), [0, 11, 20, 100], atol=1e-30
+    )
     assert run(lambda x: 50 * tw.tanh(x / 50), np.float32([5000, -10000])).tolist() == [50, -50]
 
 

@@ -4,10 +4,10 @@ import dataclasses
 
 import numpy as np
 import pytest
-
-import tilewright as tw
 from support.arrays import assert_same
 from support.random_programs import RandomProgram
+
+import tilewright as tw
 from tilewright.backends.cpu import kernel as cpu_kernel
 from tilewright.backends.cpu import target as cpu_target
 from tilewright.backends.cuda import kernel as cuda_kernel
@@ -64,4 +64,6 @@ def test_the_interpreter_agrees_after_each_pass(passes, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_INTERPRET", "1")
     monkeypatch.setattr(family, "interpreted_entry", entry_after_passes)
     for seed in range(200, 260):
-        check(lambda function, *arguments: tw.jit(function)(*arguments), RandomProgram(seed, most_elements=2000))
+        check(
+            lambda function, *arguments: tw.jit(function)(*arguments), RandomProgram(seed, most_elements=2000)
+        )

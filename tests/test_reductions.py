@@ -4,16 +4,17 @@ import itertools
 
 import numpy as np
 import pytest
+from support.arrays import assert_close, assert_same, bfloat16, normal, wide
 
 import tilewright as tw
-from support.arrays import assert_close, assert_same, bfloat16, normal, wide
 from tilewright.runtime import family
 
 
 def test_every_set_of_axes(run):
     x = normal(3, 6, 5, 20)
     choices = [None, -1, *(axes for count in range(4) for axes in itertools.combinations(range(4), count))]
-    for axes, got in zip(choices, run(lambda x: [tw.sum(x, axis=axes) for axes in choices], x), strict=True):
+    sums = run(lambda x: [tw.sum(x, axis=axes) for axes in choices], x)
+    for axes, got in zip(choices, sums, strict=True):
         assert_close(got, wide(x).sum(axes), ulps=64)
 
 
@@ -21,7 +22,9 @@ def test_every_set_of_axes(run):
 @pytest.mark.parametrize("dtype", [bfloat16, np.float64])
 def test_statistics(run_everywhere, axis, dtype):
     def statistics(xp, x):
-        exact = [getattr(xp, name)(x, axis=axis, keepdims=True) for name in ("max", "min", "mean", "var", "prod")]
+        exact = [
+            getattr(xp, name)(x, axis=axis, keepdims=True) for name in ("max", "min", "mean", "var", "prod")
+        ]
         return [*exact, xp.std(x, axis=axis, correction=1)]
 
     x = (1 + normal(19, 37) / 4).astype(dtype)
@@ -33,7 +36,11 @@ def test_statistics(run_everywhere, axis, dtype):
 @pytest.mark.parametrize("dtype", [np.bool_, np.int8, np.int32, np.uint64])
 def test_integers_and_booleans(run, dtype):
     def summary(xp, x):
-        return [getattr(xp, name)(x, axis=axis) for name in ("sum", "max", "min", "any", "all", "count_nonzero") for axis in (0, 1)]
+        return [
+            getattr(xp, name)(x, axis=axis)
+            for name in ("sum", "max", "min", "any", "all", "count_nonzero")
+            for axis in (0, 1)
+        ]
 
     x = (normal(9, 700) * 60).astype(np.int64).astype(dtype)
     x[0], x[1, :], x[:, 3] = 0, 1, 0
@@ -45,7 +52,9 @@ def test_integers_and_booleans(run, dtype):
 def test_nan_propagates(run_everywhere, place):
     x = np.ones(1025, np.float32)
     x[place] = np.nan
-    top, bottom, relu, swapped = run_everywhere(lambda x: (tw.max(x), tw.min(x), tw.maximum(x, 0), tw.maximum(0, x)), x)
+    top, bottom, relu, swapped = run_everywhere(
+        lambda x: (tw.max(x), tw.min(x), tw.maximum(x, 0), tw.maximum(0, x)), x
+    )
     assert np.isnan(top) and np.isnan(bottom)
     assert_same(relu, x)
     assert_same(swapped, x)
@@ -53,7 +62,9 @@ def test_nan_propagates(run_everywhere, place):
 
 def test_no_elements(run):
     x = np.zeros((0, 5), np.float32)
-    total, product, mean, rows = run(lambda x: (tw.sum(x, axis=0), tw.prod(x), tw.mean(x), tw.max(x, axis=1)), x)
+    total, product, mean, rows = run(
+        lambda x: (tw.sum(x, axis=0), tw.prod(x), tw.mean(x), tw.max(x, axis=1)), x
+    )
     assert total.tolist() == [0] * 5 and product == 1 and np.isnan(mean) and rows.shape == (0,)
     with pytest.raises(tw.ShapeError, match="no maximum"):
         run(lambda x: tw.max(x, axis=0), x)

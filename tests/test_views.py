@@ -2,36 +2,80 @@
 
 import numpy as np
 import pytest
+from support.arrays import assert_same, bfloat16, normal
 
 import tilewright as tw
-from support.arrays import assert_same, bfloat16, normal
 
 
 def slices(xp, x):
-    return x[1:], x[-2, ..., None], x[:, ::-1, 1::3], x[:100, 5:2], x[None, ::-2, -100:3, 7], x[2, 3, 4, ...], x[:, 4:0:-3]
+    return (
+        x[1:],
+        x[-2, ..., None],
+        x[:, ::-1, 1::3],
+        x[:100, 5:2],
+        x[None, ::-2, -100:3, 7],
+        x[2, 3, 4, ...],
+        x[:, 4:0:-3],
+    )
 
 
 def reshapes(xp, x):
     moved = xp.permute_dims(x, (2, 0, 1))
-    return xp.reshape(moved, (-1, 10)), x.reshape(2, -1, 8), x.mT, x.T, xp.moveaxis(x, 0, -1), xp.reshape(x[:, 1:], -1)
+    return (
+        xp.reshape(moved, (-1, 10)),
+        x.reshape(2, -1, 8),
+        x.mT,
+        x.T,
+        xp.moveaxis(x, 0, -1),
+        xp.reshape(x[:, 1:], -1),
+    )
 
 
 def joins(xp, x):
     parts = xp.unstack(x, axis=1)
     uneven = xp.concat([x[..., :3], -x, x[..., :0], x[..., 5:] * 2], axis=-1)
-    return uneven, xp.concat([x, x[:1]]), xp.stack(parts[::-1], axis=-1), xp.concat([x, x[0]], axis=None), xp.max(uneven, axis=-1)
+    return (
+        uneven,
+        xp.concat([x, x[:1]]),
+        xp.stack(parts[::-1], axis=-1),
+        xp.concat([x, x[0]], axis=None),
+        xp.max(uneven, axis=-1),
+    )
 
 
 def rearrangements(xp, x):
     row = xp.squeeze(xp.expand_dims(x[0], axis=1), axis=1)
     rolled = xp.roll(x, (1, -25), axis=(0, 2))
-    return xp.flip(x), rolled, xp.roll(row, 7), xp.repeat(x, 3, axis=1), xp.tile(row, (2, 1, 2)), xp.tril(x), xp.triu(x, k=3)
+    return (
+        xp.flip(x),
+        rolled,
+        xp.roll(row, 7),
+        xp.repeat(x, 3, axis=1),
+        xp.tile(row, (2, 1, 2)),
+        xp.tril(x),
+        xp.triu(x, k=3),
+    )
 
 
 def creation(xp, x):
-    made = xp.arange(3, 40, 4), xp.arange(x.shape[0], 0, -1), xp.eye(4, 6, k=1, dtype=x.dtype), xp.full((2, 3), 7)
-    floats = xp.linspace(0, 2, 5, dtype=x.dtype), xp.arange(0, 2, 0.25, dtype=x.dtype), xp.asarray([[1, 2.5]], dtype=x.dtype)
-    return *made, *floats, xp.ones_like(x), xp.zeros(x.shape[:2], dtype=xp.bool), xp.broadcast_to(x[0, 0], (2, 20))
+    made = (
+        xp.arange(3, 40, 4),
+        xp.arange(x.shape[0], 0, -1),
+        xp.eye(4, 6, k=1, dtype=x.dtype),
+        xp.full((2, 3), 7),
+    )
+    floats = (
+        xp.linspace(0, 2, 5, dtype=x.dtype),
+        xp.arange(0, 2, 0.25, dtype=x.dtype),
+        xp.asarray([[1, 2.5]], dtype=x.dtype),
+    )
+    return (
+        *made,
+        *floats,
+        xp.ones_like(x),
+        xp.zeros(x.shape[:2], dtype=xp.bool),
+        xp.broadcast_to(x[0, 0], (2, 20)),
+    )
 
 
 def views_see_later_writes(xp, x):
@@ -76,7 +120,13 @@ def many_partial_writes(xp, x):
 def reinterpreted_bits(xp, x):
     x.view(xp.int32)[0] &= 0x7FFF0000
     x.view(xp.uint8)[1, :, 3::4] = 64
-    return x.view(xp.int32), x.view(xp.uint8), x.view(xp.int16)[..., 1::2], (x + 0).view(xp.int64), x.view(xp.int16).view(xp.float32)
+    return (
+        x.view(xp.int32),
+        x.view(xp.uint8),
+        x.view(xp.int16)[..., 1::2],
+        (x + 0).view(xp.int64),
+        x.view(xp.int16).view(xp.float32),
+    )
 
 
 PROGRAMS = [
@@ -149,6 +199,12 @@ def test_one_function_serves_shapes_that_broadcast_differently(run):
     def add(a, b):
         return a + b
 
-    for first, second in [((1, 8), (1, 8)), ((5, 8), (1, 8)), ((5, 8), (5, 8)), ((1, 8), (3, 8)), ((5, 1), (5, 8))]:
+    for first, second in [
+        ((1, 8), (1, 8)),
+        ((5, 8), (1, 8)),
+        ((5, 8), (5, 8)),
+        ((1, 8), (3, 8)),
+        ((5, 1), (5, 8)),
+    ]:
         a, b = normal(*first), normal(*second, seed=1)
         assert_same(run(add, a, b), a + b)

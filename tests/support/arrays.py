@@ -30,7 +30,9 @@ def assert_close(got, want, ulps=None):
     tolerance = info.eps * (ulps or (0.51 if info.bits <= 16 else 16))
     finite = np.abs(wide(want)[np.isfinite(wide(want))])
     slack = max(info.eps if info.bits > 16 else 1e-7, 1e-16) * 16 * (finite.mean() if finite.size else 0)
-    np.testing.assert_allclose(wide(got), wide(want), rtol=tolerance, atol=slack + info.smallest_normal * info.eps)
+    np.testing.assert_allclose(
+        wide(got), wide(want), rtol=tolerance, atol=slack + info.smallest_normal * info.eps
+    )
 
 
 def assert_same(got, want):

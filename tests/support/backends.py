@@ -24,7 +24,10 @@ class Backend:
     def __init__(self, name, monkeypatch):
         self.name = name
         self.kernels = {}
-        self.environment = {"TILEWRIGHT_INTERPRET": str(int(name == "interpreter")), "TILEWRIGHT_ISA": name.partition("cpu-")[2]}
+        self.environment = {
+            "TILEWRIGHT_INTERPRET": str(int(name == "interpreter")),
+            "TILEWRIGHT_ISA": name.partition("cpu-")[2],
+        }
         self.monkeypatch = monkeypatch
         if name == "emulated-cuda":
             DRIVER.install(monkeypatch)
@@ -37,7 +40,9 @@ class Backend:
             self.kernels[function] = tw.jit(getattr(function, "__wrapped__", function))
         kernel = self.kernels[function]
         if self.name == "emulated-cuda":
-            args, kwargs = _mapped((args, kwargs), lambda x: DeviceArray(x) if isinstance(x, np.ndarray) else x)
+            args, kwargs = _mapped(
+                (args, kwargs), lambda x: DeviceArray(x) if isinstance(x, np.ndarray) else x
+            )
             return _mapped(kernel(*args, **kwargs), lambda x: x.array if isinstance(x, DeviceArray) else x)
         if self.name in ("cuda", "torch"):
             return _through_torch(kernel, args, kwargs, "cuda" if self.name == "cuda" else "cpu")
@@ -62,7 +67,10 @@ def _through_torch(kernel, args, kwargs, device):
         dtype, size = getattr(torch, array.dtype.name), array.itemsize
         if not array.size:
             return torch.empty(array.shape, dtype=dtype, device=device)
-        strides, offset = [step // size for step in array.strides], (array.ctypes.data - base.ctypes.data) // size
+        strides, offset = (
+            [step // size for step in array.strides],
+            (array.ctypes.data - base.ctypes.data) // size,
+        )
         return mirrors[id(base)][1].view(dtype).as_strided(array.shape, strides, offset)
 
     args, kwargs = _mapped((args, kwargs), to_torch)
@@ -76,4 +84,12 @@ def to_numpy(tensor):
     dtype = tw.result_type(tensor.dtype).numpy
     if not tensor.numel():
         return np.empty(tuple(tensor.shape), dtype)
-    return tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().view(dtype).reshape(tuple(tensor.shape))
+    return (
+        tensor.cpu()
+        .contiguous()
+        .reshape(-1)
+        .view(torch.uint8)
+        .numpy()
+        .view(dtype)
+        .reshape(tuple(tensor.shape))
+    )

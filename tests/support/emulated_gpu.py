@@ -23,7 +23,12 @@ from tilewright.runtime.tensors import NUMPY, _Exporter
 
 EMULATION = Path(__file__).with_name("emulation.h")
 INVALID_VALUE, INVALID_CONTEXT = 1, 201
-ERROR_NAMES = {1: b"CUDA_ERROR_INVALID_VALUE", 201: b"CUDA_ERROR_INVALID_CONTEXT", 702: b"DEADLOCK", 716: b"MISALIGNED"}
+ERROR_NAMES = {
+    1: b"CUDA_ERROR_INVALID_VALUE",
+    201: b"CUDA_ERROR_INVALID_CONTEXT",
+    702: b"DEADLOCK",
+    716: b"MISALIGNED",
+}
 Hook = CFUNCTYPE(None)
 
 
@@ -53,7 +58,15 @@ def host_build(source, architecture):
 
     def run():
         with tempfile.TemporaryDirectory() as folder:
-            flags = ["-std=c++17", "-O0", "-w", "-ffp-contract=off", "-fno-strict-aliasing", "-shared", "-fPIC"]
+            flags = [
+                "-std=c++17",
+                "-O0",
+                "-w",
+                "-ffp-contract=off",
+                "-fno-strict-aliasing",
+                "-shared",
+                "-fPIC",
+            ]
             output = Path(folder, "kernel.so")
             command = [os.environ.get("CXX", "c++"), *flags, "-x", "c++", "-", "-o", output]
             subprocess.run(command, input=text.encode(), check=True)
@@ -73,9 +86,13 @@ class Driver:
         self.unfinished = None
         self.callbacks = {
             "cuCtxGetCurrent": CFUNCTYPE(c_int, POINTER(c_void_p))(self._get_context),
-            "cuCtxPushCurrent_v2": CFUNCTYPE(c_int, c_void_p)(lambda context: self.contexts.append(context) or 0),
+            "cuCtxPushCurrent_v2": CFUNCTYPE(c_int, c_void_p)(
+                lambda context: self.contexts.append(context) or 0
+            ),
             "cuCtxPopCurrent_v2": CFUNCTYPE(c_int, c_void_p)(lambda _: self.contexts.pop() and 0),
-            "cuLaunchKernelEx": CFUNCTYPE(c_int, POINTER(LaunchConfig), c_void_p, c_void_p, c_void_p)(self._launch),
+            "cuLaunchKernelEx": CFUNCTYPE(c_int, POINTER(LaunchConfig), c_void_p, c_void_p, c_void_p)(
+                self._launch
+            ),
         }
 
     def install(self, monkeypatch):

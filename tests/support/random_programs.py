@@ -19,7 +19,9 @@ class RandomProgram:
         self.most_elements = most_elements
         self.dtype = self.random.choice([np.float32, np.float32, np.float64, np.int32, np.int64])
         shape = self._shape()
-        self.layouts = [(shape if self.random.random() < 0.8 else shape[-1:], self.random.randrange(9)) for _ in range(3)]
+        self.layouts = [
+            (shape if self.random.random() < 0.8 else shape[-1:], self.random.randrange(9)) for _ in range(3)
+        ]
         self.same = self.random.random() < 0.1
         self.lines = []
         self.values = dict(zip("abc", self.arguments(), strict=True))
@@ -38,6 +40,7 @@ class RandomProgram:
     def arguments(self):
         generator, arrays = np.random.default_rng(self.seed), []
         for shape, layout in self.layouts:
+
             def fill(*sizes):
                 return generator.integers(-3, 4, sizes).astype(self.dtype)
 
@@ -61,7 +64,16 @@ class RandomProgram:
     def _slices(self, shape):
         def one(size):
             low, high = sorted(self.random.choices([0, 1, size // 2, size - 1, size], k=2))
-            plain = [":"] * 5 + [f"{low}:{high}", f":{size // 2}", f"{size // 2}:", "::2", "1::2", "::-1", "1:", ":-1"]
+            plain = [":"] * 5 + [
+                f"{low}:{high}",
+                f":{size // 2}",
+                f"{size // 2}:",
+                "::2",
+                "1::2",
+                "::-1",
+                "1:",
+                ":-1",
+            ]
             return self.random.choice([*plain, str(self.random.randrange(-size, size))] if size else plain)
 
         return ", ".join([*map(one, shape), "..."])
@@ -82,10 +94,12 @@ class RandomProgram:
         if not value.ndim:
             x, value = "a", self.values["a"]
         axis = pick([-1, -1, self.random.randrange(value.ndim)])
-        axes = pick([axis, axis, axis, None, tuple(self.random.sample(range(value.ndim), min(value.ndim, 2)))])
+        axes = pick(
+            [axis, axis, axis, None, tuple(self.random.sample(range(value.ndim), min(value.ndim, 2)))]
+        )
         reduction = pick([f"xp.sum({x}, dtype={x}.dtype, ", f"xp.max({x}, ", f"xp.min({x}, "])
         order = tuple(self.random.sample(range(value.ndim), value.ndim))
-        # NumPy copies when it cannot reshape in place, so a reshape is copied before anything can write to it.
+        # NumPy copies when it cannot reshape in place, so reshapes are copied before any write to them.
         reshaped = f"xp.reshape({x}, {self._reshaped(value.shape)})"
         line = pick(
             [
@@ -97,7 +111,7 @@ class RandomProgram:
                 *[f"{name} = {x}[{self._slices(value.shape)}]"] * 2,
                 *[f"{name} = +{reshaped}"] * 2,
                 f"{name} = +xp.reshape({x}, {y}.shape)",
-                f"{name} = xp.reshape({reshaped} - xp.max({reshaped}, axis=-1, keepdims=True), {x}.shape) + 1",
+                f"{name} = xp.reshape({reshaped} - xp.max({reshaped}, -1, keepdims=True), {x}.shape) + 1",
                 f"{name} = xp.permute_dims({x}, {order})",
                 *[f"{name} = xp.concat([{x}, {pick([x, y])}], axis={axis})"] * 2,
                 f"{name} = +xp.reshape(xp.stack([{x}, -{x}], axis=-1), (*{x}.shape[:-1], -1))",
@@ -111,7 +125,9 @@ class RandomProgram:
             ]
         )
         trial = RandomProgram._replayed(self, [*self.lines, line])
-        if trial and all(v.size <= 2 * self.most_elements and np.abs(v).max(initial=0) < 2000 for v in trial.values()):
+        if trial and all(
+            v.size <= 2 * self.most_elements and np.abs(v).max(initial=0) < 2000 for v in trial.values()
+        ):
             self.lines.append(line)
             self.values = trial
 

@@ -16,7 +16,15 @@ from tilewright.errors import ToolchainError
 
 INSTALL_HINT = "install GCC (`apt install gcc`, `dnf install gcc`) or Clang with libomp, or name one in CC"
 # Integers wrap and floats round exactly as they are written.
-FLAGS = ("-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fwrapv", "-fno-strict-aliasing", "-fPIC", "-pipe")
+FLAGS = (
+    "-std=gnu11",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fwrapv",
+    "-fno-strict-aliasing",
+    "-fPIC",
+    "-pipe",
+)
 
 
 def find_compiler() -> list[str]:
@@ -26,7 +34,9 @@ def find_compiler() -> list[str]:
         if path := shutil.which(command[0]):
             return [path, *command[1:]]
     looked_for = f"`{chosen[0]}`, which CC names," if chosen else "A C compiler (cc, gcc or clang)"
-    raise ToolchainError(f"{looked_for} was not found, and Tilewright needs one to build kernels", INSTALL_HINT)
+    raise ToolchainError(
+        f"{looked_for} was not found, and Tilewright needs one to build kernels", INSTALL_HINT
+    )
 
 
 def shared_library(source: str, flags: Sequence[str], machine: str = "") -> Build:
@@ -50,6 +60,8 @@ def _compile(command: list[str], source: str) -> bytes:
             if finished.returncode == 0:
                 return output.read_bytes()
     except OSError as error:
-        raise ToolchainError(f"cannot run {command[0]}: {error}", "check CC, TMPDIR and the free disk space") from error
+        raise ToolchainError(
+            f"cannot run {command[0]}: {error}", "check CC, TMPDIR and the free disk space"
+        ) from error
     hint = "free some space in TMPDIR" if "No space left" in finished.stderr else INSTALL_HINT
     raise ToolchainError(f"{command[0]} failed:\n{finished.stderr[-3000:].rstrip()}", hint)

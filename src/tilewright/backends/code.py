@@ -132,7 +132,9 @@ def splat(value: float, dtype: DType) -> str:
     if dtype.kind is Kind.FLOAT:
         literal = f"{np.float32(value)!s}f" if dtype is dtypes.float32 else repr(float(value))
     else:
-        literal = f"{int(value) + 1} - 1" if value == -(2**63) else f"{int(value)}{'' if dtype.signed else 'u'}"
+        literal = (
+            f"{int(value) + 1} - 1" if value == -(2**63) else f"{int(value)}{'' if dtype.signed else 'u'}"
+        )
     return f"tw_splat_{suffix(dtype)}({literal})"
 
 
@@ -145,4 +147,6 @@ def identifier(name: str) -> str:
 def header_text(name: str, folder: Path) -> str:
     """A support file with the ones it includes spliced in, so that generated source stands alone."""
     path = folder / name if (folder / name).exists() else SHARED_HEADERS / name
-    return re.sub(r'^ *# *include "(.+)".*\n', lambda m: header_text(m[1], folder), path.read_text(), flags=re.M)
+    return re.sub(
+        r'^ *# *include "(.+)".*\n', lambda m: header_text(m[1], folder), path.read_text(), flags=re.M
+    )

@@ -82,11 +82,19 @@ class EntryPrinter:
         for number, given in enumerate(self.program.inputs):
             if isinstance(given, TensorInput):
                 dtype, device = given.exported_as, self.device
-                facts = dtype.dlpack_code, dtype.bits, len(given.buffer.shape), device.dlpack_type, device.number
+                facts = (
+                    dtype.dlpack_code,
+                    dtype.bits,
+                    len(given.buffer.shape),
+                    device.dlpack_type,
+                    device.number,
+                )
                 self.code.add(f"const tw_tensor *t{number} = tw_as_tensor(&args[{number}]);")
                 self._require([f"tw_matches(t{number}, {', '.join(map(str, facts))})"])
             else:
-                self._require([f"args[{number}].type == {'TW_INT' if isinstance(given, IntegerInput) else 'TW_FLOAT'}"])
+                self._require(
+                    [f"args[{number}].type == {'TW_INT' if isinstance(given, IntegerInput) else 'TW_FLOAT'}"]
+                )
             if isinstance(given, FloatInput):
                 self.code.add(f"const double {given.name} = args[{number}].real;")
 
@@ -145,7 +153,9 @@ class EntryPrinter:
             data[buffer] = f"tw_data(tw_as_tensor(&args[{number}]))"
         if self.offsets:
             given = f"tw_data(tw_as_tensor(&args[{len(program.inputs) + len(program.results)}]))"
-            self.code.add(f"char *workspace = {given};", f"workspace += -(uintptr_t)workspace % {WORKSPACE_ALIGNMENT};")
+            self.code.add(
+                f"char *workspace = {given};", f"workspace += -(uintptr_t)workspace % {WORKSPACE_ALIGNMENT};"
+            )
         for buffer, at in self.offsets.items():
             data[buffer] = f"(void *)&workspace[{self.code.index(at)}]"
         for buffer, pointer in data.items():
@@ -160,4 +170,8 @@ def size_in_bytes(buffer: Buffer) -> Expr:
 def _field(field: Field) -> str:
     if field.part == "value":
         return f"args[{field.input}].integer"
-    return f"t{field.input}->shape[{field.axis}]" if field.part == "shape" else f"tw_stride(t{field.input}, {field.axis})"
+    return (
+        f"t{field.input}->shape[{field.axis}]"
+        if field.part == "shape"
+        else f"tw_stride(t{field.input}, {field.axis})"
+    )

@@ -14,7 +14,18 @@ from tilewright.backends.vectors import ALL_LANES, Step, VectorPrinter
 from tilewright.ir import dtypes, ops
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.elements import Element, speculative
-from tilewright.ir.index import ONE, ZERO, Axis, Expr, Index, as_expr, ceil_divide, dense_strides, product, unravel
+from tilewright.ir.index import (
+    ONE,
+    ZERO,
+    Axis,
+    Expr,
+    Index,
+    as_expr,
+    ceil_divide,
+    dense_strides,
+    product,
+    unravel,
+)
 from tilewright.ir.operators import identity_of
 from tilewright.ir.ops import Buffer, Grid, Load, Reduce, Space, Store, Value
 from tilewright.ir.rewrite import attributes, map_exprs
@@ -108,7 +119,9 @@ class KernelPrinter(abc.ABC):
         return declared
 
     def finished(self, *header: str) -> KernelText:
-        return KernelText(self.name, self.code.text(*header), list(self.parameters()), self.tiles, self.spills)
+        return KernelText(
+            self.name, self.code.text(*header), list(self.parameters()), self.tiles, self.spills
+        )
 
     def bind_tile(self, number: str) -> None:
         tile = Axis("tile", self.tiles)
@@ -126,7 +139,9 @@ class KernelPrinter(abc.ABC):
         strides = dict(zip((axis.expr for axis in order), dense_strides(room), strict=True))
         shape = tuple(entry.atom.extent if isinstance(entry.atom, Axis) else ONE for entry in index)
         steps = tuple(strides.get(entry, ZERO) for entry in index)
-        buffer = Buffer(self.code.fresh("scratch"), node.value.dtype, shape, steps, Space.SCRATCH, SCRATCH_ALIGNMENT)
+        buffer = Buffer(
+            self.code.fresh("scratch"), node.value.dtype, shape, steps, Space.SCRATCH, SCRATCH_ALIGNMENT
+        )
         self.scratch_sizes[buffer] = product(room) * buffer.dtype.itemsize
         return buffer
 
@@ -155,7 +170,8 @@ class KernelPrinter(abc.ABC):
                     self._finish(statement, names)
 
     def _steps(self, sweep: Sweep) -> Iterator[None]:
-        for self.vectors.step in self.lane_loop(sweep, sweep.domain.lane) if sweep.domain.lane else [None]:
+        for step in self.lane_loop(sweep, sweep.domain.lane) if sweep.domain.lane else [None]:
+            self.vectors.step = step
             yield
         self.vectors.step = None
 
@@ -171,10 +187,14 @@ class KernelPrinter(abc.ABC):
                     self.save(op, statement.result, sweep.domain, vector.text)
             elif statement in paired:
                 even = paired[statement]
-                self.vectors.store(op.buffer, even.accesses[-1].index, self._vector(even, sweep).text, vector.text)
+                self.vectors.store(
+                    op.buffer, even.accesses[-1].index, self._vector(even, sweep).text, vector.text
+                )
             elif statement not in paired.values():
                 self.print_store(statement.accesses[-1], vector.text)
-                self.code.remember((op.buffer, statement.accesses[-1].index), Variable(vector.text, self.code.depth))
+                self.code.remember(
+                    (op.buffer, statement.accesses[-1].index), Variable(vector.text, self.code.depth)
+                )
         for node in sweep.keeps:
             if node not in sweep.takes:
                 vector = self.code.recall(node) or self._load(node, guarded=False)
@@ -222,8 +242,12 @@ class KernelPrinter(abc.ABC):
     def _accumulate(self, op: Reduce, names: list[str], vector: str) -> None:
         step = self.vectors.step
         if step and step.mask != ALL_LANES and op.order is ops.Order.INTERLEAVED:
-            vector = f"tw_select_{suffix(op.dtype)}(tw_bool_from_lanes({step.mask}), {vector}, {_identity(op)})"
-        updated = self.vectors.define(op.dtype, self.vectors.apply(op.combiner.name, op.dtype, names[0], vector), self.code.depth)
+            vector = (
+                f"tw_select_{suffix(op.dtype)}(tw_bool_from_lanes({step.mask}), {vector}, {_identity(op)})"
+            )
+        updated = self.vectors.define(
+            op.dtype, self.vectors.apply(op.combiner.name, op.dtype, names[0], vector), self.code.depth
+        )
         # The accumulators take turns. The tree in `_finish` gives the same result from any rotation of them.
         self.code.add(" ".join(f"{a} = {b};" for a, b in zip(names, [*names[1:], updated.text], strict=True)))
 
@@ -232,7 +256,9 @@ class KernelPrinter(abc.ABC):
         assert isinstance(op, Reduce)
 
         def combined(a: str, b: str) -> str:
-            return self.vectors.define(op.dtype, self.vectors.apply(op.combiner.name, op.dtype, a, b), self.code.depth).text
+            return self.vectors.define(
+                op.dtype, self.vectors.apply(op.combiner.name, op.dtype, a, b), self.code.depth
+            ).text
 
         while half := len(names) // 2:
             names = list(map(combined, names[:half], names[half:]))
@@ -245,7 +271,9 @@ class KernelPrinter(abc.ABC):
         with ExitStack() as stack:
             if block:
                 first = code.fresh("block")
-                stack.enter_context(code.block(f"for (int64_t {first} = 0; {first} < {last}; {first} += {block})"))
+                stack.enter_context(
+                    code.block(f"for (int64_t {first} = 0; {first} < {last}; {first} += {block})")
+                )
                 last = f"tw_min({first} + {block}, {last})"
             for _ in self._steps(sweep):
                 sums = {statement: self._start(statement, 1) for statement in sweep.statements}
@@ -254,7 +282,9 @@ class KernelPrinter(abc.ABC):
                     with code.block(f"if ({first})"):
                         self.vectors.floor = code.depth
                         for statement, [name] in sums.items():
-                            code.add(f"{name} = {self.restore(statement.result.value, statement.result).text};")
+                            code.add(
+                                f"{name} = {self.restore(statement.result.value, statement.result).text};"
+                            )
                     self.vectors.floor = floor
                 row = code.fresh("i")
                 with code.block("TW_UNROLL_ROWS", f"for (int64_t {row} = {first}; {row} < {last}; {row}++)"):

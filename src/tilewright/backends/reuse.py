@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from tilewright.backends.sweeps import WORTH_SAVING, Domain, Sweep, cost, gathers, needed
 from tilewright.ir.elements import Element
 from tilewright.ir.ops import Cast, Load, Store
-from tilewright.backends.sweeps import WORTH_SAVING, Domain, Sweep, cost, gathers, needed
 
 # Reserves room to keep an element over a domain, or says that there is none.
 Reserve = Callable[[Element, Domain], bool]
@@ -25,7 +25,9 @@ def keep_repeated(sweeps: list[Sweep], reserve: Reserve, *, loads: bool) -> None
                 if node not in wanted or node in sweep.takes:
                     continue
                 keeper = computed_in.get((sweep.domain, node))
-                widens = isinstance(node.value, Cast) and node.value.to.itemsize > node.value.source.dtype.itemsize
+                widens = (
+                    isinstance(node.value, Cast) and node.value.to.itemsize > node.value.source.dtype.itemsize
+                )
                 if keeper and lane in node.axes and not (loads and widens):
                     below = [n for n in needed(statement.graph, node, sweep.takes) if lane in n.axes]
                     costly = cost(below) >= WORTH_SAVING or any(gathers(n, lane) for n in below)

@@ -134,7 +134,9 @@ def dependences(earlier: Statement, later: Statement) -> Iterator[int]:
     """0 for each dependence that holds element by element, and 1 for each that needs the whole sweep."""
     for node in later.inputs:
         if node.value is earlier.op:
-            yield int(isinstance(earlier.op, Reduce) or earlier.domain != later.domain or node.at != earlier.at)
+            yield int(
+                isinstance(earlier.op, Reduce) or earlier.domain != later.domain or node.at != earlier.at
+            )
     yield from memory_dependences(earlier, later)
 
 
@@ -150,7 +152,11 @@ def _may_meet(a: Access, b: Access, holder_of_b: Statement) -> bool:
 
 
 def _statements(body: Sequence[Op], saved: set[Op]) -> list[Statement]:
-    return [_statement(op, saved) for op in body if isinstance(op, Store) or (op in saved and isinstance(op, Value))]
+    return [
+        _statement(op, saved)
+        for op in body
+        if isinstance(op, Store) or (op in saved and isinstance(op, Value))
+    ]
 
 
 def _statement(op: Store | Value, saved: set[Op]) -> Statement:
@@ -187,7 +193,10 @@ def _add_costly_broadcasts(body: Sequence[Op], saved: set[Op]) -> None:
             if isinstance(source, Reindex) or product(source.shape).high <= SHORT_AXIS:
                 continue
             top = Element(source, maps.coordinates(source.shape))
-            if cost(n for n in trace([top], lambda value, uses: value in saved) if n.value not in saved) >= WORTH_SAVING:
+            if (
+                cost(n for n in trace([top], lambda value, uses: value in saved) if n.value not in saved)
+                >= WORTH_SAVING
+            ):
                 saved.add(source)
 
 
@@ -208,4 +217,9 @@ def _overwritten_loads(statements: list[Statement]) -> Iterator[Value]:
 
 def gathers(node: Element, lane: Axis) -> bool:
     """Whether this is a load that takes a vector's elements from far apart."""
-    return isinstance(node.value, Load) and Access(node.value, node.buffer_index).step(lane) not in (ZERO, 1, -1, 2)
+    return isinstance(node.value, Load) and Access(node.value, node.buffer_index).step(lane) not in (
+        ZERO,
+        1,
+        -1,
+        2,
+    )

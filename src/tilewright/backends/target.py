@@ -48,7 +48,9 @@ class Target(abc.ABC):
         """The shared library with the entry point, then any device code."""
 
     @abc.abstractmethod
-    def load(self, generated: Generated, device_code: Sequence[bytes], device_number: int) -> ctypes.Structure:
+    def load(
+        self, generated: Generated, device_code: Sequence[bytes], device_number: int
+    ) -> ctypes.Structure:
         """The `tw_state` that the entry point is to be called with."""
 
     def explain_failure(self, code: int) -> str:

@@ -107,7 +107,8 @@ class VectorPrinter:
         mask = self.step.mask if self.step else "1"
         stride, start = address.linear_in(self.lane) or (None, address)
         if odd_value:
-            text = f"{self.function('store_pairs', buffer, start)}({self.pointer(buffer, start)}, {value}, {odd_value}, {mask});"
+            function, place = self.function("store_pairs", buffer, start), self.pointer(buffer, start)
+            text = f"{function}({place}, {value}, {odd_value}, {mask});"
         elif stride is None:
             values = self.code.fresh("t")
             self.code.add(f"{element_type(buffer.dtype)} {values}[TW_LANES];")
@@ -129,7 +130,9 @@ class VectorPrinter:
     def access(self, action: str, buffer: Buffer, start: Expr, stride: Expr, *arguments: str) -> str:
         if stride != 1:
             action, arguments = f"{action}_strided", (self.code.index(stride), *arguments)
-        return f"{self.function(action, buffer, start)}({', '.join([self.pointer(buffer, start), *arguments])})"
+        return (
+            f"{self.function(action, buffer, start)}({', '.join([self.pointer(buffer, start), *arguments])})"
+        )
 
     def first_lane(self, address: Expr) -> Expr:
         return self._across_lanes(address).substitute({self.lane: ZERO})

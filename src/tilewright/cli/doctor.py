@@ -24,7 +24,7 @@ from tilewright.runtime import cache
 
 
 def doctor() -> None:
-    """Show the compiler, vector width, threads, GPU and cache in use, and what to install if one is missing."""
+    """Show the compiler, vector width, threads, GPU and cache in use, and how to get what is missing."""
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold")
     table.add_column()

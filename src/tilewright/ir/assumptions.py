@@ -87,7 +87,11 @@ class Assumptions:
     def divide(self, a: Expr, b: Expr) -> Expr:
         """`a // b`; a size that `b` happens to divide is taken to be a multiple, which keeps shapes exact."""
         a, b = self.resolve(a), self.resolve(b)
-        if b.constant and len(a.terms) == 1 and (needed := b.constant // math.gcd(a.common_factor, b.constant)) > 1:
+        if (
+            b.constant
+            and len(a.terms) == 1
+            and (needed := b.constant // math.gcd(a.common_factor, b.constant)) > 1
+        ):
             for symbol in a.symbols:
                 value = self.example[symbol.name]
                 if value % needed == 0 and value > 0:
@@ -96,7 +100,7 @@ class Assumptions:
         return self.resolve(a) // b
 
     def is_one(self, extent: Expr) -> bool:
-        """If so, the extent resolves to the constant from now on, which is how index maps know to broadcast."""
+        """If so, the extent resolves to the constant from now on, which tells index maps to broadcast."""
         return self.equal(extent, as_expr(1)) and self.specialise(extent) == 1
 
     def is_positive(self, extent: Expr) -> bool:

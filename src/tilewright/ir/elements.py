@@ -69,7 +69,7 @@ def element(value: Value, at: Index) -> Element:
     while True:
         at = at if value.shape else ()
         if isinstance(value, Reindex):
-            value, at = value.source, value.map.at(at)
+            at, value = value.map.at(at), value.source
         elif isinstance(value, Choose) and nonnegative(margin := Element(value, at).expr):
             value = value.yes
         elif isinstance(value, Choose) and nonnegative(-margin - 1):

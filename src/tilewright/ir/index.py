@@ -144,7 +144,9 @@ class Expr:
     @property
     def common_factor(self) -> int:
         """The largest number known to divide this one; 0 for zero, which every number divides."""
-        return math.gcd(*(factor * math.prod(map(_known_factor, atoms)) for atoms, factor in self.terms.items()))
+        return math.gcd(
+            *(factor * math.prod(map(_known_factor, atoms)) for atoms, factor in self.terms.items())
+        )
 
     def linear_in(self, atom: Atom) -> tuple[Expr, Expr] | None:
         """`(slope, rest)`, both free of `atom`, such that this is `slope * atom + rest`."""

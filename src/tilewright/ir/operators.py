@@ -30,7 +30,9 @@ class Operator:
 
 def _in_float64(function: Callable[..., Any]) -> Callable[..., Array]:
     """The oracle's float32 results are rounded from wider ones, to be better than any back end's."""
-    return lambda *operands: np.asarray(function(*(x.astype(np.float64) for x in operands)), operands[0].dtype)
+    return lambda *operands: np.asarray(
+        function(*(x.astype(np.float64) for x in operands)), operands[0].dtype
+    )
 
 
 def _fma(a: Array, b: Array, c: Array) -> Array:
@@ -66,7 +68,12 @@ OPERATORS: dict[str, Operator] = {}
 
 
 def _declare(
-    names: str, kinds: tuple[Kind, ...], cost: int = 1, *, compares: bool = False, transcendental: bool = False
+    names: str,
+    kinds: tuple[Kind, ...],
+    cost: int = 1,
+    *,
+    compares: bool = False,
+    transcendental: bool = False,
 ) -> None:
     special: dict[str, Callable[..., Any]] = {
         "rsqrt": _in_float64(lambda x: 1 / np.sqrt(x)),
@@ -93,7 +100,9 @@ _declare("shift_left shift_right", (Kind.INTEGER,))
 _declare("fma floor ceil trunc round copysign", _FLOAT)
 _declare("divide sqrt rsqrt", _FLOAT, 8)
 _declare("exp exp2 expm1 log log2 log10 log1p tanh erf sin cos", _FLOAT, 15, transcendental=True)
-_declare("tan asin acos atan atan2 sinh cosh asinh acosh atanh hypot nextafter", _FLOAT, 60, transcendental=True)
+_declare(
+    "tan asin acos atan atan2 sinh cosh asinh acosh atanh hypot nextafter", _FLOAT, 60, transcendental=True
+)
 
 
 def identity_of(combiner: Operator, dtype: DType) -> float:

@@ -53,14 +53,16 @@ class Program:
 
     @cached_property
     def fields(self) -> list[Field]:
-        """Strides come last and innermost first: no symbol may be derived from a stride that only repeats it."""
+        """Strides come last and innermost first: no symbol is derived from a stride that repeats it."""
         fields = []
         for number, given in enumerate(self.inputs):
             if isinstance(given, IntegerInput):
                 fields.append(Field(number, "value", 0, given.value))
             elif isinstance(given, TensorInput):
                 fields += [Field(number, "shape", *entry) for entry in enumerate(given.buffer.shape)]
-                fields += [Field(number, "strides", *entry) for entry in enumerate(given.buffer.strides)][::-1]
+                fields += [Field(number, "strides", *entry) for entry in enumerate(given.buffer.strides)][
+                    ::-1
+                ]
         return sorted(fields, key=lambda field: field.part == "strides")
 
     @cached_property

@@ -58,7 +58,9 @@ def rewrite(
     for op in body:
         builder.locate = lambda op=op: op.location  # type: ignore[misc]
         if isinstance(op, Grid):
-            copy: Op = Grid(change(op.tilings), rewrite(op.body, rule, change, replaced), location=op.location)
+            copy: Op = Grid(
+                change(op.tilings), rewrite(op.body, rule, change, replaced), location=op.location
+            )
         else:
             copy = type(op)(*map(renew, attributes(op)), location=op.location)
         replaced[op] = rule(builder, copy)

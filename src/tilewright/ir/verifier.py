@@ -52,7 +52,9 @@ def _rules(op: Op, loops: frozenset[Axis]) -> Iterator[tuple[bool, str]]:
         case ops.Iota():
             yield closed(op.shape, op.expr)
         case ops.Cast(source=Value(dtype=source), to=to):
-            direct = source.compute is to or to.compute is source or (source.compute, to.compute) == (source, to)
+            direct = (
+                source.compute is to or to.compute is source or (source.compute, to.compute) == (source, to)
+            )
             yield direct and dtypes.bool_ not in (source, to), "a cast takes one step between numbers"
         case ops.Bitcast():
             yield op.source.dtype.itemsize == op.to.itemsize, "a bitcast keeps the size"

@@ -16,7 +16,12 @@ from tilewright.ir.ops import Value
 from tilewright.language import promotion, values
 from tilewright.staging.trace import current
 
-_ON_BOOLEANS = {"add": "bitwise_or", "maximum": "bitwise_or", "multiply": "bitwise_and", "minimum": "bitwise_and"}
+_ON_BOOLEANS = {
+    "add": "bitwise_or",
+    "maximum": "bitwise_or",
+    "multiply": "bitwise_and",
+    "minimum": "bitwise_and",
+}
 _ROUNDINGS = ("floor", "ceil", "trunc", "round")
 # For these, wrapping a number that is too large for the tensor's dtype would not give the wrapped result.
 _NEEDS_RANGE = ("maximum", "minimum", "floor_divide", "remainder", "pow", "shift_left", "shift_right")
@@ -82,7 +87,8 @@ def _with_wide_numbers(name: str, operands: list[Any], dtype: DType) -> tuple[li
         beyond = np.inf if number > high else -np.inf
         return [beyond if x is number else x for x in operands], dtypes.float32
     is_wide = any(
-        isinstance(x, values.Scalar) or (getattr(x, "ndim", 1) == 0 and x.dtype is not dtype) for x in operands
+        isinstance(x, values.Scalar) or (getattr(x, "ndim", 1) == 0 and x.dtype is not dtype)
+        for x in operands
     )
     return operands, dtypes.int64 if is_wide and dtype is not dtypes.uint64 else dtype.compute
 
@@ -154,7 +160,9 @@ def select(condition: Any, yes: Any, no: Any) -> Any:
     for side in sides:
         check_range(side, dtype)
     chosen = (promotion.converted(side, dtype, shape) for side in sides)
-    return values.tensor_of(current().builder.select(promotion.converted(condition, dtypes.bool_, shape), *chosen))
+    return values.tensor_of(
+        current().builder.select(promotion.converted(condition, dtypes.bool_, shape), *chosen)
+    )
 
 
 def _select_number(condition: Any, sides: list[Any]) -> Any:
@@ -163,7 +171,9 @@ def _select_number(condition: Any, sides: list[Any]) -> Any:
         return sides[not condition] * 1.0 if dtype.kind is Kind.FLOAT else sides[not condition]
 
     def make() -> Value:
-        return current().builder.select(condition.read(), *(promotion.converted(side, dtype) for side in sides))
+        return current().builder.select(
+            condition.read(), *(promotion.converted(side, dtype) for side in sides)
+        )
 
     def fix() -> Any:
         chosen = _select_number(bool(condition), sides)
@@ -174,5 +184,9 @@ def _select_number(condition: Any, sides: list[Any]) -> Any:
 
 def check_range(number: Any, dtype: DType) -> None:
     """A Python int that is to become an element must fit."""
-    if isinstance(number, int) and dtype.kind is Kind.INTEGER and not dtype.limits[0] <= number <= dtype.limits[1]:
+    if (
+        isinstance(number, int)
+        and dtype.kind is Kind.INTEGER
+        and not dtype.limits[0] <= number <= dtype.limits[1]
+    ):
         raise DTypeError(f"{number} is out of range for {dtype}", "use a wider dtype")

@@ -23,12 +23,16 @@ def check_device(device: None) -> None:
         raise ArgumentError(f"a kernel cannot place a tensor on {device!r}", "leave out `device`")
 
 
-def asarray(obj: Any, /, *, dtype: Any = None, device: None = None, copy: bool | None = None) -> values.Tensor:
+def asarray(
+    obj: Any, /, *, dtype: Any = None, device: None = None, copy: bool | None = None
+) -> values.Tensor:
     """A tensor from a tensor, a number, or nested lists of them. `copy=True` takes a snapshot."""
     check_device(device)
     if isinstance(obj, tuple | list):
         if not obj:
-            return values.tensor_of(promotion.spread(promotion.converted(0, as_dtype(dtype or "float32")), (ZERO,)))
+            return values.tensor_of(
+                promotion.spread(promotion.converted(0, as_dtype(dtype or "float32")), (ZERO,))
+            )
         return manipulation.stack([asarray(item, dtype=dtype) for item in obj])
     value = promotion.operand(obj)
     to = promotion.common_dtype([value]) if dtype is None else as_dtype(dtype)
@@ -95,7 +99,9 @@ def _rebuilt(value: Value, to: DType, shape: Any) -> Value:
     else:
         result = word_at(column * ratio)
         for part in range(1, ratio):
-            shifted = builder.apply("shift_left", word_at(column * ratio + part), builder.constant(8 * narrow * part, word))
+            shifted = builder.apply(
+                "shift_left", word_at(column * ratio + part), builder.constant(8 * narrow * part, word)
+            )
             result = builder.apply("bitwise_or", result, shifted)
     return builder.bitcast(builder.cast(result, dtypes.UNSIGNED_OF_SIZE[to.itemsize]), to)
 
@@ -125,14 +131,19 @@ class IntegerInfo:
 def _dtype_of(value: Any, kind: Kind | None = None) -> DType:
     dtype = dtypes.find_dtype(value) or as_dtype(getattr(value, "dtype", value))
     if kind is not None and dtype.kind is not kind:
-        raise DTypeError(f"{dtype} is not of {kind.name.lower()} kind", "use `tw.finfo` for floats and `tw.iinfo` for integers")
+        raise DTypeError(
+            f"{dtype} is not of {kind.name.lower()} kind",
+            "use `tw.finfo` for floats and `tw.iinfo` for integers",
+        )
     return dtype
 
 
 def finfo(type: Any, /) -> FloatInfo:
     dtype = _dtype_of(type, Kind.FLOAT)
     info = ml_dtypes.finfo(dtype.numpy)
-    return FloatInfo(dtype.bits, float(info.eps), float(info.max), float(info.min), float(info.smallest_normal), dtype)
+    return FloatInfo(
+        dtype.bits, float(info.eps), float(info.max), float(info.min), float(info.smallest_normal), dtype
+    )
 
 
 def iinfo(type: Any, /) -> IntegerInfo:

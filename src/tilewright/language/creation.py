@@ -23,7 +23,9 @@ def empty(shape: Any, *, dtype: Any = None, device: None = None) -> Tensor:
 
 
 def full(shape: Any, fill_value: Any, *, dtype: Any = None, device: None = None) -> Tensor:
-    tensor = empty(shape, dtype=dtype or promotion.common_dtype([promotion.operand(fill_value)]), device=device)
+    tensor = empty(
+        shape, dtype=dtype or promotion.common_dtype([promotion.operand(fill_value)]), device=device
+    )
     tensor[...] = fill_value
     return tensor
 
@@ -52,7 +54,9 @@ def ones_like(x: Tensor, /, *, dtype: Any = None, device: None = None) -> Tensor
     return full_like(x, 1, dtype=dtype, device=device)
 
 
-def arange(start: Any, /, stop: Any = None, step: Any = 1, *, dtype: Any = None, device: None = None) -> Tensor:
+def arange(
+    start: Any, /, stop: Any = None, step: Any = 1, *, dtype: Any = None, device: None = None
+) -> Tensor:
     check_device(device)
     start, stop = (0, start) if stop is None else (start, stop)
     if step == 0:

@@ -13,7 +13,9 @@ from tilewright.staging.trace import current
 
 def subscript(tensor: values.Tensor, key: Any) -> values.Tensor:
     entries = list(key) if isinstance(key, tuple) else [key]
-    if any(isinstance(entry, values.Tensor | list | bool) or hasattr(entry, "__dlpack__") for entry in entries):
+    if any(
+        isinstance(entry, values.Tensor | list | bool) or hasattr(entry, "__dlpack__") for entry in entries
+    ):
         raise StagingError(
             "only integers, slices, `None` and `...` can index a tensor",
             "select elements with `tw.where`, and join slices with `tw.concat`",
@@ -48,7 +50,9 @@ def _position(entry: Any, extent: Expr, tensor: values.Tensor) -> Expr:
     assumptions, given = current().assumptions, sizes.index_of(entry, "an index")
     at = given if assumptions.at_most(0, given) else given + extent
     if not (assumptions.at_most(0, at) and assumptions.at_most(at, extent - 1)):
-        raise ShapeError(f"index {entry} is out of range for an axis of size {current().show(extent)} of {tensor!r}")
+        raise ShapeError(
+            f"index {entry} is out of range for an axis of size {current().show(extent)} of {tensor!r}"
+        )
     return at
 
 
@@ -67,7 +71,10 @@ def _slice(entry: slice, extent: Expr) -> tuple[Expr, Expr, int]:
         at = at if assumptions.at_most(0, at) else at + extent
         return low if not assumptions.at_most(low, at) else at if assumptions.at_most(at, high) else high
 
-    start, stop = clamped(entry.start, low if step > 0 else high), clamped(entry.stop, high if step > 0 else low)
+    start, stop = (
+        clamped(entry.start, low if step > 0 else high),
+        clamped(entry.stop, high if step > 0 else low),
+    )
     length = stop - start if step > 0 else start - stop
     # Only the signs that the length depends on are fixed: a window at a moving offset is one variant.
     count = sizes.extent_of(length)
@@ -81,7 +88,9 @@ def assign(target: values.Tensor, given: Any) -> None:
         while value.ndim > target.ndim and current().assumptions.is_one(value._extents[0]):
             value = value[0]
         if not promotion.fits(value, target._extents):
-            raise ShapeError(f"cannot assign {given!r} to {target!r}", "the value must broadcast to the target's shape")
+            raise ShapeError(
+                f"cannot assign {given!r} to {target!r}", "the value must broadcast to the target's shape"
+            )
     target._write(promotion.spread(promotion.converted(value, target.dtype), target._extents))
 
 
@@ -89,6 +98,7 @@ def update(target: values.Tensor, result: values.Tensor) -> None:
     """The store of `+=` and its like."""
     if result.dtype.kind > target.dtype.kind:
         raise DTypeError(
-            f"the {result.dtype} result cannot be stored in {target!r}", "write `x = x + y`, or convert with `.astype`"
+            f"the {result.dtype} result cannot be stored in {target!r}",
+            "write `x = x + y`, or convert with `.astype`",
         )
     assign(target, result)

@@ -51,7 +51,9 @@ def jit(function: Callable[..., Any], /) -> Kernel:
     return cast(Kernel, kernel)
 
 
-def _stage(function: Callable[..., Any], call: Call, inputs: dict[int, Input], assumptions: Assumptions) -> Staged:
+def _stage(
+    function: Callable[..., Any], call: Call, inputs: dict[int, Input], assumptions: Assumptions
+) -> Staged:
     constants = (value for value, role in zip(call.values, call.roles, strict=True) if role is Role.CONSTANT)
     dependencies = Dependencies([function, *constants])
     with tracing(assumptions, sys._getframe()) as trace:
@@ -103,7 +105,9 @@ class _Results:
             return Returned(constant=item)
         shape = item._extents if isinstance(item, Tensor) else ()
         number = len(self.buffers)
-        buffer = Buffer(f"result{number}", item.dtype, shape, dense_strides(shape), Space.RESULT, RESULT_ALIGNMENT)
+        buffer = Buffer(
+            f"result{number}", item.dtype, shape, dense_strides(shape), Space.RESULT, RESULT_ALIGNMENT
+        )
         self.buffers.append(buffer)
         if local := self._local_buffer(item):
             self.adopted[local] = buffer

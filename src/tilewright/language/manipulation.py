@@ -24,7 +24,9 @@ def reshape(x: values.Tensor, /, shape: Any, *, copy: bool | None = None) -> val
     if len(inferred) == 1 and ZERO not in extents:
         extents[inferred[0]] = sizes.extent_of(assumptions.divide(count, product(extents)))
     if len(inferred) > 1 or (inferred and ZERO in given) or not assumptions.equal(product(extents), count):
-        raise ShapeError(f"cannot reshape {x!r} to {tuple(wanted)}", "the number of elements must stay the same")
+        raise ShapeError(
+            f"cannot reshape {x!r} to {tuple(wanted)}", "the number of elements must stay the same"
+        )
     return x._viewed(maps.reshape(x._extents, trace.resolve(tuple(extents))))
 
 
@@ -105,12 +107,20 @@ def concat(arrays: Sequence[values.Tensor], /, *, axis: int | None = 0) -> value
     first = tensors[0]
     along = sizes.axis_of(axis or 0, first.ndim)
     for tensor in tensors:
-        others = (pair for number, pair in enumerate(zip(first._extents, tensor._extents, strict=False)) if number != along)
+        others = (
+            pair
+            for number, pair in enumerate(zip(first._extents, tensor._extents, strict=False))
+            if number != along
+        )
         if tensor.ndim != first.ndim or not all(trace.assumptions.equal(a, b) for a, b in others):
-            raise ShapeError(f"cannot join {first!r} and {tensor!r} along axis {axis}", "the other sizes must agree")
+            raise ShapeError(
+                f"cannot join {first!r} and {tensor!r} along axis {axis}", "the other sizes must agree"
+            )
     dtype, shape = promotion.common_dtype(tensors), first._extents
     parts = [
-        promotion.spread(promotion.converted(tensor, dtype), (*shape[:along], tensor._extents[along], *shape[along + 1 :]))
+        promotion.spread(
+            promotion.converted(tensor, dtype), (*shape[:along], tensor._extents[along], *shape[along + 1 :])
+        )
         for tensor in [tensor for tensor in tensors if tensor._extents[along] != 0] or [first]
     ]
     return values.tensor_of(trace.builder.concatenate(parts, along))

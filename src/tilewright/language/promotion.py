@@ -27,7 +27,9 @@ def operand(value: Any) -> Any:
     if isinstance(value, values.Tensor | values.Scalar | int | float):
         return value
     if hasattr(value, "__dlpack__"):
-        raise StagingError(f"a {type(value).__name__} from outside cannot be used in a kernel", "pass it as an argument")
+        raise StagingError(
+            f"a {type(value).__name__} from outside cannot be used in a kernel", "pass it as an argument"
+        )
     raise StagingError(f"a tensor or a number is needed here, not {value!r}")
 
 
@@ -70,7 +72,7 @@ def common_shape(operands: Sequence[Any]) -> Shape:
             elif not assumptions.is_one(extent):
                 raise ShapeError(
                     f"cannot broadcast {' and '.join(map(repr, tensors[:number]))} with {tensor!r}",
-                    "counted from the last axis, sizes must be equal or 1; a reduction may need `keepdims=True`",
+                    "from the last axis back, sizes must be equal or 1; a reduction may need `keepdims=True`",
                 )
     return current().resolve(tuple(shape))
 

@@ -30,7 +30,9 @@ def _reduce(combiner: str, x: Tensor, axis: Any, keepdims: bool, dtype: DType | 
 
 def _accumulator(x: Tensor, dtype: Any) -> DType:
     own = asarray(x).dtype
-    return as_dtype(dtype) if dtype else own if own.kind is Kind.FLOAT or own is dtypes.uint64 else dtypes.int64
+    return (
+        as_dtype(dtype) if dtype else own if own.kind is Kind.FLOAT or own is dtypes.uint64 else dtypes.int64
+    )
 
 
 def sum(x: Tensor, /, axis: Any = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:

@@ -227,11 +227,15 @@ class Tensor(_Arithmetic):
         "it cannot become a Python number", "keep it a tensor, and use `tw` functions on it"
     )
     __array__ = _needs_a_value("NumPy cannot work on it", "use the `tw` function of the same name")
-    __torch_function__ = classmethod(_needs_a_value("PyTorch cannot work on it", "use `tw` functions, on arguments"))  # type: ignore[var-annotated]
+    __torch_function__ = classmethod(
+        _needs_a_value("PyTorch cannot work on it", "use `tw` functions, on arguments")
+    )
     __hash__ = object.__hash__
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"a tensor inside a kernel has no `.{name}`; look for a function, as in `tw.sum(x)`")
+        raise AttributeError(
+            f"a tensor inside a kernel has no `.{name}`; look for a function, as in `tw.sum(x)`"
+        )
 
     def __repr__(self) -> str:
         """Written to be read in an error message."""
@@ -252,7 +256,9 @@ class Tensor(_Arithmetic):
     def _write(self, value: Value) -> None:
         _check_trace(self._storage.trace)
         if not self._writable:
-            raise ShapeError(f"cannot assign to {self!r}, which is broadcast", "assign to its source, or to a copy")
+            raise ShapeError(
+                f"cannot assign to {self!r}, which is broadcast", "assign to its source, or to a copy"
+            )
         self._storage.write(self._view, value)
 
     def _viewed(self, view: IndexMap, *, writable: bool = True) -> Tensor:

@@ -31,7 +31,9 @@ def gelu(x: tw.Tensor, approximate: str = "none") -> tw.Tensor:
     elif approximate == "sigmoid":
         gate = tw.sigmoid(1.702 * h)
     else:
-        raise tw.ArgumentError(f'argument `approximate` must be "none", "tanh" or "sigmoid", not {approximate!r}')
+        raise tw.ArgumentError(
+            f'argument `approximate` must be "none", "tanh" or "sigmoid", not {approximate!r}'
+        )
     return deliver(h * gate, x, None)
 
 

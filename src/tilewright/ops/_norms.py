@@ -40,7 +40,12 @@ def fused_add_rmsnorm(x: tw.Tensor, residual: tw.Tensor, weight: tw.Tensor, eps:
 
 @tw.jit
 def layernorm(
-    x: tw.Tensor, weight: tw.Tensor, bias: tw.Tensor | None, eps: float = 1e-5, *, out: tw.Tensor | None = None
+    x: tw.Tensor,
+    weight: tw.Tensor,
+    bias: tw.Tensor | None,
+    eps: float = 1e-5,
+    *,
+    out: tw.Tensor | None = None,
 ) -> tw.Tensor:
     """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`, rounded once."""
     h = widened(x)

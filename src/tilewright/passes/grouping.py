@@ -24,7 +24,7 @@ class MustStore(Exception):
 
 @dataclass(frozen=True)
 class Member:
-    """A root in a kernel. Its `rows` become one grid axis and its `column` a second; a tile spans the rest."""
+    """A root in a kernel. Its `rows` become one grid axis, its `column` a second; a tile spans the rest."""
 
     root: Root
     rows: tuple[Axis, ...]
@@ -61,7 +61,8 @@ class Grouper:
 
     def group(self, roots: Sequence[Root]) -> list[Kernel]:
         """Kernels in program order; each root joins the one before it if it can."""
-        members, stored = [], []
+        members: list[Member] = []
+        stored: list[Value] = []
         for root in roots:
             try:
                 members.append(self._widest_grid(root))
@@ -178,7 +179,10 @@ def _tiles_are_independent(kernel: Kernel) -> bool:
     if not any(count > 1 or buffer in read for buffer, count in written.items()):
         return True
     first = kernel[0]
-    row, column = position("row", first.row_count), position("column", first.column.extent if first.column else ONE)
+    row, column = (
+        position("row", first.row_count),
+        position("column", first.column.extent if first.column else ONE),
+    )
     roots = [member.placed(row, column) for member in kernel]
     grid = axes_of([row, column])
     for writer, other in itertools.product(roots, roots):

@@ -105,7 +105,7 @@ def roots_of(store: Store, assumptions: Assumptions, limits: Limits) -> list[Roo
 
 
 def _axis_splits(root: Root) -> Iterator[list[Root]]:
-    """Ways to undo a reshape: an axis that is divided by `n` becomes two, of which the inner has extent `n`."""
+    """Ways to undo a reshape: an axis that is divided by `n` becomes two, the inner of extent `n`."""
     for division, axis in itertools.product((d for expr in root.exprs for d in expr.divisions), root.axes):
         slope, _ = division.left.linear_in(axis) or (ZERO, ZERO)
         inner = exact_quotient(division.right, -slope if slope.high < 0 else slope)

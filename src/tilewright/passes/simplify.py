@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Hashable
+from typing import Any
 
 from tilewright.ir import dtypes, maps, ops
 from tilewright.ir.builder import Builder
@@ -20,7 +21,7 @@ def simplify(body: tuple[Op, ...]) -> tuple[Op, ...]:
 
 class _Simplifier:
     def __init__(self) -> None:
-        self.known: dict[Hashable, Value] = {}
+        self.known: dict[tuple[Any, ...], Value] = {}
         self.last_store: dict[Buffer, Op] = {}
 
     def visit(self, builder: Builder, op: Op) -> Op | None:
@@ -61,7 +62,7 @@ def _rewritten(builder: Builder, op: Value) -> Value:
             return source
         case ops.Cast(source=ops.Iota(expr=expr) as iota, to=to) if iota.dtype is dtypes.int64:
             # Few processors convert vectors of 64-bit integers.
-            if to is not dtypes.int32 and -(2**31) <= expr.low and expr.high < 2**31:
+            if to is not dtypes.int32 and expr.low >= -(2**31) and expr.high < 2**31:
                 return ops.Cast(builder.add(ops.Iota(dtypes.int32, iota.shape, expr)), to)
         case ops.Bitcast(source=ops.Bitcast(source=source), to=to):
             return source if source.dtype is to else ops.Bitcast(source, to)

@@ -64,11 +64,17 @@ def _tilings(kernel: Kernel, limits: Limits) -> tuple[Tiling, Tiling]:
     work = max((product(axis.extent for axis in loop) for loop in loops), key=lambda size: size.high)
     if first.column is None:
         lanes = max((axis.extent for loop in loops for axis in loop), key=lambda n: n.high, default=ONE)
-        return Tiling("row", first.row_count, limits.rows_per_tile(Row(work, work, lanes))), Tiling("column", ONE, 1)
+        return Tiling("row", first.row_count, limits.rows_per_tile(Row(work, work, lanes))), Tiling(
+            "column", ONE, 1
+        )
     if any(map(_transposes, kernel)):
-        return Tiling("row", first.row_count, TRANSPOSE_TILE), Tiling("column", first.column.extent, TRANSPOSE_TILE)
+        return Tiling("row", first.row_count, TRANSPOSE_TILE), Tiling(
+            "column", first.column.extent, TRANSPOSE_TILE
+        )
     reduces = any(member.root.reductions for member in kernel)
-    columns = Tiling("column", first.column.extent, limits.column_tile if reduces else limits.elementwise_tile)
+    columns = Tiling(
+        "column", first.column.extent, limits.column_tile if reduces else limits.elementwise_tile
+    )
     lanes = ONE * int(columns.size.high)
     return Tiling("row", first.row_count, limits.rows_per_tile(Row(work * lanes, lanes, lanes))), columns
 
@@ -81,11 +87,13 @@ def _transposes(member: Member) -> bool:
 
     if not member.rows or member.column is None or member.root.reductions:
         return False
-    return any(step(at, member.rows[-1]) == 1 and step(at, member.column).high > 4 for at in member.root.exprs)
+    return any(
+        step(at, member.rows[-1]) == 1 and step(at, member.column).high > 4 for at in member.root.exprs
+    )
 
 
 class _Emitter:
-    """Makes a tile for each element: one value with an axis for every tile axis that the element varies on."""
+    """Makes a tile for each element: a value with every tile axis that the element varies on."""
 
     def __init__(self, graph: Graph, grid: Collection[Axis]) -> None:
         self.graph = graph
@@ -139,7 +147,7 @@ class _Emitter:
             next(fresh) if isinstance(item, Value) else tuple(fresh) if isinstance(item, tuple) else item
             for item in attributes(op)
         )
-        return self.builder.add(type(op)(*renewed))  # type: ignore[arg-type]
+        return self.builder.add(type(op)(*renewed))
 
     def _reduce(self, node: Element, axes: list[Axis]) -> Value:
         op = node.value

@@ -70,7 +70,7 @@ def _directories() -> Iterator[Path]:
 def _private_directory(process: int) -> Path:
     folder = tempfile.mkdtemp(prefix="tilewright-cache-")
     # A forked child inherits this handler, and must leave its parent's folder alone.
-    atexit.register(lambda: os.getpid() == process and shutil.rmtree(folder, ignore_errors=True))
+    atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == process else None)
     return Path(folder)
 
 

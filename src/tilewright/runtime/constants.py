@@ -66,7 +66,7 @@ def parts(value: Any) -> list[Any] | None:
 
 def freeze(value: Any, *, strict: bool = True, depth: int = 0) -> Hashable:
     """Equal for values that stage alike. Unless `strict`, an unknown object stands for its attributes."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in PLAIN:
         return kind, value
     if isinstance(value, float | np.number | np.bool_):

@@ -18,6 +18,9 @@ from tilewright.runtime.trees import Tree, contains, flatten, leaf_names, unflat
 
 _MISSING = type("Missing", (), {})()
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+_KINDS = sorted(
+    (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY, *_VARIADIC)
+)
 
 
 class Dispatcher:
@@ -45,10 +48,12 @@ class Dispatcher:
     def _binder(self) -> Callable[..., Any]:
         """Python binds arguments far faster than we could, so let it; mistakes land in extra parameters."""
         source = Source()
-        declared: dict[Any, list[str]] = {kind: [] for kind in type(Parameter.VAR_KEYWORD)}
+        declared: dict[Any, list[str]] = {kind: [] for kind in _KINDS}
         for parameter in self.parameters:
             default = _MISSING if parameter.default is Parameter.empty else parameter.default
-            text = parameter.name if parameter.kind in _VARIADIC else f"{parameter.name}={source.name(default)}"
+            text = (
+                parameter.name if parameter.kind in _VARIADIC else f"{parameter.name}={source.name(default)}"
+            )
             declared[parameter.kind].append(text)
         only, either, rest, keyword, options = declared.values()
         stray = ["_tw_rest"] * (not rest) + ["_tw_options"] * (not options)
@@ -65,7 +70,9 @@ class Dispatcher:
     def _reject(self, *strays: Any) -> None:
         unknown = [name for stray in strays if isinstance(stray, dict) for name in stray]
         problem = f"has no parameter `{unknown[0]}`" if unknown else "was given too many arguments"
-        raise ArgumentError(f"`{self.name}` {problem}", f"its parameters are {', '.join(self.signature.parameters)}")
+        raise ArgumentError(
+            f"`{self.name}` {problem}", f"its parameters are {', '.join(self.signature.parameters)}"
+        )
 
     def _bound(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         try:
@@ -76,7 +83,9 @@ class Dispatcher:
         return list(bound.arguments.values())
 
     def _invoke(self, values: Sequence[Any]) -> Any:
-        bound = inspect.BoundArguments(self.signature, dict(zip(self.signature.parameters, values, strict=True)))  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(
+            self.signature, dict(zip(self.signature.parameters, values, strict=True))
+        )
         return self.function(*bound.args, **bound.kwargs)
 
     def _route(self, *values: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The variants of a function for one combination of argument types: finds, or else compiles, the right one."""
+"""The variants of a function for one combination of argument types: finds or compiles the right one."""
 
 from __future__ import annotations
 
@@ -59,7 +59,9 @@ class Family:
     ) -> None:
         self.name = name
         self.stage = stage
-        self.describe: Callable[[Sequence[Any]], Call] = lambda values: Call(names, roles, list(values), invoke)
+        self.describe: Callable[[Sequence[Any]], Call] = lambda values: Call(
+            names, roles, list(values), invoke
+        )
         self.variants: dict[Hashable, _Variants] = {}
         # From a cheap key to the variants that have served it, the latest first.
         self.shortcuts: dict[Hashable, tuple[Callable[..., Any], ...]] = {}
@@ -93,7 +95,9 @@ class Family:
         interpreting = os.environ.get("TILEWRIGHT_INTERPRET", "0") not in ("", "0")
         tried: list[Variant] = []
         while True:
-            variant, is_new = (self._interpreted(call), True) if interpreting else self._next(call, kind, tried)
+            variant, is_new = (
+                (self._interpreted(call), True) if interpreting else self._next(call, kind, tried)
+            )
             result = variant.run(*call.values)
             if type(result) is not Refusal:
                 if key is not None and not interpreting:
@@ -124,7 +128,9 @@ class Family:
 
             any_width = call.widths not in known.widths and len(known.widths) >= STATIC_WIDTHS
             target = target_named(call.device)
-            staged = specialise(self.name, call, self.stage, target.device.vector_alignment, any_width=any_width)
+            staged = specialise(
+                self.name, call, self.stage, target.device.vector_alignment, any_width=any_width
+            )
             _check_writable(call, staged.written)
             variant = Variant(call, staged, load(Lowered(staged.program, target), call.device))
             known.compiled.append(variant)
@@ -147,7 +153,9 @@ def _check_writable(call: Call, written: Sequence[int]) -> None:
 
 
 def _not_writable(name: str, reason: str) -> Error:
-    return ArgumentError(f"cannot write to argument `{name}`: {reason}", "pass a tensor with memory of its own")
+    return ArgumentError(
+        f"cannot write to argument `{name}`: {reason}", "pass a tensor with memory of its own"
+    )
 
 
 def _separate(call: Call, variant: Variant, status: int) -> None:

@@ -15,6 +15,7 @@ from tilewright.backends.cuda import CudaTarget, architecture_of
 from tilewright.backends.entry import ENTRY_SYMBOL
 from tilewright.backends.target import Target
 from tilewright.errors import ArgumentError
+from tilewright.ir.index import Expr
 from tilewright.ir.printer import format_ir
 from tilewright.ir.program import Program
 from tilewright.passes import optimise
@@ -27,7 +28,9 @@ def target_named(name: str) -> Target:
         return CpuTarget()
     if found := re.fullmatch(r"cuda(?::(\d+)|:sm_(\d{2,3})a?)?", name if isinstance(name, str) else ""):
         return CudaTarget(int(found[2]) if found[2] else architecture_of(int(found[1] or 0)))
-    raise ArgumentError(f"there is no target {name!r}", 'use "cpu", or a GPU architecture such as "cuda:sm_90"')
+    raise ArgumentError(
+        f"there is no target {name!r}", 'use "cpu", or a GPU architecture such as "cuda:sm_90"'
+    )
 
 
 class Lowered:
@@ -35,7 +38,9 @@ class Lowered:
 
     def __init__(self, program: Program, target: Target) -> None:
         self._target = target
-        self._program = dataclasses.replace(program, body=optimise(program.body, program.assumptions, target.limits(program)))
+        self._program = dataclasses.replace(
+            program, body=optimise(program.body, program.assumptions, target.limits(program))
+        )
         self._generated = target.generate(self._program)
 
     @property
@@ -54,7 +59,7 @@ class Lowered:
         return len(self._generated.kernel_names)
 
     def compile(self) -> bytes:
-        """Build into the cache, and return the kernels' binary: a shared library, or a cubin. Needs no GPU."""
+        """Build into the cache, and return the binary: a shared library, or a cubin. Needs no GPU."""
         return [cache.fetch(build, cache.read) for build in self._target.builds(self._generated)][-1]
 
     def __repr__(self) -> str:
@@ -66,8 +71,8 @@ class Native:
     """A loaded entry point, to be called with the address of `state` as its last argument."""
 
     entry: Callable[..., Any]
-    state: ctypes.Structure
-    workspace_bytes: Any
+    state: ctypes.Structure | ctypes.c_int
+    workspace_bytes: Expr | None
     explain_failure: Callable[[int], str]
 
 

@@ -65,7 +65,7 @@ class Call:
             if tensor.device != self.device:
                 first = next(iter(self.tensors.values()))
                 raise ArgumentError(
-                    f"argument `{tensor.name}` is on {tensor.device}, but `{first.name}` is on {first.device}",
+                    f"`{tensor.name}` is on {tensor.device}, but `{first.name}` is on {first.device}",
                     "move all tensors to one device",
                 )
 
@@ -93,7 +93,7 @@ class Call:
             except NotConstant as error:
                 raise ArgumentError(
                     f"argument `{name}` is or holds a {error}, which a kernel cannot take",
-                    "pass tensors, numbers, strings, dtypes, functions, or tuples and dataclasses of constants",
+                    "pass tensors, numbers, strings, dtypes, functions, or tuples and dataclasses",
                 ) from None
         tensors = ((t.dtype.name, len(t.shape), t.device) for t in self.tensors.values())
         return *constants, *tensors
@@ -102,7 +102,9 @@ class Call:
         """For each tensor that is the same view as an earlier one, that one, if either is written."""
         changed = {self.tensors[leaf].view for leaf in written if 0 not in self.tensors[leaf].shape}
         first: dict[Hashable, int] = {}
-        pairs = ((leaf, first.setdefault(t.view, leaf)) for leaf, t in self.tensors.items() if t.view in changed)
+        pairs = (
+            (leaf, first.setdefault(t.view, leaf)) for leaf, t in self.tensors.items() if t.view in changed
+        )
         return {leaf: earlier for leaf, earlier in pairs if leaf != earlier}
 
 
@@ -139,7 +141,9 @@ class Specialisation:
     aliases: dict[int, int]
 
 
-def specialise(name: str, call: Call, stage: Stage, vector_alignment: int, *, any_width: bool) -> Specialisation:
+def specialise(
+    name: str, call: Call, stage: Stage, vector_alignment: int, *, any_width: bool
+) -> Specialisation:
     assumptions = Assumptions()
     inputs: dict[int, Input] = {}
     for leaf in call.input_leaves:
@@ -174,7 +178,9 @@ def specialise(name: str, call: Call, stage: Stage, vector_alignment: int, *, an
     return Specialisation(program, staged, written, aliases)
 
 
-def _buffer(label: str, tensor: TensorArgument, assumptions: Assumptions, alignment: int, any_width: bool) -> Buffer:
+def _buffer(
+    label: str, tensor: TensorArgument, assumptions: Assumptions, alignment: int, any_width: bool
+) -> Buffer:
     """Only the innermost size is static. Of the strides, only the class is: see `_stride`."""
     itemsize = tensor.dtype.itemsize
     vector = max(alignment // itemsize, 1)
@@ -192,10 +198,19 @@ def _buffer(label: str, tensor: TensorArgument, assumptions: Assumptions, alignm
             strides.append(_stride(step, dense, extent, vector, assumptions, innermost=not strides))
         dense = strides[-1] * extent
     aligned = alignment > itemsize and tensor.address % alignment == 0
-    return Buffer(label, tensor.dtype, tuple(shape), tuple(strides[::-1]), Space.ARGUMENT, alignment if aligned else itemsize)
+    return Buffer(
+        label,
+        tensor.dtype,
+        tuple(shape),
+        tuple(strides[::-1]),
+        Space.ARGUMENT,
+        alignment if aligned else itemsize,
+    )
 
 
-def _stride(step: int, dense: Expr, extent: Expr, vector: int, assumptions: Assumptions, *, innermost: bool) -> Expr:
+def _stride(
+    step: int, dense: Expr, extent: Expr, vector: int, assumptions: Assumptions, *, innermost: bool
+) -> Expr:
     """A stride that does not follow on from the next axis: one of a few small constants, or a symbol.
 
     The guards keep this variant from taking calls that a faster one is meant for.

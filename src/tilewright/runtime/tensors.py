@@ -49,8 +49,10 @@ class TensorArgument:
         strides = [stride * self.dtype.itemsize for stride in self.strides]
         reach = [stride * (size - 1) for size, stride in zip(self.shape, strides, strict=True)]
         before = -sum(step for step in reach if step < 0)
-        span = ctypes.c_char * (sum(map(abs, reach)) + self.dtype.itemsize)
-        return np.ndarray(self.shape, self.dtype.numpy, span.from_address(self.address - before), before, strides)
+        span: Any = ctypes.c_char * (sum(map(abs, reach)) + self.dtype.itemsize)
+        return np.ndarray(
+            self.shape, self.dtype.numpy, span.from_address(self.address - before), before, strides
+        )
 
     def copied(self, protection: str) -> TensorArgument:
         copy = self.library.inspect(self.name, self.library.copy(self.value))
@@ -68,8 +70,10 @@ class Library(abc.ABC):
     def copy(self, value: Any) -> Any: ...
 
     @abc.abstractmethod
-    def allocation(self, source: Source, like: TensorArgument, name: str, shape: str | None, dtype: DType) -> str:
-        """A new contiguous tensor; with no `shape`, one of the shape and dtype of `name`, which is contiguous."""
+    def allocation(
+        self, source: Source, like: TensorArgument, name: str, shape: str | None, dtype: DType
+    ) -> str:
+        """A new contiguous tensor; with no `shape`, one just like `name`, which is contiguous."""
 
     def exported_as(self, dtype: DType) -> DType:
         return dtype
@@ -102,7 +106,9 @@ class Library(abc.ABC):
 def _dtype(name: str, dtype: object) -> DType:
     if found := dtypes.find_dtype(dtype):
         return found
-    raise DTypeError(f"argument `{name}` has the unsupported dtype {dtype}", f"use one of {', '.join(dtypes.DTYPES)}")
+    raise DTypeError(
+        f"argument `{name}` has the unsupported dtype {dtype}", f"use one of {', '.join(dtypes.DTYPES)}"
+    )
 
 
 def _export_read_only(array: Any) -> Any:
@@ -126,7 +132,9 @@ class NumPy(Library):
     def copy(self, value: Any) -> Any:
         return value.astype(value.dtype.newbyteorder("="), order="C")
 
-    def allocation(self, source: Source, like: TensorArgument, name: str, shape: str | None, dtype: DType) -> str:
+    def allocation(
+        self, source: Source, like: TensorArgument, name: str, shape: str | None, dtype: DType
+    ) -> str:
         return f"{source.name(np.empty)}({shape or f'{name}.shape'}, {source.name(dtype.numpy)})"
 
     def exported_as(self, dtype: DType) -> DType:
@@ -135,7 +143,11 @@ class NumPy(Library):
     def export(self, source: Source, name: str, dtype: DType, *, written: bool) -> str:
         plain = self.exported_as(dtype)
         view = name if plain is dtype else f"{name}.view({source.name(plain.numpy)})"
-        return view if written else f"({view} if {name}.flags.writeable else {source.name(_export_read_only)}({view}))"
+        return (
+            view
+            if written
+            else f"({view} if {name}.flags.writeable else {source.name(_export_read_only)}({view}))"
+        )
 
     def refusals(self, source: Source, tensors: dict[str, DType]) -> list[str]:
         disguised = ((name, dtype) for name, dtype in tensors.items() if self.exported_as(dtype) is not dtype)
@@ -150,7 +162,9 @@ class PyTorch(Library):
     def inspect(self, name: str, value: Any) -> TensorArgument:
         torch = self.torch
         if value.device.type not in ("cpu", "cuda"):
-            raise ArgumentError(f"argument `{name}` is on the device {value.device}", "move it to the CPU or a GPU")
+            raise ArgumentError(
+                f"argument `{name}` is on the device {value.device}", "move it to the CPU or a GPU"
+            )
         if value.requires_grad and torch.is_grad_enabled():
             raise ArgumentError(
                 f"argument `{name}` needs a gradient, and kernels have none",
@@ -160,7 +174,12 @@ class PyTorch(Library):
             raise ArgumentError(f"argument `{name}` carries a tangent, and kernels have no gradient")
         wraps = type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
         wraps = wraps or torch._C._functorch.is_functorch_wrapped_tensor(value)
-        if wraps or value.layout != torch.strided or value.is_nested or (value.numel() and not value.data_ptr()):
+        if (
+            wraps
+            or value.layout != torch.strided
+            or value.is_nested
+            or (value.numel() and not value.data_ptr())
+        ):
             raise ArgumentError(f"argument `{name}` is not a plain dense tensor with memory of its own")
         dtype = _dtype(name, value.dtype)
         shape, device = tuple(value.shape), str(value.device) if value.is_cuda else "cpu"
@@ -172,7 +191,9 @@ class PyTorch(Library):
     def copy(self, value: Any) -> Any:
         return value.detach().clone(memory_format=self.torch.contiguous_format)
 
-    def allocation(self, source: Source, like: TensorArgument, name: str, shape: str | None, dtype: DType) -> str:
+    def allocation(
+        self, source: Source, like: TensorArgument, name: str, shape: str | None, dtype: DType
+    ) -> str:
         if shape is None:
             return f"{source.name(self.torch.empty_like)}({name})"
         return f"{name}.new_empty({shape}, dtype={source.name(getattr(self.torch, dtype.name))})"
@@ -182,10 +203,11 @@ class PyTorch(Library):
             return f"({' or '.join(condition.format(name) for name in tensors)})"
 
         forward_ad = source.name(self.torch.autograd.forward_ad)
+        has_tangent = any_of(forward_ad + ".unpack_dual({}).tangent is not None")
         return [
             f"({any_of('{}.requires_grad')} and {source.name(self.torch.is_grad_enabled)}())",
             any_of("{}.is_neg()"),
-            f"({forward_ad}._current_level >= 0 and {any_of(forward_ad + '.unpack_dual({}).tangent is not None')})",
+            f"({forward_ad}._current_level >= 0 and {has_tangent})",
         ]
 
     def after_writing(self, source: Source, names: list[str]) -> list[str]:
@@ -210,7 +232,9 @@ def _namespace(value: Any) -> Any:
 def _allocate_like(value: Any, shape: tuple[int, ...], dtype: DType) -> Any:
     module = _namespace(value)
     if not hasattr(module, "empty"):
-        raise ArgumentError(f"cannot allocate GPU memory for a {type(value).__name__}", "pass PyTorch tensors")
+        raise ArgumentError(
+            f"cannot allocate GPU memory for a {type(value).__name__}", "pass PyTorch tensors"
+        )
     device = {"device": value.device} if hasattr(value, "__array_namespace__") else {}
     return module.empty(shape, dtype=getattr(module, dtype.name), **device)
 
@@ -225,15 +249,21 @@ class DLPack(Library):
             raise ArgumentError(f"argument `{name}` cannot be exported through DLPack: {error}") from error
         kind = DLPACK_DEVICES.get(tensor.device.dlpack_device_type())
         if kind is None:
-            raise ArgumentError(f"argument `{name}` is on the device {tensor.device}", "move it to the CPU or a GPU")
+            raise ArgumentError(
+                f"argument `{name}` is on the device {tensor.device}", "move it to the CPU or a GPU"
+            )
         device = kind if kind == "cpu" else f"cuda:{tensor.device.index}"
         dtype, address = _dtype(name, str(tensor.dtype)), tensor.data_ptr()
         try:
             value.__dlpack__()
-            protection = "" if hasattr(type(value), "__setitem__") or not _namespace(value) else "it is immutable"
+            protection = (
+                "" if hasattr(type(value), "__setitem__") or not _namespace(value) else "it is immutable"
+            )
         except BufferError:
             protection = "it is read-only"
-        return TensorArgument(name, value, self, dtype, tensor.shape, tensor.strides, address, device, protection)
+        return TensorArgument(
+            name, value, self, dtype, tensor.shape, tensor.strides, address, device, protection
+        )
 
     def copy(self, value: Any) -> Any:
         argument = self.inspect("", value)
@@ -244,7 +274,9 @@ class DLPack(Library):
     def allocator(self, like: TensorArgument) -> Library:
         return NUMPY if like.device == "cpu" else self
 
-    def allocation(self, source: Source, like: TensorArgument, name: str, shape: str | None, dtype: DType) -> str:
+    def allocation(
+        self, source: Source, like: TensorArgument, name: str, shape: str | None, dtype: DType
+    ) -> str:
         shape = shape or self.shape(source, name)
         if like.device == "cpu":
             return NUMPY.allocation(source, like, name, shape, dtype)

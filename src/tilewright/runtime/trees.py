@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 class Tree(NamedTuple):
     """The shape of a container; `None` in its place stands for a leaf."""
 
-    kind: type
+    kind: Any
     keys: tuple[Any, ...]
     children: tuple[Tree | None, ...]
 

@@ -72,7 +72,10 @@ class _Writer:
         allocations = [f"r{n} = {self._allocation(shape, dtype)}" for n, (shape, dtype) in enumerate(needs)]
         allocator = self.library.allocator(self.first)
         arguments = [self._argument(leaf) for leaf in call.input_leaves]
-        arguments += [allocator.export(source, f"r{n}", dtype, written=True) for n, (_, dtype) in enumerate(needs)]
+        arguments += [
+            allocator.export(source, f"r{n}", dtype, written=True) for n, (_, dtype) in enumerate(needs)
+        ]
+        arguments.append(str(ctypes.addressof(native.state)))
         source.name(native.state)  # keeps it alive
 
         def refuse(status: int) -> Refusal:
@@ -84,7 +87,7 @@ class _Writer:
             f"if {' or '.join(conditions) or False}: return {refusal}()",
             *(f"{name} = {value}" for name, value in self.symbols.items()),
             *allocations,
-            f"status = {source.name(native.entry)}({', '.join([*arguments, str(ctypes.addressof(native.state))])})",
+            f"status = {source.name(native.entry)}({', '.join(arguments)})",
         ]
         written = self._by_library(self.specialisation.written)
         body = [
@@ -92,7 +95,11 @@ class _Writer:
             *(f"    {line}" for line in attempt),
             f"except Exception as error: return {refusal}(error=error)",
             f"if status: return {source.name(refuse)}(status)",
-            *(line for library, names in written.items() for line in library.after_writing(source, list(names))),
+            *(
+                line
+                for library, names in written.items()
+                for line in library.after_writing(source, list(names))
+            ),
             f"return {self._returned()}",
         ]
         return source.function("variant", (f"a{leaf}" for leaf in range(len(call.values))), body)
@@ -135,7 +142,9 @@ class _Writer:
             elif item.number_type:
                 leaves.append(f"{item.number_type.__name__}(r{item.result})")
             else:
-                leaves.append(self.library.returned(self.source, self.first, f"a{self.first_leaf}", f"r{item.result}"))
+                leaves.append(
+                    self.library.returned(self.source, self.first, f"a{self.first_leaf}", f"r{item.result}")
+                )
         tree, flat = staged.tree, f"({''.join(f'{leaf}, ' for leaf in leaves)})"
         if tree is None:
             return leaves[0]

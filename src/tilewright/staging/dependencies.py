@@ -1,4 +1,4 @@
-"""Finds the globals and closure variables that a function and its helpers read, so that changes are noticed."""
+"""Finds the globals and closure variables that a function and its helpers read, to notice changes."""
 
 from __future__ import annotations
 
@@ -49,7 +49,9 @@ class Dependencies:
         source = Source()
         conditions = "".join(f"{reading.changed(source)}, " for reading in self._readings.values())
         changes = source.function("changes", [], [f"return ({conditions})"])() if conditions else ()
-        stable = [reading for reading, changed in zip(self._readings.values(), changes, strict=True) if not changed]
+        stable = [
+            reading for reading, changed in zip(self._readings.values(), changes, strict=True) if not changed
+        ]
         return lambda source: [reading.changed(source) for reading in stable]
 
     def _note(self, reading: _Reading) -> None:
@@ -63,7 +65,10 @@ class Dependencies:
             self._read_by(value)
         elif isinstance(value, type):
             if not _is_settled(value.__module__):
-                self._pending += [*value.__bases__, *(getattr(v, "__func__", v) for v in vars(value).values())]
+                self._pending += [
+                    *value.__bases__,
+                    *(getattr(v, "__func__", v) for v in vars(value).values()),
+                ]
         elif (inner := parts(value)) is not None:
             self._pending += [*inner, type(value)]
         elif not _is_settled(type(value).__module__):
@@ -103,7 +108,7 @@ def _is_settled(module: object) -> bool:
 
 
 def _can_change(value: Any) -> bool:
-    """Whether it can stage differently while it stays the same object. Functions are watched by their names."""
+    """Whether it can stage differently while it stays the same object. Functions are watched by name."""
     if isinstance(value, tuple | frozenset):
         return any(map(_can_change, value))
     if isinstance(value, types.FunctionType | type | types.ModuleType) or hasattr(value, "__wrapped__"):

@@ -30,7 +30,9 @@ class Storage(abc.ABC):
         """`value` has this dtype and the view's shape."""
 
     def is_whole(self, view: IndexMap) -> bool:
-        return map_exprs(view, self.trace.assumptions.resolve) == maps.identity(self.trace.resolve(self.shape))
+        return map_exprs(view, self.trace.assumptions.resolve) == maps.identity(
+            self.trace.resolve(self.shape)
+        )
 
 
 class Memory(Storage):
@@ -68,7 +70,9 @@ class Local(Storage):
             self.value, self.patches = patched, self.patches + 1
         else:
             if not self.memory:
-                self.memory = Memory(self.trace, workspace_buffer(next(self.trace.buffer_names), self.dtype, self.shape))
+                self.memory = Memory(
+                    self.trace, workspace_buffer(next(self.trace.buffer_names), self.dtype, self.shape)
+                )
                 if self.value:
                     self.memory.write(maps.identity(self.shape), self.value)
             self.memory.write(view, value)

@@ -76,12 +76,12 @@ def tracing(assumptions: Assumptions, base: FrameType) -> Iterator[Trace]:
         error.where = error.where or _user_lines(error)
         raise
     except Exception as cause:
-        error = StagingError(
+        wrapped = StagingError(
             f"{type(cause).__name__}: {cause}",
             "inside a kernel, tensors and run-time numbers work with operators and `tw` functions only",
         )
-        error.where = _user_lines(cause)
-        raise error from cause
+        wrapped.where = _user_lines(cause)
+        raise wrapped from cause
     finally:
         _current.reset(token)
         del trace._base

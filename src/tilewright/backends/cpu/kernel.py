@@ -84,7 +84,9 @@ class CpuKernel(KernelPrinter):
         whole, rest = axis.extent // self.vectors.lanes, axis.extent % self.vectors.lanes
         name = code.fresh("j")
         if whole != 0:
-            unroll = ["TW_UNROLL_SOME"] * (cost(sweep.evaluated()) <= UNROLLED_COST and not sweep.domain.serial)
+            unroll = ["TW_UNROLL_SOME"] * (
+                cost(sweep.evaluated()) <= UNROLLED_COST and not sweep.domain.serial
+            )
             with code.block(*unroll, f"for (int64_t {name} = 0; {name} < {code.index(whole)}; {name}++)"):
                 code.bind(number, name)
                 yield Step(axis, number, ALL_LANES)
@@ -131,5 +133,7 @@ class CpuKernel(KernelPrinter):
             return False
         self.stack_bytes += size
         count = self.code.index(size // buffer.dtype.itemsize)
-        self.code.add(f"{element_type(buffer.dtype)} {buffer.name}[{count}] __attribute__((aligned({CACHE_LINE})));")
+        self.code.add(
+            f"{element_type(buffer.dtype)} {buffer.name}[{count}] __attribute__((aligned({CACHE_LINE})));"
+        )
         return True

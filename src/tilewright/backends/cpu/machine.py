@@ -85,6 +85,6 @@ def _forked_without_exec() -> bool:
     return bool(flags & 0x40)  # PF_FORKNOEXEC
 
 
-# A forked child inherits OpenMP's record of its parent's threads but not the threads, and would wait for them.
+# A forked child inherits OpenMP's record of threads that it does not have, and would wait for them.
 STATE = State(forked=_forked_without_exec())
 os.register_at_fork(after_in_child=lambda: setattr(STATE, "forked", 1))

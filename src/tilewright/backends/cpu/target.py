@@ -65,12 +65,14 @@ class CpuTarget(Target):
             call = f"{kernel.name}({', '.join([*kernel.arguments, 'worker', 'first', 'last'])})"
             launches.append(f"TW_LAUNCH({index(kernel.tiles)}, {worthwhile}, {most}, {call})")
 
-        uses_math = any(isinstance(op, ops.Apply) and op.operator.transcendental for op in ops.walk(program.body))
+        uses_math = any(
+            isinstance(op, ops.Apply) and op.operator.transcendental for op in ops.walk(program.body)
+        )
         headers = ["vector.h", *["vector_math.h"] * uses_math, "kernel.h", "entry.h", "threads.h"]
         source = "\n".join(
             [
                 *(header_text(name, HEADERS) for name in headers),
-                f'_Static_assert(TW_LANES == {lanes}, "the compiler does not target {self.instruction_set.name}");\n',
+                f'_Static_assert(TW_LANES == {lanes}, "CC does not target {self.instruction_set.name}");\n',
                 *(kernel.text for kernel in kernels),
                 entry.text(HEADERS, [*launches, "return 0;"]),
             ]
@@ -81,5 +83,7 @@ class CpuTarget(Target):
         flags = ["-O2", "-fopenmp", *self.instruction_set.flags]
         return [shared_library(generated.host_source, flags, machine.fingerprint())]
 
-    def load(self, generated: Generated, device_code: Sequence[bytes], device_number: int) -> ctypes.Structure:
+    def load(
+        self, generated: Generated, device_code: Sequence[bytes], device_number: int
+    ) -> ctypes.Structure:
         return machine.STATE

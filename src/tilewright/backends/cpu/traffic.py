@@ -76,8 +76,13 @@ class Traffic:
             start = store.address.substitute({lane: lane.expr * 0})
             multiples += [(part, piece) for part in _coefficients(start)]
             if not any(size.constant and size.constant % factor for size, factor in multiples):
-                tests = [f"({code.index(size)}) % {n} == 0" for size, n in multiples if size.common_factor % n]
-                tests += [f"(uintptr_t){buffer.name} % {PIECE_BYTES} == 0", f"{code.index(moved)} >= {STREAMING_BYTES}"]
+                tests = [
+                    f"({code.index(size)}) % {n} == 0" for size, n in multiples if size.common_factor % n
+                ]
+                tests += [
+                    f"(uintptr_t){buffer.name} % {PIECE_BYTES} == 0",
+                    f"{code.index(moved)} >= {STREAMING_BYTES}",
+                ]
                 yield store, " && ".join(tests)
 
 
@@ -97,5 +102,6 @@ def _untiled(extent: Expr, grid: Grid) -> Expr:
 def _coefficients(address: Expr) -> list[Expr]:
     """Each term without its factors that vary: whatever divides all of these divides every address."""
     return [
-        Expr({tuple(atom for atom in atoms if not atom.expr.axes): factor}) for atoms, factor in address.terms.items()
+        Expr({tuple(atom for atom in atoms if not atom.expr.axes): factor})
+        for atoms, factor in address.terms.items()
     ]

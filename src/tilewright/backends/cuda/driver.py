@@ -46,7 +46,9 @@ def error_name(code: int) -> str:
 def _call(function: str, *arguments: Any) -> None:
     if code := getattr(library(), function)(*arguments):
         needs_driver = function in ("cuInit", "cuModuleLoadData")
-        raise ToolchainError(f"{function} failed with {error_name(code)}", _INSTALL_HINT if needs_driver else None)
+        raise ToolchainError(
+            f"{function} failed with {error_name(code)}", _INSTALL_HINT if needs_driver else None
+        )
 
 
 def _query(function: str, kind: Any, *arguments: Any) -> Any:

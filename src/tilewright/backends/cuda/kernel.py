@@ -87,16 +87,25 @@ class CudaKernel(KernelPrinter):
                 self.print_sweep(sweep, saved)
                 unordered += sweep.statements
             code.add(*["tw_barrier();"] * bool(self.spills))
-        return self.finished(f"TW_KERNEL({self.threads})", f"{self.name}({', '.join(self.parameters().values())})")
+        return self.finished(
+            f"TW_KERNEL({self.threads})", f"{self.name}({', '.join(self.parameters().values())})"
+        )
 
     @contextmanager
     def outer_loops(self, domain: Domain) -> Iterator[None]:
-        """Threads beyond the last row mirror it and store nothing, so that all of them reach every barrier."""
+        """Threads beyond the last row mirror it and store nothing, so that all reach every barrier."""
         code, layout = self.code, self.layouts[domain]
         count, groups = product(axis.extent for axis in domain.outer), self.threads // layout.threads
-        steps = f"outer_step < {layout.outer_steps}" if layout.outer_steps else f"outer_step * {groups} < {code.index(count)}"
+        steps = (
+            f"outer_step < {layout.outer_steps}"
+            if layout.outer_steps
+            else f"outer_step * {groups} < {code.index(count)}"
+        )
         counter = "int" if layout.outer_steps else "int64_t"
-        with code.block(*["TW_UNROLL"] * bool(layout.outer_steps), f"for ({counter} outer_step = 0; {steps}; outer_step++)"):
+        with code.block(
+            *["TW_UNROLL"] * bool(layout.outer_steps),
+            f"for ({counter} outer_step = 0; {steps}; outer_step++)",
+        ):
             place = f"outer_step * {groups} + tw_thread() / {layout.threads}"
             self.vectors.store_condition = ""
             if groups > 1 or (layout.outer_steps and layout.outer_steps != count):
@@ -105,7 +114,9 @@ class CudaKernel(KernelPrinter):
             if domain.outer:
                 flat = Axis("outer", count)
                 code.bind(flat, "outer", place)
-                for axis, at in zip(domain.outer, unravel(flat.expr, [a.extent for a in domain.outer]), strict=True):
+                for axis, at in zip(
+                    domain.outer, unravel(flat.expr, [a.extent for a in domain.outer]), strict=True
+                ):
                     code.bind(axis, code.fresh("i"), code.index(at))
             yield
 
@@ -117,7 +128,10 @@ class CudaKernel(KernelPrinter):
             header = "TW_UNROLL", f"for (int lane_step = 0; lane_step < {layout.lane_steps}; lane_step++)"
         else:
             end = code.index(number.extent)
-            header = "TW_UNROLL_SOME", f"for (int64_t {name} = {thread}; {name} < {end}; {name} += {layout.threads})"
+            header = (
+                "TW_UNROLL_SOME",
+                f"for (int64_t {name} = {thread}; {name} < {end}; {name} += {layout.threads})",
+            )
         with code.block(*header):
             code.bind(number, name, f"lane_step * {layout.threads} + {thread}" if layout.lane_steps else None)
             if layout.lane_steps and number.extent != layout.lane_steps * layout.threads:
@@ -125,7 +139,9 @@ class CudaKernel(KernelPrinter):
             if axis.extent.common_factor % lanes == 0:
                 yield Step(axis, number, ALL_LANES)
             else:
-                code.add(f"const tw_lanes tail = tw_first_lanes({code.index(axis.extent - number.expr * lanes)});")
+                code.add(
+                    f"const tw_lanes tail = tw_first_lanes({code.index(axis.extent - number.expr * lanes)});"
+                )
                 yield Step(axis, number, "tail")
 
     def serial_block(self, domain: Domain) -> int | None:
@@ -170,12 +186,16 @@ class CudaKernel(KernelPrinter):
             return False
         # The compiler holds a vector whose lanes are all the same in one register.
         elements = (layout.lane_steps or 0) * self.vectors.lanes if per_lane_step else 1
-        needed = math.ceil(layout.outer_steps * elements * (4 if dtype.name == "bool" else dtype.itemsize) / 4)
+        needed = math.ceil(
+            layout.outer_steps * elements * (4 if dtype.name == "bool" else dtype.itemsize) / 4
+        )
         if per_lane_step and self.registers_used + needed > KEPT_REGISTERS:
             return False
         self.registers_used += needed * per_lane_step
         self.registers[key] = (name := self.code.fresh("kept"), per_lane_step)
-        self.code.add(f"tw_{suffix(dtype)} {name}[{layout.outer_steps}]{f'[{layout.lane_steps}]' * per_lane_step};")
+        self.code.add(
+            f"tw_{suffix(dtype)} {name}[{layout.outer_steps}]{f'[{layout.lane_steps}]' * per_lane_step};"
+        )
         return True
 
     def _reserve(self, node: Element, domain: Domain) -> bool:
@@ -184,7 +204,9 @@ class CudaKernel(KernelPrinter):
     def _reserve_ahead(self, node: Element, domain: Domain) -> bool:
         """What every tile reads alike comes from the cache, and is not worth many registers."""
         is_shared = node.address.axes == {domain.lane}
-        return not (is_shared and (self.layouts[domain].lane_steps or math.inf) > 2) and self._reserve(node, domain)
+        return not (is_shared and (self.layouts[domain].lane_steps or math.inf) > 2) and self._reserve(
+            node, domain
+        )
 
     def _place(self, statement: Statement, reads: list[tuple[Domain, Element]]) -> None:
         """Find room for a statement's result: registers, else shared memory, else the workspace."""
@@ -192,7 +214,9 @@ class CudaKernel(KernelPrinter):
 
         def by_same_thread(domain: Domain, read: Element) -> bool:
             same_lanes = domain.lane == home.lane or home.lane not in node.axes
-            same_groups = domain.outer == home.outer and self.layouts[domain].threads == self.layouts[home].threads
+            same_groups = (
+                domain.outer == home.outer and self.layouts[domain].threads == self.layouts[home].threads
+            )
             return read == node and same_lanes and same_groups and bool(self.layouts[domain].outer_steps)
 
         if all(by_same_thread(*read) for read in reads) and self._declare_registers(node.value, node, home):
@@ -203,7 +227,9 @@ class CudaKernel(KernelPrinter):
             self.spill(buffer, minimum(self.tiles, as_expr(SPILLING_BLOCKS)), "(int64_t)tw_block()")
             return
         self.shared_used += size + ACCESS_BYTES
-        self.code.add(f"TW_SHARED {element_type(buffer.dtype)} {buffer.name}[{-(-size // buffer.dtype.itemsize)}];")
+        self.code.add(
+            f"TW_SHARED {element_type(buffer.dtype)} {buffer.name}[{-(-size // buffer.dtype.itemsize)}];"
+        )
 
     def _crosses_threads(self, earlier: Statement, later: Statement) -> bool:
         reads_it = earlier.op in self.scratch and any(node.value is earlier.op for node in later.inputs)

@@ -24,10 +24,13 @@ def version() -> str:
     return ".".join(map(str, _bindings().nvrtcVersion()[1:]))
 
 
-def cubin(source: str, architecture: int) -> Build:
+def options_for(architecture: int) -> tuple[str, ...]:
     # Only Hopper's own instructions are behind the suffix.
-    name = f"sm_{architecture}{'a' * (architecture == 90)}"
-    options = (f"--gpu-architecture={name}", "--fmad=false", "--std=c++17")
+    return f"--gpu-architecture=sm_{architecture}{'a' * (architecture == 90)}", "--fmad=false", "--std=c++17"
+
+
+def cubin(source: str, architecture: int) -> Build:
+    options = options_for(architecture)
     return Build((source, *options, version()), ".cubin", lambda: compile_source(source, options, "CUBIN")[0])
 
 

@@ -26,7 +26,7 @@ MOST_SHARING_THREADS = 256
 
 @dataclass(frozen=True)
 class Layout:
-    """`threads` neighbours go along the lane axis together. A count of steps is `None` if it is not unrolled."""
+    """`threads` neighbours share the lane axis. A count of steps is `None` if it is not unrolled."""
 
     threads: int
     lane_steps: int | None
@@ -82,9 +82,14 @@ class Schedule:
         if extent is None:
             return 1, 1
         vectors = ceil_divide(extent, self.lanes)
-        rungs = (*THREADS_BY_WIDTH, *((MOST_THREADS * steps, MOST_THREADS) for steps in (4, 8, MOST_UNROLLED)))
+        rungs = (
+            *THREADS_BY_WIDTH,
+            *((MOST_THREADS * steps, MOST_THREADS) for steps in (4, 8, MOST_UNROLLED)),
+        )
         for most, threads in rungs:
-            if vectors.high <= most or (not math.isfinite(vectors.high) and self.assumptions.at_most(vectors, most)):
+            if vectors.high <= most or (
+                not math.isfinite(vectors.high) and self.assumptions.at_most(vectors, most)
+            ):
                 return threads, math.ceil(min(vectors.high, most) / threads)
         return MOST_THREADS, None
 

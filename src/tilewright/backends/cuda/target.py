@@ -28,7 +28,9 @@ class CudaTarget(Target):
 
     def __init__(self, architecture: int) -> None:
         if architecture < OLDEST_ARCHITECTURE:
-            raise ToolchainError(f"sm_{architecture} is too old: Tilewright needs sm_{OLDEST_ARCHITECTURE} or later")
+            raise ToolchainError(
+                f"sm_{architecture} is too old: Tilewright needs sm_{OLDEST_ARCHITECTURE} or later"
+            )
         self.architecture = architecture
         self.name = f"cuda:sm_{architecture}"
 
@@ -41,25 +43,39 @@ class CudaTarget(Target):
         names = [f"tilewright_{identifier(program.name)}_{number}" for number in range(len(grids))]
         printers = [CudaKernel(name, grid, schedule) for name, grid in zip(names, grids, strict=True)]
         kernels = [printer.print() for printer in printers]
-        prelude = (header_text(name, HEADERS) for name in ("device.cuh", "vector.cuh", "convert.cuh", "arithmetic.cuh"))
-        source = "\n".join([f"#define TW_LANES {schedule.lanes}\n", *prelude, *(kernel.text for kernel in kernels)])
+        prelude = (
+            header_text(name, HEADERS)
+            for name in ("device.cuh", "vector.cuh", "convert.cuh", "arithmetic.cuh")
+        )
+        source = "\n".join(
+            [f"#define TW_LANES {schedule.lanes}\n", *prelude, *(kernel.text for kernel in kernels)]
+        )
 
         entry = EntryPrinter(program, kernels, self.device)
         launches = ["int error = 0;"]
         for number, (printer, kernel) in enumerate(zip(printers, kernels, strict=True)):
             parameters = f"(void *[]){{{', '.join(f'(void *)&{name}' for name in kernel.arguments)}}}"
             blocks = entry.code.index(printer.blocks)
-            launches.append(f"if (!error) error = tw_launch(state, {number}, {blocks}, {printer.threads}, {parameters});")
+            launches.append(
+                f"if (!error) error = tw_launch(state, {number}, {blocks}, {printer.threads}, {parameters});"
+            )
         launches.append("return tw_answer(result, -error);")
         host_source = "\n".join([header_text("launch.h", HEADERS), entry.text(HEADERS, launches)])
         return Generated(source, host_source, names, entry.workspace_bytes)
 
     def builds(self, generated: Generated) -> list[Build]:
-        return [shared_library(generated.host_source, ["-O1"]), nvrtc.cubin(generated.source, self.architecture)]
+        return [
+            shared_library(generated.host_source, ["-O1"]),
+            nvrtc.cubin(generated.source, self.architecture),
+        ]
 
-    def load(self, generated: Generated, device_code: Sequence[bytes], device_number: int) -> ctypes.Structure:
+    def load(
+        self, generated: Generated, device_code: Sequence[bytes], device_number: int
+    ) -> ctypes.Structure:
         early = self.architecture >= DEPENDENT_LAUNCH_FROM
-        return driver.load_kernels(device_code[0], generated.kernel_names, device_number, dependent_launch=early)
+        return driver.load_kernels(
+            device_code[0], generated.kernel_names, device_number, dependent_launch=early
+        )
 
     def explain_failure(self, code: int) -> str:
         return driver.error_name(code)

@@ -46,7 +46,7 @@ def bench(
     overheads: Annotated[bool, typer.Option(help="Time a warm call and a first call too.")] = True,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
 ) -> None:
-    """Time the operators beside a plain copy, PyTorch eager and torch.compile (or NumPy), values checked first.
+    """Time the operators beside a copy, PyTorch eager and torch.compile (or NumPy), values checked first.
 
     Repeat --op, --dtype and --shape, or separate their values with commas.
     """
@@ -87,7 +87,9 @@ def _cases(device: str, ops: list[str], dtypes: list[str], shapes: list[str]) ->
     for name, dtype, shape in itertools.product(names, _chosen("dtype", dtypes, full_names), _split(shapes)):
         sizes, multiple = re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", shape), WORKLOADS[name].width_multiple
         if not sizes or int(sizes[2]) % multiple:
-            problem = f"{name} needs a width that {multiple} divides" if sizes else f"{shape!r} is not ROWSxWIDTH"
+            problem = (
+                f"{name} needs a width that {multiple} divides" if sizes else f"{shape!r} is not ROWSxWIDTH"
+            )
             raise typer.BadParameter(problem, param_hint="--shape")
         cases.append(Case(name, as_dtype(full_names[dtype]), (int(sizes[1]), int(sizes[2])), device))
     return list(dict.fromkeys(cases))

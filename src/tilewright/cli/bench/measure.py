@@ -114,7 +114,9 @@ def _outputs(workload: Workload, function: Function, arguments: Sequence[Any]) -
     return [arguments[number] for number in workload.updates] or [result]
 
 
-def _check(case: Case, workload: Workload, contenders: dict[str, Function], arguments: list[Any]) -> list[Any]:
+def _check(
+    case: Case, workload: Workload, contenders: dict[str, Function], arguments: list[Any]
+) -> list[Any]:
     """Compare with the formula in float64; a wrong result is never timed. Returns Tilewright's outputs."""
 
     def wide(x: Any) -> Any:
@@ -130,7 +132,9 @@ def _check(case: Case, workload: Workload, contenders: dict[str, Function], argu
             scale = abs(want) + abs(want).mean() + tw.finfo(case.dtype).smallest_normal
             error = float((abs(wide(got) - want) / scale).max())
             if got.shape != want.shape or not error <= tolerance * (1 if name == "tilewright" else 8):
-                raise Error(f"{name} gets {case.workload} wrong in {case.dtype} at {case.shape}: error {error:.3g}")
+                raise Error(
+                    f"{name} gets {case.workload} wrong in {case.dtype} at {case.shape}: error {error:.3g}"
+                )
     return outputs
 
 
@@ -150,6 +154,8 @@ def first_call() -> dict[str, float]:
         command = [sys.executable, "-m", "tilewright.cli.bench.first_call"]
         environment = os.environ | {"TILEWRIGHT_CACHE_DIR": cache}
         return {
-            state: json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+            state: json.loads(
+                subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
+            )
             for state in ("empty_cache", "full_cache")
         }

@@ -73,13 +73,17 @@ def show(report: dict[str, Any], console: Console) -> None:
             *(_figure(result["host_microseconds"].get(name)) for name in hosts),
         )
     # A narrow terminal wraps the lines, which is better than figures cut short.
-    console.width = max(console.width, console.measure(table, options=console.options.update_width(1000)).maximum)
+    console.width = max(
+        console.width, console.measure(table, options=console.options.update_width(1000)).maximum
+    )
     lines = [", ".join(f"{name}: {value}" for name, value in report["machine"].items())]
     console.print(*lines, markup=False, highlight=False)
     console.print(table)
 
     speedup, overheads = report["speedup"], report["overhead_microseconds"]
-    lines = [f"Over the best peer: geometric mean {speedup['geometric_mean']:.2f}x, lowest {speedup['lowest']:.2f}x"]
+    lines = [
+        f"Over best peer: geometric mean {speedup['geometric_mean']:.2f}x, lowest {speedup['lowest']:.2f}x"
+    ]
     lines += dict.fromkeys(f"Not timed: {name}: {why}" for r in results for name, why in r["skipped"].items())
     if warm := overheads.get("warm_call"):
         ours, add = warm["tilewright"], warm["add"]

@@ -1,4 +1,4 @@
-"""Times several contenders in turns, so that whatever else the machine is doing falls on all of them alike."""
+"""Times contenders in turns, so that whatever else the machine is doing falls on all of them alike."""
 
 from __future__ import annotations
 

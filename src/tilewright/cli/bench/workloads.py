@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,9 +13,10 @@ import numpy as np
 import tilewright.language as tw
 from tilewright import ops
 
+torch: Any
 try:
-    import torch
-    from torch.nn import functional
+    torch = importlib.import_module("torch")
+    functional = torch.nn.functional
 except ImportError:
     torch = None
 
@@ -24,7 +26,7 @@ EPS = 1e-6
 
 @dataclass(frozen=True)
 class Workload:
-    """`arguments` has a letter for each: x for rows, w for one value a column, o for rows that are overwritten."""
+    """`arguments` has a letter for each: x for input rows, w for a value a column, o for output rows."""
 
     arguments: str
     tilewright: Function
@@ -94,7 +96,11 @@ OPERATORS = {
         width_multiple=2,
     ),
     "rmsnorm_out": Workload(
-        "xwo", lambda x, w, out: ops.rmsnorm(x, w, out=out), _into(_torch_rmsnorm), _into(_numpy_rmsnorm), (2,)
+        "xwo",
+        lambda x, w, out: ops.rmsnorm(x, w, out=out),
+        _into(_torch_rmsnorm),
+        _into(_numpy_rmsnorm),
+        (2,),
     ),
     "fused_add_rmsnorm": Workload(
         "xxw", ops.fused_add_rmsnorm, _with_residual(_torch_rmsnorm), _with_residual(_numpy_rmsnorm), (0, 1)
@@ -155,7 +161,9 @@ def _fusion(arguments: str, formula: Function, width_multiple: int = 1) -> Workl
     def eager(*inputs: Any) -> Any:
         return formula(torch, *(x.float() for x in inputs)).to(inputs[0].dtype)
 
-    return Workload(arguments, tw.jit(staged), eager, lambda *inputs: formula(np, *inputs), width_multiple=width_multiple)
+    return Workload(
+        arguments, tw.jit(staged), eager, lambda *inputs: formula(np, *inputs), width_multiple=width_multiple
+    )
 
 
 FUSIONS = {

@@ -68,7 +68,7 @@ TW_INLINE tw_lanes tw_double_lanes(tw_lanes m) {
   TW_INLINE void tw_stream_##P(E *p, tw_##P v) {                                                    \
     const union { tw_##P whole; tw_piece piece[4]; } parts = {v};                                   \
     if (sizeof v < 16) *(tw_unaligned_##P *)p = v;                                                  \
-    _Pragma("GCC unroll 4") for (int at = 0; at < sizeof v / 16; at++)                              \
+    _Pragma("GCC unroll 4") for (int at = 0; at < (int)sizeof v / 16; at++)                         \
       TW_STREAM((tw_piece *)p + at, parts.piece[at]);                                               \
   }
 TW_REGISTER_ACCESS(b8, uint8_t, TW_LANES, TW_EACH)

@@ -1,0 +1,73 @@
+"""`tilewright bench` and `tilewright doctor`. No test depends on how fast anything is."""
+
+import dataclasses
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tilewright import cli
+from tilewright.cli.bench import timing, workloads
+
+
+@pytest.fixture
+def tilewright(monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["tilewright", *arguments])
+        with pytest.raises(SystemExit) as ending:
+            cli.main()
+        captured = capsys.readouterr()
+        return ending.value.code, captured.out, captured.err
+
+    monkeypatch.setattr(timing, "TURN_SECONDS", 1e-4)
+    return run
+
+
+QUICK = ["bench", "--shape", "3x256", "--rounds", "1", "--no-compile", "--no-overheads"]
+
+
+def test_every_workload_is_checked_and_timed(tilewright):
+    status, output, _ = tilewright(*QUICK, "--op", "library,fusions", "--dtype", "bf16", "--json")
+    report = json.loads(output)
+    assert (status, report["version"]) == (0, 1)
+    assert [result["op"] for result in report["results"]] == list(workloads.WORKLOADS)
+    first = report["results"][0]
+    assert first["bytes"] == 2 * (3 * 256 + 256 + 3 * 256)
+    assert first["speedup"] == pytest.approx(
+        first["microseconds"]["eager"] / first["microseconds"]["tilewright"], rel=0.01
+    )
+
+
+def test_a_wrong_result_is_not_timed(tilewright, monkeypatch):
+    softmax = workloads.WORKLOADS["softmax"]
+    wrong = dataclasses.replace(softmax, tilewright=lambda x: softmax.tilewright(x) * 1.001)
+    monkeypatch.setitem(workloads.WORKLOADS, "softmax", wrong)
+    status, output, _ = tilewright(*QUICK, "--op", "softmax", "--dtype", "fp32")
+    assert "gets softmax wrong" in status and not output
+
+
+@pytest.mark.parametrize(
+    "option", [("--op", "relu"), ("--dtype", "int8"), ("--shape", "4by4"), ("--device", "tpu")]
+)
+def test_bad_options(tilewright, option):
+    status, _, errors = tilewright("bench", *option)
+    assert status == 2 and option[1] in errors
+
+
+def test_the_table_without_pytorch():
+    code = "import sys; sys.modules['torch'] = None; import runpy; runpy.run_module('tilewright')"
+    command = [sys.executable, "-c", code, "bench", "--shape", "2x64", "--dtype", "fp32", "--rounds", "1"]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    for words in ("numpy", "GB/s", "silu_and_mul", "geometric mean", "A warm call", "an empty cache"):
+        assert words in output
+
+
+def test_doctor(tilewright, monkeypatch):
+    status, output, _ = tilewright("doctor")
+    assert status == 0
+    for words in ("C compiler", "bits", "OpenMP's", "files", "GPU", "NVRTC"):
+        assert words in output
+    monkeypatch.setenv("CC", "no-such-compiler")
+    status, output, _ = tilewright("doctor")
+    assert status == 1 and "install GCC" in output

@@ -1,0 +1,34 @@
+"""The examples, and the Python in the README and the docs, all run."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+import tilewright as tw
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+def test_example(path, capsys):
+    runpy.run_path(str(path), run_name="__main__")
+    assert "kernel" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "path", [page for page in PAGES if "```python" in page.read_text()], ids=lambda path: path.name
+)
+def test_page(path):
+    blocks = re.findall(r"```python\n(.*?)```", path.read_text(), re.S)
+    assert any("assert" in block for block in blocks)
+    exec("\n".join(blocks), {})
+
+
+def test_every_public_name_is_documented():
+    words = set(
+        re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", (ROOT / "docs/language.md").read_text())))
+    )
+    assert set(tw.__all__) | set(tw.ops.__all__) <= words
