@@ -33,6 +33,8 @@ from tilewright.ir.rewrite import attributes, map_exprs
 SCRATCH_ALIGNMENT = 16
 # The result of a statement, or an element that is kept between sweeps over one domain.
 Saved = Value | tuple[Domain, Element]
+# An element of a saved value, as a sweep over that domain needs it.
+Read = tuple[Domain, Element]
 
 
 @dataclass(frozen=True)
@@ -130,12 +132,18 @@ class KernelPrinter(abc.ABC):
         for tiling, at in zip(self.grid.tilings, unravel(tile.expr, counts), strict=True):
             self.code.bind(tiling.axis, tiling.name, self.code.index(at))
 
-    def new_scratch(self, node: Element, domain: Domain, index: Sequence[Expr]) -> Buffer:
-        """A buffer for `node` as `index` varies over `domain`, with the lanes' axis innermost."""
+    def new_scratch(
+        self, node: Element, domain: Domain, index: Sequence[Expr], reads: Sequence[Read] = ()
+    ) -> Buffer:
+        """A buffer for `node` as `index` varies over `domain`, laid out along the lanes of its first reader."""
         order = [axis for axis in domain.parallel if axis.expr in index]
+        for reader, read in reads[:1]:
+            order.sort(key=lambda axis: reader.lane in read.at[index.index(axis.expr)].axes)
         room = [capacity(axis.extent) for axis in order]
-        if order and order[-1] == domain.lane:
-            room[-1] = ceil_divide(room[-1], self.vectors.lanes) * self.vectors.lanes
+        if order and domain.lane in order:
+            # When it is written across its rows, they must not all fall into one set of the cache.
+            vectors = ceil_divide(room[-1], self.vectors.lanes) + int(order[-1] != domain.lane)
+            room[-1] = vectors * self.vectors.lanes
         strides = dict(zip((axis.expr for axis in order), dense_strides(room), strict=True))
         shape = tuple(entry.atom.extent if isinstance(entry.atom, Axis) else ONE for entry in index)
         steps = tuple(strides.get(entry, ZERO) for entry in index)
@@ -298,10 +306,10 @@ def kept_index(node: Element, domain: Domain) -> Index:
     return tuple(axis.expr for axis in domain.parallel if axis in node.axes)
 
 
-def read_elsewhere(sweeps: Sequence[Sweep]) -> dict[Statement, list[tuple[Domain, Element]]]:
+def read_elsewhere(sweeps: Sequence[Sweep]) -> dict[Statement, list[Read]]:
     """For each statement whose result must outlive its sweep, how other sweeps read it."""
     home = {statement.op: (statement, sweep) for sweep in sweeps for statement in sweep.statements}
-    readers: dict[Statement, list[tuple[Domain, Element]]] = {
+    readers: dict[Statement, list[Read]] = {
         statement: [] for statement, _ in home.values() if isinstance(statement.op, Reduce)
     }
     for statement, sweep in home.values():

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tilewright.backends.sweeps import WORTH_SAVING, Domain, Sweep, cost, gathers, needed
+from tilewright.backends.sweeps import WORTH_SAVING, Access, Domain, Sweep, cost, needed
 from tilewright.ir.elements import Element
+from tilewright.ir.index import Axis
 from tilewright.ir.ops import Cast, Load, Store
 
 # Reserves room to keep an element over a domain, or says that there is none.
@@ -30,8 +31,8 @@ def keep_repeated(sweeps: list[Sweep], reserve: Reserve, *, loads: bool) -> None
                 )
                 if keeper and lane in node.axes and not (loads and widens):
                     below = [n for n in needed(statement.graph, node, sweep.takes) if lane in n.axes]
-                    costly = cost(below) >= WORTH_SAVING or any(gathers(n, lane) for n in below)
-                    worthwhile = costly or (loads and isinstance(node.value, Load))
+                    costly = cost(below) >= WORTH_SAVING or any(_gathers(n, lane) for n in below if n not in statement.inputs)
+                    worthwhile = costly or (loads and isinstance(node.value, Load) and node not in statement.inputs)
                     if node in keeper.keeps or (worthwhile and reserve(node, sweep.domain)):
                         keeper.keeps += [node] * (node not in keeper.keeps)
                         sweep.takes.add(node)
@@ -39,6 +40,10 @@ def keep_repeated(sweeps: list[Sweep], reserve: Reserve, *, loads: bool) -> None
                 wanted.update(operands)
         for node in sweep.evaluated():
             computed_in.setdefault((sweep.domain, node), sweep)
+
+
+def _gathers(node: Element, lane: Axis) -> bool:
+    return isinstance(node.value, Load) and Access(node.value, node.buffer_index).is_scattered_along(lane)
 
 
 def load_ahead(sweeps: list[Sweep], reserve: Reserve) -> list[Sweep]:

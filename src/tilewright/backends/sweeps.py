@@ -52,6 +52,10 @@ class Access:
         linear = self.address.linear_in(axis)
         return linear[0] if linear else None
 
+    def is_scattered_along(self, axis: Axis) -> bool:
+        """Whether a vector's elements are too far apart for whole loads and shuffles."""
+        return self.step(axis) not in (0, 1, -1, 2)
+
 
 @dataclass(eq=False)
 class Statement:
@@ -109,13 +113,14 @@ def cost(nodes: Iterable[Element]) -> int:
     return sum(node.value.operator.cost for node in nodes if isinstance(node.value, Apply))
 
 
-def plan_sweeps(body: Sequence[Op], *, save_broadcasts: bool) -> list[Sweep]:
+def plan_sweeps(body: Sequence[Op], *, save_broadcasts: bool, transposed_bytes: int) -> list[Sweep]:
+    """A load of up to `transposed_bytes` that lies across the lanes is transposed through scratch."""
     saved: set[Op] = {op for op in body if isinstance(op, Reduce)}
     if save_broadcasts:
         _add_costly_broadcasts(body, saved)
     statements = _statements(body, saved)
-    if overwritten := set(_overwritten_loads(statements)):
-        statements = _statements(body, saved | overwritten)
+    if early := {*_overwritten_loads(statements), *_transposed_loads(statements, transposed_bytes)}:
+        statements = _statements(body, saved | early)
 
     sweeps: list[Sweep] = []
     for statement in statements:
@@ -215,11 +220,12 @@ def _overwritten_loads(statements: list[Statement]) -> Iterator[Value]:
                     yield read.op
 
 
-def gathers(node: Element, lane: Axis) -> bool:
-    """Whether this is a load that takes a vector's elements from far apart."""
-    return isinstance(node.value, Load) and Access(node.value, node.buffer_index).step(lane) not in (
-        ZERO,
-        1,
-        -1,
-        2,
-    )
+def _transposed_loads(statements: list[Statement], most_bytes: int) -> Iterator[Value]:
+    for statement in statements:
+        domain = statement.domain
+        for read in statement.accesses:
+            if isinstance(read.op, Load) and domain.lane and read.is_scattered_along(domain.lane):
+                across = any(read.step(a) == 1 and a.extent.high > 2 * SHORT_AXIS for a in domain.axes)
+                size = product(read.op.shape).high * read.op.dtype.itemsize
+                if across and size <= most_bytes:
+                    yield read.op

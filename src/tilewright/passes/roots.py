@@ -63,11 +63,14 @@ class Root:
         return [node for node in self.graph if isinstance(node.value, Reduce)]
 
     @cached_property
+    def addresses(self) -> list[Expr]:
+        return [offset(self.index, self.store.buffer.strides), *(load.address for load in self.loads)]
+
+    @cached_property
     def exprs(self) -> list[Expr]:
         """All the index arithmetic that runs for an element."""
         return [
-            offset(self.index, self.store.buffer.strides),
-            *(load.address for load in self.loads),
+            *self.addresses,
             *(entry for reduced in self.reductions for entry in reduced.at),
             *(node.expr for node in self.graph if isinstance(node.value, Iota | Choose)),
         ]

@@ -15,23 +15,23 @@ from tilewright.passes.grouping import Kernel, Member
 from tilewright.passes.limits import Limits, Row
 from tilewright.passes.roots import Root
 
-# A transposing tile is this many elements square, so that it uses whole cache lines on both sides.
+# Elementwise work that transposes has tiles this many elements square, to use whole cache lines both ways.
 TRANSPOSE_TILE = 64
 
 
 def tile(kernel: Kernel, limits: Limits) -> Grid:
     kernel = [_with_inner_axes_merged(member) for member in _flattened(kernel)]
-    rows, columns = _tilings(kernel, limits)
-    row, column = (t.start + position(t.name[0], t.size) for t in (rows, columns))
-    roots = [member.placed(row, column) for member in kernel]
+    planes, rows, columns = tilings = _tilings(kernel, limits)
+    row, column = (tiling.start + position(tiling.name[0], tiling.size) for tiling in (rows, columns))
+    roots = [member.placed(planes.start * rows.extent + row, column) for member in kernel]
     graph = trace([root.top for root in roots], lambda value, uses: False)
-    emitter = _Emitter(graph, {rows.axis, columns.axis})
+    emitter = _Emitter(graph, [tiling.axis for tiling in tilings])
     # Program order, which keeps each load on its side of every store.
     steps: list[Element | Root] = [*reversed(graph), *roots]
     for step in sorted(steps, key=lambda s: (s.store if isinstance(s, Root) else s.value).serial):
         emitter.emit(step)
-    tilings = tuple(tiling for tiling in (rows, columns) if tiling.count != 1)
-    return Grid(tilings, tuple(emitter.builder.ops), location=kernel[-1].root.store.location)
+    looped = tuple(tiling for tiling in tilings if tiling.count != 1)
+    return Grid(looped, tuple(emitter.builder.ops), location=kernel[-1].root.store.location)
 
 
 def _flattened(kernel: Kernel) -> Kernel:
@@ -58,37 +58,40 @@ def _with_inner_axes_merged(member: Member) -> Member:
     return member
 
 
-def _tilings(kernel: Kernel, limits: Limits) -> tuple[Tiling, Tiling]:
+def _tilings(kernel: Kernel, limits: Limits) -> tuple[Tiling, Tiling, Tiling]:
+    """Planes, rows and columns. There are planes only where neighbouring rows must stay neighbours in memory."""
     first = kernel[0]
+    transposes = any(map(_transposes, kernel))
+    planes, rows = ONE, first.row_count
+    if transposes and all(m.rows and m.rows[-1].extent == first.rows[-1].extent for m in kernel):
+        planes, rows = product(axis.extent for axis in first.rows[:-1]), first.rows[-1].extent
+
     loops = sorted((loop for member in kernel for loop in member.loops()), key=str)
     work = max((product(axis.extent for axis in loop) for loop in loops), key=lambda size: size.high)
     if first.column is None:
         lanes = max((axis.extent for loop in loops for axis in loop), key=lambda n: n.high, default=ONE)
-        return Tiling("row", first.row_count, limits.rows_per_tile(Row(work, work, lanes))), Tiling(
-            "column", ONE, 1
-        )
-    if any(map(_transposes, kernel)):
-        return Tiling("row", first.row_count, TRANSPOSE_TILE), Tiling(
-            "column", first.column.extent, TRANSPOSE_TILE
-        )
-    reduces = any(member.root.reductions for member in kernel)
-    columns = Tiling(
-        "column", first.column.extent, limits.column_tile if reduces else limits.elementwise_tile
-    )
-    lanes = ONE * int(columns.size.high)
-    return Tiling("row", first.row_count, limits.rows_per_tile(Row(work * lanes, lanes, lanes))), columns
+        height = max(limits.rows_per_tile(Row(work, work, lanes)), limits.transposed_rows * transposes)
+        columns = Tiling("column", ONE, 1)
+    elif transposes and work == 1:
+        height, columns = TRANSPOSE_TILE, Tiling("column", first.column.extent, TRANSPOSE_TILE)
+    else:
+        width = limits.elementwise_tile if work == 1 else limits.column_tile
+        columns = Tiling("column", first.column.extent, width)
+        lanes = ONE * int(columns.size.high)
+        height = limits.rows_per_tile(Row(work * lanes, lanes, lanes))
+    return Tiling("plane", planes, 1), Tiling("row", rows, height), columns
 
 
 def _transposes(member: Member) -> bool:
-    """Whether some access runs along the rows, while the vector lanes run along the columns."""
+    """Whether some access lies in memory from row to row, and jumps from element to element of a row."""
 
     def step(address: Expr, axis: Axis) -> Expr:
         return (address.linear_in(axis) or (ZERO, ZERO))[0]
 
-    if not member.rows or member.column is None or member.root.reductions:
-        return False
-    return any(
-        step(at, member.rows[-1]) == 1 and step(at, member.column).high > 4 for at in member.root.exprs
+    return bool(member.rows) and any(
+        step(address, member.rows[-1]) == 1 and step(address, axis).high > 4
+        for address in member.root.addresses
+        for axis in address.axes - set(member.rows)
     )
 
 

@@ -26,6 +26,8 @@ from tilewright.ir.ops import Buffer, Grid, Load
 CACHE_LINE = 64
 # Scratch goes on the stack up to this many bytes, which even a small thread stack has room for.
 STACK_BYTES = 288 << 10
+# Sixteen of the longest rows.
+TRANSPOSED_BYTES = 2 << 20
 # A loop whose body costs no more than this is unrolled.
 UNROLLED_COST = 40
 
@@ -36,16 +38,17 @@ class CpuKernel(KernelPrinter):
 
     def __init__(self, name: str, grid: Grid, assumptions: Assumptions, lanes: int) -> None:
         super().__init__(name, grid, assumptions, VectorPrinter(Code(), lanes))
-        self.sweeps = plan_sweeps(grid.body, save_broadcasts=True)
+        self.sweeps = plan_sweeps(grid.body, save_broadcasts=True, transposed_bytes=TRANSPOSED_BYTES)
         self.traffic = Traffic(grid, self.sweeps, lanes)
         self.stream_flags: dict[Access, str] = {}
         self.stack_bytes = ZERO
         self.workers = os.cpu_count() or 1
 
     def print(self) -> KernelText:
-        results = [statement.result for statement in read_elsewhere(self.sweeps)]
-        for statement, node in zip(read_elsewhere(self.sweeps), results, strict=True):
-            buffer = self.scratch[node.value] = self.new_scratch(node, statement.domain, node.at)
+        readers = read_elsewhere(self.sweeps)
+        for statement, reads in readers.items():
+            node = statement.result
+            buffer = self.scratch[node.value] = self.new_scratch(node, statement.domain, node.at, reads)
             if not self._put_on_stack(buffer):
                 self.spill(buffer, as_expr(self.workers), "worker")
         keep_repeated(self.sweeps, self._reserve, loads=False)
@@ -55,7 +58,7 @@ class CpuKernel(KernelPrinter):
         with self.code.block("for (int64_t tile = first; tile < last; tile++)"):
             self.bind_tile("tile")
             for sweep in self.sweeps:
-                self.print_sweep(sweep, {node.value for node in results})
+                self.print_sweep(sweep, {statement.result.value for statement in readers})
         if self.stream_flags:
             self.code.add("tw_stream_fence();")
         parameters = [declaration.replace("*", "*restrict ") for declaration in self.parameters().values()]

@@ -37,6 +37,7 @@ LIMITS = Limits(
     many_tiles=32,
     elementwise_tile=4096,
     column_tile=512,
+    transposed_rows=16,
     rows_per_tile=_rows_per_tile,
 )
 

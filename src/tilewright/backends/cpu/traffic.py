@@ -52,6 +52,9 @@ class Traffic:
         before, after = alike[: alike.index(home)], alike[alike.index(home) + 1 :]
         if domain.serial and (step := access.step(domain.serial)) is not None:
             return home, access.address + step * SERIAL_BLOCK
+        across = access.step(domain.outer[-1]) if domain.outer else None
+        if across is not None and across.high * itemsize > AHEAD_BYTES and _is_short(access, domain):
+            return home, access.address + across * SERIAL_BLOCK
         if isinstance(access.op, Store) and before:
             return before[0], access.address
         step = access.step(self.grid.tilings[-1].axis)
@@ -89,6 +92,11 @@ class Traffic:
 def _bytes(access: Access, domain: Domain) -> Expr:
     """In one tile."""
     return product(capacity(axis.extent) for axis in domain.axes) * access.op.buffer.dtype.itemsize
+
+
+def _is_short(access: Access, domain: Domain) -> bool:
+    """Whether it takes only a few cache lines from each row, as one side of a transposition does."""
+    return domain.lane is not None and domain.lane.extent.high * access.op.buffer.dtype.itemsize <= 256
 
 
 def _untiled(extent: Expr, grid: Grid) -> Expr:

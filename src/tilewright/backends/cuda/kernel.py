@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from tilewright.backends.code import Code, Variable, element_type, suffix
 from tilewright.backends.cuda.schedule import ACCESS_BYTES, WARP, Schedule
-from tilewright.backends.lowering import KernelPrinter, KernelText, Saved, read_elsewhere
+from tilewright.backends.lowering import KernelPrinter, KernelText, Read, Saved, read_elsewhere
 from tilewright.backends.reuse import keep_repeated, load_ahead
 from tilewright.backends.sweeps import Domain, Statement, Sweep, memory_dependences, plan_sweeps
 from tilewright.backends.vectors import ALL_LANES, Step, VectorPrinter
@@ -50,7 +50,7 @@ class CudaKernel(KernelPrinter):
 
     def __init__(self, name: str, grid: Grid, schedule: Schedule) -> None:
         super().__init__(name, grid, schedule.assumptions, CudaVectors(Code(), schedule.lanes))
-        self.sweeps = plan_sweeps(grid.body, save_broadcasts=False)
+        self.sweeps = plan_sweeps(grid.body, save_broadcasts=False, transposed_bytes=SHARED_BYTES // 2)
         domains = [sweep.domain for sweep in self.sweeps]
         self.threads = schedule.block_threads(domains)
         self.layouts = {domain: schedule.layout(domain, self.threads) for domain in domains}
@@ -208,7 +208,7 @@ class CudaKernel(KernelPrinter):
             node, domain
         )
 
-    def _place(self, statement: Statement, reads: list[tuple[Domain, Element]]) -> None:
+    def _place(self, statement: Statement, reads: list[Read]) -> None:
         """Find room for a statement's result: registers, else shared memory, else the workspace."""
         node, home = statement.result, statement.domain
 
@@ -221,7 +221,7 @@ class CudaKernel(KernelPrinter):
 
         if all(by_same_thread(*read) for read in reads) and self._declare_registers(node.value, node, home):
             return
-        buffer = self.scratch[node.value] = self.new_scratch(node, home, node.at)
+        buffer = self.scratch[node.value] = self.new_scratch(node, home, node.at, reads)
         size = self.assumptions.bound(self.scratch_sizes[buffer], SHARED_BYTES - self.shared_used)
         if size is None:
             self.spill(buffer, minimum(self.tiles, as_expr(SPILLING_BLOCKS)), "(int64_t)tw_block()")

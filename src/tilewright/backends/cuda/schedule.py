@@ -59,6 +59,7 @@ class Schedule:
             many_tiles=128,
             elementwise_tile=512 * self.lanes,
             column_tile=WARP * self.lanes,
+            transposed_rows=1,
             rows_per_tile=self._rows_per_tile,
         )
 

@@ -42,6 +42,11 @@ TW_INLINE TW_F TW_OWN(tw_scaled_exp)(TW_F r, TW_F biased) {
 
 // Lanes that underflow compute e^0 and are cleared, as an underflowing product is slow on some processors.
 TW_ROUTINE TW_F TW_OWN(tw_portable_exp)(TW_F x) {
+  // While every result is normal, one power of two gives the same bits as the two below.
+  if (TW_LIKELY(!TW_ANY(TW_SIZE(x) > TW_BY_WIDTH(87.0f, 708.0)))) {
+    TW_F biased, r = TW_OWN(tw_reduce_by_ln2)(x, TW_BIAS, 1, &biased);
+    return TW_MAD(TW_MAD(TW_POLYNOMIAL(exp, r), r, TW_K(1)), r, TW_K(1)) * TW_POWER_OF_TWO(biased);
+  }
   TW_U live = ~(TW_U)(x < TW_BY_WIDTH(-104.0f, -746.0));
   x = TW_OWN(TW_LESSER)(TW_K(TW_BY_WIDTH(89, 710)), (TW_F)((TW_U)x & live));
   TW_F biased, r = TW_OWN(tw_reduce_by_ln2)(x, 2 * TW_BIAS, 1, &biased);

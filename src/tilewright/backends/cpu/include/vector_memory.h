@@ -26,7 +26,8 @@ TW_INLINE tw_lanes tw_double_lanes(tw_lanes m) {
     return v;                                                                                       \
   }                                                                                                 \
   TW_OUTLINE void tw_scatter_##P(E *p, int64_t stride, tw_##P v, tw_lanes m) {                      \
-    for (; m; m &= m - 1) p[__builtin_ctz(m) * stride] = v[__builtin_ctz(m)];                       \
+    if (m == TW_FIRST(N)) _Pragma("GCC unroll 16") for (int l = 0; l < N; l++) p[l * stride] = v[l]; \
+    else for (; m; m &= m - 1) p[__builtin_ctz(m) * stride] = v[__builtin_ctz(m)];                  \
   }                                                                                                 \
   TW_INLINE tw_##P tw_load_##P(const E *p, tw_lanes m) {                                            \
     if (TW_WHOLE(m, N)) return *(const tw_unaligned_##P *)p;                                        \
