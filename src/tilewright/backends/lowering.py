@@ -87,8 +87,8 @@ class KernelPrinter(abc.ABC):
     def fold(self, reduction: Reduce, vector: str, domain: Domain) -> str:
         return f"tw_fold_{reduction.combiner.name}_{suffix(reduction.dtype)}({vector})"
 
-    def begin_step(self, sweep: Sweep) -> None:  # noqa: B027
-        """Comes first in the body of the innermost loop."""
+    def begin_serial_step(self, sweep: Sweep) -> None:  # noqa: B027
+        """Comes first in the loop of a sequential reduction."""
 
     def print_store(self, store: Access, vector: str) -> None:
         self.vectors.store(store.op.buffer, store.index, vector)
@@ -132,10 +132,18 @@ class KernelPrinter(abc.ABC):
         for tiling, at in zip(self.grid.tilings, unravel(tile.expr, counts), strict=True):
             self.code.bind(tiling.axis, tiling.name, self.code.index(at))
 
+    def step_with_tail(self, axis: Axis, number: Axis) -> Step:
+        """A step whose vector may be the last of its row, and so a partial one."""
+        if axis.extent.common_factor % self.vectors.lanes == 0:
+            return Step(axis, number, ALL_LANES)
+        left = axis.extent - number.expr * self.vectors.lanes
+        self.code.add(f"const tw_lanes tail = tw_first_lanes({self.code.index(left)});")
+        return Step(axis, number, "tail")
+
     def new_scratch(
         self, node: Element, domain: Domain, index: Sequence[Expr], reads: Sequence[Read] = ()
     ) -> Buffer:
-        """A buffer for `node` as `index` varies over `domain`, laid out along the lanes of its first reader."""
+        """A buffer for `node` as `index` varies over `domain`, along the lanes of its first reader."""
         order = [axis for axis in domain.parallel if axis.expr in index]
         for reader, read in reads[:1]:
             order.sort(key=lambda axis: reader.lane in read.at[index.index(axis.expr)].axes)
@@ -185,7 +193,6 @@ class KernelPrinter(abc.ABC):
 
     def _print_body(self, sweep: Sweep, sums: dict[Statement, list[str]], saved: set[Value]) -> None:
         paired = dict(_interleaving_stores(sweep))
-        self.begin_step(sweep)
         for statement in sweep.statements:
             op, vector = statement.op, self._vector(statement, sweep)
             if isinstance(op, Reduce):
@@ -297,6 +304,7 @@ class KernelPrinter(abc.ABC):
                 row = code.fresh("i")
                 with code.block("TW_UNROLL_ROWS", f"for (int64_t {row} = {first}; {row} < {last}; {row}++)"):
                     code.bind(axis, row)
+                    self.begin_serial_step(sweep)
                     self._print_body(sweep, sums, set())
                 for statement, [name] in sums.items():
                     self.save(statement.result.value, statement.result, sweep.domain, name)

@@ -31,8 +31,12 @@ def keep_repeated(sweeps: list[Sweep], reserve: Reserve, *, loads: bool) -> None
                 )
                 if keeper and lane in node.axes and not (loads and widens):
                     below = [n for n in needed(statement.graph, node, sweep.takes) if lane in n.axes]
-                    costly = cost(below) >= WORTH_SAVING or any(_gathers(n, lane) for n in below if n not in statement.inputs)
-                    worthwhile = costly or (loads and isinstance(node.value, Load) and node not in statement.inputs)
+                    costly = cost(below) >= WORTH_SAVING or any(
+                        _gathers(n, lane) for n in below if n not in statement.inputs
+                    )
+                    worthwhile = costly or (
+                        loads and isinstance(node.value, Load) and node not in statement.inputs
+                    )
                     if node in keeper.keeps or (worthwhile and reserve(node, sweep.domain)):
                         keeper.keeps += [node] * (node not in keeper.keeps)
                         sweep.takes.add(node)

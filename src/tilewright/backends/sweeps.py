@@ -12,7 +12,7 @@ from functools import cached_property
 
 from tilewright.ir import maps
 from tilewright.ir.elements import Element, Graph, axes_of, disjoint, element, fresh_positions, trace
-from tilewright.ir.index import ZERO, Axis, Expr, Index, offset, product
+from tilewright.ir.index import Axis, Expr, Index, offset, product
 from tilewright.ir.ops import Apply, Buffer, Load, Op, Order, Reduce, Reindex, Store, Value
 
 # An axis this short is not worth the vector lanes if there is another.

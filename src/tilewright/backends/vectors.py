@@ -134,9 +134,6 @@ class VectorPrinter:
             f"{self.function(action, buffer, start)}({', '.join([self.pointer(buffer, start), *arguments])})"
         )
 
-    def first_lane(self, address: Expr) -> Expr:
-        return self._across_lanes(address).substitute({self.lane: ZERO})
-
     def _across_lanes(self, expr: Expr) -> Expr:
         if self.step is None:
             return expr

@@ -131,7 +131,9 @@ def _on_numbers(name: str, operands: Sequence[Any]) -> Any:
     trace, fix = current(), evaluate if all(scalar.fix for scalar in scalars) else None
     if dtype is dtypes.int64 and all(scalar.expr is not None for scalar in scalars):
         exprs = [trace.assumptions.resolve(as_expr(getattr(x, "expr", x))) for x in operands]
-        if name in _ON_INDICES and abs((expr := _ON_INDICES[name](*exprs)).constant or 0) < 2**63:
+        expr = _ON_INDICES[name](*exprs) if name in _ON_INDICES else None
+        # Index arithmetic is simplified as if nothing wrapped, so large factors, as in a hash, stay out of it.
+        if expr is not None and all(abs(factor) < 2**31 for factor in expr.terms.values()):
             return values.size_of(expr)
         if operator.compares:
             fix = _comparison(name, *exprs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
-from typing import Annotated, Any, Protocol, TypeAlias, TypeVar, cast
+from typing import Annotated, Any, Protocol, TypeAlias, TypeVar, overload
 
 from tilewright.errors import ArgumentError, StagingError
 from tilewright.ir import dtypes, maps
@@ -40,15 +40,21 @@ class Kernel(Protocol):
         """Specialise for these arguments and run nothing. `target` defaults to the tensors' device."""
 
 
-def jit(function: Callable[..., Any], /) -> Kernel:
+@overload
+def jit(function: Callable[..., Any], /) -> Kernel: ...
+@overload
+def jit() -> Callable[[Callable[..., Any]], Kernel]: ...
+def jit(function: Callable[..., Any] | None = None, /) -> Any:
     """Compile a function of tensors into fused native kernels, when it is first called."""
+    if function is None:
+        return jit
     if not callable(function):
         raise ArgumentError(f"`tw.jit` takes a function, not {function!r}", "write `@tw.jit` above a `def`")
     dispatcher = Dispatcher(function, functools.partial(_stage, function), is_staging)
     # A plain function, because Python calls one much faster than it calls an object.
     kernel: Any = functools.update_wrapper(dispatcher.call, function, updated=())
     kernel.lower = dispatcher.lower
-    return cast(Kernel, kernel)
+    return kernel
 
 
 def _stage(

@@ -59,7 +59,7 @@ def _with_inner_axes_merged(member: Member) -> Member:
 
 
 def _tilings(kernel: Kernel, limits: Limits) -> tuple[Tiling, Tiling, Tiling]:
-    """Planes, rows and columns. There are planes only where neighbouring rows must stay neighbours in memory."""
+    """Planes, rows and columns. Only a transposition has planes, to keep a tile's rows side by side."""
     first = kernel[0]
     transposes = any(map(_transposes, kernel))
     planes, rows = ONE, first.row_count

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from tilewright.backends.code import Code, element_type, suffix
-from tilewright.backends.cpu.traffic import SERIAL_BLOCK, Traffic
+from tilewright.backends.cpu.traffic import GROUP, PREFETCHING_BYTES, SERIAL_BLOCK, Traffic
 from tilewright.backends.lowering import (
     KernelPrinter,
     KernelText,
@@ -34,7 +34,7 @@ UNROLLED_COST = 40
 
 class CpuKernel(KernelPrinter):
     # Enough to hide the latency of an addition.
-    accumulators = 4
+    accumulators = GROUP
 
     def __init__(self, name: str, grid: Grid, assumptions: Assumptions, lanes: int) -> None:
         super().__init__(name, grid, assumptions, VectorPrinter(Code(), lanes))
@@ -52,6 +52,10 @@ class CpuKernel(KernelPrinter):
             if not self._put_on_stack(buffer):
                 self.spill(buffer, as_expr(self.workers), "worker")
         keep_repeated(self.sweeps, self._reserve, loads=False)
+        if self.traffic.prefetches:
+            self.code.add(
+                f"const int prefetches = {self.code.index(self.traffic.bytes)} >= {PREFETCHING_BYTES};"
+            )
         for store, condition in self.traffic.streaming_conditions(self.code):
             self.stream_flags[store] = self.code.fresh("streams")
             self.code.add(f"const int {self.stream_flags[store]} = {condition};")
@@ -83,42 +87,55 @@ class CpuKernel(KernelPrinter):
             yield
 
     def lane_loop(self, sweep: Sweep, axis: Axis) -> Iterator[Step]:
-        code, number = self.code, self.vectors.vector_numbers(axis)
-        whole, rest = axis.extent // self.vectors.lanes, axis.extent % self.vectors.lanes
+        """Whole groups of vectors, then the few that are left, of which the last may be partial."""
+        code, lanes, number = self.code, self.vectors.lanes, self.vectors.vector_numbers(axis)
         name = code.fresh("j")
-        if whole != 0:
-            unroll = ["TW_UNROLL_SOME"] * (
-                cost(sweep.evaluated()) <= UNROLLED_COST and not sweep.domain.serial
-            )
-            with code.block(*unroll, f"for (int64_t {name} = 0; {name} < {code.index(whole)}; {name}++)"):
+        grouped = ZERO if sweep.domain.serial else axis.extent // (GROUP * lanes) * GROUP
+        if grouped != 0:
+            with code.block(f"for (int64_t group = 0; group < {code.index(grouped)}; group += {GROUP})"):
+                code.bind(number, "group")
+                self._prefetch(sweep, GROUP)
+                unroll = ["TW_UNROLL_SOME"] * (cost(sweep.evaluated()) <= UNROLLED_COST)
+                with code.block(*unroll, f"for (int step = 0; step < {GROUP}; step++)"):
+                    code.bind(number, name, "group + step")
+                    yield Step(axis, number, ALL_LANES)
+        if axis.extent != grouped * lanes:
+            first, last = code.index(grouped), code.index(number.extent)
+            with code.block(f"for (int64_t {name} = {first}; {name} < {last}; {name}++)"):
                 code.bind(number, name)
-                yield Step(axis, number, ALL_LANES)
-        if rest != 0:
-            with code.block("" if rest.low > 0 else f"if ({code.index(rest)})"):
-                code.bind(number, name, code.index(whole))
-                code.add(f"const tw_lanes tail = tw_first_lanes({code.index(rest)});")
-                yield Step(axis, number, "tail")
+                if grouped == 0 and not sweep.domain.serial:
+                    self._prefetch(sweep, 1)
+                yield self.step_with_tail(axis, number)
 
-    def begin_step(self, sweep: Sweep) -> None:
-        vectors = self.vectors
-        for access, address in self.traffic.prefetches.get(sweep, ()):
-            place = vectors.pointer(access.op.buffer, vectors.first_lane(address))
-            if isinstance(access.op, Load):
-                self.code.add(f"TW_PREFETCH({place});")
-            else:
-                flag = self.stream_flags.get(access)
-                self.code.add(f"{f'if (!{flag}) ' if flag else ''}TW_PREFETCH_TO_WRITE({place});")
+    def begin_serial_step(self, sweep: Sweep) -> None:
+        self._prefetch(sweep, 1)
 
     def print_store(self, store: Access, vector: str) -> None:
-        vectors, buffer = self.vectors, store.op.buffer
-        if store not in self.stream_flags or not vectors.step or vectors.step.mask != ALL_LANES:
+        step, kind = self.vectors.step, suffix(store.op.buffer.dtype)
+        if store not in self.stream_flags or not step or step.mask != ALL_LANES:
             super().print_store(store, vector)
             return
-        place, kind = vectors.pointer(buffer, vectors.first_lane(store.address)), suffix(buffer.dtype)
+        place = self._first_lane(store.op.buffer, store.address, step.axis)
         self.code.add(
             f"if ({self.stream_flags[store]}) tw_stream_{kind}({place}, {vector});",
             f"else tw_store_{kind}({place}, {vector}, {ALL_LANES});",
         )
+
+    def _prefetch(self, sweep: Sweep, vectors: int) -> None:
+        """Once for each cache line that the next `vectors` steps go through."""
+        lane = sweep.domain.lane
+        for access, address in self.traffic.prefetches.get(sweep, ()):
+            assert lane
+            buffer, flag = access.op.buffer, self.stream_flags.get(access)
+            elements = vectors * self.vectors.lanes * (2 if access.step(lane) == 2 else 1)
+            macro = "TW_PREFETCH" if isinstance(access.op, Load) else "TW_PREFETCH_TO_WRITE"
+            place = self._first_lane(buffer, address, lane)
+            condition = f"prefetches && !{flag}" if flag else "prefetches"
+            self.code.add(f"if ({condition}) {macro}({place}, {elements * buffer.dtype.itemsize});")
+
+    def _first_lane(self, buffer: Buffer, address: Expr, axis: Axis) -> str:
+        start = self.vectors.vector_numbers(axis).expr * self.vectors.lanes
+        return self.vectors.pointer(buffer, address.substitute({axis: start}))
 
     def serial_block(self, domain: Domain) -> int | None:
         wide = domain.lane and domain.lane.extent.high > 4 * self.vectors.lanes

@@ -14,6 +14,10 @@ from tilewright.backends.sweeps import Access, Domain, Sweep, cost
 from tilewright.ir.index import Expr, product, total
 from tilewright.ir.ops import Grid, Load, Space, Store
 
+# Vectors that one turn of a loop takes, which is a cache line of the narrowest floats.
+GROUP = 4
+# Less than this is probably in the cache already, where a prefetch only takes a load's turn.
+PREFETCHING_BYTES = 4 << 20
 # A kernel that moves this many bytes would push its own output out of the cache anyway.
 STREAMING_BYTES = 24 << 20
 # What streaming needs of each run of stores: its alignment, and its length at least.
@@ -40,6 +44,8 @@ class Traffic:
                 if along and place not in seen and tiles & access.address.axes:
                     seen.add(place)
                     self.runs[access] = sweep
+        count = product(tiling.count for tiling in grid.tilings)
+        self.bytes = count * total(_bytes(access, sweep.domain) for access, sweep in self.runs.items())
         self.prefetches: dict[Sweep, list[tuple[Access, Expr]]] = {}
         for access, sweep in self.runs.items():
             host, address = self._prefetch(access, sweep)
@@ -64,18 +70,21 @@ class Traffic:
 
     def streaming_conditions(self, code: Code) -> Iterator[tuple[Access, str]]:
         """C for whether each store that could bypass the cache should, in this call."""
-        tiles = product(tiling.count for tiling in self.grid.tilings)
-        moved = tiles * total(_bytes(access, sweep.domain) for access, sweep in self.runs.items())
         read = {op.buffer for op in self.grid.body if isinstance(op, Load)}
         for store, sweep in self.runs.items():
             buffer, lane = store.op.buffer, sweep.domain.lane
             if buffer in read or buffer.space is Space.WORKSPACE or lane is None or store.step(lane) != 1:
                 continue
-            if moved.high < STREAMING_BYTES or lane.extent.high * buffer.dtype.itemsize < SHORTEST_RUN_BYTES:
+            if (
+                self.bytes.high < STREAMING_BYTES
+                or lane.extent.high * buffer.dtype.itemsize < SHORTEST_RUN_BYTES
+            ):
                 continue
             piece = PIECE_BYTES // buffer.dtype.itemsize
             # A masked store to a line that is being streamed would stall, so rows must have no tail.
-            multiples = [(_untiled(lane.extent, self.grid), self.lanes)]
+            multiples = [
+                (_untiled(lane.extent, self.grid), self.lanes * (1 if lane.extent.constant else GROUP))
+            ]
             start = store.address.substitute({lane: lane.expr * 0})
             multiples += [(part, piece) for part in _coefficients(start)]
             if not any(size.constant and size.constant % factor for size, factor in multiples):
@@ -84,7 +93,7 @@ class Traffic:
                 ]
                 tests += [
                     f"(uintptr_t){buffer.name} % {PIECE_BYTES} == 0",
-                    f"{code.index(moved)} >= {STREAMING_BYTES}",
+                    f"{code.index(self.bytes)} >= {STREAMING_BYTES}",
                 ]
                 yield store, " && ".join(tests)
 
@@ -100,7 +109,7 @@ def _is_short(access: Access, domain: Domain) -> bool:
 
 
 def _untiled(extent: Expr, grid: Grid) -> Expr:
-    """What must be whole vectors for `extent` to be, in every tile but perhaps the very last."""
+    """What must be whole vectors for `extent` to be, in every tile but perhaps the last."""
     for tiling in grid.tilings:
         if extent == tiling.size:
             return tiling.extent if len(grid.tilings) > 1 else capacity(extent)

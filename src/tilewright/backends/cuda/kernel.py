@@ -11,7 +11,7 @@ from tilewright.backends.cuda.schedule import ACCESS_BYTES, WARP, Schedule
 from tilewright.backends.lowering import KernelPrinter, KernelText, Read, Saved, read_elsewhere
 from tilewright.backends.reuse import keep_repeated, load_ahead
 from tilewright.backends.sweeps import Domain, Statement, Sweep, memory_dependences, plan_sweeps
-from tilewright.backends.vectors import ALL_LANES, Step, VectorPrinter
+from tilewright.backends.vectors import Step, VectorPrinter
 from tilewright.ir.elements import Element
 from tilewright.ir.index import Axis, Expr, as_expr, minimum, product, unravel
 from tilewright.ir.ops import Buffer, Grid, Reduce
@@ -121,7 +121,7 @@ class CudaKernel(KernelPrinter):
             yield
 
     def lane_loop(self, sweep: Sweep, axis: Axis) -> Iterator[Step]:
-        code, layout, lanes = self.code, self.layouts[sweep.domain], self.vectors.lanes
+        code, layout = self.code, self.layouts[sweep.domain]
         number, name = self.vectors.vector_numbers(axis), code.fresh("j")
         thread = f"tw_thread() % {layout.threads}"
         if layout.lane_steps:
@@ -136,13 +136,7 @@ class CudaKernel(KernelPrinter):
             code.bind(number, name, f"lane_step * {layout.threads} + {thread}" if layout.lane_steps else None)
             if layout.lane_steps and number.extent != layout.lane_steps * layout.threads:
                 code.add(f"if ({name} >= {code.index(number.extent)}) continue;")
-            if axis.extent.common_factor % lanes == 0:
-                yield Step(axis, number, ALL_LANES)
-            else:
-                code.add(
-                    f"const tw_lanes tail = tw_first_lanes({code.index(axis.extent - number.expr * lanes)});"
-                )
-                yield Step(axis, number, "tail")
+            yield self.step_with_tail(axis, number)
 
     def serial_block(self, domain: Domain) -> int | None:
         return None

@@ -39,8 +39,11 @@ __attribute__((noinline)) static int64_t tw_stride(const tw_tensor *t, int axis)
 
 __attribute__((noinline)) static int tw_matches(const tw_tensor *t, int code, int bits, int rank, int device_type,
                                                 int device_id) {
-  return t && t->dtype_code == code && t->dtype_bits == bits && t->dtype_lanes == 1 && t->rank == rank &&
-         t->device_type == device_type && (device_id < 0 || t->device_id == device_id);
+  if (!t) return 0;
+  // Pinned memory counts as the CPU's, and managed memory as the GPU's.
+  const int32_t type = t->device_type == 3 ? 1 : t->device_type == 13 ? 2 : t->device_type;
+  return t->dtype_code == code && t->dtype_bits == bits && t->dtype_lanes == 1 && t->rank == rank &&
+         type == device_type && (device_id < 0 || t->device_id == device_id);
 }
 
 static inline int tw_aligned(const tw_tensor *t, int bytes) {

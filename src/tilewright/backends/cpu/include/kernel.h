@@ -5,9 +5,12 @@
 #define TW_UNROLL_SOME _Pragma("GCC unroll 4")
 #include "index.h"
 
-// Into the second-level cache. No address can fault.
-#define TW_PREFETCH(place) __builtin_prefetch(place, 0, 2)
-#define TW_PREFETCH_TO_WRITE(place) __builtin_prefetch(place, 1, 3)
+// No address can fault.
+#define TW_PREFETCH_LINES(place, bytes, writes, level) \
+  _Pragma("GCC unroll 16") for (int at = 0; at < bytes; at += 64) \
+    __builtin_prefetch((char *)(place) + at, writes, level)
+#define TW_PREFETCH(place, bytes) TW_PREFETCH_LINES(place, bytes, 0, 2)
+#define TW_PREFETCH_TO_WRITE(place, bytes) TW_PREFETCH_LINES(place, bytes, 1, 3)
 
 #define TW_STORE_FIRST(T, E)                                     \
   TW_INLINE void tw_store_first_##T(E *place, tw_##T vector) {   \
