@@ -132,7 +132,7 @@ def _on_numbers(name: str, operands: Sequence[Any]) -> Any:
     if dtype is dtypes.int64 and all(scalar.expr is not None for scalar in scalars):
         exprs = [trace.assumptions.resolve(as_expr(getattr(x, "expr", x))) for x in operands]
         expr = _ON_INDICES[name](*exprs) if name in _ON_INDICES else None
-        # Index arithmetic is simplified as if nothing wrapped, so large factors, as in a hash, stay out of it.
+        # Index arithmetic is simplified as if nothing wrapped, so the large factors of a hash stay out.
         if expr is not None and all(abs(factor) < 2**31 for factor in expr.terms.values()):
             return values.size_of(expr)
         if operator.compares:
