@@ -38,6 +38,11 @@ def test_every_layout_gives_the_bits_of_a_contiguous_copy(run, dtype):
         assert np.array_equal(target, want), name
 
 
+def test_the_stride_of_an_axis_of_one_element_means_nothing(run):
+    x = normal(130, 1, 16).T
+    assert_same(run(lambda x: x + 1, x), x + 1)
+
+
 def test_expanded_and_read_only_inputs(run):
     row, weight = normal(1, WIDTH), np.broadcast_to(np.float32(2), WIDTH)
     got = run(ops.rmsnorm, np.broadcast_to(row, (8, WIDTH)), weight)
@@ -147,6 +152,22 @@ def test_offsets_beyond_32_bits(name, monkeypatch):
     assert_close(run(ops.softmax, x.T), arrays.softmax(data.T))
     run(ops.softmax, x, out=x)
     assert_close(x, arrays.softmax(data))
+
+
+@pytest.mark.parametrize(("offset", "width"), [(0, 2048), (4, 2048), (1, 2048), (0, 2040), (0, 2047)])
+def test_an_output_large_enough_to_stream(offset, width):
+    """Streaming stores need 16-byte alignment, which only some of these have."""
+    x, memory = normal(1600, width), np.zeros((1600, 2048 + 4 * offset), np.float32)
+    ops.softmax(x, out=memory[:, offset : offset + width])
+    assert_close(memory[:, offset : offset + width], arrays.softmax(x))
+    assert not memory[:, :offset].any() and not memory[:, offset + width :].any()
+
+
+@pytest.mark.parametrize("shape", [(100, 70), (3, 130, 64), (20, 9000)], ids=str)
+def test_transposed_tiles(run_compiled, shape):
+    x = normal(*shape[:-2], shape[-1], shape[-2]).mT
+    assert_same(run_compiled(lambda x: x * 2, x), x * 2)
+    assert_same(run_compiled(ops.softmax, x), run_compiled(ops.softmax, x.copy()))
 
 
 def test_a_batch_over_65535(run_compiled):

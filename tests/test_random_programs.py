@@ -10,6 +10,7 @@ from support.random_programs import RandomProgram
 import tilewright as tw
 from tilewright.backends.cpu import kernel as cpu_kernel
 from tilewright.backends.cpu import target as cpu_target
+from tilewright.backends.cpu import traffic
 from tilewright.backends.cuda import kernel as cuda_kernel
 from tilewright.backends.cuda.schedule import Schedule
 from tilewright.ir.verifier import verify
@@ -47,10 +48,31 @@ def test_compiled_for_a_tiny_chip(run_compiled, seed, monkeypatch):
     monkeypatch.setattr(Schedule, "limits", lambda schedule: dataclasses.replace(limits(schedule), **TINY))
     monkeypatch.setattr(cpu_target, "LIMITS", dataclasses.replace(cpu_target.LIMITS, **TINY))
     monkeypatch.setattr(cpu_kernel, "STACK_BYTES", 512)
+    monkeypatch.setattr(traffic, "STREAMING_BYTES", 0)
     monkeypatch.setattr(cuda_kernel, "SHARED_BYTES", 256)
     monkeypatch.setattr(cuda_kernel, "SPILLING_BLOCKS", 2)
     monkeypatch.setattr(family, "STATIC_WIDTHS", seed % 2)
     check(run_compiled, RandomProgram(seed, most_elements=4000))
+
+
+@pytest.mark.parametrize("seed", range(300, 320))
+def test_one_kernel_on_changing_shapes(seed, monkeypatch):
+    """No variant may take a call that its guards should keep out, and what NumPy refuses is refused."""
+    monkeypatch.setattr(family, "STATIC_WIDTHS", 0)
+    program = RandomProgram(seed, most_elements=2000)
+    kernel, original = tw.jit(program.function(tw)), program.layouts
+    longest = max((shape for shape, _ in original), key=len)
+    for change in (0, 1, 2, -1, 16, 0):
+        shape = list(longest)
+        shape[seed % len(shape)] += change
+        program.layouts = [(tuple(shape[-len(own) :]), layout) for own, layout in original]
+        try:
+            program.function(np)(*program.arguments())
+        except (ValueError, IndexError):
+            with pytest.raises(tw.ShapeError):
+                kernel(*program.arguments())
+        else:
+            check(lambda function, *arguments: kernel(*arguments), program)
 
 
 @pytest.mark.parametrize("passes", range(5))

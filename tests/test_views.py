@@ -195,6 +195,17 @@ def test_run_time_integers_as_indices_and_sizes(run):
         run(window, x, 12, 1)
 
 
+def test_a_slice_that_happens_to_have_one_row_broadcasts(run):
+    def subtract_odd_rows(x):
+        return x - x[1::2]
+
+    for rows in (3, 2):
+        x = normal(rows, 8)
+        assert_same(run(subtract_odd_rows, x), x - x[1])
+    with pytest.raises(tw.ShapeError, match="cannot broadcast"):
+        run(subtract_odd_rows, normal(4, 8))
+
+
 def test_one_function_serves_shapes_that_broadcast_differently(run):
     def add(a, b):
         return a + b
