@@ -1,10 +1,13 @@
 """What a call accepts and returns, and when it compiles again."""
 
+import argparse
 import dataclasses
 import enum
 import functools
 import gc
 import inspect
+import numbers
+import sys
 import types
 import weakref
 
@@ -98,6 +101,7 @@ def test_anything_with_dlpack():
     assert torch.equal(result.tensor, torch.full((2, 4), 0.25, dtype=torch.bfloat16))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_tensor_that_needs_a_gradient_is_refused_even_when_warm():
     x, weight = torch.ones(2, 8), torch.nn.Parameter(torch.ones(8))
     with torch.no_grad():
@@ -226,6 +230,111 @@ def test_changed_globals_and_closures_are_noticed(monkeypatch):
     assert outer(x) == 4
 
 
+class Model(torch.nn.Module):
+    shared = 1
+
+    def __init__(self):
+        super().__init__()
+        self.config = argparse.Namespace(norm=types.SimpleNamespace(inner=Slotted()))
+        self.kernel = tw.jit(self.body)
+
+    def body(self, x):
+        return x * self.config.norm.inner.scale * self.from_the_class()
+
+    @classmethod
+    def from_the_class(cls):
+        return cls.shared
+
+
+class Slotted:
+    __slots__ = ("stored",)
+
+    def __init__(self):
+        self.stored = 1
+
+    @property
+    def scale(self):
+        return self.stored * 1.0
+
+
+def test_changed_attributes_are_noticed(monkeypatch):
+    model, x = Model(), np.ones(1)
+    assert model.kernel(x) == 1
+    model.config.norm.inner.stored = 2
+    assert model.kernel(x) == 2
+    monkeypatch.setattr(Model, "shared", 3)
+    assert model.kernel(x) == 6
+
+
+def test_changes_behind_imports_defaults_and_arguments_are_noticed(monkeypatch):
+    monkeypatch.setitem(sys.modules, "settings", module := types.ModuleType("settings"))
+    module.imported = module.passed = 1
+    table, constants = {"scale": 1}, np.ones(1)
+
+    def scaled(x, table=table):
+        return x * table["scale"] * constants[0]
+
+    @tw.jit
+    def kernel(x, holder, name):
+        from settings import imported
+
+        return scaled(x) * imported * getattr(holder, name)
+
+    changes = [(module.__dict__, "imported"), (module.__dict__, "passed"), (table, "scale"), (constants, 0)]
+    for doublings, (container, key) in enumerate(changes):
+        assert kernel(np.ones(1), module, "passed") == 2**doublings
+        container[key] = 2
+    assert kernel(np.ones(1), module, "passed") == 16
+
+
+def test_run_time_numbers_pass_for_python_ones():
+    @tw.jit
+    def inner(x, n: tw.Const):
+        return x * (type(n) is int)
+
+    @tw.jit
+    def kernel(x, bits, scale):
+        assert isinstance(bits, int) and isinstance(x.shape[0], numbers.Integral) and isinstance(scale, float)
+        factor = 2**-bits * np.sqrt(x.shape[0]) * (np.float32(1) < scale) * np.cbrt(x.shape[0] ** 3)
+        return (inner(x, bits) * factor).astype(getattr(tw, f"float{bits:d}"))
+
+    for bits, rows in [(32, 4), (64, 4), (64, 9)]:
+        assert_same(
+            kernel(np.ones((rows, 1)), bits, 2.0), np.full((rows, 1), 2.0**-bits * rows**1.5, f"float{bits}")
+        )
+
+
+def test_a_function_that_needs_a_real_width_goes_on_working_after_eight():
+    kernel = tw.jit(lambda x: x * int.bit_length(x.shape[-1]))
+    for width in range(2, 13):
+        assert kernel(np.ones(width))[0] == width.bit_length()
+
+
+def test_huge_integers_do_not_wrap_in_guards():
+    window, x = tw.jit(lambda x, a, n: x[a * 4 : a * 4 + 4] + tw.sum(x[: n + 1])), np.arange(8)
+    for a, n in [(0, 2), (1, sys.maxsize), (2**62, 2), (-(2**62), -sys.maxsize)]:
+        assert_same(window(x, a, n), x[a * 4 : a * 4 + 4] + x[: n + 1].sum())
+
+
+def test_a_decorator_that_supplies_an_argument():
+    def scale(x, factor):
+        return x * factor
+
+    assert tw.jit(functools.wraps(scale)(lambda *args: scale(*args, 3)))(np.ones(1)) == 3
+
+
+def test_an_argument_that_had_to_be_copied_is_returned_as_itself():
+    x = np.ones(4, ">f4")
+    assert tw.jit(lambda x: (x, x + 1))(x)[0] is x
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_tracing_is_refused_even_when_warm():
+    ops.softmax(torch.ones(4))
+    with pytest.raises(tw.ArgumentError, match=r"jit\.trace"):
+        torch.jit.trace(lambda x: ops.softmax(x), torch.ones(4))
+
+
 def test_the_newest_definition_from_exec_runs():
     namespace = {"tw": tw}
     for factor in (2, 3):
@@ -259,6 +368,7 @@ def test_lowering_runs_nothing():
     assert lowered.compile().startswith(b"\x7fELF")
     assert lowered.launches == 1 and "reduce maximum" in lowered.ir and "tw_exp_f32(v" in lowered.source
     assert not out.any()
+    assert ops.softmax.lower(torch.ones(4, requires_grad=True)).launches == 1
 
 
 def test_the_interpreter_needs_no_compiler(monkeypatch):

@@ -205,6 +205,17 @@ def test_comparisons_with_numbers_beyond_the_dtype(run):
     assert [r.tolist() for r in got] == [[flag] * 3 for flag in (True, False, True, True, False)]
 
 
+def test_run_time_integers_beyond_the_dtype(run):
+    def bounded(x, wide, bound):
+        return wide > bound, tw.clip(x, max=bound), x % bound
+
+    x, wide = np.int8([-5, 100]), np.uint64([0, 7])
+    assert [r.tolist() for r in run(bounded, x, wide, -1)] == [[True, True], [-5, -1], [0, 0]]
+    assert [r.tolist() for r in run(bounded, x, wide, 7)] == [[False, False], [-5, 7], [2, 2]]
+    with pytest.raises(tw.DTypeError, match="200 is out of range for int8"):
+        run(bounded, x, wide, 200)
+
+
 def test_where_and_booleans(run):
     x, mask = normal(5, 21, dtype=np.float16), normal(21) > 0
     got = run(

@@ -29,7 +29,10 @@ FLAGS = (
 
 def find_compiler() -> list[str]:
     """The command in `CC`, or else the first of the usual ones."""
-    chosen = shlex.split(os.environ.get("CC", ""))
+    try:
+        chosen = shlex.split(os.environ.get("CC", ""))
+    except ValueError as error:
+        raise ToolchainError(f"CC is not a command: {error}", INSTALL_HINT) from None
     for command in [chosen] if chosen else [["cc"], ["gcc"], ["clang"]]:
         if path := shutil.which(command[0]):
             return [path, *command[1:]]

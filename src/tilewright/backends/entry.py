@@ -7,6 +7,7 @@ state. It writes nothing unless every check has passed.
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -116,9 +117,14 @@ class EntryPrinter:
                 elif ZERO not in self.tensors[number].buffer.shape:
                     conditions.append(f"({equal} || t{number}->shape[{field.axis}] == 1)")
             self._require(conditions)
-        for guard in self.program.assumptions.guards:
-            expr = self.program.assumptions.resolve(guard.expr)
-            self._require([f"{index(expr)} {guard.relation} 0"] * (expr.constant is None))
+        assumptions = self.program.assumptions
+        for guard in assumptions.guards:
+            expr = assumptions.resolve(guard.expr)
+            # An integer argument may be as large as it likes, and a guard must not wrap.
+            wide = re.sub(
+                r"\bn\d+\b", lambda n: "(__int128)" * (n[0] in assumptions.arguments) + n[0], index(expr)
+            )
+            self._require([f"{wide} {guard.relation} 0"] * (expr.constant is None))
 
     def _check_memory(self) -> None:
         first: dict[Buffer, int] = {}

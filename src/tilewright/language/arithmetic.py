@@ -77,17 +77,17 @@ def signature(name: str, dtype: DType, default_float: DType) -> tuple[str, DType
 
 def _with_wide_numbers(name: str, operands: list[Any], dtype: DType) -> tuple[list[Any], DType]:
     """The operands, and a compute dtype in which the numbers among them keep their values."""
-    low, high = dtype.limits
-    if name == "pow" and isinstance(operands[1], int) and operands[1] < 0:
+    if name == "pow" and _is_negative(operands[1]):
         raise DTypeError(f"{dtype} cannot be raised to a negative power", "convert it to a float dtype first")
-    for number in (x for x in operands if isinstance(x, int) and not low <= x <= high):
+    for number in (x for x in operands if is_beyond(x, dtype)):
         if not OPERATORS[name].compares:
             raise DTypeError(f"{number} is out of range for {dtype}", "convert the tensor to a wider dtype")
         # It is beyond every element, so only the side that it lies on matters.
-        beyond = np.inf if number > high else -np.inf
+        beyond = np.inf if number > 0 else -np.inf
         return [beyond if x is number else x for x in operands], dtypes.float32
     is_wide = any(
-        isinstance(x, values.Scalar) or (getattr(x, "ndim", 1) == 0 and x.dtype is not dtype)
+        (isinstance(x, values.Scalar) and x.expr is None)
+        or (getattr(x, "ndim", 1) == 0 and x.dtype is not dtype)
         for x in operands
     )
     return operands, dtypes.int64 if is_wide and dtype is not dtypes.uint64 else dtype.compute
@@ -96,7 +96,7 @@ def _with_wide_numbers(name: str, operands: list[Any], dtype: DType) -> tuple[li
 def _power(base: Value, exponent: Any) -> Value | None:
     """The usual constant exponents, without a logarithm."""
     builder = current().builder
-    if not isinstance(exponent, int | float):
+    if isinstance(exponent, values.Tensor | values.Scalar):
         return None
     if exponent in (0.5, -0.5):
         return builder.apply("sqrt" if exponent > 0 else "rsqrt", base)
@@ -112,7 +112,7 @@ def _on_numbers(name: str, operands: Sequence[Any]) -> Any:
     kind = max(map(promotion.kind_of, operands))
     if kind is Kind.BOOL and Kind.BOOL not in OPERATORS[name].kinds:
         kind = Kind.INTEGER
-    if name == "pow" and isinstance(operands[1], int) and operands[1] < 0:
+    if name == "pow" and kind is Kind.INTEGER and _is_negative(operands[1]):
         kind = Kind.FLOAT
     if name in _ROUNDINGS and kind is not Kind.FLOAT:
         return operands[0]
@@ -169,7 +169,7 @@ def select(condition: Any, yes: Any, no: Any) -> Any:
 
 def _select_number(condition: Any, sides: list[Any]) -> Any:
     dtype = promotion.PYTHON_DTYPES[max(map(promotion.kind_of, sides))]
-    if isinstance(condition, bool):
+    if not isinstance(condition, values.Scalar):
         return sides[not condition] * 1.0 if dtype.kind is Kind.FLOAT else sides[not condition]
 
     def make() -> Value:
@@ -184,11 +184,20 @@ def _select_number(condition: Any, sides: list[Any]) -> Any:
     return values.Scalar(dtype, make, condition.fix and fix)
 
 
+def _is_negative(number: Any) -> bool:
+    return isinstance(number, int) and getattr(number, "fix", True) is not None and bool(number < 0)
+
+
+def is_beyond(number: Any, dtype: DType) -> bool:
+    """Whether it is an int that an integer dtype cannot hold. For a run-time one, the answer is guarded."""
+    if not isinstance(number, int) or dtype.kind is not Kind.INTEGER:
+        return False
+    if isinstance(number, values.Scalar) and (number.expr is None or dtype.itemsize == 8):
+        return dtype is dtypes.uint64 and number.expr is not None and _is_negative(number)
+    return not dtype.limits[0] <= number <= dtype.limits[1]
+
+
 def check_range(number: Any, dtype: DType) -> None:
-    """A Python int that is to become an element must fit."""
-    if (
-        isinstance(number, int)
-        and dtype.kind is Kind.INTEGER
-        and not dtype.limits[0] <= number <= dtype.limits[1]
-    ):
+    """An int that is to become an element must fit."""
+    if is_beyond(number, dtype):
         raise DTypeError(f"{number} is out of range for {dtype}", "use a wider dtype")

@@ -11,7 +11,7 @@ from tilewright.errors import DTypeError
 from tilewright.ir import dtypes
 from tilewright.ir.dtypes import Kind
 from tilewright.language import promotion
-from tilewright.language.arithmetic import apply, select
+from tilewright.language.arithmetic import apply, is_beyond, select
 from tilewright.language.conversion import asarray
 from tilewright.language.values import Operand, Tensor
 
@@ -135,8 +135,7 @@ def clip(x: Operand, /, min: Operand | None = None, max: Operand | None = None) 
 
 def _cannot_bind(bound: Operand, x: Operand, side: int) -> bool:
     """Whether an int lies beyond that end of an integer tensor's range."""
-    is_integer = isinstance(x, Tensor) and x.dtype.kind is Kind.INTEGER
-    return is_integer and isinstance(bound, int) and (bound - x.dtype.limits[side > 0]) * side > 0  # type: ignore[union-attr]
+    return isinstance(x, Tensor) and is_beyond(bound, x.dtype) and bool(bound * side > 0)
 
 
 def greater(x1: Operand, x2: Operand, /) -> Any:

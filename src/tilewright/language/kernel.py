@@ -20,7 +20,7 @@ from tilewright.runtime.dispatch import Dispatcher
 from tilewright.runtime.lowered import Lowered
 from tilewright.runtime.signature import Call, Returned, Role, Staged
 from tilewright.runtime.trees import flatten
-from tilewright.staging.dependencies import Dependencies
+from tilewright.staging.dependencies import watch
 from tilewright.staging.storage import Local, Memory
 from tilewright.staging.trace import Trace, is_staging, tracing
 
@@ -61,7 +61,7 @@ def _stage(
     function: Callable[..., Any], call: Call, inputs: dict[int, Input], assumptions: Assumptions
 ) -> Staged:
     constants = (value for value, role in zip(call.values, call.roles, strict=True) if role is Role.CONSTANT)
-    dependencies = Dependencies([function, *constants])
+    settle = watch([function, *constants])
     with tracing(assumptions, sys._getframe()) as trace:
         arguments = list(call.values)
         for leaf, given in inputs.items():
@@ -71,7 +71,7 @@ def _stage(
         results = _Results(trace, {leaf: arguments[leaf] for leaf in call.tensors})
         returned = [results.add(leaf) for leaf in leaves]
     body = rewrite(trace.builder.ops, change=results.renamed) if results.adopted else tuple(trace.builder.ops)
-    return Staged(body, tuple(results.buffers), tree, returned, dependencies.settle())
+    return Staged(body, tuple(results.buffers), tree, returned, settle())
 
 
 def _stand_in(trace: Trace, given: Input, name: str) -> Any:
@@ -120,7 +120,7 @@ class _Results:
         else:
             value = item._read() if isinstance(item, Tensor) else item.read()
             self.trace.builder.add(Store(buffer, maps.identity(shape), value))
-        return Returned(number, (bool, int, float)[item.dtype.kind] if isinstance(item, Scalar) else None)
+        return Returned(number, item.__class__ if isinstance(item, Scalar) else None)
 
     def _local_buffer(self, item: Tensor | Scalar) -> Buffer | None:
         """The memory of which `item` is the whole, if that can become the result."""

@@ -6,11 +6,14 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any, NoReturn, TypeAlias
 
+import numpy as np
+
 from tilewright.errors import ShapeError, StagingError
 from tilewright.ir import dtypes, maps
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import Expr, Shape, product
 from tilewright.ir.maps import IndexMap
+from tilewright.ir.operators import OPERATORS
 from tilewright.ir.ops import Iota, Value
 from tilewright.language import arithmetic, conversion, indexing, manipulation
 from tilewright.staging.storage import Local, Memory, Storage
@@ -21,7 +24,7 @@ Operand: TypeAlias = "Tensor | Scalar | float"
 
 def _operator(name: str, *, reflected: bool = False) -> Callable[..., Any]:
     def method(self: Any, *other: Any) -> Any:
-        if name in ("equal", "not_equal") and (other[0] is None or isinstance(other[0], str | tuple | list)):
+        if name in ("equal", "not_equal") and (other[0] is None or isinstance(other[0], self._unequal_to)):
             return NotImplemented
         return arithmetic.apply(name, *((*other, self) if reflected else (self, *other)))
 
@@ -37,8 +40,8 @@ def _in_place(name: str) -> Callable[..., Any]:
 
 
 class _Arithmetic:
-    # Makes NumPy scalars defer to the reflected operators.
-    __array_ufunc__ = None
+    # Beside `None`, what `==` simply answers no to.
+    _unequal_to: tuple[type, ...] = (str,)
 
     __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
@@ -65,6 +68,8 @@ class Scalar(_Arithmetic):
     a float argument have none. `expr` is its value as index arithmetic, if it can be written so.
     """
 
+    _unequal_to = (str, tuple, list)
+
     def __init__(
         self, dtype: DType, make: Callable[[], Value], fix: Callable[[], Any] | None, expr: Expr | None = None
     ) -> None:
@@ -73,6 +78,11 @@ class Scalar(_Arithmetic):
         self.expr = expr
         self._make = make
         self._trace = current()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `isinstance(n, int)` answers alike for a static size and a run-time one."""
+        return (bool, int, float)[self.dtype.kind]
 
     @cached_property
     def _value(self) -> Value:
@@ -122,7 +132,23 @@ class Scalar(_Arithmetic):
         raise AttributeError(f"a run-time number has no attribute {name!r}")
 
     def __repr__(self) -> str:
-        return f"<run-time {self.dtype}>" if self.expr is None else self._trace.show(self.expr)
+        """The text may go on to choose a dtype or a table entry, so it specialises like any other use."""
+        return repr(self.constant()) if self.fix else f"<run-time {self.__class__.__name__}>"
+
+    def __format__(self, spec: str) -> str:
+        return format(self.constant(), spec) if spec else repr(self)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        """For `np.sqrt(n)`, and for arithmetic with a NumPy scalar on the left."""
+        name = {"power": "pow", "greater": "less", "greater_equal": "less_equal"}.get(
+            ufunc.__name__, ufunc.__name__
+        )
+        if name in OPERATORS and method == "__call__" and not options:
+            numbers = [x[()] if isinstance(x, np.ndarray) else x for x in inputs]
+            return arithmetic.apply(name, *numbers[:: -1 if "greater" in ufunc.__name__ else 1])
+        return getattr(ufunc, method)(
+            *(x.constant() if isinstance(x, Scalar) else x for x in inputs), **options
+        )
 
 
 def size_of(expr: Expr) -> Any:
@@ -230,6 +256,8 @@ class Tensor(_Arithmetic):
     __torch_function__ = classmethod(
         _needs_a_value("PyTorch cannot work on it", "use `tw` functions, on arguments")
     )
+    # Makes NumPy scalars defer to the reflected operators.
+    __array_ufunc__ = None
     __hash__ = object.__hash__
 
     def __getattr__(self, name: str) -> NoReturn:

@@ -12,10 +12,9 @@ from tilewright.ops._arguments import deliver, widened, width
 def softmax(x: tw.Tensor, axis: int = -1, *, out: tw.Tensor | None = None) -> tw.Tensor:
     """A row that is all `-inf` gives NaN, as in PyTorch."""
     h = widened(x)
-    if x.size == 0:
-        return deliver(h, x, out)
     axes = axis if x.ndim else None
-    weights = tw.exp(h - tw.max(h, axis=axes, keepdims=True))
+    # Nothing has no maximum.
+    weights = h if x.size == 0 else tw.exp(h - tw.max(h, axis=axes, keepdims=True))
     return deliver(weights * (1 / tw.sum(weights, axis=axes, keepdims=True)), x, out)
 
 

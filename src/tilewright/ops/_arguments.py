@@ -17,6 +17,12 @@ def check(name: str, value: Any, shape: tuple[Any, ...] | None = None) -> None:
         raise tw.ShapeError(f"argument `{name}` must have shape {shape}, not {value.shape}")
 
 
+def number(name: str, value: Any) -> Any:
+    if not isinstance(value, int | float | tw.Tensor):
+        raise tw.ArgumentError(f"argument `{name}` must be a number, not {value!r}")
+    return value
+
+
 def widened(x: tw.Tensor) -> tw.Tensor:
     """`x` in the dtype to compute in."""
     check("x", x)

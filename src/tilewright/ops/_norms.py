@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tilewright.language as tw
-from tilewright.ops._arguments import check, deliver, per_column, widened
+from tilewright.ops._arguments import check, deliver, number, per_column, widened
 
 
 @tw.jit
@@ -22,8 +22,8 @@ def rmsnorm(
     before it is scaled, as in Llama.
     """
     h = widened(x)
-    gain = per_column("weight", weight, h) + weight_offset
-    normed = h * tw.rsqrt(tw.mean(h * h, axis=-1, keepdims=True) + eps)
+    gain = per_column("weight", weight, h) + number("weight_offset", weight_offset)
+    normed = h * tw.rsqrt(tw.mean(h * h, axis=-1, keepdims=True) + number("eps", eps))
     if cast_before_weight:
         normed = normed.astype(x.dtype).astype(h.dtype)
     return deliver(normed * gain, x, out)
@@ -51,5 +51,6 @@ def layernorm(
     h = widened(x)
     gain = per_column("weight", weight, h)
     centred = h - tw.mean(h, axis=-1, keepdims=True)
-    scaled = centred * tw.rsqrt(tw.mean(centred * centred, axis=-1, keepdims=True) + eps) * gain
+    variance = tw.mean(centred * centred, axis=-1, keepdims=True)
+    scaled = centred * tw.rsqrt(variance + number("eps", eps)) * gain
     return deliver(scaled if bias is None else scaled + per_column("bias", bias, h), x, out)

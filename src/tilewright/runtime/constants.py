@@ -37,7 +37,7 @@ class _Identity:
         return isinstance(other, _Identity) and other.value is self.value
 
 
-def parts(value: Any) -> list[Any] | None:
+def _parts(value: Any) -> list[Any] | None:
     """What a container, a record or a function is made of."""
     if isinstance(value, tuple | list):
         return list(value)
@@ -65,7 +65,7 @@ def parts(value: Any) -> list[Any] | None:
 
 
 def freeze(value: Any, *, strict: bool = True, depth: int = 0) -> Hashable:
-    """Equal for values that stage alike. Unless `strict`, an unknown object stands for its attributes."""
+    """Equal for values that stage alike. Unless `strict`, an unknown object stands for itself."""
     kind: Any = type(value)
     if kind in PLAIN:
         return kind, value
@@ -73,19 +73,15 @@ def freeze(value: Any, *, strict: bool = True, depth: int = 0) -> Hashable:
         return kind, repr(value)  # which tells -0.0 from 0.0, and makes NaN equal itself
     if isinstance(value, _BY_IDENTITY):
         return _Identity(value)
-    inner = parts(value)
+    inner = _parts(value)
     if inner is None and (dtype := find_dtype(value)):
         return kind, dtype.name
     if strict and (inner is None or depth > _DEEPEST):
         raise NotConstant(kind.__name__)
-    if isinstance(value, np.ndarray):
-        return value.shape, value.dtype, value.tobytes()
-    if depth > _DEEPEST or hasattr(kind, "__torch_function__"):
-        return _Identity(value), getattr(value, "_version", None)
+    if inner is None or depth > _DEEPEST:
+        return _Identity(value)
     head: Hashable = kind
-    if inner is None:
-        head, inner, depth = _Identity(value), [getattr(value, "__dict__", None)], max(depth, _DEEPEST - 3)
-    elif isinstance(value, types.FunctionType):
+    if isinstance(value, types.FunctionType):
         # A lambda is a new object each time that its line runs, yet the same function.
         head, strict, depth = (value.__code__, _Identity(value.__globals__)), False, max(depth, _DEEPEST - 5)
     return head, *(freeze(part, strict=strict, depth=depth + 1) for part in inner)

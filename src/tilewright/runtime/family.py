@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
@@ -10,19 +11,22 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tilewright.backends.entry import MISMATCH, overlapping_inputs
-from tilewright.errors import ArgumentError, Error, InternalError
+from tilewright.errors import ArgumentError, Error, InternalError, StagingError
 from tilewright.runtime.constants import PLAIN, freeze
 from tilewright.runtime.interpreted import interpreted_entry
 from tilewright.runtime.lowered import Lowered, Native, load, target_named
 from tilewright.runtime.signature import Call, Role, Stage, specialise
 from tilewright.runtime.source import Source
 from tilewright.runtime.tensors import library_of
+from tilewright.runtime.trees import flatten, unflatten
 from tilewright.runtime.variant import Refusal, Variant
 
 # After this many different widths, one variant serves all further ones.
 STATIC_WIDTHS = 8
 # Bounds what is remembered for callers whose constants or widths never repeat.
 MOST_KEYS = 4096
+# Compilations for one call, if a global changes during each.
+MOST_ATTEMPTS = 3
 
 _compiling = threading.RLock()
 
@@ -94,6 +98,7 @@ class Family:
         kind = call.kind()
         interpreting = os.environ.get("TILEWRIGHT_INTERPRET", "0") not in ("", "0")
         tried: list[Variant] = []
+        attempts = itertools.count(1)
         while True:
             variant, is_new = (
                 (self._interpreted(call), True) if interpreting else self._next(call, kind, tried)
@@ -103,7 +108,7 @@ class Family:
                 if key is not None and not interpreting:
                     others = (run for run in self.shortcuts.get(key, ()) if run is not variant.run)
                     _bounded(self.shortcuts)[key] = (variant.run, *others)
-                return result
+                return _with_originals(result, call.values, values)
             if result.status != MISMATCH:
                 _separate(call, variant, result.status)
                 tried.clear()
@@ -113,6 +118,10 @@ class Family:
                 raise result.error
             elif not variant.is_outdated():
                 raise InternalError(f"`{self.name}` refuses the call that it was compiled for")
+            elif next(attempts) == MOST_ATTEMPTS:
+                raise StagingError(
+                    f"a value that `{self.name}` reads keeps changing", "pass it as an argument"
+                )
 
     def _next(self, call: Call, kind: Hashable, tried: list[Variant]) -> tuple[Variant, bool]:
         """A variant that may fit, and whether it was compiled for this very call."""
@@ -128,9 +137,14 @@ class Family:
 
             any_width = call.widths not in known.widths and len(known.widths) >= STATIC_WIDTHS
             target = target_named(call.device)
-            staged = specialise(
-                self.name, call, self.stage, target.device.vector_alignment, any_width=any_width
-            )
+            alignment = target.device.vector_alignment
+            try:
+                staged = specialise(self.name, call, self.stage, alignment, any_width=any_width)
+            except Error:
+                if not any_width:
+                    raise
+                # The function may need its width to be a real `int`.
+                staged = specialise(self.name, call, self.stage, alignment, any_width=False)
             _check_writable(call, staged.written)
             variant = Variant(call, staged, load(Lowered(staged.program, target), call.device))
             known.compiled.append(variant)
@@ -144,6 +158,13 @@ class Family:
         staged = specialise(self.name, call, self.stage, 1, any_width=False)
         _check_writable(call, staged.written)
         return Variant(call, staged, Native(interpreted_entry(staged.program), ctypes.c_int(), None, str))
+
+
+def _with_originals(result: Any, used: Sequence[Any], given: Sequence[Any]) -> Any:
+    """An argument that is returned comes back as itself, even if the kernel read a copy of it."""
+    originals, leaves = dict(zip(map(id, used), given, strict=True)), list[Any]()
+    tree = flatten(result, leaves, lambda container: True)
+    return unflatten(tree, (originals.get(id(leaf), leaf) for leaf in leaves))
 
 
 def _check_writable(call: Call, written: Sequence[int]) -> None:

@@ -60,7 +60,9 @@ class Call:
             if library := library_of(value):
                 self.replace(leaf, library.inspect(name, value))
             elif role is Role.INTEGER and not -(2**63) <= int(value) < 2**63:
-                raise ArgumentError(f"argument `{name}` does not fit in 64 bits", "annotate it `tw.Const`")
+                raise ArgumentError(
+                    f"argument `{name}` does not fit in a signed 64 bits", "annotate it `tw.Const`"
+                )
         for tensor in self.tensors.values():
             if tensor.device != self.device:
                 first = next(iter(self.tensors.values()))

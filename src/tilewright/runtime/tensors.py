@@ -170,6 +170,8 @@ class PyTorch(Library):
                 f"argument `{name}` needs a gradient, and kernels have none",
                 f"call under `torch.no_grad()`, or pass `{name}.detach()`",
             )
+        if torch._C._is_tracing():
+            raise ArgumentError("`torch.jit.trace` cannot record a kernel, and would replay it as nothing")
         if torch.autograd.forward_ad.unpack_dual(value).tangent is not None:
             raise ArgumentError(f"argument `{name}` carries a tangent, and kernels have no gradient")
         wraps = type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
@@ -207,6 +209,7 @@ class PyTorch(Library):
         return [
             f"({any_of('{}.requires_grad')} and {source.name(self.torch.is_grad_enabled)}())",
             any_of("{}.is_neg()"),
+            f"{source.name(self.torch._C._is_tracing)}()",
             f"({forward_ad}._current_level >= 0 and {has_tangent})",
         ]
 
@@ -261,6 +264,8 @@ class DLPack(Library):
             )
         except BufferError:
             protection = "it is read-only"
+        if address % dtype.itemsize:
+            raise ArgumentError(f"argument `{name}` is not aligned to its dtype", "pass a copy of it")
         return TensorArgument(
             name, value, self, dtype, tensor.shape, tensor.strides, address, device, protection
         )

@@ -1,143 +1,194 @@
-"""Finds the globals and closure variables that a function and its helpers read, to notice changes."""
+"""Finds what a function and its helpers can read from outside, so that a change to it is noticed.
+
+That is their globals, closure variables, defaults and imports; the items of every container among those;
+and, of every object among them, each attribute whose name occurs anywhere in the code.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import dis
+import functools
+import inspect
+import operator
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
-from tilewright.runtime.constants import freeze, parts
+import numpy as np
+
 from tilewright.runtime.source import Source
 
 _ABSENT = object()
-# Libraries whose functions and constants nobody rebinds.
-_SETTLED = frozenset({"tilewright", "numpy", "torch", "ml_dtypes", *sys.stdlib_module_names}) - {"__main__"}
+# Python calls these without naming them.
+_IMPLICIT = ("__call__", "__init__", "__post_init__", "__getitem__", "__getattr__", "__iter__")
+_WITHOUT_STATE = (type(None), int, float, bytes, range, np.generic, np.dtype, types.BuiltinFunctionType)
 
 
-@dataclass(frozen=True)
-class _Reading:
-    """`template`, filled in with the name of `holder`, gave `value` or else something that froze to it."""
+class _Reading(NamedTuple):
+    """`test` is Python that is true once `{holder}` no longer gives `{value}`."""
 
-    template: str
+    test: str
     holder: Any
     value: Any
-    frozen: bool = False
 
     def changed(self, source: Source) -> str:
-        now = self.template.format(source.name(self.holder), absent=source.name(_ABSENT))
-        if self.frozen:
-            return f"{source.name(freeze)}({now}, strict=False) != {source.name(self.value)}"
-        return f"{now} is not {source.name(self.value)}"
+        named = {"holder": self.holder, "value": self.value, "absent": _ABSENT, "differ": _items_differ}
+        return self.test.format(**{key: source.name(value) for key, value in named.items()})
 
 
-class Dependencies:
-    """Make it before staging, and call `settle` afterwards."""
+def watch(roots: Iterable[Any]) -> Callable[[], Callable[[Source], list[str]]]:
+    """Call before staging, and call the result afterwards for the conditions that make a variant outdated.
 
-    def __init__(self, roots: Iterable[Any]) -> None:
-        self._readings: dict[tuple[int, str], _Reading] = {}
-        self._visited: dict[int, Any] = {}
-        self._pending = list(roots)
-        while self._pending:
-            self._visit(self._pending.pop())
+    What staging itself changes, such as a counter or a log, is left out.
+    """
+    roots = list(roots)
+    before = _Search(roots).readings
 
-    def settle(self) -> Callable[[Source], list[str]]:
-        """Leaves out what staging itself changed, such as a counter or a log."""
+    def settle() -> Callable[[Source], list[str]]:
         source = Source()
-        conditions = "".join(f"{reading.changed(source)}, " for reading in self._readings.values())
-        changes = source.function("changes", [], [f"return ({conditions})"])() if conditions else ()
-        stable = [
-            reading for reading, changed in zip(self._readings.values(), changes, strict=True) if not changed
-        ]
+        tests = "".join(f"{reading.changed(source)}, " for reading in before.values())
+        changes = source.function("changes", [], [f"return ({tests})"])() if before else ()
+        unstable = {key for key, changed in zip(before, changes, strict=True) if changed}
+        # Searched again, since staging may have imported more.
+        stable = [reading for key, reading in _Search(roots).readings.items() if key not in unstable]
         return lambda source: [reading.changed(source) for reading in stable]
 
-    def _note(self, reading: _Reading) -> None:
-        self._readings.setdefault((id(reading.holder), reading.template), reading)
-
-    def _visit(self, value: Any) -> None:
-        if id(value) in self._visited or isinstance(value, types.ModuleType):
-            return
-        self._visited[id(value)] = value
-        if isinstance(value, types.FunctionType) and not _is_settled(value.__globals__.get("__name__")):
-            self._read_by(value)
-        elif isinstance(value, type):
-            if not _is_settled(value.__module__):
-                self._pending += [
-                    *value.__bases__,
-                    *(getattr(v, "__func__", v) for v in vars(value).values()),
-                ]
-        elif (inner := parts(value)) is not None:
-            self._pending += [*inner, type(value)]
-        elif not _is_settled(type(value).__module__):
-            self._pending += [type(value), *getattr(value, "__dict__", {}).values()]
-
-    def _read_by(self, function: types.FunctionType) -> None:
-        self._note(_Reading("{}.__code__", function, function.__code__))
-        self._pending += [function.__defaults__, function.__kwdefaults__]
-        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        for is_global, name, *attributes in _paths(function.__code__):
-            if is_global:
-                value = function.__globals__.get(name, _ABSENT)
-                self._note(_Reading(f"{{}}.get({name!r}, {{absent}})", function.__globals__, value))
-            elif name in cells and (value := _contents(cells[name])) is not _ABSENT:
-                self._note(_Reading("{}.cell_contents", cells[name], value))
-            else:
-                continue
-            self._follow(value, attributes)
-
-    def _follow(self, value: Any, attributes: list[str]) -> None:
-        """Along `config.model.eps`; whatever the path ends at may be looked into in any way."""
-        for attribute in attributes:
-            if value is _ABSENT or (isinstance(value, types.ModuleType) and _is_settled(value.__name__)):
-                return
-            member = getattr(value, attribute, _ABSENT)
-            if member is not getattr(value, attribute, _ABSENT):  # a method, or computed on each use
-                break
-            self._note(_Reading(f"getattr({{}}, {attribute!r}, {{absent}})", value, member))
-            value = member
-        self._pending.append(value)
-        if value is not _ABSENT and _can_change(value):
-            self._note(_Reading("{}", value, freeze(value, strict=False), frozen=True))
+    return settle
 
 
-def _is_settled(module: object) -> bool:
-    return isinstance(module, str) and module.partition(".")[0] in _SETTLED
+class _Search:
+    def __init__(self, roots: list[Any]) -> None:
+        self.readings: dict[tuple[int, str], _Reading] = {}
+        self.own_package = str(getattr(roots[0], "__module__", "")).partition(".")[0]
+        self.names = dict.fromkeys(_IMPLICIT)
+        self.pending = list(roots)
+        visited: dict[int, Any] = {}
+        # Each object with attributes, and how many of the names have been looked up on it.
+        holders: list[list[Any]] = []
+        while self.pending:
+            while self.pending:
+                value = self.pending.pop()
+                if id(value) not in visited:
+                    visited[id(value)] = value
+                    holders += [[value, 0]] * self._visit(value)
+            names = list(self.names)
+            for entry in holders:
+                for name in names[entry[1] :]:
+                    self._attribute(entry[0], name)
+                entry[1] = len(names)
 
+    def _read(self, expression: str, holder: Any, value: Any) -> None:
+        self._note(f"{expression} is not {{value}}", holder, value)
+        self.pending.append(value)
 
-def _can_change(value: Any) -> bool:
-    """Whether it can stage differently while it stays the same object. Functions are watched by name."""
-    if isinstance(value, tuple | frozenset):
-        return any(map(_can_change, value))
-    if isinstance(value, types.FunctionType | type | types.ModuleType) or hasattr(value, "__wrapped__"):
+    def _note(self, test: str, holder: Any, value: Any) -> None:
+        self.readings.setdefault((id(holder), test), _Reading(test, holder, value))
+
+    def _visit(self, value: Any) -> bool:
+        """Returns whether its attributes are to be watched."""
+        if value is _ABSENT or isinstance(value, _WITHOUT_STATE):
+            return False
+        if isinstance(value, str):
+            self.names |= dict.fromkeys([value] * value.isidentifier())  # it may go to `getattr`
+        elif isinstance(value, types.FunctionType):
+            self._function(value)
+        elif isinstance(value, types.MethodType):
+            self.pending += [value.__func__, value.__self__]
+        elif isinstance(value, functools.partial):
+            self.pending += [value.func, value.args, value.keywords]
+        elif isinstance(value, property | functools.cached_property | staticmethod | classmethod):
+            self.pending += [getattr(value, name, None) for name in ("fget", "func", "__func__")]
+        elif isinstance(value, np.ndarray):
+            self._note("{holder}.tobytes() != {value}", value, value.tobytes())
+        elif hasattr(type(value), "__torch_function__"):
+            with contextlib.suppress(Exception):  # not every tensor has a version
+                self._note("{holder}._version != {value}", value, value._version)
+        elif isinstance(value, types.ModuleType | type):
+            return not self._is_library(getattr(value, "__module__", value.__name__))
+        else:
+            return self._object(value)
         return False
-    return parts(value) is not None or hasattr(value, "__dlpack__") or not _is_settled(type(value).__module__)
+
+    def _object(self, value: Any) -> bool:
+        if isinstance(value, tuple | list | dict | set | frozenset):
+            self.pending += (items := _items(value))
+            if not isinstance(value, tuple | frozenset):
+                self._note("{differ}({holder}, {value})", value, items)
+            if type(value).__module__ == "builtins":
+                return False
+        if dataclasses.is_dataclass(value):
+            self.names |= dict.fromkeys(field.name for field in dataclasses.fields(value))
+        self.pending += [type(value), inspect.getattr_static(value, "__wrapped__", None)]
+        return not type(value).__module__.startswith("tilewright.")
+
+    def _attribute(self, holder: Any, name: str) -> None:
+        declared = inspect.getattr_static(holder, name, _ABSENT)
+        if name in _IMPLICIT and not isinstance(declared, types.FunctionType):
+            return
+        self.pending.append(declared)
+        with contextlib.suppress(Exception):
+            value = getattr(holder, name)
+            if value is getattr(holder, name):  # or else it is made on each use, from what is watched
+                self._read(f"getattr({{holder}}, {name!r}, {{absent}})", holder, value)
+
+    def _function(self, function: types.FunctionType) -> None:
+        self.pending.append(getattr(function, "__wrapped__", None))
+        namespace, code = function.__globals__, function.__code__
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):  # not assigned yet
+                self._read("{holder}.cell_contents", cell, cell.cell_contents)
+        if self._is_library(namespace.get("__name__")):
+            return
+        self._note("{holder}.__code__ is not {value}", function, code)
+        for defaults in ("__defaults__", "__kwdefaults__"):
+            if getattr(function, defaults):
+                self._read(f"{{holder}}.{defaults}", function, getattr(function, defaults))
+        for use, name in _names_in(code):
+            if use == "global":
+                self._read(f"{{holder}}.get({name!r}, {{absent}})", namespace, namespace.get(name, _ABSENT))
+            elif use == "import":
+                package = namespace.get("__package__") or ""
+                candidates = (name, name.partition(".")[0], f"{package}.{name}".rstrip("."))
+                self.pending += [sys.modules.get(candidate) for candidate in candidates]
+            else:
+                self.names[name] = None
+
+    def _is_library(self, module: object) -> bool:
+        """Installed code, which nobody rebinds, unless the kernel is itself part of it."""
+        package = str(module).partition(".")[0]
+        if package == "tilewright":
+            return True
+        file = getattr(sys.modules.get(package), "__file__", None) or ""
+        is_installed = package in sys.stdlib_module_names or "-packages/" in file
+        return is_installed and package not in (self.own_package, "__main__")
 
 
-def _contents(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return _ABSENT
+def _items(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
-@lru_cache(maxsize=1024)
-def _paths(code: types.CodeType) -> list[tuple[Any, ...]]:
-    """`(is_global, name, *attributes)` for each outer variable that the code, or code within it, loads."""
+def _items_differ(container: Any, before: list[Any]) -> bool:
+    now = _items(container)
+    return len(now) != len(before) or any(map(operator.is_not, now, before))
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_in(code: types.CodeType) -> list[tuple[str, str]]:
+    """Each "global", "import" and "attribute" that the code, or code within it, names."""
     return list(dict.fromkeys(_scan(code)))
 
 
-def _scan(code: types.CodeType) -> Iterator[tuple[Any, ...]]:
-    path: tuple[Any, ...] = ()
+def _scan(code: types.CodeType) -> Iterator[tuple[str, str]]:
+    uses = {"LOAD_GLOBAL": "global", "LOAD_NAME": "global", "IMPORT_NAME": "import"}
     for instruction in dis.get_instructions(code):
-        if path and instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            path += (instruction.argval,)
-        elif instruction.opname != "EXTENDED_ARG":
-            yield from [path] * bool(path)
-            starts = instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
-            path = (instruction.opname != "LOAD_DEREF", instruction.argval) if starts else ()
+        if instruction.opcode in dis.hasname:
+            yield uses.get(instruction.opname, "attribute"), instruction.argval
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _scan(constant)
+        for text in constant if isinstance(constant, tuple) else [constant]:
+            if isinstance(text, str) and text.isidentifier():
+                yield "attribute", text
