@@ -379,3 +379,12 @@ def test_the_interpreter_needs_no_compiler(monkeypatch):
     monkeypatch.delenv("TILEWRIGHT_INTERPRET")
     with pytest.raises(tw.ToolchainError, match=r"(?s)no-such-compiler.*install GCC"):
         kernel(torch.ones(2, dtype=torch.bfloat16))
+
+
+def test_a_caller_that_keeps_switching_variants():
+    kernel, stagings = counted(lambda x, negate: -x if negate else x + 1)
+    inputs = [normal(2, 8), normal(2, 9), normal(2, 8, dtype=np.float64), normal(8, 2).T]
+    for step in range(200):
+        x, negate = inputs[step % 4], step % 3 == 0
+        assert_same(kernel(x, negate), -x if negate else x + 1)
+    assert len(stagings) == 8

@@ -102,3 +102,11 @@ def test_the_order_of_a_sum_depends_only_on_the_width(run_compiled, width, monke
     monkeypatch.setattr(family, "STATIC_WIDTHS", 0)
     sums.append(run_compiled(lambda x: row_sums(x), rows))
     assert len(set(np.concatenate(sums))) == 1
+
+
+@pytest.mark.parametrize("width", [40, 600, 5000])
+def test_a_column_sum_does_not_depend_on_how_columns_are_tiled(width):
+    """Narrow and wide tiles fold their rows in different loops."""
+    sums, x = tw.jit(lambda x: tw.sum(x, axis=0)), normal(2100, width)
+    assert_close(sums(x), wide(x).sum(0))
+    assert_same(sums(x)[:7], sums(x[:, :7]))

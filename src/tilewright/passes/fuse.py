@@ -24,7 +24,7 @@ def fuse(body: tuple[Op, ...], assumptions: Assumptions, limits: Limits) -> tupl
         stores = (op for op in body if isinstance(op, Store))
         roots = [root for store in stores for root in roots_of(store, assumptions, limits)]
         try:
-            return tuple(tile(kernel, limits) for kernel in grouper.group(roots))
+            return tuple(tile(kernel, assumptions, limits) for kernel in grouper.group(roots))
         except MustStore as demand:
             body = _through_memory(body, set(demand.values), names)
 

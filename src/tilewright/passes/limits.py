@@ -33,6 +33,9 @@ class Limits:
     # The width of a tile of elementwise work, and of one that reduces columns.
     elementwise_tile: int
     column_tile: int
+    # Columns that are only reduced go in tiles this wide, if that leaves `enough_tiles`.
+    wide_column_tile: int
+    enough_tiles: int
     # Rows for a tile at least, when they lie side by side in memory as those of a transposed matrix do.
     transposed_rows: int
     rows_per_tile: Callable[[Row], int]

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from tilewright.ir import maps
+from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.builder import Builder
 from tilewright.ir.elements import Element, Graph, axes_of, reduction_index, speculative, trace
-from tilewright.ir.index import ONE, ZERO, Axis, Expr, Index, Shape, position, product
+from tilewright.ir.index import ONE, ZERO, Axis, Expr, Index, Shape, ceil_divide, position, product
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.ops import Choose, Grid, Iota, Load, Reduce, Store, Tiling, Value
 from tilewright.ir.rewrite import attributes
@@ -19,9 +20,9 @@ from tilewright.passes.roots import Root
 TRANSPOSE_TILE = 64
 
 
-def tile(kernel: Kernel, limits: Limits) -> Grid:
+def tile(kernel: Kernel, assumptions: Assumptions, limits: Limits) -> Grid:
     kernel = [_with_inner_axes_merged(member) for member in _flattened(kernel)]
-    planes, rows, columns = tilings = _tilings(kernel, limits)
+    planes, rows, columns = tilings = _tilings(kernel, assumptions, limits)
     row, column = (tiling.start + position(tiling.name[0], tiling.size) for tiling in (rows, columns))
     roots = [member.placed(planes.start * rows.extent + row, column) for member in kernel]
     graph = trace([root.top for root in roots], lambda value, uses: False)
@@ -58,7 +59,7 @@ def _with_inner_axes_merged(member: Member) -> Member:
     return member
 
 
-def _tilings(kernel: Kernel, limits: Limits) -> tuple[Tiling, Tiling, Tiling]:
+def _tilings(kernel: Kernel, assumptions: Assumptions, limits: Limits) -> tuple[Tiling, Tiling, Tiling]:
     """Planes, rows and columns. Only a transposition has planes, to keep a tile's rows side by side."""
     first = kernel[0]
     transposes = any(map(_transposes, kernel))
@@ -76,20 +77,29 @@ def _tilings(kernel: Kernel, limits: Limits) -> tuple[Tiling, Tiling, Tiling]:
         height, columns = TRANSPOSE_TILE, Tiling("column", first.column.extent, TRANSPOSE_TILE)
     else:
         width = limits.elementwise_tile if work == 1 else limits.column_tile
+        if work != 1 and all(map(_streams_columns, kernel)):
+            count = first.row_count * ceil_divide(first.column.extent, limits.wide_column_tile)
+            width = limits.wide_column_tile if assumptions.at_most(limits.enough_tiles, count) else width
         columns = Tiling("column", first.column.extent, width)
         lanes = ONE * int(columns.size.high)
         height = limits.rows_per_tile(Row(work * lanes, lanes, lanes))
     return Tiling("plane", planes, 1), Tiling("row", rows, height), columns
 
 
+def _step(address: Expr, axis: Axis | None) -> Expr:
+    linear = axis and address.linear_in(axis)
+    return linear[0] if linear else ZERO
+
+
+def _streams_columns(member: Member) -> bool:
+    """Whether it reads contiguous rows once, and only to reduce them."""
+    return not member.inner and all(_step(at, member.column) in (0, 1) for at in member.root.addresses)
+
+
 def _transposes(member: Member) -> bool:
     """Whether some access lies in memory from row to row, and jumps from element to element of a row."""
-
-    def step(address: Expr, axis: Axis) -> Expr:
-        return (address.linear_in(axis) or (ZERO, ZERO))[0]
-
     return bool(member.rows) and any(
-        step(address, member.rows[-1]) == 1 and step(address, axis).high > 4
+        _step(address, member.rows[-1]) == 1 and _step(address, axis).high > 4
         for address in member.root.addresses
         for axis in address.axes - set(member.rows)
     )

@@ -25,6 +25,8 @@ from tilewright.runtime.variant import Refusal, Variant
 STATIC_WIDTHS = 8
 # Bounds what is remembered for callers whose constants or widths never repeat.
 MOST_KEYS = 4096
+# A caller that goes from variant to variant more often than this gains nothing from `Family.latest`.
+MOST_SWITCHES = 64
 # Compilations for one call, if a global changes during each.
 MOST_ATTEMPTS = 3
 
@@ -69,6 +71,9 @@ class Family:
         self.variants: dict[Hashable, _Variants] = {}
         # From a cheap key to the variants that have served it, the latest first.
         self.shortcuts: dict[Hashable, tuple[Callable[..., Any], ...]] = {}
+        # For each set of constants, the variant of the last call. Trying it first saves making the key.
+        self.latest: dict[Hashable, Callable[..., Any]] = {}
+        self.switches = 0
         self.call = self._warm_path(roles, example)
 
     def _warm_path(self, roles: Sequence[Role], example: Sequence[Any]) -> Callable[..., Any]:
@@ -82,16 +87,32 @@ class Family:
             if role is Role.CONSTANT and value is not None
         )
         values = "".join(f"{leaf}, " for leaf in leaves)
+        refusal, latest = source.name(Refusal), source.name(self.latest)
         body = [
+            f"if {latest}:",
+            f"    try: variant = {latest}[({constants})]",
+            "    except Exception: pass",
+            "    else:",
+            f"        result = variant({values})",
+            f"        if type(result) is not {refusal}: return result",
             f"try: key = ({constants}{tensor},)",
             f"except IndexError: key = ({constants}None,)",
             "except Exception: key = None",
             f"for variant in {source.name(self.shortcuts.get)}(key, ()):",
             f"    result = variant({values})",
-            f"    if type(result) is not {source.name(Refusal)}: return result",
+            f"    if type(result) is not {refusal}:",
+            f"        if {source.name(self)}.switches <= {MOST_SWITCHES}:",
+            f"            {source.name(self._switch)}(({constants}), variant)",
+            "        return result",
             f"return {source.name(self._cold_path)}(({values}), key)",
         ]
         return source.function("dispatch", leaves, body)
+
+    def _switch(self, constants: Hashable, variant: Callable[..., Any]) -> None:
+        self.switches += 1
+        self.latest[constants] = variant
+        if self.switches > MOST_SWITCHES:
+            self.latest.clear()
 
     def _cold_path(self, values: Sequence[Any], key: Hashable) -> Any:
         call = self.describe(values)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from tilewright.backends.code import Code, element_type, suffix
-from tilewright.backends.cpu.traffic import GROUP, PREFETCHING_BYTES, SERIAL_BLOCK, Traffic
+from tilewright.backends.cpu.traffic import GROUP, PREFETCHING_BYTES, Traffic
 from tilewright.backends.lowering import (
     KernelPrinter,
     KernelText,
@@ -138,8 +138,9 @@ class CpuKernel(KernelPrinter):
         return self.vectors.pointer(buffer, address.substitute({axis: start}))
 
     def serial_block(self, domain: Domain) -> int | None:
-        wide = domain.lane and domain.lane.extent.high > 4 * self.vectors.lanes
-        return SERIAL_BLOCK if wide and domain.serial and domain.serial.extent.high > SERIAL_BLOCK else None
+        """Long rows are best read one after another, and sums of very short ones stay in registers."""
+        width = domain.lane.extent.high if domain.lane else 1
+        return None if width <= GROUP * self.vectors.lanes else 1 if width >= 1024 else GROUP
 
     def _reserve(self, node: Element, domain: Domain) -> bool:
         buffer = self.new_scratch(node, domain, kept_index(node, domain))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -37,6 +38,8 @@ LIMITS = Limits(
     many_tiles=32,
     elementwise_tile=4096,
     column_tile=512,
+    wide_column_tile=4096,
+    enough_tiles=2 * (os.cpu_count() or 1),
     transposed_rows=16,
     rows_per_tile=_rows_per_tile,
 )

@@ -24,8 +24,8 @@ STREAMING_BYTES = 24 << 20
 PIECE_BYTES, SHORTEST_RUN_BYTES = 16, 64
 # The next tile is fetched only if it and this one fit the second-level cache; otherwise, a little way ahead.
 LARGEST_FETCHED_TILE_BYTES, AHEAD_BYTES = 128 << 10, 2048
-# Rows that a column reduction reads side by side: few enough streams for the hardware's prefetcher.
-SERIAL_BLOCK = 8
+# Where rows are far apart, this many are fetched ahead, or fewer if that is over `ROWS_AHEAD_BYTES`.
+ROWS_AHEAD, ROWS_AHEAD_BYTES = 8, 16 << 10
 
 
 class Traffic:
@@ -57,10 +57,12 @@ class Traffic:
         alike = [sweep for sweep in self.sweeps if sweep.domain == domain]
         before, after = alike[: alike.index(home)], alike[alike.index(home) + 1 :]
         if domain.serial and (step := access.step(domain.serial)) is not None:
-            return home, access.address + step * SERIAL_BLOCK
+            fitting = ROWS_AHEAD_BYTES // _run_bytes(access, domain)
+            return home, access.address + step * int(min(max(fitting, 1), ROWS_AHEAD))
         across = access.step(domain.outer[-1]) if domain.outer else None
-        if across is not None and across.high * itemsize > AHEAD_BYTES and _is_short(access, domain):
-            return home, access.address + across * SERIAL_BLOCK
+        if across is not None and across.high * itemsize > AHEAD_BYTES and _run_bytes(access, domain) <= 256:
+            # A few cache lines from each row, as on one side of a transposition.
+            return home, access.address + across * ROWS_AHEAD
         if isinstance(access.op, Store) and before:
             return before[0], access.address
         step = access.step(self.grid.tilings[-1].axis)
@@ -103,9 +105,10 @@ def _bytes(access: Access, domain: Domain) -> Expr:
     return product(capacity(axis.extent) for axis in domain.axes) * access.op.buffer.dtype.itemsize
 
 
-def _is_short(access: Access, domain: Domain) -> bool:
-    """Whether it takes only a few cache lines from each row, as one side of a transposition does."""
-    return domain.lane is not None and domain.lane.extent.high * access.op.buffer.dtype.itemsize <= 256
+def _run_bytes(access: Access, domain: Domain) -> float:
+    """Along the lanes, at most."""
+    assert domain.lane
+    return domain.lane.extent.high * access.op.buffer.dtype.itemsize
 
 
 def _untiled(extent: Expr, grid: Grid) -> Expr:

@@ -59,6 +59,8 @@ class Schedule:
             many_tiles=128,
             elementwise_tile=512 * self.lanes,
             column_tile=WARP * self.lanes,
+            wide_column_tile=WARP * self.lanes,
+            enough_tiles=1,
             transposed_rows=1,
             rows_per_tile=self._rows_per_tile,
         )

@@ -161,8 +161,14 @@ def _fusion(arguments: str, formula: Function, width_multiple: int = 1) -> Workl
     def eager(*inputs: Any) -> Any:
         return formula(torch, *(x.float() for x in inputs)).to(inputs[0].dtype)
 
+    # With named parameters, as a user would write it: `*args` takes longer to dispatch.
+    named = (lambda x: staged(x), lambda x, a: staged(x, a), lambda x, a, b: staged(x, a, b))
     return Workload(
-        arguments, tw.jit(staged), eager, lambda *inputs: formula(np, *inputs), width_multiple=width_multiple
+        arguments,
+        tw.jit(named[len(arguments) - 1]),
+        eager,
+        lambda *inputs: formula(np, *inputs),
+        width_multiple=width_multiple,
     )
 
 
