@@ -149,6 +149,30 @@ def test_chained_stencils_do_not_explode(run):
     assert_close(run(blur, x), blur(wide(x)))
 
 
+def test_many_reductions_in_a_row_compute_nothing_twice(run_compiled):
+    """Each step's values take over the room of the step before."""
+
+    def iterate(xp, x):
+        for _ in range(24):
+            x = xp.tanh(x) - xp.mean(xp.tanh(x), axis=-1, keepdims=True) + 0.5
+        return x
+
+    x = normal(2, 4096)
+    assert_close(run_compiled(iterate, tw, x), iterate(np, wide(x)))
+    for target in TARGETS:
+        assert tw.jit(iterate).lower(tw, x, target=target).source.count(" = tw_tanh_f32(") == 24
+
+
+def test_kept_values_that_every_row_shares(run_compiled):
+    def weigh(xp, x, w):
+        first, second = xp.exp(xp.broadcast_to(w, x.shape)), xp.sin(xp.broadcast_to(w, x.shape))
+        x = x * first - xp.max(x * first, axis=-1, keepdims=True)
+        return x * second - xp.max(x * second, axis=-1, keepdims=True)
+
+    x, w = normal(9, 100), normal(100)
+    assert_close(run_compiled(weigh, tw, x, w), weigh(np, wide(x), wide(w)))
+
+
 def test_a_long_chain_of_operations():
     def chained(x):
         for _ in range(700):

@@ -4,69 +4,92 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tilewright.backends.sweeps import WORTH_SAVING, Access, Domain, Sweep, cost, needed
+from tilewright.backends.sweeps import WORTH_SAVING, Access, Domain, Statement, Sweep, cost, needed
 from tilewright.ir.elements import Element
-from tilewright.ir.index import Axis
+from tilewright.ir.index import ZERO, Axis, Expr
 from tilewright.ir.ops import Cast, Load, Store
 
-# Reserves room to keep an element over a domain, or says that there is none.
-Reserve = Callable[[Element, Domain], bool]
+Kept = tuple[Domain, Element]
 
 
-def keep_repeated(sweeps: list[Sweep], reserve: Reserve, *, loads: bool) -> None:
+class Room:
+    """Accounts for what is held between sweeps; gap `n` is the one before sweep `n`.
+
+    `size` is `None` for an element that the target cannot keep, and `fits` says if a total is affordable.
+    """
+
+    def __init__(self, size: Callable[[Element, Domain], Expr | None], fits: Callable[[Expr], bool]) -> None:
+        self.size = size
+        self.fits = fits
+        self.used: dict[int, Expr] = {}
+        self.gaps: dict[Kept, set[int]] = {}
+
+    def hold(self, node: Element, domain: Domain, gaps: range) -> bool:
+        size = self.size(node, domain)
+        more = [gap for gap in gaps if gap not in self.gaps.get((domain, node), ())]
+        if size is None or not all(self.fits(self.used.get(gap, ZERO) + size) for gap in more):
+            return False
+        self.used |= {gap: self.used.get(gap, ZERO) + size for gap in more}
+        self.gaps.setdefault((domain, node), set()).update(more)
+        return True
+
+
+def keep_repeated(sweeps: list[Sweep], room: Room, *, loads: bool) -> None:
     """Keep costly elements, and with `loads` every load, that a later sweep over the same domain needs."""
-    computed_in: dict[tuple[Domain, Element], Sweep] = {}
-    for sweep in sweeps:
-        lane = sweep.domain.lane
-        if lane is None or sweep.domain.serial:
+    computed_in: dict[Kept, int] = {}
+    for number, sweep in enumerate(sweeps):
+        domain = sweep.domain
+        if domain.lane is None or domain.serial:
             continue
         for statement in sweep.statements:
             wanted = {statement.source}
             for node, operands in statement.graph.items():
                 if node not in wanted or node in sweep.takes:
                     continue
-                keeper = computed_in.get((sweep.domain, node))
-                widens = (
-                    isinstance(node.value, Cast) and node.value.to.itemsize > node.value.source.dtype.itemsize
-                )
-                if keeper and lane in node.axes and not (loads and widens):
-                    below = [n for n in needed(statement.graph, node, sweep.takes) if lane in n.axes]
-                    costly = cost(below) >= WORTH_SAVING or any(
-                        _gathers(n, lane) for n in below if n not in statement.inputs
-                    )
-                    worthwhile = costly or (
-                        loads and isinstance(node.value, Load) and node not in statement.inputs
-                    )
-                    if node in keeper.keeps or (worthwhile and reserve(node, sweep.domain)):
-                        keeper.keeps += [node] * (node not in keeper.keeps)
-                        sweep.takes.add(node)
-                        continue
-                wanted.update(operands)
-        for node in sweep.evaluated():
-            computed_in.setdefault((sweep.domain, node), sweep)
+                keeper = computed_in.get((domain, node))
+                if (
+                    keeper is not None
+                    and ((domain, node) in room.gaps or _is_worth_keeping(node, statement, sweep, loads))
+                    and room.hold(node, domain, range(keeper + 1, number + 1))
+                ):
+                    sweeps[keeper].keeps += [node] * (node not in sweeps[keeper].keeps)
+                    sweep.takes.add(node)
+                else:
+                    wanted.update(operands)
+        computed_in |= {(domain, n): number for n in sweep.evaluated() if (domain, n) not in room.gaps}
+
+
+def _is_worth_keeping(node: Element, statement: Statement, sweep: Sweep, loads: bool) -> bool:
+    op, lane = node.value, sweep.domain.lane
+    if lane is None or lane not in node.axes or node in statement.inputs:
+        return False
+    if loads and isinstance(op, Load):
+        return True
+    if loads and isinstance(op, Cast) and op.to.itemsize > op.source.dtype.itemsize:
+        return False  # its source takes fewer registers
+    below = [n for n in needed(statement.graph, node, [*sweep.takes, *statement.inputs]) if lane in n.axes]
+    return cost(below) >= WORTH_SAVING or any(_gathers(n, lane) for n in below)
 
 
 def _gathers(node: Element, lane: Axis) -> bool:
     return isinstance(node.value, Load) and Access(node.value, node.buffer_index).is_scattered_along(lane)
 
 
-def load_ahead(sweeps: list[Sweep], reserve: Reserve) -> list[Sweep]:
+def load_ahead(sweeps: list[Sweep], room: Room, wanted: Callable[[Element, Domain], bool]) -> list[Sweep]:
     """Sweeps that come first and only load, so that all of a tile's reads are in flight together."""
     stores = [s.op for sweep in sweeps for s in sweep.statements if isinstance(s.op, Store)]
     ahead: dict[Domain, Sweep] = {}
-    for sweep in sweeps:
+    for number, sweep in enumerate(sweeps):
         domain = sweep.domain
         if domain.lane is None or domain.serial:
             continue
         loader = ahead.setdefault(domain, Sweep(domain))
         for node in reversed(sweep.evaluated()):
             op = node.value
-            if not isinstance(op, Load) or domain.lane not in node.axes:
+            if not isinstance(op, Load) or domain.lane not in node.axes or not wanted(node, domain):
                 continue
-            if any(store.buffer == op.buffer and store.serial < op.serial for store in stores):
-                continue
-            if node not in loader.keeps and reserve(node, domain):
-                loader.keeps.append(node)
-            if node in loader.keeps:
+            is_fresh = not any(store.buffer == op.buffer and store.serial < op.serial for store in stores)
+            if is_fresh and room.hold(node, domain, range(number + 1)):
+                loader.keeps += [node] * (node not in loader.keeps)
                 sweep.takes.add(node)
     return [loader for loader in ahead.values() if loader.keeps]

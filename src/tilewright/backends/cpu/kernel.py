@@ -15,12 +15,13 @@ from tilewright.backends.lowering import (
     kept_index,
     read_elsewhere,
 )
-from tilewright.backends.reuse import keep_repeated
+from tilewright.backends.reuse import Room, keep_repeated
 from tilewright.backends.sweeps import Access, Domain, Sweep, cost, plan_sweeps
 from tilewright.backends.vectors import ALL_LANES, Step, VectorPrinter
 from tilewright.ir.assumptions import Assumptions
+from tilewright.ir.dtypes import DType
 from tilewright.ir.elements import Element
-from tilewright.ir.index import ZERO, Axis, Expr, as_expr, product, total
+from tilewright.ir.index import ZERO, Axis, Expr, Index, as_expr, product, total
 from tilewright.ir.ops import Buffer, Grid, Load
 
 CACHE_LINE = 64
@@ -49,9 +50,12 @@ class CpuKernel(KernelPrinter):
         for statement, reads in readers.items():
             node = statement.result
             buffer = self.scratch[node.value] = self.new_scratch(node, statement.domain, node.at, reads)
-            if not self._put_on_stack(buffer):
+            if self._fits_stack(self.scratch_sizes[buffer]):
+                self.stack_bytes += self.scratch_sizes[buffer]
+                self._declare(buffer)
+            else:
                 self.spill(buffer, as_expr(self.workers), "worker")
-        keep_repeated(self.sweeps, self._reserve, loads=False)
+        self._keep_repeated()
         if self.traffic.prefetches:
             self.code.add(
                 f"const int prefetches = {self.code.index(self.traffic.bytes)} >= {PREFETCHING_BYTES};"
@@ -142,19 +146,34 @@ class CpuKernel(KernelPrinter):
         width = domain.lane.extent.high if domain.lane else 1
         return None if width <= GROUP * self.vectors.lanes else 1 if width >= 1024 else GROUP
 
-    def _reserve(self, node: Element, domain: Domain) -> bool:
-        buffer = self.new_scratch(node, domain, kept_index(node, domain))
-        if fits := self._put_on_stack(buffer):
-            self.scratch[domain, node] = buffer
-        return fits
+    def _keep_repeated(self) -> None:
+        """A kept element takes over the array of a like one that is no longer needed."""
 
-    def _put_on_stack(self, buffer: Buffer) -> bool:
-        size = self.scratch_sizes[buffer]
-        if not self.assumptions.at_most(self.stack_bytes + size, STACK_BYTES):
-            return False
-        self.stack_bytes += size
-        count = self.code.index(size // buffer.dtype.itemsize)
+        def size(node: Element, domain: Domain) -> Expr:
+            return (
+                product(capacity(a.extent) for a in domain.parallel if a in node.axes)
+                * node.value.dtype.itemsize
+            )
+
+        keep_repeated(self.sweeps, room := Room(size, self._fits_stack), loads=False)
+        arrays: dict[tuple[Domain, DType, Index], dict[Buffer, int]] = {}
+        for number, sweep in enumerate(self.sweeps):
+            for node in sweep.keeps:
+                domain, index = sweep.domain, kept_index(node, sweep.domain)
+                last_read = arrays.setdefault((domain, node.value.dtype, index), {})
+                # One sweep can read and then replace an element, unless its next row reads that one again.
+                free_by = number if len(index) == len(domain.parallel) else number - 1
+                buffer = next((buffer for buffer, last in last_read.items() if last <= free_by), None)
+                if buffer is None:
+                    self._declare(buffer := self.new_scratch(node, domain, index))
+                self.scratch[domain, node] = buffer
+                last_read[buffer] = max(room.gaps[domain, node])
+
+    def _fits_stack(self, size: Expr) -> bool:
+        return self.assumptions.at_most(self.stack_bytes + size, STACK_BYTES)
+
+    def _declare(self, buffer: Buffer) -> None:
+        count = self.code.index(self.scratch_sizes[buffer] // buffer.dtype.itemsize)
         self.code.add(
             f"{element_type(buffer.dtype)} {buffer.name}[{count}] __attribute__((aligned({CACHE_LINE})));"
         )
-        return True

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from tilewright.backends.code import Code, Variable, element_type, suffix
 from tilewright.backends.cuda.schedule import ACCESS_BYTES, WARP, Schedule
 from tilewright.backends.lowering import KernelPrinter, KernelText, Read, Saved, read_elsewhere
-from tilewright.backends.reuse import keep_repeated, load_ahead
+from tilewright.backends.reuse import Room, keep_repeated, load_ahead
 from tilewright.backends.sweeps import Domain, Statement, Sweep, memory_dependences, plan_sweeps
 from tilewright.backends.vectors import Step, VectorPrinter
 from tilewright.ir.elements import Element
@@ -67,8 +67,11 @@ class CudaKernel(KernelPrinter):
         code, readers = self.code, read_elsewhere(self.sweeps)
         for statement, reads in readers.items():
             self._place(statement, reads)
-        loaders = load_ahead(self.sweeps, self._reserve_ahead)
-        keep_repeated(self.sweeps, self._reserve, loads=True)
+        room = Room(self._registers_for, lambda total: self.registers_used + total.high <= KEPT_REGISTERS)
+        keep_repeated(self.sweeps, room, loads=True)
+        loaders = load_ahead(self.sweeps, room, self._is_worth_loading_ahead)
+        for domain, node in room.gaps:
+            self._declare_registers((domain, node), node, domain)
         saved = {statement.result.value for statement in readers}
 
         code.add("tw_await_previous_kernel();")
@@ -173,34 +176,24 @@ class CudaKernel(KernelPrinter):
         name, per_lane_step = self.registers[key]
         return f"{name}[outer_step]{'[lane_step]' * per_lane_step}"
 
-    def _declare_registers(self, key: Saved, node: Element, domain: Domain) -> bool:
+    def _registers_for(self, node: Element, domain: Domain) -> Expr | None:
+        """`None` if its loops are not unrolled. A vector whose lanes are all the same counts for nothing."""
         layout, dtype = self.layouts[domain], node.value.dtype
-        per_lane_step = domain.lane in node.axes
-        if not layout.outer_steps or (per_lane_step and not layout.lane_steps):
-            return False
-        # The compiler holds a vector whose lanes are all the same in one register.
-        elements = (layout.lane_steps or 0) * self.vectors.lanes if per_lane_step else 1
-        needed = math.ceil(
-            layout.outer_steps * elements * (4 if dtype.name == "bool" else dtype.itemsize) / 4
-        )
-        if per_lane_step and self.registers_used + needed > KEPT_REGISTERS:
-            return False
-        self.registers_used += needed * per_lane_step
+        steps = layout.lane_steps if domain.lane in node.axes else 0
+        if layout.outer_steps is None or steps is None:
+            return None
+        words = math.ceil(self.vectors.lanes * (4 if dtype.name == "bool" else dtype.itemsize) / 4)
+        return as_expr(layout.outer_steps * steps * words)
+
+    def _declare_registers(self, key: Saved, node: Element, domain: Domain) -> None:
+        layout, per_lane_step = self.layouts[domain], domain.lane in node.axes
         self.registers[key] = (name := self.code.fresh("kept"), per_lane_step)
-        self.code.add(
-            f"tw_{suffix(dtype)} {name}[{layout.outer_steps}]{f'[{layout.lane_steps}]' * per_lane_step};"
-        )
-        return True
+        sizes = f"[{layout.outer_steps}]" + f"[{layout.lane_steps}]" * per_lane_step
+        self.code.add(f"tw_{suffix(node.value.dtype)} {name}{sizes};")
 
-    def _reserve(self, node: Element, domain: Domain) -> bool:
-        return self._declare_registers((domain, node), node, domain)
-
-    def _reserve_ahead(self, node: Element, domain: Domain) -> bool:
+    def _is_worth_loading_ahead(self, node: Element, domain: Domain) -> bool:
         """What every tile reads alike comes from the cache, and is not worth many registers."""
-        is_shared = node.address.axes == {domain.lane}
-        return not (is_shared and (self.layouts[domain].lane_steps or math.inf) > 2) and self._reserve(
-            node, domain
-        )
+        return node.address.axes != {domain.lane} or (self.layouts[domain].lane_steps or math.inf) <= 2
 
     def _place(self, statement: Statement, reads: list[Read]) -> None:
         """Find room for a statement's result: registers, else shared memory, else the workspace."""
@@ -213,7 +206,11 @@ class CudaKernel(KernelPrinter):
             )
             return read == node and same_lanes and same_groups and bool(self.layouts[domain].outer_steps)
 
-        if all(by_same_thread(*read) for read in reads) and self._declare_registers(node.value, node, home):
+        needed = self._registers_for(node, home)
+        fits = needed is not None and self.registers_used + needed.high <= KEPT_REGISTERS
+        if needed is not None and fits and all(by_same_thread(*read) for read in reads):
+            self.registers_used += int(needed.high)
+            self._declare_registers(node.value, node, home)
             return
         buffer = self.scratch[node.value] = self.new_scratch(node, home, node.at, reads)
         size = self.assumptions.bound(self.scratch_sizes[buffer], SHARED_BYTES - self.shared_used)

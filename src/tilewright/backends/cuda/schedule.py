@@ -32,10 +32,6 @@ class Layout:
     lane_steps: int | None
     outer_steps: int | None
 
-    @property
-    def in_registers(self) -> bool:
-        return bool(self.lane_steps and self.outer_steps)
-
 
 @dataclass(frozen=True)
 class Schedule:
