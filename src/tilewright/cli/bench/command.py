@@ -41,7 +41,9 @@ def bench(
     op: Annotated[Names, typer.Option(help=f"Any of {', '.join([*GROUPS, *WORKLOADS])}.")] = None,
     dtype: Annotated[Names, typer.Option(help="Any of fp16, bf16, fp32, fp64.")] = None,
     shape: Annotated[Names, typer.Option(help="ROWSxWIDTH, such as 1024x4096.")] = None,
-    rounds: Annotated[int, typer.Option(min=1, help="Turns for each contender; the median counts.")] = 9,
+    rounds: Annotated[
+        int, typer.Option(min=1, help="Turns for each contender at least; the median counts.")
+    ] = 9,
     compile: Annotated[bool, typer.Option(help="Time torch.compile too, which takes seconds a case.")] = True,
     overheads: Annotated[bool, typer.Option(help="Time a warm call and a first call too.")] = True,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,

@@ -11,8 +11,8 @@ from typing import Any
 
 from tilewright.cli.bench.workloads import Function, torch
 
-# A turn is at least this long, so that the clock and the first call's cold cache matter little.
-TURN_SECONDS = 0.02
+# A turn is this long, so that its first call's cold cache matters little, or else this many calls.
+TURN_SECONDS, TURN_CALLS = 0.02, 200
 # Calls in a graph at least, so that the cost of replaying it matters little.
 GRAPH_CALLS = 16
 
@@ -21,9 +21,11 @@ Timer = Callable[[], float]
 
 
 def medians(timers: Mapping[str, Timer], rounds: int) -> dict[str, float]:
+    """Short turns get more than `rounds`, since a shared machine changes speed from moment to moment."""
     samples: dict[str, list[float]] = {name: [] for name in timers}
     order = list(timers)
-    for _ in range(rounds):
+    end = time.perf_counter() + rounds * len(order) * TURN_SECONDS
+    while len(samples[order[0]]) < rounds or time.perf_counter() < end:
         for name in order:
             samples[name].append(timers[name]())
         order = [*order[1:], order[0]]
@@ -39,7 +41,7 @@ def _wall_clock(function: Function, arguments: Sequence[Any], calls: int) -> flo
 
 def cpu_timer(function: Function, arguments: Sequence[Any]) -> Timer:
     once = min(_wall_clock(function, arguments, 1) for _ in range(3))
-    return partial(_wall_clock, function, arguments, math.ceil(TURN_SECONDS / once))
+    return partial(_wall_clock, function, arguments, min(math.ceil(TURN_SECONDS / once), TURN_CALLS))
 
 
 def host_timer(function: Function, arguments: Sequence[Any]) -> Timer:
