@@ -28,7 +28,8 @@ enum Fault { NONE, MISALIGNED = 716, DEADLOCK = 702 };
 enum Wait { READY, AT_SHUFFLE, AT_BARRIER, DONE };
 enum { MOST_THREADS = 1024, STACK_BYTES = 1 << 18 };
 
-static struct Fiber { ucontext_t context; Wait wait; uint32_t offered, received; int distance; } fibers[MOST_THREADS];
+struct Fiber { ucontext_t context; Wait wait; uint32_t offered, received; int distance; };
+static Fiber fibers[MOST_THREADS];
 static ucontext_t scheduler;
 static uint32_t thread, block, blocks;
 static Fault fault;

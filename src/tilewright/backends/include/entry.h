@@ -23,7 +23,8 @@ static inline int tw_answer(tw_any *result, int64_t status) {
 }
 
 static inline const tw_tensor *tw_as_tensor(const tw_any *argument) {
-  if (argument->type == TW_TENSOR_OBJECT) return (const tw_tensor *)(argument->pointer + TW_OBJECT_HEADER_BYTES);
+  if (argument->type == TW_TENSOR_OBJECT)
+    return (const tw_tensor *)(argument->pointer + TW_OBJECT_HEADER_BYTES);
   return argument->type == TW_TENSOR_POINTER ? (const tw_tensor *)argument->pointer : 0;
 }
 
@@ -37,8 +38,8 @@ __attribute__((noinline)) static int64_t tw_stride(const tw_tensor *t, int axis)
   return stride;
 }
 
-__attribute__((noinline)) static int tw_matches(const tw_tensor *t, int code, int bits, int rank, int device_type,
-                                                int device_id) {
+__attribute__((noinline)) static int tw_matches(const tw_tensor *t, int code, int bits, int rank,
+                                                int device_type, int device_id) {
   if (!t) return 0;
   // Pinned memory counts as the CPU's, and managed memory as the GPU's.
   const int32_t type = t->device_type == 3 ? 1 : t->device_type == 13 ? 2 : t->device_type;

@@ -73,13 +73,15 @@ TW_MATH(sqrt) TW_MATH(rsqrt) TW_MATH(exp) TW_MATH(exp2) TW_MATH(expm1) TW_MATH(e
 TW_MATH(log) TW_MATH(log2) TW_MATH(log10) TW_MATH(log1p)
 TW_MATH(sin) TW_MATH(cos) TW_MATH(tan) TW_MATH(asin) TW_MATH(acos) TW_MATH(atan)
 TW_MATH(sinh) TW_MATH(cosh) TW_MATH(tanh) TW_MATH(asinh) TW_MATH(acosh) TW_MATH(atanh)
-TW_MATH_OF_TWO(pow) TW_MATH_OF_TWO(atan2) TW_MATH_OF_TWO(hypot) TW_MATH_OF_TWO(copysign) TW_MATH_OF_TWO(nextafter)
+TW_MATH_OF_TWO(pow) TW_MATH_OF_TWO(atan2) TW_MATH_OF_TWO(hypot)
+TW_MATH_OF_TWO(copysign) TW_MATH_OF_TWO(nextafter)
 
 // Combines a value with those of its THREADS - 1 neighbours in the warp, and gives all of them the result.
 template <int THREADS, class E, class Combine> TW_INLINE E tw_fold_warp(E value, Combine combine) {
   TW_UNROLL for (int distance = THREADS / 2; distance; distance /= 2) {
     tw_vector<E> other = tw_splat(value);
-    TW_UNROLL for (int w = 0; w < (int)sizeof(E) / 4; w++) other.word[w] = tw_shuffle_xor(other.word[w], distance);
+    TW_UNROLL for (int w = 0; w < (int)sizeof(E) / 4; w++)
+      other.word[w] = tw_shuffle_xor(other.word[w], distance);
     value = combine(value, other[0]);
   }
   return value;

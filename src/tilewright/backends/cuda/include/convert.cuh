@@ -39,7 +39,8 @@ TW_NARROW_INTEGER(u8, b8, uint8_t)
     return result;                                                                    \
   }
 #define TW_REINTERPRET_AMONG(A, B, C) \
-  TW_REINTERPRET(A, B) TW_REINTERPRET(B, A) TW_REINTERPRET(A, C) TW_REINTERPRET(C, A) TW_REINTERPRET(B, C) TW_REINTERPRET(C, B)
+  TW_REINTERPRET(A, B) TW_REINTERPRET(B, A) TW_REINTERPRET(A, C) \
+  TW_REINTERPRET(C, A) TW_REINTERPRET(B, C) TW_REINTERPRET(C, B)
 TW_REINTERPRET_AMONG(f32, i32, u32)
 TW_REINTERPRET_AMONG(f64, i64, u64)
 
@@ -79,6 +80,7 @@ TW_NARROW_FLOAT(bf16, b16, tw_float_of(l % 2 ? a.word[l / 2] & 0xffff0000 : a.wo
 TW_NARROW_FLOAT(f16, b16, tw_unpack_f16(a[l]))
 TW_NARROW_FLOAT(e5m2, b8, tw_unpack_f16(a[l] << 8))
 // Its bits are a float16 that is 256 times too small, but for NaN.
-TW_NARROW_FLOAT(e4m3, b8, 256 * tw_unpack_f16((a[l] & 0x7f) == 0x7f ? 0x7fff : (a[l] & 0x80) << 8 | (a[l] & 0x7f) << 7))
+TW_NARROW_FLOAT(e4m3, b8,
+                256 * tw_unpack_f16((a[l] & 0x7f) == 0x7f ? 0x7fff : (a[l] & 0x80) << 8 | (a[l] & 0x7f) << 7))
 
 TW_INLINE tw_f32 tw_round_bf16(tw_f32 a) { return tw_bf16_to_f32(tw_f32_to_bf16(a)); }

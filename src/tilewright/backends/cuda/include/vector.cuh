@@ -91,9 +91,11 @@ template <int ALIGNMENT, class E> TW_INLINE void tw_store(E *to, tw_vector<E> va
 }
 
 // The first or the second of each pair at `pairs`. The other one is read too, within the same aligned word.
-template <int ALIGNMENT, int SECOND, class E> TW_INLINE tw_vector<E> tw_load_pairs(const E *pairs, tw_lanes mask) {
+template <int ALIGNMENT, int SECOND, class E>
+TW_INLINE tw_vector<E> tw_load_pairs(const E *pairs, tw_lanes mask) {
   if (mask != TW_ALL) return tw_gather(pairs + SECOND, 2, mask);
-  const tw_vector<E> half[2] = {tw_load<ALIGNMENT>(pairs, TW_ALL), tw_load<ALIGNMENT>(pairs + TW_LANES, TW_ALL)};
+  const tw_vector<E> half[2] = {tw_load<ALIGNMENT>(pairs, TW_ALL),
+                                tw_load<ALIGNMENT>(pairs + TW_LANES, TW_ALL)};
   TW_BUILD(tw_vector<E>, half[2 * l / TW_LANES][2 * l % TW_LANES + SECOND])
 }
 
