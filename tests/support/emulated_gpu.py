@@ -19,7 +19,7 @@ import numpy as np
 from tilewright.backends.cuda import driver, nvrtc
 from tilewright.backends.target import Build
 from tilewright.ir.dtypes import DTYPES
-from tilewright.runtime.tensors import NUMPY, _Exporter
+from tilewright.runtime.tensors import NUMPY, _Exporter, _tensor_address
 
 EMULATION = Path(__file__).with_name("emulation.h")
 INVALID_VALUE, INVALID_CONTEXT = 1, 201
@@ -163,9 +163,7 @@ class DeviceArray:
         if not self.array.flags.writeable and not options:
             raise BufferError("read-only")
         capsule = _Exporter(NUMPY.inspect("", self.array).as_numpy()).__dlpack__()
-        pointer_of = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)
-        tensor = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
-        (c_int * 2).from_address(tensor + 8)[:] = self.__dlpack_device__()
+        (c_int * 2).from_address(_tensor_address(capsule) + 8)[:] = self.__dlpack_device__()
         return capsule
 
     def __dlpack_device__(self):

@@ -125,9 +125,10 @@ class KernelPrinter(abc.ABC):
             self.name, self.code.text(*header), list(self.parameters()), self.tiles, self.spills
         )
 
-    def bind_tile(self, number: str) -> None:
+    def bind_tile(self) -> None:
+        """Derive the grid's axes from the C variable `tile`."""
         tile = Axis("tile", self.tiles)
-        self.code.bind(tile, number)
+        self.code.bind(tile, "tile")
         counts = [tiling.count for tiling in self.grid.tilings]
         for tiling, at in zip(self.grid.tilings, unravel(tile.expr, counts), strict=True):
             self.code.bind(tiling.axis, tiling.name, self.code.index(at))
@@ -254,29 +255,25 @@ class KernelPrinter(abc.ABC):
         self.code.add(f"tw_{suffix(statement.op.dtype)} {names[0]} = {_identity(statement.op)}{copies};")
         return names
 
+    def _combine(self, op: Reduce, a: str, b: str) -> str:
+        text = self.vectors.apply(op.combiner.name, op.dtype, a, b)
+        return self.vectors.define(op.dtype, text, self.code.depth).text
+
     def _accumulate(self, op: Reduce, names: list[str], vector: str) -> None:
         step = self.vectors.step
         if step and step.mask != ALL_LANES and op.order is ops.Order.INTERLEAVED:
             vector = (
                 f"tw_select_{suffix(op.dtype)}(tw_bool_from_lanes({step.mask}), {vector}, {_identity(op)})"
             )
-        updated = self.vectors.define(
-            op.dtype, self.vectors.apply(op.combiner.name, op.dtype, names[0], vector), self.code.depth
-        )
+        updated = self._combine(op, names[0], vector)
         # The accumulators take turns. The tree in `_finish` gives the same result from any rotation of them.
-        self.code.add(" ".join(f"{a} = {b};" for a, b in zip(names, [*names[1:], updated.text], strict=True)))
+        self.code.add(" ".join(f"{a} = {b};" for a, b in zip(names, [*names[1:], updated], strict=True)))
 
     def _finish(self, statement: Statement, names: list[str]) -> None:
         op = statement.op
         assert isinstance(op, Reduce)
-
-        def combined(a: str, b: str) -> str:
-            return self.vectors.define(
-                op.dtype, self.vectors.apply(op.combiner.name, op.dtype, a, b), self.code.depth
-            ).text
-
         while half := len(names) // 2:
-            names = list(map(combined, names[:half], names[half:]))
+            names = [self._combine(op, a, b) for a, b in zip(names[:half], names[half:], strict=True)]
         result = self.vectors.define(op.dtype, self.fold(op, names[0], statement.domain), self.code.depth)
         self.save(op, statement.result, statement.domain, result.text)
 

@@ -48,9 +48,7 @@ class Access:
         return offset(self.index, self.op.buffer.strides)
 
     def step(self, axis: Axis) -> Expr | None:
-        """How far the address moves along `axis`, if that is the same everywhere."""
-        linear = self.address.linear_in(axis)
-        return linear[0] if linear else None
+        return self.address.slope(axis)
 
     def is_scattered_along(self, axis: Axis) -> bool:
         """Whether a vector's elements are too far apart for whole loads and shuffles."""

@@ -128,11 +128,17 @@ def speculative(graph: Graph) -> set[Element]:
     return found
 
 
+def gap_between(a: Expr, b: Expr, varying: Collection[Axis]) -> Expr:
+    """`a - b`, where the `varying` axes of `b` move independently of those of `a`."""
+    return a - b.substitute(
+        {axis: Axis(f"{axis.name}'", axis.extent).expr for axis in b.axes if axis in varying}
+    )
+
+
 def disjoint(a: Index, b: Index, varying: Collection[Axis]) -> bool:
     """Whether two accesses to a buffer never meet, wherever each one's `varying` axes stand."""
-    renamed = {axis: Axis(f"{axis.name}'", axis.extent).expr for axis in axes_of(b) if axis in varying}
     for left, right in zip(a, b, strict=True):
-        gap = left - right.substitute(renamed)
+        gap = gap_between(left, right, varying)
         constant = gap.terms.get((), 0)
         step = (gap - constant).common_factor
         if (step and constant % step) or nonnegative(gap - 1) or nonnegative(-gap - 1):

@@ -153,6 +153,11 @@ class Expr:
         slope, rest = _long_division(self, atom.expr)
         return None if atom in slope.atoms or atom in rest.atoms else (slope, rest)
 
+    def slope(self, atom: Atom) -> Expr | None:
+        """How far this moves with each step of `atom`, if that is the same everywhere."""
+        linear = self.linear_in(atom)
+        return linear[0] if linear else None
+
     def substitute(self, values: Mapping[Any, Expr]) -> Expr:
         """Replace symbols and axes, all at once, and simplify."""
         if self.constant is not None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tilewright.ir.assumptions import Assumptions
-from tilewright.ir.elements import Element, axes_of, disjoint, fresh_positions, reduction_index
+from tilewright.ir.elements import Element, axes_of, disjoint, fresh_positions, gap_between, reduction_index
 from tilewright.ir.index import ONE, Axis, Expr, Index, ceil_divide, nonnegative, position, product, unravel
 from tilewright.ir.ops import Load, Order, Reduce, Value
 from tilewright.passes.limits import Limits
@@ -98,7 +98,7 @@ class Grouper:
         outside = {grid: [node for node in root.reductions if not grid <= node.axes] for grid in grids}
         for grid in sorted(grids, key=lambda grid: (len(outside[grid]), -len(grid))):
             if outside[grid]:
-                if grid == everything or self._has_parallelism([_member(root, grid)], outside[grid]):
+                if grid == everything or self._has_parallelism([_member(root, grid)], stores_only=True):
                     raise MustStore(_outermost(root, outside[grid]))
                 continue
             member = _member(root, grid)
@@ -115,14 +115,14 @@ class Grouper:
         evaluations = product(axis.extent for axis in sorted(axes_of(reduction_index(reduced)[0])))
         return not self.assumptions.at_most(evaluations, 2 * product(reduced.value.shape))
 
-    def _has_parallelism(self, kernel: Kernel, stored: Sequence[Element] = ()) -> bool:
-        """Whether tiles are small or else many, once the `stored` elements have left the kernel."""
+    def _has_parallelism(self, kernel: Kernel, *, stores_only: bool = False) -> bool:
+        """Whether tiles are small or else many. `stores_only` is for a kernel that is to lose reductions."""
         limits, first = self.limits, kernel[0]
         width, count = ONE, first.row_count
         if first.column:
             width *= int(min(first.column.extent.high, limits.column_tile))
             count *= ceil_divide(first.column.extent, limits.column_tile)
-        loops = [first.inner] if stored else [loop for member in kernel for loop in member.loops()]
+        loops = [first.inner] if stores_only else [loop for member in kernel for loop in member.loops()]
         works = sorted({product(axis.extent for axis in loop) * width for loop in loops}, key=repr)
         if all(work.high <= limits.largest_tile for work in works):
             return True
@@ -203,11 +203,9 @@ def _meet_only_within_a_tile(write: Index, access: Index, grid: frozenset[Axis])
         # Each place in the grid must own a run of this buffer axis, with both accesses inside it.
         start = Expr({atoms: k for atoms, k in a.terms.items() if Expr({atoms: k}).axes & grid})
         run = ONE * start.common_factor
-        for within in (a - start, b - start):
-            if (start.axes - grid) or within.axes & grid:
-                return False
-        renamed = {axis: Axis(f"{axis.name}'", axis.extent).expr for axis in b.axes - grid}
-        gap = a - b.substitute(renamed)
+        if start.axes - grid or axes_of([a - start, b - start]) & grid:
+            return False
+        gap = gap_between(a, b, b.axes - grid)
         if not (nonnegative(run - 1 - gap) and nonnegative(run - 1 + gap)):
             return False
     return True

@@ -87,8 +87,8 @@ def _tilings(kernel: Kernel, assumptions: Assumptions, limits: Limits) -> tuple[
 
 
 def _step(address: Expr, axis: Axis | None) -> Expr:
-    linear = axis and address.linear_in(axis)
-    return linear[0] if linear else ZERO
+    slope = address.slope(axis) if axis else None
+    return ZERO if slope is None else slope
 
 
 def _streams_columns(member: Member) -> bool:

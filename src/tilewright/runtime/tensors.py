@@ -304,6 +304,12 @@ class DLPack(Library):
         return f"{source.name(module.from_dlpack)}({source.name(_Exporter)}({result}))"
 
 
+def _tensor_address(capsule: Any) -> int:
+    """Of the `DLManagedTensor` in a capsule that has not been consumed."""
+    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    return int(pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor"))
+
+
 class _Exporter:
     """A NumPy array through DLPack, even if its dtype is one of `ml_dtypes`, which NumPy will not export."""
 
@@ -316,8 +322,7 @@ class _Exporter:
     def __dlpack__(self, **options: Any) -> Any:
         dtype = dtypes.as_dtype(self.array.dtype)
         capsule = self.array.view(NUMPY.exported_as(dtype).numpy).__dlpack__()
-        pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-        tensor = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+        tensor = _tensor_address(capsule)
         ctypes.c_uint8.from_address(tensor + self.DTYPE_CODE_OFFSET).value = dtype.dlpack_code
         return capsule
 

@@ -64,7 +64,7 @@ class CpuKernel(KernelPrinter):
             self.stream_flags[store] = self.code.fresh("streams")
             self.code.add(f"const int {self.stream_flags[store]} = {condition};")
         with self.code.block("for (int64_t tile = first; tile < last; tile++)"):
-            self.bind_tile("tile")
+            self.bind_tile()
             for sweep in self.sweeps:
                 self.print_sweep(sweep, {statement.result.value for statement in readers})
         if self.stream_flags:

@@ -78,7 +78,7 @@ class CudaKernel(KernelPrinter):
         loop = f"for (int64_t tile = tw_block(); tile < {code.index(self.tiles)}; tile += tw_blocks())"
         with code.block(loop if self.spills else ""):
             code.add(*["const int64_t tile = tw_block();"] * (not self.spills))
-            self.bind_tile("tile")
+            self.bind_tile()
             for sweep in loaders:
                 self.print_sweep(sweep, saved)
             code.add("tw_let_next_kernel_start();")

@@ -82,5 +82,3 @@ TW_NARROW_FLOAT(e5m2, b8, tw_unpack_f16(a[l] << 8))
 // Its bits are a float16 that is 256 times too small, but for NaN.
 TW_NARROW_FLOAT(e4m3, b8,
                 256 * tw_unpack_f16((a[l] & 0x7f) == 0x7f ? 0x7fff : (a[l] & 0x80) << 8 | (a[l] & 0x7f) << 7))
-
-TW_INLINE tw_f32 tw_round_bf16(tw_f32 a) { return tw_bf16_to_f32(tw_f32_to_bf16(a)); }
