@@ -1,0 +1,149 @@
+"""The routines that a kernel calls on one tile, on one thread: matrix product, scan and sort."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from tilewright.backends.code import element_type, header_text, number_suffix, suffix
+from tilewright.backends.cpu.machine import InstructionSet
+from tilewright.ir import dtypes
+from tilewright.ir.dtypes import DType, Kind
+
+_HEADERS = Path(__file__).with_name("include")
+_CACHE_LINE = 64
+
+# A packed block of b has this many rows of this many bytes, and stays in the second-level cache.
+_DEPTH = 256
+_BLOCK_BYTES = 1024
+# The rows of a that are packed at once: whole register blocks, and whole vectors.
+_STRIP = 48
+# A product of at most this many rows reads b where it lies: as dot products of `_DEPTH` vectors, or row
+# by row into a bounded number of sums.
+_THIN = 8
+_THIN_SUMS = 4096
+# A deeper product is summed in parts, a bounded number of sums at a time.
+_LONG_DEPTH = 1 << 14
+_PART_SUMS = 1 << 16
+
+
+@dataclass(frozen=True)
+class Routine:
+    """A C function."""
+
+    name: str
+    # What it needs after `vector.h` and `kernel.h`, in order. A file takes each distinct piece once.
+    support: tuple[str, ...]
+    # Bytes of scratch, aligned to a cache line.
+    room: int
+
+
+def product(
+    operand: DType, instruction_set: InstructionSet, rows: float, columns: float, depth: float
+) -> Routine:
+    """`c = a @ b` or `c += a @ b`, for sizes up to the given bounds, which may be infinite.
+
+    The arguments are `m, n, k, a, a_row, a_step, b, b_row, b_step, c, c_row, accumulate, room`.
+    """
+    total = operand.compute if operand.kind is Kind.FLOAT else dtypes.DTYPES[f"int{max(operand.bits, 32)}"]
+    # Six rows of sums and one of b leave a register or more for a.
+    vectors = 4 if instruction_set.name in ("avx512", "neon") else 2
+    sizes = _defines(
+        BLOCK_ROWS=6,
+        BLOCK_VECTORS=vectors,
+        BLOCK_BYTES=_BLOCK_BYTES,
+        DEPTH=_DEPTH,
+        STRIP=_STRIP,
+        THIN=_THIN,
+        SHORTEST_DOT=32,
+        DOT_DEPTH=_DEPTH * instruction_set.lanes,
+        THIN_SUMS=_THIN_SUMS,
+        LONG_DEPTH=_LONG_DEPTH,
+        PART_ROWS=256,
+        PART_SUMS=_PART_SUMS,
+    )
+    register = suffix(total) + "h" * (total.bits == 64)
+    sums = {
+        "SUMS(name)": f"name##_{suffix(total)}",
+        "A": element_type(total),
+        "V": f"tw_{register}",
+        "V_BITS": f"TW_BITS_{register}",
+        "V_EACH": "TW_EACH_HALF" if total.bits == 64 else "TW_EACH",
+        "ADD_PRODUCT": f"TW_ADD_PRODUCT_{register}",
+    }
+    stored = {32: "u32", 64: "u64h"}.get(operand.bits, suffix(operand))
+    own = {
+        **_element(operand),
+        "LOAD": f"tw_load_strided_{stored}",
+        "WIDEN": _conversion(operand, operand.compute),
+    }
+    support = (
+        sizes + header_text("product.h", _HEADERS),
+        _instance("product_registers.h", sums),
+        _instance("product_operand.h", sums | own),
+    )
+
+    panel = vectors * instruction_set.lanes * 4 // total.itemsize
+    room = _product_room(total.itemsize, instruction_set.lanes, panel, columns, depth)
+    if total.kind is not Kind.FLOAT or depth <= _LONG_DEPTH:
+        return Routine(f"tw_product_{number_suffix(operand)}", support, room)
+    part = _round_up(min(max(rows, 1) * max(columns, 1), _PART_SUMS) * total.itemsize, _CACHE_LINE)
+    return Routine(f"tw_long_product_{number_suffix(operand)}", support, part + room)
+
+
+def scan(dtype: DType) -> Routine:
+    """Running sums or products along rows, for a dtype of 32 or 64 bits.
+
+    The arguments are `rows, n, x, x_row, x_step, out, out_row, out_step, multiplies`.
+    """
+    assert dtype.bits >= 32, dtype
+    carry = dtypes.float64 if dtype.kind is Kind.FLOAT else dtype
+    parameters = {
+        **_element(dtype),
+        "CARRY": element_type(carry),
+        "CARRIED(name)": f"name##_{suffix(carry)}",
+        "WIDEN": _conversion(dtype, carry),
+        "NARROW": _conversion(carry, dtype),
+    }
+    return Routine(f"tw_scan_{suffix(dtype)}", (_instance("scan.h", parameters),), 0)
+
+
+def sort(dtype: DType) -> Routine:
+    """The positions of each row's `count` smallest keys, in stable order. The room is per key of a row.
+
+    The arguments are `rows, n, count, keys, keys_row, keys_step, out, out_row, out_step, room`.
+    """
+    assert dtype in (dtypes.uint32, dtypes.uint64), dtype
+    item = dtype.itemsize + dtypes.int64.itemsize
+    return Routine(f"tw_sort_{suffix(dtype)}", (_instance("sort.h", _element(dtype)),), 2 * item)
+
+
+def _product_room(itemsize: int, lanes: int, panel: int, columns: float, depth: float) -> int:
+    """The most that any path takes. Each pads its rows by a line, which spreads them over a cache's sets."""
+    line = _CACHE_LINE // itemsize
+    pitch = _round_up(min(depth, _DEPTH), panel) + line
+    blocks = pitch * (_STRIP + _round_up(min(columns, _BLOCK_BYTES // itemsize), panel))
+    dots = _THIN * (_round_up(min(depth, _DEPTH * lanes), panel) + line)
+    by_rows = _THIN * (pitch + line) + _THIN_SUMS
+    return max(blocks, dots, by_rows) * itemsize
+
+
+def _round_up(count: float, unit: int) -> int:
+    return -(-int(count) // unit) * unit
+
+
+def _element(dtype: DType) -> dict[str, str]:
+    return {"OWN(name)": f"name##_{number_suffix(dtype)}", "E": element_type(dtype)}
+
+
+def _conversion(source: DType, target: DType) -> str:
+    return "" if source is target else f"tw_{number_suffix(source)}_to_{number_suffix(target)}"
+
+
+def _defines(**macros: object) -> str:
+    return "".join(f"#define TW_{name} {value}\n" for name, value in macros.items())
+
+
+def _instance(template: str, parameters: dict[str, str]) -> str:
+    forget = "".join(f"#undef TW_{name.partition('(')[0]}\n" for name in parameters)
+    return _defines(**parameters) + header_text(template, _HEADERS) + forget
