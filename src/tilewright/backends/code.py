@@ -16,7 +16,7 @@ import numpy as np
 
 from tilewright.ir import dtypes
 from tilewright.ir.dtypes import DType, Kind
-from tilewright.ir.index import Atom, Axis, Binary, Expr, Symbol, nonnegative
+from tilewright.ir.index import Atom, Axis, Binary, Expr, Symbol, Unknown, nonnegative
 
 SHARED_HEADERS = Path(__file__).with_name("include")
 
@@ -69,14 +69,15 @@ class Code:
                 return Variable(self.scopes[depth].known[key], depth)
         return None
 
-    def bind(self, axis: Axis, name: str, value: str | None = None) -> None:
+    def bind(self, axis: Axis | Unknown, name: str, value: str | None = None) -> None:
         """Make `name` stand for `axis` in the current scope, and declare it if a value is given."""
         if value is not None:
             self.add(f"const int64_t {name} = {value};")
-        self.remember(axis, Variable(name, self.depth))
+        self.remember(_key(axis), Variable(name, self.depth))
 
     def depth_of(self, *exprs: Expr) -> int:
-        return max((self._axis(axis).depth for expr in exprs for axis in expr.axes), default=0)
+        varying = (atom for expr in exprs for atom in (*expr.axes, *expr.unknowns))
+        return max((self._axis(atom).depth for atom in varying), default=0)
 
     def index(self, expr: Expr) -> str:
         return expr.format(self._atom)
@@ -84,15 +85,15 @@ class Code:
     def text(self, *header: str) -> str:
         return "\n".join([*header, "{", *(f"  {line}" for line in self.scopes[0].lines), "}"]) + "\n"
 
-    def _axis(self, axis: Axis) -> Variable:
-        variable = self.recall(axis)
+    def _axis(self, axis: Atom) -> Variable:
+        variable = self.recall(_key(axis))
         assert variable, f"{axis} is used outside its loop"
         return variable
 
     def _atom(self, atom: Atom) -> str:
         if isinstance(atom, Symbol):
             return atom.name
-        if isinstance(atom, Axis):
+        if isinstance(atom, Axis | Unknown):
             return self._axis(atom).text
         assert isinstance(atom, Binary)
         if atom.operator in ("min", "max"):
@@ -102,6 +103,11 @@ class Code:
         else:
             function = "tw_scalar_floor_divide_i64" if atom.operator == "//" else "tw_scalar_remainder_i64"
         return f"{function}({self.index(atom.left)}, {self.index(atom.right)})"
+
+
+def _key(atom: Atom) -> Hashable:
+    """An unknown's name is unique, however its limit has been simplified."""
+    return atom.name if isinstance(atom, Unknown) else atom
 
 
 def number_suffix(dtype: DType) -> str:

@@ -15,7 +15,7 @@ from pathlib import Path
 from tilewright.backends.code import Code, element_type, header_text
 from tilewright.backends.lowering import KernelText
 from tilewright.ir import ops
-from tilewright.ir.index import ZERO, Expr, ceil_divide, dense_strides, product
+from tilewright.ir.index import ZERO, Expr, ceil_divide, dense_strides
 from tilewright.ir.ops import WORKSPACE_ALIGNMENT, Buffer, Space
 from tilewright.ir.program import Field, FloatInput, IntegerInput, Program, TensorInput
 
@@ -57,7 +57,7 @@ class EntryPrinter:
         used = ZERO
         for buffer in [*temporaries, *(spill for kernel in kernels for spill in kernel.spills)]:
             self.offsets[buffer] = used
-            used += ceil_divide(size_in_bytes(buffer), WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
+            used += ceil_divide(buffer.size_in_bytes, WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
         # With room to align the start, whatever the allocator gives.
         self.workspace_bytes = used + WORKSPACE_ALIGNMENT if self.offsets else None
 
@@ -166,11 +166,6 @@ class EntryPrinter:
             data[buffer] = f"(void *)&workspace[{self.code.index(at)}]"
         for buffer, pointer in data.items():
             self.code.add(f"{element_type(buffer.dtype)} *{buffer.name} = {pointer};")
-
-
-def size_in_bytes(buffer: Buffer) -> Expr:
-    """Of a contiguous buffer."""
-    return product(buffer.shape) * buffer.dtype.itemsize
 
 
 def _field(field: Field) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
@@ -20,17 +19,16 @@ from tilewright.ir.index import (
     Axis,
     Expr,
     Index,
-    as_expr,
+    capacity,
     ceil_divide,
     dense_strides,
     product,
     unravel,
 )
 from tilewright.ir.operators import identity_of
-from tilewright.ir.ops import Buffer, Grid, Load, Reduce, Space, Store, Value
+from tilewright.ir.ops import SCRATCH_ALIGNMENT, Buffer, Grid, Load, Reduce, Space, Store, Value
 from tilewright.ir.rewrite import attributes, map_exprs
 
-SCRATCH_ALIGNMENT = 16
 # The result of a statement, or an element that is kept between sweeps over one domain.
 Saved = Value | tuple[Domain, Element]
 # An element of a saved value, as a sweep over that domain needs it.
@@ -47,11 +45,6 @@ class KernelText:
     tiles: Expr
     # Workspace for scratch that does not fit on the chip.
     spills: list[Buffer]
-
-
-def capacity(extent: Expr) -> Expr:
-    """What scratch must hold of an axis: its static bound, if it has one."""
-    return as_expr(int(extent.high)) if math.isfinite(extent.high) else extent
 
 
 class KernelPrinter(abc.ABC):
@@ -131,7 +124,7 @@ class KernelPrinter(abc.ABC):
         self.code.bind(tile, "tile")
         counts = [tiling.count for tiling in self.grid.tilings]
         for tiling, at in zip(self.grid.tilings, unravel(tile.expr, counts), strict=True):
-            self.code.bind(tiling.axis, tiling.name, self.code.index(at))
+            self.code.bind(tiling.counter, tiling.name, self.code.index(at))
 
     def step_with_tail(self, axis: Axis, number: Axis) -> Step:
         """A step whose vector may be the last of its row, and so a partial one."""
@@ -166,7 +159,7 @@ class KernelPrinter(abc.ABC):
         """Place scratch in the workspace, a slice for each worker."""
         size = ceil_divide(self.scratch_sizes[buffer], ops.WORKSPACE_ALIGNMENT) * ops.WORKSPACE_ALIGNMENT
         name = f"{self.name}_{buffer.name}"
-        self.spills.append(ops.workspace_buffer(name, dtypes.uint8, (workers * size,)))
+        self.spills.append(ops.local_buffer(name, dtypes.uint8, (workers * size,)))
         kind = element_type(buffer.dtype)
         self.code.add(f"{kind} *{buffer.name} = ({kind} *)({name} + {worker} * ({self.code.index(size)}));")
 

@@ -12,7 +12,7 @@ from functools import cached_property
 
 from tilewright.ir import maps
 from tilewright.ir.elements import Element, Graph, axes_of, disjoint, element, fresh_positions, trace
-from tilewright.ir.index import Axis, Expr, Index, offset, product
+from tilewright.ir.index import Atom, Axis, Expr, Index, offset, product
 from tilewright.ir.ops import Apply, Buffer, Load, Op, Order, Reduce, Reindex, Store, Value
 
 # An axis this short is not worth the vector lanes if there is another.
@@ -47,7 +47,7 @@ class Access:
     def address(self) -> Expr:
         return offset(self.index, self.op.buffer.strides)
 
-    def step(self, axis: Axis) -> Expr | None:
+    def step(self, axis: Atom) -> Expr | None:
         return self.address.slope(axis)
 
     def is_scattered_along(self, axis: Axis) -> bool:

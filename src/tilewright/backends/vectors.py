@@ -140,7 +140,7 @@ class VectorPrinter:
         return expr.substitute({self.step.axis: self.step.number.expr * self.lanes + self.lane.expr})
 
     def _depth(self, expr: Expr) -> int:
-        return self.code.depth_of(*(axis.expr for axis in expr.axes - {self.lane}))
+        return self.code.depth_of(*(atom.expr for atom in (*expr.axes - {self.lane}, *expr.unknowns)))
 
     def _with_lane(self, expr: Expr) -> str:
         self.code.remember(self.lane, Variable("lane"))

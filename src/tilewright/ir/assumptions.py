@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tilewright.ir.index import Expr, Symbol, as_expr, exact_quotient, nonnegative
+from tilewright.ir.index import Expr, Symbol, as_expr, exact_quotient, lower_bound, nonnegative, upper_bound
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,12 @@ class Assumptions:
         return expr.substitute(self.replaced) if self.replaced else expr
 
     def at_most(self, a: Expr | int, b: Expr | int) -> bool:
+        """For what varies within a call, whether it is sure to hold everywhere; "no" then proves nothing."""
         margin = self.resolve(as_expr(b) - a)
+        if not margin.is_fixed:
+            return nonnegative(margin) or (
+                (least := lower_bound(margin)) is not None and self.at_most(0, least)
+            )
         holds = self.value(margin) >= 0
         claim = margin if holds else -margin - 1
         if not nonnegative(claim):
@@ -55,7 +60,7 @@ class Assumptions:
         """A static bound no larger than `limit`: the expression's own, or else a guarded power of four."""
         if expr.high <= limit:
             return int(expr.high)
-        if expr.axes or not self.at_most(expr, limit):
+        if upper_bound(expr) is None or not self.at_most(expr, limit):
             return None
         bound = 16
         while bound < limit and not self.at_most(expr, bound):
@@ -68,6 +73,8 @@ class Assumptions:
         difference = self.resolve(a - b)
         if difference.constant is not None:
             return difference == 0
+        if not difference.is_fixed:
+            return self.at_most(a, b) and self.at_most(b, a)
         if self.value(difference) != 0:
             self.guards[Guard(difference, "!=")] = None
             return False

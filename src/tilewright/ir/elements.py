@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from tilewright.ir import maps
 from tilewright.ir.index import Axis, Expr, Index, nonnegative, offset, position
-from tilewright.ir.ops import Choose, Iota, Load, Reduce, Reindex, Value
+from tilewright.ir.ops import Choose, Iota, Load, Reduce, Reindex, Routine, Value
 
 
 class Element(NamedTuple):
@@ -88,7 +88,8 @@ def reduction_index(reduced: Element) -> tuple[Index, Index]:
     assert isinstance(op, Reduce)
     evaluated = list(reduced.at)
     for axis, entry in enumerate(reduced.at):
-        if entry.divisions and entry.axes and all(axis.name.startswith("k") for axis in entry.axes):
+        is_inner = entry.axes and not entry.unknowns and all(a.name.startswith("k") for a in entry.axes)
+        if entry.divisions and is_inner:
             evaluated[axis] = fresh_position("k", op.shape[axis], axes_of(evaluated))
     source = list(evaluated)
     for axis in op.axes:
@@ -111,7 +112,7 @@ def trace(roots: Iterable[Element], is_leaf: Callable[[Value, int], bool]) -> Gr
     request(roots)
     while pending:
         _, value = heapq.heappop(pending)
-        operands = () if is_leaf(value, len(needed[value])) else value.operands
+        operands = () if isinstance(value, Routine) or is_leaf(value, len(needed[value])) else value.operands
         for wanted in needed[value]:
             at = reduction_index(wanted)[1] if operands and isinstance(value, Reduce) else wanted.at
             graph[wanted] = tuple(element(operand, at) for operand in operands)

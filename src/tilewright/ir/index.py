@@ -8,12 +8,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, reduce
 from typing import Any, Self
 
 import numpy as np
 
+from tilewright.errors import InternalError
+
 Interval = tuple[float, float]
+# A larger bound may be far from what is used, as for a tile that is meant to cover any extent.
+LARGEST_STATIC_CAPACITY = 1 << 16
 
 
 class Atom(str):
@@ -49,6 +53,26 @@ class Axis(Atom):
         self = super().__new__(cls, f"{name}<{extent.key}>")
         self.name, self.extent = name, extent
         self.interval, self.depth = (0, max(extent.high - 1, 0)), extent.depth + 1
+        return self
+
+
+class Unknown(Atom):
+    """An integer that only the running program knows, fixed within its scope: a counter, or one from `Bind`.
+
+    It lies from `low` up to `limit`. `is_data` says that it comes from a tensor, and so may be anything.
+    """
+
+    name: str
+    limit: Expr | None
+    is_data: bool
+
+    def __new__(
+        cls, name: str, low: float = -math.inf, limit: Expr | None = None, is_data: bool = False
+    ) -> Self:
+        self = super().__new__(cls, f"{name}{{{low}:{'' if limit is None else limit.key}}}")
+        self.name, self.limit, self.is_data = name, limit, is_data
+        self.interval = (low, math.inf if limit is None else max(limit.high, low))
+        self.depth = 1 if limit is None else limit.depth + 1
         return self
 
 
@@ -99,6 +123,15 @@ class Expr:
     @cached_property
     def axes(self) -> frozenset[Axis]:
         return frozenset(atom for atom in self.atoms if isinstance(atom, Axis))
+
+    @cached_property
+    def unknowns(self) -> tuple[Unknown, ...]:
+        return tuple(atom for atom in self.atoms if isinstance(atom, Unknown))
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether it has one value for a whole call, which the arguments' sizes give."""
+        return not self.axes and not self.unknowns
 
     @property
     def symbols(self) -> list[Symbol]:
@@ -159,7 +192,7 @@ class Expr:
         return linear[0] if linear else None
 
     def substitute(self, values: Mapping[Any, Expr]) -> Expr:
-        """Replace symbols and axes, all at once, and simplify."""
+        """Replace symbols, axes and unknowns, all at once, and simplify."""
         if self.constant is not None:
             return self
         replaced = {atom: _substitute_atom(atom, values) for monomial in self.terms for atom in monomial}
@@ -178,7 +211,7 @@ class Expr:
         return best
 
     def evaluate(self, values: Mapping[str, Any]) -> Any:
-        """The value, given an integer or an array of them for the name of each symbol and axis."""
+        """The value, given an integer or an array of them for the name of each variable."""
         return sum(
             math.prod((_evaluate_atom(atom, values) for atom in monomial), start=factor)
             for monomial, factor in self.terms.items()
@@ -256,6 +289,10 @@ ZERO, ONE = as_expr(0), as_expr(1)
 def position(name: str, extent: Expr) -> Expr:
     """A position along an axis; an axis of one element has none to vary."""
     return ZERO if extent == 1 else Axis(name, extent).expr
+
+
+def counter(name: str, count: Expr) -> Unknown:
+    return Unknown(name, 0, count - 1)
 
 
 def total(exprs: Iterable[Expr]) -> Expr:
@@ -336,8 +373,9 @@ def in_range(expr: Expr, extent: Expr) -> bool:
 
 def _sufficient_claims(atom: Atom, slope: Expr, rest: Expr, rising: bool) -> Iterator[list[Expr]]:
     """Sets of expressions that, if all are nonnegative, make `slope * atom + rest` so."""
-    if isinstance(atom, Axis):
-        yield [rest if rising else slope * (atom.extent - 1) + rest]
+    if isinstance(atom, Axis | Unknown):
+        if (end := _end(atom, upper=not rising)) is not None:
+            yield [slope * end + rest]
         return
     assert isinstance(atom, Binary)
     left, right = atom.left, atom.right
@@ -352,6 +390,63 @@ def _sufficient_claims(atom: Atom, slope: Expr, rest: Expr, rising: bool) -> Ite
     bound = atom.interval[0 if rising else 1]
     if math.isfinite(bound):
         yield [slope * int(bound) + rest]
+
+
+def _end(atom: Axis | Unknown, *, upper: bool) -> Expr | None:
+    if upper:
+        return atom.extent - 1 if isinstance(atom, Axis) else atom.limit
+    return as_expr(int(atom.interval[0])) if math.isfinite(atom.interval[0]) else None
+
+
+@lru_cache(maxsize=1 << 12)
+def upper_bound(expr: Expr) -> Expr | None:
+    """A fixed expression that `expr` never exceeds, if one can be found."""
+    if expr.is_fixed:
+        return expr
+    varying = (atom for monomial in expr.terms for atom in monomial if not atom.expr.is_fixed)
+    atom = max(varying, key=lambda atom: atom.depth)
+    slope, rest = _long_division(expr, atom.expr)
+    rising = nonnegative(slope)
+    static = as_expr(int(expr.high)) if math.isfinite(expr.high) else None
+    if not rising and not nonnegative(-slope):
+        return static
+
+    def given(value: Expr | None) -> Expr | None:
+        return None if value is None else upper_bound(slope * value + rest)
+
+    if isinstance(atom, Axis | Unknown):
+        bounds = [given(_end(atom, upper=rising))]
+    elif isinstance(atom, Binary) and atom.operator in ("min", "max"):
+        bounds = [given(atom.left), given(atom.right)]
+        if rising == (atom.operator == "max"):
+            left, right = bounds
+            bounds = [] if left is None or right is None else [maximum(left, right)]
+    elif not isinstance(atom, Binary) or not nonnegative(atom.right - 1):
+        bounds = []
+    elif atom.operator == "%":
+        bounds = [given(atom.right - 1 if rising else ZERO)]
+    elif atom.right.is_fixed:
+        left = upper_bound(atom.left) if rising else lower_bound(atom.left)
+        bounds = [given(None if left is None else left // atom.right)]
+    else:
+        bounds = [given(atom.left if rising else ZERO)] * nonnegative(atom.left)
+    found = [bound for bound in (*bounds, static) if bound is not None]
+    return reduce(minimum, found) if found else None
+
+
+def lower_bound(expr: Expr) -> Expr | None:
+    bound = upper_bound(-expr)
+    return None if bound is None else -bound
+
+
+def capacity(extent: Expr) -> Expr:
+    """What memory must hold of an axis: its static bound if that is small, or else a fixed expression."""
+    if extent.high <= LARGEST_STATIC_CAPACITY:
+        return as_expr(max(int(extent.high), 0))
+    bound = upper_bound(extent)
+    if bound is None:
+        raise InternalError(f"the extent {extent} has no bound")
+    return bound if extent.is_fixed else maximum(bound, ZERO)
 
 
 def _binary_interval(operator: str, left: Expr, right: Expr) -> Interval:
@@ -460,6 +555,10 @@ def _substitute_atom(atom: Atom, values: Mapping[Any, Expr]) -> Expr:
     if isinstance(atom, Axis):
         extent = atom.extent.substitute(values)
         return atom.expr if extent is atom.extent else position(atom.name, extent)
+    if isinstance(atom, Unknown) and atom.limit is not None:
+        limit = atom.limit.substitute(values)
+        if limit is not atom.limit:
+            return Unknown(atom.name, atom.interval[0], limit, atom.is_data).expr
     if isinstance(atom, Binary):
         left, right = atom.left.substitute(values), atom.right.substitute(values)
         if left is not atom.left or right is not atom.right:
@@ -471,18 +570,20 @@ _BUILD = {"//": Expr.__floordiv__, "%": Expr.__mod__, "min": minimum, "max": max
 
 
 def _evaluate_atom(atom: Atom, values: Mapping[str, Any]) -> Any:
-    if isinstance(atom, Symbol | Axis):
+    if isinstance(atom, Symbol | Axis | Unknown):
         return values[atom.name]
     assert isinstance(atom, Binary)
     left, right = atom.left.evaluate(values), atom.right.evaluate(values)
     if atom.operator in ("min", "max"):
+        if isinstance(left, int) and isinstance(right, int):
+            return (min if atom.operator == "min" else max)(left, right)
         return (np.minimum if atom.operator == "min" else np.maximum)(left, right)
     divisor = right + (right == 0)
     return (left // divisor if atom.operator == "//" else left % divisor) * (right != 0)
 
 
 def _format_atom(atom: Atom) -> str:
-    if isinstance(atom, Symbol | Axis):
+    if isinstance(atom, Symbol | Axis | Unknown):
         return atom.name
     assert isinstance(atom, Binary)
     if atom.operator in ("min", "max"):

@@ -24,3 +24,14 @@ def cast_array(array: Array, to: DType) -> Array:
             ends = np.array([low, high], to.numpy)
             return np.where(array < low, ends[0], np.where(array >= high + 1.0, ends[1], inside))
         return array.astype(to.numpy)
+
+
+def printf_format(dtype: DType) -> str:
+    """How a number of a compute dtype is printed, on every back end."""
+    if dtype.kind is Kind.FLOAT:
+        return "%.7g" if dtype.itemsize == 4 else "%.15g"
+    return "%s" if dtype.kind is Kind.BOOL else "%lld" if dtype.signed else "%llu"
+
+
+def format_number(number: Array, dtype: DType) -> str:
+    return str(printf_format(dtype).replace("ll", "") % number.item())

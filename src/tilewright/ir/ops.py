@@ -7,10 +7,23 @@ import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import ClassVar
 
-from tilewright.ir.dtypes import DType, bool_
-from tilewright.ir.index import Axis, Expr, Shape, as_expr, ceil_divide, dense_strides, minimum, position
-from tilewright.ir.location import Location
+from tilewright.errors import Error, ShapeError
+from tilewright.ir.dtypes import DType, bool_, int64
+from tilewright.ir.index import (
+    ZERO,
+    Expr,
+    Shape,
+    Unknown,
+    as_expr,
+    capacity,
+    ceil_divide,
+    counter,
+    dense_strides,
+    minimum,
+)
+from tilewright.ir.location import Location, format_location
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.operators import Operator
 
@@ -19,7 +32,7 @@ class Space(enum.Enum):
     ARGUMENT = "argument"
     RESULT = "result"
     WORKSPACE = "workspace"
-    # Belongs to one tile.
+    # Belongs to one tile of a grid, and holds nothing when that begins.
     SCRATCH = "scratch"
 
 
@@ -35,12 +48,27 @@ class Buffer:
     # In bytes, of the first element.
     alignment: int
 
+    @property
+    def is_local(self) -> bool:
+        return self.space in (Space.WORKSPACE, Space.SCRATCH)
 
-WORKSPACE_ALIGNMENT = 64
+    @property
+    def size_in_bytes(self) -> Expr:
+        """Of a result or a local buffer, whose axes are in row-major order."""
+        return (_room(self.shape[0]) * self.strides[0] if self.shape else as_expr(1)) * self.dtype.itemsize
 
 
-def workspace_buffer(name: str, dtype: DType, shape: Shape) -> Buffer:
-    return Buffer(name, dtype, shape, dense_strides(shape), Space.WORKSPACE, WORKSPACE_ALIGNMENT)
+WORKSPACE_ALIGNMENT, SCRATCH_ALIGNMENT = 64, 16
+
+
+def _room(extent: Expr) -> Expr:
+    return extent if extent.is_fixed else capacity(extent)
+
+
+def local_buffer(name: str, dtype: DType, shape: Shape, space: Space = Space.WORKSPACE) -> Buffer:
+    """With room for the largest that `shape` can be."""
+    alignment = WORKSPACE_ALIGNMENT if space is Space.WORKSPACE else SCRATCH_ALIGNMENT
+    return Buffer(name, dtype, shape, dense_strides(tuple(map(_room, shape))), space, alignment)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -48,6 +76,12 @@ class Op:
     location: Location = field(kw_only=True, default=())
     # Ops are only ever appended to a block, so the order of creation is program order.
     serial: int = field(init=False, default_factory=itertools.count().__next__)
+    # The names of the fields that hold blocks of ops. A block sees the values of those around it.
+    REGIONS: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def blocks(self) -> tuple[tuple[Op, ...], ...]:
+        return tuple(getattr(self, name) for name in self.REGIONS)
 
     @property
     def operands(self) -> tuple[Value, ...]:
@@ -56,7 +90,7 @@ class Op:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Value(Op):
-    """An op with no effect, which stands for the tensor that it yields."""
+    """An op that stands for the tensor that it yields. Only `Scatter` has an effect too."""
 
     @cached_property
     def dtype(self) -> DType:
@@ -222,12 +256,99 @@ class Reduce(Unary):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Routine(Value):
+    """A value whose elements cannot be had one by one. A back end computes it from memory into memory."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Matmul(Routine):
+    """`addend + a @ b` in the dtype `of`. `a` and `b` have one dtype and the same batch axes."""
+
+    a: Value
+    b: Value
+    of: DType
+    # Whether float32 operands may be rounded to 10 bits of fraction.
+    tf32: bool = False
+    addend: Value | None = None
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.a, self.b, self.addend) if self.addend else (self.a, self.b)
+
+    def result_type(self) -> tuple[DType, Shape]:
+        return self.of, (*self.a.shape[:-1], self.b.shape[-1])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scan(Unary, Routine):
+    """Each element combined with all before it along `axis`, by "add" or "multiply"."""
+
+    combiner: Operator
+    axis: int
+
+    def result_type(self) -> tuple[DType, Shape]:
+        return self.source.dtype, self.source.shape
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sort(Unary, Routine):
+    """The positions along `axis` of the `count` smallest unsigned keys, in order; equal ones keep theirs."""
+
+    axis: int
+    count: Expr
+
+    def result_type(self) -> tuple[DType, Shape]:
+        return int64, (*self.source.shape[: self.axis], self.count, *self.source.shape[self.axis + 1 :])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Load(Value):
     """What `buffer` holds at this point. A `guarded` load may be out of range, and reads zero there."""
 
     buffer: Buffer
     map: IndexMap
     guarded: bool = False
+
+    def result_type(self) -> tuple[DType, Shape]:
+        return self.buffer.dtype, self.map.shape
+
+
+def index_slot(number: int, extent: Expr) -> Unknown:
+    """In the map of a `Gather` or a `Scatter`, this stands for the element of `indices[number]`."""
+    return Unknown(f"slot{number}", 0, extent - 1, is_data=True)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Gather(Load):
+    """A guarded load whose map has index slots. It reads zero where an index is not within its extent."""
+
+    # Of int64, and of the map's shape or scalars.
+    indices: tuple[Value, ...] = ()
+    extents: Shape = ()
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return self.indices
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scatter(Value):
+    """Write `value` through a map with index slots, or add it atomically. What is out of range is dropped.
+
+    Elements take effect in row-major order, except on a GPU. An addition yields what was there before it, or
+    zero out of range; a plain write yields nothing of use.
+    """
+
+    buffer: Buffer
+    map: IndexMap
+    value: Value
+    indices: tuple[Value, ...]
+    extents: Shape
+    adds: bool
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return self.value, *self.indices
 
     def result_type(self) -> tuple[DType, Shape]:
         return self.buffer.dtype, self.map.shape
@@ -246,9 +367,51 @@ class Store(Op):
         return (self.value,)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Bind(Op):
+    """For the rest of its block, `variable` is the integer or bool `source`, clamped to its range."""
+
+    variable: Unknown
+    source: Value
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.source,)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Check(Op):
+    """End the call with an error unless `margin >= 0`. `message` has a `{}` for each of `values`.
+
+    A GPU leaves checks out, so what follows must be safe without them.
+    """
+
+    margin: Expr
+    message: str
+    values: tuple[Expr, ...] = ()
+    hint: str | None = None
+
+    def error(self, values: Iterable[int]) -> Error:
+        error = ShapeError(self.message.format(*values), self.hint)
+        error.where = format_location(self.location)
+        return error
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Print(Op):
+    """Write `texts` to standard output, with a scalar of a compute dtype between each two."""
+
+    texts: tuple[str, ...]
+    values: tuple[Value, ...]
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return self.values
+
+
 @dataclass(frozen=True)
 class Tiling:
-    """`range(extent)` cut into tiles of `tile` elements; the last may be ragged."""
+    """`range(extent)` cut into tiles of `tile` elements; the last may be ragged. No extent is negative."""
 
     name: str
     extent: Expr
@@ -258,13 +421,13 @@ class Tiling:
     def count(self) -> Expr:
         return ceil_divide(self.extent, self.tile)
 
-    @property
-    def axis(self) -> Axis:
-        return Axis(self.name, self.count)
+    @cached_property
+    def counter(self) -> Unknown:
+        return counter(self.name, self.count)
 
     @cached_property
     def start(self) -> Expr:
-        return position(self.name, self.count) * self.tile
+        return ZERO if self.count == 1 else self.counter.expr * self.tile
 
     @cached_property
     def size(self) -> Expr:
@@ -273,23 +436,70 @@ class Tiling:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Grid(Op):
-    """Run `body` for every tile, in any order or at once. At the top level, it is one kernel."""
+    """Run `body` for every tile, in any order or at once. Outside other grids, it is one kernel."""
 
+    REGIONS = ("body",)
     tilings: tuple[Tiling, ...]
     body: tuple[Op, ...]
+
+
+# The extent of a loop that only a `Break` ends.
+FOREVER = as_expr(1 << 62)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Loop(Op):
+    """Run `body` for each tile in turn. What it carries is in local buffers, as no value leaves a block."""
+
+    REGIONS = ("body",)
+    tiling: Tiling
+    body: tuple[Op, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Break(Op):
+    """Leave the innermost `Loop`, with no `Grid` in between."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class If(Op):
+    """Run `body` if `margin >= 0`, and else `otherwise`."""
+
+    REGIONS = ("body", "otherwise")
+    margin: Expr
+    body: tuple[Op, ...]
+    otherwise: tuple[Op, ...] = ()
+
+
+def slots_of(op: Op) -> list[Unknown]:
+    return (
+        list(itertools.starmap(index_slot, enumerate(op.extents))) if isinstance(op, Gather | Scatter) else []
+    )
+
+
+def tilings_of(op: Op) -> tuple[Tiling, ...]:
+    return op.tilings if isinstance(op, Grid) else (op.tiling,) if isinstance(op, Loop) else ()
+
+
+def has_effect(op: Op) -> bool:
+    return not isinstance(op, Value) or isinstance(op, Scatter)
 
 
 def walk(body: Iterable[Op]) -> Iterator[Op]:
     """Every op in program order, those inside regions included."""
     for op in body:
         yield op
-        if isinstance(op, Grid):
-            yield from walk(op.body)
+        for block in op.blocks:
+            yield from walk(block)
 
 
 def buffers(body: Iterable[Op]) -> list[Buffer]:
-    return list(dict.fromkeys(op.buffer for op in walk(body) if isinstance(op, Load | Store)))
+    return list(dict.fromkeys(op.buffer for op in walk(body) if isinstance(op, Load | Store | Scatter)))
 
 
 def written_buffers(body: Iterable[Op]) -> set[Buffer]:
-    return {op.buffer for op in walk(body) if isinstance(op, Store)}
+    return {op.buffer for op in walk(body) if isinstance(op, Store | Scatter)}
+
+
+def read_buffers(body: Iterable[Op]) -> set[Buffer]:
+    return {op.buffer for op in walk(body) if isinstance(op, Load) or (isinstance(op, Scatter) and op.adds)}

@@ -26,10 +26,15 @@ def _join(items: Iterable[Expr | str]) -> str:
 
 def _format_block(body: Iterable[Op], names: dict[Op, str], indent: str) -> Iterator[str]:
     for op in body:
-        if isinstance(op, ops.Grid):
-            tiles = _join(f"{tiling.name} in tiles({tiling.extent}, {tiling.tile})" for tiling in op.tilings)
-            yield f"{indent}grid {tiles}".rstrip() + ":"
-            yield from _format_block(op.body, names, indent + "  ")
+        if op.blocks:
+            tiles = _join(f"{t.name} in tiles({t.extent}, {t.tile})" for t in ops.tilings_of(op))
+            head = f"{op.margin} >= 0" if isinstance(op, ops.If) else tiles
+            for opening, block in zip(
+                (f"{type(op).__name__.lower()} {head}", "else"), op.blocks, strict=False
+            ):
+                if block or opening != "else":
+                    yield f"{indent}{opening}".rstrip() + ":"
+                    yield from _format_block(block, names, indent + "  ")
             continue
         text = _format_op(op, _join(names.get(operand, "<undefined>") for operand in op.operands))
         if isinstance(op, Value):
@@ -54,8 +59,21 @@ def _format_op(op: Op, operands: str) -> str:
             return f"{operands}[{_join(op.map.index)}]"
         case ops.Reduce():
             return f"reduce {op.combiner} {operands} over {list(op.axes)}, {op.order.value}"
+        case ops.Scan():
+            return f"scan {op.combiner} {operands} along {op.axis}"
+        case ops.Sort():
+            return f"sort {operands} along {op.axis}"
+        case ops.Gather() | ops.Scatter():
+            action = "gather" if isinstance(op, ops.Gather) else "scatter" + " add" * op.adds
+            return f"{action} {op.buffer.name}[{_join(op.map.index)}] with {operands}"
+        case ops.Bind():
+            return f"bind {op.variable.name} = {operands}"
+        case ops.Check():
+            return f"check {op.margin} >= 0"
+        case ops.Print():
+            return f"print {'{}'.join(op.texts)!r} {operands}".rstrip()
         case ops.Load():
             return f"load {'guarded ' * op.guarded}{op.buffer.name}[{_join(op.map.index)}]"
         case ops.Store():
             return f"store {op.buffer.name}[{_join(op.map.index)}] = {operands}"
-    return f"{type(op).__name__.lower()} {operands}"
+    return f"{type(op).__name__.lower()} {operands}".rstrip()

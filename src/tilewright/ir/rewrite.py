@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from typing import Any, TypeVar
 
-from tilewright.ir.builder import Builder
-from tilewright.ir.index import Expr
+from tilewright.ir.builder import Builder, OpT
+from tilewright.ir.index import Expr, Unknown
 from tilewright.ir.maps import IndexMap
-from tilewright.ir.ops import Buffer, Grid, Op, Tiling, Value
+from tilewright.ir.ops import Buffer, Op, Tiling, Value
 
 T = TypeVar("T")
 # Given a copy of an op, a rule appends what replaces it. For a value it returns the new one.
 Rule = Callable[[Builder, Op], Op | None]
+
+
+def _same(attribute: T) -> T:
+    return attribute
 
 
 @cache
@@ -31,6 +35,8 @@ def map_exprs(item: T, function: Callable[[Expr], Expr]) -> T:
     mapped: Any = item
     if isinstance(item, Expr):
         mapped = function(item)
+    elif isinstance(item, Unknown):
+        mapped = function(item.expr).atom
     elif isinstance(item, tuple):
         mapped = tuple(map_exprs(part, function) for part in item)
     elif isinstance(item, IndexMap | Buffer | Tiling):
@@ -38,30 +44,61 @@ def map_exprs(item: T, function: Callable[[Expr], Expr]) -> T:
     return mapped  # type: ignore[no-any-return]
 
 
-def rewrite(
-    body: Iterable[Op],
-    rule: Rule = Builder.add,
-    change: Callable[[Any], Any] = lambda attribute: attribute,
-    outer: dict[Op, Any] | None = None,
-) -> tuple[Op, ...]:
-    """Pass a copy of each op to `rule`, with the new operands and with `change` applied to its attributes."""
-    builder = Builder()
-    replaced = dict(outer or {})
+def exprs_of(op: Op) -> list[Expr]:
+    """Every index expression in the op's own attributes."""
+    found: list[Expr] = []
 
-    def renew(item: Any) -> Any:
+    def note(expr: Expr) -> Expr:
+        found.append(expr)
+        return expr
+
+    for name in attribute_names(type(op)):  # type: ignore[arg-type]
+        if name not in op.REGIONS:
+            map_exprs(getattr(op, name), note)
+    return found
+
+
+def with_blocks(op: OpT, function: Callable[[tuple[Op, ...]], Iterable[Op]]) -> OpT:
+    """The op with `function` applied to each of its blocks."""
+    blocks: Any = {name: tuple(function(getattr(op, name))) for name in op.REGIONS}
+    return dataclasses.replace(op, **blocks) if blocks else op
+
+
+def copied(op: OpT, operand: Callable[[Value], Value], change: Callable[[Any], Any] = _same) -> OpT:
+    """A new op with `operand` applied to its operands and `change` to its other attributes, blocks apart."""
+
+    def renew(name: str) -> Any:
+        item = getattr(op, name)
+        if name in op.REGIONS:
+            return item
         if isinstance(item, Value):
-            return replaced[item]
+            return operand(item)
         if isinstance(item, tuple) and item and isinstance(item[0], Value):
-            return tuple(replaced[value] for value in item)
+            return tuple(map(operand, item))
         return change(item)
 
-    for op in body:
-        builder.locate = lambda op=op: op.location  # type: ignore[misc]
-        if isinstance(op, Grid):
-            copy: Op = Grid(
-                change(op.tilings), rewrite(op.body, rule, change, replaced), location=op.location
-            )
-        else:
-            copy = type(op)(*map(renew, attributes(op)), location=op.location)
-        replaced[op] = rule(builder, copy)
-    return tuple(builder.ops)
+    return type(op)(*map(renew, attribute_names(type(op))), location=op.location)  # type: ignore[arg-type]
+
+
+def rewrite(
+    body: Iterable[Op], rule: Rule = Builder.add, change: Callable[[Any], Any] = _same
+) -> tuple[Op, ...]:
+    """Pass a copy of each op to `rule`, with the new operands and with `change` applied to its attributes.
+
+    A region's ops come before the region. Values from outside `body` stay as they are.
+    """
+    replaced: dict[Op, Any] = {}
+
+    def block(ops: Iterable[Op]) -> list[Op]:
+        builder = Builder()
+        for op in ops:
+            builder.locate = lambda op=op: op.location  # type: ignore[misc]
+            copy = copied(op, lambda value: replaced.get(value, value), change)
+            replaced[op] = rule(builder, with_blocks(copy, block))
+        return builder.ops
+
+    return tuple(block(body))
+
+
+def substituted(body: Iterable[Op], values: Mapping[Any, Expr]) -> tuple[Op, ...]:
+    return rewrite(body, change=lambda item: map_exprs(item, lambda expr: expr.substitute(values)))

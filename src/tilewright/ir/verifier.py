@@ -7,27 +7,37 @@ from collections.abc import Iterable, Iterator
 from tilewright.errors import InternalError
 from tilewright.ir import dtypes, maps, ops
 from tilewright.ir.elements import axes_of
-from tilewright.ir.index import Axis, Expr, Shape
+from tilewright.ir.index import Expr, Shape
 from tilewright.ir.location import format_location
 from tilewright.ir.ops import Op, Value
+from tilewright.ir.rewrite import exprs_of
 
 
-def verify(body: Iterable[Op], defined: Iterable[Op] = (), loops: frozenset[Axis] = frozenset()) -> None:
-    known = set(defined)
+def verify(body: Iterable[Op], defined: Iterable[Op] = (), bound: Iterable[str] = ()) -> None:
+    """`bound` has the names of the unknowns that are in scope."""
+    known, names = set(defined), set(bound)
     for op in body:
-        for holds, rule in [(known.issuperset(op.operands), "operands come first"), *_rules(op, loops)]:
+        if isinstance(op, ops.Bind):
+            names.add(op.variable.name)
+        slots = {slot.name for slot in ops.slots_of(op)}
+        used = {unknown.name for expr in exprs_of(op) for unknown in expr.unknowns}
+        general = [
+            (known.issuperset(op.operands), "operands come first"),
+            (used <= names | slots, f"every unknown is bound, as {sorted(used - names - slots)} are not"),
+        ]
+        for holds, rule in [*general, *_rules(op)]:
             if not holds:
                 error = InternalError(f"a {type(op).__name__} op breaks the rule that {rule}")
                 error.where = format_location(op.location)
                 raise error
-        if isinstance(op, ops.Grid):
-            verify(op.body, known, loops | {tiling.axis for tiling in op.tilings})
+        for block in op.blocks:
+            verify(block, known, names | {tiling.name for tiling in ops.tilings_of(op)})
         known.add(op)
 
 
-def _rules(op: Op, loops: frozenset[Axis]) -> Iterator[tuple[bool, str]]:
+def _rules(op: Op) -> Iterator[tuple[bool, str]]:
     def closed(shape: Shape, *exprs: Expr) -> tuple[bool, str]:
-        return axes_of(exprs) <= loops | axes_of(maps.coordinates(shape)), "every axis is bound"
+        return axes_of(exprs) <= axes_of(maps.coordinates(shape)), "every axis is bound"
 
     def fits(shape: Shape, *values: Value) -> tuple[bool, str]:
         return all(value.shape in (shape, ()) for value in values), "operands have its shape or none"
@@ -58,10 +68,22 @@ def _rules(op: Op, loops: frozenset[Axis]) -> Iterator[tuple[bool, str]]:
             yield direct and dtypes.bool_ not in (source, to), "a cast takes one step between numbers"
         case ops.Bitcast():
             yield op.source.dtype.itemsize == op.to.itemsize, "a bitcast keeps the size"
-        case ops.Reindex() | ops.Load() | ops.Store():
+        case ops.Matmul(a=a, b=b):
+            yield alike(a, b)
+            yield a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2], "the operands' shapes fit"
+        case ops.Scan():
+            yield op.dtype.compute is op.dtype and op.dtype.kind in op.combiner.kinds, "it takes the dtype"
+        case ops.Sort():
+            yield op.source.dtype in (dtypes.uint32, dtypes.uint64), "keys are unsigned words"
+        case ops.Bind() | ops.Print():
+            yield fits((), *op.operands)
+        case ops.Reindex() | ops.Load() | ops.Store() | ops.Scatter():
             rank = len(op.source.shape if isinstance(op, ops.Reindex) else op.buffer.shape)
             yield len(op.map.index) == rank, "an index has an entry for each axis"
             yield closed(op.map.shape, *op.map.index)
-            if isinstance(op, ops.Store):
+            if isinstance(op, ops.Gather | ops.Scatter):
+                yield all(index.dtype is dtypes.int64 for index in op.indices), "indices are int64"
+                yield fits(op.map.shape, *op.indices)
+            if isinstance(op, ops.Store | ops.Scatter):
                 yield op.value.dtype is op.buffer.dtype, "a stored value has the buffer's dtype"
                 yield fits(op.map.shape, op.value)

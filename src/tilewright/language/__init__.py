@@ -111,6 +111,7 @@ from tilewright.language.elementwise import (
     trunc,
     where,
 )
+from tilewright.language.gathering import atomic_add, scatter, take, take_along_axis
 from tilewright.language.kernel import Const, jit
 from tilewright.language.manipulation import (
     broadcast_arrays,
@@ -131,6 +132,8 @@ from tilewright.language.manipulation import (
     triu,
     unstack,
 )
+from tilewright.language.ordering import argmax, argmin, argsort, cumulative_prod, cumulative_sum, sort, topk
+from tilewright.language.products import matmul, tensordot, vecdot
 from tilewright.language.reductions import all, any, count_nonzero, max, mean, min, prod, std, sum, var
 
 newaxis = None
@@ -152,6 +155,9 @@ __all__ = [
     "all",
     "any",
     "arange",
+    "argmax",
+    "argmin",
+    "argsort",
     "asarray",
     "asin",
     "asinh",
@@ -159,6 +165,7 @@ __all__ = [
     "atan",
     "atan2",
     "atanh",
+    "atomic_add",
     "bfloat16",
     "bitwise_and",
     "bitwise_invert",
@@ -176,6 +183,8 @@ __all__ = [
     "cos",
     "cosh",
     "count_nonzero",
+    "cumulative_prod",
+    "cumulative_sum",
     "divide",
     "e",
     "empty",
@@ -225,6 +234,7 @@ __all__ = [
     "logical_not",
     "logical_or",
     "logical_xor",
+    "matmul",
     "matrix_transpose",
     "max",
     "maximum",
@@ -253,11 +263,13 @@ __all__ = [
     "roll",
     "round",
     "rsqrt",
+    "scatter",
     "sigmoid",
     "sign",
     "signbit",
     "sin",
     "sinh",
+    "sort",
     "sqrt",
     "square",
     "squeeze",
@@ -265,9 +277,13 @@ __all__ = [
     "std",
     "subtract",
     "sum",
+    "take",
+    "take_along_axis",
     "tan",
     "tanh",
+    "tensordot",
     "tile",
+    "topk",
     "tril",
     "triu",
     "trunc",
@@ -277,6 +293,7 @@ __all__ = [
     "uint64",
     "unstack",
     "var",
+    "vecdot",
     "where",
     "zeros",
     "zeros_like",

@@ -6,27 +6,43 @@ from typing import Any
 
 from tilewright.errors import DTypeError, ShapeError, StagingError
 from tilewright.ir import maps
-from tilewright.ir.index import ONE, ZERO, Expr, ceil_divide
+from tilewright.ir.dtypes import DType
+from tilewright.ir.index import ONE, ZERO, Expr, Shape, ceil_divide
+from tilewright.ir.ops import Value
 from tilewright.language import arithmetic, promotion, sizes, values
 from tilewright.staging.trace import current
 
 
-def subscript(tensor: values.Tensor, key: Any) -> values.Tensor:
+def is_range(entry: Any) -> bool:
+    return isinstance(entry, slice)
+
+
+def spelled_out(tensor: values.Tensor, key: Any) -> list[Any]:
+    """The entries of a subscript, with a slice for each axis that `...` or nothing stands for."""
     entries = list(key) if isinstance(key, tuple) else [key]
-    if any(
-        isinstance(entry, values.Tensor | list | bool) or hasattr(entry, "__dlpack__") for entry in entries
-    ):
-        raise StagingError(
-            "only integers, slices, `None` and `...` can index a tensor",
-            "select elements with `tw.where`, and join slices with `tw.concat`",
-        )
+    for entry in entries:
+        if isinstance(entry, bool) or (not isinstance(entry, values.Tensor) and hasattr(entry, "__dlpack__")):
+            raise StagingError(
+                f"a {type(entry).__name__} cannot index a tensor",
+                "use integers, slices, `None`, `...`, or an integer tensor that is an argument",
+            )
     ellipses = [at for at, entry in enumerate(entries) if entry is ...]
     missing = tensor.ndim - sum(entry is not None and entry is not ... for entry in entries)
     if missing < 0 or len(ellipses) > 1:
         raise ShapeError(f"too many indices for {tensor!r}")
     at = ellipses[0] if ellipses else len(entries)
     entries[at : at + 1] = [slice(None)] * missing
+    return entries
 
+
+def out_of_range(tensor: values.Tensor) -> str:
+    """A message, with a `{}` for the index and one for the size."""
+    name = getattr(tensor._storage, "argument", "")
+    return "index {} is out of range for an axis of size {}" + (f" of `{name}`" if name else "")
+
+
+def subscript(tensor: values.Tensor, key: Any) -> values.Tensor:
+    entries = spelled_out(tensor, key)
     shape: list[Expr] = []
     # For each axis of the source: its start, its step, and the axis of the result that walks along it.
     walks: list[tuple[Expr, int, int]] = []
@@ -81,17 +97,22 @@ def _slice(entry: slice, extent: Expr) -> tuple[Expr, Expr, int]:
     return assumptions.resolve(start), ceil_divide(count, abs(step)), step
 
 
-def assign(target: values.Tensor, given: Any) -> None:
+def fitted(given: Any, dtype: DType, shape: Shape, target: str) -> Value:
+    """What is assigned to a target of this dtype and shape."""
     value = promotion.operand(given)
-    arithmetic.check_range(value, target.dtype)
+    arithmetic.check_range(value, dtype)
     if isinstance(value, values.Tensor):
-        while value.ndim > target.ndim and current().assumptions.is_one(value._extents[0]):
+        while value.ndim > len(shape) and current().assumptions.is_one(value._extents[0]):
             value = value[0]
-        if not promotion.fits(value, target._extents):
+        if not promotion.fits(value, shape):
             raise ShapeError(
-                f"cannot assign {given!r} to {target!r}", "the value must broadcast to the target's shape"
+                f"cannot assign {given!r} to {target}", "the value must broadcast to the target's shape"
             )
-    target._write(promotion.spread(promotion.converted(value, target.dtype), target._extents))
+    return promotion.spread(promotion.converted(value, dtype), current().resolve(shape))
+
+
+def assign(target: values.Tensor, given: Any) -> None:
+    target._write(fitted(given, target.dtype, target._extents, repr(target)))
 
 
 def update(target: values.Tensor, result: values.Tensor) -> None:

@@ -93,6 +93,11 @@ def broadcast_to(x: values.Tensor, /, shape: Any) -> values.Tensor:
     return x._viewed(maps.broadcast(x._extents, extents), writable=product(extents) == product(x._extents))
 
 
+def placeholder(shape: Any) -> values.Tensor:
+    """Stands for a shape, where shapes are to be broadcast."""
+    return broadcast_to(conversion.asarray(0), shape)
+
+
 def broadcast_arrays(*arrays: values.Tensor) -> list[values.Tensor]:
     tensors = [conversion.asarray(x) for x in arrays]
     shape = tuple(map(values.size_of, promotion.common_shape(tensors)))

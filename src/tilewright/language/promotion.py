@@ -56,6 +56,11 @@ def common_dtype(operands: Sequence[Any]) -> DType:
     return result
 
 
+def common_extent(a: Expr, b: Expr) -> Expr | None:
+    """The extent of two axes that must be equally long, if they are."""
+    return a if current().assumptions.equal(a, b) else None
+
+
 def common_shape(operands: Sequence[Any]) -> Shape:
     assumptions = current().assumptions
     tensors = [value for value in operands if isinstance(value, values.Tensor)]

@@ -28,7 +28,7 @@ def _reduce(combiner: str, x: Tensor, axis: Any, keepdims: bool, dtype: DType | 
     return result[tuple(None if n in axes else slice(None) for n in range(x.ndim))] if keepdims else result
 
 
-def _accumulator(x: Tensor, dtype: Any) -> DType:
+def accumulator(x: Tensor, dtype: Any) -> DType:
     own = asarray(x).dtype
     return (
         as_dtype(dtype) if dtype else own if own.kind is Kind.FLOAT or own is dtypes.uint64 else dtypes.int64
@@ -36,11 +36,11 @@ def _accumulator(x: Tensor, dtype: Any) -> DType:
 
 
 def sum(x: Tensor, /, axis: Any = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
-    return _reduce("add", x, axis, keepdims, _accumulator(x, dtype))
+    return _reduce("add", x, axis, keepdims, accumulator(x, dtype))
 
 
 def prod(x: Tensor, /, axis: Any = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
-    return _reduce("multiply", x, axis, keepdims, _accumulator(x, dtype))
+    return _reduce("multiply", x, axis, keepdims, accumulator(x, dtype))
 
 
 def max(x: Tensor, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:

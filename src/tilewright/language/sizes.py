@@ -7,6 +7,7 @@ from typing import Any
 
 from tilewright.errors import ShapeError, StagingError
 from tilewright.ir.index import ZERO, Expr, Shape, as_expr
+from tilewright.ir.ops import Check
 from tilewright.language import values
 from tilewright.staging.trace import current
 
@@ -30,6 +31,16 @@ def extent_of(size: Expr) -> Expr:
     assumptions = current().assumptions
     size = assumptions.learn_signs(size)
     return assumptions.resolve(size) if assumptions.is_positive(size) else ZERO
+
+
+def is_at_most(a: Expr, b: Expr, message: str) -> bool:
+    """If only the running program can tell, it raises `message`, which has a `{}` for each of the two."""
+    trace = current()
+    holds = trace.assumptions.at_most(a, b)
+    if holds or (b - a).is_fixed:
+        return holds
+    trace.builder.add(Check(b - a, message, (a, b)))
+    return True
 
 
 def sequence(value: Any) -> tuple[Any, ...]:

@@ -15,7 +15,7 @@ from tilewright.ir.index import Expr, Shape, product
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.operators import OPERATORS
 from tilewright.ir.ops import Iota, Value
-from tilewright.language import arithmetic, conversion, indexing, manipulation
+from tilewright.language import arithmetic, conversion, gathering, indexing, manipulation, products
 from tilewright.staging.storage import Local, Memory, Storage
 from tilewright.staging.trace import current
 
@@ -226,10 +226,19 @@ class Tensor(_Arithmetic):
         return manipulation.reshape(self, shape[0] if len(shape) == 1 else shape)
 
     def __getitem__(self, key: Any) -> Tensor:
-        return indexing.subscript(self, key)
+        return gathering.gather(self, key) if _gathers(key) else indexing.subscript(self, key)
 
     def __setitem__(self, key: Any, value: Operand) -> None:
-        indexing.assign(indexing.subscript(self, key), value)
+        if _gathers(key):
+            gathering.assign(self, key, value)
+        else:
+            indexing.assign(indexing.subscript(self, key), value)
+
+    def __matmul__(self, other: Tensor) -> Tensor:
+        return products.matmul(self, other)
+
+    def __rmatmul__(self, other: Tensor) -> Tensor:
+        return products.matmul(other, self)
 
     def __len__(self) -> int:
         if not self.ndim:
@@ -291,6 +300,10 @@ class Tensor(_Arithmetic):
 
     def _viewed(self, view: IndexMap, *, writable: bool = True) -> Tensor:
         return Tensor(self._storage, self._view.then(view), writable=self._writable and writable)
+
+
+def _gathers(key: Any) -> bool:
+    return any(map(gathering.is_index_tensor, key if isinstance(key, tuple) else [key]))
 
 
 def tensor_of(value: Value) -> Tensor:

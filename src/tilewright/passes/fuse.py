@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from tilewright.ir import maps
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.builder import Builder
-from tilewright.ir.ops import Load, Op, Store, Value, workspace_buffer
+from tilewright.ir.ops import Load, Op, Store, Value, local_buffer
 from tilewright.ir.rewrite import rewrite
 from tilewright.passes.grouping import Grouper, MustStore
 from tilewright.passes.limits import Limits
@@ -39,7 +39,7 @@ def _through_memory(body: tuple[Op, ...], values: Collection[Value], names: Iter
             return op
         assert isinstance(op, Value)
         shape = op.shape
-        buffer = workspace_buffer(next(names), op.dtype, shape)
+        buffer = local_buffer(next(names), op.dtype, shape)
         builder.add(Store(buffer, maps.identity(shape), op))
         return builder.add(Load(buffer, maps.identity(shape)))
 

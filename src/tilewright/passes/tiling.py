@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-
 from tilewright.ir import maps
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.builder import Builder
@@ -26,7 +24,7 @@ def tile(kernel: Kernel, assumptions: Assumptions, limits: Limits) -> Grid:
     row, column = (tiling.start + position(tiling.name[0], tiling.size) for tiling in (rows, columns))
     roots = [member.placed(planes.start * rows.extent + row, column) for member in kernel]
     graph = trace([root.top for root in roots], lambda value, uses: False)
-    emitter = _Emitter(graph, [tiling.axis for tiling in tilings])
+    emitter = _Emitter(graph)
     # Program order, which keeps each load on its side of every store.
     steps: list[Element | Root] = [*reversed(graph), *roots]
     for step in sorted(steps, key=lambda s: (s.store if isinstance(s, Root) else s.value).serial):
@@ -108,16 +106,15 @@ def _transposes(member: Member) -> bool:
 class _Emitter:
     """Makes a tile for each element: a value with every tile axis that the element varies on."""
 
-    def __init__(self, graph: Graph, grid: Collection[Axis]) -> None:
+    def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.grid = frozenset(grid)
         self.speculative = speculative(graph)
         self.builder = Builder()
         self.tiles: dict[Element, Value] = {}
 
     def axes(self, index: Index) -> list[Axis]:
         """The tile axes in an index: rows, then inner axes in the order of the index, then columns."""
-        found = dict.fromkeys(axis for entry in index for axis in sorted(entry.axes - self.grid))
+        found = dict.fromkeys(axis for entry in index for axis in sorted(entry.axes))
         return sorted(found, key=lambda axis: {"r": 0, "c": 2}.get(axis.name, 1))
 
     def view(self, axes: list[Axis], index: Index) -> IndexMap:

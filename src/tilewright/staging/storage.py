@@ -8,7 +8,7 @@ from tilewright.ir import maps
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import ZERO, Expr, Shape
 from tilewright.ir.maps import IndexMap
-from tilewright.ir.ops import Buffer, Load, Store, Value, workspace_buffer
+from tilewright.ir.ops import Buffer, Load, Store, Value, local_buffer
 from tilewright.ir.rewrite import map_exprs
 from tilewright.staging.trace import Trace
 
@@ -29,6 +29,10 @@ class Storage(abc.ABC):
     def write(self, view: IndexMap, value: Value) -> None:
         """`value` has this dtype and the view's shape."""
 
+    def in_memory(self) -> Buffer | None:
+        """The buffer that holds it from now on, if it can have one."""
+        return None
+
     def is_whole(self, view: IndexMap) -> bool:
         return map_exprs(view, self.trace.assumptions.resolve) == maps.identity(
             self.trace.resolve(self.shape)
@@ -46,6 +50,9 @@ class Memory(Storage):
 
     def write(self, view: IndexMap, value: Value) -> None:
         self.trace.builder.add(Store(self.buffer, view, value))
+
+    def in_memory(self) -> Buffer:
+        return self.buffer
 
 
 class Local(Storage):
@@ -69,13 +76,14 @@ class Local(Storage):
         elif not self.memory and self.patches < MOST_PATCHES and (patched := self._patched(view, value)):
             self.value, self.patches = patched, self.patches + 1
         else:
-            if not self.memory:
-                self.memory = Memory(
-                    self.trace, workspace_buffer(next(self.trace.buffer_names), self.dtype, self.shape)
-                )
-                if self.value:
-                    self.memory.write(maps.identity(self.shape), self.value)
-            self.memory.write(view, value)
+            Memory(self.trace, self.in_memory()).write(view, value)
+
+    def in_memory(self) -> Buffer:
+        if not self.memory:
+            self.memory = Memory(self.trace, local_buffer(self.trace.fresh("local"), self.dtype, self.shape))
+            if self.value:
+                self.memory.write(maps.identity(self.shape), self.value)
+        return self.memory.buffer
 
     def _contents(self) -> Value:
         builder = self.trace.builder

@@ -30,9 +30,12 @@ class Trace:
     def __init__(self, assumptions: Assumptions, base: FrameType) -> None:
         self.assumptions = assumptions
         self.builder = Builder(self._locate)
-        self.buffer_names = (f"local{number}" for number in itertools.count())
+        self._numbers = itertools.count()
         self._base = base
         self._is_user: dict[CodeType, bool] = {}
+
+    def fresh(self, prefix: str) -> str:
+        return f"{prefix}{next(self._numbers)}"
 
     def resolve(self, shape: Shape) -> Shape:
         return tuple(map(self.assumptions.resolve, shape))

@@ -11,7 +11,6 @@ from tilewright.backends.cpu.traffic import GROUP, PREFETCHING_BYTES, Traffic
 from tilewright.backends.lowering import (
     KernelPrinter,
     KernelText,
-    capacity,
     kept_index,
     read_elsewhere,
 )
@@ -21,7 +20,7 @@ from tilewright.backends.vectors import ALL_LANES, Step, VectorPrinter
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.dtypes import DType
 from tilewright.ir.elements import Element
-from tilewright.ir.index import ZERO, Axis, Expr, Index, as_expr, product, total
+from tilewright.ir.index import ZERO, Axis, Expr, Index, as_expr, capacity, product, total
 from tilewright.ir.ops import Buffer, Grid, Load
 
 CACHE_LINE = 64

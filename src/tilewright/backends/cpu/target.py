@@ -12,7 +12,7 @@ from tilewright.backends.c_compiler import shared_library
 from tilewright.backends.code import header_text
 from tilewright.backends.cpu import machine
 from tilewright.backends.cpu.kernel import CpuKernel
-from tilewright.backends.entry import Device, EntryPrinter, size_in_bytes
+from tilewright.backends.entry import Device, EntryPrinter
 from tilewright.backends.target import Build, Generated, Target
 from tilewright.ir import ops
 from tilewright.ir.program import Program
@@ -62,7 +62,7 @@ class CpuTarget(Target):
         kernels = [printer.print() for printer in printers]
         entry = EntryPrinter(program, kernels, self.device)
         index = entry.code.index
-        launches = [f"tw_prefer_huge_pages({r.name}, {index(size_in_bytes(r))});" for r in program.results]
+        launches = [f"tw_prefer_huge_pages({r.name}, {index(r.size_in_bytes)});" for r in program.results]
         for printer, kernel in zip(printers, kernels, strict=True):
             worthwhile = f"{index(kernel.tiles * printer.work_per_tile())} >= {PARALLEL_WORK}"
             most = printer.workers if kernel.spills else "INT64_MAX"

@@ -9,9 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from tilewright.backends.code import Code
-from tilewright.backends.lowering import capacity
 from tilewright.backends.sweeps import Access, Domain, Sweep, cost
-from tilewright.ir.index import Expr, product, total
+from tilewright.ir.index import Expr, capacity, product, total
 from tilewright.ir.ops import Grid, Load, Space, Store
 
 # Vectors that one turn of a loop takes, which is a cache line of the narrowest floats.
@@ -33,7 +32,7 @@ class Traffic:
         self.grid = grid
         self.sweeps = sweeps
         self.lanes = lanes
-        tiles = {tiling.axis for tiling in grid.tilings}
+        tiles = {tiling.counter for tiling in grid.tilings}
         # Each run of memory that differs from tile to tile, with the sweep that first touches it.
         self.runs: dict[Access, Sweep] = {}
         seen = set()
@@ -41,7 +40,7 @@ class Traffic:
             for access in (access for statement in sweep.statements for access in statement.accesses):
                 place = (access.op.buffer, access.address)
                 along = sweep.domain.lane and access.step(sweep.domain.lane) in (1, 2)
-                if along and place not in seen and tiles & access.address.axes:
+                if along and place not in seen and tiles.intersection(access.address.unknowns):
                     seen.add(place)
                     self.runs[access] = sweep
         count = product(tiling.count for tiling in grid.tilings)
@@ -65,7 +64,7 @@ class Traffic:
             return home, access.address + across * ROWS_AHEAD
         if isinstance(access.op, Store) and before:
             return before[0], access.address
-        step = access.step(self.grid.tilings[-1].axis)
+        step = access.step(self.grid.tilings[-1].counter)
         if step is None or step == 0 or _bytes(access, domain).low > LARGEST_FETCHED_TILE_BYTES:
             return home, access.address + AHEAD_BYTES // itemsize
         return max(after, key=lambda sweep: cost(sweep.evaluated()), default=home), access.address + step
@@ -122,6 +121,6 @@ def _untiled(extent: Expr, grid: Grid) -> Expr:
 def _coefficients(address: Expr) -> list[Expr]:
     """Each term without its factors that vary: whatever divides all of these divides every address."""
     return [
-        Expr({tuple(atom for atom in atoms if not atom.expr.axes): factor})
+        Expr({tuple(atom for atom in atoms if atom.expr.is_fixed): factor})
         for atoms, factor in address.terms.items()
     ]

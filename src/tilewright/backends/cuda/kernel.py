@@ -193,7 +193,8 @@ class CudaKernel(KernelPrinter):
 
     def _is_worth_loading_ahead(self, node: Element, domain: Domain) -> bool:
         """What every tile reads alike comes from the cache, and is not worth many registers."""
-        return node.address.axes != {domain.lane} or (self.layouts[domain].lane_steps or math.inf) <= 2
+        varies = node.address.axes != {domain.lane} or bool(node.address.unknowns)
+        return varies or (self.layouts[domain].lane_steps or math.inf) <= 2
 
     def _place(self, statement: Statement, reads: list[Read]) -> None:
         """Find room for a statement's result: registers, else shared memory, else the workspace."""

@@ -1,0 +1,189 @@
+"""Integer tensors as indices: gathers, scatters and atomic additions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.errors import DTypeError, ShapeError, StagingError
+from tilewright.ir import dtypes, maps
+from tilewright.ir.dtypes import Kind
+from tilewright.ir.index import ZERO, Expr, Shape, Unknown, minimum
+from tilewright.ir.maps import IndexMap
+from tilewright.ir.operators import OPERATORS
+from tilewright.ir.ops import Bind, Check, Gather, Reduce, Scatter, Value, index_slot
+from tilewright.language import (
+    arithmetic,
+    conversion,
+    indexing,
+    manipulation,
+    promotion,
+    sizes,
+    values,
+)
+from tilewright.staging.trace import current
+
+
+def is_index_tensor(entry: Any) -> bool:
+    return isinstance(entry, list) or (isinstance(entry, values.Tensor) and entry.ndim > 0)
+
+
+@dataclass(frozen=True)
+class _Selection:
+    """`view` maps the selected elements into `base`, by way of a slot for each of `indices`."""
+
+    base: values.Tensor
+    view: IndexMap
+    indices: tuple[Value, ...]
+    extents: Shape
+
+    @property
+    def map(self) -> IndexMap:
+        return self.base._view.then(self.view)
+
+
+def _as_index(entry: Any) -> values.Tensor:
+    index = conversion.asarray(entry, dtype=dtypes.int64 if isinstance(entry, list) and not entry else None)
+    if index.dtype.kind is Kind.BOOL:
+        raise StagingError(
+            "a boolean tensor cannot index, as the result's size would depend on its values",
+            "select elements with `tw.where`",
+        )
+    if index.dtype.kind is not Kind.INTEGER:
+        raise DTypeError(f"an index must have an integer dtype, but this is {index!r}", "use `.astype`")
+    return index
+
+
+def _select(tensor: values.Tensor, key: Any, *, checked: bool) -> _Selection:
+    """As in NumPy, the indices' axes replace the indexed ones if those are adjacent, or else come first."""
+    entries = indexing.spelled_out(tensor, key)
+    given = list(key) if isinstance(key, tuple) else [key]
+    picking = [
+        at for at, e in enumerate(given) if e is not None and e is not ... and not indexing.is_range(e)
+    ]
+    base = indexing.subscript(tensor, tuple(slice(None) if is_index_tensor(e) else e for e in entries))
+    surviving = [e for e in entries if e is None or indexing.is_range(e) or is_index_tensor(e)]
+    indices = {axis: _as_index(e) for axis, e in enumerate(surviving) if is_index_tensor(e)}
+    picked = promotion.common_shape(list(indices.values()))
+    first = min(indices, default=0) if picking and picking[-1] - picking[0] < len(picking) else 0
+    others = [extent for axis, extent in enumerate(base._extents) if axis not in indices]
+    shape = (*others[:first], *picked, *others[first:])
+    own = maps.coordinates(shape)
+    extents = tuple(base._extents[axis] for axis in indices)
+    slots = (index_slot(number, extent).expr for number, extent in enumerate(extents))
+    plain = iter((*own[:first], *own[first + len(picked) :]))
+    view = IndexMap(shape, tuple(next(slots if axis in indices else plain) for axis in range(base.ndim)))
+    for index, extent in zip(indices.values(), extents, strict=True) if checked else ():
+        _check_range(index, extent, tensor)
+    placed = IndexMap(shape, own[first : first + len(picked)])
+    spread = (promotion.converted(index, dtypes.int64, picked) for index in indices.values())
+    return _Selection(base, view, tuple(current().builder.reindex(v, placed) for v in spread), extents)
+
+
+def _check_range(index: values.Tensor, extent: Expr, tensor: values.Tensor) -> None:
+    """Taken as unsigned, the largest entry is out of range if any is."""
+    if ZERO in index._extents:
+        return
+    trace = current()
+    builder, worst = trace.builder, Unknown(trace.fresh("read"), is_data=True)
+    entries = builder.bitcast(promotion.converted(index, dtypes.int64), dtypes.uint64)
+    largest = builder.add(Reduce(entries, OPERATORS["maximum"], tuple(range(index.ndim))))
+    builder.add(Bind(worst, builder.bitcast(largest, dtypes.int64)))
+    margin = minimum(worst.expr, extent - 1 - worst.expr)
+    builder.add(Check(margin, indexing.out_of_range(tensor), (worst.expr, extent)))
+
+
+def gather(tensor: values.Tensor, key: Any, *, checked: bool = True) -> values.Tensor:
+    """Unchecked, an entry that is out of range gives zero."""
+    if tensor._storage.in_memory() is None:
+        tensor = conversion.asarray(tensor, copy=True)
+    chosen = _select(tensor, key, checked=checked)
+    buffer = tensor._storage.in_memory()
+    assert buffer
+    gathered = Gather(buffer, chosen.map, True, chosen.indices, chosen.extents)
+    return values.tensor_of(current().builder.add(gathered))
+
+
+def _update(target: values.Tensor, key: Any, given: Any, *, adds: bool) -> Value:
+    if not isinstance(target, values.Tensor):
+        raise StagingError(f"the target must be a tensor, not {target!r}")
+    buffer = target._storage.in_memory()
+    if buffer is None or not target._writable:
+        raise ShapeError(
+            f"cannot scatter into {target!r}, which is broadcast or reinterpreted", "scatter into its source"
+        )
+    chosen = _select(target, key, checked=True)
+    value = indexing.fitted(given, target.dtype, chosen.view.shape, f"the selected part of {target!r}")
+    return current().builder.add(Scatter(buffer, chosen.map, value, chosen.indices, chosen.extents, adds))
+
+
+def scatter(target: values.Tensor, index: Any, value: values.Operand, /) -> None:
+    """`target[index] = value`."""
+    target[index] = value
+
+
+def assign(target: values.Tensor, key: Any, value: values.Operand) -> None:
+    _update(target, key, value, adds=False)
+
+
+def atomic_add(target: values.Tensor, index: Any, value: values.Operand, /) -> values.Tensor:
+    """Add to `target[index]`, once for each time that an element is named. Returns what was there before."""
+    dtype = conversion.asarray(target).dtype
+    if dtype.kind is Kind.BOOL or dtype.itemsize < (2 if dtype.kind is Kind.FLOAT else 4):
+        raise DTypeError(
+            f"cannot add atomically to {target!r}",
+            "use a float of 16 bits or more, or an integer of 32 or more",
+        )
+    if promotion.kind_of(promotion.operand(value)) > dtype.kind:
+        raise DTypeError(f"cannot add {value!r} to {target!r}", "convert it with `.astype`")
+    return values.tensor_of(_update(target, index, value, adds=True))
+
+
+def _is_inside(index: values.Tensor, size: Any) -> Any:
+    wide = index.astype(dtypes.int64)
+    return (wide >= 0) & (wide < size)
+
+
+def _filled(taken: values.Tensor, valid: values.Tensor, fill_value: Any) -> values.Tensor:
+    if fill_value is not None:
+        taken = arithmetic.select(valid, taken, conversion.asarray(fill_value, dtype=taken.dtype))
+    return taken
+
+
+def take(x: values.Tensor, indices: Any, /, axis: Any = None, *, fill_value: Any = None) -> values.Tensor:
+    x = conversion.asarray(x) if axis is not None else manipulation.reshape(x, -1)
+    along, index = sizes.axis_of(axis or 0, x.ndim), _as_index(indices)
+    before = [slice(None)] * along
+    if not index.ndim:
+        return take(x, index[None], along, fill_value=fill_value)[*before, 0]
+    valid = _is_inside(index, x.shape[along])[(..., *[None] * (x.ndim - 1 - along))]
+    return _filled(gather(x, (*before, index), checked=fill_value is None), valid, fill_value)
+
+
+def along_axis(x: values.Tensor, index: values.Tensor, axis: int, *, checked: bool) -> values.Tensor:
+    along = sizes.axis_of(axis, x.ndim)
+    if index.ndim != x.ndim:
+        raise ShapeError(f"{index!r} must have as many axes as {x!r}, which it indexes")
+    others = [(*t.shape[:along], 1, *t.shape[along + 1 :]) for t in (x, index)]
+    common = promotion.common_shape([manipulation.placeholder(shape) for shape in others])
+    shape = (*common[:along], index._extents[along], *common[along + 1 :])
+    extent = x._extents[along]
+    if x._storage.in_memory() is None:
+        x = conversion.asarray(x, copy=True)
+    if checked:
+        _check_range(index, extent, x)
+    rest = maps.broadcast(x._extents, shape).index
+    view = IndexMap(shape, (*rest[:along], index_slot(0, extent).expr, *rest[along + 1 :]))
+    buffer, entries = x._storage.in_memory(), promotion.converted(index, dtypes.int64, shape)
+    assert buffer
+    return values.tensor_of(
+        current().builder.add(Gather(buffer, x._view.then(view), True, (entries,), (extent,)))
+    )
+
+
+def take_along_axis(
+    x: values.Tensor, indices: Any, /, axis: int = -1, *, fill_value: Any = None
+) -> values.Tensor:
+    x, index = conversion.asarray(x), _as_index(indices)
+    taken = along_axis(x, index, axis, checked=fill_value is None)
+    return _filled(taken, _is_inside(index, x.shape[axis]), fill_value)

@@ -1,0 +1,107 @@
+"""Functions that depend on the order of an axis: running totals, sorting, and the place of an extreme."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilewright.errors import ShapeError
+from tilewright.ir import dtypes
+from tilewright.ir.dtypes import Kind
+from tilewright.ir.index import Expr
+from tilewright.ir.operators import OPERATORS, identity_of
+from tilewright.ir.ops import Scan, Sort
+from tilewright.language import arithmetic, creation, gathering, manipulation, reductions, sizes
+from tilewright.language.conversion import asarray
+from tilewright.language.values import Tensor, tensor_of
+from tilewright.staging.trace import current
+
+
+def _scan(name: str, x: Tensor, axis: Any, dtype: Any, include_initial: bool) -> Tensor:
+    x, builder = asarray(x), current().builder
+    if axis is None and x.ndim != 1:
+        raise ShapeError(f"a running total of {x!r} needs an `axis`")
+    along, combiner = sizes.axis_of(0 if axis is None else axis, x.ndim), OPERATORS[name]
+    to = reductions.accumulator(x, dtype)
+    wide = dtypes.int32 if to is dtypes.bool_ else to.compute
+    totals = builder.add(Scan(builder.cast(builder.cast(x._read(), to), wide), combiner, along))
+    result = tensor_of(builder.cast(totals, to))
+    if not include_initial:
+        return result
+    shape = (*x.shape[:along], 1, *x.shape[along + 1 :])
+    first = creation.full(shape, identity_of(combiner, to), dtype=to)
+    return manipulation.concat([first, result], axis=along)
+
+
+def cumulative_sum(
+    x: Tensor, /, axis: Any = None, *, dtype: Any = None, include_initial: bool = False
+) -> Tensor:
+    return _scan("add", x, axis, dtype, include_initial)
+
+
+def cumulative_prod(
+    x: Tensor, /, axis: Any = None, *, dtype: Any = None, include_initial: bool = False
+) -> Tensor:
+    return _scan("multiply", x, axis, dtype, include_initial)
+
+
+def _place_of(extreme: Any, x: Tensor, axis: Any, keepdims: bool) -> Tensor:
+    """The first place that holds the extreme, which is a NaN if there is one."""
+    x = asarray(x, copy=True)
+    if axis is None:
+        place = _place_of(extreme, manipulation.reshape(x, -1), 0, False)
+        return place[(None,) * x.ndim] if keepdims else place
+    along = sizes.axis_of(axis, x.ndim)
+    found = (x == extreme(x, along, keepdims=True)) | (x != x)
+    # Vectors hold twice as many 32-bit places.
+    dtype = dtypes.int32 if current().assumptions.at_most(x._extents[along], 2**31 - 1) else dtypes.int64
+    places = creation.arange(x.shape[along], dtype=dtype)[(..., *[None] * (x.ndim - 1 - along))]
+    first = reductions.min(arithmetic.select(found, places, dtype.limits[1]), along, keepdims=keepdims)
+    return first.astype(dtypes.int64)
+
+
+def argmax(x: Tensor, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    return _place_of(reductions.max, x, axis, keepdims)
+
+
+def argmin(x: Tensor, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    return _place_of(reductions.min, x, axis, keepdims)
+
+
+def _keys(x: Tensor) -> Tensor:
+    """Unsigned words in the order of `x`, in which NaN is the largest and the two zeros are equal."""
+    x = x.astype(dtypes.int32 if x.dtype is dtypes.bool_ else x.dtype.compute)
+    word = dtypes.UNSIGNED_OF_SIZE[x.dtype.itemsize]
+    sign = 1 << (word.bits - 1)
+    if x.dtype.kind is Kind.INTEGER:
+        keys: Tensor = x.view(word) ^ (sign if x.dtype.signed else 0)
+    else:
+        bits = (x + 0.0).view(word)
+        keys = arithmetic.select(x != x, word.limits[1], arithmetic.select(x < 0, ~bits, bits ^ sign))
+    return keys
+
+
+def _order(x: Tensor, along: int, descending: bool, count: Expr) -> Tensor:
+    keys = ~_keys(x) if descending else _keys(x)
+    return tensor_of(current().builder.add(Sort(keys._read(), along, count)))
+
+
+def argsort(x: Tensor, /, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
+    """It is always stable."""
+    x = asarray(x)
+    along = sizes.axis_of(axis, x.ndim)
+    return _order(x, along, descending, x._extents[along])
+
+
+def sort(x: Tensor, /, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
+    x = asarray(x)
+    return gathering.along_axis(x, argsort(x, axis, descending=descending), axis, checked=False)
+
+
+def topk(x: Tensor, /, k: int, axis: int = -1, *, largest: bool = True) -> tuple[Tensor, Tensor]:
+    """The `k` largest elements in order, and their places; of equal ones, the earlier comes first."""
+    x = asarray(x)
+    along, [count] = sizes.axis_of(axis, x.ndim), sizes.shape_of(sizes.integer(k, "`k`"))
+    if not sizes.is_at_most(count, x._extents[along], "cannot take the top {} of {} elements"):
+        raise ShapeError(f"cannot take the top {k} along axis {axis} of {x!r}")
+    places = _order(x, along, largest, count)
+    return gathering.along_axis(x, places, along, checked=False), places

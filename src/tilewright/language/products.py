@@ -1,0 +1,87 @@
+"""Matrix products. They accumulate in 32 bits or more, and are converted once."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from tilewright.errors import ArgumentError, DTypeError, ShapeError
+from tilewright.ir import dtypes
+from tilewright.ir.dtypes import DType, Kind, as_dtype
+from tilewright.ir.operators import OPERATORS
+from tilewright.ir.ops import Matmul, Reduce
+from tilewright.language import conversion, manipulation, promotion, sizes, values
+from tilewright.staging.trace import current
+
+
+def matmul(
+    a: values.Tensor, b: values.Tensor, /, *, out_dtype: Any = None, precision: str | None = None
+) -> values.Tensor:
+    """`a @ b`. With `precision="tf32"`, a GPU may round float32 operands to 10 bits of fraction."""
+    a, b = conversion.asarray(a), conversion.asarray(b)
+    if precision not in (None, "tf32"):
+        raise ArgumentError(f'`precision` must be None or "tf32", not {precision!r}')
+    if a.dtype is not b.dtype or a.dtype is dtypes.bool_:
+        raise DTypeError(
+            f"cannot multiply {a!r} by {b!r}", "convert them to one numeric dtype with `.astype(...)`"
+        )
+    if not a.ndim or not b.ndim:
+        raise ShapeError(f"cannot multiply {a!r} by {b!r}, as one has no axes", "use `*`")
+    left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+    depth = promotion.common_extent(left._extents[-1], right._extents[-2])
+    batch = _batch_shape(left, right)
+    if depth is None or batch is None:
+        raise ShapeError(
+            f"cannot multiply {a!r} by {b!r}",
+            "the first needs as many columns as the second has rows, and earlier axes must broadcast",
+        )
+    operands = (
+        promotion.spread(left._read(), current().resolve((*batch, left._extents[-2], depth))),
+        promotion.spread(right._read(), current().resolve((*batch, depth, right._extents[-1]))),
+    )
+    builder, accumulator = current().builder, _accumulator(a.dtype)
+    result = builder.add(Matmul(*operands, accumulator, precision == "tf32" and a.dtype is dtypes.float32))
+    default = accumulator if a.dtype.itemsize == 1 else a.dtype
+    tensor = values.tensor_of(builder.cast(result, default if out_dtype is None else as_dtype(out_dtype)))
+    return tensor[..., 0 if a.ndim == 1 else slice(None), 0 if b.ndim == 1 else slice(None)]
+
+
+def _batch_shape(left: values.Tensor, right: values.Tensor) -> Any:
+    try:
+        return promotion.common_shape([manipulation.placeholder(x.shape[:-2]) for x in (left, right)])
+    except ShapeError:
+        return None
+
+
+def _accumulator(dtype: DType) -> DType:
+    if dtype.kind is Kind.FLOAT:
+        return dtype.compute
+    return dtypes.int64 if dtype.itemsize == 8 else dtypes.int32
+
+
+def vecdot(a: values.Tensor, b: values.Tensor, /, *, axis: int = -1) -> values.Tensor:
+    a, b = (manipulation.moveaxis(x, axis, -1) for x in (a, b))
+    if promotion.common_extent(a._extents[-1], b._extents[-1]) is None:
+        raise ShapeError(f"{a!r} and {b!r} have different lengths along their last axes")
+    dtype = promotion.common_dtype([a, b])
+    if dtype is dtypes.bool_:
+        raise DTypeError(f"cannot multiply {a!r} by {b!r}", "convert them to a numeric dtype")
+    terms = a.astype(dtype.compute) * b.astype(dtype.compute)
+    total = current().builder.add(Reduce(terms._read(), OPERATORS["add"], (terms.ndim - 1,)))
+    return values.tensor_of(total).astype(dtype)
+
+
+def tensordot(a: values.Tensor, b: values.Tensor, /, *, axes: Any = 2) -> values.Tensor:
+    a, b = conversion.asarray(a), conversion.asarray(b)
+    if not isinstance(axes, tuple | list):
+        count = sizes.integer(axes, "`axes`")
+        axes = (range(-count, 0), range(count))
+    of_a, of_b = sizes.axes_of(axes[0], a.ndim), sizes.axes_of(axes[1], b.ndim)
+    if [a.shape[axis] for axis in of_a] != [b.shape[axis] for axis in of_b]:
+        raise ShapeError(f"the axes {of_a} of {a!r} do not match the axes {of_b} of {b!r}")
+    count = len(of_a)
+    a = manipulation.moveaxis(a, of_a, range(a.ndim - count, a.ndim))
+    b = manipulation.moveaxis(b, of_b, range(count))
+    rows, columns, depth = a.shape[: a.ndim - count], b.shape[count:], math.prod(b.shape[:count])
+    flat = matmul(a.reshape(math.prod(rows), depth), b.reshape(depth, math.prod(columns)))
+    return flat.reshape((*rows, *columns))

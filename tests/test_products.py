@@ -1,0 +1,150 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+import tilewright as tw
+
+RANDOM = np.random.default_rng(0)
+
+
+def normal(*shape, dtype=np.float32):
+    return RANDOM.standard_normal(shape).astype(dtype)
+
+
+def product(a, b):
+    return a @ b
+
+
+def close(got, want, dtype=np.float32):
+    assert got.shape == want.shape and got.dtype == dtype
+    tolerance = max(float(ml_dtypes.finfo(dtype).eps), 2e-6 if dtype != np.float64 else 1e-14)
+    scale = np.abs(want).max(initial=0)
+    np.testing.assert_allclose(got.astype(np.float64), want, rtol=tolerance, atol=tolerance * scale)
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ((37, 53), (53, 29)),
+        ((1, 70), (70, 300)),
+        ((3, 2, 5, 24), (24, 17)),
+        ((3, 1, 5, 24), (4, 24, 9)),
+        ((5, 24), (3, 24, 9)),
+        ((24,), (3, 24, 9)),
+        ((3, 5, 24), (24,)),
+        ((24,), (24,)),
+        ((5, 0), (0, 7)),
+        ((0, 4), (4, 7)),
+        ((6, 1), (1, 7)),
+    ],
+)
+def test_shapes_follow_numpy(run, left, right):
+    a, b = normal(*left), normal(*right)
+    close(np.asarray(run(product, a, b)), np.asarray(a.astype(np.float64) @ b))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64])
+@pytest.mark.parametrize("transposed", ["", "a", "b"])
+def test_float_dtypes_and_layouts(run, dtype, transposed):
+    a, b = normal(70, 72, dtype=dtype), normal(72, 40, dtype=dtype)
+    a, b = (np.asfortranarray(x) if name in transposed else x for name, x in zip("ab", (a, b), strict=True))
+    close(run(product, a, b), a.astype(np.float64) @ b.astype(np.float64), dtype)
+
+
+def test_strided_reversed_and_expanded_operands(run):
+    a, b = normal(20, 60)[::-1, 1::2], np.broadcast_to(normal(30, 1), (30, 11))
+    close(run(product, a, b), a.astype(np.float64) @ b)
+
+
+def test_int8_accumulates_in_int32(run):
+    a, b = (RANDOM.integers(-128, 128, shape).astype(np.int8) for shape in [(19, 301), (301, 35)])
+    a[0], b[:, 0] = -128, -128
+    got = run(product, a, b)
+    assert got.dtype == np.int32
+    np.testing.assert_array_equal(got, a.astype(np.int32) @ b)
+
+
+def test_float8_gives_float32(run):
+    a, b = (normal(*shape, dtype=ml_dtypes.float8_e4m3fn) for shape in [(9, 40), (40, 20)])
+    close(run(product, a, b), a.astype(np.float64) @ b.astype(np.float64))
+
+
+def test_the_accumulator_is_converted_once(run):
+    def both(a, b):
+        return a @ b, tw.matmul(a, b, out_dtype=tw.float32)
+
+    ones = np.ones((2, 1001), ml_dtypes.bfloat16)
+    narrow, wide = run(both, ones, ones.T)
+    assert (narrow == 1000).all() and (wide == 1001).all()
+
+
+def test_an_epilogue_is_part_of_the_product(run):
+    def layer(x, w, bias, residual):
+        y = x @ w.mT + bias
+        return y * tw.sigmoid(y) + residual
+
+    x, w, bias, residual = normal(2, 9, 32), normal(40, 32), normal(40), normal(2, 9, 40)
+    y = x.astype(np.float64) @ w.T + bias
+    close(run(layer, x, w, bias, residual), y / (1 + np.exp(-y)) + residual)
+    for target in ("cpu", "cuda:sm_90"):
+        assert tw.jit(layer).lower(x, w, bias, residual, target=target).launches == 1
+
+
+def test_products_among_reductions(run):
+    def attend(q, k, v):
+        scores = (q - tw.mean(q, axis=-1, keepdims=True)) @ k.mT
+        weights = tw.exp(scores - tw.max(scores, axis=-1, keepdims=True))
+        return weights @ v / tw.sum(weights, axis=-1, keepdims=True)
+
+    q, k, v = normal(2, 11, 8), normal(2, 21, 8), normal(2, 21, 12)
+    weights = np.exp((q - q.mean(-1, keepdims=True)).astype(np.float64) @ k.mT)
+    close(run(attend, q, k, v), weights @ v / weights.sum(-1, keepdims=True))
+
+
+def test_a_product_may_overwrite_its_operands(run):
+    def square(x, y):
+        x[...] = x @ x
+        y += x @ y
+
+    x, y = normal(70, 70), normal(70, 70)
+    want = x.astype(np.float64) @ x
+    total = y + want @ y
+    run(square, x, y)
+    close(x, want)
+    close(y, total)
+
+
+def test_operands_that_are_not_strided_views(run):
+    def merged(x, w):
+        heads = tw.permute_dims(x, (1, 0, 2)).reshape(x.shape[1], -1)
+        return tw.concat([heads, heads[:, :3]], axis=1) @ w, heads @ w[3:]
+
+    x, w = normal(3, 7, 8), normal(27, 5)
+    heads = x.transpose(1, 0, 2).reshape(7, -1).astype(np.float64)
+    joined, plain = run(merged, x, w)
+    close(joined, np.concatenate([heads, heads[:, :3]], 1) @ w)
+    close(plain, heads @ w[3:])
+
+
+def test_vecdot_and_tensordot(run):
+    def both(a, b):
+        return tw.vecdot(a, a[0], axis=-2), tw.tensordot(a, b, axes=((0, 2), (2, 0)))
+
+    a, b = normal(3, 6, 5), normal(5, 7, 3)
+    dots, contracted = run(both, a, b)
+    close(dots, (a.astype(np.float64) * a[0]).sum(-2))
+    close(contracted, np.tensordot(a.astype(np.float64), b, ((0, 2), (2, 0))))
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "error", "text"),
+    [
+        (normal(2, 3), normal(4, 5), tw.ShapeError, r"`a`.*\(2, 3\).*`b`.*\(4, 5\)"),
+        (normal(2, 2, 3), normal(3, 3, 5), tw.ShapeError, "must broadcast"),
+        (normal(2, 3), normal(3, 5, dtype=np.float16), tw.DTypeError, "one numeric dtype"),
+        (normal(), normal(3), tw.ShapeError, "no axes"),
+    ],
+)
+def test_operands_that_do_not_fit(a, b, error, text):
+    with pytest.raises(error, match=text):
+        tw.jit(product)(a, b)
