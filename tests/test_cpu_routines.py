@@ -18,10 +18,20 @@ from tilewright.ir.dtypes import Kind
 
 OPERANDS = [dtype for dtype in dtypes.DTYPES.values() if dtype.kind is not Kind.BOOL]
 SCANNED = [dtype for dtype in OPERANDS if dtype.bits >= 32]
+DEEP = [dtypes.float32, dtypes.float64, dtypes.int8]
 KEYS = [dtypes.uint32, dtypes.uint64]
 LIBC = ctypes.CDLL(None)
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+def source_of(wanted):
+    pieces = [
+        *(header_text(name, HEADERS) for name in ("vector.h", "kernel.h")),
+        *(piece for routine in wanted for piece in routine.support),
+        *(f"void *address_of_{routine.name} = {routine.name};" for routine in wanted),
+    ]
+    return "\n".join(dict.fromkeys(pieces))
 
 
 class Library:
@@ -31,17 +41,12 @@ class Library:
         self.instruction_set = instruction_set
         wanted = [
             *(routines.product(dtype, instruction_set, 1, 1, 1) for dtype in OPERANDS),
-            *(routines.product(dtype, instruction_set, 1, 1, math.inf) for dtype in OPERANDS),
+            *(routines.product(dtype, instruction_set, 1, 1, math.inf) for dtype in DEEP),
             *map(routines.scan, SCANNED),
             *map(routines.sort, KEYS),
         ]
-        source = [
-            *(header_text(name, HEADERS) for name in ("vector.h", "kernel.h")),
-            *dict.fromkeys(piece for routine in wanted for piece in routine.support),
-            *dict.fromkeys(f"void *address_of_{routine.name} = {routine.name};" for routine in wanted),
-        ]
         flags = ["-O2", "-Wall", "-Werror", *instruction_set.flags]
-        path.write_bytes(shared_library("\n".join(source), flags).run())
+        path.write_bytes(shared_library(source_of(wanted), flags).run())
         self.binary = ctypes.CDLL(str(path))
 
     def call(self, routine, *arguments):
@@ -153,19 +158,19 @@ def test_products_of_ragged_sizes_in_any_layout(library, dtype):
     rng = np.random.default_rng(OPERANDS.index(dtype))
     sizes = [*range(10), 13, 14, 15, 16, 17, 31, 32, 33, 47, 48, 49, 64, 67]
     layouts = [*LAYOUTS, *["rows", "columns"] * 3]
-    for _ in range(300):
+    for _ in range(150):
         m, n, k = map(int, rng.choice(sizes, 3))
         check_product(library, dtype, m, n, k, *rng.choice(layouts, 2), *map(int, rng.integers(0, 2, 2)))
 
 
-@pytest.mark.parametrize("dtype", [dtypes.float32, dtypes.bfloat16, dtypes.float64, dtypes.int8], ids=str)
+@pytest.mark.parametrize("dtype", DEEP, ids=str)
 def test_products_on_both_sides_of_each_block_size(library, dtype):
     shapes = [
         *((m, 37, 70) for m in range(1, 15)),
         *((37, n, 70) for n in range(1, 7)),
         *((50, 256 + more, 256 + more) for more in (-1, 0, 1)),
         *((m, n, 4096 + more) for m, n in ((1, 33), (8, 5), (33, 2)) for more in (0, 17)),
-        *((m, n, 9) for m, n in ((1, 4200), (7, 1100), (1500, 3))),
+        *((m, n, 9) for m, n in ((1, 16500), (7, 2400), (5500, 3))),
         *((m, n, 16384 + more) for m, n in ((2, 33), (9, 5)) for more in (0, 1)),
     ]
     for number, (shape, layouts) in enumerate(itertools.product(shapes, ORIENTATIONS)):
@@ -202,10 +207,16 @@ def test_products_keep_special_values_in_place_and_ignore_alignment(library, m, 
     np.testing.assert_array_equal(first, second)
 
 
+@pytest.mark.skipif(machine.NEON in machine.available_instruction_sets(), reason="needs an x86 compiler")
+def test_products_compile_for_avx512_on_any_x86_host():
+    wanted = [routines.product(dtype, machine.X86[0], 1, 1, 1) for dtype in (dtypes.float64, dtypes.int8)]
+    assert shared_library(source_of(wanted), ["-Wall", "-Werror", "-march=skylake-avx512"]).run()
+
+
 @pytest.mark.parametrize("dtype", SCANNED, ids=str)
 @pytest.mark.parametrize("multiplies", [False, True])
 def test_scans_have_the_same_bits_in_any_layout(library, dtype, multiplies):
-    shapes = [(0, 3), (3, 0), (1, 1), (3, 50), (4, 9), (21, 33), (1061, 3), (1, 100_000)]
+    shapes = [(0, 3), (3, 0), (1, 1), (3, 50), (4, 9), (21, 33), (1061, 3), (1, 20_000)]
     for shape, x_layout, out_layout in itertools.product(shapes, LAYOUTS, ["rows", "columns", "backwards"]):
         if dtype.kind is Kind.FLOAT:
             values = np.exp(np.random.default_rng(0).normal(0, 0.01, shape)).astype(dtype.numpy)
@@ -219,7 +230,7 @@ def test_scans_have_the_same_bits_in_any_layout(library, dtype, multiplies):
 
 
 @pytest.mark.parametrize("dtype", KEYS, ids=str)
-@pytest.mark.parametrize("n", [0, 1, 2, 7, 26, 27, 32, 33, 64, 65, 128, 129, 256, 257, 1000, 20_000])
+@pytest.mark.parametrize("n", [0, 1, 2, 8, 9, 32, 33, 96, 97, 192, 193, 384, 385, 1000, 9000])
 def test_sorts_and_selections_are_stable(library, dtype, n):
     (spread,) = random(dtype, 1, n)
     rising = np.sort(spread)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tilewright.backends.code import element_type, header_text, number_suffix, suffix
-from tilewright.backends.cpu.machine import InstructionSet
+from tilewright.backends.cpu.machine import X86, InstructionSet
 from tilewright.ir import dtypes
 from tilewright.ir.dtypes import DType, Kind
 
@@ -18,10 +18,11 @@ _DEPTH = 256
 _BLOCK_BYTES = 1024
 # The rows of a that are packed at once: whole register blocks, and whole vectors.
 _STRIP = 48
-# A product of at most this many rows reads b where it lies: as dot products of `_DEPTH` vectors, or row
-# by row into a bounded number of sums.
+# A product of at most this many rows reads b where it lies: as dot products of a bounded number of
+# vectors, or row by row into a bounded number of sums.
 _THIN = 8
-_THIN_SUMS = 4096
+_DOT_VECTORS = 512
+_THIN_SUMS = 1 << 14
 # A deeper product is summed in parts, a bounded number of sums at a time.
 _LONG_DEPTH = 1 << 14
 _PART_SUMS = 1 << 16
@@ -56,7 +57,7 @@ def product(
         STRIP=_STRIP,
         THIN=_THIN,
         SHORTEST_DOT=32,
-        DOT_DEPTH=_DEPTH * instruction_set.lanes,
+        DOT_DEPTH=_DOT_VECTORS * instruction_set.lanes,
         THIN_SUMS=_THIN_SUMS,
         LONG_DEPTH=_LONG_DEPTH,
         PART_ROWS=256,
@@ -77,14 +78,16 @@ def product(
         "LOAD": f"tw_load_strided_{stored}",
         "WIDEN": _conversion(operand, operand.compute),
     }
-    support = (
-        sizes + header_text("product.h", _HEADERS),
-        _instance("product_registers.h", sums),
-        _instance("product_operand.h", sums | own),
-    )
+    shared = [sizes + header_text("product.h", _HEADERS), _instance("product_registers.h", sums)]
+    # x86 multiplies pairs of 16-bit integers and adds the two products in one instruction.
+    if operand in (dtypes.int8, dtypes.uint8, dtypes.int16) and instruction_set in X86:
+        pairs = {"SUMS(name)": "name##_pairs", "ADD_PRODUCT": "TW_ADD_PRODUCT_pairs"}
+        shared += [_instance("product_registers.h", sums | pairs), header_text("product_pairs.h", _HEADERS)]
+        own["IN_PAIRS"] = "1"
+    support = (*shared, _instance("product_operand.h", sums | own))
 
     panel = vectors * instruction_set.lanes * 4 // total.itemsize
-    room = _product_room(total.itemsize, instruction_set.lanes, panel, columns, depth)
+    room = _product_room(total.itemsize, instruction_set.lanes, panel, rows, columns, depth)
     if total.kind is not Kind.FLOAT or depth <= _LONG_DEPTH:
         return Routine(f"tw_product_{number_suffix(operand)}", support, room)
     part = _round_up(min(max(rows, 1) * max(columns, 1), _PART_SUMS) * total.itemsize, _CACHE_LINE)
@@ -118,13 +121,13 @@ def sort(dtype: DType) -> Routine:
     return Routine(f"tw_sort_{suffix(dtype)}", (_instance("sort.h", _element(dtype)),), 2 * item)
 
 
-def _product_room(itemsize: int, lanes: int, panel: int, columns: float, depth: float) -> int:
+def _product_room(itemsize: int, lanes: int, panel: int, rows: float, columns: float, depth: float) -> int:
     """The most that any path takes. Each pads its rows by a line, which spreads them over a cache's sets."""
     line = _CACHE_LINE // itemsize
     pitch = _round_up(min(depth, _DEPTH), panel) + line
     blocks = pitch * (_STRIP + _round_up(min(columns, _BLOCK_BYTES // itemsize), panel))
-    dots = _THIN * (_round_up(min(depth, _DEPTH * lanes), panel) + line)
-    by_rows = _THIN * (pitch + line) + _THIN_SUMS
+    dots = _THIN * (_round_up(min(depth, _DOT_VECTORS * lanes), panel) + line)
+    by_rows = _THIN * (pitch + line) + _round_up(min(_THIN * max(rows, columns), _THIN_SUMS), line)
     return max(blocks, dots, by_rows) * itemsize
 
 

@@ -14,6 +14,13 @@
 #define TW_LINE (64 / (int)sizeof(TW_A))
 #define TW_GROUP (16 / (int)sizeof(TW_A))
 
+// Keeps a value in a register, where GCC would load it again for each use.
+#if defined(__x86_64__) && !defined(__clang__)
+#define TW_HOLD(v) __asm__("" : "+v"(v))
+#else
+#define TW_HOLD(v) (void)0
+#endif
+
 #ifdef TW_FMA_IS_SLOW
 #define TW_ADD_PRODUCT_f32 TW_ADD_PRODUCT_i32
 #define TW_ADD_PRODUCT_f64h TW_ADD_PRODUCT_i32
@@ -23,6 +30,8 @@
 #endif
 #define TW_ADD_PRODUCT_i32(a, b, sum) ((a) * (b) + (sum))
 #define TW_ADD_PRODUCT_i64h TW_ADD_PRODUCT_i32
+#define TW_ADD_PRODUCT_pairs(a, b, sum) (TW_PAIR_PRODUCTS((tw_pairs)(a), (tw_pairs)(b)) + (sum))
+typedef TW_VECTOR(short, 2 * TW_LANES) tw_pairs;
 
 // Shuffles that are one instruction everywhere: a zip within each 16 bytes, and a trade of larger blocks.
 #define TW_LANE_ZIP(l, half) \

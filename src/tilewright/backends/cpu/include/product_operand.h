@@ -21,9 +21,16 @@ TW_OUTLINE void TW_OWN(tw_product_of_blocks)(int64_t m, int64_t n, int64_t k, co
         const TW_E *strip = a + i * a_row + l * a_step;
         height = in_place ? m : tw_min(m - i, TW_STRIP);
         if (!in_place) TW_OWN(tw_pack)(height, depth, strip, a_row, a_step, room, pitch, TW_PANEL);
+#ifdef TW_IN_PAIRS
+        if (i == 0) tw_pair_rows(depth, width, panels, panel);
+        tw_pair_columns(height, depth, room, pitch);
+        tw_multiply_panels_pairs(height, width, (depth + 1) / 2, room, pitch, panels, panel,
+                                 c + i * c_row + j, c_row, accumulate || l);
+#else
         TW_SUMS(tw_multiply_panels)(height, width, depth, in_place ? (const TW_A *)strip : room,
                                     in_place ? a_row : pitch, panels, panel, c + i * c_row + j, c_row,
                                     accumulate || l);
+#endif
       }
     }
 }

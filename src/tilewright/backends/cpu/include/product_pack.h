@@ -10,9 +10,11 @@ TW_OUTLINE void TW_OWN(tw_pack)(int64_t rows, int64_t columns, const TW_E *from,
     for (int64_t r = 0; r < rows; r++, from += row, to += to_row) {
       TW_A *panel = to;
       int64_t j = 0;
-      for (; step == 1 && j + TW_PANEL <= columns; j += TW_PANEL, panel += to_panel)
+      for (; step == 1 && j + TW_PANEL <= columns; j += TW_PANEL, panel += to_panel) {
+        TW_PREFETCH(from + 4 * row + j, TW_PANEL * (int)sizeof(TW_E));
         TW_UNROLLED for (int at = 0; at < TW_PANEL; at += TW_WIDTH)
           TW_AT(panel + at) = TW_READ(from + j + at, 1, TW_EVERY);
+      }
       for (; j < columns; j += TW_PANEL, panel += to_panel)
         _Pragma("GCC unroll 1") for (int at = 0; at < TW_PANEL; at += TW_WIDTH) {
           const tw_lanes lanes = TW_SOME(columns - j - at);
@@ -28,7 +30,10 @@ TW_OUTLINE void TW_OWN(tw_pack)(int64_t rows, int64_t columns, const TW_E *from,
       TW_V square[TW_WIDTH], edge[TW_WIDTH];
       const TW_E *corner = from + j * step + r;
       if (TW_LIKELY(j + TW_WIDTH <= columns && r + TW_WIDTH <= rows)) {
-        TW_UNROLLED for (int i = 0; i < TW_WIDTH; i++) square[i] = TW_READ(corner + i * step, 1, TW_EVERY);
+        TW_UNROLLED for (int i = 0; i < TW_WIDTH; i++) {
+          square[i] = TW_READ(corner + i * step, 1, TW_EVERY);
+          __builtin_prefetch(corner + (i + TW_WIDTH) * step, 0, 2);
+        }
       } else {
         for (int i = 0; i < TW_WIDTH; i++)
           edge[i] = TW_READ(corner + i * step, 1, j + i < columns ? TW_SOME(rows - r) : 0);

@@ -49,7 +49,11 @@ TW_INLINE void TW_SUMS(tw_register_block)(const int height, const int vectors, i
   }
   int64_t l = 0;
   do {
-    TW_UNROLLED for (int j = 0; j < vectors; j++) right[j] = TW_AT(b + l * TW_PANEL + j * TW_WIDTH);
+    TW_UNROLLED for (int j = 0; j < vectors; j++) {
+      TW_V loaded = TW_AT(b + l * TW_PANEL + j * TW_WIDTH);
+      TW_HOLD(loaded);
+      right[j] = loaded;
+    }
     TW_UNROLLED for (int i = 0; i < height; i++) {
       const TW_V left = TW_SPREAD(rows[i][l]);
       TW_UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] = TW_ADD_PRODUCT(left, right[j], sums[i][j]);
@@ -76,6 +80,9 @@ TW_OUTLINE void TW_SUMS(tw_multiply_panels)(int64_t m, int64_t n, int64_t k, con
     rows = m == 7 || m == 8 ? 4 : tw_min(m, TW_BLOCK_ROWS);
     const TW_A *panel = b;
     for (int64_t j = 0; j < n; j += TW_PANEL, panel += b_panel) {
+      // The next rows of a, a piece with each panel.
+      TW_UNROLLED for (int i = 0; i < TW_BLOCK_ROWS; i++)
+        TW_PREFETCH(a + (rows + i) * a_row + j, TW_PANEL * (int)sizeof(TW_A));
 #define TW_BLOCK(height, vectors) \
   TW_SUMS(tw_register_block)(height, vectors, rows, n - j, k, a, a_row, panel, c + j, c_row, accumulate)
       if (TW_BLOCK_VECTORS > 2 && n - j <= 2 * TW_WIDTH) TW_BLOCK(TW_BLOCK_ROWS, 2);

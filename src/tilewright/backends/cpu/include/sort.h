@@ -4,8 +4,7 @@ typedef struct __attribute__((packed, aligned(4))) { TW_E key; int64_t position;
 #define TW_ITEM TW_OWN(tw_item)
 
 // Up to this many items, comparing every pair is faster than counting digits.
-#define TW_FEW_ITEMS (16 * TW_LANES)
-#define TW_SELECTION_SLACK 24
+#define TW_FEW_ITEMS (24 * TW_LANES)
 
 // An item's place is the number of those that go before it.
 TW_INLINE void TW_OWN(tw_sort_by_rank)(int64_t n, const TW_ITEM *items, TW_ITEM *sorted) {
@@ -51,12 +50,12 @@ TW_OUTLINE TW_ITEM *TW_OWN(tw_sort_items)(int64_t n, TW_ITEM *items, TW_ITEM *sp
   return items;
 }
 
-// Collects the keys that beat the best `count` so far, and sorts whenever it holds `most`. More than
+// Collects the keys that beat the best `count` so far, and sorts whenever it holds `most`. At least
 // `count` new keys pay for each sort, so that the time is linear for any input.
 TW_OUTLINE void TW_OWN(tw_sort)(int64_t rows, int64_t n, int64_t count, const TW_E *keys, int64_t keys_row,
                                 int64_t keys_step, int64_t *out, int64_t out_row, int64_t out_step,
                                 void *room) {
-  const int64_t most = tw_min(n, 2 * count + TW_SELECTION_SLACK);
+  const int64_t most = tw_min(n, tw_min(8 * count, 2 * count + 16));
   for (; rows > 0 && count > 0; rows--, keys += keys_row, out += out_row) {
     TW_ITEM *items = room, *spare = items + most;
     int64_t next = 0;
