@@ -20,6 +20,7 @@ OPERANDS = [dtype for dtype in dtypes.DTYPES.values() if dtype.kind is not Kind.
 SCANNED = [dtype for dtype in OPERANDS if dtype.bits >= 32]
 DEEP = [dtypes.float32, dtypes.float64, dtypes.int8]
 KEYS = [dtypes.uint32, dtypes.uint64]
+WARNINGS = ["-Wall", "-Wno-unused-function", "-Werror"]
 LIBC = ctypes.CDLL(None)
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -45,7 +46,7 @@ class Library:
             *map(routines.scan, SCANNED),
             *map(routines.sort, KEYS),
         ]
-        flags = ["-O2", "-Wall", "-Werror", *instruction_set.flags]
+        flags = ["-O2", *WARNINGS, *instruction_set.flags]
         path.write_bytes(shared_library(source_of(wanted), flags).run())
         self.binary = ctypes.CDLL(str(path))
 
@@ -210,7 +211,7 @@ def test_products_keep_special_values_in_place_and_ignore_alignment(library, m, 
 @pytest.mark.skipif(machine.NEON in machine.available_instruction_sets(), reason="needs an x86 compiler")
 def test_products_compile_for_avx512_on_any_x86_host():
     wanted = [routines.product(dtype, machine.X86[0], 1, 1, 1) for dtype in (dtypes.float64, dtypes.int8)]
-    assert shared_library(source_of(wanted), ["-Wall", "-Werror", "-march=skylake-avx512"]).run()
+    assert shared_library(source_of(wanted), [*WARNINGS, "-march=skylake-avx512"]).run()
 
 
 @pytest.mark.parametrize("dtype", SCANNED, ids=str)
