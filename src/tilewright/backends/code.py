@@ -69,11 +69,13 @@ class Code:
                 return Variable(self.scopes[depth].known[key], depth)
         return None
 
-    def bind(self, axis: Axis | Unknown, name: str, value: str | None = None) -> None:
+    def bind(
+        self, axis: Axis | Unknown, name: str, value: str | None = None, depth: int | None = None
+    ) -> None:
         """Make `name` stand for `axis` in the current scope, and declare it if a value is given."""
         if value is not None:
             self.add(f"const int64_t {name} = {value};")
-        self.remember(_key(axis), Variable(name, self.depth))
+        self.remember(_key(axis), Variable(name, self.depth if depth is None else depth))
 
     def depth_of(self, *exprs: Expr) -> int:
         varying = (atom for expr in exprs for atom in (*expr.axes, *expr.unknowns))
@@ -142,6 +144,13 @@ def splat(value: float, dtype: DType) -> str:
             f"{int(value) + 1} - 1" if value == -(2**63) else f"{int(value)}{'' if dtype.signed else 'u'}"
         )
     return f"tw_splat_{suffix(dtype)}({literal})"
+
+
+def string_literal(text: str) -> str:
+    escaped = (
+        chr(byte) if 32 <= byte < 127 and byte not in b'"?\\' else f"\\{byte:03o}" for byte in text.encode()
+    )
+    return f'"{"".join(escaped)}"'
 
 
 def identifier(name: str) -> str:

@@ -8,19 +8,19 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from tilewright.backends.code import Code, element_type, header_text
-from tilewright.backends.lowering import KernelText
+from tilewright.backends.workspace import plan_workspace
 from tilewright.ir import ops
-from tilewright.ir.index import ZERO, Expr, ceil_divide, dense_strides
-from tilewright.ir.ops import WORKSPACE_ALIGNMENT, Buffer, Space
+from tilewright.ir.index import ZERO, dense_strides
+from tilewright.ir.ops import WORKSPACE_ALIGNMENT, Buffer, Op
 from tilewright.ir.program import Field, FloatInput, IntegerInput, Program, TensorInput
 
 ENTRY_SYMBOL = "__tvm_ffi_entry"
-# What an entry point answers instead of running. A driver's error code is negated.
+# What an entry point answers instead of running. A negative answer is a failure that the target explains.
 MISMATCH, OVERLAP = 1, 2
 
 
@@ -45,32 +45,25 @@ class Device:
 
 
 class EntryPrinter:
-    def __init__(self, program: Program, kernels: Sequence[KernelText], device: Device) -> None:
+    def __init__(self, program: Program, spills: Mapping[Op, Iterable[Buffer]], device: Device) -> None:
         self.program = program
         self.device = device
         self.code = Code()
         self.tensors = {n: given for n, given in enumerate(program.inputs) if isinstance(given, TensorInput)}
         self.checks_overlap = False
+        self.workspace = plan_workspace(program.body, spills, program.assumptions)
 
-        temporaries = [buffer for buffer in ops.buffers(program.body) if buffer.space is Space.WORKSPACE]
-        self.offsets: dict[Buffer, Expr] = {}
-        used = ZERO
-        for buffer in [*temporaries, *(spill for kernel in kernels for spill in kernel.spills)]:
-            self.offsets[buffer] = used
-            used += ceil_divide(buffer.size_in_bytes, WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
-        # With room to align the start, whatever the allocator gives.
-        self.workspace_bytes = used + WORKSPACE_ALIGNMENT if self.offsets else None
-
-    def text(self, headers: Path, launches: Iterable[str]) -> str:
-        """`launches` are statements that can use `state`, every symbol and every buffer."""
-        count = len(self.program.inputs) + len(self.program.results) + bool(self.offsets) + 1
+    def begin(self) -> None:
+        """The host program is to follow in `code`. It can use `state`, every symbol and every buffer."""
+        count = len(self.program.inputs) + len(self.program.results) + bool(self.workspace.offsets) + 1
         self._require([f"count == {count}"])
         self.code.add(f"const tw_state *state = (const tw_state *)args[{count - 1}].integer;")
         self._check_types()
         self._check_sizes()
         self._check_memory()
         self._declare_buffers()
-        self.code.add(*launches)
+
+    def text(self, headers: Path) -> str:
         signature = f"int {ENTRY_SYMBOL}(void *self, const tw_any *args, int32_t count, tw_any *result)"
         support = [header_text("overlap.h", headers)] * self.checks_overlap
         return "\n".join([*support, self.code.text(signature)])
@@ -157,12 +150,12 @@ class EntryPrinter:
         data = {given.buffer: f"tw_data(t{number})" for number, given in self.tensors.items()}
         for number, buffer in enumerate(program.results, len(program.inputs)):
             data[buffer] = f"tw_data(tw_as_tensor(&args[{number}]))"
-        if self.offsets:
+        if self.workspace.offsets:
             given = f"tw_data(tw_as_tensor(&args[{len(program.inputs) + len(program.results)}]))"
             self.code.add(
                 f"char *workspace = {given};", f"workspace += -(uintptr_t)workspace % {WORKSPACE_ALIGNMENT};"
             )
-        for buffer, at in self.offsets.items():
+        for buffer, at in self.workspace.offsets.items():
             data[buffer] = f"(void *)&workspace[{self.code.index(at)}]"
         for buffer, pointer in data.items():
             self.code.add(f"{element_type(buffer.dtype)} *{buffer.name} = {pointer};")

@@ -1,17 +1,19 @@
-"""The one loop lowering: prints the sweeps of a grid. A target says how its loops and its scratch look."""
+"""The one loop lowering: prints a grid as sweeps. A target says how its loops and its scratch look."""
 
 from __future__ import annotations
 
 import abc
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass
 
-from tilewright.backends.code import Code, Variable, element_type, splat, suffix
+from tilewright.backends.blocks import BlockPrinter
+from tilewright.backends.code import Code, Variable, element_type, splat, string_literal, suffix
+from tilewright.backends.indirect import IndirectPrinter
 from tilewright.backends.sweeps import Access, Domain, Statement, Sweep, needed
 from tilewright.backends.vectors import ALL_LANES, Step, VectorPrinter
 from tilewright.ir import dtypes, ops
 from tilewright.ir.assumptions import Assumptions
+from tilewright.ir.dtypes import Kind
 from tilewright.ir.elements import Element, speculative
 from tilewright.ir.index import (
     ONE,
@@ -19,15 +21,19 @@ from tilewright.ir.index import (
     Axis,
     Expr,
     Index,
+    Unknown,
     capacity,
     ceil_divide,
     dense_strides,
+    maximum,
     product,
     unravel,
 )
+from tilewright.ir.numerics import printf_format
 from tilewright.ir.operators import identity_of
-from tilewright.ir.ops import SCRATCH_ALIGNMENT, Buffer, Grid, Load, Reduce, Space, Store, Value
-from tilewright.ir.rewrite import attributes, map_exprs
+from tilewright.ir.ops import SCRATCH_ALIGNMENT, Buffer, Grid, Load, Op, Reduce, Space, Store, Value
+from tilewright.ir.rewrite import bound_in, exprs_of, rewrite, unknowns_of
+from tilewright.ir.steps import cone, is_segment, steps
 
 # The result of a statement, or an element that is kept between sweeps over one domain.
 Saved = Value | tuple[Domain, Element]
@@ -35,33 +41,45 @@ Saved = Value | tuple[Domain, Element]
 Read = tuple[Domain, Element]
 
 
-@dataclass(frozen=True)
-class KernelText:
-    """A printed kernel, and what the host program needs in order to launch it."""
-
-    name: str
-    text: str
-    arguments: list[str]
-    tiles: Expr
-    # Workspace for scratch that does not fit on the chip.
-    spills: list[Buffer]
-
-
-class KernelPrinter(abc.ABC):
+class KernelPrinter(BlockPrinter):
     # Independent vectors that an interleaved reduction accumulates in.
     accumulators: int
 
-    def __init__(self, name: str, grid: Grid, assumptions: Assumptions, vectors: VectorPrinter) -> None:
+    def __init__(
+        self,
+        name: str,
+        grid: Grid,
+        assumptions: Assumptions,
+        vectors: VectorPrinter,
+        plan: Callable[[Sequence[Op]], list[Sweep]],
+    ) -> None:
         self.name = name
         self.grid = grid
         self.assumptions = assumptions
         self.vectors = vectors
         self.code: Code = vectors.code
         self.tiles = product(tiling.count for tiling in grid.tilings)
+        # The sweeps of each segment, by its first op. Segments get their own copies of the values they share.
+        self.segments = {
+            step[0]: plan(rewrite(cone(step)))
+            for op in ops.walk([grid])
+            for block in op.blocks
+            for step in steps(block)
+            if is_segment(step)
+        }
+        self.sweeps = [sweep for sweeps in self.segments.values() for sweep in sweeps]
+        # Workspace for scratch that does not fit on the chip.
         self.spills: list[Buffer] = []
         # Where saved values and kept elements are, unless the target holds them in registers.
         self.scratch: dict[Saved, Buffer] = {}
-        self.scratch_sizes: dict[Buffer, Expr] = {}
+        self.scratch_sizes = {b: b.size_in_bytes for b in ops.buffers([grid]) if b.space is Space.SCRATCH}
+        # What the host's loops and bindings give it.
+        inner = {unknown.name for unknown in bound_in([grid])}
+        self.unknowns = list(
+            dict.fromkeys(n for op in ops.walk([grid]) for n in unknowns_of(op) if n not in inner)
+        )
+        for unknown in self.unknowns:
+            self.code.bind(Unknown(unknown), unknown)
 
     # What a target supplies.
 
@@ -80,7 +98,7 @@ class KernelPrinter(abc.ABC):
     def fold(self, reduction: Reduce, vector: str, domain: Domain) -> str:
         return f"tw_fold_{reduction.combiner.name}_{suffix(reduction.dtype)}({vector})"
 
-    def begin_serial_step(self, sweep: Sweep) -> None:  # noqa: B027
+    def begin_serial_step(self, sweep: Sweep) -> None:
         """Comes first in the loop of a sequential reduction."""
 
     def print_store(self, store: Access, vector: str) -> None:
@@ -100,23 +118,16 @@ class KernelPrinter(abc.ABC):
         declared = {
             buffer.name: f"{'' if buffer in written else 'const '}{element_type(buffer.dtype)} *{buffer.name}"
             for buffer in ops.buffers([self.grid])
+            if buffer.space is not Space.SCRATCH
         }
         declared |= {spill.name: f"uint8_t *{spill.name}" for spill in self.spills}
-
-        def note(expr: Expr) -> Expr:
-            declared.update({symbol.name: f"int64_t {symbol.name}" for symbol in expr.symbols})
-            return expr
-
+        declared |= {name: f"int64_t {name}" for name in self.unknowns}
         for op in ops.walk([self.grid]):
-            map_exprs(attributes(op), note)
+            declared |= {s.name: f"int64_t {s.name}" for expr in exprs_of(op) for s in expr.symbols}
             if isinstance(op, ops.Parameter):
                 declared[op.name] = f"double {op.name}"
-        return declared
-
-    def finished(self, *header: str) -> KernelText:
-        return KernelText(
-            self.name, self.code.text(*header), list(self.parameters()), self.tiles, self.spills
-        )
+        sizes = self.scratch_sizes.values()
+        return declared | {s.name: f"int64_t {s.name}" for size in sizes for s in size.symbols}
 
     def bind_tile(self) -> None:
         """Derive the grid's axes from the C variable `tile`."""
@@ -161,7 +172,27 @@ class KernelPrinter(abc.ABC):
         name = f"{self.name}_{buffer.name}"
         self.spills.append(ops.local_buffer(name, dtypes.uint8, (workers * size,)))
         kind = element_type(buffer.dtype)
-        self.code.add(f"{kind} *{buffer.name} = ({kind} *)({name} + {worker} * ({self.code.index(size)}));")
+        place = f"{name} + {worker} * ({self.code.index(size)})"
+        self.code.add(f"{kind} *{buffer.name} = ({kind} *)({place});", depth=0)
+
+    def print_format(self, op: ops.Print) -> list[str]:
+        """The arguments of a `printf`."""
+        formats = [*(printf_format(value.dtype) for value in op.values), ""]
+        text = "".join(
+            part.replace("%", "%%") + number for part, number in zip(op.texts, formats, strict=True)
+        )
+        arguments = [string_literal(text)]
+        for value in op.values:
+            number, dtype = self.scalar(value), value.dtype
+            if dtype.kind is Kind.FLOAT:
+                arguments.append(
+                    f"({number} != {number} ? fabs({number}) : (double){number})"
+                )  # never "-nan"
+            elif dtype.kind is Kind.BOOL:
+                arguments.append(f'({number} ? "True" : "False")')
+            else:
+                arguments.append(f"({'' if dtype.signed else 'unsigned '}long long){number}")
+        return arguments
 
     def print_sweep(self, sweep: Sweep, saved: set[Value]) -> None:
         """`saved` holds the values that some other sweep reads."""
@@ -223,11 +254,22 @@ class KernelPrinter(abc.ABC):
                 continue
             elif node in statement.inputs:
                 code.remember(node, self.restore(node.value, node, node in doubtful))
+            elif isinstance(node.value, ops.Gather | ops.Scatter):
+                code.remember(node, self._indirect(node, graph[node]))
             elif isinstance(node.value, Load):
                 code.remember(node, self._load(node, node in doubtful))
             else:
                 code.remember(node, self.vectors.compute(node, [self._known(n) for n in graph[node]]))
         return self._known(statement.source)
+
+    def _indirect(self, node: Element, operands: Sequence[Element]) -> Variable:
+        sources = operands[isinstance(node.value, ops.Scatter) :]
+        printer = IndirectPrinter(self.vectors, node, sources, [self._known(source) for source in sources])
+        return (
+            printer.scatter(self._known(operands[0]))
+            if isinstance(node.value, ops.Scatter)
+            else printer.gather()
+        )
 
     def _known(self, node: Element) -> Variable:
         variable = self.code.recall(node)
@@ -276,8 +318,10 @@ class KernelPrinter(abc.ABC):
         with ExitStack() as stack:
             if block:
                 first = code.fresh("block")
+                # With no rows, it still has to store the identity.
+                end = code.index(maximum(axis.extent, ONE))
                 stack.enter_context(
-                    code.block(f"for (int64_t {first} = 0; {first} < {last}; {first} += {block})")
+                    code.block(f"for (int64_t {first} = 0; {first} < {end}; {first} += {block})")
                 )
                 last = f"tw_min({first} + {block}, {last})"
             for _ in self._steps(sweep):

@@ -86,7 +86,7 @@ def load_ahead(sweeps: list[Sweep], room: Room, wanted: Callable[[Element, Domai
         loader = ahead.setdefault(domain, Sweep(domain))
         for node in reversed(sweep.evaluated()):
             op = node.value
-            if not isinstance(op, Load) or domain.lane not in node.axes or not wanted(node, domain):
+            if type(op) is not Load or domain.lane not in node.axes or not wanted(node, domain):
                 continue
             is_fresh = not any(store.buffer == op.buffer and store.serial < op.serial for store in stores)
             if is_fresh and room.hold(node, domain, range(number + 1)):

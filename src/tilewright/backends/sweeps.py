@@ -13,7 +13,7 @@ from functools import cached_property
 from tilewright.ir import maps
 from tilewright.ir.elements import Element, Graph, axes_of, disjoint, element, fresh_positions, trace
 from tilewright.ir.index import Atom, Axis, Expr, Index, offset, product
-from tilewright.ir.ops import Apply, Buffer, Load, Op, Order, Reduce, Reindex, Store, Value
+from tilewright.ir.ops import Apply, Buffer, Load, Op, Order, Reduce, Reindex, Scatter, Store, Value
 
 # An axis this short is not worth the vector lanes if there is another.
 SHORT_AXIS = 4
@@ -113,7 +113,7 @@ def cost(nodes: Iterable[Element]) -> int:
 
 def plan_sweeps(body: Sequence[Op], *, save_broadcasts: bool, transposed_bytes: int) -> list[Sweep]:
     """A load of up to `transposed_bytes` that lies across the lanes is transposed through scratch."""
-    saved: set[Op] = {op for op in body if isinstance(op, Reduce)}
+    saved: set[Op] = {op for op in body if isinstance(op, Reduce | Scatter)}
     if save_broadcasts:
         _add_costly_broadcasts(body, saved)
     statements = _statements(body, saved)
@@ -173,6 +173,8 @@ def _statement(op: Store | Value, saved: set[Op]) -> Statement:
     folded = next(iter(axes_of(at[axis] for axis in op.axes))) if isinstance(op, Reduce) else None
     if isinstance(op, Reduce) and op.order is Order.INTERLEAVED:
         lane, serial = folded, None
+    elif isinstance(op, Scatter):
+        lane, serial = axes[-1] if axes else None, None  # elements take effect in row-major order
     else:
         lane, serial = _lane_axis([axis for axis in axes if axis != folded], statement.accesses), folded
     statement.domain = Domain(tuple(axis for axis in axes if axis not in (lane, serial)), lane, serial)
@@ -222,7 +224,7 @@ def _transposed_loads(statements: list[Statement], most_bytes: int) -> Iterator[
     for statement in statements:
         domain = statement.domain
         for read in statement.accesses:
-            if isinstance(read.op, Load) and domain.lane and read.is_scattered_along(domain.lane):
+            if type(read.op) is Load and domain.lane and read.is_scattered_along(domain.lane):
                 across = any(read.step(a) == 1 and a.extent.high > 2 * SHORT_AXIS for a in domain.axes)
                 size = product(read.op.shape).high * read.op.dtype.itemsize
                 if across and size <= most_bytes:

@@ -8,7 +8,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tilewright.backends.entry import Device
+from tilewright.errors import Error
 from tilewright.ir.index import Expr
+from tilewright.ir.ops import Check
 from tilewright.ir.program import Program
 from tilewright.passes import Limits
 
@@ -30,6 +32,8 @@ class Generated:
     host_source: str
     kernel_names: list[str]
     workspace_bytes: Expr | None
+    # Those that the entry point can report, by their number from one.
+    checks: Sequence[Check] = ()
 
 
 class Target(abc.ABC):
@@ -41,7 +45,7 @@ class Target(abc.ABC):
 
     @abc.abstractmethod
     def generate(self, program: Program) -> Generated:
-        """Print a program whose body is a list of grids."""
+        """Print a program that has been through the passes."""
 
     @abc.abstractmethod
     def builds(self, generated: Generated) -> list[Build]:
@@ -53,5 +57,6 @@ class Target(abc.ABC):
     ) -> ctypes.Structure:
         """The `tw_state` that the entry point is to be called with."""
 
-    def explain_failure(self, code: int) -> str:
-        return f"error {code}"
+    @abc.abstractmethod
+    def failure(self, generated: Generated, library: ctypes.CDLL, code: int) -> Error:
+        """Why the entry point in `library` has just answered `-code`."""

@@ -79,11 +79,16 @@ class VectorPrinter:
             return f" {INFIX[operator]} ".join(operands)
         return f"tw_{operator}_{suffix(dtype)}({', '.join(operands)})"
 
-    def load(self, buffer: Buffer, index: Index, *, guarded: bool) -> Variable:
+    def load(self, buffer: Buffer, index: Index, *, guarded: bool, margins: Sequence[Expr] = ()) -> Variable:
+        """It reads zero where one of `margins` is negative."""
         if stored := self.code.recall((buffer, index)):
             return stored
-        margins = [m for at, size in zip(index, buffer.shape, strict=True) for m in (at, size - 1 - at)]
-        masks = [self._lanes_where(margin) for margin in margins if guarded and not nonnegative(margin)]
+        if guarded:
+            margins = [
+                *margins,
+                *(m for at, n in zip(index, buffer.shape, strict=True) for m in (at, n - 1 - at)),
+            ]
+        masks = [self._lanes_where(margin) for margin in margins if not nonnegative(margin)]
         address = self._across_lanes(offset(index, buffer.strides))
         stride, start = address.linear_in(self.lane) or (None, address)
         if self.step and stride != 0:
@@ -133,6 +138,10 @@ class VectorPrinter:
         return (
             f"{self.function(action, buffer, start)}({', '.join([self.pointer(buffer, start), *arguments])})"
         )
+
+    def in_lane(self, expr: Expr) -> str:
+        """For use under `TW_FOR_LANES`."""
+        return self._with_lane(self._across_lanes(expr))
 
     def _across_lanes(self, expr: Expr) -> Expr:
         if self.step is None:

@@ -192,7 +192,7 @@ class Expr:
         return linear[0] if linear else None
 
     def substitute(self, values: Mapping[Any, Expr]) -> Expr:
-        """Replace symbols, axes and unknowns, all at once, and simplify."""
+        """Replace symbols, axes and unknowns, all at once, and simplify. Unknowns go by their names."""
         if self.constant is not None:
             return self
         replaced = {atom: _substitute_atom(atom, values) for monomial in self.terms for atom in monomial}
@@ -555,6 +555,8 @@ def _substitute_atom(atom: Atom, values: Mapping[Any, Expr]) -> Expr:
     if isinstance(atom, Axis):
         extent = atom.extent.substitute(values)
         return atom.expr if extent is atom.extent else position(atom.name, extent)
+    if isinstance(atom, Unknown) and atom.name in values:
+        return values[atom.name]
     if isinstance(atom, Unknown) and atom.limit is not None:
         limit = atom.limit.substitute(values)
         if limit is not atom.limit:

@@ -345,6 +345,8 @@ class Scatter(Value):
     indices: tuple[Value, ...]
     extents: Shape
     adds: bool
+    # False if no other tile can name the same element.
+    shared: bool = True
 
     @property
     def operands(self) -> tuple[Value, ...]:
@@ -491,6 +493,14 @@ def walk(body: Iterable[Op]) -> Iterator[Op]:
         yield op
         for block in op.blocks:
             yield from walk(block)
+
+
+def walk_upwards(body: Iterable[Op]) -> Iterator[Op]:
+    """Like `walk`, but a region comes after its ops, as it does for a rule of `rewrite`."""
+    for op in body:
+        for block in op.blocks:
+            yield from walk_upwards(block)
+        yield op
 
 
 def buffers(body: Iterable[Op]) -> list[Buffer]:

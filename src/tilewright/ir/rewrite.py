@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from tilewright.ir.builder import Builder, OpT
 from tilewright.ir.index import Expr, Unknown
 from tilewright.ir.maps import IndexMap
-from tilewright.ir.ops import Buffer, Op, Tiling, Value
+from tilewright.ir.ops import Bind, Buffer, Op, Tiling, Value, slots_of, tilings_of, walk
 
 T = TypeVar("T")
 # Given a copy of an op, a rule appends what replaces it. For a value it returns the new one.
@@ -55,7 +55,24 @@ def exprs_of(op: Op) -> list[Expr]:
     for name in attribute_names(type(op)):  # type: ignore[arg-type]
         if name not in op.REGIONS:
             map_exprs(getattr(op, name), note)
+    if isinstance(op, Bind) and op.variable.limit is not None:
+        found.append(op.variable.limit)
     return found
+
+
+def unknowns_of(op: Op) -> list[str]:
+    """The names of those that the op itself uses or binds."""
+    names = dict.fromkeys(unknown.name for expr in exprs_of(op) for unknown in expr.unknowns)
+    return [name for name in names if name not in (slot.name for slot in slots_of(op))]
+
+
+def bound_in(body: Iterable[Op]) -> list[Unknown]:
+    """Counters and bindings, in program order."""
+    return [
+        unknown
+        for op in walk(body)
+        for unknown in ([op.variable] if isinstance(op, Bind) else [t.counter for t in tilings_of(op)])
+    ]
 
 
 def with_blocks(op: OpT, function: Callable[[tuple[Op, ...]], Iterable[Op]]) -> OpT:

@@ -10,7 +10,7 @@ from tilewright.ir.elements import axes_of
 from tilewright.ir.index import Expr, Shape
 from tilewright.ir.location import format_location
 from tilewright.ir.ops import Op, Value
-from tilewright.ir.rewrite import exprs_of
+from tilewright.ir.rewrite import unknowns_of
 
 
 def verify(body: Iterable[Op], defined: Iterable[Op] = (), bound: Iterable[str] = ()) -> None:
@@ -19,11 +19,10 @@ def verify(body: Iterable[Op], defined: Iterable[Op] = (), bound: Iterable[str] 
     for op in body:
         if isinstance(op, ops.Bind):
             names.add(op.variable.name)
-        slots = {slot.name for slot in ops.slots_of(op)}
-        used = {unknown.name for expr in exprs_of(op) for unknown in expr.unknowns}
+        free = sorted(set(unknowns_of(op)) - names)
         general = [
             (known.issuperset(op.operands), "operands come first"),
-            (used <= names | slots, f"every unknown is bound, as {sorted(used - names - slots)} are not"),
+            (not free, f"every unknown is bound, as {free} are not"),
         ]
         for holds, rule in [*general, *_rules(op)]:
             if not holds:

@@ -113,7 +113,8 @@ class Grouper:
 
     def _is_repeated(self, reduced: Element) -> bool:
         evaluations = product(axis.extent for axis in sorted(axes_of(reduction_index(reduced)[0])))
-        return not self.assumptions.at_most(evaluations, 2 * product(reduced.value.shape))
+        size = product(reduced.value.shape)
+        return evaluations != size and not self.assumptions.at_most(evaluations, 2 * size)
 
     def _has_parallelism(self, kernel: Kernel, *, stores_only: bool = False) -> bool:
         """Whether tiles are small or else many. `stores_only` is for a kernel that is to lose reductions."""

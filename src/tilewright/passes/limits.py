@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tilewright.ir.index import Expr
+from tilewright.ir.assumptions import Assumptions
+from tilewright.ir.dtypes import DType
+from tilewright.ir.index import Expr, Shape
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,18 @@ class Row:
     # How much of the work can go on at once, and how much of that lies along the vector lanes.
     breadth: Expr
     lanes: Expr
+
+
+@dataclass(frozen=True)
+class Product:
+    """`batch` products of whole matrices. `b_strides` go along its depth and along its columns."""
+
+    dtype: DType
+    batch: Expr
+    rows: Expr
+    columns: Expr
+    depth: Expr
+    b_strides: Shape
 
 
 @dataclass(frozen=True)
@@ -39,3 +53,9 @@ class Limits:
     # Rows for a tile at least, when they lie side by side in memory as those of a transposed matrix do.
     transposed_rows: int
     rows_per_tile: Callable[[Row], int]
+    # The rows and columns of a tile of a product.
+    product_tile: Callable[[Product, Assumptions], tuple[int, int]]
+    # A grid of this many tiles occupies the whole processor.
+    busy_tiles: int
+    # Whether the host can read a tensor's memory and a kernel can raise an error, as on a CPU.
+    is_host: bool

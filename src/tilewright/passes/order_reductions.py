@@ -16,7 +16,7 @@ from tilewright.ir.builder import Builder
 from tilewright.ir.elements import element, trace
 from tilewright.ir.index import ZERO, Expr, as_expr, ceil_divide, dense_strides, offset
 from tilewright.ir.operators import Operator, identity_of
-from tilewright.ir.ops import Load, Op, Order, Reduce, Value
+from tilewright.ir.ops import Load, Op, Order, Reduce, Routine, Value
 from tilewright.ir.rewrite import rewrite
 from tilewright.passes.limits import Limits
 
@@ -104,7 +104,7 @@ def _dense_addresses(value: Value) -> list[Expr]:
     for leaf in trace([root], lambda op, uses: isinstance(op, Reduce) or uses > 8):
         if isinstance(leaf.value, Load):
             addresses.append(offset(leaf.buffer_index, dense_strides(leaf.value.buffer.shape)))
-        elif isinstance(leaf.value, Reduce):
+        elif isinstance(leaf.value, Reduce | Routine):
             addresses.append(offset(leaf.at, dense_strides(leaf.value.shape)))
     return addresses
 

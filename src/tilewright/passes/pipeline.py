@@ -2,30 +2,46 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 
+from tilewright.ir import ops
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.ops import Op
+from tilewright.ir.steps import is_plain_store
 from tilewright.ir.verifier import verify
+from tilewright.passes.checks import drop_checks, drop_guards
 from tilewright.passes.fuse import fuse
+from tilewright.passes.grids import flatten_grids, sink_bindings
+from tilewright.passes.isolate import isolate
 from tilewright.passes.limits import Limits
+from tilewright.passes.memory import forward_stores
 from tilewright.passes.order_reductions import order_reductions
+from tilewright.passes.parallelise import parallelise
+from tilewright.passes.routines import tile_routines
 from tilewright.passes.simplify import simplify
 
 
 def stages(body: tuple[Op, ...], assumptions: Assumptions, limits: Limits) -> Iterator[tuple[Op, ...]]:
     """The program after each pass; every one of them means the same."""
-    # First, so that a value written twice is one value when fusion counts its users.
-    yield (body := simplify(body))
+    names = (f"temporary{number}" for number in itertools.count())
+    # First, so that a value written twice is one value when later passes count its users.
+    yield (body := simplify(forward_stores(drop_guards(body) if limits.is_host else drop_checks(body))))
     # Before fusion, so that how a sum rounds cannot depend on what it is fused with.
     yield (body := order_reductions(body, assumptions, limits))
-    yield (body := fuse(body, assumptions, limits))
+    if not all(is_plain_store(op) for op in body if ops.has_effect(op)):
+        yield (body := simplify(parallelise(body, assumptions, limits, names)))
+    yield (body := tile_routines(body, assumptions, limits, names))
+    yield (body := flatten_grids(isolate(body, names)))
+    yield (body := fuse(body, assumptions, limits, names))
+    if not limits.is_host:
+        yield (body := sink_bindings(body))
     # Different views of one buffer may have become the same load.
     yield simplify(body)
 
 
 def optimise(body: tuple[Op, ...], assumptions: Assumptions, limits: Limits) -> tuple[Op, ...]:
-    """A list of grids, each of which is one kernel."""
+    """A host program: loops, branches and scalars around grids, each of which is one kernel."""
     *_, body = stages(body, assumptions, limits)
     verify(body)
     return body

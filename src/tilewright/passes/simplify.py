@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Hashable
 from typing import Any
 
 from tilewright.ir import dtypes, maps, ops
 from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import Kind
-from tilewright.ir.index import ZERO
+from tilewright.ir.index import ZERO, nonnegative
 from tilewright.ir.operators import identity_of
 from tilewright.ir.ops import Buffer, Op, Value
-from tilewright.ir.rewrite import attributes, rewrite
+from tilewright.ir.rewrite import attributes, rewrite, unknowns_of, with_blocks
 
 
 def simplify(body: tuple[Op, ...]) -> tuple[Op, ...]:
-    return _live_ops(rewrite(body, _Simplifier().visit), set())
+    body = rewrite(body, _Simplifier().visit)
+    while True:
+        read = ops.read_buffers(body)
+        body = _Pruner(read).live(body)
+        if ops.read_buffers(body) == read:
+            return body
+
+
+def fold_branches(body: tuple[Op, ...]) -> tuple[Op, ...]:
+    """Like `simplify`, for a block whose local buffers may be read elsewhere."""
+    return _Pruner(set(ops.buffers(body))).live(rewrite(body, _Simplifier().visit))
 
 
 class _Simplifier:
@@ -26,19 +35,27 @@ class _Simplifier:
 
     def visit(self, builder: Builder, op: Op) -> Op | None:
         if isinstance(op, Value):
-            op = _rewritten(builder, op)
-            if op.serial <= (builder.ops[-1].serial if builder.ops else -1):
-                return op
-            key = (builder, type(op), attributes(op), self._context(op))
-            if key not in self.known:
-                self.known[key] = builder.add(op)
-            return self.known[key]
+            simpler = _rewritten(builder, op)
+            if simpler.serial < op.serial or (builder.ops and simpler.serial <= builder.ops[-1].serial):
+                return simpler
+            if not isinstance(op := simpler, ops.Scatter):
+                key = (builder, type(op), attributes(op), self._context(op))
+                if key not in self.known:
+                    self.known[key] = builder.add(op)
+                return self.known[key]
         if isinstance(op, ops.Store):
             copies_itself = (builder, ops.Load, (op.buffer, op.map, False), self.last_store.get(op.buffer))
             if ZERO in op.map.shape or self.known.get(copies_itself) is op.value:
                 return None
+        if isinstance(op, ops.Store | ops.Scatter):
             self.last_store[op.buffer] = op
-        return builder.add(op)
+        if isinstance(op, ops.If) and (nonnegative(op.margin) or nonnegative(-op.margin - 1)):
+            builder.ops += op.body if nonnegative(op.margin) else op.otherwise
+            return None
+        never_runs = any(tiling.count == 0 for tiling in ops.tilings_of(op))
+        return (
+            None if never_runs or (isinstance(op, ops.Check) and nonnegative(op.margin)) else builder.add(op)
+        )
 
     def _context(self, op: Value) -> Hashable:
         """What else must agree for two ops with equal attributes to be one."""
@@ -56,6 +73,8 @@ def _rewritten(builder: Builder, op: Value) -> Value:
             return source
         case ops.Reindex(source=ops.Reindex(source=source, map=first), map=view):
             return _rewritten(builder, ops.Reindex(source, first.then(view)))
+        case ops.Matmul(a=a, addend=None) if a.shape[-1] == 0:
+            return ops.Reindex(builder.constant(0, op.dtype), maps.broadcast((), op.shape))
         case ops.Reduce(source=source) if ZERO in source.shape:
             return builder.broadcast(builder.constant(identity_of(op.combiner, op.dtype), op.dtype), op.shape)
         case ops.Cast(source=ops.Cast(source=source, to=wide), to=back) if _round_trips(source, wide, back):
@@ -75,14 +94,28 @@ def _round_trips(source: Value, wide: dtypes.DType, back: dtypes.DType) -> bool:
     return source.dtype is back and widens and (back.kind is Kind.INTEGER or back.itemsize > 1)
 
 
-def _live_ops(body: tuple[Op, ...], used: set[Op]) -> tuple[Op, ...]:
-    live: list[Op] = []
-    for op in reversed(body):
-        if isinstance(op, ops.Grid):
-            op = dataclasses.replace(op, body=_live_ops(op.body, used))
-            if not op.body:
-                continue
-        if op in used or not isinstance(op, Value):
-            used.update(op.operands)
-            live.append(op)
-    return tuple(reversed(live))
+class _Pruner:
+    """Drops values and bindings that nothing uses, and stores to local buffers that nothing reads."""
+
+    def __init__(self, read: set[Buffer]) -> None:
+        self.read = read
+        self.used: set[Op] = set()
+        self.unknowns: set[str] = set()
+
+    def live(self, body: tuple[Op, ...]) -> tuple[Op, ...]:
+        kept: list[Op] = []
+        for op in reversed(body):
+            if self._is_needed(op := with_blocks(op, self.live)):
+                self.used.update(op.operands)
+                self.unknowns.update(unknowns_of(op))
+                kept.append(op)
+        return tuple(reversed(kept))
+
+    def _is_needed(self, op: Op) -> bool:
+        if op.blocks:
+            return any(op.blocks)
+        if isinstance(op, ops.Bind):
+            return op.variable.name in self.unknowns
+        if isinstance(op, ops.Store):
+            return not op.buffer.is_local or op.buffer in self.read
+        return op in self.used or ops.has_effect(op)

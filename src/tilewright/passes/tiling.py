@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from tilewright.ir import maps
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.builder import Builder
 from tilewright.ir.elements import Element, Graph, axes_of, reduction_index, speculative, trace
 from tilewright.ir.index import ONE, ZERO, Axis, Expr, Index, Shape, ceil_divide, position, product
 from tilewright.ir.maps import IndexMap
-from tilewright.ir.ops import Choose, Grid, Iota, Load, Reduce, Store, Tiling, Value
-from tilewright.ir.rewrite import attributes
+from tilewright.ir.ops import Grid, Reduce, Store, Tiling, Value
 from tilewright.passes.grouping import Kernel, Member
 from tilewright.passes.limits import Limits, Row
 from tilewright.passes.roots import Root
+from tilewright.passes.windows import rebuilt
 
 # Elementwise work that transposes has tiles this many elements square, to use whole cache lines both ways.
 TRANSPOSE_TILE = 64
@@ -142,22 +144,8 @@ class _Emitter:
         self.tiles[step] = self.builder.broadcast(made, self.view(axes, ()).shape)
 
     def _elementwise(self, node: Element, axes: list[Axis]) -> Value:
-        op = node.value
         operands = [self.operand(operand, axes) for operand in self.graph[node]]
-        if isinstance(op, Load):
-            guarded = op.guarded or node in self.speculative
-            return self.builder.add(Load(op.buffer, self.view(axes, node.buffer_index), guarded))
-        if isinstance(op, Iota | Choose):
-            view = self.view(axes, (node.expr,))
-            if isinstance(op, Iota):
-                return self.builder.add(Iota(op.dtype, view.shape, *view.index))
-            return self.builder.choose(view.shape, view.index[0], *operands)
-        fresh = iter(operands)
-        renewed = (
-            next(fresh) if isinstance(item, Value) else tuple(fresh) if isinstance(item, tuple) else item
-            for item in attributes(op)
-        )
-        return self.builder.add(type(op)(*renewed))
+        return rebuilt(self.builder, node, operands, partial(self.view, axes), node in self.speculative)
 
     def _reduce(self, node: Element, axes: list[Axis]) -> Value:
         op = node.value

@@ -178,7 +178,7 @@ class Family:
             raise ArgumentError(f"the interpreter cannot run on {call.device}", "move the tensors to the CPU")
         staged = specialise(self.name, call, self.stage, 1, any_width=False)
         _check_writable(call, staged.written)
-        return Variant(call, staged, Native(interpreted_entry(staged.program), ctypes.c_int(), None, str))
+        return Variant(call, staged, Native(interpreted_entry(staged.program), ctypes.c_int(), None, None))
 
 
 def _with_originals(result: Any, used: Sequence[Any], given: Sequence[Any]) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import dataclasses
+import functools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,7 @@ from tilewright.backends.cpu import CpuTarget
 from tilewright.backends.cuda import CudaTarget, architecture_of
 from tilewright.backends.entry import ENTRY_SYMBOL
 from tilewright.backends.target import Target
-from tilewright.errors import ArgumentError
+from tilewright.errors import ArgumentError, Error
 from tilewright.ir.index import Expr
 from tilewright.ir.printer import format_ir
 from tilewright.ir.program import Program
@@ -45,7 +46,7 @@ class Lowered:
 
     @property
     def ir(self) -> str:
-        """The fused program: one grid for each kernel."""
+        """The fused program: a grid for each kernel, and what the host does around them."""
         return format_ir(self._program.body)
 
     @property
@@ -73,7 +74,7 @@ class Native:
     entry: Callable[..., Any]
     state: ctypes.Structure | ctypes.c_int
     workspace_bytes: Expr | None
-    explain_failure: Callable[[int], str]
+    failure: Callable[[int], Error] | None
 
 
 def load(lowered: Lowered, device: str) -> Native:
@@ -83,4 +84,6 @@ def load(lowered: Lowered, device: str) -> Native:
     device_code = [cache.fetch(build, cache.read) for build in others]
     state = target.load(generated, device_code, int(device.partition(":")[2] or 0))
     entry = tvm_ffi.Function.__from_extern_c__(ctypes.cast(library[ENTRY_SYMBOL], ctypes.c_void_p).value)
-    return Native(entry, state, generated.workspace_bytes, target.explain_failure)
+    return Native(
+        entry, state, generated.workspace_bytes, functools.partial(target.failure, generated, library)
+    )

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.backends.entry import MISMATCH
-from tilewright.errors import ToolchainError
 from tilewright.ir import dtypes
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import Shape, dense_strides
@@ -79,8 +78,8 @@ class _Writer:
         source.name(native.state)  # keeps it alive
 
         def refuse(status: int) -> Refusal:
-            if status < 0:
-                raise ToolchainError(f"the kernel could not be launched: {native.explain_failure(-status)}")
+            if status < 0 and native.failure:
+                raise native.failure(-status)
             return Refusal(status)
 
         attempt = [

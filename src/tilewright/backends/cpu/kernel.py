@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 from tilewright.backends.code import Code, element_type, suffix
+from tilewright.backends.cpu import routines
+from tilewright.backends.cpu.machine import InstructionSet
+from tilewright.backends.cpu.schedule import CORES
 from tilewright.backends.cpu.traffic import GROUP, PREFETCHING_BYTES, Traffic
 from tilewright.backends.lowering import (
     KernelPrinter,
-    KernelText,
     kept_index,
     read_elsewhere,
 )
 from tilewright.backends.reuse import Room, keep_repeated
 from tilewright.backends.sweeps import Access, Domain, Sweep, cost, plan_sweeps
 from tilewright.backends.vectors import ALL_LANES, Step, VectorPrinter
+from tilewright.ir import dtypes, ops
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.dtypes import DType
 from tilewright.ir.elements import Element
-from tilewright.ir.index import ZERO, Axis, Expr, Index, as_expr, capacity, product, total
-from tilewright.ir.ops import Buffer, Grid, Load
+from tilewright.ir.index import ONE, ZERO, Axis, Expr, Index, as_expr, capacity, maximum, product, upper_bound
+from tilewright.ir.ops import Buffer, Grid, Load, Op
 
 CACHE_LINE = 64
 # Scratch goes on the stack up to this many bytes, which even a small thread stack has room for.
@@ -30,31 +33,45 @@ STACK_BYTES = 288 << 10
 TRANSPOSED_BYTES = 2 << 20
 # A loop whose body costs no more than this is unrolled.
 UNROLLED_COST = 40
+# For each key, in the same units.
+SORT_COST = 64
+# The longest that a number prints.
+NUMBER_BYTES = 32
+
+
+def failure(code: Code, check: ops.Check, checks: list[ops.Check]) -> str:
+    """C that records a failed check."""
+    values = ", ".join(map(code.index, check.values)) or "0"
+    return f"tw_fail(fault, (tw_fault){{{checks.index(check) + 1}, {{{values}}}}});"
 
 
 class CpuKernel(KernelPrinter):
     # Enough to hide the latency of an addition.
     accumulators = GROUP
 
-    def __init__(self, name: str, grid: Grid, assumptions: Assumptions, lanes: int) -> None:
-        super().__init__(name, grid, assumptions, VectorPrinter(Code(), lanes))
-        self.sweeps = plan_sweeps(grid.body, save_broadcasts=True, transposed_bytes=TRANSPOSED_BYTES)
-        self.traffic = Traffic(grid, self.sweeps, lanes)
+    def __init__(
+        self, name: str, grid: Grid, assumptions: Assumptions, isa: InstructionSet, checks: list[ops.Check]
+    ) -> None:
+        plan = partial(plan_sweeps, save_broadcasts=True, transposed_bytes=TRANSPOSED_BYTES)
+        super().__init__(name, grid, assumptions, VectorPrinter(Code(), isa.lanes), plan)
+        self.isa = isa
+        self.checks = checks
+        self.kinds = {type(op) for op in ops.walk(grid.body)}
+        self.prints = ops.Print in self.kinds
+        self.is_uneven = not self.kinds.isdisjoint({ops.Loop, ops.If, ops.Matmul, ops.Sort})
+        # Only a kernel that is one pass over its tile has a plain pattern to keep ahead of.
+        streams = not self.is_uneven and len(self.segments) == 1 and ops.Scatter not in self.kinds
+        self.traffic = Traffic(grid, self.sweeps if streams else [], isa.lanes)
         self.stream_flags: dict[Access, str] = {}
         self.stack_bytes = ZERO
-        self.workers = os.cpu_count() or 1
+        self.workers = CORES
+        # The C of the routines that it calls, and the scratch that they take turns with.
+        self.support: list[str] = []
+        self.room: Expr | None = None
 
-    def print(self) -> KernelText:
-        readers = read_elsewhere(self.sweeps)
-        for statement, reads in readers.items():
-            node = statement.result
-            buffer = self.scratch[node.value] = self.new_scratch(node, statement.domain, node.at, reads)
-            if self._fits_stack(self.scratch_sizes[buffer]):
-                self.stack_bytes += self.scratch_sizes[buffer]
-                self._declare(buffer)
-            else:
-                self.spill(buffer, as_expr(self.workers), "worker")
-        self._keep_repeated()
+    def print(self) -> str:
+        for buffer in list(self.scratch_sizes):
+            self._place(buffer)
         if self.traffic.prefetches:
             self.code.add(
                 f"const int prefetches = {self.code.index(self.traffic.bytes)} >= {PREFETCHING_BYTES};"
@@ -64,21 +81,94 @@ class CpuKernel(KernelPrinter):
             self.code.add(f"const int {self.stream_flags[store]} = {condition};")
         with self.code.block("for (int64_t tile = first; tile < last; tile++)"):
             self.bind_tile()
-            for sweep in self.sweeps:
-                self.print_sweep(sweep, {statement.result.value for statement in readers})
+            self.print_block(self.grid.body)
+            if self.room is not None:
+                room = ops.local_buffer("room", dtypes.uint8, (self.room,), ops.Space.SCRATCH)
+                self.scratch_sizes[room] = self.room
+                self._place(room)
         if self.stream_flags:
             self.code.add("tw_stream_fence();")
         parameters = [declaration.replace("*", "*restrict ") for declaration in self.parameters().values()]
         parameters += ["int64_t worker", "int64_t first", "int64_t last"]
-        return self.finished("__attribute__((noinline))", f"static void {self.name}({', '.join(parameters)})")
-
-    def work_per_tile(self) -> Expr:
-        """Roughly, in operations on single elements."""
-        return total(
-            product(capacity(axis.extent) for axis in sweep.domain.axes)
-            * (2 + cost(node for node in sweep.evaluated() if sweep.domain.lane in node.axes))
-            for sweep in self.sweeps
+        return self.code.text(
+            "__attribute__((noinline))", f"static void {self.name}({', '.join(parameters)})"
         )
+
+    def parameters(self) -> dict[str, str]:
+        declared = super().parameters()
+        declared |= {"fault": "tw_fault *fault"} if ops.Check in self.kinds else {}
+        return declared | ({"state": "const tw_state *state"} if self.prints else {})
+
+    def print_work(self, step: list[Op]) -> None:
+        op = step[0]
+        if op in self.segments:
+            self._print_segment(self.segments[op])
+        elif isinstance(op, ops.Check):
+            with self.code.block(f"if ({self.code.index(op.margin)} < 0)"):
+                self.code.add(failure(self.code, op, self.checks), "return;")
+        elif isinstance(op, ops.Print):
+            room = sum(len(text.encode()) + NUMBER_BYTES for text in op.texts)
+            self.code.add(f"TW_PRINT({room}, {', '.join(self.print_format(op))})")
+        else:
+            assert isinstance(op, ops.Store)
+            self._print_routine(op)
+
+    def _print_segment(self, sweeps: list[Sweep]) -> None:
+        readers = read_elsewhere(sweeps)
+        for statement, reads in readers.items():
+            node = statement.result
+            self.scratch[node.value] = self.new_scratch(node, statement.domain, node.at, reads)
+            self._place(self.scratch[node.value])
+        self._keep_repeated(sweeps)
+        for sweep in sweeps:
+            self.print_sweep(sweep, {statement.result.value for statement in readers})
+
+    def _print_routine(self, store: ops.Store) -> None:
+        op, index = store.value, self.code.index
+        first, out = self.view(op.operands[0]), self.pointer_and_strides(self.view(store))
+        source = self.pointer_and_strides(first)
+        if isinstance(op, ops.Matmul):
+            sizes = (*op.shape, first.shape[1])
+            routine = routines.product(first.buffer.dtype, self.isa, *(size.high for size in sizes))
+            b, room = self.pointer_and_strides(self.view(op.b)), as_expr(routine.room)
+            arguments = [*map(index, sizes), *source, *b, *out[:2], str(int(bool(op.addend))), "room"]
+        elif isinstance(op, ops.Sort):
+            routine = routines.sort(op.source.dtype)
+            room = capacity(first.shape[1]) * routine.room
+            arguments = [*map(index, (*first.shape, op.count)), *source, *out, "room"]
+        else:
+            assert isinstance(op, ops.Scan)
+            routine, room = routines.scan(op.dtype), ZERO
+            arguments = [*map(index, first.shape), *source, *out, str(int(op.combiner.name == "multiply"))]
+        self.support += routine.support
+        if "room" in arguments:
+            self.room = maximum(room, ONE if self.room is None else self.room)
+        self.code.add(f"{routine.name}({', '.join(arguments)});")
+
+    def work_per_tile(self) -> Expr | None:
+        """Roughly, in operations on single elements. `None` if only the tile itself can tell."""
+        return self._work(self.grid.body)
+
+    def _work(self, block: tuple[Op, ...]) -> Expr | None:
+        work = ZERO
+        for op in block:
+            for sweep in self.segments.get(op, ()):
+                costs = cost(node for node in sweep.evaluated() if sweep.domain.lane in node.axes)
+                work += product(capacity(axis.extent) for axis in sweep.domain.axes) * (2 + costs)
+            if isinstance(op, ops.Matmul):
+                # Few rows are bound by reading `b`.
+                work += product(map(capacity, op.b.shape)) * (2 + capacity(op.shape[0]) // 2)
+            elif isinstance(op, ops.Scan | ops.Sort):
+                work += product(map(capacity, op.source.shape)) * (
+                    SORT_COST if isinstance(op, ops.Sort) else 16
+                )
+            for inner in op.blocks:
+                turns = upper_bound(op.tiling.count) if isinstance(op, ops.Loop) else ONE
+                each = self._work(inner)
+                if turns is None or each is None or turns.low >= ops.FOREVER.low:
+                    return None
+                work += turns * each
+        return work
 
     @contextmanager
     def outer_loops(self, domain: Domain) -> Iterator[None]:
@@ -145,7 +235,7 @@ class CpuKernel(KernelPrinter):
         width = domain.lane.extent.high if domain.lane else 1
         return None if width <= GROUP * self.vectors.lanes else 1 if width >= 1024 else GROUP
 
-    def _keep_repeated(self) -> None:
+    def _keep_repeated(self, sweeps: list[Sweep]) -> None:
         """A kept element takes over the array of a like one that is no longer needed."""
 
         def size(node: Element, domain: Domain) -> Expr:
@@ -154,9 +244,9 @@ class CpuKernel(KernelPrinter):
                 * node.value.dtype.itemsize
             )
 
-        keep_repeated(self.sweeps, room := Room(size, self._fits_stack), loads=False)
+        keep_repeated(sweeps, room := Room(size, self._fits_stack), loads=False)
         arrays: dict[tuple[Domain, DType, Index], dict[Buffer, int]] = {}
-        for number, sweep in enumerate(self.sweeps):
+        for number, sweep in enumerate(sweeps):
             for node in sweep.keeps:
                 domain, index = sweep.domain, kept_index(node, sweep.domain)
                 last_read = arrays.setdefault((domain, node.value.dtype, index), {})
@@ -168,11 +258,19 @@ class CpuKernel(KernelPrinter):
                 self.scratch[domain, node] = buffer
                 last_read[buffer] = max(room.gaps[domain, node])
 
+    def _place(self, buffer: Buffer) -> None:
+        if self._fits_stack(self.scratch_sizes[buffer]):
+            self._declare(buffer)
+        else:
+            self.spill(buffer, as_expr(self.workers), "worker")
+
     def _fits_stack(self, size: Expr) -> bool:
         return self.assumptions.at_most(self.stack_bytes + size, STACK_BYTES)
 
     def _declare(self, buffer: Buffer) -> None:
-        count = self.code.index(self.scratch_sizes[buffer] // buffer.dtype.itemsize)
+        self.stack_bytes += self.scratch_sizes[buffer]
+        count = self.code.index(maximum(self.scratch_sizes[buffer] // buffer.dtype.itemsize, ONE))
         self.code.add(
-            f"{element_type(buffer.dtype)} {buffer.name}[{count}] __attribute__((aligned({CACHE_LINE})));"
+            f"{element_type(buffer.dtype)} {buffer.name}[{count}] __attribute__((aligned({CACHE_LINE})));",
+            depth=0,
         )

@@ -70,10 +70,13 @@ def instruction_set() -> InstructionSet:
     return available[wanted]
 
 
+_Print = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
+
+
 class State(ctypes.Structure):
     """`tw_state` of `threads.h`."""
 
-    _fields_ = (("forked", ctypes.c_int),)
+    _fields_ = (("forked", ctypes.c_int), ("print", _Print))
 
 
 def _forked_without_exec() -> bool:
@@ -86,5 +89,5 @@ def _forked_without_exec() -> bool:
 
 
 # A forked child inherits OpenMP's record of threads that it does not have, and would wait for them.
-STATE = State(forked=_forked_without_exec())
+STATE = State(_forked_without_exec(), _Print(lambda text: print(text.decode(), end="", flush=True)))
 os.register_at_fork(after_in_child=lambda: setattr(STATE, "forked", 1))

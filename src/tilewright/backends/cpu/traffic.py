@@ -11,7 +11,8 @@ from collections.abc import Iterator, Sequence
 from tilewright.backends.code import Code
 from tilewright.backends.sweeps import Access, Domain, Sweep, cost
 from tilewright.ir.index import Expr, capacity, product, total
-from tilewright.ir.ops import Grid, Load, Space, Store
+from tilewright.ir.ops import Grid, Load, Store, slots_of
+from tilewright.ir.rewrite import bound_in
 
 # Vectors that one turn of a loop takes, which is a cache line of the narrowest floats.
 GROUP = 4
@@ -32,7 +33,9 @@ class Traffic:
         self.grid = grid
         self.sweeps = sweeps
         self.lanes = lanes
-        tiles = {tiling.counter for tiling in grid.tilings}
+        tiles = {tiling.name for tiling in grid.tilings}
+        # An address that depends on what a tile reads says nothing of the next tile's.
+        bound = {u.name for u in (*bound_in(grid.body), *(slot for op in grid.body for slot in slots_of(op)))}
         # Each run of memory that differs from tile to tile, with the sweep that first touches it.
         self.runs: dict[Access, Sweep] = {}
         seen = set()
@@ -40,7 +43,8 @@ class Traffic:
             for access in (access for statement in sweep.statements for access in statement.accesses):
                 place = (access.op.buffer, access.address)
                 along = sweep.domain.lane and access.step(sweep.domain.lane) in (1, 2)
-                if along and place not in seen and tiles.intersection(access.address.unknowns):
+                unknowns = {unknown.name for unknown in access.address.unknowns}
+                if along and place not in seen and unknowns & tiles and not unknowns & bound:
                     seen.add(place)
                     self.runs[access] = sweep
         count = product(tiling.count for tiling in grid.tilings)
@@ -74,7 +78,7 @@ class Traffic:
         read = {op.buffer for op in self.grid.body if isinstance(op, Load)}
         for store, sweep in self.runs.items():
             buffer, lane = store.op.buffer, sweep.domain.lane
-            if buffer in read or buffer.space is Space.WORKSPACE or lane is None or store.step(lane) != 1:
+            if buffer in read or buffer.is_local or lane is None or store.step(lane) != 1:
                 continue
             if (
                 self.bytes.high < STREAMING_BYTES

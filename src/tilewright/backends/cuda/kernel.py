@@ -5,16 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from tilewright.backends.code import Code, Variable, element_type, suffix
 from tilewright.backends.cuda.schedule import ACCESS_BYTES, WARP, Schedule
-from tilewright.backends.lowering import KernelPrinter, KernelText, Read, Saved, read_elsewhere
+from tilewright.backends.lowering import KernelPrinter, Read, Saved, read_elsewhere
 from tilewright.backends.reuse import Room, keep_repeated, load_ahead
 from tilewright.backends.sweeps import Domain, Statement, Sweep, memory_dependences, plan_sweeps
 from tilewright.backends.vectors import Step, VectorPrinter
 from tilewright.ir.elements import Element
 from tilewright.ir.index import Axis, Expr, as_expr, minimum, product, unravel
-from tilewright.ir.ops import Buffer, Grid, Reduce
+from tilewright.ir.ops import Buffer, Grid, Op, Reduce
 
 # What a thread may spend on keeping a tile's values, of the 128 registers that it can have.
 KEPT_REGISTERS = 64
@@ -49,8 +50,8 @@ class CudaKernel(KernelPrinter):
     accumulators = 1
 
     def __init__(self, name: str, grid: Grid, schedule: Schedule) -> None:
-        super().__init__(name, grid, schedule.assumptions, CudaVectors(Code(), schedule.lanes))
-        self.sweeps = plan_sweeps(grid.body, save_broadcasts=False, transposed_bytes=SHARED_BYTES // 2)
+        plan = partial(plan_sweeps, save_broadcasts=False, transposed_bytes=SHARED_BYTES // 2)
+        super().__init__(name, grid, schedule.assumptions, CudaVectors(Code(), schedule.lanes), plan)
         domains = [sweep.domain for sweep in self.sweeps]
         self.threads = schedule.block_threads(domains)
         self.layouts = {domain: schedule.layout(domain, self.threads) for domain in domains}
@@ -63,7 +64,10 @@ class CudaKernel(KernelPrinter):
     def blocks(self) -> Expr:
         return minimum(self.tiles, as_expr(SPILLING_BLOCKS)) if self.spills else self.tiles
 
-    def print(self) -> KernelText:
+    def print_work(self, step: list[Op]) -> None:
+        raise NotImplementedError
+
+    def print(self) -> str:
         code, readers = self.code, read_elsewhere(self.sweeps)
         for statement, reads in readers.items():
             self._place(statement, reads)
@@ -90,7 +94,7 @@ class CudaKernel(KernelPrinter):
                 self.print_sweep(sweep, saved)
                 unordered += sweep.statements
             code.add(*["tw_barrier();"] * bool(self.spills))
-        return self.finished(
+        return self.code.text(
             f"TW_KERNEL({self.threads})", f"{self.name}({', '.join(self.parameters().values())})"
         )
 

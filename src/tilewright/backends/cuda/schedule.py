@@ -59,6 +59,9 @@ class Schedule:
             enough_tiles=1,
             transposed_rows=1,
             rows_per_tile=self._rows_per_tile,
+            product_tile=lambda product, assumptions: (64, 64),
+            busy_tiles=64,
+            is_host=False,
         )
 
     def block_threads(self, domains: list[Domain]) -> int:

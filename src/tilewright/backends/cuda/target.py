@@ -13,7 +13,7 @@ from tilewright.backends.cuda.kernel import CudaKernel
 from tilewright.backends.cuda.schedule import ACCESS_BYTES, Schedule
 from tilewright.backends.entry import Device, EntryPrinter
 from tilewright.backends.target import Build, Generated, Target
-from tilewright.errors import ToolchainError
+from tilewright.errors import Error, ToolchainError
 from tilewright.ir import ops
 from tilewright.ir.program import Program
 from tilewright.passes import Limits
@@ -47,21 +47,20 @@ class CudaTarget(Target):
             header_text(name, HEADERS)
             for name in ("device.cuh", "vector.cuh", "convert.cuh", "arithmetic.cuh")
         )
-        source = "\n".join(
-            [f"#define TW_LANES {schedule.lanes}\n", *prelude, *(kernel.text for kernel in kernels)]
-        )
+        source = "\n".join([f"#define TW_LANES {schedule.lanes}\n", *prelude, *kernels])
 
-        entry = EntryPrinter(program, kernels, self.device)
-        launches = ["int error = 0;"]
-        for number, (printer, kernel) in enumerate(zip(printers, kernels, strict=True)):
-            parameters = f"(void *[]){{{', '.join(f'(void *)&{name}' for name in kernel.arguments)}}}"
+        entry = EntryPrinter(program, {printer.grid: printer.spills for printer in printers}, self.device)
+        entry.begin()
+        entry.code.add("int error = 0;")
+        for number, printer in enumerate(printers):
+            parameters = f"(void *[]){{{', '.join(f'(void *)&{name}' for name in printer.parameters())}}}"
             blocks = entry.code.index(printer.blocks)
-            launches.append(
+            entry.code.add(
                 f"if (!error) error = tw_launch(state, {number}, {blocks}, {printer.threads}, {parameters});"
             )
-        launches.append("return tw_answer(result, -error);")
-        host_source = "\n".join([header_text("launch.h", HEADERS), entry.text(HEADERS, launches)])
-        return Generated(source, host_source, names, entry.workspace_bytes)
+        entry.code.add("return tw_answer(result, -error);")
+        host_source = "\n".join([header_text("launch.h", HEADERS), entry.text(HEADERS)])
+        return Generated(source, host_source, names, entry.workspace.size)
 
     def builds(self, generated: Generated) -> list[Build]:
         return [
@@ -77,5 +76,5 @@ class CudaTarget(Target):
             device_code[0], generated.kernel_names, device_number, dependent_launch=early
         )
 
-    def explain_failure(self, code: int) -> str:
-        return driver.error_name(code)
+    def failure(self, generated: Generated, library: ctypes.CDLL, code: int) -> Error:
+        return ToolchainError(f"the kernel could not be launched: {driver.error_name(code)}")

@@ -1,0 +1,78 @@
+"""Prints loops, branches and bindings, which look alike in a kernel and in the host program."""
+
+from __future__ import annotations
+
+import abc
+import math
+from collections.abc import Iterable
+
+from tilewright.backends.code import Code
+from tilewright.ir import ops
+from tilewright.ir.dtypes import Kind
+from tilewright.ir.ops import Op, Value
+from tilewright.ir.steps import View, steps, view_of
+
+
+class BlockPrinter(abc.ABC):
+    code: Code
+
+    @abc.abstractmethod
+    def print_work(self, step: list[Op]) -> None:
+        """Any step but a loop, a branch or a binding."""
+
+    def print_block(self, block: Iterable[Op]) -> None:
+        for step in steps(block):
+            match op := step[0]:
+                case ops.Loop():
+                    self.print_loop(op)
+                case ops.If():
+                    self.print_branch(op)
+                case ops.Break():
+                    self.print_break()
+                case ops.Bind():
+                    self.print_binding(op)
+                case _:
+                    self.print_work(step)
+
+    def print_loop(self, loop: ops.Loop) -> None:
+        name, count = loop.tiling.name, self.code.index(loop.tiling.count)
+        with self.code.block(f"for (int64_t {name} = 0; {name} < {count}; {name}++)"):
+            self.code.bind(loop.tiling.counter, name)
+            self.print_block(loop.body)
+
+    def print_branch(self, branch: ops.If) -> None:
+        with self.code.block(f"if ({self.code.index(branch.margin)} >= 0)"):
+            self.print_block(branch.body)
+        if branch.otherwise:
+            with self.code.block("else"):
+                self.print_block(branch.otherwise)
+
+    def print_break(self) -> None:
+        self.code.add("break;")
+
+    def print_binding(self, binding: ops.Bind) -> None:
+        code, variable, source = self.code, binding.variable, binding.source
+        value = code.index(source.expr) if isinstance(source, ops.Iota) else self.scalar(source)
+        if variable.limit is not None:
+            value = f"tw_min({value}, {code.index(variable.limit)})"
+        if math.isfinite(low := variable.interval[0]):
+            value = f"tw_max({value}, {int(low)})"
+        code.bind(variable, variable.name, value)
+
+    def scalar(self, value: Value) -> str:
+        """C for a number that is in memory."""
+        bits, dtype = self.read(self.view(value)), value.dtype
+        if dtype.kind is Kind.BOOL:
+            return f"({bits} != 0)"
+        return bits if dtype.compute is dtype else f"({dtype}_t){bits}"
+
+    def read(self, view: View) -> str:
+        return f"{view.buffer.name}[{self.code.index(view.start)}]"
+
+    def view(self, op: Value | ops.Store) -> View:
+        view = view_of(op)
+        assert view, "isolation leaves only views here"
+        return view
+
+    def pointer_and_strides(self, view: View) -> list[str]:
+        return [f"&{view.buffer.name}[{self.code.index(view.start)}]", *map(self.code.index, view.strides)]

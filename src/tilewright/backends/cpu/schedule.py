@@ -1,0 +1,58 @@
+"""The sizes of the CPU's tiles."""
+
+from __future__ import annotations
+
+import math
+import os
+
+from tilewright.ir.assumptions import Assumptions
+from tilewright.ir.index import ceil_divide
+from tilewright.passes import Limits, Product, Row
+
+CORES = os.cpu_count() or 1
+# A tile of this many float32 elements stays in the first-level cache, together with its scratch.
+TILE_ELEMENTS = 2048
+# A product of so few rows streams `b`; see `routines.py`.
+THIN_ROWS = 8
+# Each tile packs its own operands, so a larger one does less of that, until its sums leave the cache.
+PRODUCT_TILES = ((512, 256), (256, 256), (256, 128), (128, 128), (128, 64))
+
+
+def _rows_per_tile(row: Row) -> int:
+    rows = TILE_ELEMENTS // row.work.high if math.isfinite(row.work.high) else 1
+    return 1 << int(math.log2(max(rows, 1)))
+
+
+def _product_tile(product: Product, assumptions: Assumptions) -> tuple[int, int]:
+    if assumptions.at_most(product.rows, THIN_ROWS):
+        # Rows of `b` that run along the columns are best read in long pieces.
+        along_depth = product.b_strides[0] == 1
+        candidates = [
+            (THIN_ROWS, width) for width in ((96,) if along_depth else (4096, 2048, 1024, 512, 256))
+        ]
+        wanted = CORES
+    else:
+        candidates, wanted = list(PRODUCT_TILES), 2 * CORES
+    for height, width in candidates[:-1]:
+        count = product.batch * ceil_divide(product.rows, height) * ceil_divide(product.columns, width)
+        if not assumptions.at_most(count, wanted - 1):
+            return height, width
+    return candidates[-1]
+
+
+LIMITS = Limits(
+    longest_row=1 << 15,
+    row_chunk=1 << 12,
+    column_chunk=256,
+    largest_tile=1 << 17,
+    many_tiles=32,
+    elementwise_tile=4096,
+    column_tile=512,
+    wide_column_tile=4096,
+    enough_tiles=2 * CORES,
+    transposed_rows=16,
+    rows_per_tile=_rows_per_tile,
+    product_tile=_product_tile,
+    busy_tiles=CORES,
+    is_host=True,
+)

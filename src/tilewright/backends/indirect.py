@@ -1,0 +1,106 @@
+"""Prints gathers and scatters: whole vectors where the lanes share their indices, and else lane by lane."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from tilewright.backends.code import Variable, element_type, number_suffix, splat, suffix
+from tilewright.backends.vectors import ALL_LANES, VectorPrinter
+from tilewright.ir import dtypes, ops
+from tilewright.ir.dtypes import DType
+from tilewright.ir.elements import Element
+from tilewright.ir.index import Expr, Index, Unknown, nonnegative, offset
+from tilewright.ir.ops import Gather, Scatter
+
+
+class IndirectPrinter:
+    """For one element of a gather or a scatter. `sources` are the elements that give its `indices`."""
+
+    def __init__(
+        self, vectors: VectorPrinter, node: Element, sources: Sequence[Element], indices: Sequence[Variable]
+    ) -> None:
+        assert isinstance(node.value, Gather | Scatter)
+        self.vectors, self.code, self.op, self.indices = vectors, vectors.code, node.value, indices
+        self.lane = vectors.step.axis if vectors.step else None
+        self.is_uniform = not any(self.lane in source.axes for source in sources)
+        slots = ops.slots_of(self.op)
+        # Each goes by two descriptions: in range, for the address, and free, for the test of that.
+        self.entries = [Unknown(self.code.fresh("entry"), 0, slot.limit) for slot in slots]
+        renamed = {slot.name: entry.expr for slot, entry in zip(slots, self.entries, strict=True)}
+        self.index: Index = tuple(at.substitute(renamed) for at in self.op.map.at(node.at))
+        self.margins: list[Expr] = []
+        for entry, extent in zip(self.entries, self.op.extents, strict=True):
+            self.margins += [Unknown(entry.name).expr, extent - 1 - Unknown(entry.name).expr]
+
+    def gather(self) -> Variable:
+        op, vectors = self.op, self.vectors
+        if self.is_uniform:
+            self._bind_first_lanes()
+            return vectors.load(op.buffer, self.index, guarded=True, margins=self.margins)
+        values = self._array(op.dtype)
+        with self._each_lane() as place:
+            self.code.add(f"{values}[lane] = {place};")
+        return self._vector(values)
+
+    def scatter(self, value: Variable) -> Variable:
+        op, vectors, code = self.op, self.vectors, self.code
+        assert isinstance(op, Scatter)
+        spreads = self.lane and any(self.lane in at.axes for at in self.index)
+        if self.is_uniform and spreads and not (op.adds and (op.shared or op.dtype.compute is not op.dtype)):
+            self._bind_first_lanes()
+            previous = Variable(splat(0, op.dtype))
+            if op.adds:
+                previous = vectors.load(op.buffer, self.index, guarded=False, margins=self.margins)
+                value = vectors.define(
+                    op.dtype, vectors.apply("add", op.dtype, previous.text, value.text), code.depth
+                )
+            with code.block(
+                f"if ({' && '.join(f'{code.index(margin)} >= 0' for margin in self.margins) or 1})"
+            ):
+                vectors.store(op.buffer, self.index, value.text)
+            return previous
+        values, before = self._array(op.dtype, value), self._array(op.dtype)
+        with self._each_lane(vectors.store_condition) as place:
+            add = f"tw_add_at_{number_suffix(op.dtype)}(&{place}, {{}}, {int(op.shared)})"
+            code.add(
+                f"{before}[lane] = {add.format(f'{values}[lane]')};"
+                if op.adds
+                else f"{place} = {values}[lane];"
+            )
+        return self._vector(before)
+
+    def _bind_first_lanes(self) -> None:
+        for entry, index in zip(self.entries, self.indices, strict=True):
+            depth = max(index.depth, self.vectors.floor)
+            self.code.add(
+                f"int64_t {entry.name};", f"tw_store_first_i64(&{entry.name}, {index.text});", depth=depth
+            )
+            self.code.bind(entry, entry.name, depth=depth)
+
+    def _array(self, dtype: DType, vector: Variable | None = None) -> str:
+        name = self.code.fresh("t")
+        self.code.add(f"{element_type(dtype)} {name}[TW_LANES]{'' if vector else ' = {0}'};")
+        if vector:
+            self.code.add(f"tw_store_{suffix(dtype)}({name}, {vector.text}, {ALL_LANES});")
+        return name
+
+    def _vector(self, array: str) -> Variable:
+        dtype = self.op.dtype
+        if self.lane is None:
+            return self.vectors.define(dtype, f"tw_splat_{suffix(dtype)}({array}[0])", self.code.depth)
+        return self.vectors.define(dtype, f"tw_load_{suffix(dtype)}({array}, {ALL_LANES})", self.code.depth)
+
+    @contextmanager
+    def _each_lane(self, condition: str = "") -> Iterator[str]:
+        """Opens a block for each lane that is in range, and yields its element of the buffer."""
+        code, vectors, buffer = self.code, self.vectors, self.op.buffer
+        arrays = [self._array(dtypes.int64, index) for index in self.indices]
+        bounds = (m for at, size in zip(self.index, buffer.shape, strict=True) for m in (at, size - 1 - at))
+        with code.block(f"TW_FOR_LANES({vectors.step.mask if vectors.step else 1})"):
+            for entry, array in zip(self.entries, arrays, strict=True):
+                code.bind(entry, entry.name, f"{array}[lane]")
+            margins = [*self.margins, *(margin for margin in bounds if not nonnegative(margin))]
+            tests = [*(f"{vectors.in_lane(margin)} >= 0" for margin in margins), *filter(None, [condition])]
+            with code.block(f"if ({' && '.join(tests) or 1})"):
+                yield f"{buffer.name}[{vectors.in_lane(offset(self.index, buffer.strides))}]"

@@ -1,0 +1,93 @@
+"""Shapes the grids of an isolated program into kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from tilewright.ir import ops
+from tilewright.ir.ops import Bind, Check, Grid, If, Loop, Op
+from tilewright.ir.rewrite import bound_in, rewrite, unknowns_of, with_blocks
+from tilewright.ir.steps import cone
+
+
+def flatten_grids(body: Iterable[Op]) -> tuple[Op, ...]:
+    """A grid that is all that another one does joins it. Any other grid within a grid becomes loops."""
+    return tuple(_merged(op) if isinstance(op, Grid) else with_blocks(op, flatten_grids) for op in body)
+
+
+def _merged(grid: Grid) -> Grid:
+    *before, inner = grid.body or (grid,)
+    only_reads = all(isinstance(op, Bind | Check) for op in before if ops.has_effect(op))
+    if isinstance(inner, Grid) and inner is not grid and only_reads:
+        outer_names = {unknown.name for unknown in (*bound_in(before), *(t.counter for t in grid.tilings))}
+        if not (
+            outer_names & set(unknowns_of(inner)) or ops.read_buffers(before) & ops.written_buffers([inner])
+        ):
+            return _merged(
+                Grid((*grid.tilings, *inner.tilings), (*before, *inner.body), location=grid.location)
+            )
+    return with_blocks(grid, _serial)
+
+
+def _serial(block: Iterable[Op]) -> Iterator[Op]:
+    for op in block:
+        op = with_blocks(op, _serial)
+        if isinstance(op, Grid):
+            nest = op.body
+            for tiling in reversed(op.tilings):
+                nest = (Loop(tiling, nest, location=op.location),)
+            yield from nest
+        else:
+            yield op
+
+
+def sink_bindings(block: Iterable[Op]) -> tuple[Op, ...]:
+    """Have kernels read an integer themselves, if only they need it: the host would have to wait for it."""
+    rest: list[Op] = []
+    for op in reversed([op if isinstance(op, Grid) else with_blocks(op, sink_bindings) for op in block]):
+        reading = cone([op]) if isinstance(op, Bind) else []
+        if isinstance(op, Bind) and not ops.read_buffers(reading) & ops.written_buffers(rest):
+            name = op.variable.name
+            sunk = list(_with_branches_inside(rest, name))
+            if not any(name in unknowns_of(user) for user in _outside_grids(sunk)):
+                rest = list(_reading_first(sunk, name, reading))
+                continue
+        rest.insert(0, op)
+    return tuple(rest)
+
+
+def _outside_grids(block: Iterable[Op]) -> Iterator[Op]:
+    """What the host runs. Values count only if a binding uses them."""
+    for op in filter(ops.has_effect, block):
+        yield from cone([op])
+        for inner in () if isinstance(op, Grid) else op.blocks:
+            yield from _outside_grids(inner)
+
+
+def _with_branches_inside(block: Iterable[Op], name: str) -> Iterator[Op]:
+    """A branch on `name` around nothing but kernels becomes a branch within each."""
+    for op in block:
+        if not isinstance(op, Grid):
+            op = with_blocks(op, lambda inner: _with_branches_inside(inner, name))
+        sides = [[kernel for kernel in side if ops.has_effect(kernel)] for side in op.blocks]
+        if (
+            isinstance(op, If)
+            and name in unknowns_of(op)
+            and all(isinstance(k, Grid) for s in sides for k in s)
+        ):
+            for margin, side in zip((op.margin, -op.margin - 1), sides, strict=True):
+                for kernel in side:
+                    yield with_blocks(kernel, lambda body: [If(margin, body, location=op.location)])  # noqa: B023
+        else:
+            yield op
+
+
+def _reading_first(block: Iterable[Op], name: str, reading: list[Op]) -> Iterator[Op]:
+    for op in block:
+        if not isinstance(op, Grid):
+            if ops.has_effect(op) or not any(name in unknowns_of(value) for value in cone([op])):
+                yield with_blocks(op, lambda inner: _reading_first(inner, name, reading))
+        elif any(name in unknowns_of(inner) for inner in ops.walk([op])):
+            yield with_blocks(op, lambda body: (*rewrite(reading), *body))
+        else:
+            yield op

@@ -1,0 +1,235 @@
+"""Makes every step of a block stand alone, so that back ends and fusion can take one step at a time.
+
+Afterwards a step computes all that it needs from memory as it finds it. A value that later steps use is
+computed again in each of them, or else goes through a buffer. A routine works on matrices that are strided
+views and is stored at once; a binding and a print read scalars from memory.
+"""
+
+from __future__ import annotations
+
+import bisect
+import dataclasses
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from tilewright.ir import maps, ops
+from tilewright.ir.builder import Builder
+from tilewright.ir.index import ONE, Expr, Shape
+from tilewright.ir.maps import IndexMap
+from tilewright.ir.ops import Buffer, Load, Matmul, Op, Reduce, Reindex, Routine, Scatter, Store, Value
+from tilewright.ir.rewrite import copied, rewrite, with_blocks
+from tilewright.ir.steps import cone, is_plain_store, steps, users_in, view_of
+from tilewright.passes.memory import through_memory, to_store_for_view
+from tilewright.passes.windows import windowed
+
+# A value that costs this much (see `Operator.cost`) is not computed twice.
+WORTH_STORING = 8
+
+
+def isolate(body: tuple[Op, ...], names: Iterator[str]) -> tuple[Op, ...]:
+    if all(is_plain_store(op) for op in body if ops.has_effect(op)):
+        return body
+    body = _anchored(body, names)
+    body = through_memory(body, _Crossings(body).stored(), names)
+    return tuple(_self_contained(body, set(), names))
+
+
+def _anchored(body: tuple[Op, ...], names: Iterator[str]) -> tuple[Op, ...]:
+    """Give each routine, and each scatter that has users, a store that directly follows it."""
+    users, in_place = users_in(body), dict[Op, Routine]()
+    for block in [body, *(block for op in ops.walk(body) for block in op.blocks)]:
+        for store in block:
+            if (
+                isinstance(store, Store)
+                and (routine := _computed_in_place(store, users))
+                and routine in block
+            ):
+                in_place[store] = routine
+    moved = {*in_place.values(), *(store.operands[0] for store in in_place)}
+    loose = {op for op in ops.walk(body) if isinstance(op, Routine | Scatter) and users[op]} - moved
+    originals, delayed = ops.walk_upwards(body), set[Op]()
+
+    def rule(builder: Builder, op: Op) -> Op:
+        original = next(originals)
+        if original in moved:
+            return op
+        if original in in_place:
+            assert isinstance(op, Store)
+            routine = op.value
+            if isinstance(routine, ops.Apply):
+                assert isinstance(original, Store)
+                side = original.value.operands.index(in_place[original])
+                builder.add(Store(op.buffer, op.map, routine.arguments[1 - side]))
+                addend: Value = builder.add(Load(op.buffer, op.map))
+                routine = dataclasses.replace(routine.arguments[side], addend=addend)  # type: ignore[call-arg]
+            op = Store(op.buffer, op.map, builder.add(dataclasses.replace(routine)))
+        delayed.update([op] * (original in loose))
+        return builder.add(op)
+
+    return through_memory(rewrite(body, rule), delayed, names)  # type: ignore[arg-type]
+
+
+def _computed_in_place(store: Store, users: dict[Op, list[Op]]) -> Routine | None:
+    """The routine that can write straight to where this store does. A product can add to what is there."""
+    value = store.value
+    if len(users[value]) > 1 or not view_of(store):
+        return None
+    if isinstance(value, Routine) and not isinstance(value, Matmul):
+        return value
+    if not store.buffer.is_local or store.map != maps.identity(store.buffer.shape):
+        return None
+    adds = isinstance(value, ops.Apply) and value.operator.name == "add" and len(set(value.operands)) == 2
+    candidates = value.operands[::-1] if adds else (value,)
+    return next((x for x in candidates if isinstance(x, Matmul) and len(users[x]) == 1), None)
+
+
+@dataclass(frozen=True)
+class _Place:
+    """A step. `loops` has the first and last position of each loop around it, outermost first."""
+
+    start: int
+    loops: tuple[tuple[int, int], ...]
+    # How many steps before it do real work; bindings, checks and branches do not.
+    stage: int
+
+
+class _Crossings:
+    """Finds the values that cannot simply be computed in the steps that use them."""
+
+    def __init__(self, body: tuple[Op, ...]) -> None:
+        self.order = list(ops.walk(body))
+        self.position = {op: number for number, op in enumerate(self.order)}
+        self.place: dict[Op, _Place] = {}
+        self.stage = 0
+        self._locate(body, ())
+        self.writes: dict[Buffer, list[int]] = defaultdict(list)
+        self.cost: dict[Op, int] = {}
+        # For each value, the buffers that it depends on and where each is first read.
+        self.reads: dict[Op, dict[Buffer, int]] = {}
+        for number, op in enumerate(self.order):
+            if isinstance(op, Store | Scatter):
+                self.writes[op.buffer].append(number)
+            own = op.operator.cost if isinstance(op, ops.Apply) else WORTH_STORING * isinstance(op, Reduce)
+            self.cost[op] = min(own + sum(self.cost[operand] for operand in set(op.operands)), WORTH_STORING)
+            reads = self.reads[op] = {op.buffer: number} if isinstance(op, Load) else {}
+            for buffer, at in itertools.chain(*(self.reads[operand].items() for operand in op.operands)):
+                reads[buffer] = min(at, reads.get(buffer, at))
+
+    def _locate(self, block: tuple[Op, ...], loops: tuple[tuple[int, int], ...]) -> None:
+        place = None
+        for op in block:
+            at = self.position[op]
+            if isinstance(op, Store) and not is_plain_store(op):
+                self.place[op] = self.place[op.value]
+            elif isinstance(op, Routine | Scatter) or (ops.has_effect(op) and not is_plain_store(op)):
+                self.stage += isinstance(op, Routine | Scatter | ops.Loop | ops.Grid)
+                # Such a step cannot order its reads before its own write, so it counts as beginning after it.
+                own_write = 2 if isinstance(op, Routine) else 1 if isinstance(op, Scatter) else 0
+                self.place[op], place = _Place(at + own_write, loops, self.stage), None
+                span = [(at, at + len(list(ops.walk([op]))))] * bool(
+                    ops.tilings_of(op) or isinstance(op, ops.Grid)
+                )
+                for inner in op.blocks:
+                    self._locate(inner, (*loops, *span))
+            else:
+                self.place[op] = place = place or _Place(at, loops, self.stage)
+
+    def stored(self) -> set[Value]:
+        stored: set[Value] = set()
+        uses: dict[Op, set[_Place]] = defaultdict(set)
+        for op in reversed(self.order):
+            home = self.place[op]
+            if ops.has_effect(op) or isinstance(op, Routine) or op in stored:
+                places = {home}
+            elif (places := uses[op]) and isinstance(op, Value) and self._must_store(op, places):
+                stored.add(op)
+                places = {home}
+            operands = op.operands[:2] if isinstance(op, Matmul) else op.operands
+            for operand in operands if places else ():
+                uses[operand] |= places
+                if isinstance(op, Routine | ops.Bind | ops.Print) and not _is_index(op, operand):
+                    stored.update(to_store_for_view(operand) or [operand] * self._is_clobbered(operand, home))
+        return stored
+
+    def _must_store(self, value: Value, places: set[_Place]) -> bool:
+        home = self.place[value]
+        if isinstance(value, Reindex) or places == {home}:
+            return False
+        repeated = len(places) > 1 or any(len(place.loops) > len(home.loops) for place in places)
+        if repeated and self.cost[value] >= WORTH_STORING:
+            return True
+        # A reduction is smaller than what it reads, which is at hand now.
+        if isinstance(value, Reduce) and any(place.stage != home.stage for place in places):
+            return True
+        return any(self._is_clobbered(value, place) for place in places - {home})
+
+    def _is_clobbered(self, value: Value, use: _Place) -> bool:
+        for buffer, read in self.reads[value].items():
+            until = next((last for first, last in use.loops if first > read), use.start)
+            writes = self.writes[buffer]
+            if bisect.bisect(writes, read) < bisect.bisect_left(writes, until):
+                return True
+        return False
+
+
+def _is_index(op: Op, operand: Value) -> bool:
+    return isinstance(op, ops.Bind) and isinstance(operand, ops.Iota) and operand.dtype.itemsize == 8
+
+
+def _self_contained(block: Iterable[Op], near: set[Op], names: Iterator[str]) -> Iterator[Op]:
+    """`near` has the values of enclosing blocks with no loop in between."""
+    near = near | set(block)
+    for step in steps(block):
+        first = step[0]
+        if first.blocks:
+            outer = near if isinstance(first, ops.If) else set()
+            yield with_blocks(first, lambda inner: _self_contained(inner, outer, names))  # noqa: B023
+            continue
+        builder = Builder(lambda: first.location)  # noqa: B023
+        if isinstance(first, Store) and isinstance(first.value, Routine):
+            _on_matrices(builder, first, names)
+        elif isinstance(first, ops.Bind | ops.Print):
+            builder.add(copied(first, lambda value: windowed(builder, value, maps.identity(()))))  # noqa: B023
+        else:
+            _copy(builder, cone(step, near.__contains__))
+        yield from builder.ops
+
+
+def _copy(builder: Builder, needed: list[Op]) -> None:
+    """Of a value from outside a loop, only the part that this iteration uses is computed."""
+    made: dict[Op, Op] = {}
+    chosen = {operand for op in needed if isinstance(op, ops.Choose) for operand in op.operands}
+
+    def operand(value: Value) -> Value:
+        return made.get(value) or windowed(builder, value, maps.identity(value.shape))  # type: ignore[return-value]
+
+    for op in needed:
+        if isinstance(op, Reindex) and op.source not in made:
+            made[op] = windowed(builder, op.source, op.map, guarded=op in chosen)
+        else:
+            made[op] = builder.add(copied(op, operand))
+
+
+def _on_matrices(builder: Builder, store: Store, names: Iterator[str]) -> None:
+    """Loop over all axes but two. A scan or a sort then goes along the second."""
+    routine, shape = store.value, store.value.shape
+    along = routine.axis if isinstance(routine, ops.Scan | ops.Sort) else len(shape) - 1
+    others = [axis for axis in range(len(shape)) if axis != along]
+    across = max(reversed(others), key=lambda axis: shape[axis] != 1, default=None)
+    across = len(shape) - 2 if isinstance(routine, Matmul) else across
+    tilings = {axis: ops.Tiling(next(names), shape[axis], 1) for axis in others if axis != across}
+
+    def matrix(of: Shape) -> IndexMap:
+        sides = (ONE if across is None else of[across], of[along])
+        places: dict[int | None, Expr] = dict(zip((across, along), maps.coordinates(sides), strict=True))
+        return IndexMap(sides, tuple(tilings[n].start if n in tilings else places[n] for n in range(len(of))))
+
+    routine = copied(routine, lambda value: windowed(builder, value, matrix(value.shape)))
+    if isinstance(routine, ops.Scan | ops.Sort):
+        routine = dataclasses.replace(routine, axis=1)
+    builder.add(Store(store.buffer, store.map.then(matrix(shape)), builder.add(routine)))
+    for tiling in reversed(tilings.values()):
+        if tiling.count != 1:
+            builder.ops = [ops.Loop(tiling, tuple(builder.ops), location=store.location)]

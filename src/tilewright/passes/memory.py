@@ -1,0 +1,73 @@
+"""Moves values into local buffers, and out of those that they do not need."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+
+from tilewright.ir import maps, ops
+from tilewright.ir.builder import Builder
+from tilewright.ir.index import Axis, product
+from tilewright.ir.ops import Buffer, Gather, Grid, Load, Op, Reindex, Scatter, Space, Store, Value
+from tilewright.ir.rewrite import rewrite
+from tilewright.ir.steps import view_of
+
+
+def through_memory(body: tuple[Op, ...], values: Collection[Value], names: Iterator[str]) -> tuple[Op, ...]:
+    """Store each of `values` in a buffer of its own where it is defined, and have its users load it."""
+    originals = ops.walk_upwards(body)
+    in_grids = {op for grid in ops.walk(body) if isinstance(grid, Grid) for op in ops.walk(grid.body)}
+
+    def rule(builder: Builder, op: Op) -> Op:
+        builder.add(op)
+        original = next(originals)
+        if original not in values:
+            return op
+        assert isinstance(op, Value)
+        space = Space.SCRATCH if original in in_grids else Space.WORKSPACE
+        buffer = ops.local_buffer(next(names), op.dtype, op.shape, space)
+        builder.add(Store(buffer, maps.identity(op.shape), op))
+        return builder.add(Load(buffer, maps.identity(op.shape)))
+
+    return rewrite(body, rule) if values else body
+
+
+def to_store_for_view(value: Value) -> list[Value]:
+    """What must go through memory for `value` to be a strided view, if anything."""
+    if view_of(value):
+        return []
+    if isinstance(value, Reindex):
+        # A transposition or a broadcast of all of its source is a view of that, which others may share.
+        entries = [entry.atom for entry in value.map.index if entry != 0]
+        extents = [entry.extent for entry in entries if isinstance(entry, Axis)]
+        if len(extents) == len(entries) and product(extents) == product(value.source.shape):
+            return [value.source]
+    return [value]
+
+
+def forward_stores(body: tuple[Op, ...]) -> tuple[Op, ...]:
+    """A local buffer that is written once, whole and before every read, is just that value."""
+    writes = Counter(op.buffer for op in ops.walk(body) if isinstance(op, Store | Scatter | Gather))
+    single = {buffer for buffer, count in writes.items() if count == 1 and buffer.is_local}
+
+    def check(block: Iterable[Op], written: set[Buffer]) -> None:
+        for op in block:
+            if isinstance(op, Store) and op.map == maps.identity(op.buffer.shape):
+                written = written | {op.buffer}
+            elif isinstance(op, Load | Store | Scatter) and op.buffer not in written:
+                single.discard(op.buffer)
+            for inner in op.blocks:
+                check(inner, written)
+
+    check(body, set())
+    contents: dict[Buffer, Value] = {}
+
+    def rule(builder: Builder, op: Op) -> Op | None:
+        if isinstance(op, Store) and op.buffer in single:
+            contents[op.buffer] = builder.broadcast(op.value, op.map.shape)
+            return None
+        if isinstance(op, Load) and op.buffer in single:
+            return builder.reindex(contents[op.buffer], op.map)
+        return builder.add(op)
+
+    return rewrite(body, rule) if single else body

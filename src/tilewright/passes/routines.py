@@ -1,0 +1,216 @@
+"""Turns products, scans, sorts and scatters of whole tensors into grids, as a user would write them.
+
+The elementwise work that follows a product is done on each tile while that is at hand.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import heapq
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from tilewright.ir import maps, ops
+from tilewright.ir.assumptions import Assumptions
+from tilewright.ir.builder import Builder
+from tilewright.ir.index import ZERO, Expr, Shape, product, unravel
+from tilewright.ir.maps import IndexMap
+from tilewright.ir.ops import Grid, Load, Matmul, Op, Reindex, Routine, Scatter, Store, Tiling, Value
+from tilewright.ir.rewrite import copied, rewrite, with_blocks
+from tilewright.ir.steps import cone, users_in, view_of
+from tilewright.passes.limits import Limits, Product
+from tilewright.passes.memory import through_memory, to_store_for_view
+from tilewright.passes.windows import windowed
+
+ELEMENTWISE = (ops.Apply, ops.Cast, ops.Bitcast, ops.Select)
+
+
+def tile_routines(
+    body: tuple[Op, ...], assumptions: Assumptions, limits: Limits, names: Iterator[str]
+) -> tuple[Op, ...]:
+    if not any(isinstance(op, Routine | Scatter | ops.Print) for block in _host_blocks(body) for op in block):
+        return body
+    products = [op for block in _host_blocks(body) for op in block if isinstance(op, Matmul)]
+    operands = {value for op in products for operand in op.operands for value in to_store_for_view(operand)}
+    body = through_memory(body, operands, names)
+    body = through_memory(body, set(_unstored_results(body)), names)
+    return rewrite(_Tiler(users_in(body), assumptions, limits, names).block(body))
+
+
+def _host_blocks(block: tuple[Op, ...]) -> Iterator[tuple[Op, ...]]:
+    yield block
+    for op in block:
+        for inner in () if isinstance(op, Grid) else op.blocks:
+            yield from _host_blocks(inner)
+
+
+def _unstored_results(body: tuple[Op, ...]) -> Iterator[Value]:
+    """The end of each routine's epilogue, unless it goes straight to a store that its tiles can make."""
+    users = users_in(body)
+    for block in _host_blocks(body):
+        members = set(block)
+        for op in block:
+            if isinstance(op, Scatter) and users[op]:
+                yield op
+            elif isinstance(op, Routine):
+                end = _epilogue_end(op, users, members)
+                store, *others = users[end]
+                direct = isinstance(store, Store) and not others and store in members
+                if not direct or ops.written_buffers([store]) & ops.read_buffers(cone([op])):
+                    yield end
+
+
+def _epilogue_end(routine: Routine, users: Mapping[Op, list[Op]], block: set[Op]) -> Value:
+    """The last value that all uses of the result pass through, by way of elementwise ops alone."""
+    kinds = ELEMENTWISE if isinstance(routine, Matmul) else (ops.Cast,)
+    end: Value = routine
+    frontier: list[tuple[int, Op]] = [(routine.serial, routine)]
+    while True:
+        _, value = heapq.heappop(frontier)
+        if value is not routine and not (isinstance(value, kinds) and value in block):
+            return end
+        assert isinstance(value, Value)
+        end = end if frontier else value
+        for entry in {(user.serial, user) for user in users[value]} - set(frontier):
+            heapq.heappush(frontier, entry)
+
+
+@dataclass
+class _Tiler:
+    users: Mapping[Op, list[Op]]
+    assumptions: Assumptions
+    limits: Limits
+    names: Iterator[str]
+
+    def block(self, block: tuple[Op, ...]) -> Iterator[Op]:
+        """Routines and their epilogues are left out, and everything else stays."""
+        inside: set[Op] = set()
+        for op in block:
+            if isinstance(op, Routine) or (isinstance(op, ELEMENTWISE) and inside.intersection(op.operands)):
+                inside.add(op)
+            elif isinstance(op, Scatter):
+                yield self._scatter(op, *self.users[op])
+            elif isinstance(op, Store) and op.value in inside:
+                yield self._store(op, inside, block)
+            elif isinstance(op, ops.Print):
+                yield Grid((), (op,), location=op.location)
+            elif not (isinstance(op, Store) and isinstance(op.value, Scatter)):
+                yield op if isinstance(op, Grid) else with_blocks(op, self.block)
+
+    def _tile(self, builder: Builder, value: Value, window: IndexMap) -> Value:
+        """A window of an operand. Elementwise work that nothing else needs comes into the tile with it."""
+        own: set[Op] = set()
+        for op in reversed(cone([value], lambda op: isinstance(op, ELEMENTWISE))):
+            users = self.users[op]
+            if isinstance(op, ELEMENTWISE) and (len(users) == 1 if op is value else own.issuperset(users)):
+                own.add(op)
+        return windowed(builder, value, window, lambda op: op not in own) if value.shape else value
+
+    def _store(self, store: Store, inside: set[Op], block: tuple[Op, ...]) -> Grid:
+        fused = set(cone([store], inside.__contains__))
+        routines = sorted((op for op in fused if isinstance(op, Routine)), key=lambda op: op.serial)
+        first, builder = routines[0], Builder(lambda: store.location)
+        if isinstance(first, ops.Scan | ops.Sort):
+            tilings, window = self._boxes(first.shape, {first.axis}, first.source.shape[first.axis].high)
+            source = self._tile(builder, first.source, _with_whole(window, first.axis, first.source.shape))
+            tiles: dict[Op, Value] = {first: builder.add(copied(first, lambda old: source))}
+        else:
+            tilings, window, tiles = self._products(
+                builder, [op for op in routines if isinstance(op, Matmul)]
+            )
+        writes = (
+            op for op in block if op.serial < store.serial and store.buffer in ops.written_buffers([op])
+        )
+        last_write = max((op.serial for op in writes), default=-1)
+
+        def leaf(value: Value, view: IndexMap) -> Value:
+            if value in tiles:
+                return tiles[value]
+            # What an update in place reads needs no copy, since each tile reads only what it writes.
+            if type(value) is Load and (value.buffer, value.map) == (store.buffer, store.map):  # noqa: SIM102
+                if view == window and value in block and value.serial > last_write:
+                    return builder.add(Load(value.buffer, value.map.then(view), value.guarded))
+            return self._tile(builder, value, view)
+
+        result = windowed(builder, store.value, window, lambda op: op in tiles or op not in fused, leaf)
+        builder.add(Store(store.buffer, store.map.then(window), result))
+        return _grid(tilings, builder, first)
+
+    def _products(
+        self, builder: Builder, products: list[Matmul]
+    ) -> tuple[list[Tiling], IndexMap, dict[Op, Value]]:
+        """Batch axes along which only `a` varies count as rows, so that `b` is read once for all of them."""
+        shape, first = products[0].shape, products[0]
+        split = len(shape) - 2
+        while split and all(_joins_rows(op, split - 1) for op in products):
+            split -= 1
+        batch, row_axes = shape[:split], shape[split:-1]
+        b = view_of(first.b)
+        assert b
+        sizes = (product(batch), product(row_axes), shape[-1], first.a.shape[-1])
+        height, width = self.limits.product_tile(
+            Product(first.a.dtype, *sizes, b.strides[-2:]), self.assumptions
+        )
+        planes = [Tiling(next(self.names), extent, 1) for extent in batch]
+        rows, columns = Tiling(next(self.names), sizes[1], height), Tiling(next(self.names), sizes[2], width)
+        plane = tuple(tiling.start for tiling in planes)
+
+        def by_rows(extent: Expr, start: Expr) -> IndexMap:
+            row, column = maps.coordinates((rows.size, extent))
+            return IndexMap(
+                (rows.size, extent), (*plane, *unravel(rows.start + row, row_axes), start + column)
+            )
+
+        tiles: dict[Op, Value] = {}
+        for op in products:
+            depth = op.a.shape[-1]
+            along, column = maps.coordinates((depth, columns.size))
+            index = (*plane, *[ZERO] * (len(row_axes) - 1), along, columns.start + column)
+            a = builder.reindex(op.a, by_rows(depth, ZERO))
+            b_tile = builder.reindex(op.b, IndexMap((depth, columns.size), index))
+            tiles[op] = builder.add(dataclasses.replace(op, a=a, b=b_tile))
+        return [*planes, rows, columns], by_rows(columns.size, columns.start), tiles
+
+    def _scatter(self, op: Scatter, store: Op | None = None) -> Grid:
+        """On a CPU, one tile has all the elements that can meet, which keeps their order with no locks."""
+        at = maps.coordinates(op.shape)
+        plain = {axis for entry in op.map.index for axis in entry.axes}
+        indexed = {axis for axis, entry in enumerate(at) if entry.atom not in plain}
+        tilings, window = self._boxes(op.shape, indexed if self.limits.is_host else set(), 1)
+        builder = Builder(lambda: op.location)
+        tile = copied(op, lambda value: self._tile(builder, value, window))
+        tile = dataclasses.replace(tile, map=op.map.then(window), shared=not self.limits.is_host)
+        builder.add(tile)
+        if isinstance(store, Store):
+            builder.add(Store(store.buffer, store.map.then(window), tile))
+        return _grid(tilings, builder, op)
+
+    def _boxes(self, shape: Shape, whole: set[int], length: float) -> tuple[list[Tiling], IndexMap]:
+        """Tiles that span the `whole` axes, which hold `length` elements, and as much else as suits."""
+        room = max(self.limits.elementwise_tile // length, 1) if length < 1 << 62 else 1
+        if whole and max(whole) < len(shape) - 1:
+            room = self.limits.column_tile
+        tilings: dict[int, Tiling] = {}
+        for axis in reversed([axis for axis in range(len(shape)) if axis not in whole]):
+            tilings[axis] = Tiling(next(self.names), shape[axis], int(min(room, max(shape[axis].high, 1))))
+            room //= tilings[axis].tile
+        sizes = tuple(tilings[axis].size if axis in tilings else extent for axis, extent in enumerate(shape))
+        starts = (tilings[axis].start if axis in tilings else ZERO for axis in range(len(shape)))
+        index = tuple(start + at for start, at in zip(starts, maps.coordinates(sizes), strict=True))
+        return list(tilings.values())[::-1], IndexMap(sizes, index)
+
+
+def _with_whole(window: IndexMap, axis: int, source: Shape) -> IndexMap:
+    """The same window on a tensor that is longer along an axis that it spans."""
+    shape = (*window.shape[:axis], source[axis], *window.shape[axis + 1 :])
+    return IndexMap(shape, (*window.index[:axis], maps.coordinates(shape)[axis], *window.index[axis + 1 :]))
+
+
+def _joins_rows(op: Matmul, axis: int) -> bool:
+    a, b = op.a.shape, view_of(op.b)
+    joined = (*a[:axis], product(a[axis:-1]), a[-1])
+    return bool(b and b.strides[axis] == 0 and view_of(Reindex(op.a, maps.reshape(a, joined))))
+
+
+def _grid(tilings: Iterable[Tiling], builder: Builder, origin: Op) -> Grid:
+    return Grid(tuple(t for t in tilings if t.count != 1), tuple(builder.ops), location=origin.location)
