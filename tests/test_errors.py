@@ -62,8 +62,8 @@ def test_bad_arguments_after_a_good_call(call, kind, words):
 @pytest.mark.parametrize(
     ("mistake", "kind", "words"),
     [
-        (lambda x, f: x if tw.sum(x) > 0 else -x, tw.StagingError, "tw.where"),
-        (lambda x, f: x * float(x[0, 0]), tw.StagingError, "Python number"),
+        (lambda x, f: x if x > 0 else -x, tw.ShapeError, "tw.where"),
+        (lambda x, f: x * math.exp(x[0, 0]), tw.StagingError, "Python number"),
         (lambda x, f: x * math.sqrt(f), tw.StagingError, "tw.Const"),
         (lambda x, f: np.exp(x), tw.StagingError, "`tw` function"),
         (lambda x, f: np.sum(x), tw.StagingError, "tw.sum"),

@@ -112,6 +112,7 @@ from tilewright.language.elementwise import (
     where,
 )
 from tilewright.language.gathering import atomic_add, scatter, take, take_along_axis
+from tilewright.language.iteration import Tile, grid, tiles
 from tilewright.language.kernel import Const, jit
 from tilewright.language.manipulation import (
     broadcast_arrays,
@@ -133,6 +134,7 @@ from tilewright.language.manipulation import (
     unstack,
 )
 from tilewright.language.ordering import argmax, argmin, argsort, cumulative_prod, cumulative_sum, sort, topk
+from tilewright.language.printing import print
 from tilewright.language.products import matmul, tensordot, vecdot
 from tilewright.language.reductions import all, any, count_nonzero, max, mean, min, prod, std, sum, var
 
@@ -147,6 +149,7 @@ __all__ = [
     "ShapeError",
     "StagingError",
     "Tensor",
+    "Tile",
     "ToolchainError",
     "abs",
     "acos",
@@ -210,6 +213,7 @@ __all__ = [
     "full_like",
     "greater",
     "greater_equal",
+    "grid",
     "hypot",
     "iinfo",
     "inf",
@@ -254,6 +258,7 @@ __all__ = [
     "pi",
     "positive",
     "pow",
+    "print",
     "prod",
     "reciprocal",
     "remainder",
@@ -283,6 +288,7 @@ __all__ = [
     "tanh",
     "tensordot",
     "tile",
+    "tiles",
     "topk",
     "tril",
     "triu",

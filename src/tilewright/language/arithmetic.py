@@ -10,10 +10,10 @@ import numpy as np
 from tilewright.errors import DTypeError
 from tilewright.ir import dtypes
 from tilewright.ir.dtypes import DType, Kind
-from tilewright.ir.index import Expr, as_expr, maximum, minimum
+from tilewright.ir.index import ONE, ZERO, Expr, as_expr, maximum, minimum, nonnegative
 from tilewright.ir.operators import OPERATORS
 from tilewright.ir.ops import Value
-from tilewright.language import promotion, values
+from tilewright.language import integers, promotion, values
 from tilewright.staging.trace import current
 
 _ON_BOOLEANS = {
@@ -25,16 +25,6 @@ _ON_BOOLEANS = {
 _ROUNDINGS = ("floor", "ceil", "trunc", "round")
 # For these, wrapping a number that is too large for the tensor's dtype would not give the wrapped result.
 _NEEDS_RANGE = ("maximum", "minimum", "floor_divide", "remainder", "pow", "shift_left", "shift_right")
-_ON_INDICES: dict[str, Callable[..., Expr]] = {
-    "add": Expr.__add__,
-    "subtract": Expr.__sub__,
-    "multiply": Expr.__mul__,
-    "negative": Expr.__neg__,
-    "floor_divide": Expr.__floordiv__,
-    "remainder": Expr.__mod__,
-    "maximum": maximum,
-    "minimum": minimum,
-}
 
 
 def apply(name: str, *given: Any) -> Any:
@@ -86,11 +76,20 @@ def _with_wide_numbers(name: str, operands: list[Any], dtype: DType) -> tuple[li
         beyond = np.inf if number > 0 else -np.inf
         return [beyond if x is number else x for x in operands], dtypes.float32
     is_wide = any(
-        (isinstance(x, values.Scalar) and x.expr is None)
+        (isinstance(x, values.Scalar) and not _is_within(x, dtype))
         or (getattr(x, "ndim", 1) == 0 and x.dtype is not dtype)
         for x in operands
     )
     return operands, dtypes.int64 if is_wide and dtype is not dtypes.uint64 else dtype.compute
+
+
+def _is_within(number: values.Scalar, dtype: DType) -> bool:
+    if number.expr is None or integers.is_wild(number.expr):
+        return False
+    at_most, (low, high) = current().assumptions.at_most, dtype.limits
+    return number.expr.is_fixed or (
+        dtype.itemsize < 8 and at_most(low, number.expr) and at_most(number.expr, high)
+    )
 
 
 def _power(base: Value, exponent: Any) -> Value | None:
@@ -129,19 +128,68 @@ def _on_numbers(name: str, operands: Sequence[Any]) -> Any:
     if not scalars:
         return evaluate()
     trace, fix = current(), evaluate if all(scalar.fix for scalar in scalars) else None
+    margin = _combined(name, operands) if dtype is dtypes.bool_ else None
     if dtype is dtypes.int64 and all(scalar.expr is not None for scalar in scalars):
-        exprs = [trace.assumptions.resolve(as_expr(getattr(x, "expr", x))) for x in operands]
-        expr = _ON_INDICES[name](*exprs) if name in _ON_INDICES else None
-        # Index arithmetic is simplified as if nothing wrapped, so the large factors of a hash stay out.
-        if expr is not None and all(abs(factor) < 2**31 for factor in expr.terms.values()):
+        exprs = [trace.assumptions.resolve(as_expr(getattr(x, "expr", x) + 0)) for x in operands]
+        expr = _on_indices(name, exprs, is_fixed=fix is not None)
+        if expr is not None and integers.has_small_factors(expr):
             return values.size_of(expr)
-        if operator.compares:
+        if operator.compares and fix:
             fix = _comparison(name, *exprs)
+        if (
+            operator.compares
+            and not any(map(integers.is_wild, exprs))
+            and all(map(integers.has_small_factors, exprs))
+        ):
+            margin = _margin(name, *exprs)
 
     def make() -> Value:
         return trace.builder.apply(name, *(promotion.converted(x, dtype) for x in operands))
 
-    return values.Scalar(dtypes.bool_ if operator.compares else dtype, make, fix)
+    is_data = any(scalar.is_data for scalar in scalars)
+    return values.Scalar(
+        dtypes.bool_ if operator.compares else dtype, make, fix, margin=margin, is_data=is_data
+    )
+
+
+def _on_indices(name: str, exprs: list[Expr], *, is_fixed: bool) -> Expr | None:
+    """What may be anything can have wrapped, so only polynomials of it are simplified."""
+    if name in integers.ON_INDICES:
+        if name not in integers.POLYNOMIAL and any(map(integers.may_have_wrapped, exprs)):
+            return None
+        return integers.ON_INDICES[name](*exprs)
+    a, b = exprs[0], exprs[-1].constant
+    if is_fixed or integers.is_wild(a):
+        return None
+    if name == "abs":
+        return maximum(a, -a)
+    if name in ("shift_left", "shift_right") and b is not None and 0 <= b < 31:
+        return a * (1 << b) if name == "shift_left" else a // (1 << b)
+    return a % (b + 1) if name == "bitwise_and" and b is not None and b >= 0 and not b & (b + 1) else None
+
+
+def _margin(name: str, a: Expr, b: Expr) -> Expr:
+    if name in ("less", "less_equal"):
+        return b - a - int(name == "less")
+    equal = b - a if nonnegative(a - b) else a - b if nonnegative(b - a) else minimum(a - b, b - a)
+    return equal if name == "equal" else -equal - 1
+
+
+def _combined(name: str, operands: Sequence[Any]) -> Expr | None:
+    """The margin of a logical operation on bools that have one."""
+    known = [x.margin if isinstance(x, values.Scalar) else ZERO if x else -ONE for x in operands]
+    margins = [margin for margin in known if margin is not None]
+    if len(margins) < len(known):
+        return None
+    if name == "bitwise_invert":
+        return -margins[0] - 1
+    if name not in ("bitwise_and", "bitwise_or"):
+        return None
+    is_and = name == "bitwise_and"
+    for margin, other in (margins, margins[::-1]):
+        if nonnegative(margin if is_and else -margin - 1):
+            return other
+    return (minimum if is_and else maximum)(*margins)
 
 
 def _comparison(name: str, a: Expr, b: Expr) -> Callable[[], bool]:
@@ -181,7 +229,9 @@ def _select_number(condition: Any, sides: list[Any]) -> Any:
         chosen = _select_number(bool(condition), sides)
         return chosen.constant() if isinstance(chosen, values.Scalar) else chosen
 
-    return values.Scalar(dtype, make, condition.fix and fix)
+    is_data = any(getattr(x, "is_data", False) for x in (condition, *sides))
+    is_fixed = all(getattr(x, "fix", True) for x in (condition, *sides))
+    return values.Scalar(dtype, make, fix if is_fixed else None, is_data=is_data)
 
 
 def _is_negative(number: Any) -> bool:
@@ -192,7 +242,7 @@ def is_beyond(number: Any, dtype: DType) -> bool:
     """Whether it is an int that an integer dtype cannot hold. For a run-time one, the answer is guarded."""
     if not isinstance(number, int) or dtype.kind is not Kind.INTEGER:
         return False
-    if isinstance(number, values.Scalar) and (number.expr is None or dtype.itemsize == 8):
+    if isinstance(number, values.Scalar) and (number.expr is None or not number.fix or dtype.itemsize == 8):
         return dtype is dtypes.uint64 and number.expr is not None and _is_negative(number)
     return not dtype.limits[0] <= number <= dtype.limits[1]
 

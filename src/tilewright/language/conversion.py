@@ -41,11 +41,15 @@ def asarray(
     if copy is False:
         raise ArgumentError("this conversion needs a copy, and `copy=False` forbids one")
     arithmetic.check_range(value, to)
-    return values.tensor_of(promotion.converted(value, to))
+    tensor = values.tensor_of(promotion.converted(value, to))
+    tensor._is_element = isinstance(value, values.Tensor) and value._is_element and not copy
+    return tensor
 
 
 def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: None = None) -> values.Tensor:
-    return asarray(x, dtype=as_dtype(dtype), device=device, copy=copy or None)
+    tensor = asarray(x, dtype=as_dtype(dtype), device=device, copy=copy or None)
+    tensor._is_element = getattr(x, "_is_element", False)
+    return tensor
 
 
 def reinterpret(x: values.Tensor, dtype: Any) -> values.Tensor:
@@ -65,7 +69,11 @@ class _Reinterpreted(Storage):
         super().__init__(current(), dtype, shape)
         self.source = source
 
-    def read(self, view: IndexMap) -> Value:
+    @property
+    def root(self) -> Storage:
+        return self.source._storage.root
+
+    def read(self, view: IndexMap, *, guarded: bool = False) -> Value:
         return self.trace.builder.reindex(_rebuilt(self.source._read(), self.dtype, self.shape), view)
 
     def write(self, view: IndexMap, value: Value) -> None:

@@ -8,10 +8,10 @@ from typing import Any
 from tilewright.errors import DTypeError, ShapeError, StagingError
 from tilewright.ir import dtypes, maps
 from tilewright.ir.dtypes import Kind
-from tilewright.ir.index import ZERO, Expr, Shape, Unknown, minimum
+from tilewright.ir.index import ONE, ZERO, Expr, Shape, maximum, minimum, product
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.operators import OPERATORS
-from tilewright.ir.ops import Bind, Check, Gather, Reduce, Scatter, Value, index_slot
+from tilewright.ir.ops import Check, Gather, Iota, Reduce, Scatter, Value, index_slot
 from tilewright.language import (
     arithmetic,
     conversion,
@@ -21,6 +21,7 @@ from tilewright.language import (
     sizes,
     values,
 )
+from tilewright.staging.aliases import Event
 from tilewright.staging.trace import current
 
 
@@ -40,6 +41,14 @@ class _Selection:
     @property
     def map(self) -> IndexMap:
         return self.base._view.then(self.view)
+
+    def guarded(self) -> _Selection:
+        """With one more index, which is out of range wherever `base` is."""
+        builder = current().builder
+        more = tuple(
+            builder.add(Iota(dtypes.int64, (), minimum(margin, ZERO))) for margin in self.base._margins
+        )
+        return _Selection(self.base, self.view, self.indices + more, self.extents + (ONE,) * len(more))
 
 
 def _as_index(entry: Any) -> values.Tensor:
@@ -85,12 +94,14 @@ def _check_range(index: values.Tensor, extent: Expr, tensor: values.Tensor) -> N
     if ZERO in index._extents:
         return
     trace = current()
-    builder, worst = trace.builder, Unknown(trace.fresh("read"), is_data=True)
+    builder = trace.builder
     entries = builder.bitcast(promotion.converted(index, dtypes.int64), dtypes.uint64)
     largest = builder.add(Reduce(entries, OPERATORS["maximum"], tuple(range(index.ndim))))
-    builder.add(Bind(worst, builder.bitcast(largest, dtypes.int64)))
-    margin = minimum(worst.expr, extent - 1 - worst.expr)
-    builder.add(Check(margin, indexing.out_of_range(tensor), (worst.expr, extent)))
+    worst = trace.bind(builder.bitcast(largest, dtypes.int64), is_data=True)
+    margin = minimum(worst, extent - 1 - worst)
+    if not (count := product(index._extents)).is_fixed and extent.low < 1:
+        margin = maximum(margin, -count)
+    builder.add(Check(margin, indexing.out_of_range(tensor), (worst, extent)))
 
 
 def gather(tensor: values.Tensor, key: Any, *, checked: bool = True) -> values.Tensor:
@@ -100,8 +111,12 @@ def gather(tensor: values.Tensor, key: Any, *, checked: bool = True) -> values.T
     chosen = _select(tensor, key, checked=checked)
     buffer = tensor._storage.in_memory()
     assert buffer
-    gathered = Gather(buffer, chosen.map, True, chosen.indices, chosen.extents)
-    return values.tensor_of(current().builder.add(gathered))
+    return _gathered(chosen.base, Gather(buffer, chosen.map, True, chosen.indices, chosen.extents))
+
+
+def _gathered(source: values.Tensor, op: Gather) -> values.Tensor:
+    current().note(Event.READ, source._storage)
+    return values.tensor_of(source._guarded(current().builder.add(op)))
 
 
 def _update(target: values.Tensor, key: Any, given: Any, *, adds: bool) -> Value:
@@ -110,10 +125,13 @@ def _update(target: values.Tensor, key: Any, given: Any, *, adds: bool) -> Value
     buffer = target._storage.in_memory()
     if buffer is None or not target._writable:
         raise ShapeError(
-            f"cannot scatter into {target!r}, which is broadcast or reinterpreted", "scatter into its source"
+            f"cannot scatter into {target!r}, which is broadcast, reinterpreted or an element",
+            "scatter into its source",
         )
-    chosen = _select(target, key, checked=True)
+    chosen = _select(target, key, checked=True).guarded()
     value = indexing.fitted(given, target.dtype, chosen.view.shape, f"the selected part of {target!r}")
+    target._check_writable()
+    target._storage.in_memory(to_write=True)
     return current().builder.add(Scatter(buffer, chosen.map, value, chosen.indices, chosen.extents, adds))
 
 
@@ -172,13 +190,11 @@ def along_axis(x: values.Tensor, index: values.Tensor, axis: int, *, checked: bo
         x = conversion.asarray(x, copy=True)
     if checked:
         _check_range(index, extent, x)
-    rest = maps.broadcast(x._extents, shape).index
+    rest = promotion.broadcast(x._extents, shape).index
     view = IndexMap(shape, (*rest[:along], index_slot(0, extent).expr, *rest[along + 1 :]))
     buffer, entries = x._storage.in_memory(), promotion.converted(index, dtypes.int64, shape)
     assert buffer
-    return values.tensor_of(
-        current().builder.add(Gather(buffer, x._view.then(view), True, (entries,), (extent,)))
-    )
+    return _gathered(x, Gather(buffer, x._view.then(view), True, (entries,), (extent,)))
 
 
 def take_along_axis(

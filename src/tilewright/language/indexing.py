@@ -2,19 +2,33 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from tilewright.errors import DTypeError, ShapeError, StagingError
 from tilewright.ir import maps
 from tilewright.ir.dtypes import DType
-from tilewright.ir.index import ONE, ZERO, Expr, Shape, ceil_divide
-from tilewright.ir.ops import Value
-from tilewright.language import arithmetic, promotion, sizes, values
+from tilewright.ir.index import (
+    ONE,
+    ZERO,
+    Expr,
+    Shape,
+    Unknown,
+    ceil_divide,
+    maximum,
+    minimum,
+    nonnegative,
+    upper_bound,
+)
+from tilewright.ir.ops import Check, Value
+from tilewright.language import arithmetic, integers, iteration, promotion, sizes, values
+from tilewright.staging.blocks import Nesting
+from tilewright.staging.merging import CarryError
 from tilewright.staging.trace import current
 
 
 def is_range(entry: Any) -> bool:
-    return isinstance(entry, slice)
+    return isinstance(entry, slice | iteration.Tile)
 
 
 def spelled_out(tensor: values.Tensor, key: Any) -> list[Any]:
@@ -46,55 +60,134 @@ def subscript(tensor: values.Tensor, key: Any) -> values.Tensor:
     shape: list[Expr] = []
     # For each axis of the source: its start, its step, and the axis of the result that walks along it.
     walks: list[tuple[Expr, int, int]] = []
+    margins: list[Expr] = []
     for entry in entries:
         if entry is None:
             shape.append(ONE)
             continue
         extent = tensor._extents[len(walks)]
-        if isinstance(entry, slice):
+        if is_range(entry):
             start, count, step = _slice(entry, extent)
             walks.append((start, step, len(shape)))
             shape.append(count)
         else:
-            walks.append((_position(entry, extent, tensor), 0, -1))
+            walks.append((_position(entry, extent, tensor, margins), 0, -1))
     own = maps.coordinates(tuple(shape))
     index = tuple(start + own[axis] * step if step else start for start, step, axis in walks)
-    return tensor._viewed(maps.IndexMap(tuple(shape), index))
+    return tensor._viewed(maps.IndexMap(tuple(shape), index), margins=tuple(margins))
 
 
-def _position(entry: Any, extent: Expr, tensor: values.Tensor) -> Expr:
-    assumptions, given = current().assumptions, sizes.index_of(entry, "an index")
-    at = given if assumptions.at_most(0, given) else given + extent
-    if not (assumptions.at_most(0, at) and assumptions.at_most(at, extent - 1)):
+def _position(entry: Any, extent: Expr, tensor: values.Tensor, margins: list[Expr]) -> Expr:
+    """If it may be out of range, this checks it and adds to `margins`."""
+    trace, given = current(), sizes.index_of(entry, "an index")
+    assumptions = trace.assumptions
+    at = given if integers.is_data(given) else _wrapped(given, extent)
+    if integers.is_wild(at):
+        at = at if isinstance(at.atom, Unknown) else integers.bound(at)
+        sides = [at, extent - 1 - at]
+    else:
+        sides = [side for side in (at, extent - 1 - at) if not assumptions.at_most(0, side)]
+    if any(side.is_fixed for side in sides) and at.is_fixed and trace.is_certain:
         raise ShapeError(
-            f"index {entry} is out of range for an axis of size {current().show(extent)} of {tensor!r}"
+            f"index {assumptions.value(given)} is out of range for an axis of size {trace.show(extent)} "
+            f"of {tensor!r}"
         )
+    if sides:
+        margins.append(functools.reduce(minimum, sides))
+        trace.builder.add(Check(margins[-1], out_of_range(tensor), (given, extent)))
     return at
 
 
-def _slice(entry: slice, extent: Expr) -> tuple[Expr, Expr, int]:
+def _wrapped(at: Expr, extent: Expr) -> Expr:
+    """Counted from the end if it is negative."""
+    trace = current()
+    if integers.is_wild(at):
+        return at + extent * integers.is_negative(at)
+    if trace.assumptions.at_most(0, at):
+        return at
+    if at.is_fixed or trace.assumptions.at_most(at, -1):
+        return at + extent
+    if any(block.margin is not None and nonnegative(at - block.margin) for block in trace.block.outwards()):
+        return at
+    return at + extent * integers.is_negative(at)
+
+
+def _slice(entry: slice | iteration.Tile, extent: Expr) -> tuple[Expr, Expr, int]:
     """Start, count and step. Bounds are clamped as Python clamps them."""
+    start: Expr | None
+    stop: Expr | None
+    if isinstance(entry, iteration.Tile):
+        start, stop = current().resolve((entry._start, entry._start + entry._size))
+        step = 1
+    else:
+        step = 1 if entry.step is None else sizes.integer(entry.step, "a slice's step")
+        if step == 0:
+            raise ShapeError("a slice's step cannot be zero")
+        start, stop = (
+            None if at is None else sizes.index_of(at, "a slice's bound") for at in (entry.start, entry.stop)
+        )
+    if start is None and stop is None:
+        return ZERO if step > 0 else extent - 1, ceil_divide(extent, abs(step)), step
+    if all(at is None or at.is_fixed for at in (start, stop, extent)):
+        start, length = _fixed_slice(start, stop, step, extent)
+    elif step > 0:
+        start, length = _run_time_slice(ZERO if start is None else start, stop, extent)
+    else:
+        # The same elements, counted from the other end.
+        after, length = _run_time_slice(
+            ZERO if start is None else -1 - start, None if stop is None else -1 - stop, extent
+        )
+        start = extent - 1 - after
+    return start, ceil_divide(length, abs(step)), step
+
+
+def _run_time_slice(start: Expr, stop: Expr | None, extent: Expr) -> tuple[Expr, Expr]:
     assumptions = current().assumptions
-    step = 1 if entry.step is None else sizes.integer(entry.step, "a slice's step")
-    if step == 0:
-        raise ShapeError("a slice's step cannot be zero")
+    at_most = assumptions.at_most
+
+    def has_sign(at: Expr) -> bool:
+        return not integers.is_wild(at) and (at_most(0, at) or at_most(at, -1))
+
+    first, last = _wrapped(start, extent), extent if stop is None else _wrapped(stop, extent)
+    if has_sign(start) and (stop is None or has_sign(stop)):
+        first = first if at_most(0, first) else maximum(first, ZERO)
+        length = last - first if at_most(last, extent) else minimum(last - first, extent - first)
+        return first, sizes.extent_of(length)
+    extent = _shared_extent(start, stop, extent)
+    first, last = assumptions.resolve(first), assumptions.resolve(last)
+    if integers.is_wild(first) or not (at_most(0, first) and at_most(first, extent)):
+        first = integers.bound(first, 0, extent)
+    limit = extent - first
+    # Only a stop that counts from the end, with a start that does not, can make it longer than it looks.
+    if stop is not None and nonnegative(stop - minimum(start, ZERO)):
+        longest = upper_bound(stop - start)
+        limit = limit if longest is None else minimum(maximum(longest, ZERO), limit)
+    return first, integers.bound(minimum(maximum(last, ZERO), extent) - first, 0, limit)
+
+
+def _shared_extent(start: Expr, stop: Expr | None, extent: Expr) -> Expr:
+    """Tensors that are as long as each other in this call, and are sliced alike, get the same length."""
+    trace = current()
+    if extent.is_fixed:
+        key = ("sliced", start, stop, trace.assumptions.value(extent))
+        trace.assumptions.equal(trace.once(key, lambda: extent), extent)
+    return trace.assumptions.resolve(extent)
+
+
+def _fixed_slice(first: Expr | None, last: Expr | None, step: int, extent: Expr) -> tuple[Expr, Expr]:
+    assumptions = current().assumptions
     low, high = (ZERO, extent) if step > 0 else (-ONE, extent - 1)
 
-    def clamped(bound: Any, default: Expr) -> Expr:
+    def clamped(bound: Expr | None, default: Expr) -> Expr:
         if bound is None:
             return default
-        at = sizes.index_of(bound, "a slice's bound")
-        at = at if assumptions.at_most(0, at) else at + extent
+        at = _wrapped(bound, extent)
         return low if not assumptions.at_most(low, at) else at if assumptions.at_most(at, high) else high
 
-    start, stop = (
-        clamped(entry.start, low if step > 0 else high),
-        clamped(entry.stop, high if step > 0 else low),
-    )
-    length = stop - start if step > 0 else start - stop
+    start, stop = clamped(first, low if step > 0 else high), clamped(last, high if step > 0 else low)
     # Only the signs that the length depends on are fixed: a window at a moving offset is one variant.
-    count = sizes.extent_of(length)
-    return assumptions.resolve(start), ceil_divide(count, abs(step)), step
+    length = sizes.extent_of(stop - start if step > 0 else start - stop)
+    return assumptions.resolve(start), length
 
 
 def fitted(given: Any, dtype: DType, shape: Shape, target: str) -> Value:
@@ -102,7 +195,9 @@ def fitted(given: Any, dtype: DType, shape: Shape, target: str) -> Value:
     value = promotion.operand(given)
     arithmetic.check_range(value, dtype)
     if isinstance(value, values.Tensor):
-        while value.ndim > len(shape) and current().assumptions.is_one(value._extents[0]):
+        while value.ndim > len(shape) and (
+            value._extents[0].high <= 1 or promotion.is_one(value._extents[0])
+        ):
             value = value[0]
         if not promotion.fits(value, shape):
             raise ShapeError(
@@ -115,11 +210,29 @@ def assign(target: values.Tensor, given: Any) -> None:
     target._write(fitted(given, target.dtype, target._extents, repr(target)))
 
 
-def update(target: values.Tensor, result: values.Tensor) -> None:
-    """The store of `+=` and its like."""
+def update(target: values.Tensor, result: values.Tensor) -> values.Tensor:
+    """What `+=` and its like give, once they have stored it."""
+    if target._is_element and result.ndim:
+        return result
     if result.dtype.kind > target.dtype.kind:
         raise DTypeError(
             f"the {result.dtype} result cannot be stored in {target!r}",
             "write `x = x + y`, or convert with `.astype`",
         )
+    if target._is_element:
+        return result.astype(target.dtype, copy=False)
+    _check_independent(target)
     assign(target, result)
+    return target
+
+
+def _check_independent(target: values.Tensor) -> None:
+    trace, view = current(), target._view
+    for block in trace.block.outwards(target._storage.segment.block):
+        if block.nesting is Nesting.BRANCH:
+            return
+        if block.is_shared and not any(entry.unknowns for entry in (*view.index, *view.shape)):
+            raise CarryError(
+                f"every iteration of a `tw.grid` updates {target!r}, but they are independent",
+                "carry a value with `tw.tiles` or `range`, or add into a tensor with `tw.atomic_add`",
+            )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Annotated, Any, Protocol, TypeAlias, TypeVar, overload
 
@@ -14,15 +13,20 @@ from tilewright.ir.index import dense_strides
 from tilewright.ir.ops import Buffer, Parameter, Space, Store
 from tilewright.ir.program import Input, IntegerInput, TensorInput
 from tilewright.ir.rewrite import rewrite
+from tilewright.language.dialect import Tensors
 from tilewright.language.values import Scalar, Tensor, size_of
-from tilewright.runtime.constants import NotConstant, freeze
+from tilewright.runtime import constants
 from tilewright.runtime.dispatch import Dispatcher
 from tilewright.runtime.lowered import Lowered
 from tilewright.runtime.signature import Call, Returned, Role, Staged
 from tilewright.runtime.trees import flatten
+from tilewright.staging.aliases import Event
 from tilewright.staging.dependencies import watch
+from tilewright.staging.hooks import callee
+from tilewright.staging.source import remember_source
+from tilewright.staging.stage import stage
 from tilewright.staging.storage import Local, Memory
-from tilewright.staging.trace import Trace, is_staging, tracing
+from tilewright.staging.trace import NotConstant, Trace, is_staging
 
 T = TypeVar("T")
 # As the annotation of a parameter, `tw.Const` or `tw.Const[int]`, it makes a number compile-time.
@@ -51,6 +55,8 @@ def jit(function: Callable[..., Any] | None = None, /) -> Any:
     if not callable(function):
         raise ArgumentError(f"`tw.jit` takes a function, not {function!r}", "write `@tw.jit` above a `def`")
     dispatcher = Dispatcher(function, functools.partial(_stage, function), is_staging)
+    dispatcher.parameters.function = lambda *args, **kwargs: callee(function)(*args, **kwargs)
+    remember_source(function)
     # A plain function, because Python calls one much faster than it calls an object.
     kernel: Any = functools.update_wrapper(dispatcher.call, function, updated=())
     kernel.lower = dispatcher.lower
@@ -60,17 +66,20 @@ def jit(function: Callable[..., Any] | None = None, /) -> Any:
 def _stage(
     function: Callable[..., Any], call: Call, inputs: dict[int, Input], assumptions: Assumptions
 ) -> Staged:
-    constants = (value for value, role in zip(call.values, call.roles, strict=True) if role is Role.CONSTANT)
-    settle = watch([function, *constants])
-    with tracing(assumptions, sys._getframe()) as trace:
+    fixed = (value for value, role in zip(call.values, call.roles, strict=True) if role is Role.CONSTANT)
+    settle = watch(roots := [function, *fixed])
+
+    def run(trace: Trace) -> tuple[Any, _Results, list[Returned]]:
         arguments = list(call.values)
         for leaf, given in inputs.items():
             arguments[leaf] = _stand_in(trace, given, call.names[leaf])
         leaves: list[Any] = []
         tree = flatten(call.invoke(arguments), leaves, lambda container: True)
         results = _Results(trace, {leaf: arguments[leaf] for leaf in call.tensors})
-        returned = [results.add(leaf) for leaf in leaves]
-    body = rewrite(trace.builder.ops, change=results.renamed) if results.adopted else tuple(trace.builder.ops)
+        return tree, results, [results.add(leaf) for leaf in leaves]
+
+    body, (tree, results, returned) = stage(run, roots, assumptions, Tensors())
+    body = rewrite(body, change=results.renamed) if results.adopted else body
     return Staged(body, tuple(results.buffers), tree, returned, settle())
 
 
@@ -103,13 +112,18 @@ class _Results:
     def _new(self, item: Any) -> Returned:
         if not isinstance(item, Tensor | Scalar):
             try:
-                freeze(item)
-            except NotConstant:
+                constants.freeze(item)
+            except constants.NotConstant:
                 raise StagingError(
                     f"a kernel cannot return a {type(item).__name__}", "return tensors, or a tuple of them"
                 ) from None
             return Returned(constant=item)
         shape = item._extents if isinstance(item, Tensor) else ()
+        if not all(extent.is_fixed for extent in shape):
+            raise NotConstant(
+                f"a kernel cannot return {item!r}, whose size is known only at run time",
+                "write it into a tensor whose size follows from the arguments' sizes",
+            )
         number = len(self.buffers)
         buffer = Buffer(
             f"result{number}", item.dtype, shape, dense_strides(shape), Space.RESULT, RESULT_ALIGNMENT
@@ -126,5 +140,10 @@ class _Results:
         """The memory of which `item` is the whole, if that can become the result."""
         if not (isinstance(item, Tensor) and isinstance(storage := item._storage, Local) and storage.memory):
             return None
+        self.trace.note(Event.READ, storage)
         buffer = storage.memory.buffer
-        return buffer if storage.is_whole(item._view) and buffer not in self.adopted else None
+        return (
+            buffer
+            if storage.is_whole(item._view) and not item._margins and buffer not in self.adopted
+            else None
+        )

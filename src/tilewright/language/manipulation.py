@@ -7,33 +7,44 @@ from typing import Any
 
 from tilewright.errors import ShapeError
 from tilewright.ir import maps
-from tilewright.ir.index import ZERO, Expr, as_expr, product
-from tilewright.language import conversion, promotion, sizes, values
+from tilewright.ir.index import ONE, ZERO, Expr, as_expr, exact_quotient, maximum, product
+from tilewright.language import conversion, integers, promotion, sizes, values
 from tilewright.staging.trace import current
 
 
 def reshape(x: values.Tensor, /, shape: Any, *, copy: bool | None = None) -> values.Tensor:
     x, trace = conversion.asarray(x, copy=copy or None), current()
     assumptions, wanted = trace.assumptions, sizes.sequence(shape)
-    inferred = [axis for axis, size in enumerate(wanted) if isinstance(size, int) and size == -1]
+    inferred = [
+        axis
+        for axis, size in enumerate(wanted)
+        if isinstance(size, int) and getattr(size, "fix", True) and size == -1
+    ]
     given = sizes.shape_of([1 if axis in inferred else size for axis, size in enumerate(wanted)])
     count = product(x._extents)
     if given and inferred in ([], [len(given) - 1]) and len(given) > 1:
         _specialise_arguments(given[-2] if inferred else given[-1])
     extents = list(trace.resolve(given))
     if len(inferred) == 1 and ZERO not in extents:
-        extents[inferred[0]] = sizes.extent_of(assumptions.divide(count, product(extents)))
-    if len(inferred) > 1 or (inferred and ZERO in given) or not assumptions.equal(product(extents), count):
+        rest = product(extents)
+        quotient = None if count.is_fixed else exact_quotient(assumptions.resolve(count), rest)
+        extents[inferred[0]] = sizes.extent_of(
+            assumptions.divide(count, rest) if quotient is None else quotient
+        )
+    total = product(extents)
+    if len(inferred) > 1 or (inferred and ZERO in given) or promotion.common_extent(total, count) is None:
         raise ShapeError(
             f"cannot reshape {x!r} to {tuple(wanted)}", "the number of elements must stay the same"
         )
-    return x._viewed(maps.reshape(x._extents, trace.resolve(tuple(extents))))
+    # If only the running program can tell, the view exists where its check passes.
+    margins = () if assumptions.at_most(total, count) else (assumptions.resolve(count - total),)
+    return x._viewed(maps.reshape(x._extents, trace.resolve(tuple(extents))), margins=margins)
 
 
 def _specialise_arguments(size: Expr) -> None:
     """An int argument that sets the innermost width is compile-time, as that width is for a tensor."""
     assumptions = current().assumptions
-    for symbol in assumptions.resolve(size).symbols:
+    for symbol in assumptions.resolve(size).symbols if size.is_fixed else ():
         if symbol.name in assumptions.arguments:
             assumptions.specialise(symbol.expr)
 
@@ -74,15 +85,19 @@ def expand_dims(x: values.Tensor, /, axis: Any = 0) -> values.Tensor:
 def squeeze(x: values.Tensor, /, axis: Any) -> values.Tensor:
     x = conversion.asarray(x)
     dropped = sizes.axes_of(axis, x.ndim)
-    if not all(current().assumptions.is_one(x._extents[number]) for number in dropped):
+    if not all(
+        promotion.is_one(e := x._extents[number])
+        or not (e.is_fixed or promotion.common_extent(ONE, e) is None)
+        for number in dropped
+    ):
         raise ShapeError(f"cannot squeeze axis {axis} of {x!r}, as its size is not 1")
-    return x[tuple(0 if number in dropped else slice(None) for number in range(x.ndim))]
+    return x[*(0 if number in dropped else slice(None) for number in range(x.ndim)), ...]
 
 
 def flip(x: values.Tensor, /, *, axis: Any = None) -> values.Tensor:
     x = conversion.asarray(x)
     flipped = sizes.axes_of(axis, x.ndim)
-    return x[tuple(slice(None, None, -1 if number in flipped else 1) for number in range(x.ndim))]
+    return x[*(slice(None, None, -1 if number in flipped else 1) for number in range(x.ndim)), ...]
 
 
 def broadcast_to(x: values.Tensor, /, shape: Any) -> values.Tensor:
@@ -90,7 +105,11 @@ def broadcast_to(x: values.Tensor, /, shape: Any) -> values.Tensor:
     if not promotion.fits(x, extents):
         raise ShapeError(f"cannot broadcast {x!r} to {shape}")
     extents = current().resolve(extents)
-    return x._viewed(maps.broadcast(x._extents, extents), writable=product(extents) == product(x._extents))
+    view = promotion.broadcast(x._extents, extents)
+    if promotion.shortfalls(x._extents, view):
+        x, view = values.tensor_of(promotion.spread(x._read(), extents)), maps.identity(extents)
+        return x._viewed(view, writable=False)
+    return x._viewed(view, writable=product(extents) == product(x._extents))
 
 
 def placeholder(shape: Any) -> values.Tensor:
@@ -117,7 +136,7 @@ def concat(arrays: Sequence[values.Tensor], /, *, axis: int | None = 0) -> value
             for number, pair in enumerate(zip(first._extents, tensor._extents, strict=False))
             if number != along
         )
-        if tensor.ndim != first.ndim or not all(trace.assumptions.equal(a, b) for a, b in others):
+        if tensor.ndim != first.ndim or not all(promotion.common_extent(a, b) is not None for a, b in others):
             raise ShapeError(
                 f"cannot join {first!r} and {tensor!r} along axis {axis}", "the other sizes must agree"
             )
@@ -136,7 +155,8 @@ def stack(arrays: Sequence[values.Tensor], /, *, axis: int = 0) -> values.Tensor
 
 
 def unstack(x: values.Tensor, /, *, axis: int = 0) -> tuple[values.Tensor, ...]:
-    return tuple(moveaxis(x, axis, 0))
+    x = moveaxis(x, axis, 0)
+    return tuple(x[number, ...] for number in range(len(x)))
 
 
 def roll(x: values.Tensor, /, shift: Any, *, axis: Any = None) -> values.Tensor:
@@ -149,7 +169,14 @@ def roll(x: values.Tensor, /, shift: Any, *, axis: Any = None) -> values.Tensor:
     for number, distance in zip(axes, shifts * len(axes), strict=False):
         along = sizes.axis_of(number, x.ndim)
         size, before = x.shape[along], (slice(None),) * along
-        if size != 0:
+        extent, by = x._extents[along], sizes.index_of(distance, "a shift")
+        if not (extent.is_fixed and by.is_fixed):
+            index = list(maps.coordinates(x._extents))
+            index[along] = (index[along] - integers.bound(by % maximum(extent, ONE), 0, extent)) % maximum(
+                extent, ONE
+            )
+            x = +x._viewed(maps.IndexMap(x._extents, tuple(index)))
+        elif size != 0:
             cut = -distance if -size <= distance <= size else -distance % size
             x = concat([x[*before, cut:], x[*before, :cut]], axis=along)
     return x

@@ -11,13 +11,19 @@ import numpy as np
 from tilewright.errors import ShapeError, StagingError
 from tilewright.ir import dtypes, maps
 from tilewright.ir.dtypes import DType, Kind
-from tilewright.ir.index import ONE, Expr, Shape
-from tilewright.ir.ops import Value
-from tilewright.language import values
+from tilewright.ir.index import ONE, Expr, Shape, minimum
+from tilewright.ir.maps import IndexMap
+from tilewright.ir.ops import Check, Value
+from tilewright.language import sizes, values
 from tilewright.staging.trace import current
 
 # What a Python number is when no tensor has a say.
 PYTHON_DTYPES = {Kind.BOOL: dtypes.bool_, Kind.INTEGER: dtypes.int64, Kind.FLOAT: dtypes.float64}
+
+
+def is_operand(value: Any) -> bool:
+    is_numpy = isinstance(value, np.generic) and dtypes.find_dtype(value.dtype) is not None
+    return is_numpy or isinstance(value, values.Tensor | values.Scalar | int | float)
 
 
 def operand(value: Any) -> Any:
@@ -57,43 +63,83 @@ def common_dtype(operands: Sequence[Any]) -> DType:
 
 
 def common_extent(a: Expr, b: Expr) -> Expr | None:
-    """The extent of two axes that must be equally long, if they are."""
-    return a if current().assumptions.equal(a, b) else None
+    """The extent of two axes that must be equally long. If only the running program can tell, it checks."""
+    if not sizes.are_equal(a, b):
+        if sizes.are_unequal(a, b):
+            return None
+        current().builder.add(Check(minimum(a - b, b - a), "the sizes {} and {} must be equal", (a, b)))
+    return b if b.is_fixed and not a.is_fixed else a
+
+
+def is_one(extent: Expr) -> bool:
+    """A ragged extent never is, although it may come to 1."""
+    return extent.is_fixed and current().assumptions.is_one(extent)
+
+
+def _broadcasts(extent: Expr, to: Expr) -> bool:
+    """`x[at : at + 1]` has one element unless it was clamped, and it is an error to broadcast none."""
+    if extent.is_fixed or extent.high > 1 or to.high <= 1:
+        return is_one(extent)
+    return common_extent(ONE, extent) is not None
 
 
 def common_shape(operands: Sequence[Any]) -> Shape:
-    assumptions = current().assumptions
     tensors = [value for value in operands if isinstance(value, values.Tensor)]
     rank = max((tensor.ndim for tensor in tensors), default=0)
     shape: list[Expr] = [ONE] * rank
     for number, tensor in enumerate(tensors):
         for axis, extent in enumerate(tensor._extents, rank - tensor.ndim):
-            if shape[axis] == 1:
+            known = shape[axis]
+            if known == 1:
                 shape[axis] = extent
-            elif extent == 1 or assumptions.equal(shape[axis], extent):
+            elif extent == 1 or sizes.are_equal(known, extent):
                 continue
-            elif assumptions.is_one(shape[axis]):
+            elif _broadcasts(known, extent):
                 shape[axis] = extent
-            elif not assumptions.is_one(extent):
-                raise ShapeError(
-                    f"cannot broadcast {' and '.join(map(repr, tensors[:number]))} with {tensor!r}",
-                    "from the last axis back, sizes must be equal or 1; a reduction may need `keepdims=True`",
-                )
+            elif not _broadcasts(extent, known):
+                if (common := common_extent(known, extent)) is None:
+                    raise ShapeError(
+                        f"cannot broadcast {' and '.join(map(repr, tensors[:number]))} with {tensor!r}",
+                        "from the last axis back, sizes must be equal or 1; "
+                        "a reduction may need `keepdims=True`"
+                        if (known - extent).is_fixed
+                        else "the last tile of a loop is ragged; its size is `tile.size`",
+                    )
+                shape[axis] = common
     return current().resolve(tuple(shape))
 
 
 def fits(tensor: values.Tensor, shape: Shape) -> bool:
     """Whether it broadcasts to `shape`."""
-    equal, is_one = current().assumptions.equal, current().assumptions.is_one
     pairs = zip(reversed(tensor._extents), reversed(shape), strict=False)
-    return tensor.ndim <= len(shape) and all(own == 1 or equal(own, to) or is_one(own) for own, to in pairs)
+    return tensor.ndim <= len(shape) and all(
+        own == 1 or sizes.are_equal(own, to) or _broadcasts(own, to) or common_extent(own, to) is not None
+        for own, to in pairs
+    )
+
+
+def shortfalls(source: Shape, map: IndexMap) -> list[Expr]:
+    """A margin for each axis that was only checked to be long enough, since a GPU leaves checks out."""
+    at_most = current().assumptions.at_most
+    lengths = map.shape[len(map.shape) - len(source) :]
+    axes = zip(source, lengths, map.index, strict=True)
+    return [own - 1 - at for own, to, at in axes if not (own == 1 or (own - to).is_fixed or at_most(to, own))]
+
+
+def broadcast(source: Shape, shape: Shape) -> IndexMap:
+    return maps.broadcast(tuple(ONE if 0 < own.high <= 1 else own for own in source), shape)
 
 
 def spread(value: Value, shape: Shape) -> Value:
-    """Broadcast a value that is known to fit."""
+    """Broadcast a value that is known, or checked, to fit."""
     trace = current()
-    source = trace.resolve(value.shape)
-    return value if source == shape else trace.builder.reindex(value, maps.broadcast(source, shape))
+    source, builder = trace.resolve(value.shape), trace.builder
+    if source == shape:
+        return value
+    result = builder.reindex(value, map := broadcast(source, shape))
+    for margin in shortfalls(source, map):
+        result = builder.choose(shape, margin, result, builder.constant(0, value.dtype))
+    return result
 
 
 def converted(value: Any, dtype: DType, shape: Shape = ()) -> Value:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from typing import Any
 
-from tilewright.errors import ShapeError, StagingError
-from tilewright.ir.index import ZERO, Expr, Shape, as_expr
+from tilewright.errors import DTypeError, ShapeError, StagingError
+from tilewright.ir.dtypes import Kind
+from tilewright.ir.index import ZERO, Expr, Shape, as_expr, maximum, nonnegative, upper_bound
 from tilewright.ir.ops import Check
-from tilewright.language import values
-from tilewright.staging.trace import current
+from tilewright.language import integers, values
+from tilewright.staging.trace import NotConstant, current
 
 
 def integer(value: Any, what: str) -> int:
@@ -21,16 +23,69 @@ def integer(value: Any, what: str) -> int:
 
 def index_of(value: Any, what: str) -> Expr:
     """An int that may stay a run-time value."""
+    if isinstance(value, values.Tensor):
+        if value.dtype.kind is not Kind.INTEGER:
+            raise DTypeError(f"{what} must be an integer, but this is {value!r}", "convert it with `.astype`")
+        if not all(extent.is_fixed and current().assumptions.is_one(extent) for extent in value._extents):
+            raise ShapeError(f"{what} must be one integer, but this is {value!r}")
+        return integers.expr_of(value[(0,) * value.ndim]._read())
     if isinstance(value, values.Scalar) and value.expr is not None:
         return current().assumptions.resolve(value.expr)
+    if isinstance(value, values.Scalar) and value.dtype.kind is Kind.INTEGER and value.fix is None:
+        return integers.expr_of(value.read(), is_data=value.is_data)
     return as_expr(integer(value, what))
 
 
 def extent_of(size: Expr) -> Expr:
-    """`max(size, 0)`. An extent that is not a constant is at least one, and fusion relies on that."""
+    """`max(size, 0)`. A fixed extent that is not a constant is at least one, and fusion relies on that."""
     assumptions = current().assumptions
-    size = assumptions.learn_signs(size)
-    return assumptions.resolve(size) if assumptions.is_positive(size) else ZERO
+    size = assumptions.resolve(size)
+    if size.is_fixed:
+        size = assumptions.learn_signs(size)
+        return assumptions.resolve(size) if assumptions.is_positive(size) else ZERO
+    limit = upper_bound(size)
+    if limit is None:
+        raise NotConstant(
+            "this size is known only at run time, and nothing bounds it",
+            "give it a bound with `min(size, ...)`, or work on it in tiles with `tw.tiles`",
+        )
+    if integers.is_wild(size):
+        return integers.bound(size, 0, maximum(limit, ZERO))
+    return size if assumptions.at_most(0, size) else maximum(size, ZERO)
+
+
+def are_equal(a: Expr, b: Expr) -> bool:
+    """Whether they are sure to be. Sizes of arguments that are equal in this call may be taken to be so."""
+    assumptions = current().assumptions
+    a, b = assumptions.resolve(a), assumptions.resolve(b)
+    if not (a - b).is_fixed:
+        for own, other in itertools.product(a.symbols, b.symbols):
+            is_pair = own != other and assumptions.example[own.name] == assumptions.example[other.name]
+            if is_pair and a.substitute({own: other.expr}) == b.substitute({own: other.expr}):
+                return assumptions.equal(own.expr, other.expr)
+    return assumptions.equal(a, b)
+
+
+def are_unequal(a: Expr, b: Expr) -> bool:
+    """Of two that are not sure to be equal: whether this call is sure to come here while they differ."""
+    trace = current()
+    gap = trace.assumptions.resolve(a - b)
+    if gap.is_fixed or nonnegative(gap - 1) or nonnegative(-gap - 1):
+        return True
+    return trace.is_certain and any(_in_turn(gap, last=last) not in (None, 0) for last in (False, True))
+
+
+def _in_turn(expr: Expr, *, last: bool) -> int | None:
+    """Its value in this call, in the first or the last turn of every loop, if it depends on nothing else."""
+    trace = current()
+    known = dict(trace.assumptions.example)
+    for unknown in expr.unknowns:
+        if not unknown.name.startswith("loop") or unknown.limit is None:
+            return None
+        if (limit := _in_turn(unknown.limit, last=last)) is None or limit < 0:
+            return None
+        known[unknown.name] = limit if last else 0
+    return int(expr.evaluate(known))
 
 
 def is_at_most(a: Expr, b: Expr, message: str) -> bool:
@@ -49,7 +104,7 @@ def sequence(value: Any) -> tuple[Any, ...]:
 
 def shape_of(shape: Any) -> Shape:
     sizes = [index_of(size, "a size") for size in sequence(shape)]
-    if not all(current().assumptions.at_most(0, size) for size in sizes):
+    if not all(is_at_most(ZERO, size, "a size cannot be less than {}, but it is {}") for size in sizes):
         raise ShapeError(f"the shape {shape} has a negative size")
     return current().resolve(tuple(map(extent_of, sizes)))
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
-from functools import cached_property
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -15,9 +15,19 @@ from tilewright.ir.index import Expr, Shape, product
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.operators import OPERATORS
 from tilewright.ir.ops import Iota, Value
-from tilewright.language import arithmetic, conversion, gathering, indexing, manipulation, products
+from tilewright.language import (
+    arithmetic,
+    conversion,
+    gathering,
+    indexing,
+    integers,
+    manipulation,
+    products,
+    promotion,
+)
+from tilewright.staging.aliases import Event
 from tilewright.staging.storage import Local, Memory, Storage
-from tilewright.staging.trace import current
+from tilewright.staging.trace import NotConstant, current
 
 Operand: TypeAlias = "Tensor | Scalar | float"
 
@@ -33,8 +43,7 @@ def _operator(name: str, *, reflected: bool = False) -> Callable[..., Any]:
 
 def _in_place(name: str) -> Callable[..., Any]:
     def method(self: Tensor, other: Any) -> Tensor:
-        indexing.update(self, arithmetic.apply(name, self, other))
-        return self
+        return indexing.update(self, arithmetic.apply(name, self, other))
 
     return method
 
@@ -65,40 +74,54 @@ class Scalar(_Arithmetic):
     """A number that is known only at run time, and promotes like a Python one.
 
     `fix` gives its value in the call being staged, and specialises the kernel on it; numbers that come from
-    a float argument have none. `expr` is its value as index arithmetic, if it can be written so.
+    a float argument, a loop or a tensor have none. `expr` is its value as index arithmetic, if it can be
+    written so, and a bool may have a `margin`, which is not negative where it is true.
     """
 
     _unequal_to = (str, tuple, list)
 
     def __init__(
-        self, dtype: DType, make: Callable[[], Value], fix: Callable[[], Any] | None, expr: Expr | None = None
+        self,
+        dtype: DType,
+        make: Callable[[], Value],
+        fix: Callable[[], Any] | None,
+        expr: Expr | None = None,
+        *,
+        margin: Expr | None = None,
+        is_data: bool = False,
     ) -> None:
         self.dtype = dtype
         self.fix = fix
         self.expr = expr
+        self.margin = margin
+        self.is_data = is_data
         self._make = make
         self._trace = current()
+        self.segment = self._trace.segment
+        self._key = object()
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """So that `isinstance(n, int)` answers alike for a static size and a run-time one."""
         return (bool, int, float)[self.dtype.kind]
 
-    @cached_property
-    def _value(self) -> Value:
-        return self._make()
-
     def read(self) -> Value:
         _check_trace(self._trace)
-        return self._value
+        return self._trace.once(self._key, self._make)
 
     def constant(self) -> Any:
-        if self.fix is None:
-            raise StagingError(
-                "a float argument is known only at run time, but its value is needed while compiling",
-                "annotate the parameter `tw.Const`, or use `tw` functions such as `tw.sqrt` and `tw.where`",
-            )
-        return self.fix()
+        if self.fix:
+            return self.fix()
+        if self.margin is not None:
+            if self._trace.assumptions.at_most(0, self.margin):
+                return True
+            if self._trace.assumptions.at_most(self.margin, -1):
+                return False
+        raise NotConstant(
+            f"this {self.__class__.__name__} is known only at run time, "
+            "but its value is needed while compiling",
+            "annotate a parameter `tw.Const`, or use `tw` functions such as `tw.sqrt` and `tw.where`",
+        )
 
     def __bool__(self) -> bool:
         return bool(self.constant() if self.dtype is dtypes.bool_ else self != 0)
@@ -117,6 +140,21 @@ class Scalar(_Arithmetic):
     def __round__(self, digits: int | None = None) -> Any:
         return round(self.constant(), digits)
 
+    def __floor__(self) -> Any:
+        return self._whole("floor")
+
+    def __ceil__(self) -> Any:
+        return self._whole("ceil")
+
+    def __trunc__(self) -> Any:
+        return self._whole("trunc")
+
+    def _whole(self, rounding: str) -> Any:
+        if self.fix:
+            return getattr(math, rounding)(self.constant())
+        value = promotion.converted(arithmetic.apply(rounding, self), dtypes.int64)
+        return size_of(integers.expr_of(value, is_data=self.is_data))
+
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
 
@@ -133,10 +171,10 @@ class Scalar(_Arithmetic):
 
     def __repr__(self) -> str:
         """The text may go on to choose a dtype or a table entry, so it specialises like any other use."""
-        return repr(self.constant()) if self.fix else f"<run-time {self.__class__.__name__}>"
+        return repr(self.constant()) if self.fix else _placeholder(self, "")
 
     def __format__(self, spec: str) -> str:
-        return format(self.constant(), spec) if spec else repr(self)
+        return format(self.constant(), spec) if self.fix else _placeholder(self, spec)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         """For `np.sqrt(n)`, and for arithmetic with a NumPy scalar on the left."""
@@ -160,9 +198,21 @@ def size_of(expr: Expr) -> Any:
     return Scalar(
         dtypes.int64,
         lambda: trace.builder.add(Iota(dtypes.int64, (), known)),
-        lambda: assumptions.specialise(known),
+        (lambda: assumptions.specialise(known)) if known.is_fixed else None,
         known,
+        is_data=integers.is_data(known),
     )
+
+
+def number_of(value: Value, *, is_data: bool = True) -> Scalar:
+    return Scalar(value.dtype, lambda: value, None, is_data=is_data)
+
+
+def _placeholder(value: Tensor | Scalar, spec: str) -> str:
+    """Text, in which `tw.print` finds the value again."""
+    formatted = (value._storage.trace if isinstance(value, Tensor) else value._trace).formatted
+    formatted.append((value, spec))
+    return f"<run-time value {len(formatted) - 1}>"
 
 
 def _check_trace(trace: object) -> None:
@@ -172,7 +222,7 @@ def _check_trace(trace: object) -> None:
 
 def _needs_a_value(what: str, hint: str) -> Callable[..., NoReturn]:
     def method(*arguments: Any, **options: Any) -> NoReturn:
-        raise StagingError(f"a tensor has no value while its kernel is compiled, so {what}", hint)
+        raise NotConstant(f"a tensor has no value while its kernel is compiled, so {what}", hint)
 
     return method
 
@@ -180,10 +230,16 @@ def _needs_a_value(what: str, hint: str) -> Callable[..., NoReturn]:
 class Tensor(_Arithmetic):
     """A tensor inside a kernel. As in NumPy, slices, reshapes and transposes are views of their source."""
 
-    def __init__(self, storage: Storage, view: IndexMap | None = None, *, writable: bool = True) -> None:
+    def __init__(
+        self, storage: Storage, view: IndexMap | None = None, *, writable: bool = True, margins: Shape = ()
+    ) -> None:
         self._storage = storage
         self._view = view or maps.identity(storage.shape)
         self._writable = writable
+        # Where one of these is negative the view is out of range: it reads zero, and a write is dropped.
+        self._margins = margins
+        # Like NumPy's scalars, one element that is not a view behaves as a number: `+=` makes a new one.
+        self._is_element = False
 
     @property
     def dtype(self) -> DType:
@@ -226,7 +282,14 @@ class Tensor(_Arithmetic):
         return manipulation.reshape(self, shape[0] if len(shape) == 1 else shape)
 
     def __getitem__(self, key: Any) -> Tensor:
-        return gathering.gather(self, key) if _gathers(key) else indexing.subscript(self, key)
+        if _gathers(key):
+            return gathering.gather(self, key)
+        view = indexing.subscript(self, key)
+        if view.ndim or any(entry is ... for entry in (key if isinstance(key, tuple) else [key])):
+            return view
+        element = tensor_of(view._read())
+        element._writable = False
+        return element
 
     def __setitem__(self, key: Any, value: Operand) -> None:
         if _gathers(key):
@@ -248,6 +311,12 @@ class Tensor(_Arithmetic):
     def __iter__(self) -> Iterator[Tensor]:
         return (self[number] for number in range(len(self)))
 
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __format__(self, spec: str) -> str:
+        return _placeholder(self, spec)
+
     def __pos__(self) -> Tensor:
         return tensor_of(self._read())
 
@@ -257,7 +326,9 @@ class Tensor(_Arithmetic):
     __iand__, __ior__, __ixor__ = _in_place("bitwise_and"), _in_place("bitwise_or"), _in_place("bitwise_xor")
     __ilshift__, __irshift__ = _in_place("shift_left"), _in_place("shift_right")
 
-    __bool__ = _needs_a_value("Python cannot branch on it", "choose between values with `tw.where`")
+    __bool__ = _needs_a_value(
+        "Python cannot branch on it here", "use an `if` statement, or choose between values with `tw.where`"
+    )
     __int__ = __float__ = __index__ = _needs_a_value(
         "it cannot become a Python number", "keep it a tensor, and use `tw` functions on it"
     )
@@ -287,19 +358,41 @@ class Tensor(_Arithmetic):
         return self._storage.trace.resolve(self._view.shape)
 
     def _read(self) -> Value:
-        _check_trace(self._storage.trace)
-        return self._storage.read(self._view)
+        _check_trace(trace := self._storage.trace)
+        trace.note(Event.READ, self._storage)
+        return self._guarded(self._storage.read(self._view, guarded=bool(self._margins)))
 
-    def _write(self, value: Value) -> None:
-        _check_trace(self._storage.trace)
+    def _guarded(self, value: Value) -> Value:
+        builder = self._storage.trace.builder
+        for margin in self._margins:
+            value = builder.choose(value.shape, margin, value, builder.constant(0, value.dtype))
+        return value
+
+    def _check_writable(self) -> None:
+        _check_trace(trace := self._storage.trace)
         if not self._writable:
             raise ShapeError(
-                f"cannot assign to {self!r}, which is broadcast", "assign to its source, or to a copy"
+                f"cannot assign to {self!r}, which is broadcast, or an element that has been read",
+                "assign to its source, or to a copy",
             )
-        self._storage.write(self._view, value)
+        if trace.rewrites:
+            trace.note(Event.WRITTEN, self._storage, trace.locate())
 
-    def _viewed(self, view: IndexMap, *, writable: bool = True) -> Tensor:
-        return Tensor(self._storage, self._view.then(view), writable=self._writable and writable)
+    def _write(self, value: Value) -> None:
+        self._check_writable()
+        trace = self._storage.trace
+        home = trace.block
+        for margin in self._margins:
+            trace.branch(margin)
+        self._storage.write(self._view, value)
+        if self._margins:
+            trace.enter(home)
+
+    def _viewed(self, view: IndexMap, *, writable: bool = True, margins: Shape = ()) -> Tensor:
+        margins = tuple(dict.fromkeys(self._margins + margins))
+        return Tensor(
+            self._storage, self._view.then(view), writable=self._writable and writable, margins=margins
+        )
 
 
 def _gathers(key: Any) -> bool:
@@ -307,4 +400,6 @@ def _gathers(key: Any) -> bool:
 
 
 def tensor_of(value: Value) -> Tensor:
-    return Tensor(Local(current(), value.dtype, value.shape, value))
+    tensor = Tensor(Local(current(), value.dtype, value.shape, value))
+    tensor._is_element = not value.shape
+    return tensor

@@ -62,7 +62,7 @@ def watch(roots: Iterable[Any]) -> Callable[[], Callable[[Source], list[str]]]:
 class _Search:
     def __init__(self, roots: list[Any]) -> None:
         self.readings: dict[tuple[int, str], _Reading] = {}
-        self.own_package = str(getattr(roots[0], "__module__", "")).partition(".")[0]
+        self.own_package = package_of(roots[0])
         self.names = dict.fromkeys(_IMPLICIT)
         self.pending = list(roots)
         visited: dict[int, Any] = {}
@@ -107,7 +107,7 @@ class _Search:
             with contextlib.suppress(Exception):  # not every tensor has a version
                 self._note("{holder}._version != {value}", value, value._version)
         elif isinstance(value, types.ModuleType | type):
-            return not self._is_library(getattr(value, "__module__", value.__name__))
+            return not is_library(getattr(value, "__module__", value.__name__), self.own_package)
         else:
             return self._object(value)
         return False
@@ -140,13 +140,13 @@ class _Search:
         for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):  # not assigned yet
                 self._read("{holder}.cell_contents", cell, cell.cell_contents)
-        if self._is_library(namespace.get("__name__")):
+        if is_library(namespace.get("__name__"), self.own_package):
             return
         self._note("{holder}.__code__ is not {value}", function, code)
         for defaults in ("__defaults__", "__kwdefaults__"):
             if getattr(function, defaults):
                 self._read(f"{{holder}}.{defaults}", function, getattr(function, defaults))
-        for use, name in _names_in(code):
+        for use, name in names_in(code):
             if use == "global":
                 self._read(f"{{holder}}.get({name!r}, {{absent}})", namespace, namespace.get(name, _ABSENT))
             elif use == "import":
@@ -156,14 +156,19 @@ class _Search:
             else:
                 self.names[name] = None
 
-    def _is_library(self, module: object) -> bool:
-        """Installed code, which nobody rebinds, unless the kernel is itself part of it."""
-        package = str(module).partition(".")[0]
-        if package == "tilewright":
-            return True
-        file = getattr(sys.modules.get(package), "__file__", None) or ""
-        is_installed = package in sys.stdlib_module_names or "-packages/" in file
-        return is_installed and package not in (self.own_package, "__main__")
+
+def package_of(function: Any) -> str:
+    return str(getattr(function, "__module__", "")).partition(".")[0]
+
+
+def is_library(module: object, own_package: str) -> bool:
+    """Installed code, which nobody rebinds, unless the kernel is itself part of it."""
+    package = str(module).partition(".")[0]
+    if package == "tilewright":
+        return True
+    file = getattr(sys.modules.get(package), "__file__", None) or ""
+    is_installed = package in sys.stdlib_module_names or "-packages/" in file
+    return is_installed and package not in (own_package, "__main__")
 
 
 def _items(container: Any) -> list[Any]:
@@ -176,7 +181,7 @@ def _items_differ(container: Any, before: list[Any]) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _names_in(code: types.CodeType) -> list[tuple[str, str]]:
+def names_in(code: types.CodeType) -> list[tuple[str, str]]:
     """Each "global", "import" and "attribute" that the code, or code within it, names."""
     return list(dict.fromkeys(_scan(code)))
 

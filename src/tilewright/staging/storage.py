@@ -10,6 +10,8 @@ from tilewright.ir.index import ZERO, Expr, Shape
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.ops import Buffer, Load, Store, Value, local_buffer
 from tilewright.ir.rewrite import map_exprs
+from tilewright.staging.aliases import Event
+from tilewright.staging.blocks import Block
 from tilewright.staging.trace import Trace
 
 # After this many assignments to parts of it, a local tensor is cheaper to keep in memory.
@@ -21,15 +23,22 @@ class Storage(abc.ABC):
         self.trace = trace
         self.dtype = dtype
         self.shape = shape
+        self.segment = trace.segment
+
+    @property
+    def root(self) -> Storage:
+        """The storage that really holds the elements."""
+        return self
 
     @abc.abstractmethod
-    def read(self, view: IndexMap) -> Value: ...
+    def read(self, view: IndexMap, *, guarded: bool = False) -> Value:
+        """A `guarded` view may be out of range, and what it gives there is to be discarded."""
 
     @abc.abstractmethod
     def write(self, view: IndexMap, value: Value) -> None:
         """`value` has this dtype and the view's shape."""
 
-    def in_memory(self) -> Buffer | None:
+    def in_memory(self, *, to_write: bool = False) -> Buffer | None:
         """The buffer that holds it from now on, if it can have one."""
         return None
 
@@ -45,45 +54,69 @@ class Memory(Storage):
         self.buffer = buffer
         self.argument = argument
 
-    def read(self, view: IndexMap) -> Value:
-        return self.trace.builder.add(Load(self.buffer, view))
+    def read(self, view: IndexMap, *, guarded: bool = False) -> Value:
+        """An element that is read twice is one value, so that `x[at[i] : at[i] + 4]` has a known length."""
+        loads = {} if view.shape else self.trace.segment.loads
+        if (key := (self.buffer.name, view, guarded)) not in loads:
+            loads[key] = self.trace.builder.add(Load(self.buffer, view, guarded))
+        return loads[key]
 
     def write(self, view: IndexMap, value: Value) -> None:
-        self.trace.builder.add(Store(self.buffer, view, value))
+        self.trace.builder.add(Store(self.in_memory(to_write=True), view, value))
 
-    def in_memory(self) -> Buffer:
+    def in_memory(self, *, to_write: bool = False) -> Buffer:
+        if to_write:
+            self.trace.segment.loads.clear()
         return self.buffer
 
 
 class Local(Storage):
     """Stays a pure value for as long as it can, so that assigning to it does not stand in fusion's way."""
 
-    def __init__(self, trace: Trace, dtype: DType, shape: Shape, value: Value | None) -> None:
+    def __init__(
+        self, trace: Trace, dtype: DType, shape: Shape, value: Value | None, *, is_new: bool = True
+    ) -> None:
         super().__init__(trace, dtype, shape)
         self.value = value
         self.memory: Memory | None = None
         self.patches = 0
+        # The loops that have used `value`, which is right only if they do not write to this.
+        self._readers: set[Block] = set()
+        if is_new:
+            trace.note(Event.MADE, self)
 
-    def read(self, view: IndexMap) -> Value:
-        return self.memory.read(view) if self.memory else self.trace.builder.reindex(self._contents(), view)
+    def read(self, view: IndexMap, *, guarded: bool = False) -> Value:
+        if self.memory:
+            return self.memory.read(view, guarded=guarded)
+        self._readers.update(self._loops())
+        return self.trace.builder.reindex(self._contents(), view)
 
     def write(self, view: IndexMap, value: Value) -> None:
         view = map_exprs(view, self.trace.assumptions.resolve)
         if ZERO in view.shape:
             return
-        if not self.memory and self.is_whole(view):
+        is_value = not self.memory and self.trace.segment is self.segment
+        if is_value and self.is_whole(view):
             self.value = value
-        elif not self.memory and self.patches < MOST_PATCHES and (patched := self._patched(view, value)):
+        elif is_value and self.patches < MOST_PATCHES and (patched := self._patched(view, value)):
             self.value, self.patches = patched, self.patches + 1
         else:
-            Memory(self.trace, self.in_memory()).write(view, value)
+            self.trace.builder.add(Store(self.in_memory(to_write=True), view, value))
 
-    def in_memory(self) -> Buffer:
+    def in_memory(self, *, to_write: bool = False) -> Buffer:
         if not self.memory:
-            self.memory = Memory(self.trace, local_buffer(self.trace.fresh("local"), self.dtype, self.shape))
+            buffer = local_buffer(self.trace.fresh("local"), self.dtype, self.shape, self.segment.block.space)
+            self.memory = Memory(self.trace, buffer)
             if self.value:
-                self.memory.write(maps.identity(self.shape), self.value)
-        return self.memory.buffer
+                with self.trace.at(self.segment):
+                    self.memory.write(maps.identity(self.shape), self.value)
+        for loop in self._readers.intersection(self._loops()) if to_write else ():
+            loop.is_stale = True
+        return self.memory.in_memory(to_write=to_write)
+
+    def _loops(self) -> list[Block]:
+        """The outermost loop that is being staged and began after this was made, if there is one."""
+        return [block for block in self.trace.block.outwards(self.segment.block) if block.repeats][-1:]
 
     def _contents(self) -> Value:
         builder = self.trace.builder

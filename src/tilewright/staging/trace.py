@@ -3,36 +3,131 @@
 from __future__ import annotations
 
 import contextvars
+import functools
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import CodeType, FrameType
+from typing import Any, TypeVar
 
 from tilewright.errors import Error, StagingError
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.builder import Builder
-from tilewright.ir.index import Expr, Shape
+from tilewright.ir.index import Expr, Shape, Unknown, upper_bound
 from tilewright.ir.location import Frame, Location, format_location
+from tilewright.ir.ops import Bind, If, Op, Value
+from tilewright.staging.blocks import Block, Nesting, Region, Segment
+from tilewright.staging.dialect import Dialect
 
+T = TypeVar("T")
 _PACKAGE = Path(__file__).parent.parent
 _current: contextvars.ContextVar[Trace | None] = contextvars.ContextVar("trace", default=None)
 
 
-def _is_user_code(code: CodeType) -> bool:
+def is_user_code(code: CodeType) -> bool:
     """The operator library is written in the language, so it counts."""
     file = code.co_filename
     return file.startswith(f"{_PACKAGE / 'ops'}/") or not file.startswith((f"{_PACKAGE}/", "<tilewright "))
 
 
+class NotConstant(StagingError):
+    """Python needs a value that only the running program has. Staging in another way may avoid that."""
+
+
 class Trace:
-    def __init__(self, assumptions: Assumptions, base: FrameType) -> None:
+    def __init__(self, assumptions: Assumptions, dialect: Dialect, base: FrameType, package: str) -> None:
         self.assumptions = assumptions
-        self.builder = Builder(self._locate)
+        self.dialect = dialect
+        # The kernel's own, whose functions are helpers even if it is installed.
+        self.package = package
+        self.builder = Builder(self.locate)
+        # Whether functions run with their control flow rewritten, and the names of those that could not.
+        self.rewrites = False
+        self.unreadable: list[str] = []
+        # Whether loops that compute Python numbers are unrolled, and whether one could have been.
+        self.unrolls_numbers = False
+        self.has_number_loop = False
+        # The rewritten functions that are running, and the edges that have yet to reach their joins.
+        self.functions: list[Any] = []
+        self.edges: list[Any] = []
+        # How many `try` statements are running, and an error that must not be lost to one of them.
+        self.tries = 0
+        self.failure: Error | None = None
+        # Where each value was assigned, and the run-time values that were formatted into strings.
+        self.assignments: dict[tuple[int, str], tuple[Any, Location]] = {}
+        self.formatted: list[Any] = []
+        # Where each unknown is defined.
+        self.scopes: dict[str, Segment] = {}
+        self._remembered: dict[Hashable, list[tuple[Segment, Any]]] = {}
         self._numbers = itertools.count()
+        self._segments = itertools.count()
         self._base = base
         self._is_user: dict[CodeType, bool] = {}
+        self.root = Block(Nesting.FUNCTION)
+        self.enter(self.root)
+
+    @property
+    def block(self) -> Block:
+        return self.segment.block
+
+    @property
+    def is_certain(self) -> bool:
+        """Whether every call that gets no error comes to this point."""
+        return all(block.is_certain for block in self.block.outwards())
+
+    def enter(self, block: Block) -> Segment:
+        """Go on at the end of `block`, in a new segment."""
+        self.segment: Segment = Segment(block, next(self._segments))
+        block.items.append(self.segment)
+        self.builder.ops = self.segment.ops
+        return self.segment
+
+    @contextmanager
+    def at(self, segment: Segment) -> Iterator[None]:
+        """Add to an earlier segment."""
+        before, self.segment, self.builder.ops = self.segment, segment, segment.ops
+        try:
+            yield
+        finally:
+            self.segment, self.builder.ops = before, before.ops
+
+    def open(self, make: Callable[..., Op], *blocks: Block) -> None:
+        """Append a region, and enter its first block."""
+        self.block.items.append(Region(make, blocks, self.locate()))
+        self.enter(blocks[0])
+
+    def branch(self, margin: Expr, state: Any = None) -> Block:
+        """Enter the first side of an `If`. Returns the other."""
+        yes, no = (
+            Block(Nesting.BRANCH, self.block, is_certain=False, margin=known, state=state)
+            for known in (margin, -margin - 1)
+        )
+        self.open(functools.partial(If, margin), yes, no)
+        return no
+
+    def bind(self, source: Value, **bounds: Any) -> Expr:
+        variable = Unknown(self.fresh("read"), **bounds)
+        self.scopes[variable.name] = self.segment
+        self.builder.add(Bind(variable, source))
+        return variable.expr
+
+    def knows(self, exprs: Shape, at: Segment) -> bool:
+        return all(at.sees(self.scopes[unknown.name]) for expr in exprs for unknown in expr.unknowns)
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What `make` gave for `key` before, if that is still in scope."""
+        known = self._remembered.setdefault(key, [])
+        for segment, made in reversed(known):
+            if self.segment.sees(segment):
+                return made  # type: ignore[no-any-return]
+        known.append((self.segment, made := make()))
+        return made
+
+    def note(self, *event: Any) -> None:
+        if self.rewrites:
+            self.segment.events.append(event)
 
     def fresh(self, prefix: str) -> str:
         return f"{prefix}{next(self._numbers)}"
@@ -42,16 +137,20 @@ class Trace:
 
     def show(self, shape: Shape | Expr) -> str:
         """Sizes as they are in the call being staged."""
-        value = self.assumptions.value
-        return str(value(shape) if isinstance(shape, Expr) else tuple(map(value, shape)))
+        if not isinstance(shape, Expr):
+            return f"({', '.join(map(self.show, shape))}{',' * (len(shape) == 1)})"
+        if shape.is_fixed:
+            return str(self.assumptions.value(shape))
+        bound = upper_bound(shape)
+        return "?" if bound is None else f"up to {self.assumptions.value(bound)}"
 
-    def _locate(self) -> Location:
+    def locate(self) -> Location:
         frames = []
         frame: FrameType | None = sys._getframe(1)
         while frame and frame is not self._base:
             code = frame.f_code
             if code not in self._is_user:
-                self._is_user[code] = _is_user_code(code)
+                self._is_user[code] = is_user_code(code)
             if self._is_user[code]:
                 frames.append(Frame(code, frame.f_lasti))
             frame = frame.f_back
@@ -70,11 +169,11 @@ def current() -> Trace:
 
 
 @contextmanager
-def tracing(assumptions: Assumptions, base: FrameType) -> Iterator[Trace]:
-    """Whatever the code called from `base` raises comes out as an `Error` that shows the user's lines."""
-    token = _current.set(trace := Trace(assumptions, base))
+def tracing(trace: Trace) -> Iterator[None]:
+    """Whatever the code that is staged raises comes out as an `Error` that shows the user's lines."""
+    token = _current.set(trace)
     try:
-        yield trace
+        yield
     except Error as error:
         error.where = error.where or _user_lines(error)
         raise
@@ -91,9 +190,10 @@ def tracing(assumptions: Assumptions, base: FrameType) -> Iterator[Trace]:
 
 
 def _user_lines(error: BaseException) -> str:
-    frames, entry = [], error.__traceback__
+    frames, entry = dict[FrameType, Frame](), error.__traceback__
     while entry:
-        if _is_user_code(entry.tb_frame.f_code):
-            frames.append(Frame(entry.tb_frame.f_code, entry.tb_lasti))
+        # A loop raises its body's error again, which puts the frame in twice.
+        if is_user_code(entry.tb_frame.f_code):
+            frames[entry.tb_frame] = Frame(entry.tb_frame.f_code, entry.tb_lasti)
         entry = entry.tb_next
-    return format_location(tuple(frames))
+    return format_location(tuple(frames.values()))

@@ -1,0 +1,170 @@
+"""How tensors and numbers go through memory, from one turn of a loop to the next or out of a branch."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.ir import dtypes, maps
+from tilewright.ir.dtypes import DType, Kind
+from tilewright.ir.index import ONE, Expr, Shape, capacity, maximum, minimum
+from tilewright.ir.ops import Buffer, Check, Iota, Load, Store, Value, local_buffer
+from tilewright.language import arithmetic, promotion, sizes
+from tilewright.language.values import Scalar, Tensor, number_of, size_of, tensor_of
+from tilewright.staging.aliases import Event
+from tilewright.staging.blocks import Segment
+from tilewright.staging.dialect import Carrier, Form, Mismatch
+from tilewright.staging.merging import Edge
+from tilewright.staging.storage import Local, Memory
+from tilewright.staging.trace import current
+
+
+def form_of(values: Sequence[Any], at: Sequence[Segment], *, exact: bool) -> Form | None:
+    if not all(promotion.is_operand(value) for value in values):
+        return None
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    if not tensors:
+        dtype = promotion.PYTHON_DTYPES[max(promotion.kind_of(promotion.operand(value)) for value in values)]
+        return _Number(dtype, any(isinstance(value, Scalar) and value.is_data for value in values))
+    first = tensors[0]
+    for value in values:
+        is_tensor = isinstance(value, Tensor)
+        if (
+            value.dtype is not first.dtype
+            if is_tensor
+            else not _can_hold(first.dtype, promotion.operand(value))
+        ):
+            raise Mismatch("dtype", *sorted((first, value), key=lambda v: list(map(id, values)).index(id(v))))
+        if is_tensor and value.ndim != first.ndim:
+            raise Mismatch("shape", first, value)
+    axes = [_axis(tensors, axis, at, exact=exact) for axis in range(first.ndim)]
+    if any(axis is None for axis in axes):
+        return None
+    is_element = not first.ndim and any(not isinstance(v, Tensor) or v._is_element for v in values)
+    return _Tensor(first.dtype, tuple(a[0] for a in axes if a), tuple(a[1] for a in axes if a), is_element)
+
+
+def _can_hold(dtype: DType, number: Any) -> bool:
+    return promotion.kind_of(number) <= dtype.kind and not arithmetic.is_beyond(number, dtype)
+
+
+def _axis(
+    tensors: list[Tensor], axis: int, at: Sequence[Segment], *, exact: bool
+) -> tuple[Expr, bool] | None:
+    """Its extent and `False`; or a bound and `True`, if the extent has to be carried too."""
+    trace = current()
+    extents = [tensor._extents[axis] for tensor in tensors]
+    fixed = [(tensor, extent) for tensor, extent in zip(tensors, extents, strict=True) if extent.is_fixed]
+    pairs = list(zip(tensors, extents, strict=True)) if exact else fixed
+    for (first, a), (second, b) in itertools.product(pairs[:1], pairs[1:]):
+        if not sizes.are_equal(a, b) and sizes.are_unequal(a, b):
+            raise Mismatch("shape", first, second)
+    is_known = all(trace.knows((extents[0],), segment) for segment in at)
+    if is_known and (exact or all(sizes.are_equal(extents[0], extent) for extent in extents)):
+        return extents[0], False
+    if exact:
+        return None
+    room = ONE
+    for extent in extents:
+        room = maximum(room, capacity(extent))
+    return room, True
+
+
+def _scalar_buffer(dtype: DType) -> Buffer:
+    return local_buffer(current().fresh("local"), dtype, (), current().block.space)
+
+
+def _load(buffer: Buffer) -> Value:
+    return current().builder.add(Load(buffer, maps.identity(())))
+
+
+def _store(buffer: Buffer, value: Value, edge: Edge) -> None:
+    trace = current()
+    with trace.at(edge.stores):
+        trace.builder.add(Store(buffer, maps.identity(trace.resolve(value.shape)), value))
+
+
+@dataclass(frozen=True)
+class _Number:
+    dtype: DType
+    is_data: bool
+
+    def allocate(self, describe: Callable[[Any], str]) -> Carrier:
+        return _NumberCarrier(self, _scalar_buffer(self.dtype))
+
+
+@dataclass(frozen=True)
+class _NumberCarrier:
+    form: _Number
+    buffer: Buffer
+
+    def put(self, value: Any, edge: Edge) -> None:
+        _store(self.buffer, promotion.converted(promotion.operand(value), self.form.dtype), edge)
+
+    def get(self) -> Any:
+        if self.form.dtype.kind is Kind.INTEGER:
+            return size_of(current().bind(_load(self.buffer), is_data=self.form.is_data))
+        return number_of(_load(self.buffer), is_data=self.form.is_data)
+
+
+@dataclass(frozen=True, eq=False)
+class _Tensor:
+    dtype: DType
+    shape: Shape
+    # For each axis, whether `shape` has only a bound.
+    varies: tuple[bool, ...]
+    is_element: bool
+
+    def __eq__(self, other: object) -> bool:
+        """A bound that has grown counts as a change, and an extent that has been learned does not."""
+        if not isinstance(other, _Tensor):
+            return False
+        keys = ((f.dtype.name, current().resolve(f.shape), f.varies, f.is_element) for f in (self, other))
+        return len(set(keys)) == 1
+
+    def allocate(self, describe: Callable[[Any], str]) -> Carrier:
+        return _TensorCarrier(self, describe)
+
+
+class _TensorCarrier:
+    def __init__(self, form: _Tensor, describe: Callable[[Any], str]) -> None:
+        trace = current()
+        self.form, self.describe = form, describe
+        self.storage = Local(trace, form.dtype, form.shape, None, is_new=False)
+        self.buffer = self.storage.in_memory()
+        self.lengths = {
+            axis: _scalar_buffer(dtypes.int64) for axis, varies in enumerate(form.varies) if varies
+        }
+
+    def put(self, value: Any, edge: Edge) -> None:
+        trace, form = current(), self.form
+        shape, source = list(trace.resolve(form.shape)), None
+        if isinstance(value, Tensor):
+            if value._storage is self.storage and self.storage.is_whole(value._view):
+                return
+            source = None if value._is_element else value._storage.root
+            for axis, extent in enumerate(value._extents):
+                if axis in self.lengths:
+                    shape[axis] = extent
+                elif not sizes.are_equal(shape[axis], extent):
+                    message = "a carried value changes the size of an axis from {} to {}"
+                    gap = extent - shape[axis]
+                    hint = f"keep its shape the same\n{self.describe(value)}"
+                    trace.builder.add(Check(minimum(gap, -gap), message, (shape[axis], extent), hint))
+        for axis, length in self.lengths.items():
+            _store(length, trace.builder.add(Iota(dtypes.int64, (), shape[axis])), edge)
+        contents = promotion.converted(promotion.operand(value), form.dtype)
+        _store(self.buffer, promotion.spread(contents, tuple(shape)), edge)
+        edge.copies[self.storage] = source
+
+    def get(self) -> Tensor:
+        trace = current()
+        if self.form.is_element:
+            trace.note(Event.READ, self.storage)
+            return tensor_of(Memory(trace, self.buffer).read(maps.identity(())))
+        shape = list(self.form.shape)
+        for axis, length in self.lengths.items():
+            shape[axis] = trace.bind(_load(length), low=0, limit=shape[axis], is_data=True)
+        return Tensor(self.storage, maps.identity(tuple(shape)))

@@ -1,0 +1,117 @@
+"""Turns integers that only the running program knows into index expressions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable
+
+from tilewright.ir import dtypes, ops
+from tilewright.ir.dtypes import Kind
+from tilewright.ir.index import ONE, ZERO, Expr, as_expr, maximum, minimum
+from tilewright.ir.ops import Iota, Value
+from tilewright.staging.trace import current
+
+ON_INDICES: dict[str, Callable[..., Expr]] = {
+    "add": Expr.__add__,
+    "subtract": Expr.__sub__,
+    "multiply": Expr.__mul__,
+    "negative": Expr.__neg__,
+    "floor_divide": Expr.__floordiv__,
+    "remainder": Expr.__mod__,
+    "maximum": maximum,
+    "minimum": minimum,
+}
+POLYNOMIAL = ("add", "subtract", "negative", "multiply")
+# How far into an integer's computation its structure is recovered.
+DEEPEST = 12
+
+
+def is_data(expr: Expr) -> bool:
+    return any(unknown.is_data for unknown in expr.unknowns)
+
+
+def is_wild(expr: Expr) -> bool:
+    """Whether it may be anything, so that arithmetic on it can overflow and nothing proved of it holds."""
+    return any(math.isinf(unknown.interval[0]) for unknown in expr.unknowns)
+
+
+def may_have_wrapped(expr: Expr) -> bool:
+    """Whether it multiplies something that may be anything, as a hash does."""
+    return any(
+        (abs(factor) > 1 or len(atoms) > 1) and any(is_wild(atom.expr) for atom in atoms)
+        for atoms, factor in expr.terms.items()
+    )
+
+
+def has_small_factors(expr: Expr) -> bool:
+    """Index arithmetic is simplified as if nothing wrapped, so the large factors of a hash stay out."""
+    return all(abs(factor) < 2**31 for factor in expr.terms.values())
+
+
+def bound(expr: Expr, low: float = -math.inf, limit: Expr | None = None) -> Expr:
+    """An unknown that has the value of `expr`, clamped. Its range holds whatever has overflowed."""
+    trace = current()
+
+    def bind() -> Expr:
+        source = trace.builder.add(Iota(dtypes.int64, (), expr))
+        return trace.bind(source, low=low, limit=limit, is_data=is_data(expr))
+
+    return trace.assumptions.resolve(trace.once((expr, low, limit), bind))
+
+
+def margin_of(truth: Value) -> Expr:
+    """Not negative if the boolean scalar is true."""
+    trace = current()
+    return trace.once(truth, lambda: trace.bind(truth, low=0, limit=ONE, is_data=True)) - 1
+
+
+def expr_of(value: Value, *, is_data: bool = True) -> Expr:
+    """An integer scalar, with as much of its arithmetic as cannot have wrapped on purpose."""
+    return current().assumptions.resolve(_recovered(value, is_data, DEEPEST, may_multiply=True))
+
+
+def _recovered(value: Value, from_tensor: bool, depth: int, *, may_multiply: bool) -> Expr:
+    is_signed = value.dtype in (dtypes.int32, dtypes.int64)
+    expr = None
+    match value:
+        case ops.Constant() if value.value < 2**63:
+            return as_expr(int(value.value))
+        case ops.Iota():
+            return value.expr
+        case ops.Cast(source=source) if is_signed and depth and source.dtype.kind is Kind.INTEGER:
+            # Numbers are int64 until they meet a tensor.
+            if source.dtype.bits < value.dtype.bits or (may_multiply and isinstance(source, Iota)):
+                expr = _recovered(source, from_tensor, depth - 1, may_multiply=may_multiply)
+        case ops.Apply(operator=operator) if is_signed and depth and operator.name in ON_INDICES:
+            is_polynomial = operator.name in POLYNOMIAL
+            if may_multiply or operator.name != "multiply":
+                inner = may_multiply and is_polynomial
+                operands = (
+                    _recovered(x, from_tensor, depth - 1, may_multiply=inner) for x in value.arguments
+                )
+                expr = ON_INDICES[operator.name](*operands)
+    if expr is not None and has_small_factors(expr):
+        return expr
+    trace, dtype = current(), value.dtype
+    low, limit = (dtype.limits[0], as_expr(dtype.limits[1])) if dtype.itemsize < 4 else (-math.inf, None)
+    return trace.once(
+        _identity(value, DEEPEST), lambda: trace.bind(value, low=low, limit=limit, is_data=from_tensor)
+    )
+
+
+def _identity(value: Value, depth: int) -> Hashable:
+    """Equal for two values that are computed in the same way from the same loads."""
+    match value:
+        case ops.Constant():
+            return value.dtype.name, value.value
+        case ops.Iota():
+            return value.dtype.name, value.shape, value.expr
+        case ops.Apply() | ops.Cast() | ops.Choose() | ops.Reindex() if depth:
+            details = (getattr(value, name, None) for name in ("operator", "margin", "map"))
+            return value.dtype.name, *details, *(_identity(x, depth // 2) for x in value.operands)
+    return value
+
+
+def is_negative(expr: Expr) -> Expr:
+    """1 or 0."""
+    return -maximum(minimum(expr, ZERO), -ONE)

@@ -1,0 +1,106 @@
+"""Finds where carrying a tensor by copying it would differ from Python, in which the variable is a reference.
+
+After a copy, the two storages are twins. Writing to one makes the other stale, and to read a stale one, or
+to leave an argument stale, is an error.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from tilewright.errors import StagingError
+from tilewright.ir.location import Location, format_location
+from tilewright.staging.blocks import Region, Segment
+
+
+class Event(enum.Enum):
+    MADE = enum.auto()
+    READ = enum.auto()
+    WRITTEN = enum.auto()
+    # With a dict from each target to its source, or to `None`; all are copied at once.
+    COPIED = enum.auto()
+    BREAK = enum.auto()
+
+
+@dataclass
+class _Facts:
+    twins: set[frozenset[Any]] = field(default_factory=set)
+    # With the write that made each so.
+    stale: dict[Any, Location] = field(default_factory=dict)
+
+    def twins_of(self, storage: Any) -> set[Any]:
+        return {other for pair in self.twins if storage in pair for other in pair} - {storage}
+
+    def forget(self, storage: Any) -> None:
+        self.twins = {pair for pair in self.twins if storage not in pair}
+        self.stale.pop(storage, None)
+
+    def copy(self, sources: dict[Any, Any]) -> None:
+        families = {to: self.twins_of(source) | {source} for to, source in sources.items() if source}
+        for target in sources:
+            self.forget(target)
+        for target, family in families.items():
+            others = (family - sources.keys()) | {other for other in families if sources[other] in family}
+            self.twins |= {frozenset((target, other)) for other in others - {target}}
+
+
+def _joined(paths: Iterable[_Facts | None]) -> _Facts | None:
+    live = [facts for facts in paths if facts]
+    stale = {storage: where for facts in live for storage, where in facts.stale.items()}
+    return _Facts({pair for facts in live for pair in facts.twins}, stale) if live else None
+
+
+def check_aliases(items: Iterable[Segment | Region]) -> None:
+    _follow(items, _Facts(), [])
+
+
+def _follow(items: Iterable[Segment | Region], facts: _Facts | None, breaks: list[_Facts]) -> _Facts | None:
+    for item in items:
+        if facts is None:
+            break
+        if isinstance(item, Segment):
+            facts = _apply(item.events, facts, breaks)
+        elif not (body := item.blocks[0]).repeats:
+            facts = _joined([_follow(block.items, _joined([facts]), breaks) for block in item.blocks])
+        else:
+            head, exits = facts, list[_Facts]()
+            while True:
+                end = _follow(body.items, _joined([head]), exits)
+                before, head = head, _joined([head, end]) or head
+                if (head.twins, head.stale.keys()) == (before.twins, before.stale.keys()):
+                    break
+            facts = _joined([*exits, end, None if body.is_certain else facts])
+    return facts
+
+
+def _apply(events: list[Any], facts: _Facts, breaks: list[_Facts]) -> _Facts | None:
+    for event, subject, *where in events:
+        if event is Event.BREAK:
+            breaks.append(facts)
+            return None
+        if event is Event.COPIED:
+            facts.copy(subject)
+        elif not facts.twins and not facts.stale:
+            continue
+        elif event is Event.MADE:
+            facts.forget(subject)
+        elif event is Event.READ and subject in facts.stale:
+            raise _error(facts.stale[subject])
+        elif event is Event.WRITTEN:
+            twins = facts.twins_of(subject)
+            if any(getattr(twin, "argument", "") for twin in twins):
+                raise _error(where[0])
+            facts.stale |= dict.fromkeys(twins, where[0])
+    return facts
+
+
+def _error(write: Location) -> StagingError:
+    error = StagingError(
+        "which tensors this write changes depends on an assignment in a run-time loop or branch",
+        "assign a copy there, `tw.asarray(x, copy=True)`, or write to the tensor inside the loop or branch",
+    )
+    error.where = format_location(write)
+    return error

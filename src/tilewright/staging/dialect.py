@@ -1,0 +1,82 @@
+"""What control flow needs to know about the values of a dialect."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+from tilewright.ir.index import Expr
+
+if TYPE_CHECKING:
+    from tilewright.staging.blocks import Segment
+    from tilewright.staging.merging import Edge
+
+
+@dataclass(frozen=True)
+class Steps:
+    """What a `for` can run over at run time: each extent, cut into tiles. `item` takes the tiles' numbers."""
+
+    extents: tuple[Expr, ...]
+    tiles: tuple[int, ...]
+    item: Callable[..., Any]
+    is_parallel: bool = False
+    # Whether a few steps, counted while compiling, are left to Python.
+    unrolls: bool = True
+
+
+class Carrier(Protocol):
+    """Memory that takes a value from one block to another."""
+
+    def put(self, value: Any, edge: Edge) -> None:
+        """Called at `edge.loads`; what it writes goes to `edge.stores`."""
+
+    def get(self) -> Any: ...
+
+
+class Form(Protocol):
+    """What the values that meet in a variable have in common. Forms compare by value."""
+
+    def allocate(self, describe: Callable[[Any], str]) -> Carrier:
+        """`describe` gives the lines that an error shows, for a value that turns out not to fit."""
+
+
+class Mismatch(Exception):
+    """Two values cannot meet in one variable, as they differ in `what`."""
+
+    def __init__(self, what: str, first: Any, second: Any) -> None:
+        self.what, self.first, self.second = what, first, second
+
+
+class Dialect(Protocol):
+    # A function that mentions one of these is rewritten from the start.
+    loop_names: frozenset[str]
+
+    def condition(self, value: Any, *, guards: bool = True) -> Expr | bool:
+        """Its truth, or else a margin that is not negative where it is true. `guards` lets sizes decide."""
+
+    def truth(self, value: Any) -> Any:
+        """`bool(value)`, which may be a run-time one."""
+
+    def negation(self, value: Any) -> Any: ...
+
+    def are_scalars(self, yes: Any, no: Any) -> bool:
+        """Whether `select` can choose between them."""
+
+    def select(self, condition: Any, yes: Any, no: Any) -> Any: ...
+
+    def steps(self, iterable: Any) -> Steps | None: ...
+
+    def builtin(self, function: Any, *, in_loop_header: bool) -> Any:
+        """What stands in for a function, which is usually the function itself."""
+
+    def is_staged(self, value: Any) -> bool:
+        """Whether it is a stand-in for something that only the running program has."""
+
+    def same(self, a: Any, b: Any) -> bool:
+        """Whether two stand-ins cannot be told apart."""
+
+    def is_visible(self, value: Any, at: Segment) -> bool: ...
+
+    def form(self, values: Sequence[Any], at: Sequence[Segment], *, exact: bool) -> Form | None:
+        """For use at each of `at`; `None` if there is none. Unless `exact`, ragged extents may vary."""

@@ -1,0 +1,359 @@
+"""`for` and `while`. A body is staged again until what it carries is known, or else Python runs it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Generator, Iterable
+from typing import Any
+
+from tilewright.errors import DTypeError, ShapeError, StagingError
+from tilewright.ir import ops
+from tilewright.ir.index import ZERO, as_expr, ceil_divide
+from tilewright.ir.ops import FOREVER, Tiling
+from tilewright.staging.aliases import check_aliases
+from tilewright.staging.blocks import Block, Nesting, Segment
+from tilewright.staging.dialect import Steps
+from tilewright.staging.joins import Join, Jump
+from tilewright.staging.merging import (
+    CarryError,
+    Edge,
+    Merged,
+    Sample,
+    Slot,
+    capture,
+    changed_slots,
+    leaves,
+    name_of,
+    own_variables,
+    value_in,
+)
+from tilewright.staging.state import State, set_item
+from tilewright.staging.trace import NotConstant, current
+
+# A loop with no more turns than this, counted while compiling, is unrolled.
+FEW_TURNS = 16
+# One that cannot run at run time is unrolled up to this many.
+MOST_TURNS = 4096
+# Each run-time exit from an unrolled loop nests the rest one level deeper.
+MOST_EXITS = 64
+MOST_ATTEMPTS = 16
+
+# Yields whenever the body is to run, and is thrown whatever that raises.
+Turns = Generator[bool, None, Any]
+
+
+class _NotPython(BaseException):
+    """A `while` has met a condition that is not a Python value."""
+
+
+class _Checkpoint:
+    def __init__(self) -> None:
+        trace = self.trace = current()
+        self.block, self.items, self.edges = trace.block, len(trace.block.items), len(trace.edges)
+        self.state, self.failure = capture(), trace.failure
+        self.certain = [block for block in self.block.outwards() if block.is_certain]
+        trace.enter(self.block)
+
+    def go_back(self) -> None:
+        now = capture()
+        if (mark := self.state.changed_mark(now)) and not mark.undo:
+            raise CarryError(
+                f"a run-time loop advances {mark.what}, but Python runs its body only while compiling",
+                "make a list of it, and index that",
+            )
+        self.state.restore(now)
+        for item in self.block.items[self.items :]:
+            if isinstance(item, Segment):
+                item.is_discarded = True
+        for block in self.certain:
+            block.is_certain = True
+        del self.block.items[self.items :], self.trace.edges[self.edges :]
+        self.trace.failure = self.failure
+        self.trace.enter(self.block)
+
+
+class Loop:
+    """Rewritten code runs the body in this context while `next_turn` says so. A `while` has no iterable."""
+
+    def __init__(self, *iterable: Any) -> None:
+        self.trace = current()
+        self.exit = Join()
+        self.item: Any = None
+        self._outcome: BaseException | None = None
+        self._wants_python = False
+        self._is_staged = False
+        self._turns = self._for(*iterable) if iterable else self._while()
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        self._outcome = error
+        return True
+
+    def next_turn(self) -> bool:
+        outcome, self._outcome = self._outcome, None
+        try:
+            return self._turns.throw(outcome) if outcome else next(self._turns)
+        except StopIteration:
+            return False
+
+    def test(self, value: Any) -> None:
+        """The condition of a `while`."""
+        margin = self.trace.dialect.condition(value, guards=not (self._wants_python or self._is_staged))
+        if margin is False:
+            raise Jump(self.exit)
+        if margin is not True:
+            self._depends_on_data |= not margin.is_fixed and not self._is_staged
+            if self._wants_python:
+                raise _NotPython
+            rest = self.trace.branch(-margin - 1, capture())
+            self.exit.arrive()
+            self.trace.enter(rest)
+
+    def _turn(self, item: Any = None) -> Turns:
+        """Returns whether any path comes to the end of it."""
+        self.item, self.turn = item, Join()
+        try:
+            with self.turn:
+                yield True
+        except Jump:
+            return False
+        return True
+
+    def _unrolled(self, items: Iterable[Any]) -> Turns:
+        for item in items:
+            if not (yield from self._turn(item)):
+                break
+            if len(self.exit.open_edges) > MOST_EXITS:
+                raise StagingError(
+                    "a loop that Python runs is left at run time in too many of its turns",
+                    "loop over a `range`, and keep what the turns need in tensors",
+                )
+        else:
+            self.exit.arrive()
+        self.exit.close()
+
+    def _for(self, iterable: Any) -> Turns:
+        steps, assumptions = self.trace.dialect.steps(iterable), self.trace.assumptions
+        if steps is None:
+            return (yield from self._unrolled(iterable))
+        if ZERO in self.trace.resolve(steps.extents):
+            return (yield from self._unrolled(()))
+        if steps.is_parallel:
+            return (yield from self._staged(steps))
+        count = assumptions.resolve(ceil_divide(steps.extents[0], steps.tiles[0]))
+
+        def items() -> Iterable[Any]:
+            return (steps.item(as_expr(number)) for number in range(assumptions.specialise(count)))
+
+        if steps.unrolls and count.constant is not None and count.constant <= FEW_TURNS:
+            return (yield from self._unrolled(items()))
+        self._can_unroll = count.is_fixed and assumptions.value(count) <= MOST_TURNS
+        start = _Checkpoint()
+        try:
+            return (yield from self._staged(steps))
+        except (CarryError, ShapeError, DTypeError):
+            raise
+        except Exception as error:
+            if not assumptions.at_most(1, count):
+                raise
+            problem = error
+        # The first turn is often unlike the rest: it replaces a `None`, or assigns a name.
+        start.go_back()
+        if not (yield from self._turn(steps.item(ZERO))):
+            return self.exit.close()
+        if count.is_fixed and assumptions.at_most(count, 1):
+            return (yield from self._unrolled(()))
+        try:
+            return (yield from self._staged(Steps((count - 1,), (1,), lambda at: steps.item(at + 1))))
+        except Exception as error:
+            if not self._can_unroll or isinstance(error, CarryError):
+                raise (error if isinstance(error, CarryError) else problem) from None
+        start.go_back()
+        yield from self._unrolled(items())
+
+    def _while(self) -> Turns:
+        start = _Checkpoint()
+        self._wants_python, self._depends_on_data = True, False
+        with contextlib.suppress(_NotPython):
+            for _ in range(2 * FEW_TURNS):
+                goes_on = yield from self._turn()
+                if not goes_on:
+                    return self.exit.close()
+                if self.exit.open_edges:
+                    self._depends_on_data = True
+                    break
+        self._wants_python, self._can_unroll = False, not self._depends_on_data
+        endless = Steps((FOREVER,), (1,), lambda at: None)
+        start.go_back()
+        try:
+            return (yield from self._staged(endless))
+        except Exception as error:
+            if self._depends_on_data and isinstance(error, CarryError | ShapeError | DTypeError):
+                raise
+            problem = error
+        start.go_back()
+        if self._depends_on_data:
+            if not (yield from self._turn()):
+                return self.exit.close()
+            with contextlib.suppress(Exception):
+                return (yield from self._staged(endless))
+            start.go_back()
+        for _ in range(MOST_TURNS):
+            if not (yield from self._turn()):
+                return self.exit.close()
+            if len(self.exit.open_edges) > FEW_TURNS:
+                break
+        raise problem
+
+    def _staged(self, steps: Steps) -> Turns:
+        start, hints = _Checkpoint(), dict[Slot, list[Sample]]()
+        self._is_staged = True
+        try:
+            for _ in range(MOST_ATTEMPTS):
+                attempt = _Attempt(steps, start.state, hints)
+                try:
+                    goes_on = yield from self._turn(attempt.item)
+                except Exception:
+                    # A branch may have assigned the name that the other one failed to read.
+                    if steps.is_parallel or not attempt.learn_names(self.exit.open_edges):
+                        raise
+                else:
+                    if attempt.is_complete(goes_on):
+                        break
+                start.go_back()
+            else:
+                raise StagingError("what this loop carries keeps changing its type")
+        finally:
+            self._is_staged = False
+        if steps.is_parallel:
+            return attempt.end_grid()
+        if self._can_unroll and attempt.changes_numbers:
+            self.trace.has_number_loop = True
+            if self.trace.unrolls_numbers:
+                raise NotConstant("a number that this loop computes is needed while compiling")
+        attempt.end_loop(self.exit)
+
+
+class _Attempt:
+    """One staging of a body as a run-time loop. `hints` has what earlier ones found it to carry."""
+
+    def __init__(self, steps: Steps, base: State, hints: dict[Slot, list[Sample]]) -> None:
+        trace = self.trace = current()
+        self.base, self.hints, self.own = base, hints, own_variables()
+        self.home, self.first_item, self.first_edge = trace.block, len(trace.block.items), len(trace.edges)
+        self.entry = Edge(base)
+        self.back: Edge | None = None
+        self.is_grid, self.is_endless = steps.is_parallel, steps.extents == (FOREVER,)
+        extents = trace.resolve(steps.extents)
+        tilings = tuple(Tiling(trace.fresh("loop"), *each) for each in zip(extents, steps.tiles, strict=True))
+        self.is_entered = all(trace.assumptions.at_most(1, extent) for extent in extents)
+        self.body = Block(
+            Nesting.GRID if self.is_grid else Nesting.LOOP, self.home, is_certain=self.is_entered, state=base
+        )
+        self.body.is_shared = self.is_grid and any(tiling.count != 1 for tiling in tilings)
+        make: Callable[..., ops.Op] = (
+            functools.partial(ops.Grid, tilings) if self.is_grid else functools.partial(ops.Loop, tilings[0])
+        )
+        trace.open(make, self.body)
+        place = trace.segment
+        trace.scopes |= {tiling.name: place for tiling in tilings}
+        trace.enter(self.body)
+        self.heads: dict[Slot, Merged] = {}
+        mine = [slot for identity in base.holders if (slot := (identity, None)) in self.own]
+        for slot in dict.fromkeys([*mine, *hints]):
+            head = Merged(name_of(base, slot), [Sample(self.entry, value_in(base, slot))], base, place)
+            head.hints, head.is_open = list(hints.get(slot, ())), True
+            if head.hints:
+                head.expose()
+            self.heads[slot] = head
+            set_item(base.holders[slot[0]][0], slot[1], head if slot in self.own else head.use())
+        self.start = capture()
+        self.changed: list[Slot] = []
+        self.item = steps.item(*(ZERO if tiling.count == 1 else tiling.counter.expr for tiling in tilings))
+
+    @property
+    def changes_numbers(self) -> bool:
+        return any(type(value_in(self.base, slot)) in (bool, int, float) for slot in self.changed) or any(
+            isinstance(self.heads[slot].value, int | float) for slot in self.changed if slot in self.heads
+        )
+
+    def learn_names(self, edges: list[Edge]) -> bool:
+        count = len(self.hints)
+        for edge, (slot, head) in itertools.product(edges, self.heads.items()):
+            if head.form and slot not in self.hints and slot in self.own and slot[0] in edge.state.holders:
+                found = list(leaves(Sample(edge, value_in(edge.state, slot)), {head}))
+                if not head.accepts(found):
+                    self.hints[slot] = found
+        return len(self.hints) > count
+
+    def is_complete(self, goes_on: bool) -> bool:
+        """Whether the body, as staged, is right for every turn. If not, there are new hints."""
+        if not goes_on:
+            return True
+        back = self.back = Edge(capture(*(holder for holder, _ in self.base.holders.values())))
+        what = "a `tw.grid`" if self.is_grid else "a run-time loop"
+        different = changed_slots(self.start, [self.start, back.state], what)
+        carried = [slot for slot, head in self.heads.items() if head.is_carried]
+        self.changed = [slot for slot in dict.fromkeys(different + carried) if slot[0] in self.base.holders]
+        if self.is_grid:
+            for slot in self.changed:
+                if slot not in self.heads or self.heads[slot].form:
+                    raise self._from_back(slot, self.trace.segment).grid_error()
+            return not self.body.is_stale
+        is_complete, waiting = not self.body.is_stale, list(self.changed)
+        # Handing one variable on may be the first use of another.
+        while slots := [slot for slot in waiting if slot not in self.heads or self.heads[slot].form]:
+            for slot in slots:
+                waiting.remove(slot)
+                is_complete &= self._bring_back(slot, back)
+        for slot in waiting:
+            self.heads[slot].add(Sample(back, value_in(back.state, slot)))
+        for head in self.heads.values():
+            head.is_open = False
+            head.hints = head.hints if head.form else []
+        return is_complete
+
+    def _bring_back(self, slot: Slot, back: Edge) -> bool:
+        head, source = self.heads.get(slot), Sample(back, value_in(back.state, slot))
+        if type(source.value) is Merged:
+            source.value.force()
+        found = list(leaves(source, set()))
+        if head and head.accepts(found):
+            head.add(source)
+            return True
+        self.hints[slot] = self.hints.get(slot, []) + found
+        return False
+
+    def _from_back(self, slot: Slot, place: Segment) -> Merged:
+        assert self.back
+        edges = [self.back] if self.is_entered else [self.entry, self.back]
+        sources = [Sample(edge, value_in(edge.state, slot)) for edge in edges]
+        return Merged(name_of(self.base, slot), sources, self.base, place)
+
+    def end_grid(self) -> None:
+        self.base.restore(capture())
+        place = self.trace.enter(self.home)
+        self.trace.enter(self.home)
+        for slot in self.changed:
+            merged = self._from_back(slot, place)
+            merged.leaves_grid = True
+            set_item(self.base.holders[slot[0]][0], slot[1], merged)
+
+    def end_loop(self, exit: Join) -> None:
+        trace = self.trace
+        check_aliases(self.home.items[self.first_item :])
+        ends = [self.entry] * (not self.is_entered) + [self.back] * (not self.is_endless)
+        for edge in filter(None, ends):
+            edge.target = exit
+        trace.edges[self.first_edge : self.first_edge] = filter(None, ends)
+        for edge, (slot, head) in itertools.product(trace.edges[self.first_edge :], self.heads.items()):
+            items = edge.state.holders.get(slot[0], (None, {}))[1]
+            if slot not in self.changed and items.get(slot[1]) is head:
+                items[slot[1]] = head.sources[0].value
+        trace.enter(self.home)
+        exit.break_again(self.body)
+        exit.close(self.heads)

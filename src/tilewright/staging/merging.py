@@ -1,0 +1,381 @@
+"""Gives each variable one value where paths meet. One that differs between them goes through memory."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import types
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tilewright.errors import StagingError
+from tilewright.ir import dtypes, maps
+from tilewright.ir.index import ONE, ZERO, Expr
+from tilewright.ir.location import Location, format_location
+from tilewright.ir.ops import Check, Iota, Load, Store, local_buffer
+from tilewright.staging.aliases import Event
+from tilewright.staging.blocks import Block, Segment
+from tilewright.staging.dialect import Carrier, Form, Mismatch
+from tilewright.staging.state import UNBOUND, Deferred, State, is_same, set_item
+from tilewright.staging.trace import NotConstant, current
+
+# A holder's identity, and a key of it.
+Slot = tuple[int, Any]
+
+
+class CarryError(StagingError):
+    """A mistake in what is carried, which no other way of staging the loop may hide."""
+
+
+def capture(*more: Any) -> State:
+    trace = current()
+    return State([*(function.variables for function in trace.functions), *more], trace.package)
+
+
+def own_variables() -> set[Slot]:
+    """Those of the running functions. Only rewritten code reads them, so they can hold a `Deferred`."""
+    return {(cell, None) for function in current().functions for cell in function.cells}
+
+
+def value_in(state: State, slot: Slot) -> Any:
+    value = state.holders[slot[0]][1][slot[1]]
+    return value.value if type(value) is Merged and value.is_settled else value
+
+
+def name_of(state: State, slot: Slot) -> str:
+    holder = state.holders[slot[0]][0]
+    if isinstance(holder, types.CellType):
+        return f"`{state.variables.get(slot[0], 'a variable')}`"
+    part = "item" if hasattr(holder, "__setitem__") else "attribute"
+    return f"{part} {slot[1]!r} of a {type(holder).__name__}"
+
+
+def same(a: Any, b: Any) -> bool:
+    return is_same(a, b) or current().dialect.same(a, b)
+
+
+class Edge:
+    """The end of a path. Whatever it hands on is read in `loads`, before anything is written in `stores`."""
+
+    def __init__(self, state: State, target: Any = None, result: Any = None) -> None:
+        trace = current()
+        self.state, self.target, self.result = state, target, result
+        self.block = trace.block
+        self.loads, self.stores = trace.enter(self.block), trace.enter(self.block)
+        self.location = trace.locate()
+        self.copies: dict[Any, Any] = {}
+        self.stores.events.append((Event.COPIED, self.copies))
+        # The loop that it has left by a `Break`, while that loop is being staged.
+        self.breaks: Block | None = None
+
+
+class Flag:
+    """A 0 or 1 in memory."""
+
+    def __init__(self, block: Block) -> None:
+        self.buffer = local_buffer(current().fresh("local"), dtypes.int32, (), block.space)
+
+    def set(self, value: Expr, at: Segment) -> None:
+        trace = current()
+        with trace.at(at):
+            trace.builder.add(
+                Store(self.buffer, maps.identity(()), trace.builder.add(Iota(dtypes.int32, (), value)))
+            )
+
+    def get(self) -> Expr:
+        trace = current()
+        return trace.bind(
+            trace.builder.add(Load(self.buffer, maps.identity(()))), low=0, limit=ONE, is_data=True
+        )
+
+
+class Sample(NamedTuple):
+    """A value, and the edge whose state says what it contains."""
+
+    edge: Edge
+    value: Any
+
+    def parts(self) -> dict[Any, Sample] | None:
+        value = self.value
+        items = dict(enumerate(value)) if isinstance(value, tuple) else self.edge.state.items(value)
+        return None if items is None else {key: Sample(self.edge, item) for key, item in items.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class _Same:
+    value: Any
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and same(self.value, other.value)
+
+    def allocate(self, describe: Callable[[Any], str]) -> Carrier:
+        return self
+
+    def put(self, value: Any, edge: Edge) -> None:
+        pass
+
+    def get(self) -> Any:
+        return self.value
+
+
+@dataclass(frozen=True, eq=False)
+class _Parts:
+    """A container, with a form for each item; or, once allocated, a carrier."""
+
+    example: Any
+    parts: dict[Any, Any]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Parts) and self.parts == other.parts
+
+    def allocate(self, describe: Callable[[Any], str]) -> Carrier:
+        return _Parts(self.example, {key: form.allocate(describe) for key, form in self.parts.items()})
+
+    def put(self, value: Any, edge: Edge) -> None:
+        for key, sample in (Sample(edge, value).parts() or {}).items():
+            self.parts[key].put(sample.value, edge)
+
+    def get(self) -> Any:
+        items = {key: carrier.get() for key, carrier in self.parts.items()}
+        kind = type(self.example)
+        if issubclass(kind, tuple):
+            return getattr(kind, "_make", kind)(items.values())
+        rebuilt = copy.copy(self.example)
+        if isinstance(rebuilt, list):
+            rebuilt[:] = items.values()
+        for key, item in items.items():
+            set_item(rebuilt, key, item)
+        return rebuilt
+
+
+class Merged(Deferred):
+    """The value of a variable where edges meet. Until it is read, nothing is stored or is an error."""
+
+    def __init__(self, name: str, sources: list[Sample], base: State, place: Segment) -> None:
+        self.name, self.sources, self.base, self.place = name, sources, base, place
+        self.location = current().locate()
+        # Of the head of a loop: what earlier attempts brought back, and whether the body is being staged.
+        self.hints: list[Sample] = []
+        self.is_open = False
+        # Of the exit of a loop: its head, whose memory it may share.
+        self.head: Merged | None = None
+        self.leaves_grid = False
+        self.form: Form | None = None
+        self.value: Any = UNBOUND
+        self._is_exact = False
+        self._flag: Flag | None = None
+        self._assigned = ONE
+
+    @property
+    def is_settled(self) -> bool:
+        return self.form is not None and self._flag is None
+
+    @property
+    def is_carried(self) -> bool:
+        return self.form is not None and (self._flag is not None or not isinstance(self.form, _Same))
+
+    def reachable(self) -> list[Any]:
+        return [self.value] if self.form else [self.sources[0].value] * self.is_open
+
+    def use(self) -> Any:
+        self.force()
+        message = f"{self.name} is read before it has been assigned"
+        if self.value is UNBOUND:
+            raise StagingError(message)
+        if self._flag:
+            current().builder.add(
+                Check(self._assigned - 1, message, hint="give it a value before the loop or branch")
+            )
+        return self.value
+
+    def expose(self) -> None:
+        """A container cannot wait to be read: made inside a later region, its changes would go unnoticed."""
+        if any(sample.parts() is not None for sample in (*self.sources, *self.hints)):
+            with contextlib.suppress(StagingError):
+                self.force()
+
+    def force(self) -> None:
+        if self.form:
+            return
+        trace, head = current(), self.head
+        samples, done = self.samples(), list[Edge]()
+        if head and head.is_carried and head.accepts(samples):
+            self._carrier: Carrier = head._carrier
+            self.form, self._flag, done = head.form, head._flag, [edge for edge, _ in head.sources]
+        else:
+            self._is_exact = self.is_open
+            form = self._form(samples)
+            if self.leaves_grid and not isinstance(form, _Same):
+                raise self.grid_error()
+            with trace.at(self.place):
+                self.form, self._carrier = form, form.allocate(self._both_lines)
+            if len({value is UNBOUND for _, value in samples}) == 2:
+                self._flag = Flag(self.place.block)
+        with trace.at(self.place):
+            self.value = self._carrier.get()
+            self._assigned = self._flag.get() if self._flag else ONE
+        if not isinstance(self.form, _Same):
+            first = next(sample for sample in samples if sample.value is not UNBOUND)
+            trace.assignments[id(self.value), self.name] = self.value, self._origin(first)
+        for source in self.sources:
+            if source.edge not in done:
+                self._put(source)
+
+    def add(self, source: Sample) -> None:
+        self.sources.append(source)
+        if self.form:
+            self._put(source)
+
+    def accepts(self, more: Sequence[Sample]) -> bool:
+        """Whether the form that it has taken also fits these."""
+        samples = [*self._own_samples(), *more]
+        if len({value is UNBOUND for _, value in samples}) == 2 and not self._flag:
+            return False
+        try:
+            return self._form(samples) == self.form
+        except StagingError:
+            return False
+
+    def samples(self) -> list[Sample]:
+        return list(self._leaves(set()))
+
+    def _own_samples(self) -> list[Sample]:
+        return [leaf for source in self.sources for leaf in leaves(source, {self})] + self.hints
+
+    def _leaves(self, seen: set[Merged]) -> Iterator[Sample]:
+        seen.add(self)
+        for source in self.sources:
+            yield from leaves(source, seen)
+        yield from self.hints
+
+    def grid_error(self) -> CarryError:
+        error = CarryError(
+            f"{self.name} is assigned in a `tw.grid` and used in another iteration, or after it; "
+            "but the iterations of a grid are independent",
+            "carry a value with `tw.tiles` or `range`, or add into a tensor with `tw.atomic_add`",
+        )
+        error.where = format_location(self._origin(self.sources[-1]))
+        return error
+
+    def _put(self, source: Sample) -> None:
+        edge, value = source
+        assigned = ZERO if value is UNBOUND else ONE
+        if type(value) is Merged and self.is_carried:
+            value.force()
+            value, assigned = value.value, ZERO if value.value is UNBOUND else value._assigned
+        if self._flag:
+            self._flag.set(assigned, edge.stores)
+        if value is not UNBOUND:
+            with current().at(edge.loads):
+                self._carrier.put(value, edge)
+
+    def _form(self, samples: Sequence[Sample], depth: int = 0) -> Form:
+        dialect = current().dialect
+        samples = [sample for sample in samples if sample.value is not UNBOUND]
+        if not samples:
+            return _Same(UNBOUND)
+        values, at = [value for _, value in samples], (self.sources[0].edge.loads, self.place)
+        first, parts = values[0], [sample.parts() for sample in samples]
+        is_one = all(same(first, value) for value in values)
+        is_whole = parts[0] is None or id(first) in self.base.holders or depth > MOST_NESTING
+        if is_one and is_whole and all(dialect.is_visible(first, segment) for segment in at):
+            return _Same(first)
+        if parts[0] is not None and depth <= MOST_NESTING:
+            for sample, own in zip(samples, parts, strict=True):
+                if type(sample.value) is not type(first) or own is None or own.keys() != parts[0].keys():
+                    raise self._uncarriable(samples[0], sample)
+            forms = {key: self._form([own[key] for own in parts if own], depth + 1) for key in parts[0]}
+            is_kept = is_one and all(isinstance(form, _Same) for form in forms.values())
+            return _Same(first) if is_kept else _Parts(first, forms)
+        try:
+            form = dialect.form(values, at, exact=self._is_exact)
+        except Mismatch as mismatch:
+            pair = (next(s for s in samples if s.value is v) for v in (mismatch.first, mismatch.second))
+            error = CarryError(
+                f"{self.name} changes its {mismatch.what} in a run-time loop or branch",
+                "keep the shape and dtype of a carried value the same, or use another name",
+            )
+            error.where = self._lines(*pair)
+            raise error from None
+        if form is None:
+            raise self._uncarriable(
+                samples[0], next((s for s in samples if type(s.value) is not type(first)), samples[-1])
+            )
+        return form
+
+    def _uncarriable(self, first: Sample, second: Sample) -> StagingError:
+        if self.leaves_grid:
+            return self.grid_error()
+        error = NotConstant(
+            f"{self.name} cannot be carried through, or out of, a run-time loop or branch",
+            "only tensors, numbers, and containers of them that keep their length can be",
+        )
+        error.where = self._lines(first, second)
+        return error
+
+    def _origin(self, sample: Sample) -> Location:
+        assignments = current().assignments
+        found = assignments.get((id(sample.value), self.name)) or assignments.get((id(sample.value), ""))
+        return found[1] if found else sample.edge.location
+
+    def _lines(self, first: Sample, second: Sample) -> str:
+        shown = [("it is", first)] + [("and also", second)] * (second.value is not first.value)
+        return "\n".join(
+            f"  {words} {_described(sample.value)}:\n{format_location(self._origin(sample))}"
+            for words, sample in shown
+        )
+
+    def _both_lines(self, value: Any) -> str:
+        return self._lines(self._own_samples()[0], Sample(self.sources[-1].edge, value))
+
+
+# Containers are looked into this deep, which also ends the search in one that contains itself.
+MOST_NESTING = 6
+
+
+def _described(value: Any) -> str:
+    is_tensor = current().dialect.is_staged(value) and not isinstance(value, int | float)
+    return repr(value) if is_tensor or value is None else f"of type {value.__class__.__name__}"
+
+
+def leaves(sample: Sample, seen: set[Merged]) -> Iterator[Sample]:
+    """The values that a variable may have."""
+    value = sample.value
+    if type(value) is not Merged:
+        yield sample
+    elif value.form and value not in seen:
+        yield from [Sample(sample.edge, value.value)] + [Sample(sample.edge, UNBOUND)] * bool(value._flag)
+    elif value not in seen:
+        if value.leaves_grid:
+            value.force()
+        yield from value._leaves(seen)
+
+
+def changed_slots(base: State, states: Sequence[State], what: str) -> list[Slot]:
+    """Of what existed in `base`, the slots that differ from it in any of `states`."""
+    for state in states[1:]:
+        if mark := states[0].changed_mark(state):
+            kind = NotConstant if mark.undo else CarryError
+            raise _side_effect(kind, f"changes {mark.what}", what)
+    slots = []
+    for identity, (holder, before) in base.holders.items():
+        versions = [state.holders[identity][1] for state in states if identity in state.holders]
+        if len(versions) < len(states):
+            continue
+        if any(version.keys() != versions[0].keys() for version in versions):
+            raise _side_effect(NotConstant, f"adds to or removes from a {type(holder).__name__}", what)
+        for key in versions[0]:
+            if key in before and all(version[key] is before[key] for version in versions):
+                continue
+            slot = (identity, key)
+            if key not in before or not all(same(value_in(base, slot), value_in(s, slot)) for s in states):
+                slots.append(slot)
+    return slots
+
+
+def _side_effect(kind: type[StagingError], effect: str, what: str) -> StagingError:
+    return kind(
+        f"{what} {effect}, but Python runs its body only while compiling",
+        "store into a tensor that was made before it",
+    )

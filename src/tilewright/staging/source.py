@@ -1,0 +1,136 @@
+"""Finds the syntax tree of a function, and makes sure that it is what the function was compiled from."""
+
+from __future__ import annotations
+import __future__
+
+import ast
+import copy
+import dis
+import functools
+import linecache
+import sys
+from collections.abc import Iterator
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
+
+# The free variable through which rewritten code calls staging.
+HOOKS = "_tw_"
+# These depend on what the module imports, or only on the size of the code.
+_INCIDENTAL = {"PUSH_NULL", "EXTENDED_ARG", "NOP", "RESUME", "PRECALL", "COPY_FREE_VARS", "MAKE_CELL"}
+_WITH_DATA = ("LOAD_", "STORE_", "BINARY_", "UNARY_", "COMPARE_", "IS_", "CONTAINS_")
+
+
+class Definition(NamedTuple):
+    node: ast.FunctionDef | ast.Lambda
+    # The name of the innermost class around it, which private names are mangled with.
+    owner: str | None
+
+    def compiled(self, original: CodeType) -> CodeType:
+        """With the free variables of `original`, and `HOOKS`."""
+        node: Any = copy.copy(self.node)
+        node.args = _bare(node.args)
+        if isinstance(node, ast.FunctionDef):
+            node.decorator_list, node.returns = [], None
+        module: Any = ast.parse(f"def outer({', '.join((*original.co_freevars, HOOKS))}): pass")
+        outer = module.body[0]
+        outer.body = [node if isinstance(node, ast.FunctionDef) else ast.copy_location(ast.Expr(node), node)]
+        if isinstance(node, ast.FunctionDef) and node.name not in original.co_freevars:
+            node.name = "_tw_function"  # its own name, if it uses that, is a global
+        if self.owner:
+            module = ast.parse(f"class {self.owner}: pass")
+            module.body[0].body = [outer]
+        flags = original.co_flags & __future__.annotations.compiler_flag
+        code: CodeType = compile(module, original.co_filename, "exec", flags, dont_inherit=True)
+        for _ in range(3 if self.owner else 2):
+            code = [constant for constant in code.co_consts if isinstance(constant, CodeType)][-1]
+        return code.replace(co_name=original.co_name, co_qualname=original.co_qualname)
+
+
+def _bare(arguments: ast.arguments) -> ast.arguments:
+    """Defaults have been evaluated already, and are taken from the function."""
+    bare = copy.copy(arguments)
+    bare.defaults, bare.kw_defaults = [], [None] * len(arguments.kwonlyargs)
+    return bare
+
+
+def remember_source(function: Any) -> None:
+    """Read the file now, as it may be edited before the first call."""
+    if isinstance(function, FunctionType):
+        linecache.getlines(function.__code__.co_filename, function.__globals__)
+
+
+def definition_of(function: FunctionType) -> Definition | None:
+    code = function.__code__
+    for text in _texts(function):
+        for definition in _definitions(text).get((code.co_name, code.co_firstlineno), ()):
+            if _is_source_of(definition, code):
+                return Definition(copy.deepcopy(definition.node), definition.owner)
+    return None
+
+
+def _texts(function: FunctionType) -> Iterator[str]:
+    file = function.__code__.co_filename
+    yield "".join(linecache.getlines(file, function.__globals__))
+    linecache.checkcache(file)
+    yield "".join(linecache.getlines(file, function.__globals__))
+    if file == "<string>" and "-c" in sys.orig_argv[:-1]:
+        yield sys.orig_argv[sys.orig_argv.index("-c") + 1]
+
+
+@functools.lru_cache(maxsize=16)
+def _definitions(text: str) -> dict[tuple[str, int], list[Definition]]:
+    found: dict[tuple[str, int], list[Definition]] = {}
+    try:
+        pending: list[tuple[ast.AST, str | None]] = [(ast.parse(text), None)]
+    except (SyntaxError, ValueError):
+        return found
+    while pending:
+        node, owner = pending.pop()
+        if isinstance(node, ast.FunctionDef):
+            line = node.decorator_list[0].lineno if node.decorator_list else node.lineno
+            found.setdefault((node.name, line), []).append(Definition(node, owner))
+        elif isinstance(node, ast.Lambda):
+            found.setdefault(("<lambda>", node.lineno), []).append(Definition(node, owner))
+        owner = node.name if isinstance(node, ast.ClassDef) else owner
+        pending += ((child, owner) for child in ast.iter_child_nodes(node))
+    return found
+
+
+def _is_source_of(definition: Definition, code: CodeType) -> bool:
+    try:
+        candidate = definition.compiled(code)
+    except SyntaxError:
+        return False
+    # pytest compiles `assert` in its own way, which also moves the jumps around it.
+    asserts = [node for node in ast.walk(definition.node) if isinstance(node, ast.Assert)]
+    skipped = {line for node in asserts for line in range(node.lineno, (node.end_lineno or 0) + 1)}
+    if not any(name.startswith("@py") for own in _nested(code) for name in own.co_names):
+        skipped = set()
+    return _fingerprint(candidate, skipped) == _fingerprint(code, skipped)
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def _fingerprint(code: CodeType, skipped: set[int]) -> set[Any]:
+    found: set[Any] = {code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]}
+    for own in _nested(code):
+        for instruction in dis.get_instructions(own):
+            name, value, place = instruction.opname, instruction.argval, instruction.positions
+            if name in _INCIDENTAL or not place or place.lineno in skipped:
+                continue
+            if skipped and (value is None or not name.startswith(_WITH_DATA) or name == "LOAD_CLOSURE"):
+                continue
+            if name in ("LOAD_METHOD", "LOAD_ATTR") or name.startswith("CALL"):
+                found.add((value, place.end_lineno))
+            elif name == "KW_NAMES":
+                found.add(own.co_consts[instruction.arg or 0])
+            elif instruction.opcode in dis.hasjrel or isinstance(value, CodeType):
+                found.add((name, place))
+            elif not (isinstance(value, str) and "<locals>" in value):
+                found.add((name, value if isinstance(value, frozenset) else repr(value), place))
+    return found

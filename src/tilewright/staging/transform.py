@@ -1,0 +1,314 @@
+"""Rewrites a function's control flow as calls of `hooks`, which decide whether it happens now or at run time.
+
+Statements stay where they are, with their lines and columns.
+"""
+
+from __future__ import annotations
+
+import ast
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from tilewright.staging.source import HOOKS
+
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
+_LOAD = ast.Load()
+
+
+def transformed(function: ast.FunctionDef | ast.Lambda) -> Any:
+    return ast.fix_missing_locations(_Rewriter().visit(function))
+
+
+def _at(node: Any, place: ast.AST) -> Any:
+    return ast.copy_location(node, place)
+
+
+def _name(name: str) -> ast.expr:
+    return ast.Name(name, _LOAD)
+
+
+def _member(owner: str, name: str) -> ast.expr:
+    return ast.Attribute(_name(owner), name, _LOAD)
+
+
+def _call(owner: str, name: str, *arguments: ast.expr) -> ast.expr:
+    return ast.Call(_member(owner, name), list(arguments), [])
+
+
+def _hook(name: str, place: ast.AST, *arguments: ast.expr) -> Any:
+    return _at(_call(HOOKS, name, *arguments), place)
+
+
+def _lambda(body: ast.expr, *parameters: str) -> ast.expr:
+    return ast.Lambda(ast.arguments([], [ast.arg(name) for name in parameters], None, [], [], None, []), body)
+
+
+def _assign(name: str, value: ast.expr) -> ast.stmt:
+    return ast.Assign([ast.Name(name, ast.Store())], value)
+
+
+def _with(context: ast.expr, body: list[ast.stmt], name: str | None = None) -> ast.stmt:
+    return ast.With([ast.withitem(context, ast.Name(name, ast.Store()) if name else None)], body)
+
+
+def _own_nodes(node: ast.AST) -> Iterator[ast.AST]:
+    for child in ast.iter_child_nodes(node):
+        yield child
+        if not isinstance(child, _SCOPES):
+            yield from _own_nodes(child)
+
+
+def _can_defer(node: ast.AST) -> bool:
+    """Whether its parts mean the same inside a lambda."""
+    return not any(
+        isinstance(n, ast.NamedExpr | ast.Yield | ast.YieldFrom | ast.Await) for n in _own_nodes(node)
+    )
+
+
+class _Rewriter(ast.NodeTransformer):
+    def __init__(self) -> None:
+        self.numbers = itertools.count()
+        # The variable with the function's join. Generators and classes have none, and keep their statements.
+        self.function: str | None = None
+        self.receiver: str | None = None
+        self.in_class = False
+        # For each loop, where `break` and `continue` go.
+        self.loops: list[tuple[ast.expr, ast.expr]] = []
+
+    def fresh(self) -> str:
+        return f"{HOOKS}{next(self.numbers)}"
+
+    def block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
+        visited = (self.visit(statement) for statement in statements)
+        return [new for each in visited for new in (each if isinstance(each, list) else [each])]
+
+    def scope(self, node: Any) -> Any:
+        parameters = [] if isinstance(node, ast.ClassDef) else [*node.args.posonlyargs, *node.args.args]
+        if not isinstance(node, ast.ClassDef):
+            node.args.defaults = [self.visit(default) for default in node.args.defaults]
+            node.args.kw_defaults = [default and self.visit(default) for default in node.args.kw_defaults]
+        outer = self.function, self.receiver, self.in_class, self.loops
+        is_plain = isinstance(node, ast.FunctionDef) and not any(
+            isinstance(own, ast.Yield | ast.YieldFrom) for own in _own_nodes(node)
+        )
+        self.function, self.loops = self.fresh() if is_plain else None, []
+        self.receiver, self.in_class = (
+            parameters[0].arg if parameters else None,
+            isinstance(node, ast.ClassDef),
+        )
+        names = {
+            own.id if isinstance(own, ast.Name) else own.arg
+            for own in ast.walk(node)
+            if isinstance(own, ast.Name | ast.arg)
+        }
+        attributes = {own.attr for own in ast.walk(node) if isinstance(own, ast.Attribute)}
+        node.body = self.visit(node.body) if isinstance(node, ast.Lambda) else self.block(node.body)
+        if self.function:
+            mentions = [*map(_name, sorted(names)), *map(ast.Constant, sorted(attributes))]
+            context = _call(HOOKS, "Function", _lambda(ast.List(mentions, _LOAD)))
+            body = [_with(context, node.body, self.function), ast.Return(_member(self.function, "result"))]
+            node.body = [_at(statement, _first_line(node)) for statement in body]
+        self.function, self.receiver, self.in_class, self.loops = outer
+        return node
+
+    visit_FunctionDef = visit_AsyncFunctionDef = visit_Lambda = visit_ClassDef = scope
+
+    # Expressions.
+
+    def visit_Name(self, node: ast.Name) -> Any:
+        return _hook("use", node, node) if isinstance(node.ctx, ast.Load) else node
+
+    def visit_Call(self, node: ast.Call, hook: str = "callee") -> Any:
+        if isinstance(node.func, ast.Name) and node.func.id == "super" and not node.args and self.receiver:
+            node.args = [_name("__class__"), _name(self.receiver)]
+        node.args = [self.iterable(x) if hook == "iterator" else self.visit(x) for x in node.args]
+        node.keywords = [self.visit(keyword) for keyword in node.keywords]
+        node.func = _hook(hook, node.func, self.visit(node.func))
+        return node
+
+    def iterable(self, node: ast.expr) -> Any:
+        return self.visit_Call(node, "iterator") if isinstance(node, ast.Call) else self.visit(node)
+
+    def defers(self, node: ast.AST) -> bool:
+        return not self.in_class and _can_defer(node)
+
+    def test(self, node: ast.expr) -> Any:
+        """An expression of which only the truth matters."""
+        if isinstance(node, ast.BoolOp) and self.defers(node):
+            return self.chain(node, [_hook("truth", value, self.test(value)) for value in node.values])
+        return self.visit(node)
+
+    def chain(self, node: ast.BoolOp, values: list[ast.expr]) -> Any:
+        result = values.pop()
+        for value in reversed(values):
+            result = _hook("both" if isinstance(node.op, ast.And) else "either", node, value, _lambda(result))
+        return result
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> Any:
+        return (
+            self.chain(node, [self.visit(v) for v in node.values])
+            if self.defers(node)
+            else self.generic_visit(node)
+        )
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
+        return (
+            _hook("negation", node, self.test(node.operand))
+            if isinstance(node.op, ast.Not)
+            else self.generic_visit(node)
+        )
+
+    def visit_IfExp(self, node: ast.IfExp) -> Any:
+        if not self.defers(node):
+            return self.generic_visit(node)
+        return _hook(
+            "choose",
+            node,
+            self.test(node.test),
+            _lambda(self.visit(node.body)),
+            _lambda(self.visit(node.orelse)),
+        )
+
+    def visit_Compare(self, node: ast.Compare) -> Any:
+        if not self.defers(node):
+            return self.generic_visit(node)
+        return self.compare(node, self.visit(node.left), node.ops, [self.visit(x) for x in node.comparators])
+
+    def compare(
+        self, node: ast.AST, left: ast.expr, operators: list[ast.cmpop], rights: list[ast.expr]
+    ) -> Any:
+        if len(operators) > 1:
+            a, b = self.fresh(), self.fresh()
+            first = self.compare(node, _name(a), operators[:1], [_name(b)])
+            rest = self.compare(node, _name(b), operators[1:], rights[1:])
+            return _at(
+                ast.Call(_lambda(_hook("both", node, first, _lambda(rest)), a, b), [left, rights[0]], []),
+                node,
+            )
+        if isinstance(operators[0], ast.In | ast.NotIn):
+            found = _hook("is_in", node, left, rights[0])
+            return found if isinstance(operators[0], ast.In) else _hook("negation", node, found)
+        return _at(ast.Compare(left, operators, rights), node)
+
+    # Statements.
+
+    def visit_match_case(self, node: ast.match_case) -> Any:
+        node.guard, node.body = node.guard and self.visit(node.guard), self.block(node.body)
+        return node
+
+    def assigned(self, node: ast.stmt, targets: list[ast.expr], value: ast.expr) -> Any:
+        names = [own.id for target in targets for own in ast.walk(target) if isinstance(own, ast.Name)]
+        return _hook("assigned", node, self.visit(value), *map(ast.Constant, names))
+
+    def visit_Assign(self, node: ast.Assign) -> Any:
+        node.value = self.assigned(node, node.targets, node.value)
+        node.targets = [self.visit(target) for target in node.targets]
+        return node
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> Any:
+        node.value = node.value and self.assigned(node, [node.target], node.value)
+        node.target = self.visit(node.target)
+        return node
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> Any:
+        self.generic_visit(node)
+        if not isinstance(node.target, ast.Name):
+            return node
+        name = node.target.id
+        before = _assign(name, _hook("use", node.target, _name(name)))
+        after = ast.Expr(_hook("assigned", node, _name(name), ast.Constant(name)))
+        return [_at(before, node), node, _at(after, node)]
+
+    def jump(self, node: ast.stmt, *arguments: ast.expr) -> Any:
+        return _at(ast.Raise(_hook("Jump", node, *arguments)), node)
+
+    def visit_Return(self, node: ast.Return) -> Any:
+        if not self.function:
+            return self.generic_visit(node)
+        return self.jump(
+            node, _name(self.function), self.assigned(node, [], node.value or ast.Constant(None))
+        )
+
+    def visit_Break(self, node: ast.Break) -> Any:
+        return self.jump(node, self.loops[-1][0]) if self.function else node
+
+    def visit_Continue(self, node: ast.Continue) -> Any:
+        return self.jump(node, self.loops[-1][1]) if self.function else node
+
+    def visit_Raise(self, node: ast.Raise) -> Any:
+        self.generic_visit(node)
+        if self.function and node.exc:
+            node.exc = _hook("raised", node, node.exc)
+        return node
+
+    def visit_Assert(self, node: ast.Assert) -> Any:
+        if not (self.function and __debug__ and _can_defer(node)):
+            return self.generic_visit(node)
+        message = _lambda(self.visit(node.msg) if node.msg else ast.Constant(ast.unparse(node.test)))
+        return _at(ast.Expr(_hook("require", node, self.test(node.test), message)), node)
+
+    def visit_If(self, node: ast.If) -> Any:
+        if not self.function:
+            return self.generic_visit(node)
+        branch, cases = self.fresh(), [node]
+        while len(cases[-1].orelse) == 1 and isinstance(cases[-1].orelse[0], ast.If):
+            cases.append(cases[-1].orelse[0])
+        parts = [(case.test, case.body) for case in cases]
+        parts.append((_at(ast.Constant(True), node.test), cases[-1].orelse or [ast.Pass()]))
+        statements = [_at(_assign(branch, _call(HOOKS, "Branch")), node.test)]
+        for test, body in parts:
+            reached = ast.BoolOp(
+                ast.And(), [_call(branch, "is_open"), _call(branch, "test", self.test(test))]
+            )
+            statements.append(_at(_with(_name(branch), [ast.If(reached, self.block(body), [])]), test))
+        return [*statements, _at(ast.Expr(_call(branch, "close")), node.test)]
+
+    def loop(self, node: ast.For | ast.While) -> Any:
+        if not self.function:
+            return self.generic_visit(node)
+        loop, after_else = self.fresh(), self.fresh()
+        if isinstance(node, ast.For):
+            header, arguments = node.iter, [self.iterable(node.iter)]
+            first: ast.stmt = ast.Assign([self.visit(node.target)], _member(loop, "item"))
+        else:
+            header, arguments = node.test, []
+            first = ast.Expr(_call(loop, "test", self.test(node.test)))
+        self.loops.append(
+            (_name(after_else) if node.orelse else _member(loop, "exit"), _member(loop, "turn"))
+        )
+        turn = _with(_name(loop), [first, *self.block(node.body)])
+        self.loops.pop()
+        statements = [
+            _assign(loop, _call(HOOKS, "Loop", *arguments)),
+            ast.While(_call(loop, "next_turn"), [turn], []),
+        ]
+        if node.orelse:
+            statements = [_with(_call(HOOKS, "Join"), [*statements, *self.block(node.orelse)], after_else)]
+        return [_at(statement, header) for statement in statements]
+
+    visit_For = visit_While = loop
+
+    def protected(self, node: Any) -> Any:
+        self.generic_visit(node)
+        if self.function:
+            catches = bool(getattr(node, "handlers", ()))
+            cleans_up = isinstance(node, ast.With) or bool(node.finalbody)
+            context = _call(HOOKS, "Try", ast.Constant(catches), ast.Constant(cleans_up))
+            node.body = [_at(_with(context, node.body), _first_line(node))]
+            if catches:
+                node.handlers.insert(0, ast.ExceptHandler(_member(HOOKS, "Jump"), None, [ast.Raise()]))
+            for item in getattr(node, "items", ()):
+                item.context_expr = _hook("Shielded", item.context_expr, item.context_expr)
+        return node
+
+    visit_Try = visit_With = protected
+
+
+def _first_line(node: ast.stmt) -> ast.AST:
+    return ast.Pass(
+        lineno=node.lineno,
+        end_lineno=node.lineno,
+        col_offset=node.col_offset,
+        end_col_offset=node.col_offset + 3,
+    )
