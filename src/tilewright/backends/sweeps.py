@@ -6,7 +6,7 @@ values are statements; statements over the same domain share a loop nest, which 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -111,14 +111,23 @@ def cost(nodes: Iterable[Element]) -> int:
     return sum(node.value.operator.cost for node in nodes if isinstance(node.value, Apply))
 
 
-def plan_sweeps(body: Sequence[Op], *, save_broadcasts: bool, transposed_bytes: int) -> list[Sweep]:
-    """A load of up to `transposed_bytes` that lies across the lanes is transposed through scratch."""
+def plan_sweeps(
+    body: Sequence[Op],
+    *,
+    save_broadcasts: bool,
+    transposed_bytes: int,
+    domain_of: Callable[[Statement], Domain] = lambda statement: statement.domain,
+) -> list[Sweep]:
+    """A load of up to `transposed_bytes` that lies across the lanes is transposed through scratch.
+
+    With `domain_of`, a target can overrule the lane axis that suits a statement's accesses.
+    """
     saved: set[Op] = {op for op in body if isinstance(op, Reduce | Scatter)}
     if save_broadcasts:
         _add_costly_broadcasts(body, saved)
-    statements = _statements(body, saved)
+    statements = _statements(body, saved, domain_of)
     if early := {*_overwritten_loads(statements), *_transposed_loads(statements, transposed_bytes)}:
-        statements = _statements(body, saved | early)
+        statements = _statements(body, saved | early, domain_of)
 
     sweeps: list[Sweep] = []
     for statement in statements:
@@ -154,12 +163,17 @@ def _may_meet(a: Access, b: Access, holder_of_b: Statement) -> bool:
     return a.op.buffer == b.op.buffer and not disjoint(a.index, b.index, holder_of_b.domain.axes)
 
 
-def _statements(body: Sequence[Op], saved: set[Op]) -> list[Statement]:
-    return [
+def _statements(
+    body: Sequence[Op], saved: set[Op], domain_of: Callable[[Statement], Domain]
+) -> list[Statement]:
+    statements = [
         _statement(op, saved)
         for op in body
         if isinstance(op, Store) or (op in saved and isinstance(op, Value))
     ]
+    for statement in statements:
+        statement.domain = domain_of(statement)
+    return statements
 
 
 def _statement(op: Store | Value, saved: set[Op]) -> Statement:
