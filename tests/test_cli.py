@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tilewright import cli
-from tilewright.cli.bench import timing, workloads
+from tilewright.cli.bench import command, measure, timing, workloads
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def test_every_workload_is_checked_and_timed(tilewright):
     status, output, _ = tilewright(*QUICK, "--op", "library,fusions", "--dtype", "bf16", "--json")
     report = json.loads(output)
     assert (status, report["version"]) == (0, 1)
-    assert [result["op"] for result in report["results"]] == list(workloads.WORKLOADS)
+    assert [result["op"] for result in report["results"]] == [*workloads.OPERATORS, *workloads.FUSIONS]
     first = report["results"][0]
     assert first["bytes"] == 2 * (3 * 256 + 256 + 3 * 256)
     assert first["speedup"] == pytest.approx(
@@ -39,10 +39,28 @@ def test_every_workload_is_checked_and_timed(tilewright):
     )
 
 
+def test_products_are_checked_and_timed(tilewright, monkeypatch):
+    monkeypatch.setattr(command, "MEMORY_LENGTHS", (1024,))
+    monkeypatch.setattr(command, "first_call", dict)
+    monkeypatch.setattr(measure, "POOL_PAUSE_SECONDS", 0)
+    options = ["--op", "products", "--shape", "2x40x16", "--dtype", "fp32", "--rounds", "1", "--no-compile"]
+    status, output, _ = tilewright("bench", *options, "--json")
+    report = json.loads(output)
+    matmul, linear, attention = report["results"]
+    assert status == 0 and "numpy" in matmul["microseconds"] and "read" in linear["microseconds"]
+    assert linear["gflops"] == pytest.approx(
+        2 * 2 * 40 * 16 / linear["microseconds"]["tilewright"] / 1e3, rel=0.01
+    )
+    assert attention["op"] == "attention"
+    # A matrix of all the scores would take 32 MB.
+    assert 0 < report["attention_peak_bytes"]["1024"] < 8 << 20
+    assert "GFLOP/s" in tilewright("bench", *options, "--no-overheads")[1]
+
+
 def test_a_wrong_result_is_not_timed(tilewright, monkeypatch):
-    softmax = workloads.WORKLOADS["softmax"]
+    softmax = measure.WORKLOADS["softmax"]
     wrong = dataclasses.replace(softmax, tilewright=lambda x: softmax.tilewright(x) * 1.001)
-    monkeypatch.setitem(workloads.WORKLOADS, "softmax", wrong)
+    monkeypatch.setitem(measure.WORKLOADS, "softmax", wrong)
     status, output, _ = tilewright(*QUICK, "--op", "softmax", "--dtype", "fp32")
     assert "gets softmax wrong" in status and not output
 

@@ -23,10 +23,14 @@ def number(name: str, value: Any) -> Any:
     return value
 
 
+def compute_dtype(x: tw.Tensor) -> tw.DType:
+    return tw.float64 if x.dtype == tw.float64 else tw.float32
+
+
 def widened(x: tw.Tensor) -> tw.Tensor:
     """`x` in the dtype to compute in."""
     check("x", x)
-    return x.astype(tw.float64 if x.dtype == tw.float64 else tw.float32)
+    return x.astype(compute_dtype(x))
 
 
 def per_column(name: str, value: tw.Tensor, rows: tw.Tensor) -> tw.Tensor:

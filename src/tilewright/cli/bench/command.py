@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
+import os
 import re
 import sys
 from collections.abc import Collection
@@ -17,8 +18,9 @@ from rich.progress import track
 
 from tilewright.backends.cpu import machine
 from tilewright.cli.bench import report
-from tilewright.cli.bench.measure import Case, first_call, measure, warm_call
-from tilewright.cli.bench.workloads import FUSIONS, OPERATORS, WORKLOADS, torch
+from tilewright.cli.bench.measure import WORKLOADS, Case, attention_memory, first_call, measure, warm_call
+from tilewright.cli.bench.products import PRODUCTS
+from tilewright.cli.bench.workloads import FUSIONS, OPERATORS, torch
 from tilewright.cli.doctor import thread_count
 from tilewright.errors import ArgumentError
 from tilewright.ir.dtypes import as_dtype
@@ -27,12 +29,14 @@ GROUPS = {
     "suite": ["rmsnorm", "layernorm", "softmax", "silu_and_mul"],
     "library": list(OPERATORS),
     "fusions": list(FUSIONS),
+    "products": list(PRODUCTS),
 }
 SHAPES = {
     "cpu": ["1x4096", "256x1024", "1024x4096", "8192x4096"],
     "cuda": ["16x4096", "32768x1024", "32768x4096", "32768x8192", "32768x16384"],
 }
 DTYPES = {"cpu": ["fp32", "bf16"], "cuda": ["bf16"]}
+MEMORY_LENGTHS = (1024, 16384)
 Names = list[str] | None
 
 
@@ -40,12 +44,16 @@ def bench(
     device: Annotated[str | None, typer.Option(help="cpu or cuda; the GPU if there is one.")] = None,
     op: Annotated[Names, typer.Option(help=f"Any of {', '.join([*GROUPS, *WORKLOADS])}.")] = None,
     dtype: Annotated[Names, typer.Option(help="Any of fp16, bf16, fp32, fp64.")] = None,
-    shape: Annotated[Names, typer.Option(help="ROWSxWIDTH, such as 1024x4096.")] = None,
+    shape: Annotated[
+        Names, typer.Option(help="ROWSxWIDTH, such as 1024x4096; three sizes for a product.")
+    ] = None,
     rounds: Annotated[
         int, typer.Option(min=1, help="Turns for each contender at least; the median counts.")
     ] = 9,
     compile: Annotated[bool, typer.Option(help="Time torch.compile too, which takes seconds a case.")] = True,
-    overheads: Annotated[bool, typer.Option(help="Time a warm call and a first call too.")] = True,
+    overheads: Annotated[
+        bool, typer.Option(help="Also a warm call, a first call and attention's memory.")
+    ] = True,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
 ) -> None:
     """Time the operators beside a copy, PyTorch eager and torch.compile (or NumPy), values checked first.
@@ -56,7 +64,7 @@ def bench(
     [device] = _chosen("device", [device or ("cuda" if has_gpu else "cpu")], SHAPES)[:1]
     if device == "cuda" and not has_gpu:
         raise ArgumentError("PyTorch sees no GPU, or is not installed", "see `tilewright doctor`")
-    cases = _cases(device, op or ["suite"], dtype or DTYPES[device], shape or SHAPES[device])
+    cases = _cases(device, op or (["suite"] if shape or dtype else ["suite", "products"]), dtype, shape)
 
     progress = Console(stderr=True)
     # What peers print must not end up in the JSON.
@@ -64,7 +72,9 @@ def bench(
         shown = track(cases, "Checking and timing", console=progress, transient=True, auto_refresh=False)
         measurements = [measure(case, rounds, compile) for case in shown]
         fixed = {"warm_call": warm_call(device, rounds), "first_call": first_call()} if overheads else {}
-    data = report.as_data(_machine(device), measurements, fixed)
+        attends = overheads and device == "cpu" and any(case.workload == "attention" for case in cases)
+        memory = attention_memory(MEMORY_LENGTHS) if attends else {}
+    data = report.as_data(_machine(device), measurements, fixed, memory)
     if as_json:
         print(json.dumps(data, indent=2))
     else:
@@ -82,19 +92,34 @@ def _chosen(option: str, values: list[str], known: Collection[str]) -> list[str]
     return _split(values)
 
 
-def _cases(device: str, ops: list[str], dtypes: list[str], shapes: list[str]) -> list[Case]:
+def _cases(device: str, ops: list[str], dtypes: Names, shapes: Names) -> list[Case]:
     names = [name for op in _chosen("op", ops, [*GROUPS, *WORKLOADS]) for name in GROUPS.get(op, [op])]
     full_names = {alias: name for name, short in report.SHORT_DTYPES.items() for alias in (short, name)}
     cases = []
-    for name, dtype, shape in itertools.product(names, _chosen("dtype", dtypes, full_names), _split(shapes)):
-        sizes, multiple = re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", shape), WORKLOADS[name].width_multiple
-        if not sizes or int(sizes[2]) % multiple:
-            problem = (
-                f"{name} needs a width that {multiple} divides" if sizes else f"{shape!r} is not ROWSxWIDTH"
-            )
-            raise typer.BadParameter(problem, param_hint="--shape")
-        cases.append(Case(name, as_dtype(full_names[dtype]), (int(sizes[1]), int(sizes[2])), device))
+    for name in names:
+        own = WORKLOADS[name].cases
+        if own:
+            pairs = [(dtype, "x".join(map(str, sizes))) for dtype, sizes in own[device]]
+        else:
+            pairs = list(itertools.product(DTYPES[device], SHAPES[device]))
+        if dtypes or shapes:
+            chosen = _chosen("dtype", dtypes or [dtype for dtype, _ in pairs], full_names)
+            pairs = list(itertools.product(chosen, _split(shapes or [shape for _, shape in pairs])))
+        cases += [
+            Case(name, as_dtype(full_names[dtype]), _sizes(name, shape), device) for dtype, shape in pairs
+        ]
     return list(dict.fromkeys(cases))
+
+
+def _sizes(name: str, shape: str) -> tuple[int, ...]:
+    workload = WORKLOADS[name]
+    if not re.fullmatch("x".join([r"[1-9]\d*"] * len(workload.sizes.split("x"))), shape):
+        raise typer.BadParameter(f"{shape!r} is not {workload.sizes}, as {name} needs", param_hint="--shape")
+    sizes = tuple(map(int, shape.split("x")))
+    if sizes[-1] % workload.width_multiple:
+        problem = f"{name} needs a width that {workload.width_multiple} divides"
+        raise typer.BadParameter(problem, param_hint="--shape")
+    return sizes
 
 
 def _machine(device: str) -> dict[str, Any]:
@@ -102,4 +127,8 @@ def _machine(device: str) -> dict[str, Any]:
     if device == "cuda":
         return {"device": torch.cuda.get_device_name(), **peer}
     vectors = machine.instruction_set().name
+    # These hold NumPy's BLAS to a kernel that may not be its best.
+    peer |= {
+        name: os.environ[name] for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE") if name in os.environ
+    }
     return {"device": machine.processor_name(), "vectors": vectors, "threads": thread_count(), **peer}

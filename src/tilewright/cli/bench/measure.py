@@ -17,22 +17,28 @@ import numpy as np
 import tilewright.language as tw
 from tilewright import ops
 from tilewright.cli.bench import timing
-from tilewright.cli.bench.workloads import WORKLOADS, Function, Workload, torch
+from tilewright.cli.bench.products import PRODUCTS
+from tilewright.cli.bench.workloads import FUSIONS, OPERATORS, Function, Sizes, Workload, torch
 from tilewright.errors import Error
 from tilewright.ir.dtypes import DType
 
+WORKLOADS = OPERATORS | FUSIONS | PRODUCTS
 # Buffers rotate until they add up to this, which is several times any GPU's cache.
 ROTATED_BYTES = 512 << 20
 MOST_ROTATED = 64
 # Captured in a graph, a larger `copy_` runs below the memory's speed.
 LARGEST_GPU_COPY = 256 << 20
+# With fewer operations than this for each byte, a product is bound by reading its operands.
+STREAMING_INTENSITY = 4
+# Long enough for one pool's idle threads to stop spinning before the other pool starts.
+POOL_PAUSE_SECONDS = 0.15
 
 
 @dataclass(frozen=True)
 class Case:
     workload: str
     dtype: DType
-    shape: tuple[int, int]
+    shape: Sizes
     device: str
 
 
@@ -49,12 +55,26 @@ class Measurement:
     @property
     def speedup(self) -> float:
         """Over the fastest peer."""
-        peers = (seconds for name, seconds in self.seconds.items() if name not in ("tilewright", "copy"))
+        peers = (
+            seconds for name, seconds in self.seconds.items() if name not in ("tilewright", "copy", "read")
+        )
         return min(peers) / self.seconds["tilewright"]
 
     @property
     def share_of_copy(self) -> float:
         return self.seconds["copy"] / self.seconds["tilewright"]
+
+    @property
+    def share_of_memory(self) -> float | None:
+        """For what mostly reads: of the speed of a copy or of a plain read, whichever is higher."""
+        if "read" not in self.seconds:
+            return None
+        return min(self.seconds["copy"], self.seconds["read"]) / self.seconds["tilewright"]
+
+    @property
+    def operations(self) -> int | None:
+        count = WORKLOADS[self.case.workload].operations
+        return count(*self.case.shape) if count else None
 
 
 def measure(case: Case, rounds: int, use_compile: bool) -> Measurement:
@@ -80,8 +100,10 @@ def measure(case: Case, rounds: int, use_compile: bool) -> Measurement:
     on_gpu = case.device != "cpu"
     copies = min(math.ceil(ROTATED_BYTES / moved), MOST_ROTATED) if on_gpu else 1
     rotation = [arguments, *(list(map(_copy, arguments)) for _ in range(copies - 1))]
-    rows = max(min(case.shape[0], LARGEST_GPU_COPY // arguments[0][0].nbytes), 1) if on_gpu else case.shape[0]
-    pairs = [(_copy(given[0][:rows]), given[0][:rows]) for given in rotation]
+    largest = max(range(len(arguments)), key=lambda number: arguments[number].nbytes)
+    rows = len(arguments[largest])
+    rows = max(min(rows, LARGEST_GPU_COPY // arguments[largest][0].nbytes), 1) if on_gpu else rows
+    pairs = [(_copy(given[largest][:rows]), given[largest][:rows]) for given in rotation]
     plain_copy = torch.Tensor.copy_ if torch else np.copyto
     if on_gpu:
         timers = {name: timing.graph_timer(function, rotation) for name, function in contenders.items()}
@@ -89,14 +111,28 @@ def measure(case: Case, rounds: int, use_compile: bool) -> Measurement:
     else:
         timers = {name: timing.cpu_timer(function, arguments) for name, function in contenders.items()}
         timers["copy"] = timing.cpu_timer(plain_copy, pairs[0])
+        if workload.operations and workload.operations(*case.shape) < STREAMING_INTENSITY * moved:
+            timers["read"] = timing.cpu_timer(_plain_read(arguments[largest]), ())
+        if torch and workload.beside_blas and case.dtype in (tw.float32, tw.float64):
+            timers["numpy"] = timing.cpu_timer(workload.numpy, [x.numpy() for x in arguments])
+            timers = {name: timing.after_a_pause(timer, POOL_PAUSE_SECONDS) for name, timer in timers.items()}
     seconds = timing.medians(timers, rounds)
     seconds["copy"] *= moved / (2 * pairs[0][0].nbytes)
+    if "read" in seconds:
+        seconds["read"] *= moved / arguments[largest].nbytes
     host = {name: timing.host_timer(function, arguments) for name, function in contenders.items() if on_gpu}
     return Measurement(case, moved, seconds, timing.medians(host, rounds) if host else {}, skipped)
 
 
+def _plain_read(x: Any) -> Function:
+    """The peer's sum of the same bytes as float32, which is its fastest way through them."""
+    flat = x.reshape(-1)[: x.nbytes // 4 * 4 // x.itemsize]
+    return flat.view((torch or np).float32).sum  # type: ignore[no-any-return]
+
+
 def _arguments(case: Case, workload: Workload) -> list[Any]:
     shapes = [case.shape[-1:] if letter == "w" else case.shape for letter in workload.arguments]
+    shapes = workload.shapes(*case.shape) if workload.shapes else shapes
     if torch:
         seeded = torch.Generator(case.device).manual_seed(0)
         dtype = getattr(torch, case.dtype.name)
@@ -124,6 +160,8 @@ def _check(
 
     expected = _outputs(workload, workload.torch if torch else workload.numpy, list(map(wide, arguments)))
     tolerance = 4 * max(tw.finfo(case.dtype).eps, 1e-6)
+    # A product rounds once for each term.
+    tolerance *= 4 if workload.operations and case.dtype.itemsize > 2 else 1
     outputs = []
     # NumPy also sums in 16 bits, so only its speed can be compared.
     for name in [name for name in contenders if name != "numpy"][::-1]:
@@ -146,6 +184,15 @@ def warm_call(device: str, rounds: int) -> dict[str, float]:
     contenders["tilewright"]()
     timer = timing.cpu_timer if device == "cpu" else timing.host_timer
     return timing.medians({name: timer(function, ()) for name, function in contenders.items()}, rounds)
+
+
+def attention_memory(lengths: Sequence[int]) -> dict[str, int]:
+    """For each length, the bytes by which a call raises the peak of a process, its result included."""
+    command = [sys.executable, "-m", "tilewright.cli.bench.peak_memory"]
+    return {
+        str(n): int(subprocess.run([*command, str(n)], stdout=subprocess.PIPE, check=True).stdout)
+        for n in lengths
+    }
 
 
 def first_call() -> dict[str, float]:

@@ -21,7 +21,10 @@ def _microseconds(seconds: dict[str, float]) -> dict[str, float]:
 
 
 def as_data(
-    machine: dict[str, Any], measurements: Sequence[Measurement], overheads: dict[str, dict[str, float]]
+    machine: dict[str, Any],
+    measurements: Sequence[Measurement],
+    overheads: dict[str, dict[str, float]],
+    attention_memory: dict[str, int],
 ) -> dict[str, Any]:
     results = [
         {
@@ -34,17 +37,21 @@ def as_data(
             "gb_per_second": m.bytes_moved / m.seconds["tilewright"] / 1e9,
             "speedup": m.speedup,
             "share_of_copy": m.share_of_copy,
+            "share_of_memory": m.share_of_memory,
+            "gflops": m.operations / m.seconds["tilewright"] / 1e9 if m.operations else None,
             "skipped": m.skipped,
         }
         for m in measurements
     ]
-    speedups = [m.speedup for m in measurements]
+    # Products are a different contest, so they count only where they are all that was run.
+    speedups = [m.speedup for m in measurements if not m.operations] or [m.speedup for m in measurements]
     return {
         "version": FORMAT_VERSION,
         "machine": machine,
         "results": results,
         "speedup": {"geometric_mean": statistics.geometric_mean(speedups), "lowest": min(speedups)},
         "overhead_microseconds": {name: _microseconds(seconds) for name, seconds in overheads.items()},
+        "attention_peak_bytes": attention_memory,
     }
 
 
@@ -52,14 +59,16 @@ def _figure(value: float | None) -> str:
     return "-" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def show(report: dict[str, Any], console: Console) -> None:
-    results = report["results"]
+def _table(results: list[dict[str, Any]]) -> Table:
     timed = list(dict.fromkeys(name for result in results for name in result["microseconds"]))
     hosts = list(dict.fromkeys(name for result in results for name in result["host_microseconds"]))
+    multiplies = results[0]["gflops"] is not None
+    rate, share = ("gflops", "share_of_memory") if multiplies else ("gb_per_second", "share_of_copy")
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
     table.add_column("op", no_wrap=True)
-    headings = ["dtype", "shape", *(f"{name}\nµs" for name in timed), "GB/s", "of a\ncopy", "over best\npeer"]
-    for heading in [*headings, *(f"host µs\n{name}" for name in hosts)]:
+    headings = ["dtype", "shape", *(f"{name}\nµs" for name in timed)]
+    headings += ["GFLOP/s", "of\nmemory"] if multiplies else ["GB/s", "of a\ncopy"]
+    for heading in [*headings, "over best\npeer", *(f"host µs\n{name}" for name in hosts)]:
         table.add_column(heading, justify="right", no_wrap=True)
     for result in results:
         table.add_row(
@@ -67,23 +76,32 @@ def show(report: dict[str, Any], console: Console) -> None:
             SHORT_DTYPES[result["dtype"]],
             "x".join(map(str, result["shape"])),
             *(_figure(result["microseconds"].get(name)) for name in timed),
-            _figure(result["gb_per_second"]),
-            f"{result['share_of_copy']:.0%}",
+            _figure(result[rate]),
+            "-" if result[share] is None else f"{result[share]:.0%}",
             f"[{'green' if result['speedup'] >= 1 else 'red'}]{result['speedup']:.2f}x",
             *(_figure(result["host_microseconds"].get(name)) for name in hosts),
         )
+    return table
+
+
+def show(report: dict[str, Any], console: Console) -> None:
+    results = report["results"]
+    kinds = [
+        [result for result in results if (result["gflops"] is None) == of_rows] for of_rows in (True, False)
+    ]
+    tables = [_table(kind) for kind in kinds if kind]
     # A narrow terminal wraps the lines, which is better than figures cut short.
-    console.width = max(
-        console.width, console.measure(table, options=console.options.update_width(1000)).maximum
-    )
+    roomy = console.options.update_width(1000)
+    console.width = max(console.width, *(console.measure(table, options=roomy).maximum for table in tables))
     lines = [", ".join(f"{name}: {value}" for name, value in report["machine"].items())]
     console.print(*lines, markup=False, highlight=False)
-    console.print(table)
+    for table in tables:
+        console.print(table, "")
 
     speedup, overheads = report["speedup"], report["overhead_microseconds"]
-    lines = [
-        f"Over best peer: geometric mean {speedup['geometric_mean']:.2f}x, lowest {speedup['lowest']:.2f}x"
-    ]
+    scope = ", products apart" * all(kinds)
+    mean, lowest = speedup["geometric_mean"], speedup["lowest"]
+    lines = [f"Over best peer{scope}: geometric mean {mean:.2f}x, lowest {lowest:.2f}x"]
     lines += dict.fromkeys(f"Not timed: {name}: {why}" for r in results for name, why in r["skipped"].items())
     if warm := overheads.get("warm_call"):
         ours, add = warm["tilewright"], warm["add"]
@@ -91,4 +109,7 @@ def show(report: dict[str, Any], console: Console) -> None:
     if first := overheads.get("first_call"):
         empty, full = first["empty_cache"] / 1e3, first["full_cache"] / 1e3
         lines.append(f"The first call: {empty:.0f} ms with an empty cache, {full:.0f} ms with a full one")
-    console.print("", *lines, sep="\n", markup=False, highlight=False)
+    if peaks := report["attention_peak_bytes"]:
+        sizes = (f"{size / 2**20:.1f} MB at length {length}" for length, size in peaks.items())
+        lines.append(f"Attention's peak memory, with its result: {', '.join(sizes)}")
+    console.print(*lines, sep="\n", markup=False, highlight=False)

@@ -44,6 +44,17 @@ def cpu_timer(function: Function, arguments: Sequence[Any]) -> Timer:
     return partial(_wall_clock, function, arguments, min(math.ceil(TURN_SECONDS / once), TURN_CALLS))
 
 
+def after_a_pause(timer: Timer, seconds: float) -> Timer:
+    """The first turn after the pause only wakes the threads."""
+
+    def paused() -> float:
+        time.sleep(seconds)
+        timer()
+        return timer()
+
+    return paused
+
+
 def host_timer(function: Function, arguments: Sequence[Any]) -> Timer:
     """What a GPU call costs the CPU. The calls are few enough for the launch queue not to fill."""
 

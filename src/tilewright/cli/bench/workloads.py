@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,7 @@ except ImportError:
     torch = None
 
 Function = Callable[..., Any]
+Sizes = tuple[int, ...]
 EPS = 1e-6
 
 
@@ -35,6 +36,14 @@ class Workload:
     # The arguments that hold the results, if they are not returned.
     updates: tuple[int, ...] = ()
     width_multiple: int = 1
+    # What `--shape` gives, and for a workload that is not of rows, the arguments' shapes from that.
+    sizes: str = "ROWSxWIDTH"
+    shapes: Callable[..., list[Sizes]] | None = None
+    operations: Callable[..., int] | None = None
+    # For each device, the dtypes and sizes that run when none are given.
+    cases: Mapping[str, list[tuple[str, Sizes]]] | None = None
+    # Whether NumPy is timed even where PyTorch is installed.
+    beside_blas: bool = False
 
 
 def _torch_rmsnorm(x: Any, w: Any) -> Any:
@@ -181,4 +190,3 @@ FUSIONS = {
     "column_means": _fusion("xx", _column_means),
     "root_mean_square": _fusion("x", _root_mean_square),
 }
-WORKLOADS = OPERATORS | FUSIONS

@@ -1,0 +1,106 @@
+"""Attention, and the rotary embedding of its queries and keys."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tilewright.language as tw
+from tilewright.ops._arguments import check, compute_dtype, number, widened, width
+
+QUERY_TILE, KEY_TILE = 128, 64
+
+
+@tw.jit
+def attention(
+    q: tw.Tensor,
+    k: tw.Tensor,
+    v: tw.Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    mask: tw.Tensor | None = None,
+) -> tw.Tensor:
+    """`softmax(q @ k.mT * scale + mask) @ v` on (batch, heads, length, size), a tile of scores at a time.
+
+    With `causal`, the queries are the last of the keys' positions. A query that sees no key gives zeros.
+    """
+    (batch, heads, queries, size), (_, key_heads, keys, _) = _shapes(q, k, v)
+    group, past, wide = heads // max(key_heads, 1), keys - queries, compute_dtype(q)
+    factor = max(size, 1) ** -0.5 if scale is None else number("scale", scale)
+    mask = _broadcast_mask(mask, (batch, heads, queries, keys))
+    out = tw.empty((batch, heads, queries, v.shape[-1]), dtype=q.dtype)
+    for b, shared, member, rows in tw.grid(
+        batch, key_heads, group, queries, tile=(None, None, None, QUERY_TILE)
+    ):
+        h = shared * group + member
+        top = tw.full((rows.size, 1), -tw.inf, dtype=wide)
+        total = tw.zeros((rows.size, 1), dtype=wide)
+        mixed = tw.zeros((rows.size, v.shape[-1]), dtype=wide)
+        for columns in tw.tiles(rows.stop + past if causal else keys, tile=KEY_TILE):
+            scores = tw.matmul(q[b, h, rows], k[b, shared, columns].mT, out_dtype=wide) * factor
+            if mask is not None:
+                part = mask[b, h, rows, columns]
+                scores = (
+                    tw.where(part, scores, -tw.inf) if part.dtype == tw.bool else scores + part.astype(wide)
+                )
+            if causal:
+                scores = tw.where(columns.indices <= rows.indices[:, None] + past, scores, -tw.inf)
+            new_top = tw.maximum(top, tw.max(scores, axis=1, keepdims=True))
+            shift = tw.where(new_top == -tw.inf, 0, new_top)
+            weights, decay = tw.exp(scores - shift), tw.exp(top - shift)
+            top, total = new_top, total * decay + tw.sum(weights, axis=1, keepdims=True)
+            mixed = mixed * decay + tw.matmul(weights.astype(v.dtype), v[b, shared, columns], out_dtype=wide)
+        out[b, h, rows] = mixed * tw.where(total == 0, 0, 1 / total)
+    return out
+
+
+def _shapes(q: tw.Tensor, k: tw.Tensor, v: tw.Tensor) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    for name, x in zip("qkv", (q, k, v), strict=True):
+        check(name, x)
+        if x.ndim != 4:
+            raise tw.ShapeError(
+                f"argument `{name}` must have shape (batch, heads, length, size), not {x.shape}"
+            )
+        if x.dtype != q.dtype:
+            raise tw.DTypeError(f"argument `{name}` must have the dtype of `q`, {q.dtype}, not {x.dtype}")
+    check("k", k, (q.shape[0], *k.shape[1:3], q.shape[3]))
+    check("v", v, (*k.shape[:3], v.shape[3]))
+    if q.shape[1] != 0 and (k.shape[1] == 0 or q.shape[1] % k.shape[1] != 0):
+        raise tw.ShapeError(f"the {q.shape[1]} heads of `q` are not a multiple of the {k.shape[1]} of `k`")
+    return q.shape, k.shape
+
+
+def _broadcast_mask(mask: tw.Tensor | None, shape: tuple[Any, ...]) -> tw.Tensor | None:
+    if mask is None:
+        return None
+    if not isinstance(mask, tw.Tensor):
+        raise tw.ArgumentError(f"argument `mask` must be a tensor, not {mask!r}")
+    if not tw.isdtype(mask.dtype, ("bool", "real floating")):
+        raise tw.DTypeError(f"argument `mask` must be boolean or floating-point, not {mask.dtype}")
+    return tw.broadcast_to(mask, shape)
+
+
+@tw.jit
+def rope(x: tw.Tensor, cos: tw.Tensor, sin: tw.Tensor, *, interleaved: bool = False) -> tw.Tensor:
+    """Rotates each pair of the last axis: one element from each half, or if `interleaved`, two neighbours.
+
+    `cos` and `sin` broadcast to `x`, and have an angle for each pair or else for each element.
+    """
+    h, half = widened(x), width(x) // 2
+    if width(x) % 2:
+        raise tw.ShapeError(f"the last axis of argument `x` must have an even size, not {width(x)}")
+
+    def pair(name: str, value: tw.Tensor) -> tuple[tw.Tensor, tw.Tensor]:
+        check(name, value)
+        if value.shape[-1:] not in ((half,), (2 * half,)):
+            raise tw.ShapeError(
+                f"argument `{name}` must have {half} or {2 * half} columns, not shape {value.shape}"
+            )
+        value = tw.broadcast_to(value.astype(h.dtype), (*x.shape[:-1], value.shape[-1]))
+        if value.shape[-1] == half:
+            return value, value
+        return (value[..., ::2], value[..., 1::2]) if interleaved else (value[..., :half], value[..., half:])
+
+    (first, second), cosines, sines = pair("x", h), pair("cos", cos), pair("sin", sin)
+    turned = [first * cosines[0] - second * sines[0], second * cosines[1] + first * sines[1]]
+    return tw.stack(turned, axis=-1 if interleaved else -2).reshape(x.shape).astype(x.dtype)
