@@ -217,7 +217,8 @@ def power_iteration(a, v, steps):
 
 
 def test_a_serial_loop_runs_large_operations_in_parallel(run_compiled):
-    [*_, [product, *_], _] = structure(power_iteration, normal(2048, 2048), normal(2048, 16), 30)
+    host = structure(power_iteration, normal(2048, 2048), normal(2048, 16), 30)
+    [[product, *_]] = (step for step in host if isinstance(step, list))
     assert product > 0
     a, v = normal(200, 200), normal(200, 100, seed=1)
     np.testing.assert_allclose(run_compiled(power_iteration, a, v, 3), power_iteration(a, v, 3), atol=1e-5)

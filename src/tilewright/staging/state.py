@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.staging.dependencies import is_library, names_in
+from tilewright.staging.trace import is_user_code
 
 UNBOUND: Any = type("Unbound", (), {})()
 PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.generic, np.dtype)
@@ -154,10 +155,12 @@ class State:
     def _function(self, function: types.FunctionType) -> Iterator[Any]:
         yield getattr(function, "__wrapped__", None)
         namespace, code = function.__globals__, function.__code__
+        # A library's kernels and helpers have variables like any others; only its globals are left alone.
+        if is_user_code(code):
+            self.variables.update(zip(map(id, function.__closure__ or ()), code.co_freevars, strict=True))
+            yield from (*(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__)
         if self._is_library(namespace.get("__name__")):
             return
-        self.variables.update(zip(map(id, function.__closure__ or ()), code.co_freevars, strict=True))
-        yield from (*(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__)
         self.names.update(names := [name for _, name in names_in(code)])
         spaces = [namespace]
         for space in spaces:
