@@ -129,7 +129,7 @@ def test_a_full_disk_is_a_clear_error_and_leaves_nothing_behind(python, tmp_path
 
 def test_missing_tools_say_what_to_install(python):
     code = """
-        import ctypes
+        import ctypes, tilewright.ops
         sys.modules["cuda"] = None
         def no_library(name): raise OSError(name)
         ctypes.CDLL = no_library

@@ -1,9 +1,27 @@
 """Tilewright: a kernel language embedded in Python, with its own compiler."""
 
-from tilewright import language as _language
-from tilewright import ops
-from tilewright.language import *  # noqa: F403
+import importlib.util as _importlib_util
+import typing as _typing
+from importlib import import_module as _import_module
 
 __version__ = "0.1.0"
-__all__ = ["ops"]
-__all__ += _language.__all__
+
+if _typing.TYPE_CHECKING:
+    from tilewright import ops as ops
+    from tilewright.language import *  # noqa: F403
+else:
+    # The compiler loads on first use. It imports PyTorch, which `tilewright run` has to get ahead of,
+    # and which the pytest plugin must not bring into every test run.
+    def __getattr__(name):
+        if name == "__all__" or not name.startswith("_"):
+            if name.isidentifier() and _importlib_util.find_spec(f"{__name__}.{name}"):
+                return _import_module(f"{__name__}.{name}")
+            language = _import_module(f"{__name__}.language")
+            globals().update({public: getattr(language, public) for public in language.__all__})
+            globals()["__all__"] = ["ops", *language.__all__]
+        if name not in globals():
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__():
+        return [*__getattr__("__all__"), "__version__"]
