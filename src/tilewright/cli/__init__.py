@@ -6,21 +6,26 @@ import sys
 
 import typer
 
-from tilewright.cli.bench import bench
-from tilewright.cli.doctor import doctor
+from tilewright.cli import script
+from tilewright.cli.run import run
 from tilewright.errors import Error
 
 
 def main() -> None:
-    app = typer.Typer(
-        help="Tilewright: a kernel language embedded in Python, with its own compiler.",
-        add_completion=False,
-        no_args_is_help=True,
-        pretty_exceptions_enable=False,
+    app = typer.Typer(add_completion=False, no_args_is_help=True)
+    app.callback(help="Tilewright: a kernel language embedded in Python, with its own compiler.")(
+        lambda: None
     )
-    app.command()(bench)
-    app.command()(doctor)
+    app.command(context_settings=script.CONTEXT_SETTINGS)(run)
+    # These import NumPy and PyTorch, and a script may have to set their variables first.
+    if sys.argv[1:2] != ["run"]:
+        from tilewright.cli.bench import bench
+        from tilewright.cli.doctor import doctor
+
+        app.command()(bench)
+        app.command()(doctor)
     try:
-        app(prog_name="tilewright")
+        # Calling `app` would replace `sys.excepthook`, which belongs to the script.
+        typer.main.get_command(app)(prog_name="tilewright")
     except Error as error:
         sys.exit(f"error: {error}")

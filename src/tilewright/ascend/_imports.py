@@ -1,0 +1,92 @@
+"""Import hooks: the vendor's module names for our modules, and callbacks that follow an import."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+from tilewright.ascend._unsupported import UnsupportedName
+
+VENDOR_PACKAGES = ("pypto", "asc", "torch_npu", "torchair")
+PREFIX = "tilewright.ascend."
+
+
+class VendorNames(MetaPathFinder, Loader):
+    """Makes `pypto.x` the very module `tilewright.ascend.pypto.x`, and so on."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        public = name.removeprefix(PREFIX)
+        if public.partition(".")[0] not in VENDOR_PACKAGES:
+            return None
+        if name != public:
+            # `from asc import x` looks for a submodule last, and would report only that.
+            if PathFinder.find_spec(name, path) is None:
+                _explain_absence(name)
+            return None
+        ours = importlib.util.find_spec(PREFIX + name)
+        if ours is None:
+            raise ModuleNotFoundError(f"No module named {name!r} in Tilewright", name=name)
+        spec = ModuleSpec(name, self, origin=ours.origin)
+        spec.submodule_search_locations = ours.submodule_search_locations
+        return spec
+
+    def exec_module(self, module: ModuleType) -> None:
+        name = module.__name__
+        if name == "pypto":
+            importlib.import_module(PREFIX + "npu")
+        sys.modules[name] = importlib.import_module(PREFIX + name)
+        # Importing these later would rebind their names in the package, where one may mean a class.
+        for loaded in list(sys.modules):
+            if loaded.startswith(f"{PREFIX}{name}."):
+                sys.modules.setdefault(loaded.removeprefix(PREFIX), sys.modules[loaded])
+
+
+def _explain_absence(name: str) -> None:
+    package, _, leaf = name.rpartition(".")
+    try:
+        getattr(sys.modules[package], leaf)
+    except UnsupportedName as error:
+        raise ModuleNotFoundError(str(error)) from None
+    except AttributeError:
+        pass
+
+
+class _Watcher(MetaPathFinder):
+    def __init__(self, name: str, callback: Callable[[Any], None]) -> None:
+        self.name, self.callback = name, callback
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name != self.name:
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            if spec := finder.find_spec(name, path, target):
+                spec.loader = spec.loader and _WatchedLoader(spec.loader, self.callback)
+                return spec
+        return None
+
+
+class _WatchedLoader(Loader):
+    def __init__(self, loader: Loader, callback: Callable[[Any], None]) -> None:
+        self.loader, self.callback = loader, callback
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self.loader
+        self.loader.exec_module(module)
+        self.callback(module)
+
+
+def when_imported(name: str, callback: Callable[[Any], None]) -> None:
+    """Calls back with the module, now or once it is imported: a program pays only for what it imports."""
+    if module := sys.modules.get(name):
+        callback(module)
+    else:
+        sys.meta_path.insert(0, _Watcher(name, callback))

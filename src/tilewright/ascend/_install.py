@@ -1,0 +1,93 @@
+"""Puts Tilewright in the place of the vendor's packages, for one process and its workers."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from typing import Any
+
+from tilewright.ascend._imports import PREFIX, VENDOR_PACKAGES, VendorNames, when_imported
+from tilewright.errors import ArgumentError, Error, ToolchainError
+
+_finder = VendorNames()
+_kernel_device = "cpu"
+
+
+def install(device: str = "cpu") -> None:
+    """Makes `pypto`, `asc`, `torch_npu` and `torchair` importable, and gives PyTorch the `npu` device.
+
+    Kernels run on `device`, "cpu" or "cuda". A further call changes only that choice.
+    """
+    global _kernel_device
+    if device not in ("cpu", "cuda"):
+        raise ArgumentError(f"kernels cannot run on the device {device!r}", 'choose "cpu" or "cuda"')
+    _refuse_vendor_modules()
+    first = _finder not in sys.meta_path
+    if first:
+        # Before PyTorch is imported, since it loads the vendor's `torch_npu` if it finds one.
+        sys.meta_path.insert(0, _finder)
+    if device == "cuda" and not _pytorch_sees_a_gpu():
+        if first:
+            sys.meta_path.remove(_finder)
+        raise ToolchainError(
+            "kernels cannot run on the device 'cuda': PyTorch sees no GPU",
+            "install PyTorch with CUDA support and an NVIDIA driver, or choose the device 'cpu'",
+        )
+    _kernel_device = device
+    if first:
+        when_imported("torch", _offer_device)
+        when_imported("multiprocessing.spawn", _install_in_workers)
+        # The server would import the main module before `_Installation` reaches it.
+        when_imported("multiprocessing.forkserver", lambda server: server.set_forkserver_preload([]))
+
+
+def kernel_device() -> str:
+    """Where kernels run, "cpu" or "cuda". The memory of `npu` tensors is the host's either way."""
+    return _kernel_device
+
+
+def _refuse_vendor_modules() -> None:
+    for name in VENDOR_PACKAGES:
+        module = sys.modules.get(name)
+        if module is not None and module is not sys.modules.get(PREFIX + name):
+            raise Error(
+                f"another `{name}` is already imported, from {getattr(module, '__file__', 'no file')}",
+                f"call `tilewright.ascend.install()` before importing `{name}` and `torch`, "
+                "or start the program with `tilewright run`",
+            )
+
+
+def _pytorch_sees_a_gpu() -> bool:
+    try:
+        import torch
+    except ImportError:
+        return False
+    return bool(torch.cuda.is_available())
+
+
+def _offer_device(torch: Any) -> None:
+    if not torch.cuda.device_count():
+        importlib.import_module(PREFIX + "npu")
+        return
+    # PyTorch has one accelerator, so a program that never asks for `npu` must keep its GPU as that.
+    other_attribute = torch.__getattr__
+
+    def attribute(name: str) -> Any:
+        if name == "npu":
+            importlib.import_module(PREFIX + "npu")
+        return vars(torch)[name] if name in vars(torch) else other_attribute(name)
+
+    torch.__getattr__ = attribute
+
+
+class _Installation:
+    """Unpickling it calls `install`."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return install, (_kernel_device,)
+
+
+def _install_in_workers(spawn: Any) -> None:
+    """A spawned worker unpickles this data, and then imports the main module again."""
+    preparation_data = spawn.get_preparation_data
+    spawn.get_preparation_data = lambda name: {**preparation_data(name), "tilewright": _Installation()}

@@ -1,0 +1,86 @@
+"""Registers the device with PyTorch, which cannot be undone."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from tilewright.ascend.npu import aten, compiling, memory, module, selection
+from tilewright.errors import ToolchainError
+
+# The registrations last as long as this does.
+_library = torch.library.Library("aten", "IMPL")
+
+
+def register() -> None:
+    if torch.__version__ < "2.11":
+        raise ToolchainError(f"the npu device needs PyTorch 2.11 or later, not {torch.__version__}")
+    if (owner := torch._C._get_privateuse1_backend_name()) != "privateuseone":
+        raise ToolchainError(
+            f"PyTorch has room for one added device, and another package has taken it for `{owner}`",
+            "do not import that package; set TORCH_DEVICE_BACKEND_AUTOLOAD=0 if PyTorch loads it by itself",
+        )
+    # `torch.npu` may not be looked up here: the lookup could be what set this off.
+    lazy_attribute = vars(torch).pop("__getattr__")
+    try:
+        torch.utils.backend_registration._setup_privateuseone_for_python_backend(memory.DEVICE_TYPE, module)
+    finally:
+        torch.__getattr__ = lazy_attribute
+    # Autograd has a thread for index 0 at most, and none if a backward pass came before this.
+    torch.autograd.set_multithreading_enabled(False)
+    aten.register(_library)
+    compiling.register()
+    _allocate_storages()
+    _accept_vendor_keys()
+
+
+def _allocate_storages() -> None:
+    """Copying and unpickling make bare storages, for which PyTorch would want a native allocator."""
+    storage_type = torch.UntypedStorage
+    allocate, clone = storage_type.__new__, storage_type.clone
+
+    def new(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        device = kwargs.get("device")
+        if not isinstance(device, str | torch.device) or torch.device(device).type != memory.DEVICE_TYPE:
+            return allocate(cls, *args, **kwargs)
+        host = allocate(cls, *args, **{**kwargs, "device": "cpu"})
+        return memory.label_storage(host, selection.resolve(device))
+
+    def clone_with_format(storage: Any) -> Any:
+        copy = clone(storage)
+        if storage.device.type == memory.DEVICE_TYPE:
+            memory.set_storage_format(copy, memory.storage_format(storage))
+        return copy
+
+    storage_type.__new__, storage_type.clone = staticmethod(new), clone_with_format
+
+
+def _native_key(key: Any) -> Any:
+    """`NPU`, `AutogradNPU` and the like are the vendor's names for the keys of PrivateUse1."""
+    return key.removesuffix("NPU") + "PrivateUse1" if isinstance(key, str) and key.endswith("NPU") else key
+
+
+def _accept_vendor_keys() -> None:
+    def translate(owner: Any, name: str, position: int) -> None:
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def translated(*args: Any, **kwargs: Any) -> Any:
+            if "dispatch_key" in kwargs:
+                kwargs["dispatch_key"] = _native_key(kwargs["dispatch_key"])
+            args = tuple(_native_key(value) if at == position else value for at, value in enumerate(args))
+            return original(*args, **kwargs)
+
+        setattr(owner, name, translated)
+
+    translate(torch.library.Library, "__init__", 3)
+    translate(torch.library.Library, "impl", 3)
+    translate(torch.library.Library, "fallback", 2)
+    translate(torch._C, "_parse_dispatch_key", 0)
+    translate(torch._C, "_dispatch_has_kernel_for_dispatch_key", 1)
+    key_for_device = torch._C._dispatch_key_for_device
+    torch._C._dispatch_key_for_device = lambda device: (
+        "PrivateUse1" if device.lower() == memory.DEVICE_TYPE else key_for_device(device)
+    )

@@ -1,0 +1,134 @@
+"""Graph capture. Work runs while it is recorded, and what it wrote is put back when the capture ends."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from tilewright.ascend.npu import memory
+
+
+class Capture:
+    def __init__(self) -> None:
+        self.steps: list[Callable[[], object]] = []
+        # For each CPU storage met, its contents before the capture; None for one made during it.
+        self._contents: dict[Any, Any] = {}
+
+    def preserve(self, host: Any) -> None:
+        """Call before the memory of this CPU tensor may be written."""
+        storage = host.untyped_storage()
+        if storage not in self._contents:
+            self._contents[storage] = storage.clone()
+
+    def allocated(self, host: Any) -> None:
+        self._contents.setdefault(host.untyped_storage(), None)
+
+    def restore(self) -> None:
+        for storage, contents in self._contents.items():
+            if contents is not None and contents.nbytes() == storage.nbytes():
+                storage.copy_(contents)
+
+
+# The capture in progress.
+capture: Capture | None = None
+
+
+def host_view(tensor: Any) -> Any:
+    """The CPU tensor on the same memory, with the same version counter. A CPU tensor is returned as it is."""
+    if not memory.on_device(tensor):
+        return tensor
+    host = memory.host_tensor(tensor)
+    if capture is not None:
+        capture.preserve(host)
+    if tensor.is_inference() or host.is_inference():
+        return host
+    view = tensor.detach()
+    view.data = host
+    return view
+
+
+def launch(function: Callable[..., object], *args: Any) -> None:
+    """Calls `function(*args)` now and, if a graph is being captured, on each of its replays."""
+    global capture
+    recording = capture
+    if recording is None:
+        function(*args)
+        return
+    for value in torch.utils._pytree.tree_leaves(args):
+        if isinstance(value, torch.Tensor):
+            recording.preserve(host_view(value))
+    capture = None  # what the function does is part of this one step
+    try:
+        function(*args)
+    finally:
+        capture = recording
+    recording.steps.append(functools.partial(function, *args))
+
+
+class NPUGraph:
+    def __init__(self) -> None:
+        self._capture: Capture | None = None
+        self._steps: list[Callable[[], object]] | None = None
+
+    def capture_begin(self, pool: object = None, capture_error_mode: str = "global") -> None:
+        global capture
+        if capture is not None:
+            raise RuntimeError("a graph is already being captured")
+        if self._steps is not None:
+            raise RuntimeError("this graph already holds a capture; call `reset()` first")
+        capture = self._capture = Capture()
+
+    def capture_end(self) -> None:
+        global capture
+        if capture is None or capture is not self._capture:
+            raise RuntimeError("this graph is not being captured; call `capture_begin()` first")
+        finished, capture, self._capture = capture, None, None
+        finished.restore()
+        self._steps = finished.steps
+
+    def replay(self) -> None:
+        if self._steps is None:
+            raise RuntimeError("this graph has no finished capture to replay")
+        if capture is not None:
+            raise RuntimeError("a graph cannot be replayed while one is being captured")
+        with torch.no_grad():
+            for step in self._steps:
+                step()
+
+    def reset(self) -> None:
+        if self._capture is not None:
+            self.capture_end()
+        self._steps = None
+
+    def pool(self) -> tuple[int, int]:
+        return graph_pool_handle()
+
+
+@contextlib.contextmanager
+def graph(
+    npu_graph: NPUGraph,
+    pool: object = None,
+    stream: object = None,
+    auto_dispatch_capture: bool = False,
+    capture_error_mode: str = "global",
+) -> Iterator[None]:
+    npu_graph.capture_begin()
+    try:
+        yield
+    except BaseException:
+        npu_graph.reset()
+        raise
+    npu_graph.capture_end()
+
+
+def graph_pool_handle() -> tuple[int, int]:
+    """Every graph allocates from the host's heap, so there is one pool."""
+    return 0, 0
+
+
+def is_current_stream_capturing() -> bool:
+    return capture is not None

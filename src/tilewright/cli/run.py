@@ -1,0 +1,26 @@
+"""`tilewright run`."""
+
+from __future__ import annotations
+
+import enum
+from typing import Annotated
+
+import typer
+
+from tilewright import ascend
+from tilewright.cli.script import IsModule, Script, Words
+
+
+class Device(enum.StrEnum):
+    cpu = "cpu"
+    cuda = "cuda"
+
+
+def run(
+    words: Words,
+    is_module: IsModule = False,
+    device: Annotated[Device, typer.Option(help="Where PyPTO kernels run.")] = Device.cpu,
+) -> None:
+    """Run a program as python would, with pypto, torch_npu and the npu device available."""
+    ascend.install(device.value)
+    raise typer.Exit(Script(words, is_module).run())
