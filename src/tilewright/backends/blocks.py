@@ -52,12 +52,16 @@ class BlockPrinter(abc.ABC):
 
     def print_binding(self, binding: ops.Bind) -> None:
         code, variable, source = self.code, binding.variable, binding.source
-        value = code.index(source.expr) if isinstance(source, ops.Iota) else self.scalar(source)
+        value = code.index(source.expr) if isinstance(source, ops.Iota) else self.bound_value(source)
         if variable.limit is not None:
             value = f"tw_min({value}, {code.index(variable.limit)})"
         if math.isfinite(low := variable.interval[0]):
             value = f"tw_max({value}, {int(low)})"
         code.bind(variable, variable.name, value)
+
+    def bound_value(self, source: Value) -> str:
+        """C for an integer in memory that control flow may depend on."""
+        return self.scalar(source)
 
     def scalar(self, value: Value) -> str:
         """C for a number that is in memory."""
