@@ -10,7 +10,7 @@ import re
 import subprocess
 import tempfile
 import types
-from ctypes import CFUNCTYPE, POINTER, c_int, c_uint32, c_void_p
+from ctypes import CFUNCTYPE, POINTER, c_int, c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,6 +26,7 @@ INVALID_VALUE, INVALID_CONTEXT = 1, 201
 ERROR_NAMES = {
     1: b"CUDA_ERROR_INVALID_VALUE",
     201: b"CUDA_ERROR_INVALID_CONTEXT",
+    700: b"ILLEGAL_ADDRESS",
     702: b"DEADLOCK",
     716: b"MISALIGNED",
 }
@@ -50,11 +51,12 @@ class Launch:
     blocks: int
     threads: int
     dependent: bool
+    shared_bytes: int
 
 
 def host_build(source, architecture):
-    exports = "".join(f"EXPORT({name})\n" for name in re.findall(r"^(tilewright_\w+)\(", source, re.M))
-    text = EMULATION.read_text() + source + exports
+    exported = re.sub(r"^(tilewright_\w+)\(.*?^}\n", r"\g<0>EXPORT(\1)\n", source, flags=re.M | re.S)
+    text = EMULATION.read_text() + exported
 
     def run():
         with tempfile.TemporaryDirectory() as folder:
@@ -84,7 +86,15 @@ class Driver:
         self.launches = []
         # Work of an earlier kernel that has not ended when the next one is launched.
         self.unfinished = None
+        self.shared_limits = {}
+        self.is_capturing = False
+        # Copies to the host, which arrive when it waits, and how often it has.
+        self.copies = []
+        self.waits = 0
         self.callbacks = {
+            "cuStreamIsCapturing": CFUNCTYPE(c_int, c_void_p, POINTER(c_int))(self._capture_status),
+            "cuMemcpyDtoHAsync_v2": CFUNCTYPE(c_int, c_void_p, c_uint64, c_uint64, c_void_p)(self._copy),
+            "cuStreamSynchronize": CFUNCTYPE(c_int, c_void_p)(self._synchronise),
             "cuCtxGetCurrent": CFUNCTYPE(c_int, POINTER(c_void_p))(self._get_context),
             "cuCtxPushCurrent_v2": CFUNCTYPE(c_int, c_void_p)(
                 lambda context: self.contexts.append(context) or 0
@@ -121,6 +131,24 @@ class Driver:
     def cuThreadExchangeStreamCaptureMode(self, mode):
         return 0
 
+    def cuFuncSetAttribute(self, function, attribute, value):
+        self.shared_limits[function.value] = value
+        return 0 if attribute == 8 and value <= 227 << 10 else INVALID_VALUE
+
+    def _capture_status(self, stream, status):
+        status[0] = self.is_capturing
+        return 0 if self.contexts else INVALID_CONTEXT
+
+    def _copy(self, to, source, size, stream):
+        self.copies.append((to, source, size))
+        return 0 if self.contexts else INVALID_CONTEXT
+
+    def _synchronise(self, stream):
+        self.waits += 1
+        while self.copies:
+            ctypes.memmove(*self.copies.pop())
+        return 0
+
     def cuGetErrorName(self, code, name):
         name._obj.value = ERROR_NAMES[code]
 
@@ -143,13 +171,15 @@ class Driver:
         config, (function, context) = config.contents, self.functions[handle]
         if self.contexts[-1:] != [context]:
             return INVALID_CONTEXT
-        blocks, threads = config.grid[0], config.block[0]
-        if not blocks or threads % 32 or threads > 1024:
+        blocks, threads, shared = config.grid[0], config.block[0], config.shared_bytes
+        if not blocks or threads % 32 or threads > 1024 or shared > self.shared_limits.get(handle, 48 << 10):
             return INVALID_VALUE
         dependent = config.attribute_count == 1 and (config.attributes[0], config.attributes[2]) == (6, 1)
-        self.launches.append(Launch(context - 1, config.stream or 0, blocks, threads, dependent))
+        self.launches.append(Launch(context - 1, config.stream or 0, blocks, threads, dependent, shared))
         unfinished, self.unfinished = self.unfinished, None
-        return function(c_void_p(parameters), blocks, threads, Hook(unfinished) if unfinished else None)
+        return function(
+            c_void_p(parameters), blocks, threads, shared, Hook(unfinished) if unfinished else None
+        )
 
 
 class DeviceArray:

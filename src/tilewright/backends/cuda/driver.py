@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_int32, c_void_p
 from functools import cache
@@ -13,7 +13,16 @@ from tilewright.errors import ToolchainError
 
 _COMPUTE_CAPABILITY_MAJOR, _COMPUTE_CAPABILITY_MINOR = 75, 76
 _CAPTURE_MODE_RELAXED = 2
-_LAUNCH_FUNCTIONS = ("cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuLaunchKernelEx")
+_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+_LAUNCH_FUNCTIONS = (
+    "cuCtxGetCurrent",
+    "cuCtxPushCurrent_v2",
+    "cuCtxPopCurrent_v2",
+    "cuLaunchKernelEx",
+    "cuStreamIsCapturing",
+    "cuMemcpyDtoHAsync_v2",
+    "cuStreamSynchronize",
+)
 _INSTALL_HINT = "install NVIDIA's driver for CUDA 13, version 580 or later"
 
 
@@ -24,6 +33,7 @@ class State(ctypes.Structure):
         ("driver", c_void_p * len(_LAUNCH_FUNCTIONS)),
         ("context", c_void_p),
         ("functions", ctypes.POINTER(c_void_p)),
+        ("blas", c_void_p),
         ("device", c_int32),
         ("dependent_launch", c_int32),
     )
@@ -85,7 +95,7 @@ def architecture_of(number: int) -> int:
 
 
 @contextmanager
-def _loading(context: c_void_p) -> Iterator[None]:
+def loading(context: c_void_p) -> Iterator[None]:
     """The first call may come while a graph is captured, which must not stop a module from loading."""
     mode = c_int(_CAPTURE_MODE_RELAXED)
     _call("cuCtxPushCurrent_v2", context)
@@ -99,11 +109,16 @@ def _loading(context: c_void_p) -> Iterator[None]:
         _query("cuCtxPopCurrent_v2", c_void_p)
 
 
-def load_kernels(cubin: bytes, names: Sequence[str], number: int, *, dependent_launch: bool) -> State:
-    """Into the device's primary context, which is the one that PyTorch uses."""
+def load_kernels(
+    cubin: bytes, shared_bytes: Mapping[str, int], number: int, *, dependent_launch: bool
+) -> State:
+    """The kernels named in `shared_bytes`, into the device's primary context, which PyTorch uses too."""
     context = _query("cuDevicePrimaryCtxRetain", c_void_p, _device(number))
-    with _loading(context):
+    with loading(context):
         module = _query("cuModuleLoadData", c_void_p, cubin)
-        handles = [_query("cuModuleGetFunction", c_void_p, module, name.encode()) for name in names]
+        handles = [_query("cuModuleGetFunction", c_void_p, module, name.encode()) for name in shared_bytes]
+        for handle, size in zip(handles, shared_bytes.values(), strict=True):
+            if size:  # a block gets more than 48 KB only by asking
+                _call("cuFuncSetAttribute", handle, _MAX_DYNAMIC_SHARED_SIZE_BYTES, size)
     addresses = tuple(ctypes.cast(library()[name], c_void_p) for name in _LAUNCH_FUNCTIONS)
-    return State(addresses, context, (c_void_p * len(handles))(*handles), number, dependent_launch)
+    return State(addresses, context, (c_void_p * len(handles))(*handles), None, number, dependent_launch)

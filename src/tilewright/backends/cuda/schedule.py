@@ -5,11 +5,15 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from tilewright.backends.sweeps import Domain
+from tilewright.backends.sweeps import Domain, Statement
+from tilewright.ir import dtypes
 from tilewright.ir.assumptions import Assumptions
-from tilewright.ir.index import Expr, ceil_divide, product
+from tilewright.ir.dtypes import DType
+from tilewright.ir.elements import axes_of
+from tilewright.ir.index import Axis, Expr, ceil_divide, product
+from tilewright.ir.ops import Order, Reduce, Scatter
 from tilewright.ir.program import Program, TensorInput
-from tilewright.passes import Limits, Row
+from tilewright.passes import Limits, Product, Row
 
 WARP = 32
 ACCESS_BYTES = 16
@@ -23,6 +27,17 @@ MOST_UNROLLED = 16
 BLOCK_THREADS = 128
 MOST_SHARING_THREADS = 256
 
+# Fragments are the layout of the tensor cores' accumulators. A warp has slabs of 16 rows, and of those a quad
+# of threads has two rows that are 8 apart. A thread's vector is two neighbouring columns.
+FRAGMENT_LANES, QUAD, SLAB = 2, 4, 16
+WIDEST_FRAGMENTS = 256
+TENSOR_CORE_DTYPES = (dtypes.float16, dtypes.bfloat16, dtypes.int8, dtypes.uint8)
+# Without tensor cores, a product of so few rows is computed as sums, which stream `b`.
+THIN_ROWS = 8
+# The largest that leaves about a tile for each multiprocessor is taken.
+PRODUCT_TILES = ((128, 128), (128, 64), (64, 64), (64, 32))
+MULTIPROCESSORS = 128
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -31,13 +46,47 @@ class Layout:
     threads: int
     lane_steps: int | None
     outer_steps: int | None
+    is_fragments: bool = False
+
+
+@dataclass(frozen=True)
+class Fragments:
+    """In a kernel with products, every tile with one of these extents of `rows` is held as fragments."""
+
+    threads: int
+    rows: frozenset[Expr] = frozenset()
+
+    @property
+    def height(self) -> int:
+        """The rows of one slab for each warp."""
+        return self.threads // WARP * SLAB
+
+    def layout(self, rows: Expr, columns: Expr | None) -> Layout:
+        lane_steps = 1 if columns is None else _steps(columns.high, QUAD * FRAGMENT_LANES)
+        return Layout(QUAD, lane_steps, 2 * _steps(rows.high, self.height), is_fragments=True)
+
+    def covers(self, domain: Domain) -> bool:
+        narrow = domain.lane is None or domain.lane.extent.high <= WIDEST_FRAGMENTS
+        return len(domain.outer) == 1 and domain.outer[0].extent in self.rows and narrow and not domain.serial
+
+    def domain_of(self, statement: Statement) -> Domain:
+        """The lanes go along a row, and all threads of a quad hold a value that is one for each row."""
+        op, axes = statement.op, [entry.atom for entry in statement.at if isinstance(entry.atom, Axis)]
+        if len(axes) not in (1, 2) or isinstance(op, Scatter):
+            return statement.domain
+        domain = Domain((axes[0],), axes[1] if len(axes) == 2 else None)
+        folds_rows = isinstance(op, Reduce) and (
+            op.order is not Order.INTERLEAVED or axes[0] not in axes_of(statement.result.at)
+        )
+        return domain if self.covers(domain) and not folds_rows else statement.domain
 
 
 @dataclass(frozen=True)
 class Schedule:
-    # Elements in a thread's vector: 16 bytes of the program's narrowest dtype.
+    # Elements in a thread's vector: 16 bytes of the program's narrowest dtype, except with fragments.
     lanes: int
     assumptions: Assumptions
+    fragments: Fragments | None = None
 
     @staticmethod
     def of(program: Program) -> Schedule:
@@ -59,13 +108,15 @@ class Schedule:
             enough_tiles=1,
             transposed_rows=1,
             rows_per_tile=self._rows_per_tile,
-            product_tile=lambda product, assumptions: (64, 64),
+            product_tile=self._product_tile,
             busy_tiles=64,
             is_host=False,
         )
 
-    def block_threads(self, domains: list[Domain]) -> int:
-        wanted = WARP
+    def block_threads(self, domains: list[Domain], least: int = WARP) -> int:
+        if self.fragments:
+            return self.fragments.threads
+        wanted = least
         for domain in domains:
             threads = self._along(domain.lane.extent if domain.lane else None)[0]
             rows = min(_outer_count(domain).high, MOST_SHARING_THREADS)
@@ -73,11 +124,17 @@ class Schedule:
         return wanted
 
     def layout(self, domain: Domain, block_threads: int) -> Layout:
-        threads, lane_steps = self._along(domain.lane.extent if domain.lane else None)
+        width = domain.lane.extent if domain.lane else None
+        if self.fragments and self.fragments.covers(domain):
+            return self.fragments.layout(domain.outer[0].extent, width)
+        threads, lane_steps = self._along(width)
+        if threads > block_threads:
+            lane_steps = lane_steps and lane_steps * threads // block_threads
+            threads, lane_steps = block_threads, lane_steps if (lane_steps or 0) <= MOST_UNROLLED else None
         outer_steps = _outer_count(domain).high / (block_threads // threads)
         if outer_steps > 1 and outer_steps * (lane_steps or math.inf) > MOST_UNROLLED:
             return Layout(threads, lane_steps, None)
-        return Layout(threads, lane_steps, math.ceil(outer_steps))
+        return Layout(threads, lane_steps, _steps(outer_steps, 1))
 
     def _along(self, extent: Expr | None) -> tuple[int, int | None]:
         """Threads along a lane axis, and the steps that each one takes."""
@@ -92,7 +149,7 @@ class Schedule:
             if vectors.high <= most or (
                 not math.isfinite(vectors.high) and self.assumptions.at_most(vectors, most)
             ):
-                return threads, math.ceil(min(vectors.high, most) / threads)
+                return threads, _steps(min(vectors.high, most), threads)
         return MOST_THREADS, None
 
     def _rows_per_tile(self, row: Row) -> int:
@@ -100,6 +157,35 @@ class Schedule:
         groups = (row.breadth // row.lanes).high
         wanted = MOST_SHARING_THREADS if threads <= WARP else BLOCK_THREADS
         return _power_of_two_from(wanted / (threads * groups))
+
+    def _product_tile(self, product: Product, assumptions: Assumptions) -> tuple[int, int]:
+        """Few rows get narrow tiles, so that many multiprocessors stream `b`."""
+        along_depth, on_tensor_cores = product.b_strides[0] == 1, product.dtype in TENSOR_CORE_DTYPES
+        if product.columns == 1:
+            return THIN_ROWS, 1
+        if product.rows == 1 or (not on_tensor_cores and assumptions.at_most(product.rows, THIN_ROWS)):
+            return THIN_ROWS, 4 if along_depth else QUAD * self.lanes
+        if on_tensor_cores and assumptions.at_most(product.rows, SLAB):
+            return SLAB, 16 if along_depth else 32
+        for height, width in PRODUCT_TILES[not on_tensor_cores : -1]:
+            count = product.batch * ceil_divide(product.rows, height) * ceil_divide(product.columns, width)
+            if product.columns.high > width // 2 and not (
+                assumptions.at_most(count, MULTIPROCESSORS - 1)
+                or (height > 64 and assumptions.at_most(product.rows, height // 2))
+            ):
+                return height, width
+        return PRODUCT_TILES[-1]
+
+
+def registers_for(layout: Layout, dtype: DType, lanes: int) -> int:
+    """What a thread needs to hold its part of a tile whose loops are unrolled."""
+    assert layout.outer_steps and layout.lane_steps
+    words = math.ceil(lanes * (4 if dtype is dtypes.bool_ else dtype.itemsize) / 4)
+    return layout.outer_steps * layout.lane_steps * words
+
+
+def _steps(count: float, each: int) -> int:
+    return max(math.ceil(count / each), 1)
 
 
 def _outer_count(domain: Domain) -> Expr:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tilewright.backends.c_compiler import shared_library
 from tilewright.backends.code import header_text, identifier
 from tilewright.backends.cuda import driver, nvrtc
-from tilewright.backends.cuda.kernel import CudaKernel
+from tilewright.backends.cuda.host import CudaHost, failure
+from tilewright.backends.cuda.kernel import CudaKernel, plan_kernel
 from tilewright.backends.cuda.schedule import ACCESS_BYTES, Schedule
 from tilewright.backends.entry import Device, EntryPrinter
 from tilewright.backends.target import Build, Generated, Target
@@ -21,6 +23,27 @@ from tilewright.passes import Limits
 HEADERS = Path(__file__).with_name("include")
 OLDEST_ARCHITECTURE = 80
 DEPENDENT_LAUNCH_FROM = 90
+# The most shared memory that a block can ask for. Every other architecture has 99 KB.
+SHARED_KILOBYTES = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
+
+VECTORS = ("vector.cuh", "convert.cuh", "arithmetic.cuh")
+# Each header costs compile time, and comes only with the ops that use it.
+INSTRUCTIONS: dict[str, set[type]] = {
+    "device_atomic.cuh": {ops.Scatter, ops.Sort},
+    "device_product.cuh": {ops.Matmul},
+}
+ROUTINES: dict[str, set[type]] = {
+    "atomic.cuh": {ops.Scatter},
+    "product.cuh": {ops.Matmul},
+    "scan.cuh": {ops.Scan},
+    "sort.cuh": {ops.Sort},
+}
+
+
+@dataclass(frozen=True)
+class CudaGenerated(Generated):
+    # The dynamic shared memory of each kernel.
+    shared_bytes: dict[str, int] = field(default_factory=dict)
 
 
 class CudaTarget(Target):
@@ -38,29 +61,21 @@ class CudaTarget(Target):
         return Schedule.of(program).limits()
 
     def generate(self, program: Program) -> Generated:
-        schedule = Schedule.of(program)
-        grids = [op for op in program.body if isinstance(op, ops.Grid)]
-        names = [f"tilewright_{identifier(program.name)}_{number}" for number in range(len(grids))]
-        printers = [CudaKernel(name, grid, schedule) for name, grid in zip(names, grids, strict=True)]
-        kernels = [printer.print() for printer in printers]
-        prelude = (
-            header_text(name, HEADERS)
-            for name in ("device.cuh", "vector.cuh", "convert.cuh", "arithmetic.cuh")
-        )
-        source = "\n".join([f"#define TW_LANES {schedule.lanes}\n", *prelude, *kernels])
-
-        entry = EntryPrinter(program, {printer.grid: printer.spills for printer in printers}, self.device)
+        schedule, limit = Schedule.of(program), SHARED_KILOBYTES.get(self.architecture, 99) << 10
+        grids = [op for op in ops.walk(program.body) if isinstance(op, ops.Grid)]
+        kernels: dict[ops.Op, CudaKernel] = {
+            grid: plan_kernel(f"tilewright_{identifier(program.name)}_{number}", grid, schedule, limit)
+            for number, grid in enumerate(grids)
+        }
+        source = _device_source(list(kernels.values()))
+        entry = EntryPrinter(program, {grid: kernel.spills for grid, kernel in kernels.items()}, self.device)
         entry.begin()
-        entry.code.add("int error = 0;")
-        for number, printer in enumerate(printers):
-            parameters = f"(void *[]){{{', '.join(f'(void *)&{name}' for name in printer.parameters())}}}"
-            blocks = entry.code.index(printer.blocks)
-            entry.code.add(
-                f"if (!error) error = tw_launch(state, {number}, {blocks}, {printer.threads}, {parameters});"
-            )
-        entry.code.add("return tw_answer(result, -error);")
+        CudaHost(entry.code, kernels).print_program(program.body)
         host_source = "\n".join([header_text("launch.h", HEADERS), entry.text(HEADERS)])
-        return Generated(source, host_source, names, entry.workspace.size)
+        shared_bytes = {kernel.name: kernel.shared.bytes for kernel in kernels.values()}
+        return CudaGenerated(
+            source, host_source, list(shared_bytes), entry.workspace.size, shared_bytes=shared_bytes
+        )
 
     def builds(self, generated: Generated) -> list[Build]:
         return [
@@ -71,10 +86,26 @@ class CudaTarget(Target):
     def load(
         self, generated: Generated, device_code: Sequence[bytes], device_number: int
     ) -> ctypes.Structure:
+        assert isinstance(generated, CudaGenerated)
         early = self.architecture >= DEPENDENT_LAUNCH_FROM
         return driver.load_kernels(
-            device_code[0], generated.kernel_names, device_number, dependent_launch=early
+            device_code[0], generated.shared_bytes, device_number, dependent_launch=early
         )
 
     def failure(self, generated: Generated, library: ctypes.CDLL, code: int) -> Error:
-        return ToolchainError(f"the kernel could not be launched: {driver.error_name(code)}")
+        return failure(code)
+
+
+def _device_source(kernels: Sequence[CudaKernel]) -> str:
+    """Each width of vector has a namespace with its own copy of the prelude."""
+    kinds = {kind for kernel in kernels for kind in kernel.kinds}
+    parts = [header_text("device.cuh", HEADERS), header_text("scalar.h", HEADERS)]
+    parts += [header_text(name, HEADERS) for name, users in INSTRUCTIONS.items() if kinds & users]
+    for lanes in dict.fromkeys(kernel.vectors.lanes for kernel in kernels):
+        members = [kernel for kernel in kernels if kernel.vectors.lanes == lanes]
+        kinds = {kind for kernel in members for kind in kernel.kinds}
+        headers = [*VECTORS, *(name for name, users in ROUTINES.items() if kinds & users)]
+        parts.append(f"#define TW_LANES {lanes}\nnamespace tw_lanes_{lanes} {{\n")
+        parts += [header_text(name, HEADERS) for name in headers]
+        parts += [*(kernel.print() for kernel in members), "}\n#undef TW_LANES\n"]
+    return "\n".join(parts)

@@ -76,14 +76,17 @@ TW_MATH(sinh) TW_MATH(cosh) TW_MATH(tanh) TW_MATH(asinh) TW_MATH(acosh) TW_MATH(
 TW_MATH_OF_TWO(pow) TW_MATH_OF_TWO(atan2) TW_MATH_OF_TWO(hypot)
 TW_MATH_OF_TWO(copysign) TW_MATH_OF_TWO(nextafter)
 
+// The value of the thread whose number differs from this one's in the bit `distance`.
+template <class E> TW_INLINE E tw_exchange(E value, int distance) {
+  tw_vector<E> other = tw_splat(value);
+  TW_UNROLL for (int w = 0; w < (int)sizeof(E) / 4; w++) other.word[w] = tw_shuffle_xor(other.word[w], distance);
+  return other[0];
+}
+
 // Combines a value with those of its THREADS - 1 neighbours in the warp, and gives all of them the result.
 template <int THREADS, class E, class Combine> TW_INLINE E tw_fold_warp(E value, Combine combine) {
-  TW_UNROLL for (int distance = THREADS / 2; distance; distance /= 2) {
-    tw_vector<E> other = tw_splat(value);
-    TW_UNROLL for (int w = 0; w < (int)sizeof(E) / 4; w++)
-      other.word[w] = tw_shuffle_xor(other.word[w], distance);
-    value = combine(value, other[0]);
-  }
+  TW_UNROLL for (int distance = THREADS / 2; distance; distance /= 2)
+    value = combine(value, tw_exchange(value, distance));
   return value;
 }
 

@@ -25,6 +25,10 @@ TW_INLINE uint32_t tw_block() { return blockIdx.x; }
 TW_INLINE uint32_t tw_blocks() { return gridDim.x; }
 TW_INLINE void tw_barrier() { __syncthreads(); }
 TW_INLINE uint32_t tw_shuffle_xor(uint32_t word, int distance) { return __shfl_xor_sync(~0u, word, distance); }
+TW_INLINE uint8_t *tw_shared_memory() {
+  extern __shared__ __align__(16) uint8_t tw_dynamic_shared[];
+  return tw_dynamic_shared;
+}
 
 // Programmatic dependent launch: a kernel may start early, and must wait before it touches memory.
 // No kernel pointer is `restrict`, since a load that is known to be read-only could move above the wait.

@@ -21,36 +21,70 @@ typedef struct { // CUlaunchConfig
   uint32_t attribute_count;
 } tw_launch_config;
 
-enum { TW_CUDA = 2, TW_DEPENDENT_LAUNCH = 6, TW_INVALID_VALUE = 1 };
+enum { TW_CUDA = 2, TW_DEPENDENT_LAUNCH = 6 };
+// Errors of our own, beyond the driver's; `host.py` explains them.
+enum { TW_TOO_MANY_TILES = 10000, TW_WAITS_IN_CAPTURE, TW_LIBRARY_ERRORS };
 
 typedef struct {
   int (*get_context)(void **);
   int (*push_context)(void *);
   int (*pop_context)(void **);
   int (*launch)(const tw_launch_config *, void *function, void **parameters, void **extra);
+  int (*is_capturing)(void *stream, int *status);
+  int (*copy_to_host)(void *to, uint64_t from, uint64_t bytes, void *stream);
+  int (*synchronise)(void *stream);
   void *context, **functions;
+  const struct tw_blas *blas;
   int32_t device, dependent_launch;
 } tw_state;
 
 // The stream that is current in the caller's framework; tvm-ffi has asked for it.
 void *TVMFFIEnvGetStream(int32_t device_type, int32_t device_id);
 
-// Launches on the tensors' device, and leaves the caller's current device as it was.
-static int tw_launch(const tw_state *state, int kernel, int64_t blocks, uint32_t threads, void **parameters) {
-  if (blocks > INT32_MAX) return TW_INVALID_VALUE;
+#define TW_TRY(call)                              \
+  {                                               \
+    const int error = call;                       \
+    if (error) return tw_answer(result, -error);  \
+  }
+
+static inline void *tw_stream(const tw_state *state) { return TVMFFIEnvGetStream(TW_CUDA, state->device); }
+
+// Returns what `call` does on the tensors' device, and leaves the caller's current device as it was.
+#define TW_RETURN_ON_DEVICE(state, call)                                                    \
+  {                                                                                         \
+    void *current = 0;                                                                      \
+    int error = state->get_context(&current);                                               \
+    const int switches = current != state->context;                                         \
+    if (error || (switches && (error = state->push_context(state->context)))) return error; \
+    error = call;                                                                           \
+    if (switches) state->pop_context(&current);                                             \
+    return error;                                                                           \
+  }
+
+static int tw_launch(const tw_state *state, int kernel, int64_t blocks, uint32_t threads, uint32_t shared_bytes,
+                     void **parameters) {
+  if (blocks <= 0) return 0;
+  if (blocks > INT32_MAX) return TW_TOO_MANY_TILES;
   tw_launch_attribute early_start = {.id = TW_DEPENDENT_LAUNCH, .flag = 1};
   const tw_launch_config config = {
       .grid = {blocks, 1, 1},
       .block = {threads, 1, 1},
-      .stream = TVMFFIEnvGetStream(TW_CUDA, state->device),
+      .shared_bytes = shared_bytes,
+      .stream = tw_stream(state),
       .attributes = &early_start,
       .attribute_count = state->dependent_launch,
   };
-  void *current = 0;
-  int error = state->get_context(&current);
-  const int switches = current != state->context;
-  if (error || (switches && (error = state->push_context(state->context)))) return error;
-  error = state->launch(&config, state->functions[kernel], parameters, 0);
-  if (switches) state->pop_context(&current);
-  return error;
+  TW_RETURN_ON_DEVICE(state, state->launch(&config, state->functions[kernel], parameters, 0))
+}
+
+// Nothing runs while a graph is captured, so there would be nothing to wait for.
+static inline int tw_may_wait(const tw_state *state) {
+  int capturing = 0;
+  TW_RETURN_ON_DEVICE(state, state->is_capturing(tw_stream(state), &capturing) ?: capturing ? TW_WAITS_IN_CAPTURE : 0)
+}
+
+// Copies from the device once the stream's earlier work is done.
+static inline int tw_fetch(const tw_state *state, void *to, const void *from, uint64_t bytes) {
+  void *stream = tw_stream(state);
+  TW_RETURN_ON_DEVICE(state, state->copy_to_host(to, (uintptr_t)from, bytes, stream) ?: state->synchronise(stream))
 }

@@ -6,7 +6,6 @@ typedef uint32_t tw_lanes;
 #define TW_EACH_LANE TW_UNROLL for (int l = 0; l < TW_LANES; l++)
 
 #include "index.h"
-#include "scalar.h"
 
 // Held as 32-bit words, so that narrow elements share registers as they share memory.
 template <class E> struct tw_vector {
@@ -140,3 +139,8 @@ TW_MEMORY(bool, uint8_t, tw_from_bytes, tw_to_bytes)
 TW_INLINE tw_bool tw_bool_from_lanes(tw_lanes mask) TW_BUILD(tw_bool, mask >> l & 1)
 TW_INLINE tw_i32 tw_iota_i32() TW_BUILD(tw_i32, l)
 TW_INLINE tw_i64 tw_iota_i64() TW_BUILD(tw_i64, l)
+
+template <class E> TW_INLINE void tw_clear(tw_vector<E> &vector) { vector = {}; }
+template <class T, int COUNT> TW_INLINE void tw_clear(T (&array)[COUNT]) {
+  TW_UNROLL for (int at = 0; at < COUNT; at++) tw_clear(array[at]);
+}

@@ -1,0 +1,52 @@
+"""Prints a barrier wherever one thread may touch what another has touched since the last one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from tilewright.backends.code import Code
+from tilewright.ir.elements import disjoint
+from tilewright.ir.index import Axis, Index
+from tilewright.ir.ops import Buffer
+
+
+class Touch(NamedTuple):
+    """An access to memory. With no index `at`, it may be to any element."""
+
+    buffer: Buffer
+    writes: bool
+    at: Index | None = None
+    axes: tuple[Axis, ...] = ()
+
+
+class Barriers:
+    def __init__(self, code: Code, alias: Callable[[Buffer, Buffer], bool]) -> None:
+        self.code = code
+        self.alias = alias
+        # What has been touched since the last barrier, on any path that leads here.
+        self.pending: set[Touch] = set()
+
+    def wait(self) -> None:
+        self.code.add("tw_barrier();")
+        self.pending = set()
+
+    def before(self, touches: Iterable[Touch]) -> None:
+        touches = set(touches)
+        if any(self._conflict(earlier, later) for earlier in self.pending for later in touches):
+            self.wait()
+        self.note(touches)
+
+    def note(self, touches: Iterable[Touch]) -> None:
+        self.pending = self.pending.union(touches)
+
+    def forget_indices(self) -> None:
+        """They may name counters and bindings that are about to change."""
+        self.pending = {Touch(touch.buffer, touch.writes) for touch in self.pending}
+
+    def _conflict(self, a: Touch, b: Touch) -> bool:
+        if not a.writes and not b.writes:
+            return False
+        if a.buffer != b.buffer:
+            return self.alias(a.buffer, b.buffer)
+        return a.at is None or b.at is None or not disjoint(a.at, b.at, b.axes)

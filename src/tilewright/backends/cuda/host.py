@@ -1,0 +1,63 @@
+"""The host program of a GPU: loops and branches around launches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from tilewright.backends.blocks import BlockPrinter
+from tilewright.backends.code import Code, element_type
+from tilewright.backends.cuda import driver
+from tilewright.backends.cuda.kernel import CudaKernel
+from tilewright.errors import ArgumentError, Error, ShapeError, ToolchainError
+from tilewright.ir import ops
+from tilewright.ir.ops import Op
+from tilewright.ir.steps import View
+
+# As in `launch.h`.
+TOO_MANY_TILES, WAITS_IN_CAPTURE, LIBRARY_ERRORS = range(10000, 10003)
+
+
+class CudaHost(BlockPrinter):
+    def __init__(self, code: Code, kernels: Mapping[Op, CudaKernel]) -> None:
+        self.code = code
+        self.kernels = kernels
+
+    def print_program(self, body: Sequence[Op]) -> None:
+        self.code.add(*["TW_TRY(tw_may_wait(state))"] * _waits(body))
+        self.print_block(body)
+        self.code.add("return 0;")
+
+    def print_work(self, step: list[Op]) -> None:
+        [grid] = step
+        kernel, number = self.kernels[grid], list(self.kernels).index(grid)
+        parameters = ", ".join(f"(void *)&{name}" for name in kernel.parameters()) or "0"
+        sizes = f"{self.code.index(kernel.blocks)}, {kernel.threads}, {kernel.shared.bytes}"
+        self.code.add(f"TW_TRY(tw_launch(state, {number}, {sizes}, ((void *[]){{{parameters}}})))")
+
+    def read(self, view: View) -> str:
+        name = self.code.fresh("fetched")
+        self.code.add(
+            f"{element_type(view.buffer.dtype)} {name};",
+            f"TW_TRY(tw_fetch(state, &{name}, &{super().read(view)}, sizeof {name}))",
+        )
+        return name
+
+
+def _waits(block: Iterable[Op]) -> bool:
+    return any(
+        (isinstance(op, ops.Bind) and not isinstance(op.source, ops.Iota))
+        or (not isinstance(op, ops.Grid) and any(map(_waits, op.blocks)))
+        for op in block
+    )
+
+
+def failure(code: int) -> Error:
+    if code == TOO_MANY_TILES:
+        return ShapeError("a grid on a GPU can have at most 2**31 - 1 tiles", "use larger tiles")
+    if code == WAITS_IN_CAPTURE:
+        return ArgumentError(
+            "this kernel cannot be captured in a CUDA graph: the host has to read a number from a tensor, "
+            "for the extent of a grid or for a loop or a branch around one",
+            "pass that number as an argument, or read it inside `tw.grid`",
+        )
+    return ToolchainError(f"the kernel could not be launched: {driver.error_name(code)}")

@@ -1,0 +1,120 @@
+"""Finds the scratch buffers that can live in registers: each element is only used by threads that hold it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from tilewright.backends.cuda.lifetimes import Lifetimes
+from tilewright.backends.cuda.products import is_piece, is_whole_scratch, products_in, uses_tensor_cores
+from tilewright.backends.cuda.schedule import WIDEST_FRAGMENTS, Layout, Schedule, registers_for
+from tilewright.backends.sweeps import Access, Domain, Sweep
+from tilewright.ir import ops
+from tilewright.ir.ops import Buffer, Grid, Load, Matmul, Op, Space, Store
+from tilewright.ir.steps import cone, view_of
+
+# What a thread may spend on a tile's values, of the 128 registers that it can have, or of 255 with fragments.
+KEPT_REGISTERS, FRAGMENT_REGISTERS = 64, 208
+
+
+class Holding(NamedTuple):
+    """Unless it varies `along_lanes`, an element is held by all the threads that share its row."""
+
+    layout: Layout
+    along_lanes: bool
+
+    def registers(self, buffer: Buffer, lanes: int) -> int:
+        return registers_for(self.layout, buffer.dtype, lanes if self.along_lanes else 1)
+
+
+# Every thread has it.
+SCALAR = Holding(Layout(1, 1, 1), along_lanes=False)
+
+
+def held_buffers(
+    grid: Grid,
+    segments: Mapping[Op, list[Sweep]],
+    layouts: Mapping[Domain, Layout],
+    schedule: Schedule,
+    lifetimes: Lifetimes,
+) -> dict[Buffer, Holding]:
+    """The sums of products come first, and the rest as far as there is room."""
+    # How each use needs the buffer to be held; `None` stands for memory.
+    needs: dict[Buffer, set[Holding | None]] = defaultdict(set)
+    written = {buffer for buffer in ops.written_buffers([grid]) if buffer.space is not Space.SCRATCH}
+    for step in lifetimes.steps:
+        op, used = step[0], cone(step)
+        # Threads that read what other tiles write could disagree on a scalar, and then on a branch.
+        may_disagree = isinstance(op, ops.Scatter) or bool(ops.read_buffers(used) & written)
+        for sweep in segments.get(op, ()):
+            for access in (access for statement in sweep.statements for access in statement.accesses):
+                need = _holding(access, sweep.domain, layouts[sweep.domain])
+                is_unsafe = need == SCALAR and may_disagree and isinstance(access.op, Store)
+                needs[access.op.buffer].add(None if is_unsafe else need)
+        if isinstance(op, ops.Scatter):
+            needs[op.buffer].add(None)
+        elif isinstance(op, ops.Bind | ops.Print):
+            for buffer in ops.buffers(used):
+                needs[buffer].add(SCALAR if all(extent == 1 for extent in buffer.shape) else None)
+        elif isinstance(op, Store) and isinstance(op.value, Matmul):
+            for buffer, need in _product_needs(op, op.value, schedule):
+                needs[buffer].add(need)
+        elif op not in segments and not op.blocks:
+            for buffer in ops.buffers(used):
+                needs[buffer].add(None)
+
+    sums = [store.buffer for store, _ in products_in([grid])]
+    held: dict[Buffer, Holding] = {}
+    for buffer in sorted(lifetimes.spans, key=lambda buffer: buffer not in sums):
+        need = next(iter(needs[buffer])) if len(needs[buffer]) == 1 else None
+        if need is None:
+            continue
+        busiest = max(
+            registers_held(held, lifetimes, moment, schedule.lanes) for moment in lifetimes.spans[buffer]
+        )
+        if is_piece(buffer) or busiest + need.registers(buffer, schedule.lanes) <= register_budget(schedule):
+            held[buffer] = need
+    return held
+
+
+def register_budget(schedule: Schedule) -> int:
+    return FRAGMENT_REGISTERS if schedule.fragments else KEPT_REGISTERS
+
+
+def registers_held(held: Mapping[Buffer, Holding], lifetimes: Lifetimes, moment: int, lanes: int) -> int:
+    return sum(
+        need.registers(buffer, lanes) for buffer, need in held.items() if moment in lifetimes.spans[buffer]
+    )
+
+
+def _holding(access: Access, domain: Domain, layout: Layout) -> Holding | None:
+    """An access must span its buffer, since a register is written whole even at a ragged edge."""
+    spanned = [
+        (at, extent) for at, extent in zip(access.index, access.op.buffer.shape, strict=True) if extent != 1
+    ]
+    if type(access.op) not in (Load, Store) or any(
+        at != 0 for at, extent in zip(access.index, access.op.buffer.shape, strict=True) if extent == 1
+    ):
+        return None
+    if not spanned:
+        return SCALAR
+    if layout.outer_steps and spanned == [(axis.expr, axis.extent) for axis in domain.outer]:
+        return Holding(Layout(layout.threads, 1, layout.outer_steps, layout.is_fragments), along_lanes=False)
+    is_unrolled = layout.outer_steps and layout.lane_steps
+    if is_unrolled and spanned == [(axis.expr, axis.extent) for axis in domain.parallel]:
+        return Holding(layout, along_lanes=True)
+    return None
+
+
+def _product_needs(store: Store, op: Matmul, schedule: Schedule) -> list[tuple[Buffer, Holding | None]]:
+    """The fragments of a 16-bit tile are, pair by pair, those that the tensor cores take for `a`."""
+    fragments, a, b = schedule.fragments, view_of(op.a), view_of(op.b)
+    assert fragments and a and b
+    fits = is_whole_scratch(a) and a.shape[1].high <= WIDEST_FRAGMENTS
+    takes_fragments = fits and uses_tensor_cores(op) and op.a.dtype.itemsize == 2
+    return [
+        (store.buffer, Holding(fragments.layout(*op.shape), along_lanes=True)),
+        (a.buffer, Holding(fragments.layout(*a.shape), along_lanes=True) if takes_fragments else None),
+        (b.buffer, None),
+    ]
