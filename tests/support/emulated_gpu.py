@@ -202,6 +202,12 @@ class DeviceArray:
     def __int__(self):
         return int(self.array)
 
+    def __float__(self):
+        return float(self.array)
+
+    def __bool__(self):
+        return bool(self.array)
+
     def __setitem__(self, key, value):
         self.array[key] = value
 
