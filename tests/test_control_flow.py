@@ -386,6 +386,37 @@ def python_statements_keep_their_meaning(x, n):
     return total
 
 
+@case
+def pythons_own_arithmetic_stays_exact(x, n):
+    a, b, factorial, series = 0, 1, 1, x[0] * 0.0
+    for _ in range(200):
+        a, b = b, a + b
+    for k in range(1, 25):
+        factorial *= k
+        series = series + (factorial > 2**70)
+    table = []
+    for k in range(5000):
+        table.append(k)
+    return series + a % 1000 + sum([1] * len(x)) + table[-1]
+
+
+@case
+def text_may_choose_by_name(x, n):
+    total = 0
+    for i in range(n):
+        total = total + x[i, 0] * {"w0": 2, "w1": 3}.get(f"w{i}", 0)
+    return total
+
+
+@case
+def a_mean_of_integers(x, n):
+    total = 0
+    for i in range(x.shape[0]):
+        total += x[i, 0] * 0 + n
+    total /= x.shape[0]
+    return total
+
+
 @pytest.mark.parametrize("function", CASES)
 def test_the_meaning_is_pythons(interpret, function):
     agrees(interpret, function)
@@ -405,10 +436,13 @@ def test_a_trip_count_is_not_compiled_in():
         y = x
         for _ in range(n):
             y = y + x
-        return y
+        count = 0
+        while count < n:
+            count += 2
+        return y + count
 
     for n in (3, 50, 100_000):
-        np.testing.assert_equal(power(X, n), X * (n + 1))
+        np.testing.assert_equal(power(X, n), X * (n + 1) + n + n % 2)
     assert len(stagings) == 1
 
 
@@ -514,7 +548,7 @@ def never_assigns(x, n):
 
 def asserts(x, n):
     for i in range(n):
-        assert x[i, 0] > 0, "{positive} only"
+        assert x[i, 0] > 0, f"{{row}} {i} has {x[i, 0]}"
 
 
 def raises(x, n):
@@ -547,7 +581,7 @@ def smuggles(x, n):
         (writes_through_a_choice, r"row\[0\] = 1.*copy=True"),
         (reads_a_stale_choice, r"x\[...\] = 0.*copy=True"),
         (never_assigns, "`found` is read before it has been assigned.*return found"),
-        (asserts, "AssertionError: {positive} only.*assert x"),
+        (asserts, "AssertionError: {row} 2 has -2.*assert x"),
         (raises, "ValueError: negative.*raise ValueError"),
         (catches, "cannot be caught"),
         (smuggles, "outside the run-time loop or branch"),

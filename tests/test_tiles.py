@@ -247,6 +247,18 @@ def test_atomic_additions_at_run_time_indices(run):
     assert counts.T.ravel().tolist() == np.bincount(labels, minlength=6).tolist()
 
 
+def test_tiles_are_written_through_views_of_other_dtypes(run):
+    def copy_bytes(x, narrow, wide):
+        for rows, cols in tw.grid(x.shape[0], x.shape[1], tile=(2, 4)):
+            narrow.view(tw.int16)[rows, cols] = x[rows, cols]
+            wide.view(tw.int16)[rows, cols] = x[rows, cols]
+
+    x = RANDOM.integers(-9999, 9999, (5, 10), np.int16)
+    narrow, wide = np.zeros((5, 20), np.uint8), np.zeros((5, 5), np.int32)
+    run(copy_bytes, x, narrow, wide)
+    assert x.tobytes() == narrow.tobytes() == wide.tobytes()
+
+
 def test_print(interpret, capfd):
     def talk(x, scale):
         for part in tw.tiles(x.shape[0], tile=2):

@@ -70,7 +70,10 @@ class _Writer:
             lambda: f"tw.maximum({sub()}, {sub()})",
         ]
         if kind == "number":
-            options += [lambda: f"tw.sum({sub(self.tall())}, dtype=tw.int32)", lambda: f"tw.max({sub('row')})"]
+            options += [
+                lambda: f"tw.sum({sub(self.tall())}, dtype=tw.int32)",
+                lambda: f"tw.max({sub('row')})",
+            ]
         else:
             options += [
                 lambda: f"({sub()} @ w)",
@@ -102,7 +105,9 @@ class _Writer:
         name = self.random.choice(own)
         if kind == "number" or (roll < 0.6 and name not in "xy"):
             return f"{name} = {self.random.choice([f'{name} + ', ''])}{value}"
-        return self.random.choice([f"{name} += {value}", f"{name}[...] = {value}", f"{name}[..., 1:] = {value}[..., :-1]"])
+        return self.random.choice(
+            [f"{name} += {value}", f"{name}[...] = {value}", f"{name}[..., 1:] = {value}[..., :-1]"]
+        )
 
     def store(self):
         if self.frozen is not None:
@@ -138,7 +143,9 @@ class _Writer:
             is_grid = kind == "grid" and self.frozen is None
             extent = self.random.choice(["x.shape[0]", "x.shape[0]", "order[1]"])
             tile = self.random.choice([1, 3, 4, 16, 100])
-            self.lines.append(f"{indent}for {name} in tw.{'grid' if is_grid else 'tiles'}({extent}, tile={tile}):")
+            self.lines.append(
+                f"{indent}for {name} in tw.{'grid' if is_grid else 'tiles'}({extent}, tile={tile}):"
+            )
             self.names[name] = []
             self.indices.append(f"{name}.start")
             if is_grid:

@@ -10,10 +10,11 @@ import ml_dtypes
 from tilewright.errors import ArgumentError, DTypeError, ShapeError
 from tilewright.ir import dtypes, maps
 from tilewright.ir.dtypes import DType, Kind, as_dtype
-from tilewright.ir.index import ZERO, as_expr
+from tilewright.ir.index import ONE, ZERO, as_expr
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.ops import Iota, Value
-from tilewright.language import arithmetic, manipulation, promotion, values
+from tilewright.ir.rewrite import map_exprs
+from tilewright.language import arithmetic, manipulation, promotion, sizes, values
 from tilewright.staging.storage import Local, Storage
 from tilewright.staging.trace import current
 
@@ -55,12 +56,12 @@ def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: None = None) -> 
 def reinterpret(x: values.Tensor, dtype: Any) -> values.Tensor:
     if dtypes.find_dtype(dtype) is None:
         raise DTypeError(f"`.view` takes a dtype, not {dtype!r}", "to change the shape, use `.reshape`")
-    to, shape, assumptions = as_dtype(dtype), x._extents, current().assumptions
+    to, shape = as_dtype(dtype), x._extents
     if to.itemsize != x.dtype.itemsize:
         row_bytes = shape[-1] * x.dtype.itemsize if shape else as_expr(1)
-        if not shape or not assumptions.equal(row_bytes % to.itemsize, ZERO):
+        if not shape or not sizes.is_multiple(row_bytes, to.itemsize):
             raise ShapeError(f"the last axis of {x!r} is not a whole number of {to} elements")
-        shape = (*shape[:-1], assumptions.divide(row_bytes, as_expr(to.itemsize)))
+        shape = (*shape[:-1], sizes.quotient(row_bytes, as_expr(to.itemsize)))
     return values.Tensor(_Reinterpreted(x, to, shape))
 
 
@@ -81,10 +82,39 @@ class _Reinterpreted(Storage):
         if self.dtype.itemsize == source.dtype.itemsize:
             source._viewed(view)._write(self.trace.builder.bitcast(value, source.dtype))
             return
+        if self.trace.block is not self.trace.root and (exact := self._in_source(view)):
+            is_wider = len(exact.shape) > len(view.shape)
+            column = IndexMap((*view.shape, ONE), maps.coordinates(view.shape))
+            rows = self.trace.builder.reindex(value, column) if is_wider else value
+            source._viewed(exact)._write(_rebuilt(rows, source.dtype, exact.shape))
+            return
+        if any(block.is_shared for block in self.trace.block.outwards(self.root.segment.block)):
+            raise ShapeError(
+                f"in a grid, a write through `.view` must cover whole elements of {source!r}",
+                "take the tile first, and then its `.view`",
+            )
         whole = maps.identity(self.shape)
         copy = Local(self.trace, self.dtype, self.shape, self.read(whole))
         copy.write(view, value)
         source._write(_rebuilt(copy.read(whole), source.dtype, source._extents))
+
+    def _in_source(self, view: IndexMap) -> IndexMap | None:
+        """The same bytes as elements of the source, if they are whole ones."""
+        view = map_exprs(view, self.trace.assumptions.resolve)
+        *rows, column = view.index
+        if self.dtype.itemsize > self.source.dtype.itemsize:
+            shape = (*view.shape, as_expr(self.dtype.itemsize // self.source.dtype.itemsize))
+            return IndexMap(shape, (*rows, column * shape[-1] + maps.coordinates(shape)[-1]))
+        if not view.shape:
+            return None
+        ratio, last = self.source.dtype.itemsize // self.dtype.itemsize, maps.coordinates(view.shape)[-1]
+        start = column - last
+        if any(last.atom in entry.axes for entry in (*rows, start)) or not all(
+            sizes.is_multiple(part, ratio) for part in (start, view.shape[-1])
+        ):
+            return None
+        shape = (*view.shape[:-1], sizes.quotient(view.shape[-1], as_expr(ratio)))
+        return IndexMap(shape, (*rows, start // ratio + maps.coordinates(shape)[-1]))
 
 
 def _rebuilt(value: Value, to: DType, shape: Any) -> Value:

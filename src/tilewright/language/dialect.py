@@ -10,10 +10,10 @@ from typing import Any
 
 from tilewright.errors import ShapeError
 from tilewright.ir import dtypes
-from tilewright.ir.dtypes import DType
+from tilewright.ir.dtypes import DType, Kind
 from tilewright.ir.index import Expr, as_expr, minimum, nonnegative
 from tilewright.ir.ops import Value
-from tilewright.language import arithmetic, carrying, integers, promotion, reductions
+from tilewright.language import arithmetic, carrying, integers, promotion, reductions, sizes
 from tilewright.language.iteration import Iteration, Range, Tile, count_of
 from tilewright.language.values import Scalar, Tensor, number_of, size_of
 from tilewright.staging.blocks import Segment
@@ -38,8 +38,6 @@ def _element(value: Tensor | Scalar, dtype: DType, need: str) -> Value:
 
 
 class Tensors:
-    loop_names = frozenset(("range", "grid", "tiles"))
-
     def condition(self, value: Any, *, guards: bool = True) -> Expr | bool:
         if not isinstance(value, Tensor | Scalar):
             return bool(value)
@@ -110,6 +108,15 @@ class Tensors:
         steps = _ITERATORS[name](*parts, *arguments[len(given) :], **options)
         return None if steps is None else Iteration(name, steps)
 
+    def can_overflow(self, value: Any) -> bool:
+        if not isinstance(value, Scalar) or value.dtype is not dtypes.int64 or value.is_data:
+            return False
+        return value.expr is None or integers.may_have_wrapped(value.expr)
+
+    def index(self, value: Any) -> Expr | None:
+        is_integer = value.dtype.kind is Kind.INTEGER and not getattr(value, "ndim", 0)
+        return sizes.index_of(value, "") if is_integer else None
+
     def is_staged(self, value: Any) -> bool:
         return isinstance(value, Tensor | Scalar | Tile)
 
@@ -117,7 +124,7 @@ class Tensors:
         if isinstance(a, Tensor) and isinstance(b, Tensor):
             return a._storage is b._storage and (a._view, a._margins) == (b._view, b._margins)
         if isinstance(a, Scalar) and isinstance(b, Scalar):
-            return a.expr is not None and a.expr == b.expr
+            return a.expr is not None and b.expr is not None and a.expr == b.expr
         return False
 
     def is_visible(self, value: Any, at: Segment) -> bool:

@@ -212,15 +212,13 @@ def assign(target: values.Tensor, given: Any) -> None:
 
 def update(target: values.Tensor, result: values.Tensor) -> values.Tensor:
     """What `+=` and its like give, once they have stored it."""
-    if target._is_element and result.ndim:
+    if target._is_element:
         return result
     if result.dtype.kind > target.dtype.kind:
         raise DTypeError(
             f"the {result.dtype} result cannot be stored in {target!r}",
             "write `x = x + y`, or convert with `.astype`",
         )
-    if target._is_element:
-        return result.astype(target.dtype, copy=False)
     _check_independent(target)
     assign(target, result)
     return target

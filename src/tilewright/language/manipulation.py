@@ -7,7 +7,7 @@ from typing import Any
 
 from tilewright.errors import ShapeError
 from tilewright.ir import maps
-from tilewright.ir.index import ONE, ZERO, Expr, as_expr, exact_quotient, maximum, product
+from tilewright.ir.index import ONE, ZERO, Expr, as_expr, maximum, product
 from tilewright.language import conversion, integers, promotion, sizes, values
 from tilewright.staging.trace import current
 
@@ -26,11 +26,7 @@ def reshape(x: values.Tensor, /, shape: Any, *, copy: bool | None = None) -> val
         _specialise_arguments(given[-2] if inferred else given[-1])
     extents = list(trace.resolve(given))
     if len(inferred) == 1 and ZERO not in extents:
-        rest = product(extents)
-        quotient = None if count.is_fixed else exact_quotient(assumptions.resolve(count), rest)
-        extents[inferred[0]] = sizes.extent_of(
-            assumptions.divide(count, rest) if quotient is None else quotient
-        )
+        extents[inferred[0]] = sizes.extent_of(sizes.quotient(count, product(extents)))
     total = product(extents)
     if len(inferred) > 1 or (inferred and ZERO in given) or promotion.common_extent(total, count) is None:
         raise ShapeError(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import re
 from typing import Any
 
 from tilewright.errors import StagingError
@@ -64,10 +63,9 @@ class _Line:
 
     def _text(self, text: str) -> None:
         """An f-string has a placeholder for each run-time value in it."""
-        first, *rest = re.split(r"<run-time value (\d+)>", text)
+        first, *rest = self.trace.pieces(text)
         self.texts[-1] += first
-        for number, after in zip(rest[::2], rest[1::2], strict=True):
-            value, spec = self.trace.formatted[int(number)]
+        for (value, spec), after in zip(rest[::2], rest[1::2], strict=True):
             if spec:
                 raise StagingError(
                     f"a run-time value cannot be printed with the format `{spec}`", "leave it out"
@@ -80,7 +78,7 @@ class _Line:
         self.add("[")
         self.flush()
         tiling = Tiling(trace.fresh("loop"), tensor._extents[0], 1)
-        trace.open(functools.partial(Loop, tiling), body := Block(Nesting.LOOP, home, is_certain=False))
+        trace.open(functools.partial(Loop, tiling), body := Block(Nesting.LOOP, home, is_entered=False))
         trace.scopes[tiling.name] = trace.segment
         trace.branch(tiling.start - 1)
         self.add(", ")

@@ -8,7 +8,18 @@ from typing import Any
 
 from tilewright.errors import DTypeError, ShapeError, StagingError
 from tilewright.ir.dtypes import Kind
-from tilewright.ir.index import ZERO, Expr, Shape, as_expr, maximum, nonnegative, upper_bound
+from tilewright.ir.index import (
+    ZERO,
+    Binary,
+    Expr,
+    Shape,
+    as_expr,
+    exact_quotient,
+    maximum,
+    minimum,
+    nonnegative,
+    upper_bound,
+)
 from tilewright.ir.ops import Check
 from tilewright.language import integers, values
 from tilewright.staging.trace import NotConstant, current
@@ -52,6 +63,32 @@ def extent_of(size: Expr) -> Expr:
     if integers.is_wild(size):
         return integers.bound(size, 0, maximum(limit, ZERO))
     return size if assumptions.at_most(0, size) else maximum(size, ZERO)
+
+
+def quotient(a: Expr, b: Expr) -> Expr:
+    """`a // b`, in a form that gives `a` again when multiplied, if there is one."""
+    assumptions = current().assumptions
+    a, b = assumptions.resolve(a), assumptions.resolve(b)
+    if a.is_fixed:
+        return assumptions.divide(a, b)
+    if (exact := exact_quotient(a, b)) is not None:
+        return exact
+    if len(a.terms) == 1:
+        [(atoms, factor)] = a.terms.items()
+        if len(atoms) == 1 and isinstance(atom := atoms[0], Binary) and atom.operator in ("min", "max"):
+            pick = minimum if atom.operator == "min" else maximum
+            return (
+                pick(quotient(atom.left * factor, b), quotient(atom.right * factor, b))
+                if factor > 0
+                else a // b
+            )
+    fixed = Expr({atoms: factor for atoms, factor in a.terms.items() if all(x.expr.is_fixed for x in atoms)})
+    rest = exact_quotient(a - fixed, b)
+    return a // b if rest is None or not b.is_fixed else rest + assumptions.divide(fixed, b)
+
+
+def is_multiple(a: Expr, factor: int) -> bool:
+    return are_equal(quotient(a, as_expr(factor)) * factor, a)
 
 
 def are_equal(a: Expr, b: Expr) -> bool:

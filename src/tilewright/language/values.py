@@ -36,6 +36,8 @@ def _operator(name: str, *, reflected: bool = False) -> Callable[..., Any]:
     def method(self: Any, *other: Any) -> Any:
         if name in ("equal", "not_equal") and (other[0] is None or isinstance(other[0], self._unequal_to)):
             return NotImplemented
+        if name == "multiply" and isinstance(self, Scalar) and isinstance(other[0], tuple | list | str):
+            return NotImplemented
         return arithmetic.apply(name, *((*other, self) if reflected else (self, *other)))
 
     return method
@@ -98,7 +100,7 @@ class Scalar(_Arithmetic):
         self._make = make
         self._trace = current()
         self.segment = self._trace.segment
-        self._key = object()
+        self._key = self._trace.fresh_number()
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -171,10 +173,10 @@ class Scalar(_Arithmetic):
 
     def __repr__(self) -> str:
         """The text may go on to choose a dtype or a table entry, so it specialises like any other use."""
-        return repr(self.constant()) if self.fix else _placeholder(self, "")
+        return repr(self.constant()) if self.fix else self._trace.placeholder(self, "")
 
     def __format__(self, spec: str) -> str:
-        return format(self.constant(), spec) if self.fix else _placeholder(self, spec)
+        return format(self.constant(), spec) if self.fix else self._trace.placeholder(self, spec)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         """For `np.sqrt(n)`, and for arithmetic with a NumPy scalar on the left."""
@@ -206,13 +208,6 @@ def size_of(expr: Expr) -> Any:
 
 def number_of(value: Value, *, is_data: bool = True) -> Scalar:
     return Scalar(value.dtype, lambda: value, None, is_data=is_data)
-
-
-def _placeholder(value: Tensor | Scalar, spec: str) -> str:
-    """Text, in which `tw.print` finds the value again."""
-    formatted = (value._storage.trace if isinstance(value, Tensor) else value._trace).formatted
-    formatted.append((value, spec))
-    return f"<run-time value {len(formatted) - 1}>"
 
 
 def _check_trace(trace: object) -> None:
@@ -315,7 +310,7 @@ class Tensor(_Arithmetic):
         return self // other, self % other
 
     def __format__(self, spec: str) -> str:
-        return _placeholder(self, spec)
+        return self._storage.trace.placeholder(self, spec)
 
     def __pos__(self) -> Tensor:
         return tensor_of(self._read())

@@ -72,7 +72,7 @@ def _follow(items: Iterable[Segment | Region], facts: _Facts | None, breaks: lis
                 before, head = head, _joined([head, end]) or head
                 if (head.twins, head.stale.keys()) == (before.twins, before.stale.keys()):
                     break
-            facts = _joined([*exits, end, None if body.is_certain else facts])
+            facts = _joined([*exits, end, None if body.is_entered else facts])
     return facts
 
 

@@ -27,8 +27,9 @@ class Block:
     nesting: Nesting
     parent: Block | None = None
     items: list[Segment | Region] = field(default_factory=list)
-    # Whether it runs to its end, at least once, whenever its parent gets to it.
-    is_certain: bool = True
+    # Whether it runs whenever its parent gets to it, and whether a `Break` can have ended it by now.
+    is_entered: bool = True
+    is_left: bool = False
     # Of a branch: what is not negative inside it.
     margin: Expr | None = None
     # Python's variables as they were when it was opened.

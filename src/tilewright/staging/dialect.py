@@ -49,9 +49,6 @@ class Mismatch(Exception):
 
 
 class Dialect(Protocol):
-    # A function that mentions one of these is rewritten from the start.
-    loop_names: frozenset[str]
-
     def condition(self, value: Any, *, guards: bool = True) -> Expr | bool:
         """Its truth, or else a margin that is not negative where it is true. `guards` lets sizes decide."""
 
@@ -69,6 +66,12 @@ class Dialect(Protocol):
 
     def builtin(self, function: Any, *, in_loop_header: bool) -> Any:
         """What stands in for a function, which is usually the function itself."""
+
+    def can_overflow(self, value: Any) -> bool:
+        """Whether it is a product of Python ints, which would not have stayed within 64 bits in Python."""
+
+    def index(self, value: Any) -> Expr | None:
+        """A stand-in as an expression, if it is one integer."""
 
     def is_staged(self, value: Any) -> bool:
         """Whether it is a stand-in for something that only the running program has."""

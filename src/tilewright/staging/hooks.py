@@ -10,9 +10,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from tilewright.errors import Error
 from tilewright.ir.index import ONE, Expr
 from tilewright.ir.location import Frame
 from tilewright.ir.ops import Check
+from tilewright.staging.blocks import Nesting
 from tilewright.staging.dependencies import is_library
 from tilewright.staging.joins import Branch, Function, Join, Jump, Try, caught_in_region, choose
 from tilewright.staging.loops import Loop
@@ -130,9 +132,10 @@ def is_in(value: Any, container: Any) -> Any:
 
 
 def raised(error: Any) -> Any:
-    """Where a call may not get to it, `raise` becomes a check that fails."""
+    """Under a run-time condition, `raise` becomes a check that fails."""
     trace = current()
-    if trace.is_certain or trace.tries:
+    is_conditional = any(b.nesting is Nesting.BRANCH or b.is_left for b in trace.block.outwards())
+    if not is_conditional or trace.tries or isinstance(error, Error):
         return error
     error = error() if isinstance(error, type) else error
     _check(-ONE, type(error).__name__, str(error))
@@ -148,8 +151,12 @@ def require(condition: Any, message: Callable[[], Any]) -> None:
 
 
 def _check(margin: Expr, kind: str, text: str) -> None:
-    message = f"{kind}: {text}" if text else kind
-    current().builder.add(Check(margin, message.replace("{", "{{").replace("}", "}}")))
+    trace = current()
+    pieces = trace.pieces(f"{kind}: {text}" if text else kind)
+    values = [trace.dialect.index(value) for value, _ in pieces[1::2]]
+    pieces[::2] = [piece.replace("{", "{{").replace("}", "}}") for piece in pieces[::2]]
+    pieces[1::2] = ["?" if value is None else "{}" for value in values]
+    trace.builder.add(Check(margin, "".join(pieces), tuple(value for value in values if value is not None)))
 
 
 class Shielded:

@@ -152,7 +152,7 @@ def _leave(loop: Block, edges: Sequence[Edge]) -> None:
     trace = current()
     trace.enter(trace.block).events.append((Event.BREAK, None))
     trace.builder.add(Break())
-    loop.is_certain = False
+    loop.is_left = True
     for edge in edges:
         edge.breaks = loop
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
@@ -36,6 +37,10 @@ from tilewright.staging.trace import NotConstant, current
 FEW_TURNS = 16
 # One that cannot run at run time is unrolled up to this many.
 MOST_TURNS = 4096
+# Python's ints have no limit, so a loop that multiplies them is unrolled up to this many.
+MOST_EXACT_TURNS = 256
+# A loop that has nothing to stage is left to Python for this many.
+MOST_PYTHON_TURNS = 1 << 16
 # Each run-time exit from an unrolled loop nests the rest one level deeper.
 MOST_EXITS = 64
 MOST_ATTEMPTS = 16
@@ -53,7 +58,7 @@ class _Checkpoint:
         trace = self.trace = current()
         self.block, self.items, self.edges = trace.block, len(trace.block.items), len(trace.edges)
         self.state, self.failure = capture(), trace.failure
-        self.certain = [block for block in self.block.outwards() if block.is_certain]
+        self.unbroken = [block for block in self.block.outwards() if not block.is_left]
         trace.enter(self.block)
 
     def go_back(self) -> None:
@@ -67,8 +72,8 @@ class _Checkpoint:
         for item in self.block.items[self.items :]:
             if isinstance(item, Segment):
                 item.is_discarded = True
-        for block in self.certain:
-            block.is_certain = True
+        for block in self.unbroken:
+            block.is_left = False
         del self.block.items[self.items :], self.trace.edges[self.edges :]
         self.trace.failure = self.failure
         self.trace.enter(self.block)
@@ -84,6 +89,10 @@ class Loop:
         self._outcome: BaseException | None = None
         self._wants_python = False
         self._is_staged = False
+        self._depends_on_data = False
+        # How many turns it would have if it were unrolled, and whether that is the same in every call.
+        self._turn_count: float = math.inf
+        self._is_static = False
         self._turns = self._for(*iterable) if iterable else self._while()
 
     def __enter__(self) -> None:
@@ -151,8 +160,13 @@ class Loop:
 
         if steps.unrolls and count.constant is not None and count.constant <= FEW_TURNS:
             return (yield from self._unrolled(items()))
-        self._can_unroll = count.is_fixed and assumptions.value(count) <= MOST_TURNS
+        self._turn_count = assumptions.value(count) if count.is_fixed else math.inf
+        self._is_static = steps.unrolls and count.constant is not None
         start = _Checkpoint()
+        if self._is_static and self._turn_count <= MOST_PYTHON_TURNS:
+            if (yield from self._in_python(items(), 0)):
+                return None
+            start.go_back()
         try:
             return (yield from self._staged(steps))
         except (CarryError, ShapeError, DTypeError):
@@ -170,23 +184,36 @@ class Loop:
         try:
             return (yield from self._staged(Steps((count - 1,), (1,), lambda at: steps.item(at + 1))))
         except Exception as error:
-            if not self._can_unroll or isinstance(error, CarryError):
+            if not (self._is_static or self._turn_count <= MOST_TURNS) or isinstance(error, CarryError):
                 raise (error if isinstance(error, CarryError) else problem) from None
         start.go_back()
         yield from self._unrolled(items())
 
+    def _in_python(self, items: Iterable[Any], most_staged: int) -> Turns:
+        """Returns whether the loop came to its end before it had staged too many turns, or an exit."""
+        for item in items:
+            before = self.trace.progress
+            if not (yield from self._turn(item)):
+                break
+            most_staged -= self.trace.progress != before
+            self._depends_on_data = bool(self.exit.open_edges)
+            if most_staged < 0 or self._depends_on_data:
+                return False
+        else:
+            if item is None:
+                return False
+            self.exit.arrive()
+        self.exit.close()
+        return True
+
     def _while(self) -> Turns:
         start = _Checkpoint()
-        self._wants_python, self._depends_on_data = True, False
+        self._wants_python = True
         with contextlib.suppress(_NotPython):
-            for _ in range(2 * FEW_TURNS):
-                goes_on = yield from self._turn()
-                if not goes_on:
-                    return self.exit.close()
-                if self.exit.open_edges:
-                    self._depends_on_data = True
-                    break
-        self._wants_python, self._can_unroll = False, not self._depends_on_data
+            if (yield from self._in_python([None] * MOST_PYTHON_TURNS, 2 * FEW_TURNS)):
+                return None
+        self._wants_python = False
+        self._turn_count = math.inf if self._depends_on_data else MOST_TURNS
         endless = Steps((FOREVER,), (1,), lambda at: None)
         start.go_back()
         try:
@@ -202,11 +229,9 @@ class Loop:
             with contextlib.suppress(Exception):
                 return (yield from self._staged(endless))
             start.go_back()
-        for _ in range(MOST_TURNS):
+        while len(self.exit.open_edges) <= FEW_TURNS:
             if not (yield from self._turn()):
                 return self.exit.close()
-            if len(self.exit.open_edges) > FEW_TURNS:
-                break
         raise problem
 
     def _staged(self, steps: Steps) -> Turns:
@@ -231,11 +256,26 @@ class Loop:
             self._is_staged = False
         if steps.is_parallel:
             return attempt.end_grid()
-        if self._can_unroll and attempt.changes_numbers:
-            self.trace.has_number_loop = True
-            if self.trace.unrolls_numbers:
-                raise NotConstant("a number that this loop computes is needed while compiling")
+        if self._prefers_unrolling(attempt, steps):
+            raise NotConstant("Python needs a number that this loop computes")
         attempt.end_loop(self.exit)
+
+    def _prefers_unrolling(self, attempt: _Attempt, steps: Steps) -> bool:
+        trace = self.trace
+        if self._turn_count > MOST_TURNS:
+            return False
+        # Text that was not printed may have chosen something by name.
+        if steps.unrolls and trace.unprinted - attempt.unprinted:
+            return True
+        numbers = attempt.numbers()
+        if (
+            self._is_static
+            and self._turn_count <= MOST_EXACT_TURNS
+            and any(map(trace.dialect.can_overflow, numbers))
+        ):
+            return True
+        trace.has_number_loop |= bool(numbers)
+        return trace.unrolls_numbers and bool(numbers)
 
 
 class _Attempt:
@@ -245,6 +285,7 @@ class _Attempt:
         trace = self.trace = current()
         self.base, self.hints, self.own = base, hints, own_variables()
         self.home, self.first_item, self.first_edge = trace.block, len(trace.block.items), len(trace.edges)
+        self.unprinted = set(trace.unprinted)
         self.entry = Edge(base)
         self.back: Edge | None = None
         self.is_grid, self.is_endless = steps.is_parallel, steps.extents == (FOREVER,)
@@ -252,7 +293,7 @@ class _Attempt:
         tilings = tuple(Tiling(trace.fresh("loop"), *each) for each in zip(extents, steps.tiles, strict=True))
         self.is_entered = all(trace.assumptions.at_most(1, extent) for extent in extents)
         self.body = Block(
-            Nesting.GRID if self.is_grid else Nesting.LOOP, self.home, is_certain=self.is_entered, state=base
+            Nesting.GRID if self.is_grid else Nesting.LOOP, self.home, is_entered=self.is_entered, state=base
         )
         self.body.is_shared = self.is_grid and any(tiling.count != 1 for tiling in tilings)
         make: Callable[..., ops.Op] = (
@@ -275,11 +316,11 @@ class _Attempt:
         self.changed: list[Slot] = []
         self.item = steps.item(*(ZERO if tiling.count == 1 else tiling.counter.expr for tiling in tilings))
 
-    @property
-    def changes_numbers(self) -> bool:
-        return any(type(value_in(self.base, slot)) in (bool, int, float) for slot in self.changed) or any(
-            isinstance(self.heads[slot].value, int | float) for slot in self.changed if slot in self.heads
-        )
+    def numbers(self) -> list[Any]:
+        """Those that the body assigns."""
+        values = (value_in(self.back.state, slot) for slot in self.changed if self.back)
+        found = [leaf.value for value in values for leaf in leaves(Sample(self.entry, value), set())]
+        return [value for value in found if isinstance(value, int | float)]
 
     def learn_names(self, edges: list[Edge]) -> bool:
         count = len(self.hints)

@@ -347,8 +347,6 @@ def leaves(sample: Sample, seen: set[Merged]) -> Iterator[Sample]:
     elif value.form and value not in seen:
         yield from [Sample(sample.edge, value.value)] + [Sample(sample.edge, UNBOUND)] * bool(value._flag)
     elif value not in seen:
-        if value.leaves_grid:
-            value.force()
         yield from value._leaves(seen)
 
 

@@ -8,6 +8,7 @@ import copy
 import dis
 import functools
 import linecache
+import pickle
 import sys
 from collections.abc import Iterator
 from types import CodeType, FunctionType
@@ -62,9 +63,9 @@ def remember_source(function: Any) -> None:
 def definition_of(function: FunctionType) -> Definition | None:
     code = function.__code__
     for text in _texts(function):
-        for definition in _definitions(text).get((code.co_name, code.co_firstlineno), ()):
+        for definition in _definitions(text, code.co_name, code.co_firstlineno):
             if _is_source_of(definition, code):
-                return Definition(copy.deepcopy(definition.node), definition.owner)
+                return definition._replace(node=pickle.loads(pickle.dumps(definition.node)))  # a quick copy
     return None
 
 
@@ -78,22 +79,26 @@ def _texts(function: FunctionType) -> Iterator[str]:
 
 
 @functools.lru_cache(maxsize=16)
-def _definitions(text: str) -> dict[tuple[str, int], list[Definition]]:
-    found: dict[tuple[str, int], list[Definition]] = {}
+def _parsed(text: str) -> ast.Module | None:
     try:
-        pending: list[tuple[ast.AST, str | None]] = [(ast.parse(text), None)]
+        return ast.parse(text)
     except (SyntaxError, ValueError):
-        return found
+        return None
+
+
+def _definitions(text: str, name: str, line: int) -> Iterator[Definition]:
+    module = _parsed(text)
+    pending: list[tuple[Any, str | None]] = [(module, None)] if module else []
     while pending:
         node, owner = pending.pop()
-        if isinstance(node, ast.FunctionDef):
-            line = node.decorator_list[0].lineno if node.decorator_list else node.lineno
-            found.setdefault((node.name, line), []).append(Definition(node, owner))
-        elif isinstance(node, ast.Lambda):
-            found.setdefault(("<lambda>", node.lineno), []).append(Definition(node, owner))
+        first = getattr((getattr(node, "decorator_list", None) or [node])[0], "lineno", line)
+        if not first <= line <= getattr(node, "end_lineno", line):
+            continue
+        is_function = isinstance(node, ast.FunctionDef | ast.Lambda)
+        if is_function and (getattr(node, "name", "<lambda>"), first) == (name, line):
+            yield Definition(node, owner)
         owner = node.name if isinstance(node, ast.ClassDef) else owner
         pending += ((child, owner) for child in ast.iter_child_nodes(node))
-    return found
 
 
 def _is_source_of(definition: Definition, code: CodeType) -> bool:

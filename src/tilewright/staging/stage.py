@@ -26,8 +26,8 @@ def stage(
     """`roots` are the function that `run` calls by way of `hooks.callee`, and its constant arguments."""
     package = package_of(roots[0])
     before = State(roots, package)
-    # A `range` gives no sign of being one, so it has to be looked for.
-    rewrites, unrolls = not before.names.isdisjoint(dialect.loop_names), False
+    # Left to Python, a loop over sizes would be unrolled with no sign that it need not have been.
+    rewrites, unrolls = before.has_loops, False
     first_error: Error | None = None
     while True:
         trace = Trace(assumptions, dialect, sys._getframe(), package)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dis
 import enum
 import functools
 import operator
@@ -96,9 +97,9 @@ class State:
     def __init__(self, roots: Iterable[Any], package: str) -> None:
         self.holders: dict[int, tuple[Any, dict[Any, Any]]] = {}
         self.marks: dict[Hashable, _Mark] = {}
-        # The name of each cell's variable, and every other name that the functions mention.
+        # The name of each cell's variable.
         self.variables: dict[int, str] = {}
-        self.names: set[str] = set()
+        self.has_loops = False
         self._is_library = functools.cache(functools.partial(is_library, own_package=package))
         pending, seen = list(roots), dict[int, Any]()
         while pending:
@@ -153,15 +154,19 @@ class State:
         return self._opaque(value)
 
     def _function(self, function: types.FunctionType) -> Iterator[Any]:
-        yield getattr(function, "__wrapped__", None)
+        yield vars(function)
         namespace, code = function.__globals__, function.__code__
         # A library's kernels and helpers have variables like any others; only its globals are left alone.
         if is_user_code(code):
             self.variables.update(zip(map(id, function.__closure__ or ()), code.co_freevars, strict=True))
             yield from (*(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__)
-        if self._is_library(namespace.get("__name__")):
+        module = str(namespace.get("__name__"))
+        is_library = self._is_library(module)
+        if not is_library or module.startswith("tilewright.ops"):
+            self.has_loops |= _has_loop(code)
+        if is_library:
             return
-        self.names.update(names := [name for _, name in names_in(code)])
+        names = [name for _, name in names_in(code)]
         spaces = [namespace]
         for space in spaces:
             for name in filter(space.__contains__, names):
@@ -198,6 +203,15 @@ class State:
             self.marks[id(value)] = _Mark("an iterator", (operator.length_hint(value), parts), None, value)
             return [parts]
         return ()
+
+
+@functools.lru_cache(maxsize=1024)
+def _has_loop(code: types.CodeType) -> bool:
+    """A `for` or a `while` statement; comprehensions have names such as `<listcomp>`."""
+    names = (dis.opname[opcode] for opcode in code.co_code[::2])
+    inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+    is_own = not code.co_name.startswith("<") and any("JUMP_BACKWARD" in name for name in names)
+    return is_own or any(map(_has_loop, inner))
 
 
 def _same_token(a: Any, b: Any) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextvars
 import functools
 import itertools
+import re
 import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -55,9 +56,12 @@ class Trace:
         # How many `try` statements are running, and an error that must not be lost to one of them.
         self.tries = 0
         self.failure: Error | None = None
-        # Where each value was assigned, and the run-time values that were formatted into strings.
+        # Where each value was assigned.
         self.assignments: dict[tuple[int, str], tuple[Any, Location]] = {}
-        self.formatted: list[Any] = []
+        # The run-time values that were formatted into strings, and the numbers of those that went astray.
+        self._formatted: list[tuple[Any, str]] = []
+        self.unprinted: set[int] = set()
+        self._number_count = 0
         # Where each unknown is defined.
         self.scopes: dict[str, Segment] = {}
         self._remembered: dict[Hashable, list[tuple[Segment, Any]]] = {}
@@ -75,7 +79,7 @@ class Trace:
     @property
     def is_certain(self) -> bool:
         """Whether every call that gets no error comes to this point."""
-        return all(block.is_certain for block in self.block.outwards())
+        return all(block.is_entered and not block.is_left for block in self.block.outwards())
 
     def enter(self, block: Block) -> Segment:
         """Go on at the end of `block`, in a new segment."""
@@ -101,7 +105,7 @@ class Trace:
     def branch(self, margin: Expr, state: Any = None) -> Block:
         """Enter the first side of an `If`. Returns the other."""
         yes, no = (
-            Block(Nesting.BRANCH, self.block, is_certain=False, margin=known, state=state)
+            Block(Nesting.BRANCH, self.block, is_entered=False, margin=known, state=state)
             for known in (margin, -margin - 1)
         )
         self.open(functools.partial(If, margin), yes, no)
@@ -124,6 +128,30 @@ class Trace:
                 return made  # type: ignore[no-any-return]
         known.append((self.segment, made := make()))
         return made
+
+    def fresh_number(self) -> int:
+        """Counts a run-time number, which adds no op until it is read."""
+        self._number_count += 1
+        return self._number_count
+
+    @property
+    def progress(self) -> Hashable:
+        """Stays the same for as long as only Python is at work."""
+        return self.segment, len(self.segment.ops), self._number_count
+
+    def placeholder(self, value: Any, spec: str) -> str:
+        """The text of a run-time value, in which `pieces` finds it again."""
+        self.unprinted.add(number := len(self._formatted))
+        self._formatted.append((value, spec))
+        return f"<run-time value {number}>"
+
+    def pieces(self, text: str) -> list[Any]:
+        """Text and run-time values in turn, the latter each with its format."""
+        pieces: list[Any] = re.split(r"<run-time value (\d+)>", text)
+        numbers = [int(number) for number in pieces[1::2]]
+        self.unprinted.difference_update(numbers)
+        pieces[1::2] = [self._formatted[number] for number in numbers]
+        return pieces
 
     def note(self, *event: Any) -> None:
         if self.rewrites:
