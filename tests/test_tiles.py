@@ -162,6 +162,20 @@ def test_an_index_out_of_range_touches_nothing(run, bad):
     assert not memory[[0, 5]].any()
 
 
+def test_offsets_that_overflow_touch_nothing(interpret):
+    def strided(x, step, count):
+        total = 0
+        for i in tw.tiles(4):
+            total += tw.sum(x[i * step : i * step + 2])
+        for i in reversed(range(count[0])):
+            total += x[i * 4]
+        return total
+
+    assert interpret(strided, np.arange(8), 2**62, np.array([2])) == 5
+    with pytest.raises(tw.ShapeError, match="out of range"):
+        interpret(strided, np.arange(8), 1, np.array([3 * 2**60]))
+
+
 def test_a_window_that_is_cut_short(run):
     def windows(x, at, out):
         for i in tw.grid(at.shape[0]):

@@ -186,7 +186,7 @@ def _round(value: Any, digits: Any = None) -> Any:
 
 def _len(value: Any) -> Any:
     if isinstance(value, Iteration) and len(value.steps.extents) == 1:
-        return size_of(count_of(value.steps))
+        return size_of(integers.exposed(count_of(value.steps)))
     if isinstance(value, Tile):
         return value.size
     return value.shape[0] if isinstance(value, Tensor) and value.ndim else None
@@ -198,9 +198,8 @@ def _enumerate(steps: Steps, start: Any = 0) -> Steps:
 
 def _reversed(steps: Steps) -> Steps:
     count = count_of(steps)
-    return dataclasses.replace(
-        steps, extents=(count,), tiles=(1,), item=lambda at: steps.item(count - 1 - at)
-    )
+    last = integers.exposed(count) - 1
+    return dataclasses.replace(steps, extents=(count,), tiles=(1,), item=lambda at: steps.item(last - at))
 
 
 def _zip(*parts: Steps, strict: bool = False) -> Steps | None:

@@ -13,7 +13,6 @@ from tilewright.ir.index import (
     ZERO,
     Expr,
     Shape,
-    Unknown,
     ceil_divide,
     maximum,
     minimum,
@@ -83,7 +82,7 @@ def _position(entry: Any, extent: Expr, tensor: values.Tensor, margins: list[Exp
     assumptions = trace.assumptions
     at = given if integers.is_data(given) else _wrapped(given, extent)
     if integers.is_wild(at):
-        at = at if isinstance(at.atom, Unknown) else integers.bound(at)
+        at = integers.opaque(at)
         sides = [at, extent - 1 - at]
     else:
         sides = [side for side in (at, extent - 1 - at) if not assumptions.at_most(0, side)]
@@ -102,6 +101,7 @@ def _wrapped(at: Expr, extent: Expr) -> Expr:
     """Counted from the end if it is negative."""
     trace = current()
     if integers.is_wild(at):
+        at = integers.opaque(at)
         return at + extent * integers.is_negative(at)
     if trace.assumptions.at_most(0, at):
         return at

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 
 from tilewright.ir import dtypes, ops
 from tilewright.ir.dtypes import Kind
-from tilewright.ir.index import ONE, ZERO, Expr, as_expr, maximum, minimum
+from tilewright.ir.index import ONE, ZERO, Expr, Unknown, as_expr, maximum, minimum
 from tilewright.ir.ops import Iota, Value
 from tilewright.staging.trace import current
 
@@ -32,7 +32,21 @@ def is_data(expr: Expr) -> bool:
 
 def is_wild(expr: Expr) -> bool:
     """Whether it may be anything, so that arithmetic on it can overflow and nothing proved of it holds."""
-    return any(math.isinf(unknown.interval[0]) for unknown in expr.unknowns)
+    if any(math.isinf(unknown.interval[0]) for unknown in expr.unknowns):
+        return True
+    assumptions = current().assumptions
+    given = (symbol.expr for symbol in expr.symbols if expr.unknowns and symbol.name in assumptions.arguments)
+    return not all(assumptions.at_most(-(2**31), n) and assumptions.at_most(n, 2**31) for n in given)
+
+
+def opaque(expr: Expr) -> Expr:
+    """The value that it has wrapped to, of which nothing can be proved."""
+    return expr if isinstance(expr.atom, Unknown) else bound(expr)
+
+
+def exposed(count: Expr) -> Expr:
+    """A trip count from a tensor is harmless while it is counted up to, but not as a number of its own."""
+    return bound(count) if any(unknown.limit is None for unknown in count.unknowns) else count
 
 
 def may_have_wrapped(expr: Expr) -> bool:

@@ -33,8 +33,13 @@ def reshape(x: values.Tensor, /, shape: Any, *, copy: bool | None = None) -> val
             f"cannot reshape {x!r} to {tuple(wanted)}", "the number of elements must stay the same"
         )
     # If only the running program can tell, the view exists where its check passes.
-    margins = () if assumptions.at_most(total, count) else (assumptions.resolve(count - total),)
-    return x._viewed(maps.reshape(x._extents, trace.resolve(tuple(extents))), margins=margins)
+    margins = (
+        ()
+        if assumptions.at_most(sizes.factored(total), sizes.factored(assumptions.resolve(count)))
+        else (assumptions.resolve(count - total),)
+    )
+    source = tuple(extent if extent.is_fixed else sizes.factored(extent) for extent in x._extents)
+    return x._viewed(maps.reshape(source, trace.resolve(tuple(extents))), margins=margins)
 
 
 def _specialise_arguments(size: Expr) -> None:

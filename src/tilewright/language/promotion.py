@@ -123,7 +123,11 @@ def shortfalls(source: Shape, map: IndexMap) -> list[Expr]:
     at_most = current().assumptions.at_most
     lengths = map.shape[len(map.shape) - len(source) :]
     axes = zip(source, lengths, map.index, strict=True)
-    return [own - 1 - at for own, to, at in axes if not (own == 1 or (own - to).is_fixed or at_most(to, own))]
+    return [
+        own - 1 - at
+        for own, to, at in axes
+        if not (own == 1 or (own - to).is_fixed or at_most(sizes.factored(to), sizes.factored(own)))
+    ]
 
 
 def broadcast(source: Shape, shape: Shape) -> IndexMap:

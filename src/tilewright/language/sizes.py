@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 from typing import Any
 
@@ -65,13 +66,26 @@ def extent_of(size: Expr) -> Expr:
     return size if assumptions.at_most(0, size) else maximum(size, ZERO)
 
 
+def factored(expr: Expr) -> Expr:
+    """With `min(4, 10 - 4 * i)` as `2 * min(2, 5 - 2 * i)`, so that equal ragged sizes look alike."""
+    plainer = {}
+    for atom in expr.atoms:
+        if isinstance(atom, Binary) and atom.operator in ("min", "max"):
+            sides = factored(atom.left), factored(atom.right)
+            factor = math.gcd(*(factor for side in sides for factor in side.terms.values()))
+            pick = minimum if atom.operator == "min" else maximum
+            if factor > 1:
+                plainer[atom] = pick(*(side // factor for side in sides)) * factor
+    return expr.substitute(plainer) if plainer else expr
+
+
 def quotient(a: Expr, b: Expr) -> Expr:
     """`a // b`, in a form that gives `a` again when multiplied, if there is one."""
     assumptions = current().assumptions
     a, b = assumptions.resolve(a), assumptions.resolve(b)
     if a.is_fixed:
         return assumptions.divide(a, b)
-    if (exact := exact_quotient(a, b)) is not None:
+    if (exact := exact_quotient(factored(a), factored(b))) is not None:
         return exact
     if len(a.terms) == 1:
         [(atoms, factor)] = a.terms.items()
@@ -96,6 +110,7 @@ def are_equal(a: Expr, b: Expr) -> bool:
     assumptions = current().assumptions
     a, b = assumptions.resolve(a), assumptions.resolve(b)
     if not (a - b).is_fixed:
+        a, b = factored(a), factored(b)
         for own, other in itertools.product(a.symbols, b.symbols):
             is_pair = own != other and assumptions.example[own.name] == assumptions.example[other.name]
             if is_pair and a.substitute({own: other.expr}) == b.substitute({own: other.expr}):
