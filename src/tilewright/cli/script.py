@@ -61,7 +61,7 @@ class Script:
             run_module_as_main(target)
         elif target == "-":
             _lead_import_path("")
-            namespace["__file__"] = "<stdin>"
+            namespace.update(__file__="<stdin>", __cached__=None)
             exec(compile(sys.stdin.buffer.read(), "<stdin>", "exec", dont_inherit=True), namespace)
         elif pkgutil.get_importer(path) is not None:  # a directory or a zip file
             _lead_import_path(path, even_if_safe=True)

@@ -42,6 +42,7 @@ def register(library: Any) -> None:
             library.impl(name, kernel, "PrivateUse1")
     for name, function in special.items():
         library.impl(name, never_traced(function), "PrivateUse1")
+    library.impl("_pin_memory", never_traced(lambda tensor, device=None: tensor.clone()), "CPU")
 
 
 def _kernel(name: str) -> Callable[..., Any] | None:
@@ -114,14 +115,16 @@ class _Call:
         host_args = [self.argument(name, value) for name, value in zip(names, args, strict=False)]
         host_kwargs = {name: self.argument(name, value) for name, value in kwargs.items()}
         self.check_devices()
+        if self.name == "index" and args[0].is_cpu:
+            self.device = None
         if (target := kwargs.get("device")) is not None:
             to_device = target.type == memory.DEVICE_TYPE
             self.device = selection.resolve(target) if to_device else None
             host_kwargs["device"] = _CPU if to_device else target
         if host_kwargs.get("non_blocking"):
             host_kwargs["non_blocking"] = False
-        if graphs.capture is not None:
-            self.prepare_capture(graphs.capture)
+        if (capture := graphs.capture) is not None:
+            self.prepare_capture(capture)
         # Autograd has seen this call already, and the CPU's autocast is not meant for it.
         with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast():
             host_result = self.operator(*host_args, **host_kwargs)
@@ -131,8 +134,8 @@ class _Call:
         if self.name in _KEEP_FORMAT and self.device is not None and result.dtype == args[0].dtype:
             tag = memory.storage_format(args[0].untyped_storage())
             memory.set_storage_format(result.untyped_storage(), tag)
-        if graphs.capture is not None:
-            self.record(graphs.capture, host_args, host_kwargs, host_result)
+        if capture is not None and not capture.inside_launch:
+            self.record(capture, host_args, host_kwargs, host_result)
         return result
 
     def argument(self, name: str, value: Any) -> Any:
@@ -179,6 +182,8 @@ class _Call:
                 return tensor
         if value.layout != torch.strided:
             raise NotImplementedError(f"the npu device has no tensors of the layout {value.layout}")
+        if value._is_zerotensor():  # autograd's zeros, which have no memory
+            value = value.clone()
         storage = value.untyped_storage()
         for tensor, host in self.pairs:
             if tensor is not host and storage is host.untyped_storage():
@@ -189,7 +194,8 @@ class _Call:
         return memory.device_tensor(value, memory.label_storage(storage, self.device))
 
     def prepare_capture(self, capture: graphs.Capture) -> None:
-        if torch.Tag.data_dependent_output in self.operator.tags or (self.device is None and self.pairs):
+        reads = self.device is None or torch.Tag.data_dependent_output in self.operator.tags
+        if reads and not capture.inside_launch:
             raise RuntimeError(
                 "a value cannot be read from the device while a graph is being captured, "
                 "since a replay could not follow it; read it after the capture"

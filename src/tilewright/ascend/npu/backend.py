@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tilewright.ascend.npu import aten, compiling, memory, module, selection
+from tilewright.ascend.npu import aten, autograd, compiling, memory, module, selection
 from tilewright.errors import ToolchainError
 
 # The registrations last as long as this does.
@@ -22,17 +22,14 @@ def register() -> None:
             f"PyTorch has room for one added device, and another package has taken it for `{owner}`",
             "do not import that package; set TORCH_DEVICE_BACKEND_AUTOLOAD=0 if PyTorch loads it by itself",
         )
-    # `torch.npu` may not be looked up here: the lookup could be what set this off.
-    lazy_attribute = vars(torch).pop("__getattr__")
-    try:
-        torch.utils.backend_registration._setup_privateuseone_for_python_backend(memory.DEVICE_TYPE, module)
-    finally:
-        torch.__getattr__ = lazy_attribute
-    # Autograd has a thread for index 0 at most, and none if a backward pass came before this.
-    torch.autograd.set_multithreading_enabled(False)
+    torch.utils.backend_registration._setup_privateuseone_for_python_backend(
+        memory.DEVICE_TYPE, module, device_guard=autograd.DeviceGuard()
+    )
+    autograd.register()
     aten.register(_library)
     compiling.register()
     _allocate_storages()
+    _make_generators()
     _accept_vendor_keys()
 
 
@@ -43,7 +40,7 @@ def _allocate_storages() -> None:
 
     def new(cls: Any, *args: Any, **kwargs: Any) -> Any:
         device = kwargs.get("device")
-        if not isinstance(device, str | torch.device) or torch.device(device).type != memory.DEVICE_TYPE:
+        if not _names_npu(device):
             return allocate(cls, *args, **kwargs)
         host = allocate(cls, *args, **{**kwargs, "device": "cpu"})
         return memory.label_storage(host, selection.resolve(device))
@@ -55,6 +52,25 @@ def _allocate_storages() -> None:
         return copy
 
     storage_type.__new__, storage_type.clone = staticmethod(new), clone_with_format
+
+
+def _make_generators() -> None:
+    """`torch.Generator("npu")` is a generator for the CPU, which is where its numbers are drawn."""
+    native = torch.Generator
+
+    def new(cls: Any, device: Any = "cpu") -> Any:
+        base = native if cls is torch.Generator else cls
+        return native.__new__(base, "cpu" if _names_npu(device) else device)
+
+    def is_instance(cls: Any, value: object) -> bool:
+        return type.__instancecheck__(native if cls is torch.Generator else cls, value)
+
+    metaclass = type("GeneratorType", (type(native),), {"__instancecheck__": is_instance})
+    torch.Generator = metaclass("Generator", (native,), {"__new__": new, "__module__": "torch"})
+
+
+def _names_npu(device: object) -> bool:
+    return isinstance(device, str | torch.device) and torch.device(device).type == memory.DEVICE_TYPE
 
 
 def _native_key(key: Any) -> Any:

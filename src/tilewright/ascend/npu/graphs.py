@@ -10,11 +10,14 @@ from typing import Any
 import torch
 
 from tilewright.ascend.npu import memory
+from tilewright.errors import ArgumentError
 
 
 class Capture:
     def __init__(self) -> None:
         self.steps: list[Callable[[], object]] = []
+        # What a launched function does is part of that one step.
+        self.inside_launch = False
         # For each CPU storage met, its contents before the capture; None for one made during it.
         self._contents: dict[Any, Any] = {}
 
@@ -41,6 +44,11 @@ def host_view(tensor: Any) -> Any:
     """The CPU tensor on the same memory, with the same version counter. A CPU tensor is returned as it is."""
     if not memory.on_device(tensor):
         return tensor
+    if tensor.untyped_storage().device.type != memory.DEVICE_TYPE:
+        raise ArgumentError(
+            "a kernel was given a FakeTensor, which has no memory",
+            "return early when the function that calls the kernel is given one",
+        )
     host = memory.host_tensor(tensor)
     if capture is not None:
         capture.preserve(host)
@@ -53,19 +61,18 @@ def host_view(tensor: Any) -> Any:
 
 def launch(function: Callable[..., object], *args: Any) -> None:
     """Calls `function(*args)` now and, if a graph is being captured, on each of its replays."""
-    global capture
     recording = capture
-    if recording is None:
+    if recording is None or recording.inside_launch:
         function(*args)
         return
     for value in torch.utils._pytree.tree_leaves(args):
         if isinstance(value, torch.Tensor):
             recording.preserve(host_view(value))
-    capture = None  # what the function does is part of this one step
+    recording.inside_launch = True
     try:
         function(*args)
     finally:
-        capture = recording
+        recording.inside_launch = False
     recording.steps.append(functools.partial(function, *args))
 
 

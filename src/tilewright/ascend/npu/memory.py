@@ -11,8 +11,6 @@ from typing import Any
 
 import torch
 
-from tilewright.errors import ArgumentError
-
 DEVICE_TYPE = "npu"
 ND, FRACTAL_NZ = 2, 29
 
@@ -41,12 +39,10 @@ def label_storage(host: Any, device: Any) -> Any:
 
 
 def host_storage(storage: Any) -> Any:
-    try:
-        return storage._host
-    except AttributeError:
-        raise ArgumentError(
-            "this `npu` tensor has no memory", "a wrapper must return early when it is given a FakeTensor"
-        ) from None
+    if (host := getattr(storage, "_host", None)) is not None:
+        return host
+    # Native code borrows a storage's memory for a moment when it pickles one.
+    return torch._C._construct_storage_from_data_pointer(storage.data_ptr(), _CPU, storage.nbytes())
 
 
 def host_tensor(tensor: Any) -> Any:

@@ -1,0 +1,194 @@
+"""`tilewright run`, `tilewright.ascend.install()` and `pytest --tilewright`, each in a process of its own."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import tomllib
+from pathlib import Path
+
+import pytest
+
+RUN = ("-m", "tilewright", "run")
+PROJECT = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+# By its module, so that the tests do not depend on when the project was last installed.
+PYTEST = ("-m", "pytest", "-q", "-p", PROJECT["entry-points"]["pytest11"]["tilewright"])
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, text):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(textwrap.dedent(text))
+
+    return write
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Packages in `site/` count as installed."""
+
+    def python(*arguments, stdin=""):
+        path = os.pathsep.join(filter(None, [str(tmp_path / "site"), os.environ.get("PYTHONPATH")]))
+        variables = {"PYTHONPATH": path, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "CUDA_VISIBLE_DEVICES": ""}
+        done = subprocess.run(
+            [sys.executable, *arguments],
+            cwd=tmp_path,
+            env=os.environ | variables,
+            input=stdin,
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+        return done.returncode, done.stdout, done.stderr
+
+    return python
+
+
+INTROSPECTION = """
+    import atexit, pickle, sys
+    class Point: ...
+    print(sys.argv, sys.path, __name__, __file__, __package__, __spec__ and __spec__.name, sorted(globals()))
+    print(sys.excepthook is sys.__excepthook__, {"torch", "numpy"} & set(sys.modules))
+    atexit.register(lambda: print(pickle.loads(pickle.dumps(Point)), sys.argv))
+"""
+
+
+@pytest.mark.parametrize("target", ["app/tool.py", "-m app.tool", "-m app", "app", "-"])
+def test_a_program_sees_what_python_shows_it(python, write, target):
+    write("app/tool.py", INTROSPECTION)
+    write("app/__main__.py", INTROSPECTION)
+    words = [*target.split(), "--help", "--", "--device", "tpu", "-m", ""]
+    expected = python(*words, stdin=textwrap.dedent(INTROSPECTION))
+    assert expected[0] == 0
+    assert python(*RUN, "--device", "cpu", *words, stdin=textwrap.dedent(INTROSPECTION)) == expected
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "sys.exit(3)",
+        "sys.exit('no good')",
+        "def f(): 1 / 0\nf()",
+        "raise EOFError",
+        "raise KeyboardInterrupt",
+        "def broken(:",
+        "sys.excepthook = lambda kind, error, trace: print(trace.tb_lineno)\nint('x')",
+        "import threading; threading.Timer(0.1, print, ['late']).start()",
+    ],
+)
+def test_a_program_ends_as_it_does_in_python(python, write, ending):
+    write("ending.py", f"import atexit, sys\natexit.register(print, 'last')\n{ending}\n")
+    assert python(*RUN, "ending.py") == python("ending.py")
+
+
+def test_bad_commands(python, write):
+    status, _, errors = python(*RUN, "absent.py")
+    assert status == 2 and "can't open file" in errors and "absent.py" in errors
+    status, _, errors = python(*RUN, "-m", "absent")
+    assert status == 1 and errors.endswith("No module named absent\n")
+    status, _, errors = python(*RUN, "--device", "tpu", "absent.py")
+    assert status == 2 and "tpu" in errors
+    write("hello.py", "print('hello')")
+    status, output, errors = python(*RUN, "--device", "cuda", "hello.py")
+    assert (status, output) == (1, "") and "PyTorch sees no GPU" in errors
+
+
+@pytest.fixture
+def vendor(write):
+    """The vendor's packages, with the entry point by which `import torch` loads one of them."""
+    for name in ("pypto", "asc", "torch_npu", "torchair"):
+        write(f"site/{name}/__init__.py", "print('the vendor')")
+    write("site/torch_npu-1.dist-info/METADATA", "Name: torch_npu\nVersion: 1")
+    write("site/torch_npu-1.dist-info/entry_points.txt", "[torch.backends]\ntorch_npu = torch_npu:_autoload")
+
+
+def test_the_device_comes_with_torch(python, write):
+    write("device.py", "import torch; print(torch.ones(1, device='npu:1'), torch.npu.is_available())")
+    assert python(*RUN, "device.py") == (0, "tensor([1.], device='npu:1') True\n", "")
+
+
+def test_our_modules_come_before_the_vendors(python, write, vendor):
+    write(
+        "names.py",
+        """
+        import torch, torch_npu.npu, torchair.configs.compiler_config as config
+        import tilewright.ascend.torchair.configs.compiler_config as ours
+        print(config is ours, ours.__spec__.name == ours.__name__, torch_npu.npu is torch.npu)
+        """,
+    )
+    assert python(*RUN, "names.py") == (0, "True True True\n", "")
+
+
+def test_asc_says_that_it_is_not_supported(python, write, vendor):
+    write(
+        "kernel.py",
+        """
+        import sys
+        sys.modules["torch"] = None
+        import asc
+        for use in ("asc.jit", "from asc import jit", "import asc.runtime.config"):
+            try: exec(use)
+            except Exception as error: print("the pyasc dialect is not supported" in str(error))
+        """,
+    )
+    assert python(*RUN, "kernel.py") == (0, "True\n" * 3, "")
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_workers_have_the_modules_too(python, write, vendor, method):
+    write(
+        "workers.py",
+        """
+        import asc, multiprocessing, sys
+        def name(): return asc.__name__
+        if __name__ == "__main__":
+            with multiprocessing.get_context(sys.argv[1]).Pool(1) as pool: print(pool.apply(name))
+        """,
+    )
+    assert python(*RUN, "workers.py", method) == (0, "tilewright.ascend.asc\n", "")
+
+
+def test_install_after_torch(python):
+    code = """
+        import importlib.util, sys, torch, tilewright
+        tilewright.jit
+        print("tilewright.ascend" in sys.modules, hasattr(torch, "npu"), importlib.util.find_spec("asc"))
+        torch.ones(1, requires_grad=True).sum().backward()
+        torch.cuda.device_count = lambda: 1
+        for _ in range(2): tilewright.ascend.install()
+        print(hasattr(torch.Tensor, "npu"))  # beside a GPU, the device waits until it is asked for
+        torch.npu.set_device(2)
+        x = torch.ones(1, device="npu", requires_grad=True)
+        x.sum().backward()
+        print(x.grad)
+    """
+    expected = "False False None\nFalse\ntensor([1.], device='npu:2')\n"
+    assert python("-c", textwrap.dedent(code)) == (0, expected, "")
+
+
+def test_install_after_a_vendors_module(python, vendor):
+    status, _, errors = python("-c", "import pypto, tilewright; tilewright.ascend.install()")
+    assert status == 1 and "another `pypto` is already imported, from" in errors
+
+
+@pytest.mark.parametrize("workers", [(), ("-p", "xdist", "-n", "1")])
+def test_the_pytest_flag(python, write, vendor, workers):
+    write("conftest.py", "import asc")
+    write("test_it.py", "import asc\ndef test(): assert asc.__name__ == 'tilewright.ascend.asc'")
+    status, output, _ = python(*PYTEST, "--tilewright", *workers)
+    assert status == 0 and "1 passed" in output
+
+
+def test_pytest_without_the_flag(python, write):
+    write(
+        "test_it.py",
+        """
+        import importlib.util, sys
+        def test():
+            assert not {"torch", "numpy", "tilewright.ir"} & set(sys.modules)
+            assert importlib.util.find_spec("asc") is None
+        """,
+    )
+    status, output, _ = python(*PYTEST)
+    assert status == 0 and "1 passed" in output
