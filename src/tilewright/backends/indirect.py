@@ -49,7 +49,7 @@ class IndirectPrinter:
         spreads = self.lane and any(self.lane in at.axes for at in self.index)
         if self.is_uniform and spreads and not (op.adds and (op.shared or op.dtype.compute is not op.dtype)):
             self._bind_first_lanes()
-            previous = Variable(splat(0, op.dtype))
+            previous = Variable(splat(0, op.dtype), code.depth)
             if op.adds:
                 previous = vectors.load(op.buffer, self.index, guarded=False, margins=self.margins)
                 value = vectors.define(

@@ -207,15 +207,15 @@ def _lane_axis(axes: list[Axis], accesses: list[Access]) -> Axis | None:
 def _add_costly_broadcasts(body: Sequence[Op], saved: set[Op]) -> None:
     """Values that are used many times over, such as a scale for each row or a frequency for each column."""
     for op in body:
-        if isinstance(op, Reindex) and len(op.shape) > len(op.source.shape):
+        if isinstance(op, Reindex) and len(axes_of(op.map.index)) < sum(extent != 1 for extent in op.shape):
             source = op.source
             if isinstance(source, Reindex) or product(source.shape).high <= SHORT_AXIS:
                 continue
             top = Element(source, maps.coordinates(source.shape))
-            if (
-                cost(n for n in trace([top], lambda value, uses: value in saved) if n.value not in saved)
-                >= WORTH_SAVING
-            ):
+            # Saving all of it for the sake of a part would do more work.
+            is_whole = all(entry.axes for entry, n in zip(op.map.index, source.shape, strict=True) if n != 1)
+            unsaved = (n for n in trace([top], lambda value, uses: value in saved) if n.value not in saved)
+            if is_whole and cost(unsaved) >= WORTH_SAVING:
                 saved.add(source)
 
 
