@@ -417,6 +417,15 @@ def a_mean_of_integers(x, n):
     return total
 
 
+@case
+def an_inner_loop_is_the_first_to_read_it(x, n):
+    row = 0
+    for _ in range(n):
+        for j in range(n):
+            x[row, 0] += j
+        row += 1
+
+
 @pytest.mark.parametrize("function", CASES)
 def test_the_meaning_is_pythons(interpret, function):
     agrees(interpret, function)

@@ -342,6 +342,9 @@ def _described(value: Any) -> str:
 def leaves(sample: Sample, seen: set[Merged]) -> Iterator[Sample]:
     """The values that a variable may have."""
     value = sample.value
+    # What a loop that is still being staged will bring back is not known, so it must know that it matters.
+    if type(value) is Merged and value.is_open and value not in seen:
+        value.force()
     if type(value) is not Merged:
         yield sample
     elif value.form and value not in seen:
