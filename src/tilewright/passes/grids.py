@@ -5,9 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from tilewright.ir import ops
-from tilewright.ir.ops import Bind, Check, Grid, If, Loop, Op
+from tilewright.ir.builder import Builder
+from tilewright.ir.dtypes import int64
+from tilewright.ir.index import ZERO, Unknown, as_expr, maximum, product, unravel
+from tilewright.ir.ops import Bind, Check, Grid, If, Loop, Op, Tiling
 from tilewright.ir.rewrite import bound_in, rewrite, unknowns_of, with_blocks
 from tilewright.ir.steps import cone
+
+# Enough to fill a GPU, and few enough that those with no tile cost nothing.
+MOST_WORKERS = 1024
 
 
 def flatten_grids(body: Iterable[Op]) -> tuple[Op, ...]:
@@ -48,7 +54,7 @@ def sink_bindings(block: Iterable[Op]) -> tuple[Op, ...]:
         reading = cone([op]) if isinstance(op, Bind) else []
         if isinstance(op, Bind) and not ops.read_buffers(reading) & ops.written_buffers(rest):
             name = op.variable.name
-            sunk = list(_with_branches_inside(rest, name))
+            sunk = list(_with_branches_inside(_with_fixed_grids(rest, op.variable), name))
             if not any(name in unknowns_of(user) for user in _outside_grids(sunk)):
                 rest = list(_reading_first(sunk, name, reading))
                 continue
@@ -62,6 +68,25 @@ def _outside_grids(block: Iterable[Op]) -> Iterator[Op]:
         yield from cone([op])
         for inner in () if isinstance(op, Grid) else op.blocks:
             yield from _outside_grids(inner)
+
+
+def _with_fixed_grids(block: Iterable[Op], variable: Unknown) -> Iterator[Op]:
+    """A grid whose extent comes from a tensor becomes a fixed number of workers that share out its tiles."""
+    for op in block:
+        if not isinstance(op, Grid):
+            yield with_blocks(op, lambda inner: _with_fixed_grids(inner, variable))
+        elif not variable.is_data or variable.name not in unknowns_of(op):
+            yield op
+        else:
+            counts, name = [tiling.count for tiling in op.tilings], op.tilings[0].name
+            count = int(min(max(product(counts).high, 1), MOST_WORKERS))
+            workers = Tiling(f"{name}_worker", as_expr(count), 1)
+            turns = Tiling(f"{name}_turn", maximum(product(counts) - workers.start, ZERO), count)
+            builder = Builder(lambda: op.location)  # noqa: B023
+            for tiling, at in zip(op.tilings, unravel(workers.start + turns.start, counts), strict=True):
+                builder.add(Bind(tiling.counter, builder.add(ops.Iota(int64, (), at))))
+            loop = Loop(turns, (*builder.ops, *op.body), location=op.location)
+            yield Grid((workers,), rewrite([loop]), location=op.location)
 
 
 def _with_branches_inside(block: Iterable[Op], name: str) -> Iterator[Op]:
