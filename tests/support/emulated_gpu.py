@@ -16,7 +16,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tilewright.backends.cuda import driver, nvrtc
+from support.emulated_blas import Blas
+from tilewright.backends.cuda import blas, driver, nvrtc
 from tilewright.backends.target import Build
 from tilewright.ir.dtypes import DTYPES
 from tilewright.runtime.tensors import NUMPY, _Exporter, _tensor_address
@@ -86,6 +87,7 @@ class Driver:
         self.launches = []
         # Work of an earlier kernel that has not ended when the next one is launched.
         self.unfinished = None
+        self.blas = Blas(self)
         self.shared_limits = {}
         self.is_capturing = False
         # Copies to the host, which arrive when it waits, and how often it has.
@@ -107,6 +109,7 @@ class Driver:
 
     def install(self, monkeypatch):
         monkeypatch.setattr(driver, "library", lambda: self)
+        monkeypatch.setattr(blas, "library", lambda: self.blas)
         monkeypatch.setattr(nvrtc, "cubin", host_build)
 
     def __getitem__(self, name):

@@ -1,5 +1,6 @@
 // Stands in for device.cuh, so that a CUDA kernel's own text runs on the host. A block's threads are fibers.
 // A warp runs on until it meets a barrier, whatever the other warps have done, so a missing barrier shows.
+// Odd blocks take their warps and threads in reverse.
 #define TW_EMULATED
 
 #include <stdint.h>
@@ -35,6 +36,7 @@ struct Copy { void *to; const void *from; uint32_t filled, bytes; };
 struct Fiber { ucontext_t context; Wait wait; Offer offer; int copy_count; Copy copies[MOST_COPIES]; };
 static Fiber fibers[MOST_THREADS];
 static Offer offers[32];
+static bool offers_are_new;
 static ucontext_t scheduler;
 static uint32_t thread, block, blocks, shared_bytes;
 alignas(16) static uint8_t shared_memory[MOST_SHARED_BYTES];
@@ -168,7 +170,7 @@ template <int K> static Place place_in_b(int group, int member, int i) {
 template <int K, class E, class S> static void mma(S *sums, const uint32_t *a, const uint32_t *b, double value(E)) {
   static double left[16][K], right[K][8];
   meet_warp(AT_MMA, {a[0], a[1], a[2], a[3], b[0], b[1]});
-  for (int t = 0; t < 32 && thread % 32 == 0; t++) {  // the first thread to go on unpacks for all
+  for (int t = 0; t < 32 && offers_are_new; t++) {  // the first thread to go on unpacks for all
     const E *of_a = (const E *)offers[t].words, *of_b = (const E *)(offers[t].words + 4);
     for (int i = 0; i < K / 2; i++) {
       const Place at = place_in_a<K>(t >> 2, t % 4, i);
@@ -179,6 +181,7 @@ template <int K, class E, class S> static void mma(S *sums, const uint32_t *a, c
       right[at.row][at.column] = value(of_b[i]);
     }
   }
+  offers_are_new = false;
   for (int i = 0; i < 4; i++) {
     const int row = thread % 32 / 4 + (i < 2 ? 0 : 8), column = thread % 4 * 2 + (i & 1);
     double sum = sums[i];
@@ -213,7 +216,11 @@ static void run_thread() {
 // Until all of it is at a barrier or done. It must not diverge at an instruction of the whole warp.
 static Wait run_warp(uint32_t first) {
   for (;;) {
-    for (thread = first; thread < first + 32; thread++) swapcontext(&scheduler, &fibers[thread].context);
+    for (uint32_t t = 0; t < 32; t++) {
+      thread = first + (block % 2 ? 31 - t : t);
+      swapcontext(&scheduler, &fibers[thread].context);
+    }
+    offers_are_new = true;
     for (uint32_t t = first; t < first + 32; t++) {
       if (fibers[t].wait != fibers[first].wait) fault = DEADLOCK;
       offers[t % 32] = fibers[t].offer;

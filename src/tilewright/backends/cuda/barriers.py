@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from tilewright.backends.code import Code
@@ -39,6 +39,17 @@ class Barriers:
 
     def note(self, touches: Iterable[Touch]) -> None:
         self.pending = self.pending.union(touches)
+
+    def branches(self, condition: str, has_otherwise: bool) -> Iterator[bool]:
+        """Opens each side of a branch that all threads take alike, and yields whether the condition holds."""
+        before = self.pending
+        with self.code.block(f"if ({condition})"):
+            yield True
+        after, self.pending = self.pending, before
+        if has_otherwise:
+            with self.code.block("else"):
+                yield False
+        self.note(after)
 
     def forget_indices(self) -> None:
         """They may name counters and bindings that are about to change."""

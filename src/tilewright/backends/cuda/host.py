@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from tilewright.backends.blocks import BlockPrinter
 from tilewright.backends.code import Code, element_type
 from tilewright.backends.cuda import driver
+from tilewright.backends.cuda.blas import PlainProduct
 from tilewright.backends.cuda.kernel import CudaKernel
 from tilewright.errors import ArgumentError, Error, ShapeError, ToolchainError
 from tilewright.ir import ops
@@ -18,8 +19,11 @@ TOO_MANY_TILES, WAITS_IN_CAPTURE, LIBRARY_ERRORS = range(10000, 10003)
 
 
 class CudaHost(BlockPrinter):
-    def __init__(self, code: Code, kernels: Mapping[Op, CudaKernel]) -> None:
+    def __init__(
+        self, code: Code, kernels: Mapping[Op, CudaKernel], products: Mapping[Op, PlainProduct]
+    ) -> None:
         self.code = code
+        self.products = products
         self.kernels = kernels
 
     def print_program(self, body: Sequence[Op]) -> None:
@@ -32,7 +36,16 @@ class CudaHost(BlockPrinter):
         kernel, number = self.kernels[grid], list(self.kernels).index(grid)
         parameters = ", ".join(f"(void *)&{name}" for name in kernel.parameters()) or "0"
         sizes = f"{self.code.index(kernel.blocks)}, {kernel.threads}, {kernel.shared.bytes}"
-        self.code.add(f"TW_TRY(tw_launch(state, {number}, {sizes}, ((void *[]){{{parameters}}})))")
+        launch = f"TW_TRY(tw_launch(state, {number}, {sizes}, ((void *[]){{{parameters}}})))"
+        if grid not in self.products:
+            self.code.add(launch)
+            return
+        product = self.code.fresh("product")
+        self.code.add(
+            f"tw_product {product} = {self.products[grid].initialiser(self.code)};",
+            f"TW_TRY(tw_offer_product(state, &{product}))",
+            f"if (!{product}.is_taken) {launch}",
+        )
 
     def read(self, view: View) -> str:
         name = self.code.fresh("fetched")
@@ -57,7 +70,9 @@ def failure(code: int) -> Error:
     if code == WAITS_IN_CAPTURE:
         return ArgumentError(
             "this kernel cannot be captured in a CUDA graph: the host has to read a number from a tensor, "
-            "for the extent of a grid or for a loop or a branch around one",
+            "for a loop around a grid, or before the kernel overwrites it",
             "pass that number as an argument, or read it inside `tw.grid`",
         )
+    if code > LIBRARY_ERRORS:
+        return ToolchainError(f"cuBLASLt failed with status {code - LIBRARY_ERRORS}")
     return ToolchainError(f"the kernel could not be launched: {driver.error_name(code)}")

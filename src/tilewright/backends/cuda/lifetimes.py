@@ -18,6 +18,7 @@ class Lifetimes:
     def __init__(self, grid: Grid, assumptions: Assumptions) -> None:
         self.moments = {op: moment for moment, op in enumerate(ops.walk([grid]))}
         self.steps = [step for op in self.moments for block in op.blocks for step in steps(block)]
+        self.in_loops = {op for loop in self.moments if isinstance(loop, Loop) for op in ops.walk(loop.body)}
         self.spans: dict[Buffer, range] = {}
         for step in self.steps:
             for buffer in () if step[0].blocks else ops.buffers(cone(step)):
@@ -43,9 +44,8 @@ class Lifetimes:
 
 
 class SharedMemory:
-    def __init__(self, lifetimes: Lifetimes, limit: int) -> None:
+    def __init__(self, lifetimes: Lifetimes) -> None:
         self.lifetimes = lifetimes
-        self.limit = limit
         self.places: dict[Buffer, range] = {}
 
     @property

@@ -112,7 +112,7 @@ class ProductPrinter:
                 if view.buffer not in held
             ]
 
-    def place(self, shared: SharedMemory) -> None:
+    def place(self, shared: SharedMemory, limit: int) -> None:
         """An operand stays for a whole loop if that leaves room for those of any one product."""
         early: list[tuple[Operand, Op]] = []
         for store, operands in self.operands.items():
@@ -121,7 +121,7 @@ class ProductPrinter:
                 late = (
                     sum(x.bytes for x in xs if x.timing is Timing.AT_PRODUCT) for xs in self.operands.values()
                 )
-                if sum(other.bytes for other, _ in early) + operand.bytes + max(late) > shared.limit:
+                if sum(other.bytes for other, _ in early) + operand.bytes + max(late) > limit:
                     operand.timing = Timing.AT_PRODUCT
                 if operand.timing is not Timing.AT_PRODUCT:
                     early.append((operand, self.loops[store]))
@@ -130,7 +130,7 @@ class ProductPrinter:
         ]
         for operand, op in (*early, *rest):
             shared.lifetimes.extend(operand.buffer, op)
-            if not shared.place(operand.buffer, operand.bytes, shared.limit):
+            if not shared.place(operand.buffer, operand.bytes, limit):
                 raise InternalError("the operands of a product do not fit in shared memory")
 
     def touches(self, store: Op) -> list[Touch]:

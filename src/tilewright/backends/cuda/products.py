@@ -160,15 +160,18 @@ class _Divider:
 
     def _in_pieces(self, store: Store, op: Matmul, adds: bool) -> None:
         """Each piece is summed in a buffer of its own, and then goes to its place."""
-        with (
-            self._loop(op.shape[0], self.fragments.height) as rows,
-            self._loop(op.shape[1], PIECE_WIDTH) as columns,
-        ):
-            shape = (rows.size, columns.size)
-            sums = ops.local_buffer(f"{PIECE}{next(self.numbers)}", op.dtype, shape, Space.SCRATCH)
-            self._in_chunks(sums, maps.identity(shape), self._window(op, rows, columns), adds=False)
-            piece = self.builder.add(Load(sums, maps.identity(shape)))
-            self._store(store.buffer, store.map.then(_box(op.shape, rows, columns)), piece, adds=adds)
+        is_small = _registers(self.fragments, op.shape, op.dtype) <= SUM_REGISTERS // 2
+        height, width = (
+            (MOST_SLABS * self.fragments.height, WIDEST_FRAGMENTS)
+            if is_small
+            else (self.fragments.height, PIECE_WIDTH)
+        )
+        with self._loop(op.shape[0], height) as rows, self._loop(op.shape[1], width) as columns:
+            box = _box(op.shape, rows, columns)
+            sums = ops.local_buffer(f"{PIECE}{next(self.numbers)}", op.dtype, box.shape, Space.SCRATCH)
+            self._in_chunks(sums, maps.identity(box.shape), self._window(op, rows, columns), adds=False)
+            piece = self.builder.add(Load(sums, maps.identity(box.shape)))
+            self._store(store.buffer, store.map.then(box), piece, adds=adds)
 
     def _in_chunks(self, sums: Buffer, where: IndexMap, op: Matmul, adds: bool) -> None:
         depth = op.a.shape[1]
@@ -202,12 +205,14 @@ class _Divider:
         return dataclasses.replace(op, a=a, b=b, addend=None)
 
     @contextmanager
-    def _loop(self, extent: Expr, tile: int) -> Iterator[Tiling]:
+    def _loop(self, extent: Expr, tile: int) -> Iterator[Tiling | None]:
+        if extent.high <= tile:
+            yield None
+            return
         tiling, first = Tiling(f"step{next(self.numbers)}", extent, tile), len(self.builder.ops)
         yield tiling
-        if tiling.count != 1:
-            body, self.builder.ops = self.builder.ops[first:], self.builder.ops[:first]
-            self.builder.add(ops.Loop(tiling, tuple(body)))
+        body, self.builder.ops = self.builder.ops[first:], self.builder.ops[:first]
+        self.builder.add(ops.Loop(tiling, tuple(body)))
 
 
 def _box(shape: Shape, *tilings: Tiling | None) -> IndexMap:

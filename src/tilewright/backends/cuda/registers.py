@@ -45,12 +45,12 @@ def held_buffers(
     written = {buffer for buffer in ops.written_buffers([grid]) if buffer.space is not Space.SCRATCH}
     for step in lifetimes.steps:
         op, used = step[0], cone(step)
-        # Threads that read what other tiles write could disagree on a scalar, and then on a branch.
-        may_disagree = isinstance(op, ops.Scatter) or bool(ops.read_buffers(used) & written)
         for sweep in segments.get(op, ()):
             for access in (access for statement in sweep.statements for access in statement.accesses):
                 need = _holding(access, sweep.domain, layouts[sweep.domain])
-                is_unsafe = need == SCALAR and may_disagree and isinstance(access.op, Store)
+                is_unsafe = (
+                    need == SCALAR and isinstance(access.op, Store) and _may_differ(access.op, written)
+                )
                 needs[access.op.buffer].add(None if is_unsafe else need)
         if isinstance(op, ops.Scatter):
             needs[op.buffer].add(None)
@@ -86,6 +86,12 @@ def registers_held(held: Mapping[Buffer, Holding], lifetimes: Lifetimes, moment:
     return sum(
         need.registers(buffer, lanes) for buffer, need in held.items() if moment in lifetimes.spans[buffer]
     )
+
+
+def _may_differ(store: Store, written: set[Buffer]) -> bool:
+    """Threads that read what other tiles write could disagree on a scalar, and then on a branch."""
+    used = cone([store])
+    return any(isinstance(op, ops.Scatter) for op in used) or not written.isdisjoint(ops.read_buffers(used))
 
 
 def _holding(access: Access, domain: Domain, layout: Layout) -> Holding | None:

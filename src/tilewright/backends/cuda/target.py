@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tilewright.backends.c_compiler import shared_library
 from tilewright.backends.code import header_text, identifier
-from tilewright.backends.cuda import driver, nvrtc
+from tilewright.backends.cuda import blas, driver, nvrtc
 from tilewright.backends.cuda.host import CudaHost, failure
 from tilewright.backends.cuda.kernel import CudaKernel, plan_kernel
 from tilewright.backends.cuda.schedule import ACCESS_BYTES, Schedule
@@ -44,6 +44,7 @@ ROUTINES: dict[str, set[type]] = {
 class CudaGenerated(Generated):
     # The dynamic shared memory of each kernel.
     shared_bytes: dict[str, int] = field(default_factory=dict)
+    uses_blas: bool = False
 
 
 class CudaTarget(Target):
@@ -68,13 +69,25 @@ class CudaTarget(Target):
             for number, grid in enumerate(grids)
         }
         source = _device_source(list(kernels.values()))
-        entry = EntryPrinter(program, {grid: kernel.spills for grid, kernel in kernels.items()}, self.device)
+        products: dict[ops.Op, blas.PlainProduct] = {}
+        spills = {grid: list(kernel.spills) for grid, kernel in kernels.items()}
+        for grid in grids:
+            if product := blas.large_plain_product(grid, kernels[grid].name, program.assumptions):
+                products[grid] = product
+                spills[grid].append(product.workspace)
+        entry = EntryPrinter(program, spills, self.device)
         entry.begin()
-        CudaHost(entry.code, kernels).print_program(program.body)
-        host_source = "\n".join([header_text("launch.h", HEADERS), entry.text(HEADERS)])
+        CudaHost(entry.code, kernels, products).print_program(program.body)
+        headers = ["launch.h", *["blas.h"] * bool(products)]
+        host_source = "\n".join([*(header_text(name, HEADERS) for name in headers), entry.text(HEADERS)])
         shared_bytes = {kernel.name: kernel.shared.bytes for kernel in kernels.values()}
         return CudaGenerated(
-            source, host_source, list(shared_bytes), entry.workspace.size, shared_bytes=shared_bytes
+            source,
+            host_source,
+            list(shared_bytes),
+            entry.workspace.size,
+            shared_bytes=shared_bytes,
+            uses_blas=bool(products),
         )
 
     def builds(self, generated: Generated) -> list[Build]:
@@ -88,9 +101,12 @@ class CudaTarget(Target):
     ) -> ctypes.Structure:
         assert isinstance(generated, CudaGenerated)
         early = self.architecture >= DEPENDENT_LAUNCH_FROM
-        return driver.load_kernels(
+        state = driver.load_kernels(
             device_code[0], generated.shared_bytes, device_number, dependent_launch=early
         )
+        if generated.uses_blas and (library := blas.state(state.context)):
+            state.blas = ctypes.addressof(library)
+        return state
 
     def failure(self, generated: Generated, library: ctypes.CDLL, code: int) -> Error:
         return failure(code)

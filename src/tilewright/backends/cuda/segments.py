@@ -1,0 +1,267 @@
+"""How the threads of a block run a segment's sweeps, each a vector at a time."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from tilewright.backends.code import Code, Variable, element_type, suffix
+from tilewright.backends.cuda.barriers import Barriers, Touch
+from tilewright.backends.cuda.lifetimes import Lifetimes, SharedMemory
+from tilewright.backends.cuda.registers import KEPT_REGISTERS, held_buffers, register_budget, registers_held
+from tilewright.backends.cuda.routines import ROUTINE_THREADS
+from tilewright.backends.cuda.schedule import FRAGMENT_LANES, QUAD, WARP, Schedule, registers_for
+from tilewright.backends.cuda.vectors import CudaVectors
+from tilewright.backends.lowering import KernelPrinter, Read, Saved, read_elsewhere
+from tilewright.backends.reuse import Room, keep_repeated, load_ahead
+from tilewright.backends.sweeps import Access, Domain, Statement, Sweep, plan_sweeps
+from tilewright.backends.vectors import ALL_LANES, Step
+from tilewright.ir import ops
+from tilewright.ir.elements import Element
+from tilewright.ir.index import Axis, Expr, as_expr, nonnegative, product, unravel
+from tilewright.ir.ops import Buffer, Grid, Load, Op, Reduce, Store, Value
+
+
+@dataclasses.dataclass
+class _Segment:
+    free_registers: int
+    # The values that a sweep reads from another, and the memory of those that are not in registers.
+    saved: set[Value] = dataclasses.field(default_factory=set)
+    scratch: list[Buffer] = dataclasses.field(default_factory=list)
+    loaders: list[Sweep] = dataclasses.field(default_factory=list)
+    # The declarations of what it has in registers.
+    arrays: list[str] = dataclasses.field(default_factory=list)
+
+
+class SegmentPrinter(KernelPrinter):
+    # Many threads hide the latency.
+    accumulators = 1
+    vectors: CudaVectors
+
+    def __init__(self, name: str, grid: Grid, schedule: Schedule, transposed_bytes: int) -> None:
+        plan = partial(plan_sweeps, save_broadcasts=False, transposed_bytes=transposed_bytes)
+        if schedule.fragments:
+            plan = partial(plan, domain_of=schedule.fragments.domain_of)
+        super().__init__(name, grid, schedule.assumptions, CudaVectors(Code(), schedule.lanes), plan)
+        self.schedule = schedule
+        self.kinds = {type(op) for op in ops.walk(grid.body)}
+        domains = [sweep.domain for sweep in self.sweeps]
+        has_routines = not self.kinds.isdisjoint({ops.Scan, ops.Sort})
+        self.threads = schedule.block_threads(domains, ROUTINE_THREADS if has_routines else WARP)
+        self.layouts = {domain: schedule.layout(domain, self.threads) for domain in domains}
+        self.lifetimes = Lifetimes(grid, self.assumptions)
+        self.held = held_buffers(grid, self.segments, self.layouts, schedule, self.lifetimes)
+        self.vectors.held.update(self.held)
+        self.shared = SharedMemory(self.lifetimes)
+        self.barriers = Barriers(self.code, self.shared.alias)
+        self.plans: dict[Op, _Segment] = {}
+        # The arrays, indexed by outer step and lane step, of values that only their own thread reads.
+        self.registers: dict[Saved, tuple[str, bool]] = {}
+        # Of the segment being printed: whether it is in a loop, and which ragged axes are full here.
+        self.is_repeated = False
+        self.full: set[Axis] = set()
+        # What the sweep being printed must have read in every thread before one of them writes it.
+        self.read_by_all: set[Buffer] = set()
+
+    def plan_segment(self, first: Op) -> None:
+        sweeps, moment = self.segments[first], self.lifetimes.moments[first]
+        held = registers_held(self.held, self.lifetimes, moment, self.vectors.lanes)
+        readers = read_elsewhere(sweeps)
+        plan = self.plans[first] = _Segment(min(register_budget(self.schedule) - held, KEPT_REGISTERS))
+        plan.saved = {statement.result.value for statement in readers}
+        for statement, reads in readers.items():
+            if not self._save_in_registers(plan, statement, reads):
+                node = statement.result
+                self.scratch[node.value] = self.new_scratch(node, statement.domain, node.at, reads)
+                plan.scratch.append(self.scratch[node.value])
+                self.lifetimes.extend(self.scratch[node.value], first)
+        room = Room(self._registers_to_keep, lambda total: total.high <= plan.free_registers)
+        keep_repeated(sweeps, room, loads=True)
+        if not self.schedule.fragments:
+            plan.loaders = load_ahead(sweeps, room, self._is_worth_loading_ahead)
+        plan.arrays += [self._new_array((domain, node), node, domain) for domain, node in room.gaps]
+
+    def _save_in_registers(self, plan: _Segment, statement: Statement, reads: list[Read]) -> bool:
+        node, home = statement.result, statement.domain
+
+        def by_same_thread(domain: Domain, read: Element) -> bool:
+            ours, theirs = self.layouts[home], self.layouts[domain]
+            same_lanes = domain.lane == home.lane or home.lane not in node.axes
+            same_groups = (ours.threads, ours.is_fragments) == (theirs.threads, theirs.is_fragments)
+            return (
+                read == node
+                and same_lanes
+                and same_groups
+                and domain.outer == home.outer
+                and bool(theirs.outer_steps)
+            )
+
+        needed = self._registers_for(node, home)
+        if (
+            needed is None
+            or needed > max(plan.free_registers, 0)
+            or not all(by_same_thread(*read) for read in reads)
+        ):
+            return False
+        plan.free_registers -= needed
+        plan.arrays.append(self._new_array(node.value, node, home))
+        return True
+
+    def _registers_for(self, node: Element, domain: Domain) -> int | None:
+        """`None` if its loops are not unrolled. A vector whose lanes are all the same counts for nothing."""
+        layout, along_lanes = self.layouts[domain], domain.lane in node.axes
+        if layout.outer_steps is None or (along_lanes and layout.lane_steps is None):
+            return None
+        return registers_for(layout, node.value.dtype, self.vectors.lanes) if along_lanes else 0
+
+    def _registers_to_keep(self, node: Element, domain: Domain) -> Expr | None:
+        needed = self._registers_for(node, domain)
+        is_held = isinstance(node.value, Load) and node.value.buffer in self.held
+        return None if needed is None or is_held else as_expr(needed)
+
+    def _new_array(self, key: Saved, node: Element, domain: Domain) -> str:
+        layout, per_lane_step = self.layouts[domain], domain.lane in node.axes
+        self.registers[key] = (name := self.code.fresh("kept"), per_lane_step)
+        sizes = f"[{layout.outer_steps}]" + f"[{layout.lane_steps}]" * per_lane_step
+        return f"tw_{suffix(node.value.dtype)} {name}{sizes};"
+
+    def _is_worth_loading_ahead(self, node: Element, domain: Domain) -> bool:
+        """What every tile reads alike comes from the cache, and is not worth many registers."""
+        varies = node.address.axes != {domain.lane} or bool(node.address.unknowns)
+        return varies or (self.layouts[domain].lane_steps or math.inf) <= 2
+
+    def print_segment(self, first: Op, *, lets_next_kernel_start: bool) -> None:
+        code, plan, sweeps = self.code, self.plans[first], self.segments[first]
+        self.is_repeated = first in self.lifetimes.in_loops
+        code.add(*plan.arrays)
+        self._print_sweeps(plan.loaders, plan.saved)
+        code.add(*["tw_let_next_kernel_start();"] * lets_next_kernel_start)
+        # All tiles but the last are full, and the many short steps over fragments are better off untested.
+        ragged = {
+            lane: int(lane.extent.high)
+            for sweep in sweeps
+            if (lane := sweep.domain.lane) and self.layouts[sweep.domain].is_fragments
+            if lane.extent.low < lane.extent.high and lane.extent.high % (QUAD * FRAGMENT_LANES) == 0
+        }
+        all_full = " && ".join(f"{code.index(lane.extent)} == {most}" for lane, most in ragged.items())
+        for is_full in self.barriers.branches(all_full, has_otherwise=True) if ragged else [False]:
+            self.full = set(ragged) if is_full else set()
+            self._print_sweeps(sweeps, plan.saved)
+        self.barriers.forget_indices()
+
+    def _print_sweeps(self, sweeps: Iterable[Sweep], saved: set[Value]) -> None:
+        for sweep in sweeps:
+            self.barriers.before(touches := list(self._sweep_touches(sweep)))
+            fills_registers = any(
+                s.op.buffer in self.held if isinstance(s.op, Store) else s.op in self.registers
+                for s in sweep.statements
+            )
+            is_replicated = fills_registers and sweep.domain.lane is None
+            self.read_by_all = {touch.buffer for touch in touches if is_replicated and not touch.writes}
+            self.print_sweep(sweep, saved)
+
+    def _sweep_touches(self, sweep: Sweep) -> Iterator[Touch]:
+        accesses = [Access(n.value, n.buffer_index) for n in sweep.keeps if isinstance(n.value, Load)]
+        for statement in sweep.statements:
+            accesses += statement.accesses
+            if isinstance(statement.op, ops.Scatter):
+                yield Touch(statement.op.buffer, writes=True)
+            for value in (statement.op, *(node.value for node in statement.inputs)):
+                if isinstance(value, Value) and value in self.scratch:
+                    yield Touch(self.scratch[value], writes=value is statement.op)
+        for access in accesses:
+            if access.op.buffer not in self.held:
+                yield Touch(access.op.buffer, isinstance(access.op, Store), access.index, sweep.domain.axes)
+
+    @contextmanager
+    def outer_loops(self, domain: Domain) -> Iterator[None]:
+        """Threads beyond the last row mirror it and store nothing, so that all reach every barrier."""
+        code, layout = self.code, self.layouts[domain]
+        count, groups = product(axis.extent for axis in domain.outer), self.threads // layout.threads
+        steps = (
+            f"outer_step < {layout.outer_steps}"
+            if layout.outer_steps
+            else f"outer_step * {groups} < {code.index(count)}"
+        )
+        counter = "int" if layout.outer_steps else "int64_t"
+        with code.block(
+            *["TW_UNROLL"] * bool(layout.outer_steps),
+            f"for ({counter} outer_step = 0; {steps}; outer_step++)",
+        ):
+            place = f"outer_step * {groups} + tw_thread() / {layout.threads}"
+            if layout.is_fragments:
+                place = f"tw_fragment_row<{self.threads}>(outer_step)"
+            if layout.outer_steps and not nonnegative(count - 1):
+                code.add(f"if ({code.index(count)} < 1) break;")
+            self.vectors.store_condition = ""
+            if groups > 1 or (layout.outer_steps and layout.outer_steps != count):
+                code.add(f"const bool active = {place} < {code.index(count)};")
+                place, self.vectors.store_condition = f"tw_min({place}, {code.index(count - 1)})", "active"
+            if domain.lane is None and layout.threads > 1:
+                self.vectors.store_condition += f" && tw_thread() % {layout.threads} == 0"
+            if domain.outer:
+                flat = Axis("outer", count)
+                code.bind(flat, "outer", place)
+                for axis, at in zip(
+                    domain.outer, unravel(flat.expr, [a.extent for a in domain.outer]), strict=True
+                ):
+                    code.bind(axis, code.fresh("i"), code.index(at))
+            yield
+
+    def lane_loop(self, sweep: Sweep, axis: Axis) -> Iterator[Step]:
+        code, layout = self.code, self.layouts[sweep.domain]
+        number, name = self.vectors.vector_numbers(axis), code.fresh("j")
+        thread = f"tw_thread() % {layout.threads}"
+        if layout.lane_steps:
+            header = "TW_UNROLL", f"for (int lane_step = 0; lane_step < {layout.lane_steps}; lane_step++)"
+        else:
+            end = code.index(number.extent)
+            header = (
+                "TW_UNROLL_SOME",
+                f"for (int64_t {name} = {thread}; {name} < {end}; {name} += {layout.threads})",
+            )
+        with code.block(*header):
+            code.bind(number, name, f"lane_step * {layout.threads} + {thread}" if layout.lane_steps else None)
+            if layout.is_fragments and axis in self.full:
+                yield Step(axis, number, ALL_LANES)
+                return
+            if layout.lane_steps and number.extent != layout.lane_steps * layout.threads:
+                code.add(f"if ({name} >= {code.index(number.extent)}) continue;")
+            yield self.step_with_tail(axis, number)
+
+    def serial_block(self, domain: Domain) -> int | None:
+        return None
+
+    def fold(self, reduction: Reduce, vector: str, domain: Domain) -> str:
+        layout = self.layouts[domain]
+        arguments = [vector, f"tw_combine_{reduction.combiner.name}_{suffix(reduction.dtype)}()"]
+        if layout.threads > WARP:
+            arguments.append(self.code.fresh("partial"))
+            kind = element_type(reduction.dtype) if reduction.dtype.itemsize > 1 else "int32_t"
+            self.code.add(f"TW_SHARED {kind} {arguments[-1]}[{self.threads // WARP}];", depth=0)
+            if layout.outer_steps != 1 or self.is_repeated:
+                self.code.add("tw_barrier();  // the step before has read its partial results")
+        return f"tw_fold<{layout.threads}>({', '.join(arguments)})"
+
+    def print_store(self, store: Access, vector: str) -> None:
+        self.code.add(*["tw_barrier();"] * (store.op.buffer in self.read_by_all))
+        super().print_store(store, vector)
+
+    def save(self, key: Saved, node: Element, domain: Domain, vector: str) -> None:
+        if key in self.registers:
+            self.code.add(f"{self.vectors.register(*self.registers[key]).text} = {vector};")
+            return
+        vectors, threads = self.vectors, self.layouts[domain].threads
+        outer = vectors.store_condition
+        if domain.lane and vectors.step is None and threads > 1:  # they all hold the same result
+            vectors.store_condition = " && ".join(filter(None, [outer, f"tw_thread() % {threads} == 0"]))
+        super().save(key, node, domain, vector)
+        vectors.store_condition = outer
+
+    def restore(self, key: Saved, node: Element, guarded: bool = False) -> Variable:
+        if key not in self.registers:
+            return super().restore(key, node, guarded)
+        return self.vectors.register(*self.registers[key])
