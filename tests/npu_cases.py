@@ -344,8 +344,8 @@ def torchair_backend():
 @pytest.mark.parametrize(
     "options", [{"backend": "eager"}, {"backend": "npugraph_ex", "options": {"a": 1}}, torchair_backend()]
 )
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_compiling(options, dynamic):
+@pytest.mark.parametrize(("dynamic", "index"), [(False, 0), (True, 0), (False, 3)])
+def test_compiling(options, dynamic, index):
     def model(x):
         out = torch.zeros(x.shape, device=x.device) + torch.tensor([1.0], device="npu")
         out[1:] += doubled_operator(doubled(x))[1:]
@@ -354,7 +354,9 @@ def test_compiling(options, dynamic):
     torch._dynamo.reset()
     compiled = torch.compile(model, fullgraph=True, dynamic=dynamic, **options)
     for size in (3, 4):
-        out, quantised = compiled(torch.arange(float(size)).npu())
+        with torch.npu.device(index):
+            out, quantised = compiled(torch.arange(float(size)).npu())
+        assert out.device.index == index
         assert out.tolist() == [1, 5, 9, 13][:size] and is_nz(out) and quantised[-1] == 127
 
 

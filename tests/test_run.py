@@ -120,6 +120,14 @@ def test_our_modules_come_before_the_vendors(python, write, vendor):
     assert python(*RUN, "names.py") == (0, "True True True\n", "")
 
 
+def test_importing_a_submodule_leaves_a_class_of_its_name_in_place(python, write):
+    write("stand_in/asc/__init__.py", "from tilewright.ascend.asc.scalar import Scalar as scalar")
+    write("stand_in/asc/scalar.py", "class Scalar: ...")
+    code = "import tilewright.ascend as a; a.__path__.insert(0, 'stand_in'); a.install()\n"
+    code += "import asc; from asc.scalar import Scalar; print(asc.scalar is Scalar)"
+    assert python("-c", code) == (0, "True\n", "")
+
+
 def test_asc_says_that_it_is_not_supported(python, write, vendor):
     write(
         "kernel.py",

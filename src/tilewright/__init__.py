@@ -1,4 +1,7 @@
-"""Tilewright: a kernel language embedded in Python, with its own compiler."""
+"""Tilewright: a kernel language embedded in Python, with its own compiler.
+
+PYTEST_DONT_REWRITE: the package holds a pytest plugin, and `tilewright run -m pytest` imports it first.
+"""
 
 import importlib.util as _importlib_util
 import typing as _typing

@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
+from tilewright.ascend.npu.compiling import never_traced
 from tilewright.ascend.npu.memory import DEVICE_TYPE
 
 _COUNT = 16
+_CONVERSIONS = (torch.ops.aten.to.device, torch.ops.aten.to.dtype_layout)
 _current = 0
-_conversions: Any = None
+_overrides: Any = None
 
 
 def device_count() -> int:
@@ -39,19 +41,22 @@ def resolve(device: Any) -> Any:
 
 
 def set_device(device: Any) -> None:
-    global _current, _conversions
+    global _current, _overrides
     _current = resolve(device).index
     # `Tensor.to` asks native code which index a bare "npu" means, and there the answer is always 0.
-    if _current and _conversions is None:
-        _conversions = torch.library.Library("aten", "IMPL")
-        for conversion in (torch.ops.aten.to.device, torch.ops.aten.to.dtype_layout):
+    if _current and _overrides is None:
+        _overrides = torch.library.Library("aten", "IMPL")
+        for conversion in _CONVERSIONS:
             for key in ("CPU", "AutogradCPU", "PrivateUse1", "AutogradPrivateUse1"):
-                _conversions.impl(conversion, functools.partial(_convert, conversion), key)
-    elif not _current and _conversions is not None:
-        _conversions._destroy()
-        _conversions = None
+                _overrides.impl(conversion, functools.partial(_convert, conversion), key)
+    elif not _current and _overrides is not None:
+        _overrides._destroy()
+        _overrides = None
+    for conversion in _CONVERSIONS:
+        conversion._dispatch_cache.clear()  # the choice of kernel that `torch.compile` remembers
 
 
+@never_traced
 def _convert(conversion: Any, *args: Any, **kwargs: Any) -> Any:
     def indexed(value: Any) -> Any:
         return resolve(value) if isinstance(value, torch.device) and value.type == DEVICE_TYPE else value
