@@ -299,9 +299,8 @@ def test_run_time_numbers_pass_for_python_ones():
         return (inner(x, bits) * factor).astype(getattr(tw, f"float{bits:d}"))
 
     for bits, rows in [(32, 4), (64, 4), (64, 9)]:
-        assert_same(
-            kernel(np.ones((rows, 1)), bits, 2.0), np.full((rows, 1), 2.0**-bits * rows**1.5, f"float{bits}")
-        )
+        factor = 2.0**-bits * np.sqrt(rows) * np.cbrt(rows**3)
+        assert_same(kernel(np.ones((rows, 1)), bits, 2.0), np.full((rows, 1), factor, f"float{bits}"))
 
 
 def test_a_function_that_needs_a_real_width_goes_on_working_after_eight():

@@ -423,7 +423,7 @@ def an_inner_loop_is_the_first_to_read_it(x, n):
     for _ in range(n):
         for j in range(n):
             x[row, 0] += j
-        row += 1
+        row = (row + 2) % x.shape[0]
 
 
 @pytest.mark.parametrize("function", CASES)

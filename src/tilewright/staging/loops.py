@@ -189,7 +189,7 @@ class Loop:
             if most_staged < 0 or self._depends_on_data:
                 return False
         else:
-            if item is None:
+            if item is None:  # a `while` does not end by running out of items
                 return False
             self.exit.arrive()
         self.exit.close()

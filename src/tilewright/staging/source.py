@@ -132,8 +132,8 @@ def _fingerprint(code: CodeType, skipped: set[int]) -> set[Any]:
                 continue
             if name in ("LOAD_METHOD", "LOAD_ATTR") or name.startswith("CALL"):
                 found.add((value, place.end_lineno))
-            elif name == "KW_NAMES":
-                found.add(own.co_consts[instruction.arg or 0])
+            elif name == "KW_NAMES" or (name == "LOAD_CONST" and isinstance(value, tuple)):
+                found.add((repr(own.co_consts[instruction.arg or 0]), place.lineno))
             elif instruction.opcode in dis.hasjrel or isinstance(value, CodeType):
                 found.add((name, place))
             elif not (isinstance(value, str) and "<locals>" in value):
