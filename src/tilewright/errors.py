@@ -25,6 +25,10 @@ class ShapeError(Error):
     """Shapes, axes or indices do not fit together."""
 
 
+class FailedCheck(ShapeError):
+    """One that was found while a kernel ran, so that its outputs may be partly written."""
+
+
 class DTypeError(Error):
     """An operation is not defined for these dtypes."""
 

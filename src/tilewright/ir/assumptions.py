@@ -28,6 +28,8 @@ class Assumptions:
     replaced: dict[Symbol, Expr] = field(default_factory=dict)
     # The names of symbols that stand for integer arguments, and not for sizes or strides.
     arguments: set[str] = field(default_factory=set)
+    # The names of symbols for which one variant is to serve every value, so that `at_most` does not ask.
+    unguarded: set[str] = field(default_factory=set)
 
     def symbol(self, example: int, low: float = -math.inf, *, is_argument: bool = False) -> Expr:
         symbol = Symbol(f"n{len(self.example)}", low)
@@ -50,6 +52,11 @@ class Assumptions:
             return nonnegative(margin) or (
                 (least := lower_bound(margin)) is not None and self.at_most(0, least)
             )
+        if any(symbol.name in self.unguarded for symbol in margin.symbols):
+            return nonnegative(margin)
+        return self._decide(margin)
+
+    def _decide(self, margin: Expr) -> bool:
         holds = self.value(margin) >= 0
         claim = margin if holds else -margin - 1
         if not nonnegative(claim):
@@ -113,7 +120,7 @@ class Assumptions:
     def is_positive(self, extent: Expr) -> bool:
         """Like `at_most(1, extent)`, and the answer becomes provable where one size decides it."""
         extent = self.resolve(extent)
-        if not self.at_most(1, extent):
+        if not self._decide(extent - 1):
             return False
         if extent.low < 1 and len(extent.symbols) == 1 and (symbol := extent.symbols[0]).interval[0] >= 0:
             value = self.example[symbol.name]
@@ -138,7 +145,10 @@ class Assumptions:
         return self.resolve(expr)
 
     def _successor(self, symbol: Symbol, example: int, low: int) -> Expr:
-        return self.symbol(example, low, is_argument=symbol.name in self.arguments)
+        successor = self.symbol(example, low, is_argument=symbol.name in self.arguments)
+        if symbol.name in self.unguarded:
+            self.unguarded.update(new.name for new in successor.symbols)
+        return successor
 
     def _replace(self, symbol: Symbol, expr: Expr) -> None:
         # What was proved from the symbol's range must go on holding.

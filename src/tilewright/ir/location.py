@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import traceback
 from types import CodeType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Frame(NamedTuple):
@@ -29,6 +30,13 @@ class Frame(NamedTuple):
 
 # The chain of inlined calls, outermost first.
 Location = tuple[Frame, ...]
+
+
+def format_definition(function: Any) -> str:
+    """The first line of a function, in the same form."""
+    code = inspect.unwrap(function).__code__
+    frame = traceback.FrameSummary(code.co_filename, code.co_firstlineno, code.co_name)
+    return "".join(traceback.StackSummary([frame]).format()).rstrip()
 
 
 def format_location(location: Location) -> str:

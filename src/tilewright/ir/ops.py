@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar
 
-from tilewright.errors import Error, ShapeError
+from tilewright.errors import Error, FailedCheck
 from tilewright.ir.dtypes import DType, bool_, int64
 from tilewright.ir.index import (
     ZERO,
@@ -394,7 +394,7 @@ class Check(Op):
     hint: str | None = None
 
     def error(self, values: Iterable[int]) -> Error:
-        error = ShapeError(self.message.format(*values), self.hint)
+        error = FailedCheck(self.message.format(*values), self.hint)
         error.where = format_location(self.location)
         return error
 
@@ -456,6 +456,8 @@ class Loop(Op):
     REGIONS = ("body",)
     tiling: Tiling
     body: tuple[Op, ...]
+    # The program's promise that no turn touches what another writes, scratch that it sets first apart.
+    is_independent: bool = False
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -119,7 +119,7 @@ def _gathered(source: values.Tensor, op: Gather) -> values.Tensor:
     return values.tensor_of(source._guarded(current().builder.add(op)))
 
 
-def _update(target: values.Tensor, key: Any, given: Any, *, adds: bool) -> Value:
+def update(target: values.Tensor, key: Any, given: Any, *, adds: bool, checked: bool = True) -> Value:
     if not isinstance(target, values.Tensor):
         raise StagingError(f"the target must be a tensor, not {target!r}")
     buffer = target._storage.in_memory()
@@ -128,7 +128,7 @@ def _update(target: values.Tensor, key: Any, given: Any, *, adds: bool) -> Value
             f"cannot scatter into {target!r}, which is broadcast, reinterpreted or an element",
             "scatter into its source",
         )
-    chosen = _select(target, key, checked=True).guarded()
+    chosen = _select(target, key, checked=checked).guarded()
     value = indexing.fitted(given, target.dtype, chosen.view.shape, f"the selected part of {target!r}")
     target._check_writable()
     target._storage.in_memory(to_write=True)
@@ -141,7 +141,7 @@ def scatter(target: values.Tensor, index: Any, value: values.Operand, /) -> None
 
 
 def assign(target: values.Tensor, key: Any, value: values.Operand) -> None:
-    _update(target, key, value, adds=False)
+    update(target, key, value, adds=False)
 
 
 def atomic_add(target: values.Tensor, index: Any, value: values.Operand, /) -> values.Tensor:
@@ -154,7 +154,7 @@ def atomic_add(target: values.Tensor, index: Any, value: values.Operand, /) -> v
         )
     if promotion.kind_of(promotion.operand(value)) > dtype.kind:
         raise DTypeError(f"cannot add {value!r} to {target!r}", "convert it with `.astype`")
-    return values.tensor_of(_update(target, index, value, adds=True))
+    return values.tensor_of(update(target, index, value, adds=True))
 
 
 def _is_inside(index: values.Tensor, size: Any) -> Any:

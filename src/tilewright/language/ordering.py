@@ -103,5 +103,9 @@ def topk(x: Tensor, /, k: int, axis: int = -1, *, largest: bool = True) -> tuple
     along, [count] = sizes.axis_of(axis, x.ndim), sizes.shape_of(sizes.integer(k, "`k`"))
     if not sizes.is_at_most(count, x._extents[along], "cannot take the top {} of {} elements"):
         raise ShapeError(f"cannot take the top {k} along axis {axis} of {x!r}")
+    return best(x, along, largest, count)
+
+
+def best(x: Tensor, along: int, largest: bool, count: Expr) -> tuple[Tensor, Tensor]:
     places = _order(x, along, largest, count)
     return gathering.along_axis(x, places, along, checked=False), places

@@ -24,6 +24,8 @@ from tilewright.passes.limits import Limits
 UNROLLED = 4
 # Rows shorter than this are reduced together with the axis before them, not one by one.
 SHORT_ROW = 256
+# Chunks of chunks stop here, if no size class says when.
+MOST_LEVELS = 3
 # Stands for every symbolic size when strides are compared.
 LARGE = 1 << 20
 
@@ -65,7 +67,7 @@ class _Reducer:
         is_row = _fastest_axis(value) == axis
         return None if is_row and self.assumptions.at_most(SHORT_ROW, shape[axis]) else merged
 
-    def _along(self, value: Value, axis: int, order: Order) -> Value:
+    def _along(self, value: Value, axis: int, order: Order, levels: int = MOST_LEVELS) -> Value:
         builder, extent = self.builder, value.shape[axis]
         if extent.constant is not None and extent.constant <= UNROLLED:
             return self._unrolled(value, axis, extent.constant)
@@ -74,7 +76,7 @@ class _Reducer:
         longest, chunk = self.limits.longest_row, self.limits.row_chunk
         if order is Order.SEQUENTIAL:
             longest = chunk = self.limits.column_chunk
-        if self.assumptions.at_most(extent, longest):
+        if not levels or self.assumptions.at_most(extent, longest):
             return builder.add(Reduce(value, self.combiner, (axis,), order))
         count = ceil_divide(extent, chunk)
         padded = builder.reindex(value, maps.window(value.shape, axis, ZERO, count * chunk))
@@ -82,7 +84,9 @@ class _Reducer:
         padded = builder.choose(padded.shape, margin, padded, self._identity(value))
         shape = (*value.shape[:axis], count, as_expr(chunk), *value.shape[axis + 1 :])
         chunks = builder.reindex(padded, maps.reshape(padded.shape, shape))
-        return self._along(builder.add(Reduce(chunks, self.combiner, (axis + 1,), order)), axis, order)
+        return self._along(
+            builder.add(Reduce(chunks, self.combiner, (axis + 1,), order)), axis, order, levels - 1
+        )
 
     def _unrolled(self, value: Value, axis: int, count: int) -> Value:
         shape = (*value.shape[:axis], *value.shape[axis + 1 :])

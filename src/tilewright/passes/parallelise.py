@@ -84,7 +84,10 @@ class _Paralleliser:
         written, shared = ops.written_buffers(loop.body), live | self._exposed(loop.body)
         outer = [b for b in ops.buffers(loop.body) if b in written and b.space is not Space.SCRATCH]
         private = [buffer for buffer in outer if buffer.is_local and buffer not in shared]
-        independent = all(dependences.iterations_are_disjoint(loop, b) for b in outer if b not in private)
+        promised = {b for b in outer if loop.is_independent and (b in live or not b.is_local)}
+        independent = all(
+            b in private or b in promised or dependences.iterations_are_disjoint(loop, b) for b in outer
+        )
         return private if independent else None
 
     def _is_small(self, loop: Loop) -> bool:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from tilewright.runtime.family import Family
-from tilewright.runtime.lowered import Lowered, target_named
+from tilewright.runtime.lowered import Lowered
 from tilewright.runtime.parameters import VARIADIC, Parameters, is_const
-from tilewright.runtime.signature import Stage, role_of, specialise
+from tilewright.runtime.signature import Stage, role_of
 from tilewright.runtime.source import Source
 from tilewright.runtime.tensors import library_of
 from tilewright.runtime.trees import Tree, contains, flatten, unflatten
@@ -32,12 +32,7 @@ class Dispatcher:
 
     def lower(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> Lowered:
         family, leaves = self._family(self.parameters.bind(args, kwargs))
-        # Nothing runs, so no gradient is lost.
-        call = family.describe([x.detach() if getattr(x, "requires_grad", False) else x for x in leaves])
-        call.kind()
-        chosen = target_named(call.device if target is None else target)
-        staged = specialise(self.name, call, self.stage, chosen.device.vector_alignment, any_width=False)
-        return Lowered(staged.program, chosen)
+        return family.lower(leaves, target)
 
     def _route(self, *values: Any) -> Any:
         self.parameters.check_given(values)

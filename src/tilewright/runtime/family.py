@@ -62,8 +62,12 @@ class Family:
         roles: Sequence[Role],
         example: Sequence[Any],
         invoke: Callable[[Sequence[Any]], Any],
+        *,
+        any_width: bool = False,
     ) -> None:
+        """With `any_width`, it is for staging to specialise the widths that it wants to."""
         self.name = name
+        self.any_width = any_width
         self.stage = stage
         self.describe: Callable[[Sequence[Any]], Call] = lambda values: Call(
             names, roles, list(values), invoke
@@ -107,6 +111,16 @@ class Family:
             f"return {source.name(self._cold_path)}(({values}), key)",
         ]
         return source.function("dispatch", leaves, body)
+
+    def lower(self, leaves: Sequence[Any], target: str | None = None) -> Lowered:
+        # Nothing runs, so no gradient is lost.
+        call = self.describe([x.detach() if getattr(x, "requires_grad", False) else x for x in leaves])
+        call.kind()
+        chosen = target_named(call.device if target is None else target)
+        staged = specialise(
+            self.name, call, self.stage, chosen.device.vector_alignment, any_width=self.any_width
+        )
+        return Lowered(staged.program, chosen)
 
     def _switch(self, constants: Hashable, variant: Callable[..., Any]) -> None:
         self.switches += 1
@@ -156,13 +170,15 @@ class Family:
                 if fits and variant not in tried and variant.aliases == call.aliases(variant.written):
                     return variant, False
 
-            any_width = call.widths not in known.widths and len(known.widths) >= STATIC_WIDTHS
+            any_width = self.any_width or (
+                call.widths not in known.widths and len(known.widths) >= STATIC_WIDTHS
+            )
             target = target_named(call.device)
             alignment = target.device.vector_alignment
             try:
                 staged = specialise(self.name, call, self.stage, alignment, any_width=any_width)
             except Error:
-                if not any_width:
+                if self.any_width or not any_width:
                     raise
                 # The function may need its width to be a real `int`.
                 staged = specialise(self.name, call, self.stage, alignment, any_width=False)
@@ -176,7 +192,7 @@ class Family:
     def _interpreted(self, call: Call) -> Variant:
         if call.device != "cpu":
             raise ArgumentError(f"the interpreter cannot run on {call.device}", "move the tensors to the CPU")
-        staged = specialise(self.name, call, self.stage, 1, any_width=False)
+        staged = specialise(self.name, call, self.stage, 1, any_width=self.any_width)
         _check_writable(call, staged.written)
         return Variant(call, staged, Native(interpreted_entry(staged.program), ctypes.c_int(), None, None))
 

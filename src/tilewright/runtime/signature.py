@@ -188,7 +188,7 @@ def _buffer(
     vector = max(alignment // itemsize, 1)
     shape = [assumptions.symbol(size, low=1) if size else as_expr(0) for size in tensor.shape[:-1]]
     for width in tensor.shape[-1:]:
-        is_static = not any_width or width <= 1
+        is_static = not any_width or width == 0
         shape.append(as_expr(width) if is_static else _multiple(width, vector, assumptions, low=1))
 
     strides: list[Expr] = []

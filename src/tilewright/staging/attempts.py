@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-from collections.abc import Callable
 from typing import Any
 
 from tilewright.ir import ops
 from tilewright.ir.index import ZERO
+from tilewright.ir.location import Location
 from tilewright.ir.ops import FOREVER, Tiling
 from tilewright.staging.aliases import check_aliases
 from tilewright.staging.blocks import Block, Nesting, Segment
@@ -48,9 +47,12 @@ class Attempt:
             Nesting.GRID if self.is_grid else Nesting.LOOP, self.home, is_entered=self.is_entered, state=base
         )
         self.body.is_shared = self.is_grid and any(tiling.count != 1 for tiling in tilings)
-        make: Callable[..., ops.Op] = (
-            functools.partial(ops.Grid, tilings) if self.is_grid else functools.partial(ops.Loop, tilings[0])
-        )
+
+        def make(body: tuple[ops.Op, ...], location: Location) -> ops.Op:
+            if self.is_grid:
+                return ops.Grid(tilings, body, location=location)
+            return ops.Loop(tilings[0], body, steps.is_independent(), location=location)
+
         trace.open(make, self.body)
         place = trace.segment
         trace.scopes |= {tiling.name: place for tiling in tilings}

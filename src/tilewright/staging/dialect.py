@@ -23,6 +23,10 @@ class Steps:
     is_parallel: bool = False
     # Whether a few steps, counted while compiling, are left to Python.
     unrolls: bool = True
+    # Asked once the body has been staged; see `Loop.is_independent`.
+    is_independent: Callable[[], bool] = bool
+    # More steps, for which the body is staged anew.
+    then: Steps | None = None
 
 
 class Carrier(Protocol):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 import inspect
 import sys
@@ -19,7 +20,7 @@ from tilewright.staging.dependencies import is_library
 from tilewright.staging.joins import Branch, Function, Join, Jump, Try, caught_in_region, choose
 from tilewright.staging.loops import Loop
 from tilewright.staging.merging import Merged
-from tilewright.staging.source import HOOKS, definition_of
+from tilewright.staging.source import HOOKS, Definition, definition_of
 from tilewright.staging.trace import current, is_user_code
 from tilewright.staging.transform import transformed
 
@@ -68,15 +69,24 @@ def _function(function: types.FunctionType) -> types.FunctionType:
     return result
 
 
+def rewritten_from(definition: ast.FunctionDef, file: str, namespace: dict[str, Any]) -> types.FunctionType:
+    """A function that is in no file as such."""
+    module = compile(ast.Module([definition], []), file, "exec")
+    [plain] = (constant for constant in module.co_consts if isinstance(constant, types.CodeType))
+    code = Definition(transformed(definition), None).compiled(plain)
+    return types.FunctionType(code, namespace, definition.name, None, (_HOOKS_CELL,))
+
+
 def _is_helper(function: types.FunctionType) -> bool:
-    """An installed module has helpers if it imports Tilewright."""
+    """An installed module has helpers if it imports Tilewright or one of its dialects."""
     namespace = function.__globals__
     if not is_user_code(function.__code__) or function.__code__.co_filename.startswith("<frozen "):
         return False
     module = str(namespace.get("__name__"))
     if module.startswith("tilewright.") or not is_library(module, current().package):
         return True
-    return any(value is sys.modules["tilewright"] for value in namespace.values())
+    modules = (value for value in namespace.values() if isinstance(value, types.ModuleType))
+    return any(module.__name__.partition(".")[0] == "tilewright" for module in modules)
 
 
 def _rewrite(function: types.FunctionType) -> types.CodeType | None:

@@ -135,9 +135,16 @@ class Loop:
         self.exit.close()
 
     def _for(self, iterable: Any) -> Turns:
-        steps, assumptions = self.trace.dialect.steps(iterable), self.trace.assumptions
+        steps = self.trace.dialect.steps(iterable)
         if steps is None:
             return (yield from self._unrolled(iterable))
+        while steps.then:
+            yield from self._over(steps)
+            self.exit, steps = Join(), steps.then
+        yield from self._over(steps)
+
+    def _over(self, steps: Steps) -> Turns:
+        assumptions = self.trace.assumptions
         if ZERO in self.trace.resolve(steps.extents):
             return (yield from self._unrolled(()))
         if steps.is_parallel:

@@ -18,7 +18,7 @@ from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.builder import Builder
 from tilewright.ir.index import Expr, Shape, Unknown, upper_bound
 from tilewright.ir.location import Frame, Location, format_location
-from tilewright.ir.ops import Bind, If, Op, Value
+from tilewright.ir.ops import Bind, If, Loop, Op, Tiling, Value
 from tilewright.staging.blocks import Block, Nesting, Region, Segment
 from tilewright.staging.dialect import Dialect
 
@@ -110,6 +110,15 @@ class Trace:
         )
         self.open(functools.partial(If, margin), yes, no)
         return no
+
+    @contextmanager
+    def looping(self, count: Expr) -> Iterator[Expr]:
+        """A loop of a dialect's own, which carries nothing but memory. Yields the number of the turn."""
+        home, tiling = self.block, Tiling(self.fresh("loop"), count, 1)
+        self.open(functools.partial(Loop, tiling), Block(Nesting.LOOP, home, is_entered=False))
+        self.scopes[tiling.name] = self.segment
+        yield tiling.start
+        self.enter(home)
 
     def bind(self, source: Value, **bounds: Any) -> Expr:
         variable = Unknown(self.fresh("read"), **bounds)

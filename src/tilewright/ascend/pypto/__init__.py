@@ -1,0 +1,96 @@
+"""PyPTO, as a dialect of Tilewright's staging and IR. Programs import it as `pypto`."""
+
+from __future__ import annotations
+
+import types
+from typing import Any
+
+from tilewright.ascend._unsupported import refuse_other_names
+from tilewright.ascend.pypto import (
+    _casts,
+    _elementwise,
+    _enums,
+    _failures,
+    _hints,
+    _indexing,
+    _layout,
+    _loops,
+    _matmul,
+    _methods,
+    _reductions,
+    _views,
+    distributed,
+    error,
+    experimental,
+    frontend,
+    operation,
+    pypto_impl,
+    runtime,
+)
+from tilewright.ascend.pypto import symbolic_scalar as _scalars
+from tilewright.ascend.pypto._builder import function
+from tilewright.ascend.pypto._tensor import Element, Tensor, from_torch
+
+
+def _names(module: types.ModuleType, names: str) -> dict[str, Any]:
+    return {name: getattr(module, name) for name in names.split()}
+
+
+# Each of these is also a method of the tensor that it takes first.
+_OPERATIONS = {
+    **_elementwise.OPERATIONS,
+    **_names(_casts, "cast dequantize pack quantize unpack"),
+    **_names(
+        _indexing, "gather index_add index_add_ index_put_ index_select scatter scatter_ scatter_update"
+    ),
+    **_names(_layout, "clone deinterleave expand_clone fill_ fillpad gathermask interleave one_hot pad"),
+    **_names(_layout, "permute transpose tril triu unsqueeze"),
+    **_names(_matmul, "matmul"),
+    **_names(
+        _reductions, "amax amin argmax argmin argsort cumprod cumsum prod rms_norm softmax sum topk var"
+    ),
+    **_names(_views, "reshape view"),
+    "index_add_ub": _indexing.index_add,
+    "index_add__ub": _indexing.index_add_,
+}
+_methods.attach(_OPERATIONS)
+
+_LEFT_OUT = {
+    "convolution": "conv",
+    "random numbers": "uniform normal",
+    "block scaling": "scaled_mm quant_mx",
+    "the undocumented parts of a sort": "sort32 mrgsort",
+}
+_IGNORED = """set_matrix_size set_semantic_label set_conv_tile_shapes set_verify_golden_data pass_verify_print
+    pass_verify_save set_pass_config set_pass_default_config reset_pass_configs"""
+_SURFACE = {
+    **_OPERATIONS,
+    **_enums.DataType.__members__,
+    **_enums.Dimension.__members__,
+    **_names(_enums, "CachePolicy CastMode CompStage DataType PrecisionType ReLuType RunMode SaturationMode"),
+    **_names(_enums, "TileOpFormat TopKAlgo TransMode bytes_of"),
+    **_names(_hints, "options reset_options get_global_config set_global_config"),
+    **_names(_hints, "get_vec_tile_shapes set_vec_tile_shapes get_cube_tile_shapes set_cube_tile_shapes"),
+    **{
+        name: accessor
+        for kind in ("pass", "debug", "host", "codegen", "verify", "runtime")
+        for name, accessor in _hints.accessors(kind).items()
+    },
+    **dict.fromkeys(_IGNORED.split(), _hints.ignored),
+    **{name: _failures.left_out(name, what) for what, names in _LEFT_OUT.items() for name in names.split()},
+    **_names(_layout, "arange concat full ones zeros"),
+    **_names(_loops, "is_loop_begin is_loop_end loop loop_unroll"),
+    **_names(_scalars, "SymInt SymbolicScalar ceildiv cond max min"),
+    **_names(_views, "assemble atomic_add"),
+    "DYN": _enums.Dimension.DYNAMIC,
+    "element": Element,
+    "jit": frontend.jit,
+    "platform": types.SimpleNamespace(npuarch="DAV_2201"),
+    "symbolic_scalar": _scalars.SymbolicScalar,
+    "tensor": Tensor,
+}
+globals().update(_SURFACE)
+__all__ = ["Element", "Tensor", "distributed", "error", "experimental", "from_torch", "frontend", "function"]
+__all__ += ["operation", "pypto_impl", "runtime"]
+__all__.extend(_SURFACE)
+__getattr__ = refuse_other_names("pypto", "docs/pypto.md lists what is supported")

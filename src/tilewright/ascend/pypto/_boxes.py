@@ -1,0 +1,84 @@
+"""Boxes at the origin of a tensor: cutting one out, and changing its size. Nothing here guards on a size."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilewright.ir import maps
+from tilewright.ir.index import ZERO, Expr, Shape, maximum, minimum, nonnegative
+from tilewright.ir.maps import IndexMap
+from tilewright.language import integers
+from tilewright.language.values import Tensor, tensor_of
+from tilewright.staging.trace import current
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a tensor holds. `data` may be larger or smaller than the valid box; beyond it all is zero."""
+
+    shape: Shape
+    valid: Shape
+    data: Tensor
+
+    @property
+    def held(self) -> Shape:
+        return self.data._extents
+
+    @property
+    def known(self) -> Shape:
+        """The box that is both valid and held."""
+        return tuple(map(minimum, self.valid, self.held))
+
+    def part(self, extents: Sequence[Expr] | None = None) -> Tensor:
+        """By default, the valid part."""
+        return resized(self.data, self.valid if extents is None else tuple(extents))
+
+
+def are_equal(a: Expr, b: Expr) -> bool:
+    return nonnegative(a - b) and nonnegative(b - a)
+
+
+def clamped(extent: Expr, size: Expr) -> Expr:
+    return maximum(minimum(extent, size), ZERO)
+
+
+def snapshot(data: Tensor) -> Tensor:
+    return tensor_of(data._read())
+
+
+def resized(data: Tensor, extents: Shape) -> Tensor:
+    """Cut down, or padded with zeros."""
+    own, builder = data._extents, current().builder
+    if own == extents:
+        return data
+    at = maps.coordinates(extents)
+    margins = [
+        held - 1 - here for held, to, here in zip(own, extents, at, strict=True) if not nonnegative(held - to)
+    ]
+    if not margins:
+        return data._viewed(IndexMap(extents, at))
+    kept = tuple(map(minimum, own, extents))
+    value = builder.reindex(resized(data, kept)._read(), IndexMap(extents, at))
+    for margin in margins:
+        value = builder.choose(extents, margin, value, builder.constant(0, data.dtype))
+    return tensor_of(value)
+
+
+def start_of(offset: Expr, size: Expr) -> Expr:
+    """An offset that is not negative, whatever it was computed from: a negative one is past the end."""
+    if nonnegative(offset) and not integers.is_wild(offset):
+        return offset
+    return integers.bound(maximum(offset, size * integers.is_negative(offset)), 0, size)
+
+
+def window(data: Tensor, starts: Sequence[Expr], sizes: Sequence[Expr]) -> Tensor:
+    """A view of as much of the box as lies inside `data`."""
+    sides = zip(data._extents, starts, sizes, strict=True)
+    extents = tuple(clamped(held - start, size) for held, start, size in sides)
+    index = tuple(start + at for start, at in zip(starts, maps.coordinates(extents), strict=True))
+    return data._viewed(IndexMap(extents, index))
+
+
+def reshaped(data: Tensor, shape: Shape) -> Tensor:
+    return data._viewed(maps.reshape(data._extents, shape))

@@ -1,0 +1,239 @@
+"""A PyPTO tensor is a mutable cell. It is a plain value until it is changed from another block."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from tilewright.ascend.pypto._boxes import Contents, are_equal, reshaped, resized, snapshot
+from tilewright.ascend.pypto._failures import misuse
+from tilewright.ir import dtypes, maps
+from tilewright.ir.dtypes import DType
+from tilewright.ir.index import ZERO, Expr, Shape, minimum, nonnegative, product
+from tilewright.ir.ops import Buffer, Iota, Load, Store, local_buffer
+from tilewright.language.values import Tensor, tensor_of
+from tilewright.staging.blocks import Block, Region, Segment
+from tilewright.staging.storage import Memory
+from tilewright.staging.trace import current
+
+
+@dataclass
+class Lessons:
+    """What earlier stagings of a kernel found: the cells and axes whose valid extent has to be in memory."""
+
+    varying: set[Hashable] = field(default_factory=set)
+
+
+class Cell(abc.ABC):
+    shape: Shape
+    dtype: DType
+
+    def __init__(self, segment: Segment) -> None:
+        self.trace = current()
+        self.segment = segment
+
+    @abc.abstractmethod
+    def read(self) -> Contents:
+        """Its data may be a view of memory, which is to be read before anything else is written."""
+
+    @abc.abstractmethod
+    def memory(self) -> Tensor:
+        """All of it, to write to."""
+
+    @abc.abstractmethod
+    def replace(self, contents: Contents) -> None: ...
+
+    def settled_valid(self) -> tuple[Expr | None, ...]:
+        """The valid extents, as far as they are known without reading memory."""
+        return self.shape
+
+    def conformed(self, contents: Contents) -> Contents:
+        """Contents of another shape keep their row-major order."""
+        if contents.data.dtype is not self.dtype:
+            raise misuse(f"cannot move a {contents.data.dtype} tensor into a {self.dtype} one", "use `cast`")
+        same_rank = len(contents.shape) == len(self.shape)
+        gap = product(contents.shape) - product(self.shape)
+        if same_rank and (contents.shape == self.shape or gap != 0):
+            return Contents(self.shape, tuple(map(minimum, contents.valid, self.shape)), contents.data)
+        if gap.constant:
+            raise misuse(
+                f"cannot move a tensor of shape {list(contents.shape)} into one of {list(self.shape)}"
+            )
+        flat = resized(
+            reshaped(contents.part(contents.shape), (product(contents.shape),)), (product(self.shape),)
+        )
+        return Contents(self.shape, self.shape, reshaped(flat, self.shape))
+
+
+class Alias(Cell):
+    """Another cell's elements in another shape."""
+
+    def __init__(self, source: Cell, shape: Shape) -> None:
+        super().__init__(current().segment)
+        self.source, self.shape, self.dtype = source, shape, source.dtype
+
+    def read(self) -> Contents:
+        return Contents(self.shape, self.shape, self._viewed(self.source.read().part(self.source.shape)))
+
+    def memory(self) -> Tensor:
+        return self._viewed(self.source.memory())
+
+    def replace(self, contents: Contents) -> None:
+        _write(self.memory(), self.conformed(contents))
+
+    def _viewed(self, data: Tensor) -> Tensor:
+        """Where sizes are symbolic and may not agree, only the leading rows that the source has."""
+        size, row = product(data._extents), product(self.shape[1:])
+        fits = nonnegative(size - product(self.shape))
+        return reshaped(data, self.shape if fits else (minimum(self.shape[0], size // row), *self.shape[1:]))
+
+
+class Variable(Cell):
+    """A parameter, a declared local, or a computed tensor.
+
+    Once it is in memory, each axis is taken to keep one valid extent, until a staging shows that it does not.
+    """
+
+    def __init__(self, contents: Contents | None, shape: Shape, dtype: DType, segment: Segment) -> None:
+        super().__init__(segment)
+        self.shape, self.dtype, self.contents = shape, dtype, contents
+        self.is_parameter = False
+        self._key: Hashable = self.trace.locate()
+        self._memory: Tensor | None = None
+        self._lengths: dict[int, Buffer] = {}
+        # The valid extents that it has been given since it went to memory, and where.
+        self._history: list[tuple[Segment, Shape]] = []
+        # The loops that have used `contents`, which is right only if they do not change this.
+        self._readers: set[Block] = set()
+
+    @staticmethod
+    def parameter(name: str, data: Tensor) -> Variable:
+        shape = data._extents
+        cell = Variable(Contents(shape, shape, data), shape, data.dtype, current().segment)
+        cell.is_parameter, cell._key = True, name
+        cell._adopt(data)
+        return cell
+
+    @property
+    def is_unset(self) -> bool:
+        return self.contents is None and self._memory is None
+
+    def read(self) -> Contents:
+        if self._memory is not None:
+            return Contents(self.shape, self._valid(), self._memory)
+        self._readers.update(self._loops())
+        return self.contents or Contents(self.shape, self.shape, self._zeros())
+
+    def memory(self) -> Tensor:
+        if self._memory is None:
+            with self.trace.at(self.segment):
+                buffer = local_buffer(
+                    self.trace.fresh("local"), self.dtype, self.shape, self.segment.block.space
+                )
+                data = Tensor(Memory(self.trace, buffer))
+                data._write((self.contents.part(self.shape) if self.contents else self._zeros())._read())
+                self._adopt(data)
+        for loop in self._readers.intersection(self._loops()):
+            loop.is_stale = True
+        assert self._memory is not None
+        return self._memory
+
+    def replace(self, contents: Contents) -> None:
+        if self._memory is None and self.trace.segment is self.segment:
+            self.contents = Contents(contents.shape, contents.valid, snapshot(contents.data))
+            self.shape, self.dtype = contents.shape, contents.data.dtype
+            return
+        if self.is_unset and self.trace.knows(contents.shape, self.segment):
+            self.shape, self.dtype = contents.shape, contents.data.dtype
+        contents, memory = self.conformed(contents), self.memory()
+        self._note(contents.valid)
+        # A write of all of it shows later passes that nothing is carried from before.
+        whole = self._lengths and not self.is_parameter
+        _write(memory, Contents(self.shape, self.shape, contents.part()) if whole else contents)
+        self._store_lengths(contents.valid)
+
+    def settled_valid(self) -> tuple[Expr | None, ...]:
+        if self._memory is None:
+            return self.contents.valid if self.contents else self.shape
+        valid = next((valid for segment, valid in self._history if _is_live(segment)), self.shape)
+        return tuple(None if axis in self._lengths else extent for axis, extent in enumerate(valid))
+
+    def _adopt(self, data: Tensor) -> None:
+        self._memory = data
+        for axis in range(len(self.shape)):
+            if (self._key, axis) in lessons().varying:
+                self._lengths[axis] = local_buffer(
+                    self.trace.fresh("local"), dtypes.int64, (), self.segment.block.space
+                )
+        self._store_lengths(self.contents.valid if self.contents else self.shape)
+        self._history += [(self.segment, self.contents.valid)] if self.contents else []
+
+    def _store_lengths(self, valid: Shape) -> None:
+        for axis, buffer in self._lengths.items():
+            self.trace.builder.add(
+                Store(buffer, maps.identity(()), self.trace.builder.add(Iota(dtypes.int64, (), valid[axis])))
+            )
+
+    def _valid(self) -> Shape:
+        trace, valid = self.trace, list(self._note(None))
+        for axis, extent in enumerate(valid):
+            if axis in self._lengths:
+                length = trace.builder.add(Load(self._lengths[axis], maps.identity(())))
+                valid[axis] = trace.bind(length, low=0, limit=self.shape[axis], is_data=True)
+            elif not trace.knows((extent,), trace.segment):
+                lessons().varying.add((self._key, axis))
+                valid[axis] = self.shape[axis]
+        return tuple(valid)
+
+    def _note(self, valid: Shape | None) -> Shape:
+        """Record a move, or with `None` a read. Returns the extents that it is taken to have."""
+        self._history = [entry for entry in self._history if _is_live(entry[0])]
+        if not self._history:
+            self._history.append((self.trace.segment, valid or self.shape))
+        first, expected = self._history[0]
+        for axis, (old, new) in enumerate(zip(expected, valid or expected, strict=True)):
+            if not are_equal(old, new) or not self._is_set_in_time(old, first):
+                lessons().varying.add((self._key, axis))
+        return expected
+
+    def _is_set_in_time(self, extent: Expr, move: Segment) -> bool:
+        """Whether, each time that `extent` takes a new value, the move comes before any read."""
+        scopes = [self.trace.scopes[unknown.name] for unknown in extent.unknowns]
+        newest = max(scopes, key=lambda scope: scope.number, default=self.segment)
+        if newest.number <= self.segment.number:
+            return True
+        inner = list(move.block.outwards(newest.block))
+        counters = {
+            name: ZERO
+            for name, scope in self.trace.scopes.items()
+            if scope.block in inner and name.startswith("loop")
+        }
+        return all(block.margin is None or nonnegative(block.margin.substitute(counters)) for block in inner)
+
+    def _loops(self) -> list[Block]:
+        """The outermost loop that is being staged and began after this was made, if there is one."""
+        return [block for block in self.trace.block.outwards(self.segment.block) if block.repeats][-1:]
+
+    def _zeros(self) -> Tensor:
+        builder = self.trace.builder
+        return tensor_of(builder.broadcast(builder.constant(0, self.dtype), self.shape))
+
+
+def lessons() -> Lessons:
+    found: Lessons = current().dialect.lessons  # type: ignore[attr-defined]
+    return found
+
+
+def _write(memory: Tensor, contents: Contents) -> None:
+    extents = tuple(map(minimum, contents.valid, memory._extents))
+    resized(memory, extents)._write(contents.part(extents)._read())
+
+
+def _is_live(segment: Segment) -> bool:
+    """Whether it is still part of the program, as a loop's body may be staged several times."""
+    return not segment.is_discarded and all(
+        any(isinstance(item, Region) and block in item.blocks for item in block.parent.items)
+        for block in segment.block.outwards()
+        if block.parent
+    )

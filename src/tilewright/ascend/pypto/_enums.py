@@ -1,0 +1,122 @@
+"""Dtypes, modes and markers."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any
+
+from tilewright.ascend.pypto._failures import misuse
+from tilewright.ir import dtypes
+from tilewright.ir.dtypes import DType
+
+
+class _Named(enum.Enum):
+    def __repr__(self) -> str:
+        return str(self)
+
+
+class DataType(_Named):
+    """The value is the name of the torch dtype, or for one that is left out, anything else."""
+
+    DT_FP32 = "float32"
+    DT_FP16 = "float16"
+    DT_BF16 = "bfloat16"
+    DT_DOUBLE = "float64"
+    DT_BOOL = "bool"
+    DT_INT8 = "int8"
+    DT_INT16 = "int16"
+    DT_INT32 = "int32"
+    DT_INT64 = "int64"
+    DT_UINT8 = "uint8"
+    DT_UINT16 = "uint16"
+    DT_UINT32 = "uint32"
+    DT_UINT64 = "uint64"
+    DT_FP8E4M3 = "float8_e4m3fn"
+    DT_FP8E5M2 = "float8_e5m2"
+    DT_FP8E8M0 = "float8_e8m0fnu"
+    DT_HF8 = "hf8"
+    DT_FP8 = "fp8"
+    DT_FP4_E2M1 = "e2m1"
+    DT_FP4_E1M2 = "e1m2"
+    DT_FP4_E2M1X2 = "e2m1x2"
+    DT_FP4_E1M2X2 = "e1m2x2"
+    DT_INT4 = "int4"
+    DT_HF4 = "hf4"
+    DT_BOTTOM = "bottom"
+
+
+def native(dtype: Any) -> DType:
+    if not isinstance(dtype, DataType):
+        raise misuse(f"a `pypto.DataType` is needed here, not {dtype!r}")
+    if dtype.value not in dtypes.DTYPES:
+        raise misuse(f"{dtype} is not supported by Tilewright, which leaves out HF8, FP4 and block scaling")
+    return dtypes.DTYPES[dtype.value]
+
+
+def bytes_of(dtype: DataType) -> int:
+    return dtypes.DTYPES[dtype.value].itemsize if dtype.value in dtypes.DTYPES else 1
+
+
+class Dimension(_Named):
+    STATIC = enum.auto()
+    DYNAMIC = enum.auto()
+
+
+class RunMode(enum.IntEnum):
+    NPU = 0
+    SIM = 1
+
+
+class TileOpFormat(_Named):
+    TILEOP_ND = enum.auto()
+    TILEOP_NZ = enum.auto()
+
+
+class CastMode(_Named):
+    CAST_NONE = enum.auto()
+    CAST_RINT = enum.auto()
+    CAST_ROUND = enum.auto()
+    CAST_FLOOR = enum.auto()
+    CAST_CEIL = enum.auto()
+    CAST_TRUNC = enum.auto()
+    CAST_ODD = enum.auto()
+
+
+class TransMode(_Named):
+    CAST_NONE = enum.auto()
+    CAST_RINT = enum.auto()
+    CAST_ROUND = enum.auto()
+
+
+class SaturationMode(_Named):
+    OFF = enum.auto()
+    ON = enum.auto()
+
+
+class PrecisionType(_Named):
+    INTRINSIC = enum.auto()
+    HIGH_PRECISION = enum.auto()
+
+
+class ReLuType(_Named):
+    NO_RELU = enum.auto()
+    RELU = enum.auto()
+
+
+class CachePolicy(_Named):
+    NONE_CACHEABLE = enum.auto()
+    PREFETCH = enum.auto()
+
+
+class TopKAlgo(_Named):
+    MERGE_SORT = enum.auto()
+    RADIX_SELECT = enum.auto()
+
+
+class CompStage(_Named):
+    ALL_COMPLETE = enum.auto()
+    TENSOR_GRAPH = enum.auto()
+    TILE_GRAPH = enum.auto()
+    EXECUTE_GRAPH = enum.auto()
+    CODEGEN_INSTRUCTION = enum.auto()
+    CODEGEN_BINARY = enum.auto()

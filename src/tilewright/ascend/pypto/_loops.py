@@ -1,0 +1,99 @@
+"""Loops that run at run time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from tilewright.ascend.pypto._failures import misuse, operation
+from tilewright.ascend.pypto.symbolic_scalar import SymbolicScalar, expr_of, truth_of
+from tilewright.ir.index import ONE, ZERO, Expr, ceil_divide, maximum
+from tilewright.staging.dialect import Steps
+from tilewright.staging.trace import NotConstant, current
+
+
+class Loop:
+    def __init__(self, steps: Steps) -> None:
+        self.steps = steps
+
+    def __iter__(self) -> Iterator[Any]:
+        rehearsal = current().dialect.rehearsal  # type: ignore[attr-defined]
+        if rehearsal is None:
+            raise NotConstant("a `pypto.loop` works only as the iterable of a `for` statement")
+        return rehearsal.turns(self.steps)  # type: ignore[no-any-return]
+
+
+def _bounds(bounds: Sequence[Any], step: Any) -> tuple[Expr, Expr, Expr]:
+    """The start, the step and the number of turns."""
+    if not 1 <= len(bounds) <= 3:
+        raise misuse("a loop takes a stop; or a start, a stop and perhaps a step")
+    given = (0, *bounds, step) if len(bounds) == 1 else (*bounds, step)[:3]
+    start, stop, stride = (expr_of(bound, "a loop's bound") for bound in given)
+    if stride == 0:
+        raise misuse("a loop's step cannot be zero")
+    length, distance = (start - stop, -stride) if stride.high < 0 else (stop - start, maximum(stride, ONE))
+    return start, stride, maximum(ceil_divide(length, distance), ZERO)
+
+
+def _index(start: Expr, stride: Expr, count: Expr, turn: Expr, group: int = 1) -> SymbolicScalar:
+    index = SymbolicScalar(start + turn * stride)
+    index._ends = -turn, turn + group - count
+    return index
+
+
+@operation
+def loop(*bounds: Any, step: Any = 1, parallel: bool = False, **hints: Any) -> Loop:
+    start, stride, count = _bounds(bounds, step)
+    return Loop(_steps(count, lambda turn: _index(start, stride, count, turn), parallel))
+
+
+@operation
+def loop_unroll(
+    *bounds: Any, step: Any = 1, unroll_list: Any = None, parallel: bool = False, **hints: Any
+) -> Loop:
+    """A loop for each factor, largest first, over the whole groups that are left."""
+    start, stride, count = _bounds(bounds, step)
+    factors = sorted({1, *(unroll_list or ())}, reverse=True)
+    if not all(isinstance(factor, int) and factor > 0 for factor in factors):
+        raise misuse(f"`unroll_list` must have positive ints, not {unroll_list!r}")
+
+    def from_factor(number: int, left: Expr) -> Steps | None:
+        if number == len(factors):
+            return None
+        factor = factors[number]
+
+        def item(turn: Expr) -> tuple[SymbolicScalar, int]:
+            return _index(start, stride, count, count - left + turn * factor, factor), factor * (
+                stride.constant or 1
+            )
+
+        return _steps(left // factor, item, parallel, from_factor(number + 1, left % factor))
+
+    steps = from_factor(0, count)
+    assert steps
+    return Loop(steps)
+
+
+def _steps(count: Expr, item: Callable[[Expr], Any], parallel: bool, then: Steps | None = None) -> Steps:
+    dialect: Any = current().dialect
+    adds = dialect.adds
+
+    def is_independent() -> bool:
+        """Iterations that add to one place are independent to PyPTO, whose additions are atomic."""
+        return bool(parallel) and dialect.adds == adds
+
+    return Steps((count,), (1,), item, unrolls=False, is_independent=is_independent, then=then)
+
+
+def _end(index: Any, which: int) -> SymbolicScalar:
+    if not isinstance(index, SymbolicScalar) or index._ends is None:
+        raise misuse(f"the index of a `pypto.loop` is needed here, not {index!r}")
+    return truth_of(index._ends[which])
+
+
+def is_loop_begin(scalar: SymbolicScalar) -> SymbolicScalar:
+    return _end(scalar, 0)
+
+
+def is_loop_end(scalar: SymbolicScalar) -> SymbolicScalar:
+    return _end(scalar, 1)

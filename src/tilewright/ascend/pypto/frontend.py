@@ -1,0 +1,20 @@
+"""The decorators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tilewright.ascend.pypto._enums import Dimension
+from tilewright.ascend.pypto._kernel import jit
+
+__all__ = ["dynamic", "function", "jit"]
+
+
+def function(func: Callable[..., Any] | None = None) -> Any:
+    """Every function that a kernel calls is inlined, so this changes nothing."""
+    return function if func is None else func
+
+
+def dynamic(name: str) -> Dimension:
+    return Dimension.DYNAMIC

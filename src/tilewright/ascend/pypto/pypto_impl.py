@@ -1,0 +1,17 @@
+"""The names of the native module that models use."""
+
+from tilewright.ascend.pypto import _kernel
+from tilewright.ascend.pypto._elementwise import OPERATIONS
+from tilewright.ascend.pypto._enums import DataType
+from tilewright.ascend.pypto._tensor import Element, Tensor
+
+__all__ = ["DataType", "Element", "GetCompilerMonitorTotalElapsed", "ScalarDivS"]
+
+
+def GetCompilerMonitorTotalElapsed() -> float:
+    """The seconds that the last call that compiled took."""
+    return _kernel.compile_seconds
+
+
+def ScalarDivS(tensor: Tensor, element: Element, reverse: bool = False) -> Tensor:
+    return OPERATIONS["div"](element, tensor) if reverse else OPERATIONS["div"](tensor, element)
