@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from tilewright.backends.code import Code
 from tilewright.ir import ops
@@ -41,11 +41,11 @@ class BlockPrinter(abc.ABC):
             self.print_block(loop.body)
 
     def print_branch(self, branch: ops.If) -> None:
-        with self.code.block(f"if ({self.code.index(branch.margin)} >= 0)"):
-            self.print_block(branch.body)
-        if branch.otherwise:
-            with self.code.block("else"):
-                self.print_block(branch.otherwise)
+        for holds in self.branches(f"{self.code.index(branch.margin)} >= 0", bool(branch.otherwise)):
+            self.print_block(branch.body if holds else branch.otherwise)
+
+    def branches(self, condition: str, has_otherwise: bool) -> Iterator[bool]:
+        return self.code.branches(condition, has_otherwise)
 
     def print_break(self) -> None:
         self.code.add("break;")

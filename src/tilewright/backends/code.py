@@ -59,6 +59,18 @@ class Code:
         body = self.scopes.pop().lines
         self.add(*header[:-1], f"{header[-1]} {{".lstrip(), *(f"  {line}" for line in body), "}")
 
+    def branches(self, condition: str, has_otherwise: bool) -> Iterator[bool]:
+        """Opens each side of an `if`, and yields whether the condition holds there."""
+        with self.block(f"if ({condition})"):
+            yield True
+        if has_otherwise:
+            # What the second side hoists must come before both.
+            lines = self.scopes[-1].lines
+            start = len(lines) - 1 - lines[::-1].index(f"if ({condition}) {{")
+            first_side, lines[start:] = lines[start:], []
+            with self.block(*first_side, "else"):
+                yield False
+
     def remember(self, key: Hashable, variable: Variable) -> Variable:
         self.scopes[variable.depth].known[key] = variable.text
         return variable
