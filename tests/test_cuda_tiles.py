@@ -126,6 +126,18 @@ def test_barriers_across_branches_breaks_and_turns(run, shared_bytes, monkeypatc
     np.testing.assert_array_equal(x, want)
 
 
+def test_what_an_otherwise_hoists_comes_before_its_branch(run_compiled):
+    def halves(x):
+        for n in tw.grid(x.shape[0]):
+            if n % 2 == 0:
+                x[n] = 1
+            else:
+                x[n] = n * 3
+
+    run_compiled(halves, x := np.zeros((4, 5), np.float32))
+    np.testing.assert_array_equal(x, np.repeat([[1], [3], [1], [9]], 5, axis=1))
+
+
 def test_scratch_beyond_48_kb_is_shared_and_reused(emulated):
     def flips(x):
         for n in tw.grid(x.shape[0]):
@@ -206,3 +218,12 @@ def test_every_routine_compiles(architecture):
     for instruction in ("s32.s8.s8", "s32.u8.u8", "tf32.tf32", "noftz.f16", "vprintf"):
         assert instruction in ptx
     assert ("noftz.bf16" in ptx) == (architecture >= 90)
+
+
+def test_a_grid_of_too_many_tiles(emulated):
+    def count(x, tiles):
+        for _ in tw.grid(tiles):
+            tw.atomic_add(x, 0, 1)
+
+    with pytest.raises(tw.ShapeError, match="at most 2\\*\\*31 - 1 tiles"):
+        emulated(count, np.zeros(1, np.int64), 2**31)

@@ -42,14 +42,12 @@ class Barriers:
 
     def branches(self, condition: str, has_otherwise: bool) -> Iterator[bool]:
         """Opens each side of a branch that all threads take alike, and yields whether the condition holds."""
-        before = self.pending
-        with self.code.block(f"if ({condition})"):
-            yield True
-        after, self.pending = self.pending, before
-        if has_otherwise:
-            with self.code.block("else"):
-                yield False
-        self.note(after)
+        before, after = self.pending, set[Touch]()
+        for holds in self.code.branches(condition, has_otherwise):
+            self.pending = before
+            yield holds
+            after |= self.pending
+        self.pending = after if has_otherwise else after | before
 
     def forget_indices(self) -> None:
         """They may name counters and bindings that are about to change."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterator
 
 from tilewright.backends.code import element_type, suffix
 from tilewright.backends.cuda import routines
@@ -143,9 +144,8 @@ class CudaKernel(SegmentPrinter):
             super().print_loop(loop)
             barriers.note(self.exits.pop())
 
-    def print_branch(self, branch: ops.If) -> None:
-        for side in self.barriers.branches(f"{self.code.index(branch.margin)} >= 0", bool(branch.otherwise)):
-            self.print_block(branch.body if side else branch.otherwise)
+    def branches(self, condition: str, has_otherwise: bool) -> Iterator[bool]:
+        return self.barriers.branches(condition, has_otherwise)
 
     def print_break(self) -> None:
         self.exits[-1] |= self.barriers.pending
