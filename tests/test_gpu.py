@@ -76,3 +76,36 @@ def test_more_than_two_to_the_31_elements():
     x = torch.ones(2**31 + 4096, dtype=torch.bfloat16, device="cuda").view(-1, 4096)
     ops.softmax(x, out=x)
     assert x[0, 0] == x[-1, -1] == 2**-12
+
+
+def test_a_graph_follows_offsets_and_extents_in_tensors():
+    @tw.jit
+    def append(cache, span, keys):
+        for row in tw.grid(span[1]):
+            cache[span[0] + row] = keys[row]
+
+    keys, span = inputs(8)[0], torch.zeros(2, dtype=torch.int64, device="cuda")
+    cache = torch.zeros(16, 4096, device="cuda")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        append(cache, span, keys)
+    span.copy_(torch.tensor([3, 5]))
+    graph.replay()
+    assert torch.equal(cache, functional.pad(keys[:5], (0, 0, 3, 8)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_library_and_our_kernel_give_the_same_product(dtype, transposed):
+    """Small integers make every sum exact, and an epilogue keeps a product from the library."""
+    a, b = (torch.randint(-4, 5, (3, 1000, 1000), device="cuda").to(dtype) for _ in range(2))
+    b = b.mT if transposed else b
+    want = (a.double() @ b.double()).to(dtype)
+    assert torch.equal(tw.jit(lambda a, b: a @ b)(a, b), want)
+    assert torch.equal(tw.jit(lambda a, b: -(a @ b))(a, b), -want)
+
+
+@pytest.mark.parametrize("size", [64, 128])
+def test_attention_over_many_tiles(size):
+    q, k, v = torch.randn(3, 2, 8, 2000, size, dtype=torch.bfloat16, device="cuda")
+    want = functional.scaled_dot_product_attention(q.float(), k.float(), v.float(), is_causal=True)
+    torch.testing.assert_close(ops.attention(q, k, v, causal=True).float(), want, atol=2e-2, rtol=2e-2)

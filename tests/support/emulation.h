@@ -167,7 +167,8 @@ template <int K> static Place place_in_b(int group, int member, int i) {
   if (K == 16) return {member * 2 + (i & 1) + (i >= 2 ? 8 : 0), group};
   return {member * 4 + (i & 3) + (i >= 4 ? 16 : 0), group};
 }
-template <int K, class E, class S> static void mma(S *sums, const uint32_t *a, const uint32_t *b, double value(E)) {
+template <int K, class E, class S>
+static void mma(S *sums, const uint32_t *a, const uint32_t *b, double value(E)) {
   static double left[16][K], right[K][8];
   meet_warp(AT_MMA, {a[0], a[1], a[2], a[3], b[0], b[1]});
   for (int t = 0; t < 32 && offers_are_new; t++) {  // the first thread to go on unpacks for all

@@ -194,7 +194,10 @@ class SegmentPrinter(KernelPrinter):
             place = f"outer_step * {groups} + tw_thread() / {layout.threads}"
             if layout.is_fragments:
                 place = f"tw_fragment_row<{self.threads}>(outer_step)"
-            if layout.outer_steps and not nonnegative(count - 1):
+            if layout.outer_steps and domain.serial and count.constant is None and layout.outer_steps > 1:
+                # A step in which every thread would only mirror is long here, and so is worth a test.
+                code.add(f"if ({code.index(count)} <= outer_step * {groups}) break;")
+            elif layout.outer_steps and not nonnegative(count - 1):
                 code.add(f"if ({code.index(count)} < 1) break;")
             self.vectors.store_condition = ""
             if groups > 1 or (layout.outer_steps and layout.outer_steps != count):

@@ -79,7 +79,8 @@ TW_MATH_OF_TWO(copysign) TW_MATH_OF_TWO(nextafter)
 // The value of the thread whose number differs from this one's in the bit `distance`.
 template <class E> TW_INLINE E tw_exchange(E value, int distance) {
   tw_vector<E> other = tw_splat(value);
-  TW_UNROLL for (int w = 0; w < (int)sizeof(E) / 4; w++) other.word[w] = tw_shuffle_xor(other.word[w], distance);
+  TW_UNROLL for (int w = 0; w < (int)sizeof(E) / 4; w++)
+    other.word[w] = tw_shuffle_xor(other.word[w], distance);
   return other[0];
 }
 

@@ -14,8 +14,8 @@ template <class Bits, class Sum> TW_INLINE Bits tw_add_by_replacing(Bits *place,
 // The instruction flushes subnormals. From 2^-100 up, `more` absorbs one, and no sum with it can be one.
 TW_INLINE float tw_add_at_f32(float *place, float more, int) {
   if (!(fabsf(more) < 0x1p-100f)) return tw_atomic_add(place, more);
-  return tw_float_of(
-      tw_add_by_replacing((uint32_t *)place, [=](uint32_t old) { return tw_bits_of(tw_float_of(old) + more); }));
+  const auto sum = [=](uint32_t old) { return tw_bits_of(tw_float_of(old) + more); };
+  return tw_float_of(tw_add_by_replacing((uint32_t *)place, sum));
 }
 
 #define TW_ADD_AT(T, E, W) \
@@ -26,7 +26,9 @@ TW_ADD_AT(u32, uint32_t, uint32_t)
 TW_ADD_AT(i64, int64_t, uint64_t)
 TW_ADD_AT(u64, uint64_t, uint64_t)
 
-TW_INLINE uint16_t tw_add_at_f16(uint16_t *place, uint16_t more, int) { return tw_atomic_add_f16(place, more); }
+TW_INLINE uint16_t tw_add_at_f16(uint16_t *place, uint16_t more, int) {
+  return tw_atomic_add_f16(place, more);
+}
 TW_INLINE uint16_t tw_add_at_bf16(uint16_t *place, uint16_t more, int) {
 #ifdef TW_ADDS_BF16
   return tw_atomic_add_bf16(place, more);

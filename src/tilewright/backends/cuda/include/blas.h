@@ -16,18 +16,18 @@ typedef struct tw_blas {
   int (*create_preference)(void **);
   tw_blas_setter *set_preference;
   int (*destroy_preference)(void *);
-  int (*choose)(void *handle, void *operation, void *a, void *b, void *c, void *d, void *preference, int wanted,
-                tw_blas_choice *choices, int *found);
-  int (*multiply)(void *handle, void *operation, const void *alpha, const void *a, void *a_layout, const void *b,
-                  void *b_layout, const void *beta, const void *c, void *c_layout, void *d, void *d_layout,
-                  const void *algorithm, void *workspace, uint64_t workspace_bytes, void *stream);
+  int (*choose)(void *handle, void *operation, void *a, void *b, void *c, void *d, void *preference,
+                int wanted, tw_blas_choice *choices, int *found);
+  int (*multiply)(void *handle, void *operation, const void *alpha, const void *a, void *a_layout,
+                  const void *b, void *b_layout, const void *beta, const void *c, void *c_layout, void *d,
+                  void *d_layout, const void *algorithm, void *workspace, uint64_t room, void *stream);
   void *handle;
 } tw_blas;
 
 enum { TW_BLAS_TRANSPOSE_A = 3, TW_BLAS_BATCH_COUNT = 5, TW_BLAS_BATCH_STRIDE = 6 };
 enum { TW_BLAS_WORKSPACE_BYTES = 1, TW_BLAS_REDUCTIONS = 3, TW_BLAS_ALIGNMENT_A = 5 };
-enum { TW_BLAS_REDUCE_IN_COMPUTE_TYPE = 2, TW_BLAS_NOT_SUPPORTED = 15, TW_BLAS_FLOAT = 0, TW_BLAS_DOUBLE = 1 };
-enum { TW_BLAS_WORKSPACE_ALIGNMENT = 256 };
+enum { TW_BLAS_REDUCE_IN_COMPUTE_TYPE = 2, TW_BLAS_NOT_SUPPORTED = 15 };
+enum { TW_BLAS_FLOAT = 0, TW_BLAS_DOUBLE = 1, TW_BLAS_WORKSPACE_ALIGNMENT = 256 };
 
 typedef struct {
   void *data;
@@ -53,7 +53,8 @@ static int tw_is_column_major(tw_matrix m) {
          tw_max(tw_max(m.batch, m.columns), m.column_stride) <= INT32_MAX;
 }
 
-#define TW_BLAS_SET(kind, object, attribute, T, value) blas->set_##kind(object, attribute, &(T){value}, sizeof(T))
+#define TW_BLAS_SET(kind, object, attribute, T, value) \
+  blas->set_##kind(object, attribute, &(T){value}, sizeof(T))
 
 static int tw_blas_multiply(const tw_blas *blas, tw_product *product, void *stream) {
   tw_matrix matrices[] = {product->a, product->b, product->out};
@@ -76,7 +77,7 @@ static int tw_blas_multiply(const tw_blas *blas, tw_product *product, void *stre
       ?: TW_BLAS_SET(preference, preference, TW_BLAS_REDUCTIONS, uint32_t, TW_BLAS_REDUCE_IN_COMPUTE_TYPE);
   for (int m = 0; m < 3 && !status; m++) {
     const tw_matrix x = matrices[m];
-    // No more than 16 bytes, which a variant is specialised on, so that an address cannot change the rounding.
+    // The alignment counts up to 16 bytes, so that where a tensor was allocated cannot change the rounding.
     const uint64_t bits = (uintptr_t)x.data | (x.column_stride | x.batch_stride) * x.itemsize | 16;
     status = blas->create_layout(&layouts[m], x.type, x.rows, x.columns, x.column_stride)
         ?: TW_BLAS_SET(layout, layouts[m], TW_BLAS_BATCH_COUNT, int32_t, x.batch)
@@ -89,8 +90,8 @@ static int tw_blas_multiply(const tw_blas *blas, tw_product *product, void *stre
   tw_blas_choice choice;
   int found = 0;
   if (!status)
-    status = blas->choose(blas->handle, operation, layouts[0], layouts[1], layouts[2], layouts[2], preference, 1,
-                          &choice, &found);
+    status = blas->choose(blas->handle, operation, layouts[0], layouts[1], layouts[2], layouts[2], preference,
+                          1, &choice, &found);
   if (!status && found) {
     union { float single; double wide; int32_t integer; } one = {.integer = 1}, zero = {.wide = 0};
     if (product->scale_type == TW_BLAS_FLOAT) one.single = 1;

@@ -1,7 +1,7 @@
 // All that a kernel asks of the GPU itself. A host build defines TW_EMULATED and brings its own versions.
 #ifndef TW_EMULATED
 
-#pragma nv_diag_suppress 177  // no kernel uses all of the prelude
+#pragma nv_diag_suppress 177, 550  // no kernel uses all of the prelude, nor reads all that it holds
 
 typedef signed char int8_t;
 typedef unsigned char uint8_t;

@@ -9,7 +9,8 @@ TW_INLINE uint32_t tw_atomic_replace(uint32_t *place, uint32_t expected, uint32_
 }
 TW_INLINE uint16_t tw_atomic_replace(uint16_t *place, uint16_t expected, uint16_t value) {
   uint16_t old;
-  asm volatile("atom.cas.b16 %0, [%1], %2, %3;" : "=h"(old) : "l"(place), "h"(expected), "h"(value) : "memory");
+  asm volatile("atom.cas.b16 %0, [%1], %2, %3;"
+               : "=h"(old) : "l"(place), "h"(expected), "h"(value) : "memory");
   return old;
 }
 

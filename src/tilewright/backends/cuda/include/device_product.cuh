@@ -6,10 +6,11 @@ template <int BYTES> TW_INLINE void tw_start_copy(void *to, const void *from, ui
   const uint32_t place = __cvta_generic_to_shared(to);
   const uint64_t source = __cvta_generic_to_global(from);
   if constexpr (BYTES == 16)
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(place), "l"(source), "r"(filled) : "memory");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 ::"r"(place), "l"(source), "r"(filled) : "memory");
   else
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(place), "l"(source), "n"(BYTES), "r"(filled)
-                 : "memory");
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
+                 ::"r"(place), "l"(source), "n"(BYTES), "r"(filled) : "memory");
 }
 // For this thread's own copies.
 TW_INLINE void tw_await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -61,8 +61,8 @@ static inline void *tw_stream(const tw_state *state) { return TVMFFIEnvGetStream
     return error;                                                                           \
   }
 
-static int tw_launch(const tw_state *state, int kernel, int64_t blocks, uint32_t threads, uint32_t shared_bytes,
-                     void **parameters) {
+static int tw_launch(const tw_state *state, int kernel, int64_t blocks, uint32_t threads,
+                     uint32_t shared_bytes, void **parameters) {
   if (blocks <= 0) return 0;
   if (blocks > INT32_MAX) return TW_TOO_MANY_TILES;
   tw_launch_attribute early_start = {.id = TW_DEPENDENT_LAUNCH, .flag = 1};
@@ -80,11 +80,13 @@ static int tw_launch(const tw_state *state, int kernel, int64_t blocks, uint32_t
 // Nothing runs while a graph is captured, so there would be nothing to wait for.
 static inline int tw_may_wait(const tw_state *state) {
   int capturing = 0;
-  TW_RETURN_ON_DEVICE(state, state->is_capturing(tw_stream(state), &capturing) ?: capturing ? TW_WAITS_IN_CAPTURE : 0)
+  TW_RETURN_ON_DEVICE(state, state->is_capturing(tw_stream(state), &capturing)
+                                 ?: capturing ? TW_WAITS_IN_CAPTURE : 0)
 }
 
 // Copies from the device once the stream's earlier work is done.
 static inline int tw_fetch(const tw_state *state, void *to, const void *from, uint64_t bytes) {
   void *stream = tw_stream(state);
-  TW_RETURN_ON_DEVICE(state, state->copy_to_host(to, (uintptr_t)from, bytes, stream) ?: state->synchronise(stream))
+  TW_RETURN_ON_DEVICE(state, state->copy_to_host(to, (uintptr_t)from, bytes, stream)
+                                 ?: state->synchronise(stream))
 }

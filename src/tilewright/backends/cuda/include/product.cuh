@@ -1,12 +1,14 @@
 // Products of tiles whose sums are fragments: `sums[step][n]` has the row `tw_fragment_row(step)`, and the
 // columns `8 * n + 2 * (thread % 4)` and the next. An operand's side is the rows of a, or the columns of b.
 
-template <int THREADS> TW_INLINE int tw_slab_row(int slab) { return (slab * (THREADS / 32) + tw_thread() / 32) * 16; }
+template <int THREADS> TW_INLINE int tw_slab_row(int slab) {
+  return (slab * (THREADS / 32) + tw_thread() / 32) * 16;
+}
 template <int THREADS> TW_INLINE int tw_fragment_row(int step) {
   return tw_slab_row<THREADS>(step / 2) + step % 2 * 8 + tw_thread() % 32 / 4;
 }
 
-// An operand in shared memory, padded with zeros. Its lines are PITCH apart, and the last 16 bytes are unused.
+// An operand in shared memory, padded with zeros. Lines are PITCH apart and end in 16 unused bytes.
 template <class E, int SIDE, int DEPTH, int PITCH, bool ALONG_DEPTH> struct tw_staged {
   static constexpr int STEP = 32 / sizeof(E), STEPS = DEPTH / STEP;
   E *data;
@@ -20,7 +22,9 @@ template <class E, int SIDE, int DEPTH, int PITCH, bool ALONG_DEPTH> struct tw_s
   template <bool IS_A> TW_METHOD void load(uint32_t *words, int side, int step) const {
     const int thread = tw_thread() % 32;
     const auto side_of = [=](int quarter) { return side + 8 * (IS_A ? quarter % 2 : quarter / 2); };
-    const auto depth_of = [=](int quarter) { return STEP * step + STEP / 2 * (IS_A ? quarter / 2 : quarter % 2); };
+    const auto depth_of = [=](int quarter) {
+      return STEP * step + STEP / 2 * (IS_A ? quarter / 2 : quarter % 2);
+    };
     if constexpr (ALONG_DEPTH) {
       tw_load_matrices<false>(words, &at(side_of(thread / 8) + thread % 8, depth_of(thread / 8)));
     } else if constexpr (sizeof(E) == 2) {
@@ -29,9 +33,11 @@ template <class E, int SIDE, int DEPTH, int PITCH, bool ALONG_DEPTH> struct tw_s
       constexpr int PACKED = 4 / sizeof(E);
       TW_UNROLL for (int quarter = 0; quarter < 4; quarter++) {
         words[quarter] = 0;
-        TW_UNROLL for (int e = 0; e < PACKED; e++)
-          words[quarter] |= tw_splat(at(side_of(quarter) + thread / 4, depth_of(quarter) + thread % 4 * PACKED + e))
-                                .word[0] % (1ull << 8 * sizeof(E)) << 8 * e;
+        TW_UNROLL for (int e = 0; e < PACKED; e++) {
+          const E element = at(side_of(quarter) + thread / 4, depth_of(quarter) + thread % 4 * PACKED + e);
+          if constexpr (PACKED == 1) words[quarter] = tw_bits_of(element);
+          else words[quarter] |= (uint32_t)element << 8 * e;
+        }
       }
     }
   }
@@ -41,9 +47,10 @@ template <class E, int SIDE, int DEPTH, int PITCH, bool ALONG_DEPTH> struct tw_s
 };
 
 // PIECE bytes of a line are contiguous and aligned at a time; 0 promises nothing.
-template <int THREADS, int PIECE, bool ASYNCHRONOUS, class E, int SIDE, int DEPTH, int PITCH, bool ALONG_DEPTH>
-TW_INLINE void tw_stage(tw_staged<E, SIDE, DEPTH, PITCH, ALONG_DEPTH> tile, const E *from, int64_t side_stride,
-                        int64_t depth_stride, int side, int depth) {
+template <int THREADS, int PIECE, bool ASYNCHRONOUS, class E, int SIDE, int DEPTH, int PITCH,
+          bool ALONG_DEPTH>
+TW_INLINE void tw_stage(tw_staged<E, SIDE, DEPTH, PITCH, ALONG_DEPTH> tile, const E *from,
+                        int64_t side_stride, int64_t depth_stride, int side, int depth) {
   constexpr int LINES = ALONG_DEPTH ? SIDE : DEPTH, LENGTH = PITCH - 16 / sizeof(E);
   constexpr int EACH = PIECE ? PIECE / sizeof(E) : 1, PIECES = LENGTH / EACH;
   // The threads form a rectangle, so that their places differ from turn to turn by constants.
@@ -155,10 +162,12 @@ TW_INLINE void tw_multiply(tw_vector<S> (&sums)[ROWS][COLUMNS], A a, B b, int ro
   } else {
     TW_UNROLL_SOME for (int depth = 0; depth < B::STEPS * B::STEP; depth++) {
       decltype(By::prepare(0)) left[ROWS];
-      TW_UNROLL for (int row = 0; row < ROWS; row++) left[row] = By::prepare(a.at(tw_fragment_row<THREADS>(row), depth));
+      TW_UNROLL for (int row = 0; row < ROWS; row++)
+        left[row] = By::prepare(a.at(tw_fragment_row<THREADS>(row), depth));
       TW_UNROLL for (int n = 0; n < COLUMNS; n++) TW_EACH_LANE {
         const auto right = By::prepare(b.at(8 * n + 2 * (tw_thread() % 4) + l, depth));
-        TW_UNROLL for (int row = 0; row < ROWS; row++) sums[row][n].set(l, By::add(sums[row][n][l], left[row], right));
+        TW_UNROLL for (int row = 0; row < ROWS; row++)
+          sums[row][n].set(l, By::add(sums[row][n][l], left[row], right));
       }
     }
   }

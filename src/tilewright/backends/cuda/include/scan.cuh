@@ -22,8 +22,10 @@ TW_INLINE void tw_scan(int64_t rows, int64_t length, const E *x, int64_t x_row, 
     for (int64_t start = 0; start < length; start += GROUP * RUN) {
       const int64_t first = start + member * RUN;
       C run[RUN], total = identity, before = identity;
-      TW_UNROLL for (int at = 0; at < RUN; at++)
-        run[at] = total = combine(total, first + at < length ? C(x[row * x_row + (first + at) * x_step]) : identity);
+      TW_UNROLL for (int at = 0; at < RUN; at++) {
+        if (first + at < length) total = combine(total, x[row * x_row + (first + at) * x_step]);
+        run[at] = total;
+      }
       // At each distance, `total` covers twice as many threads, and `before` those of them that come earlier.
       TW_UNROLL for (int distance = 1; distance < (GROUP < 32 ? GROUP : 32); distance *= 2) {
         const C other = tw_exchange(total, distance);

@@ -29,7 +29,8 @@ template <int THREADS, class K> TW_INLINE void tw_sort_items(K *keys, int64_t *p
         const K a = keys[low], b = keys[high];
         if (a < b) continue;
         const int64_t of_a = positions[low], of_b = positions[high];
-        if (a > b || of_a > of_b) keys[low] = b, keys[high] = a, positions[low] = of_b, positions[high] = of_a;
+        if (a > b || of_a > of_b)
+          keys[low] = b, keys[high] = a, positions[low] = of_b, positions[high] = of_a;
       }
       tw_barrier();
     }
@@ -75,7 +76,8 @@ TW_INLINE void tw_sort(int64_t rows, int64_t length, int64_t count, const K *key
       }
       tw_barrier();
     }
-    for (int64_t at = tw_thread(); at < count; at += THREADS) out[row * out_row + at * out_step] = positions[at];
+    for (int64_t at = tw_thread(); at < count; at += THREADS)
+      out[row * out_row + at * out_step] = positions[at];
     tw_barrier();
   }
 }
