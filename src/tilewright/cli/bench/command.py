@@ -19,6 +19,7 @@ from rich.progress import track
 from tilewright.backends.cpu import machine
 from tilewright.cli.bench import report
 from tilewright.cli.bench.measure import WORKLOADS, Case, attention_memory, first_call, measure, warm_call
+from tilewright.cli.bench.dialects import DIALECTS
 from tilewright.cli.bench.products import PRODUCTS
 from tilewright.cli.bench.workloads import FUSIONS, OPERATORS, torch
 from tilewright.cli.doctor import thread_count
@@ -30,6 +31,7 @@ GROUPS = {
     "library": list(OPERATORS),
     "fusions": list(FUSIONS),
     "products": list(PRODUCTS),
+    "pypto": list(DIALECTS),
 }
 SHAPES = {
     "cpu": ["1x4096", "256x1024", "1024x4096", "8192x4096"],
@@ -98,6 +100,8 @@ def _cases(device: str, ops: list[str], dtypes: Names, shapes: Names) -> list[Ca
     cases = []
     for name in names:
         own = WORKLOADS[name].cases
+        if name in DIALECTS and not (torch and device == "cpu"):
+            raise ArgumentError(f"{name} is timed on the CPU, and needs PyTorch", "pass `--device cpu`")
         if own:
             pairs = [(dtype, "x".join(map(str, sizes))) for dtype, sizes in own[device]]
         else:

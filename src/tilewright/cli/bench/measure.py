@@ -17,12 +17,13 @@ import numpy as np
 import tilewright.language as tw
 from tilewright import ops
 from tilewright.cli.bench import timing
+from tilewright.cli.bench.dialects import DIALECTS
 from tilewright.cli.bench.products import PRODUCTS
 from tilewright.cli.bench.workloads import FUSIONS, OPERATORS, Function, Sizes, Workload, torch
 from tilewright.errors import Error
 from tilewright.ir.dtypes import DType
 
-WORKLOADS = OPERATORS | FUSIONS | PRODUCTS
+WORKLOADS = OPERATORS | FUSIONS | PRODUCTS | DIALECTS
 # Buffers rotate until they add up to this, which is several times any GPU's cache.
 ROTATED_BYTES = 512 << 20
 MOST_ROTATED = 64
@@ -82,8 +83,9 @@ def measure(case: Case, rounds: int, use_compile: bool) -> Measurement:
     arguments = _arguments(case, workload)
     contenders = {"tilewright": workload.tilewright}
     contenders |= {"eager": workload.torch} if torch else {"numpy": workload.numpy}
+    contenders |= {"tw.ops": workload.library} if workload.library else {}
     skipped = {}
-    if torch and use_compile:
+    if torch and use_compile and not workload.library:
         # A fresh start, or it would give up on a function after a few shapes.
         torch.compiler.reset()
         compiled = torch.compile(workload.torch, dynamic=False, fullgraph=True)

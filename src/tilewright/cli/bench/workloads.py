@@ -44,6 +44,8 @@ class Workload:
     cases: Mapping[str, list[tuple[str, Sizes]]] | None = None
     # Whether NumPy is timed even where PyTorch is installed.
     beside_blas: bool = False
+    # For a program in another dialect, the same by `tw.ops`.
+    library: Function | None = None
 
 
 def _torch_rmsnorm(x: Any, w: Any) -> Any:
