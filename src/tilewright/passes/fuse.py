@@ -2,38 +2,55 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 from tilewright.ir.assumptions import Assumptions
-from tilewright.ir.ops import Grid, Op, Store
+from tilewright.ir.index import capacity, product
+from tilewright.ir.ops import Grid, Op, Order, Reduce, Space, Store, buffers
 from tilewright.ir.rewrite import rewrite, with_blocks
 from tilewright.ir.steps import cone, is_plain_store, steps
 from tilewright.passes.grouping import Grouper, MustStore
 from tilewright.passes.limits import Limits
 from tilewright.passes.memory import through_memory
-from tilewright.passes.roots import roots_of
+from tilewright.passes.roots import is_split, roots_of
 from tilewright.passes.tiling import tile
 
 
 def fuse(
     body: tuple[Op, ...], assumptions: Assumptions, limits: Limits, names: Iterator[str]
 ) -> tuple[Op, ...]:
-    """Make grids of the stores that are outside every grid. The program must be isolated."""
+    """Make grids of the stores of an isolated program. Within a grid, only of those that gain by it."""
+    # A tile's work is already shared out, so no value is stored for the sake of parallelism.
+    within = dataclasses.replace(limits, many_tiles=0, largest_tile=1 << 62)
 
-    def block(ops: Iterable[Op]) -> Iterator[Op]:
-        for step in steps(ops):
-            if is_plain_store(step[0]):
-                yield from _grids(tuple(cone(step)), assumptions, limits, names)
+    def block(body: Iterable[Op], in_grid: bool) -> Iterator[Op]:
+        for step in steps(body):
+            needed = rewrite(cone(step)) if not step[0].blocks else tuple(step)
+            if is_plain_store(step[0]) and (not in_grid or _is_unwieldy(needed, assumptions, limits)):
+                yield from _grids(needed, assumptions, within if in_grid else limits, names, in_grid)
             else:
-                yield from (
-                    op if isinstance(op, Grid) else with_blocks(op, block) for op in rewrite(cone(step))
-                )
+                inside = in_grid or isinstance(step[0], Grid)
+                yield from (with_blocks(op, partial(block, in_grid=inside)) for op in needed)
 
-    return tuple(block(body))
+    return tuple(block(body, False))
+
+
+def _is_unwieldy(segment: tuple[Op, ...], assumptions: Assumptions, limits: Limits) -> bool:
+    """Whether a tile's rows would leave the cache between passes, or a reshape would split its vectors."""
+    # On a GPU, scratch may be spread over the registers of the whole block.
+    if not limits.is_host and any(buffer.space is Space.SCRATCH for buffer in buffers(segment)):
+        return False
+    reductions = (op for op in segment if isinstance(op, Reduce) and op.order is Order.INTERLEAVED)
+    if any(product(map(capacity, op.source.shape)).high > 2 * limits.elementwise_tile for op in reductions):
+        return True
+    stores = (op for op in segment if isinstance(op, Store))
+    return any(is_split(store, assumptions, limits) for store in stores)
 
 
 def _grids(
-    body: tuple[Op, ...], assumptions: Assumptions, limits: Limits, names: Iterator[str]
+    body: tuple[Op, ...], assumptions: Assumptions, limits: Limits, names: Iterator[str], in_grid: bool
 ) -> list[Grid]:
     """Everything is computed where it is used, until grouping names values for which that cannot work."""
     grouper = Grouper(assumptions, limits)
@@ -43,4 +60,4 @@ def _grids(
         try:
             return [tile(kernel, assumptions, limits) for kernel in grouper.group(roots)]
         except MustStore as demand:
-            body = through_memory(body, set(demand.values), names)
+            body = through_memory(body, set(demand.values), names, in_grid)

@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable, Iterator
 
 from tilewright.ir import ops
 from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import int64
-from tilewright.ir.index import ZERO, Unknown, as_expr, maximum, product, unravel
+from tilewright.ir.index import (
+    LARGEST_STATIC_CAPACITY,
+    ZERO,
+    Unknown,
+    as_expr,
+    capacity,
+    maximum,
+    product,
+    unravel,
+)
 from tilewright.ir.ops import Bind, Check, Grid, If, Loop, Op, Tiling
 from tilewright.ir.rewrite import bound_in, rewrite, unknowns_of, with_blocks
 from tilewright.ir.steps import cone
@@ -24,15 +34,19 @@ def flatten_grids(body: Iterable[Op]) -> tuple[Op, ...]:
 def _merged(grid: Grid) -> Grid:
     *before, inner = grid.body or (grid,)
     only_reads = all(isinstance(op, Bind | Check) for op in before if ops.has_effect(op))
-    if isinstance(inner, Grid) and inner is not grid and only_reads:
-        outer_names = {unknown.name for unknown in (*bound_in(before), *(t.counter for t in grid.tilings))}
-        if not (
-            outer_names & set(unknowns_of(inner)) or ops.read_buffers(before) & ops.written_buffers([inner])
-        ):
-            return _merged(
-                Grid((*grid.tilings, *inner.tilings), (*before, *inner.body), location=grid.location)
-            )
-    return with_blocks(grid, _serial)
+    if not isinstance(inner, Grid) or inner is grid or not only_reads:
+        return with_blocks(grid, _serial)
+    outer = {unknown.name for unknown in (*bound_in(before), *(t.counter for t in grid.tilings))}
+    ragged = [t for t in inner.tilings if any(unknown.name in outer for unknown in t.extent.unknowns)]
+    is_bounded = all(tiling.extent.high <= LARGEST_STATIC_CAPACITY for tiling in ragged)
+    if not is_bounded or ops.read_buffers(before) & ops.written_buffers([inner]):
+        return with_blocks(grid, _serial)
+    # An extent that varies with the outer tile is covered at its largest, and the excess is skipped.
+    body = inner.body
+    tilings = (dataclasses.replace(t, extent=capacity(t.extent)) if t in ragged else t for t in inner.tilings)
+    for tiling in ragged:
+        body = (If(tiling.count - 1 - Unknown(tiling.name, 0).expr, body, location=inner.location),)
+    return _merged(Grid((*grid.tilings, *tilings), (*before, *body), location=grid.location))
 
 
 def _serial(block: Iterable[Op]) -> Iterator[Op]:

@@ -13,7 +13,9 @@ from tilewright.ir.rewrite import rewrite
 from tilewright.ir.steps import view_of
 
 
-def through_memory(body: tuple[Op, ...], values: Collection[Value], names: Iterator[str]) -> tuple[Op, ...]:
+def through_memory(
+    body: tuple[Op, ...], values: Collection[Value], names: Iterator[str], in_grid: bool = False
+) -> tuple[Op, ...]:
     """Store each of `values` in a buffer of its own where it is defined, and have its users load it."""
     originals = ops.walk_upwards(body)
     in_grids = {op for grid in ops.walk(body) if isinstance(grid, Grid) for op in ops.walk(grid.body)}
@@ -24,7 +26,7 @@ def through_memory(body: tuple[Op, ...], values: Collection[Value], names: Itera
         if original not in values:
             return op
         assert isinstance(op, Value)
-        space = Space.SCRATCH if original in in_grids else Space.WORKSPACE
+        space = Space.SCRATCH if in_grid or original in in_grids else Space.WORKSPACE
         buffer = ops.local_buffer(next(names), op.dtype, op.shape, space)
         builder.add(Store(buffer, maps.identity(op.shape), op))
         return builder.add(Load(buffer, maps.identity(op.shape)))

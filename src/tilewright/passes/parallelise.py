@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from tilewright.ir import ops
 from tilewright.ir.assumptions import Assumptions
-from tilewright.ir.index import ZERO, maximum, product
+from tilewright.ir.index import ONE, ZERO, Expr, maximum, product
 from tilewright.ir.ops import Buffer, Grid, If, Loop, Op, Space
 from tilewright.ir.rewrite import rewrite, with_blocks
 from tilewright.passes import dependences
@@ -59,23 +59,18 @@ class _Paralleliser:
                 peeled = (*dependences.first_iteration(loop), dataclasses.replace(rest, tiling=tiling))
                 yield If(loop.tiling.count - 1, tuple(self.block(fold_branches(peeled), live)))
                 return
-        nested = with_blocks(loop, lambda body: self.block(body, live | self._exposed(loop.body)))
-        effects = [
-            op for op in nested.body if ops.has_effect(op) and not isinstance(op, ops.Bind | ops.Check)
-        ]
-        has_grids = any(isinstance(op, Grid) and op.tilings for op in ops.walk(nested.body))
-        is_small, at_most = self._is_small(loop), self.assumptions.at_most
-        if private is not None and len(effects) == 1 and isinstance(effects[0], Grid) and has_grids:
-            yield self._as_grid(nested, private)
-        elif private is not None and (
-            (is_small and not has_grids)
-            or not at_most(
-                loop.tiling.count, (self.limits.busy_tiles if is_small else self.limits.many_tiles) - 1
-            )
+        is_small, limits = self._is_small(loop), self.limits
+        grid, count = (None, ZERO) if private is None else self._as_grid(loop, private, live)
+        if grid and not self.assumptions.at_most(
+            count, (limits.busy_tiles if is_small else limits.many_tiles) - 1
         ):
-            yield self._as_grid(loop, private)
+            yield grid
+            return
+        nested = with_blocks(loop, lambda body: self.block(body, live | self._exposed(loop.body)))
+        if not is_small or any(isinstance(op, Grid) and op.tilings for op in ops.walk(nested.body)):
+            yield nested
         else:
-            yield Grid((), (loop,), location=loop.location) if is_small and not has_grids else nested
+            yield grid or Grid((), (loop,), location=loop.location)
 
     def _private_buffers(self, loop: Loop, live: set[Buffer]) -> list[Buffer] | None:
         """The buffers that each iteration needs a copy of to run in parallel, or `None` if it cannot."""
@@ -103,12 +98,26 @@ class _Paralleliser:
         most = self.limits.largest_tile // 4
         return all(self.assumptions.at_most(size, most) for size in sorted(sizes, key=repr))
 
-    def _as_grid(self, loop: Loop, private: list[Buffer]) -> Grid:
-        copies = {b: ops.local_buffer(next(self.names), b.dtype, b.shape, Space.SCRATCH) for b in private}
-        body = rewrite(
-            loop.body, change=lambda item: copies.get(item, item) if isinstance(item, Buffer) else item
+    def _as_grid(self, loop: Loop, private: list[Buffer], live: set[Buffer]) -> tuple[Grid, Expr]:
+        """With the loops and grids that are all that it does. Also gives the number of tiles in all."""
+        body, count = loop.body, loop.tiling.count
+        *before, last = [
+            op for op in body if ops.has_effect(op) and not isinstance(op, ops.Bind | ops.Check)
+        ] or [None]
+        inner = (
+            self._private_buffers(last, live | self._exposed(body))
+            if isinstance(last, Loop) and not before
+            else None
         )
-        return Grid((loop.tiling,), body, location=loop.location)
+        if isinstance(last, Loop) and inner is not None:
+            grid, more = self._as_grid(last, inner, live | self._exposed(body))
+            body = tuple(grid if op is last else op for op in body)
+            count *= more if more.is_fixed else ONE
+        elif isinstance(last, Grid) and not before:
+            count *= product(tiling.count for tiling in last.tilings if tiling.count.is_fixed)
+        copies = {b: ops.local_buffer(next(self.names), b.dtype, b.shape, Space.SCRATCH) for b in private}
+        body = rewrite(body, change=lambda item: copies.get(item, item) if isinstance(item, Buffer) else item)
+        return Grid((loop.tiling,), body, location=loop.location), count
 
 
 def _is_ordered(loop: Loop) -> bool:

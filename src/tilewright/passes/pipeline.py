@@ -15,6 +15,7 @@ from tilewright.passes.fuse import fuse
 from tilewright.passes.grids import flatten_grids, sink_bindings
 from tilewright.passes.isolate import isolate
 from tilewright.passes.limits import Limits
+from tilewright.passes.liveness import drop_overwritten
 from tilewright.passes.memory import forward_stores
 from tilewright.passes.order_reductions import order_reductions
 from tilewright.passes.parallelise import parallelise
@@ -30,10 +31,11 @@ def stages(body: tuple[Op, ...], assumptions: Assumptions, limits: Limits) -> It
     # Before fusion, so that how a sum rounds cannot depend on what it is fused with.
     yield (body := order_reductions(body, assumptions, limits))
     if not all(is_plain_store(op) for op in body if ops.has_effect(op)):
+        yield (body := simplify(drop_overwritten(body, assumptions)))
         yield (body := simplify(parallelise(body, assumptions, limits, names)))
     yield (body := tile_routines(body, assumptions, limits, names))
-    yield (body := flatten_grids(isolate(body, names)))
-    yield (body := fuse(body, assumptions, limits, names))
+    yield (body := isolate(body, names))
+    yield (body := flatten_grids(fuse(body, assumptions, limits, names)))
     if not limits.is_host:
         yield (body := sink_bindings(body))
     # Different views of one buffer may have become the same load.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -91,9 +92,21 @@ class Root:
         return self.changed(values)
 
 
-def roots_of(store: Store, assumptions: Assumptions, limits: Limits) -> list[Root]:
+def _whole(store: Store) -> Root:
     at = tuple(position(f"a{number}", extent) for number, extent in enumerate(store.map.shape))
-    pending = [Root(store, tuple(entry.atom for entry in at if isinstance(entry.atom, Axis)), at)]
+    return Root(store, tuple(entry.atom for entry in at if isinstance(entry.atom, Axis)), at)
+
+
+def is_split(store: Store, assumptions: Assumptions, limits: Limits) -> bool:
+    """Whether other loop axes than its own suit it better, or it has a value that should be stored."""
+    root = _whole(store)
+    uses = Counter(node.value for node in root.graph)
+    splits = itertools.chain(_axis_splits(root), _range_splits(root, assumptions, limits))
+    return any(splits) or any(itertools.starmap(is_overused, uses.items()))
+
+
+def roots_of(store: Store, assumptions: Assumptions, limits: Limits) -> list[Root]:
+    pending = [_whole(store)]
     done: list[Root] = []
     while pending:
         root = pending.pop()

@@ -28,9 +28,11 @@ _current: contextvars.ContextVar[Trace | None] = contextvars.ContextVar("trace",
 
 
 def is_user_code(code: CodeType) -> bool:
-    """The operator library is written in the language, so it counts."""
+    """The operator library and the benchmarks are written in the language, so they count."""
     file = code.co_filename
-    return file.startswith(f"{_PACKAGE / 'ops'}/") or not file.startswith((f"{_PACKAGE}/", "<tilewright "))
+    return file.startswith((f"{_PACKAGE}/ops/", f"{_PACKAGE}/cli/bench/")) or not file.startswith(
+        (f"{_PACKAGE}/", "<tilewright ")
+    )
 
 
 class NotConstant(StagingError):

@@ -58,7 +58,8 @@ class CpuKernel(KernelPrinter):
         self.checks = checks
         self.kinds = {type(op) for op in ops.walk(grid.body)}
         self.prints = ops.Print in self.kinds
-        self.is_uneven = not self.kinds.isdisjoint({ops.Loop, ops.If, ops.Matmul, ops.Sort})
+        branches = ops.If in self.kinds and len(self.segments) > 1
+        self.is_uneven = branches or not self.kinds.isdisjoint({ops.Loop, ops.Matmul, ops.Sort})
         # Only a kernel that is one pass over its tile has a plain pattern to keep ahead of.
         streams = not self.is_uneven and len(self.segments) == 1 and ops.Scatter not in self.kinds
         self.traffic = Traffic(grid, self.sweeps if streams else [], isa.lanes)

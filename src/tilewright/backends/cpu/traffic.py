@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from tilewright.backends.code import Code
 from tilewright.backends.sweeps import Access, Domain, Sweep, cost
 from tilewright.ir.index import Expr, capacity, product, total
-from tilewright.ir.ops import Grid, Load, Store, slots_of
+from tilewright.ir.ops import Grid, Store, read_buffers, slots_of, walk
 from tilewright.ir.rewrite import bound_in
 
 # Vectors that one turn of a loop takes, which is a cache line of the narrowest floats.
@@ -35,7 +35,9 @@ class Traffic:
         self.lanes = lanes
         tiles = {tiling.name for tiling in grid.tilings}
         # An address that depends on what a tile reads says nothing of the next tile's.
-        bound = {u.name for u in (*bound_in(grid.body), *(slot for op in grid.body for slot in slots_of(op)))}
+        bound = {
+            u.name for u in (*bound_in(grid.body), *(slot for op in walk(grid.body) for slot in slots_of(op)))
+        }
         # Each run of memory that differs from tile to tile, with the sweep that first touches it.
         self.runs: dict[Access, Sweep] = {}
         seen = set()
@@ -75,7 +77,7 @@ class Traffic:
 
     def streaming_conditions(self, code: Code) -> Iterator[tuple[Access, str]]:
         """C for whether each store that could bypass the cache should, in this call."""
-        read = {op.buffer for op in self.grid.body if isinstance(op, Load)}
+        read = read_buffers(self.grid.body)
         for store, sweep in self.runs.items():
             buffer, lane = store.op.buffer, sweep.domain.lane
             if buffer in read or buffer.is_local or lane is None or store.step(lane) != 1:

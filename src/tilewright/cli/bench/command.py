@@ -18,8 +18,8 @@ from rich.progress import track
 
 from tilewright.backends.cpu import machine
 from tilewright.cli.bench import report
-from tilewright.cli.bench.measure import WORKLOADS, Case, attention_memory, first_call, measure, warm_call
 from tilewright.cli.bench.dialects import DIALECTS
+from tilewright.cli.bench.measure import WORKLOADS, Case, attention_memory, first_call, measure, warm_call
 from tilewright.cli.bench.products import PRODUCTS
 from tilewright.cli.bench.workloads import FUSIONS, OPERATORS, torch
 from tilewright.cli.doctor import thread_count

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from tilewright.ascend import pypto as _pypto
 
 pypto: Any = _pypto
-Rows = pypto.Tensor([pypto.DYNAMIC, pypto.STATIC])
-Whole = pypto.Tensor()
+Rows: Any = pypto.Tensor([pypto.DYNAMIC, pypto.STATIC])
+Whole: Any = pypto.Tensor()
+jit: Callable[[Callable[..., None]], Callable[..., None]]
 jit = pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU})
 TILE_ROWS, BLOCK, DEPTH = 32, 128, 256
 
