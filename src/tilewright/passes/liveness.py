@@ -23,7 +23,7 @@ def drop_overwritten(body: tuple[Op, ...], assumptions: Assumptions) -> tuple[Op
     }
     while True:
         kept = {op for op in ops.walk(body) if ops.has_effect(op)} - doubtful
-        idle: set[Op] = {op for op in ops.walk(body) if isinstance(op, Load)} - set(cone(kept))
+        idle = {op for op in set(ops.walk(body)) - set(cone(kept)) if type(op) in (Load, ops.Gather)}
         needed = set(_Liveness(idle, assumptions).needed(body, set()))
         if not needed & doubtful:
             return _without(body, stores - needed)

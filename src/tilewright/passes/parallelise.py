@@ -101,20 +101,16 @@ class _Paralleliser:
     def _as_grid(self, loop: Loop, private: list[Buffer], live: set[Buffer]) -> tuple[Grid, Expr]:
         """With the loops and grids that are all that it does. Also gives the number of tiles in all."""
         body, count = loop.body, loop.tiling.count
-        *before, last = [
-            op for op in body if ops.has_effect(op) and not isinstance(op, ops.Bind | ops.Check)
-        ] or [None]
-        inner = (
-            self._private_buffers(last, live | self._exposed(body))
-            if isinstance(last, Loop) and not before
-            else None
-        )
-        if isinstance(last, Loop) and inner is not None:
-            grid, more = self._as_grid(last, inner, live | self._exposed(body))
-            body = tuple(grid if op is last else op for op in body)
-            count *= more if more.is_fixed else ONE
-        elif isinstance(last, Grid) and not before:
-            count *= product(tiling.count for tiling in last.tilings if tiling.count.is_fixed)
+        effects = [op for op in body if ops.has_effect(op) and not isinstance(op, ops.Bind | ops.Check)]
+        match effects:
+            case [Loop() as only]:
+                live = live | self._exposed(body)
+                if (own := self._private_buffers(only, live)) is not None:
+                    grid, more = self._as_grid(only, own, live)
+                    body = tuple(grid if op is only else op for op in body)
+                    count *= more if more.is_fixed else ONE
+            case [Grid(tilings=tilings)]:
+                count *= product(tiling.count for tiling in tilings if tiling.count.is_fixed)
         copies = {b: ops.local_buffer(next(self.names), b.dtype, b.shape, Space.SCRATCH) for b in private}
         body = rewrite(body, change=lambda item: copies.get(item, item) if isinstance(item, Buffer) else item)
         return Grid((loop.tiling,), body, location=loop.location), count

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewright.ascend import pypto as _pypto
+from tilewright.cli.bench.workloads import Function
 
 pypto: Any = _pypto
 Rows: Any = pypto.Tensor([pypto.DYNAMIC, pypto.STATIC])
 Whole: Any = pypto.Tensor()
-jit: Callable[[Callable[..., None]], Callable[..., None]]
-jit = pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU})
+jit: Callable[[Function], Function] = pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU})
 TILE_ROWS, BLOCK, DEPTH = 32, 128, 256
 
 
