@@ -4,7 +4,9 @@ import dataclasses
 
 import numpy as np
 import pytest
+from support import random_tile_programs
 from support.arrays import assert_same
+from support.backends import Backend
 from support.random_programs import RandomProgram
 
 import tilewright as tw
@@ -89,3 +91,29 @@ def test_the_interpreter_agrees_after_each_pass(passes, monkeypatch):
         check(
             lambda function, *arguments: tw.jit(function)(*arguments), RandomProgram(seed, most_elements=2000)
         )
+
+
+@pytest.mark.parametrize("seed", [27, 46, 203, 226])
+def test_tile_programs_on_every_back_end(run, seed, tmp_path):
+    random_tile_programs.check(seed, tmp_path, run)
+
+
+@pytest.mark.parametrize("first", [0, 8])
+def test_tile_programs_after_each_pass(first, tmp_path, monkeypatch):
+    def after_each_pass(program):
+        def entry(*arguments):
+            for body in stages(program.body, program.assumptions, limits):
+                copies = [x.copy() if isinstance(x, np.ndarray) else x for x in arguments]
+                interpreted.interpreted_entry(dataclasses.replace(program, body=body))(*copies)
+                outcomes.append(copies)
+            interpreted.interpreted_entry(program)(*arguments)
+            for copies in outcomes:
+                np.testing.assert_equal(copies, list(arguments))
+
+        return entry
+
+    monkeypatch.setattr(family, "interpreted_entry", after_each_pass)
+    for seed in range(first, first + 8):
+        outcomes, limits = [], dataclasses.replace(cpu_target.LIMITS, **TINY, is_host=seed % 2 == 0)
+        random_tile_programs.check(seed, tmp_path, Backend("interpreter", monkeypatch))
+        assert len(outcomes) > 5

@@ -72,9 +72,13 @@ class Attempt:
 
     def numbers(self) -> list[Any]:
         """Those that the body assigns."""
-        values = (value_in(self.back.state, slot) for slot in self.changed if self.back)
-        found = [leaf.value for value in values for leaf in leaves(Sample(self.entry, value), set())]
-        return [value for value in found if isinstance(value, int | float)]
+        values = [value_in(self.back.state, slot) for slot in self.changed if self.back]
+        # Unlike `leaves`, this is no use of a variable, which would have the loops around this one carry it.
+        for value in values:
+            if type(value) is Merged:
+                found = [value.value] if value.form else [source.value for source in value.sources]
+                values += [new for new in found if all(new is not known for known in values)]
+        return [value for value in values if isinstance(value, int | float)]
 
     def learn_names(self, edges: list[Edge]) -> bool:
         count = len(self.hints)

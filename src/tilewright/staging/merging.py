@@ -199,6 +199,9 @@ class Merged(Deferred):
         if self.form:
             return
         trace, head = current(), self.head
+        # A loop that only reads a variable then has one value to see, however many met in it before.
+        if self.is_open and type(before := self.sources[0].value) is Merged:
+            before.force()
         samples, done = self.samples(), list[Edge]()
         if head and head.is_carried and head.accepts(samples):
             self._carrier: Carrier = head._carrier
