@@ -153,7 +153,7 @@ def test_many_reductions_in_a_row_compute_nothing_twice(run_compiled):
     """Each step's values take over the room of the step before."""
 
     def iterate(xp, x):
-        for _ in range(24):
+        for _ in [None] * 24:
             x = xp.tanh(x) - xp.mean(xp.tanh(x), axis=-1, keepdims=True) + 0.5
         return x
 

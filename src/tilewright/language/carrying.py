@@ -164,6 +164,8 @@ class _TensorCarrier:
         if self.form.is_element:
             trace.note(Event.READ, self.storage)
             return tensor_of(Memory(trace, self.buffer).read(maps.identity(())))
+        if not trace.segment.sees(self.storage.segment):  # made at the head of a loop that has ended
+            self.storage.segment = trace.segment
         shape = list(self.form.shape)
         for axis, length in self.lengths.items():
             shape[axis] = trace.bind(_load(length), low=0, limit=shape[axis], is_data=True)
