@@ -118,7 +118,7 @@ def test_linear(run, shape, dtype):
     assert_near(run(ops.linear, x, weight, bias, "silu"), want, dtype)
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
+@pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_activations_are_fused(activation, monkeypatch):
     x, weight = normal(20, 8), normal(5, 8, seed=1)
     assert ops.linear.lower(x, weight, None, activation).launches == 1
