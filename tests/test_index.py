@@ -58,5 +58,6 @@ def test_a_ragged_tile_is_bounded_and_never_empty():
     tile = Axis("tile", (N + 31) // 32).expr
     size = minimum(as_expr(32), N - tile * 32)
     assert size.high == 32
+    assert minimum(as_expr(64), size + tile * 32 - N + 9).high <= 64
     assert nonnegative(size - 1)
     assert nonnegative(N - 1 - (tile * 32 + Axis("row", size).expr))

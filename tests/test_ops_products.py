@@ -61,6 +61,13 @@ def test_a_query_that_sees_no_key_gives_zeros(run, additive):
     assert (got[0, :, 3] == 0).all()
 
 
+@pytest.mark.parametrize("keys", [0, 9])
+def test_causal_attention_with_less_than_a_tile_of_keys(run, keys):
+    (q, k, v), mask = qkv(5, keys, 8, np.float16), normal(5, keys)
+    want = expected_attention(q, k, v, causal=True, mask=mask)
+    assert_near(run(ops.attention, q, k, v, causal=True, mask=mask), want, np.float16)
+
+
 def test_attention_agrees_with_pytorch_on_a_packed_tensor():
     packed = torch.randn(2, 200, 3, 4, 32, generator=torch.Generator().manual_seed(0)) * 5
     q, k, v = packed.permute(2, 0, 3, 1, 4)

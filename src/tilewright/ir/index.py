@@ -315,7 +315,11 @@ def ceil_divide(a: Expr, b: Expr | int) -> Expr:
 
 
 def minimum(a: Expr, b: Expr) -> Expr:
-    return a if nonnegative(b - a) else b if nonnegative(a - b) else Binary("min", a, b).expr
+    for less, more in ((a, b), (b, a)):
+        # A size keeps a constant bound that only a proof shows, as registers and scratch are sized by `high`.
+        if nonnegative(more - less) and not 0 < (more.constant or 0) < less.high:
+            return less
+    return Binary("min", a, b).expr
 
 
 def maximum(a: Expr, b: Expr) -> Expr:
