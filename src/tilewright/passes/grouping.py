@@ -184,8 +184,9 @@ def _tiles_are_independent(kernel: Kernel) -> bool:
         position("row", first.row_count),
         position("column", first.column.extent if first.column else ONE),
     )
+    if not (grid := axes_of([row, column])):
+        return True
     roots = [member.placed(row, column) for member in kernel]
-    grid = axes_of([row, column])
     for writer, other in itertools.product(roots, roots):
         accesses = [(other.store.buffer, other.index)]
         accesses += [(n.value.buffer, n.buffer_index) for n in other.loads if isinstance(n.value, Load)]
