@@ -455,6 +455,21 @@ def test_a_trip_count_is_not_compiled_in():
     assert len(stagings) == 1
 
 
+def test_a_nest_of_short_loops_is_not_unrolled_whole(interpret):
+    def nest(x, pick):
+        total, weights = 0, iter(range(4096)) if pick == "iterator" else None
+        for i in range(16):
+            for j in range(6):
+                weight = next(weights) if weights else list(range(16))[i] if pick == "list" else i
+                x[j, 0] += x[j + 1, 0] * weight % 5
+                total += j
+        return x * list(range(300))[total] if pick == "size" else x * total
+
+    assert tw.jit(nest).lower(X.copy(), "counter").ir.count("store") < 16 * 6 // 2
+    for pick in ("counter", "list", "iterator", "size"):
+        np.testing.assert_equal(interpret(nest, X.copy(), pick), nest(X.copy(), pick))
+
+
 def test_kernels_and_operators_are_helpers(interpret):
     @tw.jit
     def clipped(row, limit):

@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterable
 from typing import Any
 
 from tilewright.errors import DTypeError, ShapeError, StagingError
-from tilewright.ir.index import ZERO, as_expr, ceil_divide
+from tilewright.ir.index import ZERO, Expr, as_expr, ceil_divide
 from tilewright.ir.ops import FOREVER
 from tilewright.staging.attempts import Attempt
 from tilewright.staging.blocks import Segment
@@ -24,7 +24,9 @@ from tilewright.staging.trace import NotConstant, current
 
 # A loop with no more turns than this, counted while compiling, is unrolled.
 FEW_TURNS = 16
-# One that cannot run at run time is unrolled up to this many.
+# A nest of such loops is unrolled up to this many copies of its innermost body.
+MOST_COPIES = 64
+# A loop that cannot run at run time is unrolled up to this many.
 MOST_TURNS = 4096
 # Python's ints have no limit, so a loop that multiplies them is unrolled up to this many.
 MOST_EXACT_TURNS = 256
@@ -66,6 +68,10 @@ class _Checkpoint:
         del self.block.items[self.items :], self.trace.edges[self.edges :]
         self.trace.failure = self.failure
         self.trace.enter(self.block)
+
+
+def _after_first(steps: Steps, count: Expr) -> Steps:
+    return Steps((count - 1,), (1,), lambda at: steps.item(at + 1))
 
 
 class Loop:
@@ -155,7 +161,7 @@ class Loop:
             return (steps.item(as_expr(number)) for number in range(assumptions.specialise(count)))
 
         if steps.unrolls and count.constant is not None and count.constant <= FEW_TURNS:
-            return (yield from self._unrolled(items()))
+            return (yield from self._short(steps, count.constant))
         self._turn_count = assumptions.value(count) if count.is_fixed else math.inf
         self._is_static = steps.unrolls and count.constant is not None
         start = _Checkpoint()
@@ -178,12 +184,28 @@ class Loop:
         if count.is_fixed and assumptions.at_most(count, 1):
             return (yield from self._unrolled(()))
         try:
-            return (yield from self._staged(Steps((count - 1,), (1,), lambda at: steps.item(at + 1))))
+            return (yield from self._staged(_after_first(steps, count)))
         except Exception as error:
             if not (self._is_static or self._turn_count <= MOST_TURNS) or isinstance(error, CarryError):
                 raise (error if isinstance(error, CarryError) else problem) from None
         start.go_back()
         yield from self._unrolled(items())
+
+    def _short(self, steps: Steps, count: int) -> Turns:
+        """Unrolls it, unless its first turn shows that the loops inside would be copied too often."""
+        trace = self.trace
+        copies, progress = trace.copies, trace.progress
+        if not (yield from self._turn(steps.item(ZERO))):
+            return self.exit.close()
+        if trace.copies == copies:
+            trace.copies += count * (trace.progress != progress)
+        elif count > 2 and (trace.copies - copies) * count > MOST_COPIES and capture().can_be_restored:
+            start = _Checkpoint()
+            self._turn_count, self._is_static = count, True
+            with contextlib.suppress(Exception):
+                return (yield from self._staged(_after_first(steps, as_expr(count))))
+            start.go_back()
+        yield from self._unrolled(steps.item(as_expr(number)) for number in range(1, count))
 
     def _in_python(self, items: Iterable[Any], most_staged: int) -> Turns:
         """Returns whether the loop came to its end before it had staged too many turns, or an exit."""

@@ -111,6 +111,11 @@ class State:
     def items(self, holder: Any) -> dict[Any, Any] | None:
         return self.holders[id(holder)][1] if id(holder) in self.holders else None
 
+    @property
+    def can_be_restored(self) -> bool:
+        """An iterator cannot be wound back."""
+        return all(mark.undo for mark in self.marks.values())
+
     def changed_mark(self, other: State) -> _Mark | None:
         shared = (key for key in self.marks if key in other.marks)
         changed = [

@@ -52,6 +52,8 @@ class Trace:
         # Whether loops that compute Python numbers are unrolled, and whether one could have been.
         self.unrolls_numbers = False
         self.has_number_loop = False
+        # How many copies of innermost bodies the unrolling of short loops has staged.
+        self.copies = 0
         # The rewritten functions that are running, and the edges that have yet to reach their joins.
         self.functions: list[Any] = []
         self.edges: list[Any] = []
