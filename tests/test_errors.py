@@ -43,6 +43,9 @@ X, W = np.ones((4, 8), np.float32), np.ones(8, np.float32)
         (lambda out: ops.fused_add_rmsnorm(out, X[:2], W), tw.ShapeError, "`residual`"),
         (lambda out: ops.softmax(X[:0], 7), tw.ShapeError, "axis 7 is out of range"),
         (lambda out: ops.rmsnorm(X, W, None, out=out), tw.ArgumentError, "`eps` must be a number"),
+        (lambda out: ops.rmsnorm(X, W, W, out=out), tw.ArgumentError, "`eps` must be a number"),
+        (lambda out: ops.rope(X, X[:3], X), tw.ShapeError, "cannot broadcast `cos`"),
+        (lambda out: ops.linear(X, X, None, lambda h: None), tw.ArgumentError, "`activation` must return"),
         (lambda out: tw.jit(max), tw.ArgumentError, "wrap it"),
         (lambda out: ops.gelu(X, "fast"), tw.ArgumentError, "`approximate`"),
         (lambda out: ops.silu_and_mul(X[:, :7]), tw.ShapeError, "`x` must have an even size"),
@@ -84,6 +87,7 @@ def test_bad_arguments_after_a_good_call(call, kind, words):
         (lambda x, f: tw.concat([x, x[:2]], axis=1), tw.ShapeError, "cannot join"),
         (lambda x, f: x.__setitem__(0, x), tw.ShapeError, "cannot assign"),
         (lambda x, f: tw.broadcast_to(x[0], (2, 8)).__setitem__(..., 1), tw.ShapeError, "broadcast"),
+        (lambda x, f: tw.scatter(3, 0, 1), tw.StagingError, "target must be a tensor"),
         (lambda x, f: x & 1, tw.DTypeError, "not defined for float32"),
         (lambda x, f: x + x.astype(tw.float8_e4m3fn), tw.DTypeError, "no common dtype"),
         (lambda x, f: tw.where(x, 1, 2), tw.DTypeError, "boolean"),
@@ -103,6 +107,19 @@ def test_staging_errors_show_the_chain_of_lines(mistake, kind, words):
     assert "return mistake(x, factor)" in str(caught.value)
     assert f'test_errors.py", line {mistake.__code__.co_firstlineno}' in str(caught.value)
     assert not out.any()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"), [(lambda rows: rows + 1, r"\.indices"), (list, r"tw\.tiles\(tile\)")]
+)
+def test_a_tile_is_neither_a_number_nor_a_sequence(mistake, words):
+    @tw.jit
+    def kernel(x):
+        for rows in tw.grid(x.shape[0], tile=3):
+            x[mistake(rows)] = 0
+
+    with pytest.raises(tw.StagingError, match=words):
+        kernel(X.copy())
 
 
 def test_a_tensor_cannot_outlive_its_kernel():

@@ -119,9 +119,13 @@ def _gathered(source: values.Tensor, op: Gather) -> values.Tensor:
     return values.tensor_of(source._guarded(current().builder.add(op)))
 
 
-def update(target: values.Tensor, key: Any, given: Any, *, adds: bool, checked: bool = True) -> Value:
+def _check_target(target: Any) -> None:
     if not isinstance(target, values.Tensor):
         raise StagingError(f"the target must be a tensor, not {target!r}")
+
+
+def update(target: values.Tensor, key: Any, given: Any, *, adds: bool, checked: bool = True) -> Value:
+    _check_target(target)
     buffer = target._storage.in_memory()
     if buffer is None or not target._writable:
         raise ShapeError(
@@ -137,6 +141,7 @@ def update(target: values.Tensor, key: Any, given: Any, *, adds: bool, checked: 
 
 def scatter(target: values.Tensor, index: Any, value: values.Operand, /) -> None:
     """`target[index] = value`."""
+    _check_target(target)
     target[index] = value
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 from tilewright.errors import ShapeError, StagingError
 from tilewright.ir import dtypes, maps
@@ -41,6 +41,21 @@ class Tile:
         shape = (sizes.extent_of(self._size),)
         at = self._trace.assumptions.resolve(self._start) + maps.coordinates(shape)[0]
         return values.tensor_of(current().builder.add(Iota(dtypes.int64, shape, at)))
+
+    def _as_number(self, other: Any) -> NoReturn:
+        raise StagingError(
+            f"{self!r} is a run of indices, not a number",
+            "use its `.indices`, `.start` or `.stop`, as in `x[tile.start + 1 : tile.stop + 1]`",
+        )
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __floordiv__ = __mod__ = _as_number
+    __lt__ = __le__ = __gt__ = __ge__ = _as_number
+
+    def __iter__(self) -> NoReturn:
+        raise StagingError(
+            f"{self!r} cannot be iterated over or unpacked",
+            "loop over its indices with `tw.tiles(tile)`; a loop with one extent gives one tile",
+        )
 
     def __repr__(self) -> str:
         return f"a tile of size {self._trace.show(self._size)}"

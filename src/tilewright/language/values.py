@@ -343,10 +343,11 @@ class Tensor(_Arithmetic):
     def __repr__(self) -> str:
         """Written to be read in an error message."""
         storage = self._storage
-        shape = f"{self.dtype} tensor of shape {storage.trace.show(self._extents)}"
+        article = "an" if self.dtype.name.startswith("int") else "a"
+        text = f"{article} {self.dtype} tensor of shape {storage.trace.show(self._extents)}"
         if isinstance(storage, Memory) and storage.argument:
-            return f"{'' if storage.is_whole(self._view) else 'a view of '}`{storage.argument}` (a {shape})"
-        return f"a {shape}"
+            return f"{'' if storage.is_whole(self._view) else 'a view of '}`{storage.argument}` ({text})"
+        return text
 
     @property
     def _extents(self) -> Shape:

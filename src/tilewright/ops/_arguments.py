@@ -18,7 +18,7 @@ def check(name: str, value: Any, shape: tuple[Any, ...] | None = None) -> None:
 
 
 def number(name: str, value: Any) -> Any:
-    if not isinstance(value, int | float | tw.Tensor):
+    if not isinstance(value, int | float | tw.Tensor) or any(n != 1 for n in getattr(value, "shape", ())):
         raise tw.ArgumentError(f"argument `{name}` must be a number, not {value!r}")
     return value
 

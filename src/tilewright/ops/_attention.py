@@ -96,7 +96,7 @@ def rope(x: tw.Tensor, cos: tw.Tensor, sin: tw.Tensor, *, interleaved: bool = Fa
             raise tw.ShapeError(
                 f"argument `{name}` must have {half} or {2 * half} columns, not shape {value.shape}"
             )
-        value = tw.broadcast_to(value.astype(h.dtype), (*x.shape[:-1], value.shape[-1]))
+        value = tw.broadcast_to(value, (*x.shape[:-1], value.shape[-1])).astype(h.dtype)
         if value.shape[-1] == half:
             return value, value
         return (value[..., ::2], value[..., 1::2]) if interleaved else (value[..., :half], value[..., half:])

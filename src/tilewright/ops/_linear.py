@@ -46,4 +46,6 @@ def linear(
         h = h + per_column("bias", bias, h)
     if activation is not None:
         h = (_ACTIVATIONS[activation] if isinstance(activation, str) else activation)(h)
+        if not isinstance(h, tw.Tensor):
+            raise tw.ArgumentError(f"argument `activation` must return a tensor, not {h!r}")
     return h.astype(x.dtype) if x.ndim > 1 else h.astype(x.dtype)[0]
