@@ -25,3 +25,16 @@ def run_compiled(request, monkeypatch):
 def run_everywhere(request, monkeypatch):
     """Also at each narrower vector width that this processor has."""
     return Backend(request.param, monkeypatch)
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_INTERPRET", "1")
+
+
+@pytest.fixture(params=["interpreted", "compiled"])
+def both_ways(request):
+    """For a test that calls its kernels itself."""
+    if request.param == "interpreted":
+        request.getfixturevalue("interpreted")
+    return request.param

@@ -2,6 +2,8 @@
 
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,7 +16,11 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
 def test_example(path, capsys):
-    runpy.run_path(str(path), run_name="__main__")
+    if "import pypto" in path.read_text():
+        command = [sys.executable, "-m", "tilewright", "run", path]
+        print(subprocess.check_output(command, text=True, timeout=600))
+    else:
+        runpy.run_path(str(path), run_name="__main__")
     assert "kernel" in capsys.readouterr().out
 
 

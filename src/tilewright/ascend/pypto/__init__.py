@@ -18,6 +18,7 @@ from tilewright.ascend.pypto import (
     _matmul,
     _methods,
     _reductions,
+    _reshape,
     _views,
     distributed,
     error,
@@ -49,7 +50,8 @@ _OPERATIONS = {
     **_names(
         _reductions, "amax amin argmax argmin argsort cumprod cumsum prod rms_norm softmax sum topk var"
     ),
-    **_names(_views, "reshape view"),
+    "reshape": _reshape.reshape,
+    "view": _views.view,
     "index_add_ub": _indexing.index_add,
     "index_add__ub": _indexing.index_add_,
 }

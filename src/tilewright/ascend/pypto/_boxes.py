@@ -10,6 +10,7 @@ from tilewright.ir.index import ZERO, Expr, Shape, maximum, minimum, nonnegative
 from tilewright.ir.maps import IndexMap
 from tilewright.language import integers
 from tilewright.language.values import Tensor, tensor_of
+from tilewright.staging.storage import Memory
 from tilewright.staging.trace import current
 
 
@@ -44,7 +45,16 @@ def clamped(extent: Expr, size: Expr) -> Expr:
 
 
 def snapshot(data: Tensor) -> Tensor:
-    return tensor_of(data._read())
+    copy, source = tensor_of(data._read()), addressable(data)
+    if isinstance(source._storage, Memory):
+        current().segment.loads[copy._storage] = source  # type: ignore[assignment]
+    return copy
+
+
+def addressable(data: Tensor) -> Tensor:
+    """A snapshot as the memory that it was taken of, if nothing has been written since. It saves a copy."""
+    source = current().segment.loads.get(data._storage)
+    return source._viewed(data._view) if isinstance(source, Tensor) else data
 
 
 def resized(data: Tensor, extents: Shape) -> Tensor:
@@ -65,9 +75,13 @@ def resized(data: Tensor, extents: Shape) -> Tensor:
     return tensor_of(value)
 
 
+def is_tame(offset: Expr) -> bool:
+    return nonnegative(offset) and not integers.is_wild(offset)
+
+
 def start_of(offset: Expr, size: Expr) -> Expr:
     """An offset that is not negative, whatever it was computed from: a negative one is past the end."""
-    if nonnegative(offset) and not integers.is_wild(offset):
+    if is_tame(offset):
         return offset
     return integers.bound(maximum(offset, size * integers.is_negative(offset)), 0, size)
 

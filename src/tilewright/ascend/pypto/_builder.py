@@ -10,19 +10,20 @@ import contextlib
 import inspect
 import linecache
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import FrameType, FunctionType
 from typing import Any
 
 from tilewright.ascend.pypto._cells import Variable
 from tilewright.ascend.pypto._dialect import Pypto
-from tilewright.ascend.pypto._enums import Dimension, native
+from tilewright.ascend.pypto._enums import native
 from tilewright.ascend.pypto._failures import translated
 from tilewright.ascend.pypto._kernel import Kernel
+from tilewright.ascend.pypto._parameters import is_dynamic
 from tilewright.ascend.pypto._tensor import Tensor
 from tilewright.ascend.pypto.error import FeError, ParserError
 from tilewright.ir.assumptions import Assumptions
-from tilewright.ir.index import as_expr, counter
+from tilewright.ir.index import Expr, as_expr, counter
 from tilewright.ir.ops import local_buffer
 from tilewright.language import values
 from tilewright.staging.dialect import Steps
@@ -31,6 +32,10 @@ from tilewright.staging.storage import Memory
 from tilewright.staging.trace import Trace, current, tracing
 
 _recorded: list[Kernel] = []
+
+
+def _flattened(tensors: Sequence[Any]) -> list[Any]:
+    return [x for given in tensors for x in (given if isinstance(given, list | tuple) else [given])]
 
 
 class _Rehearsal:
@@ -54,9 +59,7 @@ class _Rehearsal:
 class function:
     def __init__(self, name: str, *tensors: Any, **hints: Any) -> None:
         self.name = name
-        self.tensors = [
-            x for given in tensors for x in (given if isinstance(given, list | tuple) else [given])
-        ]
+        self.tensors = _flattened(tensors)
         self.stack = contextlib.ExitStack()
         if not all(isinstance(tensor, Tensor) for tensor in self.tensors):
             raise FeError(f"the parameters of `{name}` must be PyPTO tensors")
@@ -67,8 +70,7 @@ class function:
         trace = Trace(Assumptions(), Pypto(_Rehearsal()), frame.f_back or frame, "")
         self.stack.enter_context(tracing(trace))
         for number, tensor in enumerate(self.tensors):
-            sizes = (-1 if size is Dimension.DYNAMIC else size for size in tensor._declared)
-            shape = tuple(trace.assumptions.symbol(2, low=1) if size < 0 else as_expr(size) for size in sizes)
+            shape = tuple(_unknown_size(trace) if is_dynamic(n) else as_expr(n) for n in tensor._declared)
             buffer = local_buffer(f"parameter{number}", native(tensor.dtype), shape)
             tensor._current = Variable.parameter(buffer.name, values.Tensor(Memory(trace, buffer)))
 
@@ -82,16 +84,18 @@ class function:
         _recorded[:] = [self.kernel]
 
 
+def _unknown_size(trace: Trace) -> Expr:
+    size = trace.assumptions.symbol(2, low=1)
+    trace.assumptions.unguarded.update(symbol.name for symbol in size.symbols)
+    return size
+
+
 def _block_at(frame: FrameType) -> tuple[FunctionType, dict[str, Any]]:
     """The body of the `with` statement that `frame` is entering as a function, and its arguments."""
     file = frame.f_code.co_filename
     statements = ast.walk(ast.parse("".join(linecache.getlines(file, frame.f_globals))))
-    found = [
-        n
-        for n in statements
-        if isinstance(n, ast.With)
-        and n.lineno <= frame.f_lineno < n.body[0].lineno + (n.lineno == n.body[0].lineno)
-    ]
+    blocks = (node for node in statements if isinstance(node, ast.With))
+    found = [n for n in blocks if n.lineno <= frame.f_lineno <= max(n.body[0].lineno - 1, n.lineno)]
     if not found:
         raise ParserError("`pypto.function` needs the source of its `with` statement; put that in a file")
     names = sorted({n.id for n in ast.walk(found[-1]) if isinstance(n, ast.Name)} & frame.f_locals.keys())
@@ -104,7 +108,6 @@ def _block_at(frame: FrameType) -> tuple[FunctionType, dict[str, Any]]:
 
 def _kernel(name: str, tensors: list[Tensor], block: FunctionType, variables: dict[str, Any]) -> Kernel:
     def body(*parameters: Tensor) -> None:
-        current().rewrites = True
         for tensor, parameter in zip(tensors, parameters, strict=True):
             tensor._current = parameter._cell
         block(**variables)
@@ -119,4 +122,4 @@ def run_recorded(*tensors: Any) -> None:
     """Runs the function that was recorded last."""
     if not _recorded:
         raise FeError("no function has been recorded with `pypto.function`")
-    _recorded[0](*(x for given in tensors for x in (given if isinstance(given, list | tuple) else [given])))
+    _recorded[0](*_flattened(tensors))

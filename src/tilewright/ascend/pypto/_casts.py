@@ -8,18 +8,11 @@ from tilewright import language as tw
 from tilewright.ascend.pypto import _views
 from tilewright.ascend.pypto._elementwise import mapped
 from tilewright.ascend.pypto._enums import CastMode, DataType, SaturationMode, native
-from tilewright.ascend.pypto._failures import operation
+from tilewright.ascend.pypto._failures import misuse, operation
+from tilewright.ascend.pypto._reshape import reshape
 from tilewright.ascend.pypto._tensor import Tensor, axis_of, made, read
 from tilewright.ir.dtypes import UNSIGNED_OF_SIZE, DType, Kind
 from tilewright.ir.index import ONE
-
-_DIRECTED = (
-    CastMode.CAST_ROUND,
-    CastMode.CAST_FLOOR,
-    CastMode.CAST_CEIL,
-    CastMode.CAST_TRUNC,
-    CastMode.CAST_ODD,
-)
 
 
 @operation
@@ -30,6 +23,8 @@ def cast(
     satmode: SaturationMode = SaturationMode.OFF,
 ) -> Tensor:
     source, to = read(input).data.dtype, native(dtype)
+    if not isinstance(mode, CastMode) or not isinstance(satmode, SaturationMode):
+        raise misuse(f"`cast` takes a `CastMode` and a `SaturationMode`, not {mode!r} and {satmode!r}")
     if source is to and mode is CastMode.CAST_NONE and satmode is SaturationMode.OFF:
         return input
     return mapped(lambda x: converted(x, to, mode, saturates=satmode is SaturationMode.ON), input)
@@ -43,11 +38,9 @@ def converted(x: tw.Tensor, to: DType, mode: CastMode, *, saturates: bool) -> tw
         if source is to is tw.float32:
             return x if mode is CastMode.CAST_NONE else _whole(x, mode)
         is_exact = source.bits < to.bits or source is to or source.kind is Kind.BOOL
-        return (
-            x.astype(to)
-            if is_exact or mode not in _DIRECTED or to.bits in (8, 64)
-            else _narrowed(x, to, mode)
-        )
+        if is_exact or mode in (CastMode.CAST_NONE, CastMode.CAST_RINT) or to.bits in (8, 64):
+            return x.astype(to)
+        return _narrowed(x, to, mode)
     if to.kind is Kind.BOOL or source.kind is Kind.BOOL:
         return x.astype(to)
     if source.kind is Kind.INTEGER:
@@ -70,9 +63,8 @@ def _whole(x: tw.Tensor, mode: CastMode) -> tw.Tensor:
 
 def _narrowed(x: tw.Tensor, to: DType, mode: CastMode) -> tw.Tensor:
     """Chooses between the two floats of `to` around `x`, whose bits are consecutive."""
-    wide = (
-        tw.float32 if x.dtype.bits <= 32 and (x.dtype.kind is Kind.FLOAT or to is tw.float16) else tw.float64
-    )
+    is_narrow = x.dtype.bits <= 32 and (x.dtype.kind is Kind.FLOAT or to is tw.float16)
+    wide = tw.float32 if is_narrow else tw.float64
     bits, nearest, size = UNSIGNED_OF_SIZE[to.itemsize], x.astype(to), abs(x.astype(wide))
     inner = nearest.view(bits) - (abs(nearest.astype(wide)) > size).astype(bits)
     below, above = (abs(candidate.view(to).astype(wide)) for candidate in (inner, inner + 1))
@@ -122,7 +114,7 @@ def dequantize(
 
 @operation
 def pack(input: Tensor) -> Tensor:
-    return _views.reshape(_views.view(input, dtype=DataType.DT_UINT8), [-1])
+    return reshape(_views.view(input, dtype=DataType.DT_UINT8), [-1])
 
 
 @operation

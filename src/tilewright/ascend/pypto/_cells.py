@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from typing import Any
 
 from tilewright.ascend.pypto._boxes import Contents, are_equal, reshaped, resized, snapshot
 from tilewright.ascend.pypto._failures import misuse
+from tilewright.ascend.pypto._notes import notes
 from tilewright.ir import dtypes, maps
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import ZERO, Expr, Shape, minimum, nonnegative, product
@@ -18,20 +19,19 @@ from tilewright.staging.storage import Memory
 from tilewright.staging.trace import current
 
 
-@dataclass
-class Lessons:
-    """What earlier stagings of a kernel found: the cells and axes whose valid extent has to be in memory."""
-
-    varying: set[Hashable] = field(default_factory=set)
-
-
 class Cell(abc.ABC):
     shape: Shape
     dtype: DType
+    is_parameter = False
 
     def __init__(self, segment: Segment) -> None:
         self.trace = current()
         self.segment = segment
+
+    @property
+    def root(self) -> Cell:
+        """The cell that really holds the elements."""
+        return self
 
     @abc.abstractmethod
     def read(self) -> Contents:
@@ -55,15 +55,19 @@ class Cell(abc.ABC):
         same_rank = len(contents.shape) == len(self.shape)
         gap = product(contents.shape) - product(self.shape)
         if same_rank and (contents.shape == self.shape or gap != 0):
+            sides = zip(contents.valid, self.shape, strict=True)
+            if not self.root.is_parameter and any(own.high > size.high for own, size in sides):
+                raise misuse(
+                    f"a tensor of shape {list(self.shape)} cannot grow to {list(contents.shape)} "
+                    "in or after a run-time loop or branch"
+                )
             return Contents(self.shape, tuple(map(minimum, contents.valid, self.shape)), contents.data)
         if gap.constant:
             raise misuse(
                 f"cannot move a tensor of shape {list(contents.shape)} into one of {list(self.shape)}"
             )
-        flat = resized(
-            reshaped(contents.part(contents.shape), (product(contents.shape),)), (product(self.shape),)
-        )
-        return Contents(self.shape, self.shape, reshaped(flat, self.shape))
+        flat = reshaped(contents.part(contents.shape), (product(contents.shape),))
+        return Contents(self.shape, self.shape, reshaped(resized(flat, (product(self.shape),)), self.shape))
 
 
 class Alias(Cell):
@@ -72,6 +76,10 @@ class Alias(Cell):
     def __init__(self, source: Cell, shape: Shape) -> None:
         super().__init__(current().segment)
         self.source, self.shape, self.dtype = source, shape, source.dtype
+
+    @property
+    def root(self) -> Cell:
+        return self.source.root
 
     def read(self) -> Contents:
         return Contents(self.shape, self.shape, self._viewed(self.source.read().part(self.source.shape)))
@@ -98,7 +106,6 @@ class Variable(Cell):
     def __init__(self, contents: Contents | None, shape: Shape, dtype: DType, segment: Segment) -> None:
         super().__init__(segment)
         self.shape, self.dtype, self.contents = shape, dtype, contents
-        self.is_parameter = False
         self._key: Hashable = self.trace.locate()
         self._memory: Tensor | None = None
         self._lengths: dict[int, Buffer] = {}
@@ -128,10 +135,7 @@ class Variable(Cell):
     def memory(self) -> Tensor:
         if self._memory is None:
             with self.trace.at(self.segment):
-                buffer = local_buffer(
-                    self.trace.fresh("local"), self.dtype, self.shape, self.segment.block.space
-                )
-                data = Tensor(Memory(self.trace, buffer))
+                data = Tensor(Memory(self.trace, new_buffer(self.dtype, self.shape)))
                 data._write((self.contents.part(self.shape) if self.contents else self._zeros())._read())
                 self._adopt(data)
         for loop in self._readers.intersection(self._loops()):
@@ -162,27 +166,22 @@ class Variable(Cell):
     def _adopt(self, data: Tensor) -> None:
         self._memory = data
         for axis in range(len(self.shape)):
-            if (self._key, axis) in lessons().varying:
-                self._lengths[axis] = local_buffer(
-                    self.trace.fresh("local"), dtypes.int64, (), self.segment.block.space
-                )
+            if (self._key, axis) in notes().varying:
+                self._lengths[axis] = new_buffer(dtypes.int64, ())
         self._store_lengths(self.contents.valid if self.contents else self.shape)
         self._history += [(self.segment, self.contents.valid)] if self.contents else []
 
     def _store_lengths(self, valid: Shape) -> None:
         for axis, buffer in self._lengths.items():
-            self.trace.builder.add(
-                Store(buffer, maps.identity(()), self.trace.builder.add(Iota(dtypes.int64, (), valid[axis])))
-            )
+            store_integer(buffer, valid[axis])
 
     def _valid(self) -> Shape:
         trace, valid = self.trace, list(self._note(None))
         for axis, extent in enumerate(valid):
             if axis in self._lengths:
-                length = trace.builder.add(Load(self._lengths[axis], maps.identity(())))
-                valid[axis] = trace.bind(length, low=0, limit=self.shape[axis], is_data=True)
+                valid[axis] = load_integer(self._lengths[axis], low=0, limit=self.shape[axis])
             elif not trace.knows((extent,), trace.segment):
-                lessons().varying.add((self._key, axis))
+                notes().varying.add((self._key, axis))
                 valid[axis] = self.shape[axis]
         return tuple(valid)
 
@@ -194,7 +193,7 @@ class Variable(Cell):
         first, expected = self._history[0]
         for axis, (old, new) in enumerate(zip(expected, valid or expected, strict=True)):
             if not are_equal(old, new) or not self._is_set_in_time(old, first):
-                lessons().varying.add((self._key, axis))
+                notes().varying.add((self._key, axis))
         return expected
 
     def _is_set_in_time(self, extent: Expr, move: Segment) -> bool:
@@ -204,11 +203,8 @@ class Variable(Cell):
         if newest.number <= self.segment.number:
             return True
         inner = list(move.block.outwards(newest.block))
-        counters = {
-            name: ZERO
-            for name, scope in self.trace.scopes.items()
-            if scope.block in inner and name.startswith("loop")
-        }
+        names = (name for name, scope in self.trace.scopes.items() if scope.block in inner)
+        counters = {name: ZERO for name in names if name.startswith("loop")}
         return all(block.margin is None or nonnegative(block.margin.substitute(counters)) for block in inner)
 
     def _loops(self) -> list[Block]:
@@ -220,9 +216,18 @@ class Variable(Cell):
         return tensor_of(builder.broadcast(builder.constant(0, self.dtype), self.shape))
 
 
-def lessons() -> Lessons:
-    found: Lessons = current().dialect.lessons  # type: ignore[attr-defined]
-    return found
+def new_buffer(dtype: DType, shape: Shape) -> Buffer:
+    return local_buffer(current().fresh("local"), dtype, shape, current().block.space)
+
+
+def store_integer(buffer: Buffer, value: Expr) -> None:
+    builder = current().builder
+    builder.add(Store(buffer, maps.identity(()), builder.add(Iota(dtypes.int64, (), value))))
+
+
+def load_integer(buffer: Buffer, **bounds: Any) -> Expr:
+    trace = current()
+    return trace.bind(trace.builder.add(Load(buffer, maps.identity(()))), is_data=True, **bounds)
 
 
 def _write(memory: Tensor, contents: Contents) -> None:

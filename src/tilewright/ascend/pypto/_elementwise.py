@@ -10,8 +10,7 @@ from typing import Any
 from tilewright import language as tw
 from tilewright.ascend.pypto._enums import native
 from tilewright.ascend.pypto._failures import misuse, operation
-from tilewright.ascend.pypto._tensor import Element, Tensor, made, read
-from tilewright.ascend.pypto._views import number_as
+from tilewright.ascend.pypto._tensor import Element, Tensor, made, number_as, number_in, read
 from tilewright.ir import index, maps
 from tilewright.ir.dtypes import DType, Kind
 from tilewright.ir.index import ONE, Expr
@@ -34,13 +33,8 @@ def mapped(function: Callable[..., tw.Tensor], *operands: Any) -> Tensor:
     arguments = list(operands)
     for at, source in sources.items():
         skipped = rank - len(source.shape)
-        sides = list(zip(source.shape, shape[skipped:], strict=True))
-        part = source.part(
-            [
-                ONE if own != to and own == 1 else n
-                for (own, to), n in zip(sides, valid[skipped:], strict=True)
-            ]
-        )
+        axes = zip(source.shape, shape[skipped:], valid[skipped:], strict=True)
+        part = source.part([ONE if own == 1 != to else n for own, to, n in axes])
         arguments[at] = part._viewed(maps.broadcast(part._extents, tuple(valid)))
     return made(function(*arguments), shape)
 
@@ -56,8 +50,7 @@ def alike(*operands: Any) -> list[Any]:
 
 
 def constant(number: Any, dtype: DType) -> tw.Tensor:
-    number = number.value if isinstance(number, Element) else number
-    if isinstance(number, float) and dtype.kind is not Kind.FLOAT:
+    if isinstance(number_in(number), float) and dtype.kind is not Kind.FLOAT:
         raise misuse(f"the float {number} cannot be used with a tensor of {dtype}", "convert it with `cast`")
     return number_as(number, dtype)
 
@@ -176,7 +169,7 @@ def pow(base: Any, other: Any, precision_type: Any = None) -> Tensor:
         dtype = next(x.dtype for x in (a, b) if x.dtype.kind is Kind.FLOAT) if is_wide else None
         return (a.astype(dtype.compute) ** b.astype(dtype.compute)).astype(dtype) if dtype else a**b
 
-    return mapped(power, base, other.value if isinstance(other, Element) else other)
+    return mapped(power, number_in(base), number_in(other))
 
 
 def clip(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
@@ -197,7 +190,7 @@ def where(condition: Tensor, input: Any, other: Any) -> Tensor:
 
 
 def lrelu(other: Tensor, negative_slope: Any = 0.01) -> Tensor:
-    slope = negative_slope.value if isinstance(negative_slope, Element) else negative_slope
+    slope = number_in(negative_slope)
     return mapped(lambda x: tw.where(x >= 0, x, x * slope), other)
 
 

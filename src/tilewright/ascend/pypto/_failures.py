@@ -23,6 +23,8 @@ def translated(raised: BaseException) -> error.PyptoError:
     """Of what was raised while a kernel was staged or compiled."""
     if isinstance(raised, error.PyptoError):
         return raised
+    if isinstance(raised, errors.FailedCheck):
+        return error.PyptoRtError(raised)
     cause = raised.__cause__ if type(raised) is errors.StagingError else None
     if cause is not None and isinstance(raised, errors.Error):
         raised.hint = None  # it speaks of Tilewright's own language

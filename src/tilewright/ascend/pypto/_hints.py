@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
 import copy
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable
 from typing import Any
+
+from tilewright.staging.hooks import callee
+from tilewright.staging.trace import is_staging
 
 _settings: contextvars.ContextVar[dict[str, Any]] = contextvars.ContextVar("pypto_settings")
 
@@ -20,20 +23,30 @@ def _set(name: str, value: Any) -> None:
     _settings.set(_settings.get({}) | {name: merged})
 
 
-@contextlib.contextmanager
-def options(name: str = "", *in_order: Any, **settings: Any) -> Iterator[None]:
+class options:
     """Both a context manager and a decorator. What is set inside it ends with it."""
-    order = ("codegen", "host", "pass", "runtime", "verify", "operation", "debug")
-    token = _settings.set(_settings.get({}))
-    try:
-        for key, value in (
-            dict(zip((f"{kind}_options" for kind in order), in_order, strict=False)) | settings
-        ).items():
+
+    def __init__(self, name: str = "", *in_order: Any, **settings: Any) -> None:
+        kinds = ("codegen", "host", "pass", "runtime", "verify", "operation", "debug")
+        self._settings = dict(zip((f"{kind}_options" for kind in kinds), in_order, strict=False)) | settings
+        self._outer: list[dict[str, Any]] = []
+
+    def __enter__(self) -> None:
+        self._outer.append(_settings.get({}))
+        for key, value in self._settings.items():
             if value is not None:
                 _set(key, value)
-        yield
-    finally:
-        _settings.reset(token)
+
+    def __exit__(self, *failure: Any) -> None:
+        _settings.set(self._outer.pop())
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            with options(**self._settings):
+                return (callee(function) if is_staging() else function)(*args, **kwargs)
+
+        return wrapper
 
 
 def reset_options() -> None:

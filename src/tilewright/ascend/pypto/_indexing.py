@@ -7,7 +7,7 @@ from typing import Any
 
 from tilewright import language as tw
 from tilewright.ascend.pypto import _layout
-from tilewright.ascend.pypto._boxes import Contents, reshaped, resized
+from tilewright.ascend.pypto._boxes import Contents, addressable, reshaped, resized
 from tilewright.ascend.pypto._elementwise import constant
 from tilewright.ascend.pypto._failures import misuse, operation
 from tilewright.ascend.pypto._tensor import Tensor, axis_of, made, read
@@ -27,6 +27,12 @@ def _indices(index: Any, rank: int | None = None) -> Contents:
     return source
 
 
+def _targets(index: Any, rank: int) -> Contents:
+    """Indices to write at. One that is valid but undefined names no place, rather than the first."""
+    source = _indices(index, rank)
+    return Contents(source.shape, source.known, source.data)
+
+
 def _counted(shape: Shape, axis: int) -> tw.Tensor:
     return tensor_of(current().builder.add(Iota(dtypes.int64, shape, maps.coordinates(shape)[axis])))
 
@@ -41,11 +47,15 @@ def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     axis, places = axis_of(dim, input.dim), _indices(index, input.dim)
     box = _replaced(tuple(map(minimum, places.valid, source.held)), axis, (places.valid[axis],))
     data = source.part(_replaced(box, axis, (source.held[axis],)))
-    return made(gathering.along_axis(data, places.part(box), axis, checked=False), places.shape, places.valid)
+    return made(
+        gathering.along_axis(addressable(data), places.part(box), axis, checked=False),
+        places.shape,
+        places.valid,
+    )
 
 
 def _rows(source: Contents, axis: int, rows: tw.Tensor, shape: Shape) -> Tensor:
-    taken = gathering.gather(source.data, (*[slice(None)] * axis, rows), checked=False)
+    taken = gathering.gather(addressable(source.data), (*[slice(None)] * axis, rows), checked=False)
     return made(taken, _replaced(source.shape, axis, shape), _replaced(source.valid, axis, rows._extents))
 
 
@@ -57,13 +67,10 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
 
 def _paged(param: Tensor, indices: Tensor, block_table: Tensor, block_size: int) -> Tensor:
     positions, table = _indices(indices, 2), _indices(block_table, 2)
-    at = reshaped(positions.part((ONE, positions.valid[1])), positions.valid[1:]).astype(tw.int64)
-    pages = reshaped(table.part((ONE, table.held[1])), table.held[1:])
-    rows = (
-        gathering.gather(pages, at // block_size, checked=False).astype(tw.int64) * block_size
-        + at % block_size
-    )
-    return _rows(read(param), 0, rows, positions.shape[1:])
+    at = positions.part((ONE, positions.valid[1]))[0].astype(tw.int64)
+    key = (_counted(at._extents, 0) * 0, at // block_size)
+    pages = gathering.gather(addressable(table.data), key, checked=False).astype(tw.int64)
+    return _rows(read(param), 0, pages * block_size + at % block_size, positions.shape[1:])
 
 
 @operation
@@ -99,7 +106,7 @@ def _value(src: Any, target: tw.Tensor, box: Shape) -> tw.Tensor:
 
 @operation
 def scatter_(input: Tensor, dim: int, index: Tensor, src: Any, *, reduce: str | None = None) -> Tensor:
-    axis, places = axis_of(dim, len(read(input).shape)), _indices(index, input.dim)
+    axis, places = axis_of(dim, len(read(input).shape)), _targets(index, input.dim)
     if reduce not in (None, "add", "multiply"):
         raise misuse(f'`reduce` must be "add" or "multiply", not {reduce!r}')
     target, box = input._writable().memory(), places.valid
@@ -129,7 +136,7 @@ def scatter(input: Tensor, dim: int, index: Tensor, src: Any, *, reduce: str | N
 
 @operation
 def scatter_update(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
-    places, source = _indices(index, 2), read(src, "the source")
+    places, source = _targets(index, 2), read(src, "the source")
     rank = len(read(input).shape)
     if dim != -2 or rank not in (2, 4) or len(source.shape) != rank or src.dtype != input.dtype:
         raise misuse(
@@ -155,7 +162,7 @@ def scatter_update(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tenso
 
 @operation
 def index_put_(input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> None:
-    places, source = [_indices(index, 1) for index in indices], read(values, "the values")
+    places, source = [_targets(index, 1) for index in indices], read(values, "the values")
     target, count = input._writable().memory(), source.valid[0]
     for own in places:
         count = minimum(count, own.valid[0])
@@ -167,7 +174,7 @@ def index_put_(input: Tensor, indices: Sequence[Tensor], values: Tensor, accumul
 
 @operation
 def index_add_(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Tensor:
-    axis, places = axis_of(dim, len(read(input).shape)), _indices(index, 1)
+    axis, places = axis_of(dim, len(read(input).shape)), _targets(index, 1)
     target, valid = input._writable().memory(), read(source, "the source").valid
     box = _replaced(
         tuple(map(minimum, valid, target._extents)), axis, (minimum(valid[axis], places.valid[0]),)

@@ -10,7 +10,8 @@ from tilewright.ascend.pypto import _views
 from tilewright.ascend.pypto._elementwise import mapped
 from tilewright.ascend.pypto._enums import DataType, native
 from tilewright.ascend.pypto._failures import misuse, operation
-from tilewright.ascend.pypto._tensor import Element, Tensor, axis_of, made, read, shape_of
+from tilewright.ascend.pypto._reshape import reshape
+from tilewright.ascend.pypto._tensor import Tensor, axis_of, made, number_as, read, shape_of
 from tilewright.ascend.pypto.symbolic_scalar import SymbolicScalar, expr_of, size_of
 from tilewright.ir import maps
 from tilewright.ir.index import ONE, Shape, ceil_divide, minimum, total
@@ -18,13 +19,9 @@ from tilewright.language.values import tensor_of
 from tilewright.staging.trace import current
 
 
-def _filling(value: Any, dtype: Any) -> tw.Tensor:
-    return _views.number_as(value.value if isinstance(value, Element) else value, dtype)
-
-
 @operation
 def full(size: Any, fill_value: Any, dtype: DataType, *, valid_shape: Any = None) -> Tensor:
-    shape, value = shape_of(size), _filling(fill_value, native(dtype))
+    shape, value = shape_of(size), number_as(fill_value, native(dtype))
     return made(value._viewed(maps.broadcast((), shape)), shape, _views.valid_within(valid_shape, shape))
 
 
@@ -129,7 +126,7 @@ def _padded(x: Tensor, shape: Shape, mode: str, value: Any) -> Tensor:
     if mode != "constant":
         raise misuse(f'the only mode of padding is "constant", not {mode!r}')
     source, builder = read(x), current().builder
-    result, filling = source.part(shape)._read(), _filling(value, source.data.dtype)._read()
+    result, filling = source.part(shape)._read(), number_as(value, source.data.dtype)._read()
     for valid, at in zip(source.valid, maps.coordinates(shape), strict=True):
         result = builder.choose(shape, valid - 1 - at, result, filling)
     return made(tensor_of(result), shape)
@@ -194,7 +191,7 @@ def gathermask(input: Tensor, pattern_mode: int) -> Tensor:
 @operation
 def interleave(input: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
     *rows, width = input.shape
-    joined = _views.reshape(concat([unsqueeze(x, -1) for x in (input, other)], -1), [*rows, 2 * width])
+    joined = reshape(concat([unsqueeze(x, -1) for x in (input, other)], -1), [*rows, 2 * width])
     valid = [size_of(extent) for extent in map(minimum, read(input).valid, read(other).valid)]
     first, second = (
         _views.view(

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tilewright.ascend.pypto._failures import misuse, operation
+from tilewright.ascend.pypto._notes import notes
 from tilewright.ascend.pypto.symbolic_scalar import SymbolicScalar, expr_of, truth_of
 from tilewright.ir.index import ONE, ZERO, Expr, ceil_divide, maximum
 from tilewright.staging.dialect import Steps
-from tilewright.staging.trace import NotConstant, current
+from tilewright.staging.trace import NotConstant
 
 
 class Loop:
@@ -17,7 +18,7 @@ class Loop:
         self.steps = steps
 
     def __iter__(self) -> Iterator[Any]:
-        rehearsal = current().dialect.rehearsal  # type: ignore[attr-defined]
+        rehearsal = notes().rehearsal
         if rehearsal is None:
             raise NotConstant("a `pypto.loop` works only as the iterable of a `for` statement")
         return rehearsal.turns(self.steps)  # type: ignore[no-any-return]
@@ -63,9 +64,8 @@ def loop_unroll(
         factor = factors[number]
 
         def item(turn: Expr) -> tuple[SymbolicScalar, int]:
-            return _index(start, stride, count, count - left + turn * factor, factor), factor * (
-                stride.constant or 1
-            )
+            index = _index(start, stride, count, count - left + turn * factor, factor)
+            return index, factor * (stride.constant or 1)
 
         return _steps(left // factor, item, parallel, from_factor(number + 1, left % factor))
 
@@ -75,12 +75,10 @@ def loop_unroll(
 
 
 def _steps(count: Expr, item: Callable[[Expr], Any], parallel: bool, then: Steps | None = None) -> Steps:
-    dialect: Any = current().dialect
-    adds = dialect.adds
+    before = notes().shared_writes
 
     def is_independent() -> bool:
-        """Iterations that add to one place are independent to PyPTO, whose additions are atomic."""
-        return bool(parallel) and dialect.adds == adds
+        return bool(parallel) and notes().shared_writes == before
 
     return Steps((count,), (1,), item, unrolls=False, is_independent=is_independent, then=then)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tilewright.ascend.pypto import _views
+from tilewright.ascend.pypto import _subscripts, _views
 from tilewright.ascend.pypto._enums import DataType
 from tilewright.ascend.pypto._failures import operation
 from tilewright.ascend.pypto._tensor import Tensor
@@ -23,12 +23,11 @@ def attach(functions: Mapping[str, Callable[..., Any]]) -> None:
     def subscript(self: Tensor, key: Any) -> Any:
         if isinstance(key, slice) and isinstance(key.stop, Tensor):
             return functions["gather"](self, key.start, key.stop)
-        return _views.subscript(self, key)
+        return _subscripts.subscript(self, key)
 
     def product(self: Tensor, other: Tensor) -> Any:
-        return functions["matmul"](
-            self, other, DataType.DT_INT32 if self.dtype is DataType.DT_INT8 else self.dtype
-        )
+        dtype = DataType.DT_INT32 if self.dtype is DataType.DT_INT8 else self.dtype
+        return functions["matmul"](self, other, dtype)
 
     def in_place(name: str) -> Callable[..., Tensor]:
         def method(self: Tensor, diagonal: Any = 0) -> Tensor:
@@ -45,7 +44,7 @@ def attach(functions: Mapping[str, Callable[..., Any]]) -> None:
     methods = {
         **functions,
         "__getitem__": operation(subscript),
-        "__setitem__": operation(_views.assign),
+        "__setitem__": operation(_subscripts.assign),
         "__matmul__": product,
         "__neg__": functions["neg"],
         "__abs__": functions["abs"],

@@ -8,12 +8,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+import numpy as np
+
 from tilewright.ascend.pypto._boxes import Contents, snapshot
 from tilewright.ascend.pypto._cells import Cell, Variable
 from tilewright.ascend.pypto._enums import CachePolicy, DataType, Dimension, TileOpFormat, native
 from tilewright.ascend.pypto._failures import misuse
+from tilewright.ascend.pypto._notes import notes
 from tilewright.ascend.pypto.symbolic_scalar import SymbolicScalar, expr_of, size_of
+from tilewright.ir.dtypes import DType, Kind, int64
 from tilewright.ir.index import ZERO, Shape, maximum, upper_bound
+from tilewright.ir.ops import Iota
 from tilewright.language import values
 from tilewright.staging.blocks import Segment
 from tilewright.staging.trace import current, is_staging
@@ -48,15 +53,12 @@ class Tensor:
     def __class_getitem__(cls, items: Any) -> Tensor:
         given: dict[str, Any] = {}
         items = items if isinstance(items, tuple) else (items,)
-        if all(isinstance(item, int | Dimension) or item is ... for item in items):
+        if all(isinstance(item, int | Dimension | SymbolicScalar) or item is ... for item in items):
             items = (list(items),)
+        kinds = {"shape": list | tuple, "dtype": DataType, "format": TileOpFormat, "name": str}
         for item in items:
-            kinds = {"shape": list | tuple, "dtype": DataType, "format": TileOpFormat, "name": str}
-            given |= (
-                item
-                if isinstance(item, dict)
-                else {k: item for k, kind in kinds.items() if isinstance(item, kind)}
-            )
+            given |= {key: item for key, kind in kinds.items() if isinstance(item, kind)}
+            given |= item if isinstance(item, dict) else {}
         return cls(**given)
 
     @property
@@ -83,9 +85,7 @@ class Tensor:
 
     @property
     def valid_shape(self) -> list[SymbolicScalar]:
-        return [
-            SymbolicScalar(extent) for extent in (self._cell.read().valid if is_staging() else self.shape)
-        ]
+        return list(map(SymbolicScalar, self._cell.read().valid if is_staging() else self.shape))
 
     @property
     def dtype(self) -> DataType:
@@ -106,8 +106,14 @@ class Tensor:
         return self._policies.get(policy, False)
 
     def move(self, other: Tensor) -> None:
-        if other is not self:
-            self._writable().replace(read(other, "what is moved"))
+        if other is self:
+            return
+        contents, cell = read(other, "what is moved"), self._writable()
+        if other._cell.root is cell.root:
+            return
+        # On a card, two parameters that hold one cache are one memory, and this copy does not happen.
+        notes().shared_writes += cell.root.is_parameter and other._cell.root.is_parameter
+        cell.replace(contents)
 
     def _writable(self) -> Cell:
         if self._is_detached:
@@ -148,11 +154,34 @@ def read(tensor: Any, what: str = "the input") -> Contents:
     return tensor._cell.read()
 
 
-def shape_of(sizes: Any, what: str = "a shape") -> Shape:
+def number_as(number: Any, dtype: DType) -> values.Tensor:
+    """A tensor with no axes, from a number, an `Element` or a scalar."""
+    builder, number = current().builder, number_in(number)
+    if isinstance(number, SymbolicScalar):
+        return values.tensor_of(builder.cast(builder.add(Iota(int64, (), number._expr)), dtype))
+    if not isinstance(number, int | float):
+        raise misuse(f"a number is needed here, not {number!r}")
+    return values.tensor_of(builder.constant(number, dtype))
+
+
+def number_in(given: Any) -> Any:
+    """Unwraps an `Element`, or a scalar of NumPy's."""
+    if isinstance(given, Element):
+        number = number_in(given.value)
+        return (
+            int(number)
+            if isinstance(number, float) and native(given.dtype).kind is not Kind.FLOAT
+            else number
+        )
+    return given.item() if isinstance(given, np.generic) else given
+
+
+def shape_of(sizes: Any, what: str = "a shape", *, needs_room: bool = True) -> Shape:
+    """Memory is set aside before a kernel runs, so a size that `needs_room` must have a bound by then."""
     if not isinstance(sizes, list | tuple) or not sizes:
         raise misuse(f"{what} must be a list with a size for each axis, not {sizes!r}")
     shape = tuple(expr_of(size, f"each size of {what}") for size in sizes)
-    if any(size.high < 0 or upper_bound(size) is None for size in shape):
+    if any(size.high < 0 or (needs_room and upper_bound(size) is None) for size in shape):
         raise misuse(
             f"{what} cannot be {list(shape)}", "give a constant shape, and a `valid_shape` within it"
         )

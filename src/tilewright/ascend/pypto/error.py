@@ -5,7 +5,7 @@ class PyptoError(Exception):
     _CODE = 0xF0000
 
     def __str__(self) -> str:
-        return f"ErrCode: {self._CODE:#X}. {super().__str__()}"
+        return f"ErrCode: 0x{self._CODE:X}. {super().__str__()}"
 
 
 class ParserError(PyptoError):

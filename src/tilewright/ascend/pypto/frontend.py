@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from tilewright.ascend.pypto._enums import Dimension
 from tilewright.ascend.pypto._kernel import jit
+from tilewright.ascend.pypto.symbolic_scalar import NamedSize
 
 __all__ = ["dynamic", "function", "jit"]
 
@@ -16,5 +16,5 @@ def function(func: Callable[..., Any] | None = None) -> Any:
     return function if func is None else func
 
 
-def dynamic(name: str) -> Dimension:
-    return Dimension.DYNAMIC
+def dynamic(name: str) -> NamedSize:
+    return NamedSize(name)

@@ -7,14 +7,14 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from tilewright.ascend.pypto._failures import misuse
-from tilewright.ir.index import ONE, ZERO, Expr, as_expr, ceil_divide, maximum, minimum, nonnegative
-from tilewright.staging.trace import NotConstant, current, is_staging
+from tilewright.ascend.pypto._notes import notes
+from tilewright.errors import ShapeError
+from tilewright.ir.index import ONE, ZERO, Expr, as_expr, maximum, minimum, nonnegative
+from tilewright.staging.trace import is_staging
 
-SymInt: TypeAlias = "int | SymbolicScalar"
 
-
-class NotConcrete(NotConstant, ValueError):
-    pass
+class NotConcrete(ShapeError):
+    """As a `ShapeError`, it is final: staging does not unroll a loop to get the value."""
 
 
 def is_scalar(value: Any) -> bool:
@@ -30,8 +30,8 @@ def expr_of(value: Any, what: str = "this") -> Expr:
 
 
 def size_of(expr: Expr) -> Any:
-    """An `int` if it is constant."""
-    return SymbolicScalar(expr) if expr.constant is None else expr.constant
+    """An `int` if it is constant. A size of zero may be that of a dynamic axis, so it stays a scalar."""
+    return expr.constant or SymbolicScalar(expr)
 
 
 def truth_of(margin: Expr) -> SymbolicScalar:
@@ -88,6 +88,9 @@ class SymbolicScalar:
     def __neg__(self) -> SymbolicScalar:
         return SymbolicScalar(-self._expr)
 
+    def __abs__(self) -> SymbolicScalar:
+        return self.max(-self)
+
     def __pos__(self) -> SymbolicScalar:
         return self
 
@@ -136,7 +139,7 @@ class SymbolicScalar:
     __int__ = __index__ = concrete
 
     def __bool__(self) -> bool:
-        rehearsal = getattr(current().dialect, "rehearsal", None) if is_staging() else None
+        rehearsal = notes().rehearsal if is_staging() else None
         return bool(self.concrete() if rehearsal is None or self.is_concrete() else rehearsal.answer())
 
     def __repr__(self) -> str:
@@ -144,6 +147,28 @@ class SymbolicScalar:
 
     def __str__(self) -> str:
         return str(self._expr)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.concrete(), spec) if self.is_concrete() else str(self)
+
+
+class NamedSize(SymbolicScalar):
+    """In an annotation, a dynamic axis; in the body, the size of the first axis that it annotates."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self._comparison, self._ends = name, None, None
+
+    @property
+    def _expr(self) -> Expr:  # type: ignore[override]
+        if not is_staging() or self.name not in notes().named_sizes:
+            raise misuse(f"{self!r} has a value only in a kernel that has it in an annotation")
+        return notes().named_sizes[self.name]
+
+    def __repr__(self) -> str:
+        return f"dynamic({self.name!r})"
+
+
+SymInt: TypeAlias = int | SymbolicScalar
 
 
 def cond(scalar: SymInt) -> SymbolicScalar:
@@ -158,5 +183,5 @@ def max(a: SymInt, b: SymInt) -> SymbolicScalar:
     return cond(a).max(b)
 
 
-def ceildiv(a: SymInt, b: SymInt) -> SymbolicScalar:
-    return SymbolicScalar(ceil_divide(expr_of(a), expr_of(b)))
+def ceildiv(a: SymInt, b: SymInt) -> Any:
+    return (a + b - 1) // b

@@ -1,0 +1,27 @@
+"""What the operations of one kernel have to tell each other while it is staged."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from tilewright.ir.index import Expr
+from tilewright.staging.trace import current
+
+
+@dataclass
+class Notes:
+    # The cells and axes whose valid extent has to be in memory, as earlier stagings found.
+    varying: set[Hashable] = field(default_factory=set)
+    # The extent that each `frontend.dynamic` stands for.
+    named_sizes: dict[str, Expr] = field(default_factory=dict)
+    # Counts the writes that iterations share even where PyPTO takes them to be independent.
+    shared_writes: int = 0
+    # Set while the body of `with function(...)` runs as plain Python.
+    rehearsal: Any = None
+
+
+def notes() -> Notes:
+    found: Notes = current().dialect.notes  # type: ignore[attr-defined]
+    return found

@@ -1,0 +1,90 @@
+"""Stages a kernel's body for one set of constants."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright import errors
+from tilewright.ascend.pypto import _hints
+from tilewright.ascend.pypto._cells import Alias, Cell, Variable
+from tilewright.ascend.pypto._dialect import Pypto
+from tilewright.ascend.pypto._enums import TileOpFormat
+from tilewright.ascend.pypto._notes import notes
+from tilewright.ascend.pypto._parameters import Parameter, is_dynamic
+from tilewright.ascend.pypto._tensor import Tensor, holding
+from tilewright.ascend.pypto.symbolic_scalar import NamedSize
+from tilewright.ir.assumptions import Assumptions
+from tilewright.ir.ops import Buffer
+from tilewright.ir.program import Input, TensorInput
+from tilewright.language import values
+from tilewright.runtime.signature import Call, Returned, Staged
+from tilewright.staging.dependencies import watch
+from tilewright.staging.hooks import callee
+from tilewright.staging.stage import stage
+from tilewright.staging.storage import Memory
+from tilewright.staging.trace import Trace
+
+
+@dataclass
+class Plan:
+    """`owners` has, for each tensor, the first one that is the same memory."""
+
+    function: Callable[..., Any]
+    parameters: list[Parameter]
+    constants: dict[str, Any]
+    owners: tuple[int, ...]
+    formats: tuple[TileOpFormat, ...]
+    stagings: int = 0
+
+    def stage(self, call: Call, inputs: dict[int, Input], assumptions: Assumptions) -> Staged:
+        buffers = [given.buffer for given in inputs.values() if isinstance(given, TensorInput)]
+        for parameter, tensor, buffer in zip(self.parameters, call.values, buffers, strict=True):
+            parameter.check(tensor)
+            declared = parameter.annotation._declared
+            for axis, size in enumerate(buffer.shape):
+                if axis < len(declared) and is_dynamic(declared[axis]):
+                    assumptions.unguarded.update(symbol.name for symbol in size.symbols)
+                else:
+                    assumptions.specialise(size)
+        dialect, roots = Pypto(), [self.function, *self.constants.values()]
+        settle, varying = watch(roots), dialect.notes.varying
+        self.stagings += 1
+        while True:
+            known = len(varying)
+            try:
+                body, _ = stage(lambda trace: self._run(trace, buffers), roots, assumptions, dialect)
+            except errors.Error:
+                if len(varying) == known:
+                    raise
+            if len(varying) == known:
+                return Staged(body, (), None, [Returned()], settle())
+
+    def _run(self, trace: Trace, buffers: Sequence[Buffer]) -> None:
+        trace.rewrites = True
+        arguments = {tensor.name: tensor for tensor in self._tensors(trace, buffers)} | self.constants
+        bound = inspect.BoundArguments(inspect.signature(self.function), arguments)
+        with _hints.options():
+            if callee(self.function)(*bound.args, **bound.kwargs) is not None:
+                raise errors.StagingError("a kernel cannot return a value", "store it in a tensor parameter")
+
+    def _tensors(self, trace: Trace, buffers: Sequence[Buffer]) -> Iterator[Tensor]:
+        cells: list[Cell] = []
+        for parameter, buffer, owner, format in zip(
+            self.parameters, buffers, self.owners, self.formats, strict=True
+        ):
+            shape = trace.resolve(buffer.shape)
+            for size, extent in zip(parameter.annotation._declared, shape, strict=False):
+                if isinstance(size, NamedSize):
+                    notes().named_sizes.setdefault(size.name, extent)
+            if owner < len(cells):
+                cells.append(Alias(cells[owner], shape))
+            else:
+                memory = Memory(trace, buffer, parameter.name)
+                memory.shape = shape
+                cells.append(Variable.parameter(parameter.name, values.Tensor(memory)))
+            tensor = holding(cells[-1])
+            tensor.name, tensor._format = parameter.name, format
+            yield tensor
