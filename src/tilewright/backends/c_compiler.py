@@ -42,13 +42,15 @@ def find_compiler() -> list[str]:
     )
 
 
-def shared_library(source: str, flags: Sequence[str], machine: str = "") -> Build:
+def shared_library(
+    source: str, flags: Sequence[str], machine: str = "", gcc_flags: Sequence[str] = ()
+) -> Build:
     """`machine` names whatever `flags` leave to the compiler to detect."""
     compiler = find_compiler()
-    # Flags that CC carries come last, so that they win.
-    command = [compiler[0], *FLAGS, *flags, *compiler[1:]]
     # The compiler's file stands for its version: asking it would cost more than a whole cached call.
     binary = Path(compiler[0]).resolve()
+    # Flags that CC carries come last, so that they win.
+    command = [compiler[0], *FLAGS, *flags, *(gcc_flags if "gcc" in binary.name else ()), *compiler[1:]]
     version = f"{binary} {binary.stat().st_size} {binary.stat().st_mtime_ns}"
     key = (source, shlex.join(command), version, platform.machine(), machine)
     return Build(key, ".so", lambda: _compile(command, source))

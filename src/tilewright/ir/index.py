@@ -69,7 +69,7 @@ class Unknown(Atom):
     def __new__(
         cls, name: str, low: float = -math.inf, limit: Expr | None = None, is_data: bool = False
     ) -> Self:
-        self = super().__new__(cls, f"{name}{{{low}:{'' if limit is None else limit.key}}}")
+        self = super().__new__(cls, f"{name}{{{low}:{'' if limit is None else limit.key}}}{'?' * is_data}")
         self.name, self.limit, self.is_data = name, limit, is_data
         self.interval = (low, math.inf if limit is None else max(limit.high, low))
         self.depth = 1 if limit is None else limit.depth + 1

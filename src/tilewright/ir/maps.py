@@ -29,12 +29,17 @@ class IndexMap:
     index: Index
 
     def at(self, index: Sequence[Expr]) -> Index:
-        values = bind(self.shape, index)
-        return tuple(entry.substitute(values) for entry in self.index)
+        return _at(self.shape, self.index, tuple(index))
 
     def then(self, view: IndexMap) -> IndexMap:
         """A view of this view, as one map into the source."""
         return IndexMap(view.shape, self.at(view.index))
+
+
+@lru_cache(maxsize=1 << 12)
+def _at(shape: Shape, entries: Index, index: Index) -> Index:
+    values = bind(shape, index)
+    return tuple(entry.substitute(values) for entry in entries)
 
 
 def identity(shape: Shape) -> IndexMap:

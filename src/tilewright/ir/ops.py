@@ -429,7 +429,7 @@ class Tiling:
 
     @cached_property
     def start(self) -> Expr:
-        return ZERO if self.count == 1 else self.counter.expr * self.tile
+        return ZERO if self.count.high <= 1 else self.counter.expr * self.tile
 
     @cached_property
     def size(self) -> Expr:

@@ -33,6 +33,8 @@ STACK_BYTES = 288 << 10
 TRANSPOSED_BYTES = 2 << 20
 # A loop whose body costs no more than this is unrolled.
 UNROLLED_COST = 40
+# In a longer kernel no loop is, as that would take seconds to compile.
+MOST_UNROLLED_SWEEPS = 32
 # For each key, in the same units.
 SORT_COST = 64
 # The longest that a number prints.
@@ -184,8 +186,15 @@ class CpuKernel(KernelPrinter):
         """Whole groups of vectors, then the few that are left, of which the last may be partial."""
         code, lanes, number = self.code, self.vectors.lanes, self.vectors.vector_numbers(axis)
         name = code.fresh("j")
-        grouped = ZERO if sweep.domain.serial else axis.extent // (GROUP * lanes) * GROUP
-        if grouped != 0:
+        group = 1 if len(self.sweeps) > MOST_UNROLLED_SWEEPS else GROUP
+        grouped = ZERO if sweep.domain.serial else axis.extent // (group * lanes) * group
+        if grouped != 0 and group == 1:
+            with code.block(
+                "TW_UNROLL_NONE", f"for (int64_t {name} = 0; {name} < {code.index(grouped)}; {name}++)"
+            ):
+                code.bind(number, name)
+                yield Step(axis, number, ALL_LANES)
+        elif grouped != 0:
             with code.block(f"for (int64_t group = 0; group < {code.index(grouped)}; group += {GROUP})"):
                 code.bind(number, "group")
                 self._prefetch(sweep, GROUP)

@@ -22,6 +22,16 @@ from tilewright.passes import Limits
 
 HEADERS = Path(__file__).with_name("include")
 
+# Leaving out these passes takes a third off the time that a long kernel takes to compile.
+THRIFTY_GCC = (
+    "-fira-region=one",
+    "-fno-tree-pre",
+    "-fno-gcse",
+    "-fno-tree-vectorize",
+    "-fno-schedule-insns2",
+)
+LONG_SOURCE_LINES = 4000
+
 
 class CpuTarget(Target):
     name = "cpu"
@@ -79,7 +89,8 @@ class CpuTarget(Target):
 
     def builds(self, generated: Generated) -> list[Build]:
         flags = ["-O2", "-fopenmp", *self.instruction_set.flags]
-        return [shared_library(generated.host_source, flags, machine.fingerprint())]
+        thrift = THRIFTY_GCC * (generated.host_source.count("\n") > LONG_SOURCE_LINES)
+        return [shared_library(generated.host_source, flags, machine.fingerprint(), thrift)]
 
     def load(
         self, generated: Generated, device_code: Sequence[bytes], device_number: int

@@ -3,6 +3,7 @@
 #define TW_UNROLL_LANES
 #define TW_UNROLL_ROWS
 #define TW_UNROLL_SOME _Pragma("GCC unroll 4")
+#define TW_UNROLL_NONE _Pragma("GCC unroll 1")
 #include "index.h"
 
 // No address can fault.

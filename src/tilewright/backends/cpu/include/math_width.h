@@ -168,3 +168,4 @@ TW_ROUTINE TW_F TW_OWN(tw_nextafter)(TW_F x, TW_F toward) {
 #undef TW_E
 #undef TW_ROUTINE
 #undef TW_BY_WIDTH
+#undef TW_OWN
