@@ -57,6 +57,24 @@ def test_products_are_checked_and_timed(tilewright, monkeypatch):
     assert "GFLOP/s" in tilewright("bench", *options, "--no-overheads")[1]
 
 
+def test_pypto_programs_are_timed_beside_the_library():
+    options = ["--op", "pypto_softmax,pypto_layernorm", "--shape", "40x64", "--dtype", "bf16"]
+    command = [
+        sys.executable,
+        "-m",
+        "tilewright",
+        "bench",
+        "--device",
+        "cpu",
+        "--no-overheads",
+        "--rounds",
+        "1",
+    ]
+    for more in (options, ["--op", "pypto_matmul", "--shape", "130x140x300", "--dtype", "fp32"]):
+        output = subprocess.run([*command, *more, "--json"], capture_output=True, check=True).stdout
+        assert all("tw.ops" in result["microseconds"] for result in json.loads(output)["results"])
+
+
 def test_a_wrong_result_is_not_timed(tilewright, monkeypatch):
     softmax = measure.WORKLOADS["softmax"]
     wrong = dataclasses.replace(softmax, tilewright=lambda x: softmax.tilewright(x) * 1.001)

@@ -27,10 +27,11 @@ def test_example(path, capsys):
 @pytest.mark.parametrize(
     "path", [page for page in PAGES if "```python" in page.read_text()], ids=lambda path: path.name
 )
-def test_page(path):
+def test_page(path, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", path.read_text(), re.S)
     assert any("assert" in block for block in blocks)
-    exec("\n".join(blocks), {})
+    (script := tmp_path / "page.py").write_text("\n".join(blocks))
+    runpy.run_path(str(script))
 
 
 def test_every_public_name_is_documented():
