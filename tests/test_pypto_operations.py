@@ -54,7 +54,7 @@ BINARY = {
     "floors": both(lambda x, y, i, j: i // j + i % j * 100 + i.fmod(j) * 1000 + 9 // j + j**j),
     "float floors": both(lambda x, y, i, j: x // 0.5 + x % 0.5),
     "integer division": both(lambda x, y, i, j: i / j),
-    "comparisons": both(lambda x, y, i, j: ((x > 0.0) & (i != 3)) | ~(x <= y) ^ (i == j)),
+    "comparisons": both(lambda x, y, i, j: ((x > 0.0) & (i != 3.0)) | ~(x <= y) ^ (i == j)),
     "alpha": both(lambda x, y, i, j: x.add(y, alpha=2).sub(1.5, alpha=3)),
     "broadcast": both(lambda x, y, i, j: x.unsqueeze(1) * y.unsqueeze(2) + x.sum(1, True).unsqueeze(1)),
     "ceil_div": (lambda x, y, i, j: p.ceil_div(i, j), lambda x, y, i, j: -(-i // j)),

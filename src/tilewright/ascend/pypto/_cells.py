@@ -48,26 +48,30 @@ class Cell(abc.ABC):
         """The valid extents, as far as they are known without reading memory."""
         return self.shape
 
-    def conformed(self, contents: Contents) -> Contents:
-        """Contents of another shape keep their row-major order."""
+    def store(self, contents: Contents) -> None:
+        """Write the valid part to memory. Contents of another shape keep their row-major order."""
         if contents.data.dtype is not self.dtype:
             raise misuse(f"cannot move a {contents.data.dtype} tensor into a {self.dtype} one", "use `cast`")
-        same_rank = len(contents.shape) == len(self.shape)
-        gap = product(contents.shape) - product(self.shape)
-        if same_rank and (contents.shape == self.shape or gap != 0):
+        if self.is_reshaped_by(contents):
+            memory = Alias(self, contents.shape).memory()
+        else:
             sides = zip(contents.valid, self.shape, strict=True)
             if not self.root.is_parameter and any(own.high > size.high for own, size in sides):
                 raise misuse(
                     f"a tensor of shape {list(self.shape)} cannot grow to {list(contents.shape)} "
                     "in or after a run-time loop or branch"
                 )
-            return Contents(self.shape, tuple(map(minimum, contents.valid, self.shape)), contents.data)
+            memory = self.memory()
+        extents = tuple(map(minimum, contents.valid, memory._extents))
+        resized(memory, extents)._write(contents.part(extents)._read())
+
+    def is_reshaped_by(self, contents: Contents) -> bool:
+        gap = product(contents.shape) - product(self.shape)
+        if len(contents.shape) == len(self.shape):
+            return contents.shape != self.shape and gap == 0
         if gap.constant:
-            raise misuse(
-                f"cannot move a tensor of shape {list(contents.shape)} into one of {list(self.shape)}"
-            )
-        flat = reshaped(contents.part(contents.shape), (product(contents.shape),))
-        return Contents(self.shape, self.shape, reshaped(resized(flat, (product(self.shape),)), self.shape))
+            raise misuse(f"cannot move a tensor of shape {list(contents.shape)} into {list(self.shape)}")
+        return True
 
 
 class Alias(Cell):
@@ -88,7 +92,7 @@ class Alias(Cell):
         return self._viewed(self.source.memory())
 
     def replace(self, contents: Contents) -> None:
-        _write(self.memory(), self.conformed(contents))
+        self.store(contents)
 
     def _viewed(self, data: Tensor) -> Tensor:
         """Where sizes are symbolic and may not agree, only the leading rows that the source has."""
@@ -150,12 +154,15 @@ class Variable(Cell):
             return
         if self.is_unset and self.trace.knows(contents.shape, self.segment):
             self.shape, self.dtype = contents.shape, contents.data.dtype
-        contents, memory = self.conformed(contents), self.memory()
-        self._note(contents.valid)
-        # A write of all of it shows later passes that nothing is carried from before.
-        whole = self._lengths and not self.is_parameter
-        _write(memory, Contents(self.shape, self.shape, contents.part()) if whole else contents)
-        self._store_lengths(contents.valid)
+        self.memory()
+        is_reshaped = self.is_reshaped_by(contents)
+        valid = self.shape if is_reshaped else tuple(map(minimum, contents.valid, self.shape))
+        self._note(valid)
+        if self._lengths and not self.is_parameter and contents.shape == self.shape:
+            # A write of all of it shows later passes that nothing is carried from before.
+            contents = Contents(self.shape, self.shape, contents.part())
+        self.store(contents)
+        self._store_lengths(valid)
 
     def settled_valid(self) -> tuple[Expr | None, ...]:
         if self._memory is None:
@@ -228,11 +235,6 @@ def store_integer(buffer: Buffer, value: Expr) -> None:
 def load_integer(buffer: Buffer, **bounds: Any) -> Expr:
     trace = current()
     return trace.bind(trace.builder.add(Load(buffer, maps.identity(()))), is_data=True, **bounds)
-
-
-def _write(memory: Tensor, contents: Contents) -> None:
-    extents = tuple(map(minimum, contents.valid, memory._extents))
-    resized(memory, extents)._write(contents.part(extents)._read())
 
 
 def _is_live(segment: Segment) -> bool:

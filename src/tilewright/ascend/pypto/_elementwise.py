@@ -16,6 +16,16 @@ from tilewright.ir.dtypes import DType, Kind
 from tilewright.ir.index import ONE, Expr
 
 Operation = Callable[..., Tensor]
+# These take a number as a float, whatever the tensor's dtype.
+_COMPARISONS = {
+    "eq": tw.equal,
+    "ne": tw.not_equal,
+    "lt": tw.less,
+    "le": tw.less_equal,
+    "gt": tw.greater,
+    "ge": tw.greater_equal,
+    "greater": tw.greater,
+}
 
 
 def mapped(function: Callable[..., tw.Tensor], *operands: Any) -> Tensor:
@@ -70,6 +80,8 @@ def _unary(name: str, function: Callable[[Any], Any]) -> Operation:
 
 def _binary(name: str, function: Callable[[Any, Any], Any]) -> Operation:
     def apply(input: Any, other: Any, precision_type: Any = None, *, alpha: Any = 1) -> Tensor:
+        if name in _COMPARISONS and isinstance(other, float) and other.is_integer() and abs(other) < 2**31:
+            other = int(other)
         left, right = alike(input, other)
         if alpha == 1:
             return mapped(function, left, right)
@@ -131,7 +143,7 @@ _UNARY = {name: getattr(tw, name) for name in _SAME_NAME.split()} | {
     "bitwise_not": tw.bitwise_invert,
 }
 _SAME_NAME = """add maximum minimum atan2 hypot copysign remainder logical_and bitwise_and bitwise_or
-    bitwise_xor bitwise_left_shift bitwise_right_shift greater"""
+    bitwise_xor bitwise_left_shift bitwise_right_shift"""
 _BINARY = {name: getattr(tw, name) for name in _SAME_NAME.split()} | {
     "sub": tw.subtract,
     "mul": tw.multiply,
@@ -141,12 +153,7 @@ _BINARY = {name: getattr(tw, name) for name in _SAME_NAME.split()} | {
     "fmod": _fmod,
     "gcd": _gcd,
     "expand_exp_dif": _in_fp32(lambda a, b: tw.exp(a - b)),
-    "eq": tw.equal,
-    "ne": tw.not_equal,
-    "lt": tw.less,
-    "le": tw.less_equal,
-    "gt": tw.greater,
-    "ge": tw.greater_equal,
+    **_COMPARISONS,
 }
 
 

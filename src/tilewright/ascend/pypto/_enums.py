@@ -49,8 +49,12 @@ def native(dtype: Any) -> DType:
     if not isinstance(dtype, DataType):
         raise misuse(f"a `pypto.DataType` is needed here, not {dtype!r}")
     if dtype.value not in dtypes.DTYPES:
-        raise misuse(f"{dtype} is not supported by Tilewright, which leaves out HF8, FP4 and block scaling")
+        raise misuse(left_out_dtype(dtype))
     return dtypes.DTYPES[dtype.value]
+
+
+def left_out_dtype(dtype: DataType) -> str:
+    return f"{dtype} is not supported by Tilewright, which leaves out HF8, FP4 and block scaling"
 
 
 def bytes_of(dtype: DataType) -> int:

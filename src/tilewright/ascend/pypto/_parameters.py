@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from tilewright.ascend.pypto._enums import Dimension, TileOpFormat, native
+from tilewright.ascend.pypto._enums import Dimension, TileOpFormat, left_out_dtype
 from tilewright.ascend.pypto._tensor import Tensor, data_type_of
 from tilewright.ascend.pypto.symbolic_scalar import NamedSize
 from tilewright.errors import ArgumentError, StagingError
+from tilewright.ir.dtypes import DTYPES
 
 
 def is_dynamic(size: Any) -> bool:
@@ -32,7 +33,9 @@ class Parameter:
         if not has_rank or any(sizes[axis] != size for axis, size in exact.items()):
             raise ArgumentError(f"argument `{self.name}` has shape {sizes}, but is annotated {wanted}")
         dtype, own = self.annotation._dtype, data_type_of(tensor)
-        if native(dtype or own) is not native(own):
+        if (dtype or own).value not in DTYPES:
+            raise ArgumentError(f"argument `{self.name}`: {left_out_dtype(dtype or own)}")
+        if dtype not in (None, own):
             raise ArgumentError(f"argument `{self.name}` is {own}, but is annotated {dtype}")
 
     def host_tensor(self, given: Any) -> tuple[Any, TileOpFormat]:

@@ -28,7 +28,9 @@ def reshape(input: Tensor, shape: Any, *, valid_shape: Any = None, inplace: bool
     if inplace:
         if valid_shape:
             raise misuse("an in-place reshape cannot have a `valid_shape`")
-        return holding(Alias(input._writable(), to))
+        # Staying one object, it is not carried by a loop that has `x = reshape(x, ...)`.
+        is_same = source.shape == source.valid == to and input._cell.root.is_parameter
+        return input if is_same else holding(Alias(input._writable(), to))
     if any(size.constant is None for size in (*source.shape, *to)):
         raise misuse(f"cannot reshape {input!r} to {list(to)}", "with dynamic sizes, pass `inplace=True`")
     valid, kept = valid_within(valid_shape, to), keeping_positions(source.data, source.shape, to)

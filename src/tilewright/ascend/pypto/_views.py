@@ -14,7 +14,7 @@ from tilewright.ascend.pypto._notes import notes
 from tilewright.ascend.pypto._tensor import Tensor, made, read, shape_of
 from tilewright.ascend.pypto.symbolic_scalar import expr_of
 from tilewright.ir import maps
-from tilewright.ir.index import ZERO, Expr, Shape
+from tilewright.ir.index import ZERO, Expr, Shape, maximum
 from tilewright.ir.maps import IndexMap
 from tilewright.language import integers
 
@@ -88,7 +88,9 @@ def _clipped(offset: Expr, size: Expr, room: Expr) -> tuple[Expr, Expr]:
     """How many elements of a store lie before the destination, and where the first of the others goes."""
     if size == 1 or _boxes.is_tame(offset):
         return ZERO, start_of(offset, room)
-    return integers.bound(-offset, 0, size), integers.bound(offset, 0, room)
+    # Far enough from the least integer to be negated.
+    place = integers.bound(offset, -(2**62), room)
+    return clamped(-place, size), maximum(place, ZERO)
 
 
 @operation
