@@ -94,7 +94,7 @@ class Traffic:
             ]
             start = store.address.substitute({lane: lane.expr * 0})
             multiples += [(part, piece) for part in _coefficients(start)]
-            if not any(size.constant and size.constant % factor for size, factor in multiples):
+            if all(size.is_fixed and not (size.constant or 0) % factor for size, factor in multiples):
                 tests = [
                     f"({code.index(size)}) % {n} == 0" for size, n in multiples if size.common_factor % n
                 ]
