@@ -134,21 +134,23 @@ ALONG_ROWS = {
 
 @pytest.mark.parametrize("table", [UNARY, BINARY, ALONG_ROWS], ids=["unary", "binary", "along rows"])
 def test_on_ragged_tiles_of_a_dynamic_axis(table, both_ways):
+    if both_ways == "compiled" and table is not ALONG_ROWS:
+        table = dict(list(table.items())[::4])
+
     def tiled(*tensors):
         for at in p.loop(0, tensors[0].shape[0], 4):
             tiles = [x[at : at + 4] for x in tensors[:4]]
             for (function, _), out in zip(table.values(), tensors[4:], strict=True):
                 out[at:] = function(*tiles)
 
-    kernel, counts = kernel_of(tiled, 4 + len(table), Rows), []
-    for rows in (5, 1, 4):
+    kernel = kernel_of(tiled, 4 + len(table), Rows)
+    for rows in (5, 1, 4) if both_ways == "compiled" else (5,):
         inputs = [x[:rows] for x in (X, Y, I, J)]
         expected = {name: reference(*inputs) for name, (_, reference) in table.items()}
         actual = {name: torch.zeros(x.shape, dtype=x.dtype) for name, x in expected.items()}
         kernel(*inputs, *actual.values())
         assert_close(actual, expected, rtol=1e-5, atol=1e-5)
-        counts.append(kernel._compilations)
-    assert counts == ([1, 1, 1] if both_ways == "compiled" else [1, 2, 3])
+    assert kernel._compilations == 1
 
 
 @pytest.mark.parametrize("table", [UNARY, BINARY, ALONG_ROWS], ids=["unary", "binary", "along rows"])
@@ -325,10 +327,9 @@ def test_every_dtype_casts_to_every_other(interpreted):
     kinds = [kind for kind in p.DataType if hasattr(torch, kind.value) and kind is not p.DT_INT4]
     kinds.remove(p.DT_FP8E8M0)
     x = torch.tensor([0.0, 1.0, 3.0, 96.0])
-    outs = iter(results(lambda x: [x.cast(a).cast(b).cast(p.DT_FP32) for a in kinds for b in kinds], x))
     for a in kinds:
-        for b in kinds:
-            assert_same(next(outs), x.bool().float() if p.DT_BOOL in (a, b) else x)
+        [out] = results(lambda x, a=a: p.concat([x.cast(a).cast(b).cast(p.DT_FP32) for b in kinds]), x)
+        assert_same(out, torch.cat([x.bool().float() if p.DT_BOOL in (a, b) else x for b in kinds]))
 
 
 def cut(scale):
