@@ -23,7 +23,10 @@ class IndirectPrinter:
         assert isinstance(node.value, Gather | Scatter)
         self.vectors, self.code, self.op, self.indices = vectors, vectors.code, node.value, indices
         self.lane = vectors.step.axis if vectors.step else None
-        self.is_uniform = not any(self.lane in source.axes for source in sources)
+        # What has been hoisted out of the loop along the lanes is the same in all of them.
+        inside = self.code.depth_of(vectors.step.number.expr) if vectors.step else 0
+        pairs = zip(sources, indices, strict=True)
+        self.is_uniform = all(self.lane not in source.axes or index.depth < inside for source, index in pairs)
         slots = ops.slots_of(self.op)
         # Each goes by two descriptions: in range, for the address, and free, for the test of that.
         self.entries = [Unknown(self.code.fresh("entry"), 0, slot.limit) for slot in slots]

@@ -1,6 +1,6 @@
 // What a CPU kernel uses besides vectors.
 
-#define TW_UNROLL_LANES
+#define TW_UNROLL_LANES _Pragma("GCC unroll 16")
 #define TW_UNROLL_ROWS
 #define TW_UNROLL_SOME _Pragma("GCC unroll 4")
 #define TW_UNROLL_NONE _Pragma("GCC unroll 1")
