@@ -242,3 +242,17 @@ def test_a_dynamic_last_axis_never_recompiles():
         added = x.var(1, correction=0) + x.amax(1) + F.rms_norm(x, shape[1:], eps=1e-6).amax(1)
         torch.testing.assert_close(out, x.softmax(1) + added[:, None])
     assert kernel._compilations == 1
+
+
+def test_a_cache_is_not_copied():
+    @jit
+    def kernel(cache: Rows, index: Fixed, rows: Fixed, same_cache: Rows):
+        taken = p.index_select(p.view(cache, [1 << 20, 8], [0, 0]), 0, index[0])
+        same_cache[:] = p.scatter_update(cache, -2, index, taken + rows)
+
+    cache, index = X.clone(), torch.tensor([[4, 1]])
+    ir = kernel._lower(cache, index, X[:2], cache).ir
+    assert "gather arg0_cache" in ir
+    assert "load arg0_cache" not in ir
+    kernel(cache, index, X[:2], cache)
+    assert_same(cache, X.index_add(0, index[0], X[:2]))
