@@ -127,6 +127,23 @@ def test_slices_clamp_as_in_numpy(run, step):
     assert out.tolist() == [[part @ np.arange(1, len(part) + 1) for part in row] for row in parts]
 
 
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_a_stop_that_is_capped_by_hand_bounds_the_size(run, dtype):
+    def count(x, blocks, ends):
+        for b in tw.grid(blocks.shape[0]):
+            start = blocks[b] * 4
+            stop = min(start + 4, ends[b])
+            x[start:stop] += tw.arange(start, stop)
+            for i in range(20 + 10 * b, ends[b] + 20, 4):
+                stop = min(i + 4, ends[b] + 20)
+                x[i:stop] += tw.ones(stop - i)
+
+    x, want = np.zeros(40, np.float32), np.zeros(40)
+    run(count, x, np.array([1, 3], dtype), np.array([7, 19], dtype))
+    want[4:7], want[12:16], want[20:27], want[30:39] = range(4, 7), range(12, 16), 1, 1
+    np.testing.assert_equal(x, want)
+
+
 def test_slices_from_counters_clamp_and_wrap(interpret):
     def sums(x):
         out = tw.zeros((30, 5), dtype=x.dtype)

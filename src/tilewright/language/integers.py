@@ -22,6 +22,7 @@ ON_INDICES: dict[str, Callable[..., Expr]] = {
     "minimum": minimum,
 }
 POLYNOMIAL = ("add", "subtract", "negative", "multiply")
+EXTREMES = ("minimum", "maximum")
 # How far into an integer's computation its structure is recovered.
 DEEPEST = 12
 
@@ -94,12 +95,11 @@ def _recovered(value: Value, from_tensor: bool, depth: int, *, may_multiply: boo
             return value.expr
         case ops.Cast(source=source) if is_signed and depth and source.dtype.kind is Kind.INTEGER:
             # Numbers are int64 until they meet a tensor.
-            if source.dtype.bits < value.dtype.bits or (may_multiply and isinstance(source, Iota)):
+            if source.dtype.bits < value.dtype.bits or (may_multiply and _is_wide_for_a_number(source)):
                 expr = _recovered(source, from_tensor, depth - 1, may_multiply=may_multiply)
         case ops.Apply(operator=operator) if is_signed and depth and operator.name in ON_INDICES:
-            is_polynomial = operator.name in POLYNOMIAL
             if may_multiply or operator.name != "multiply":
-                inner = may_multiply and is_polynomial
+                inner = may_multiply and operator.name in (*POLYNOMIAL, *EXTREMES)
                 operands = (
                     _recovered(x, from_tensor, depth - 1, may_multiply=inner) for x in value.arguments
                 )
@@ -111,6 +111,13 @@ def _recovered(value: Value, from_tensor: bool, depth: int, *, may_multiply: boo
     return trace.once(
         _identity(value, DEEPEST), lambda: trace.bind(value, low=low, limit=limit, is_data=from_tensor)
     )
+
+
+def _is_wide_for_a_number(value: Value) -> bool:
+    """Whether it is a number, or the extreme of one and a narrower element: `min(start + 64, ends[i])`."""
+    if isinstance(value, ops.Apply) and value.operator.name in EXTREMES:
+        return all(isinstance(x, Iota | ops.Cast) for x in value.arguments)
+    return isinstance(value, Iota)
 
 
 def _identity(value: Value, depth: int) -> Hashable:
