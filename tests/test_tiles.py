@@ -144,6 +144,14 @@ def test_a_stop_that_is_capped_by_hand_bounds_the_size(run, dtype):
     np.testing.assert_equal(x, want)
 
 
+def test_an_offset_that_overflows_wraps(run):
+    def count(blocks):
+        start = blocks[0] * 4
+        return tw.sum(tw.arange(start, start + 4))
+
+    assert run(count, np.array([2**62 + 1])) == 4 + 5 + 6 + 7
+
+
 def test_slices_from_counters_clamp_and_wrap(interpret):
     def sums(x):
         out = tw.zeros((30, 5), dtype=x.dtype)

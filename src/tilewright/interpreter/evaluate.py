@@ -28,6 +28,11 @@ def interpret(body: Iterable[Op], memory: Mapping[str, Array], scalars: Mapping[
         machine.run(body)
 
 
+def _wrapped(value: Any) -> Any:
+    """As 64 bits hold it. Arrays wrap by themselves."""
+    return (value + 2**63) % 2**64 - 2**63 if isinstance(value, int) else value
+
+
 class _LoopEnded(Exception):
     pass
 
@@ -174,7 +179,7 @@ class _Machine:
         return previous
 
     def integer(self, expr: Expr) -> int:
-        return (int(expr.evaluate(self.scalars)) + 2**63) % 2**64 - 2**63
+        return int(expr.evaluate(self.scalars, _wrapped))
 
     def sizes(self, shape: Shape) -> tuple[int, ...]:
         return tuple(map(self.integer, shape))
@@ -182,8 +187,8 @@ class _Machine:
     def over(self, shape: Shape, expr: Expr) -> Array:
         """`expr` at every element of `shape`, in a form that broadcasts to it."""
         axes = np.indices(self.sizes(shape), np.int64, sparse=True)
-        value = expr.evaluate(self.scalars | {f"d{axis}": at for axis, at in enumerate(axes)})
-        return np.asarray((value + 2**63) % 2**64 - 2**63 if isinstance(value, int) else value, np.int64)
+        value = expr.evaluate(self.scalars | {f"d{axis}": at for axis, at in enumerate(axes)}, _wrapped)
+        return np.asarray(value, np.int64)
 
     def locate(self, map: IndexMap, array: Array) -> tuple[tuple[Array, ...], Array]:
         """A fancy index into `array`, and where it is in range."""

@@ -7,7 +7,7 @@ of the variables prove. Division is Python's, and dividing by zero gives zero.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache, reduce
 from typing import Any, Self
 
@@ -210,12 +210,15 @@ class Expr:
                 best = undone
         return best
 
-    def evaluate(self, values: Mapping[str, Any]) -> Any:
-        """The value, given an integer or an array of them for the name of each variable."""
-        return sum(
-            math.prod((_evaluate_atom(atom, values) for atom in monomial), start=factor)
-            for monomial, factor in self.terms.items()
-        )
+    def evaluate(self, values: Mapping[str, Any], fit: Callable[[Any], Any] = lambda exact: exact) -> Any:
+        """The value, given an integer or an array for each variable's name. `fit` may wrap each step."""
+        result = 0
+        for monomial, factor in self.terms.items():
+            term = fit(factor)
+            for atom in monomial:
+                term = fit(term * _evaluate_atom(atom, values, fit))
+            result = fit(result + term)
+        return result
 
     def __add__(self, other: Expr | int) -> Expr:
         return total((self, as_expr(other)))
@@ -575,17 +578,17 @@ def _substitute_atom(atom: Atom, values: Mapping[Any, Expr]) -> Expr:
 _BUILD = {"//": Expr.__floordiv__, "%": Expr.__mod__, "min": minimum, "max": maximum}
 
 
-def _evaluate_atom(atom: Atom, values: Mapping[str, Any]) -> Any:
+def _evaluate_atom(atom: Atom, values: Mapping[str, Any], fit: Callable[[Any], Any]) -> Any:
     if isinstance(atom, Symbol | Axis | Unknown):
         return values[atom.name]
     assert isinstance(atom, Binary)
-    left, right = atom.left.evaluate(values), atom.right.evaluate(values)
+    left, right = atom.left.evaluate(values, fit), atom.right.evaluate(values, fit)
     if atom.operator in ("min", "max"):
         if isinstance(left, int) and isinstance(right, int):
             return (min if atom.operator == "min" else max)(left, right)
         return (np.minimum if atom.operator == "min" else np.maximum)(left, right)
     divisor = right + (right == 0)
-    return (left // divisor if atom.operator == "//" else left % divisor) * (right != 0)
+    return fit(left // divisor if atom.operator == "//" else left % divisor) * (right != 0)
 
 
 def _format_atom(atom: Atom) -> str:
