@@ -154,3 +154,17 @@ def test_atomic_add_of_rows_into_a_new_tensor(run):
 def test_refusals(function, error, text):
     with pytest.raises(error, match=text):
         tw.jit(function)(np.ones((2, 3), np.float32))
+
+
+def test_a_gather_from_a_snapshot_reads_its_source_unless_that_changes(run):
+    def pick(x, index, overwrite):
+        part = tw.asarray(x[1:, ::-1], copy=True)
+        if overwrite:
+            x[...] = 0
+        return part[index]
+
+    x, index = np.arange(40, dtype=np.float32).reshape(5, 8), np.array([3, 0])
+    want = x[1:, ::-1][index]
+    assert tw.jit(pick).lower(x, index, False, target="cuda:sm_90").launches == 1
+    for overwrite in (False, True):
+        np.testing.assert_array_equal(run(pick, x, index, overwrite), want)

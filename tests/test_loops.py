@@ -242,3 +242,15 @@ def test_the_workspace_is_reused(run_compiled):
     x, w = normal(70, 64), normal(64, 64, seed=1) / 8
     assert size(8) == size(4)
     np.testing.assert_allclose(run_compiled(layers, x, w, 5), layers(x, w, 5), atol=1e-5)
+
+
+def test_an_unknown_number_of_huge_turns_shares_out_each_one():
+    def project(x, w, y, count):
+        for i in range(count[0]):
+            y[i] = x[i] @ w
+
+    def host(width):
+        x = np.zeros((4, 16, width), np.float32)
+        return structure(project, x, np.zeros((width, width), np.float32), x.copy(), np.array([1]))
+
+    assert host(64) == [1] and isinstance(host(2048)[0], list)

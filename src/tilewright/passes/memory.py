@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from tilewright.ir import maps, ops
 from tilewright.ir.builder import Builder
+from tilewright.ir.elements import element
 from tilewright.ir.index import Axis, product
 from tilewright.ir.ops import Buffer, Gather, Grid, Load, Op, Reindex, Scatter, Space, Store, Value
 from tilewright.ir.rewrite import rewrite
@@ -49,8 +50,15 @@ def to_store_for_view(value: Value) -> list[Value]:
 
 def forward_stores(body: tuple[Op, ...]) -> tuple[Op, ...]:
     """A local buffer that is written once, whole and before every read, is just that value."""
-    writes = Counter(op.buffer for op in ops.walk(body) if isinstance(op, Store | Scatter | Gather))
+    writes = Counter(op.buffer for op in ops.walk(body) if isinstance(op, Store | Scatter))
     single = {buffer for buffer, count in writes.items() if count == 1 and buffer.is_local}
+    # A gather needs memory, so it can only be sent on to a buffer that never changes.
+    gathered = {op.buffer for op in ops.walk(body) if isinstance(op, Gather)}
+    for op in ops.walk(body):
+        if isinstance(op, Store) and op.buffer in gathered:
+            view = view_of(op.value)
+            if view is None or view.buffer in writes:
+                single.discard(op.buffer)
 
     def check(block: Iterable[Op], written: set[Buffer]) -> None:
         for op in block:
@@ -68,6 +76,11 @@ def forward_stores(body: tuple[Op, ...]) -> tuple[Op, ...]:
         if isinstance(op, Store) and op.buffer in single:
             contents[op.buffer] = builder.broadcast(op.value, op.map.shape)
             return None
+        if isinstance(op, Gather) and op.buffer in single:
+            source = element(contents[op.buffer], op.map.index)
+            assert isinstance(source.value, Load)
+            map = maps.IndexMap(op.shape, source.buffer_index)
+            return builder.add(Gather(source.value.buffer, map, True, op.indices, op.extents))
         if isinstance(op, Load) and op.buffer in single:
             return builder.reindex(contents[op.buffer], op.map)
         return builder.add(op)

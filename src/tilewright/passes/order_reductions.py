@@ -14,7 +14,7 @@ from tilewright.ir import maps
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.builder import Builder
 from tilewright.ir.elements import element, trace
-from tilewright.ir.index import ZERO, Expr, as_expr, ceil_divide, dense_strides, offset
+from tilewright.ir.index import ZERO, Expr, Shape, as_expr, capacity, ceil_divide, dense_strides, offset
 from tilewright.ir.operators import Operator, identity_of
 from tilewright.ir.ops import Load, Op, Order, Reduce, Routine, Value
 from tilewright.ir.rewrite import rewrite
@@ -107,10 +107,15 @@ def _dense_addresses(value: Value) -> list[Expr]:
     addresses = []
     for leaf in trace([root], lambda op, uses: isinstance(op, Reduce) or uses > 8):
         if isinstance(leaf.value, Load):
-            addresses.append(offset(leaf.buffer_index, dense_strides(leaf.value.buffer.shape)))
+            addresses.append(offset(leaf.buffer_index, _dense(leaf.value.buffer.shape)))
         elif isinstance(leaf.value, Reduce | Routine):
-            addresses.append(offset(leaf.at, dense_strides(leaf.value.shape)))
+            addresses.append(offset(leaf.at, _dense(leaf.value.shape)))
     return addresses
+
+
+def _dense(shape: Shape) -> Shape:
+    """A ragged extent counts as its bound; at the sizes that strides are compared at, it might be zero."""
+    return dense_strides([extent if extent.low > 0 else capacity(extent) for extent in shape])
 
 
 def _fastest_axis(value: Value) -> int | None:

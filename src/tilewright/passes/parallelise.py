@@ -59,11 +59,9 @@ class _Paralleliser:
                 peeled = (*dependences.first_iteration(loop), dataclasses.replace(rest, tiling=tiling))
                 yield If(loop.tiling.count - 1, tuple(self.block(fold_branches(peeled), live)))
                 return
-        is_small, limits = self._is_small(loop), self.limits
+        is_small = self._is_within(loop, self.limits.largest_tile // 4)
         grid, count = (None, ZERO) if private is None else self._as_grid(loop, private, live)
-        if grid and not self.assumptions.at_most(
-            count, (limits.busy_tiles if is_small else limits.many_tiles) - 1
-        ):
+        if grid and self._has_enough_tiles(loop, count, is_small):
             yield grid
             return
         nested = with_blocks(loop, lambda body: self.block(body, live | self._exposed(loop.body)))
@@ -85,17 +83,25 @@ class _Paralleliser:
         )
         return private if independent else None
 
-    def _is_small(self, loop: Loop) -> bool:
-        """Whether none of its operations is worth sharing out."""
+    def _has_enough_tiles(self, loop: Loop, count: Expr, is_small: bool) -> bool:
+        """If the count cannot be known, one turn must not be left to do what could occupy every core."""
+        limits, at_most = self.limits, self.assumptions.at_most
+        if is_small:
+            return not at_most(count, limits.busy_tiles - 1)
+        if at_most(limits.many_tiles, count):
+            return True
+        return not at_most(count, limits.many_tiles - 1) and self._is_within(loop, 4 * limits.largest_tile)
+
+    def _is_within(self, loop: Loop, most: int) -> bool:
+        """Whether none of its operations has more elements than that."""
         sizes = {
             product(op.map.shape) for op in ops.walk(loop.body) if isinstance(op, ops.Store | ops.Scatter)
         }
         for op in ops.walk(loop.body):
             if isinstance(op, ops.Matmul):
-                sizes.add(product(op.shape) * op.a.shape[-1] // PRODUCT_SPEED)
+                sizes |= {product(op.shape) * op.a.shape[-1] // PRODUCT_SPEED, product(op.b.shape)}
             elif isinstance(op, ops.Reduce | ops.Routine):
                 sizes.add(product(op.operands[0].shape))
-        most = self.limits.largest_tile // 4
         return all(self.assumptions.at_most(size, most) for size in sorted(sizes, key=repr))
 
     def _as_grid(self, loop: Loop, private: list[Buffer], live: set[Buffer]) -> tuple[Grid, Expr]:
