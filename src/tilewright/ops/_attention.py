@@ -7,8 +7,6 @@ from typing import Any
 import tilewright.language as tw
 from tilewright.ops._arguments import check, compute_dtype, number, widened, width
 
-QUERY_TILE, KEY_TILE = 128, 64
-
 
 @tw.jit
 def attention(
@@ -28,22 +26,19 @@ def attention(
     group, past, wide = heads // max(key_heads, 1), keys - queries, compute_dtype(q)
     factor = max(size, 1) ** -0.5 if scale is None else number("scale", scale)
     mask = _broadcast_mask(mask, (batch, heads, queries, keys))
+    # The scores and the output of a tile share a GPU's registers.
+    key_tile = 128 if max(size, v.shape[-1]) <= 64 else 64
     out = tw.empty((batch, heads, queries, v.shape[-1]), dtype=q.dtype)
-    for b, shared, member, rows in tw.grid(
-        batch, key_heads, group, queries, tile=(None, None, None, QUERY_TILE)
-    ):
+    for b, shared, member, rows in tw.grid(batch, key_heads, group, queries, tile=(None, None, None, 128)):
         h = shared * group + member
         top = tw.full((rows.size, 1), -tw.inf, dtype=wide)
         total = tw.zeros((rows.size, 1), dtype=wide)
         mixed = tw.zeros((rows.size, v.shape[-1]), dtype=wide)
-        for columns in tw.tiles(rows.stop + past if causal else keys, tile=KEY_TILE):
+        for columns in tw.tiles(rows.stop + past if causal else keys, tile=key_tile):
             scores = tw.matmul(q[b, h, rows], k[b, shared, columns].mT, out_dtype=wide) * factor
             if mask is not None:
-                part = mask[b, h, rows, columns]
-                scores = (
-                    tw.where(part, scores, -tw.inf) if part.dtype == tw.bool else scores + part.astype(wide)
-                )
-            if causal:
+                scores = _masked(scores, mask[b, h, rows, columns])
+            if causal and columns.stop > rows.start + past + 1:
                 scores = tw.where(columns.indices <= rows.indices[:, None] + past, scores, -tw.inf)
             new_top = tw.maximum(top, tw.max(scores, axis=1, keepdims=True))
             shift = tw.where(new_top == -tw.inf, 0, new_top)
@@ -52,6 +47,10 @@ def attention(
             mixed = mixed * decay + tw.matmul(weights.astype(v.dtype), v[b, shared, columns], out_dtype=wide)
         out[b, h, rows] = mixed * tw.where(total == 0, 0, 1 / total)
     return out
+
+
+def _masked(scores: tw.Tensor, mask: tw.Tensor) -> Any:
+    return tw.where(mask, scores, -tw.inf) if mask.dtype == tw.bool else scores + mask.astype(scores.dtype)
 
 
 def _shapes(q: tw.Tensor, k: tw.Tensor, v: tw.Tensor) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
