@@ -13,6 +13,7 @@ from tilewright.backends.sweeps import Access, Domain, Statement, Sweep, needed
 from tilewright.backends.vectors import ALL_LANES, Step, VectorPrinter
 from tilewright.ir import dtypes, ops
 from tilewright.ir.assumptions import Assumptions
+from tilewright.ir.bounds import capacity
 from tilewright.ir.dtypes import Kind
 from tilewright.ir.elements import Element, speculative
 from tilewright.ir.index import (
@@ -22,7 +23,6 @@ from tilewright.ir.index import (
     Expr,
     Index,
     Unknown,
-    capacity,
     ceil_divide,
     dense_strides,
     maximum,

@@ -11,8 +11,9 @@ import numpy as np
 
 from tilewright.errors import InternalError
 from tilewright.ir import ops
+from tilewright.ir.bounds import capacity
 from tilewright.ir.dtypes import Kind
-from tilewright.ir.index import Expr, Shape, capacity
+from tilewright.ir.index import Expr, Shape
 from tilewright.ir.maps import IndexMap, identity
 from tilewright.ir.numerics import cast_array, format_number
 from tilewright.ir.operators import Array, identity_of

@@ -7,7 +7,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tilewright.ir.index import Expr, Symbol, as_expr, exact_quotient, lower_bound, nonnegative, upper_bound
+from tilewright.ir.bounds import lower_bound, upper_bound
+from tilewright.ir.index import Expr, Symbol, as_expr, exact_quotient, nonnegative
 
 
 @dataclass(frozen=True)

@@ -8,16 +8,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property, lru_cache, reduce
+from functools import cached_property, lru_cache
 from typing import Any, Self
 
 import numpy as np
 
-from tilewright.errors import InternalError
-
 Interval = tuple[float, float]
-# A larger bound may be far from what is used, as for a tile that is meant to cover any extent.
-LARGEST_STATIC_CAPACITY = 1 << 16
 
 
 class Atom(str):
@@ -183,7 +179,7 @@ class Expr:
 
     def linear_in(self, atom: Atom) -> tuple[Expr, Expr] | None:
         """`(slope, rest)`, both free of `atom`, such that this is `slope * atom + rest`."""
-        slope, rest = _long_division(self, atom.expr)
+        slope, rest = long_division(self, atom.expr)
         return None if atom in slope.atoms or atom in rest.atoms else (slope, rest)
 
     def slope(self, atom: Atom) -> Expr | None:
@@ -331,7 +327,7 @@ def maximum(a: Expr, b: Expr) -> Expr:
 
 def exact_quotient(a: Expr, b: Expr) -> Expr | None:
     """`a / b`, if the polynomials divide."""
-    quotient, rest = _long_division(a, b)
+    quotient, rest = long_division(a, b)
     return quotient if rest == 0 else None
 
 
@@ -367,7 +363,7 @@ def nonnegative(expr: Expr) -> bool:
             for symbol in known
         }
         return _expand(expr, shifted).low >= 0
-    slope, rest = _long_division(expr, atom.expr)
+    slope, rest = long_division(expr, atom.expr)
     rising = nonnegative(slope)
     if not rising and not nonnegative(-slope):
         return False
@@ -381,7 +377,7 @@ def in_range(expr: Expr, extent: Expr) -> bool:
 def _sufficient_claims(atom: Atom, slope: Expr, rest: Expr, rising: bool) -> Iterator[list[Expr]]:
     """Sets of expressions that, if all are nonnegative, make `slope * atom + rest` so."""
     if isinstance(atom, Axis | Unknown):
-        if (end := _end(atom, upper=not rising)) is not None:
+        if (end := end_of(atom, upper=not rising)) is not None:
             yield [slope * end + rest]
         return
     assert isinstance(atom, Binary)
@@ -399,61 +395,11 @@ def _sufficient_claims(atom: Atom, slope: Expr, rest: Expr, rising: bool) -> Ite
         yield [slope * int(bound) + rest]
 
 
-def _end(atom: Axis | Unknown, *, upper: bool) -> Expr | None:
+def end_of(atom: Axis | Unknown, *, upper: bool) -> Expr | None:
+    """Its largest or its smallest value, if it has one."""
     if upper:
         return atom.extent - 1 if isinstance(atom, Axis) else atom.limit
     return as_expr(int(atom.interval[0])) if math.isfinite(atom.interval[0]) else None
-
-
-@lru_cache(maxsize=1 << 12)
-def upper_bound(expr: Expr) -> Expr | None:
-    """A fixed expression that `expr` never exceeds, if one can be found."""
-    if expr.is_fixed:
-        return expr
-    varying = (atom for monomial in expr.terms for atom in monomial if not atom.expr.is_fixed)
-    atom = max(varying, key=lambda atom: atom.depth)
-    slope, rest = _long_division(expr, atom.expr)
-    rising = nonnegative(slope)
-    static = as_expr(int(expr.high)) if math.isfinite(expr.high) else None
-    if not rising and not nonnegative(-slope):
-        return static
-
-    def given(value: Expr | None) -> Expr | None:
-        return None if value is None else upper_bound(slope * value + rest)
-
-    if isinstance(atom, Axis | Unknown):
-        bounds = [given(_end(atom, upper=rising))]
-    elif isinstance(atom, Binary) and atom.operator in ("min", "max"):
-        bounds = [given(atom.left), given(atom.right)]
-        if rising == (atom.operator == "max"):
-            left, right = bounds
-            bounds = [] if left is None or right is None else [maximum(left, right)]
-    elif not isinstance(atom, Binary) or not nonnegative(atom.right - 1):
-        bounds = []
-    elif atom.operator == "%":
-        bounds = [given(atom.right - 1 if rising else ZERO)]
-    elif atom.right.is_fixed:
-        left = upper_bound(atom.left) if rising else lower_bound(atom.left)
-        bounds = [given(None if left is None else left // atom.right)]
-    else:
-        bounds = [given(atom.left if rising else ZERO)] * nonnegative(atom.left)
-    found = [bound for bound in (*bounds, static) if bound is not None]
-    return reduce(minimum, found) if found else None
-
-
-def lower_bound(expr: Expr) -> Expr | None:
-    bound = upper_bound(-expr)
-    return None if bound is None else -bound
-
-
-def capacity(extent: Expr) -> Expr:
-    """What memory must hold of an axis: its static bound if that is small, or else a fixed expression."""
-    if extent.high <= LARGEST_STATIC_CAPACITY:
-        return as_expr(max(int(extent.high), 0))
-    bound = upper_bound(extent)
-    if bound is None:
-        raise InternalError(f"the extent {extent} has no bound")
-    return bound if extent.is_fixed else maximum(bound, ZERO)
 
 
 def _binary_interval(operator: str, left: Expr, right: Expr) -> Interval:
@@ -487,7 +433,7 @@ def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
     return tuple(rest)
 
 
-def _long_division(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+def long_division(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     """`(q, r)` with `a == q * b + r`, where the leading term of `b` divides no term of `r`."""
     if b == 0:
         return ZERO, a
@@ -513,7 +459,7 @@ def _divmod(a: Expr, b: Expr) -> tuple[Expr, Expr]:
         return as_expr(a.constant // b.constant), as_expr(a.constant % b.constant)
     if not nonnegative(b - 1):
         return Binary("//", a, b).expr, Binary("%", a, b).expr
-    whole, rest = _long_division(a, b)
+    whole, rest = long_division(a, b)
     if b.constant is not None:
         carry = rest.terms.get((), 0) // b.constant
         whole, rest = whole + carry, rest - b * carry
@@ -521,11 +467,11 @@ def _divmod(a: Expr, b: Expr) -> tuple[Expr, Expr]:
         if in_range(rest - b * carry, b):
             return whole + carry, rest - b * carry
     for factor in _shared_factors(rest, b):
-        high, low = _long_division(rest, factor)
+        high, low = long_division(rest, factor)
         if (carry := low.terms.get((), 0) // (factor.constant or 1)) and factor.constant:
             high, low = high + carry, low - factor * carry
         if in_range(low, factor):
-            quotient, remainder = _divmod(high, _long_division(b, factor)[0])
+            quotient, remainder = _divmod(high, long_division(b, factor)[0])
             return whole + quotient, remainder * factor + low
     quotient, remainder = Binary("//", rest, b).expr, Binary("%", rest, b).expr
     if isinstance(inner := rest.atom, Binary) and nonnegative(inner.right - 1):

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import ClassVar
 
 from tilewright.errors import Error, FailedCheck
+from tilewright.ir.bounds import capacity
 from tilewright.ir.dtypes import DType, bool_, int64
 from tilewright.ir.index import (
     ZERO,
@@ -17,7 +18,6 @@ from tilewright.ir.index import (
     Shape,
     Unknown,
     as_expr,
-    capacity,
     ceil_divide,
     counter,
     dense_strides,

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.ir import dtypes, maps
+from tilewright.ir.bounds import capacity
 from tilewright.ir.dtypes import DType, Kind
-from tilewright.ir.index import ONE, Expr, Shape, capacity, maximum, minimum
+from tilewright.ir.index import ONE, Expr, Shape, maximum, minimum
 from tilewright.ir.ops import Buffer, Check, Iota, Load, Store, Value, local_buffer
 from tilewright.language import arithmetic, promotion, sizes
 from tilewright.language.values import Scalar, Tensor, number_of, size_of, tensor_of

@@ -7,18 +7,9 @@ from typing import Any
 
 from tilewright.errors import DTypeError, ShapeError, StagingError
 from tilewright.ir import maps
+from tilewright.ir.bounds import upper_bound
 from tilewright.ir.dtypes import DType
-from tilewright.ir.index import (
-    ONE,
-    ZERO,
-    Expr,
-    Shape,
-    ceil_divide,
-    maximum,
-    minimum,
-    nonnegative,
-    upper_bound,
-)
+from tilewright.ir.index import ONE, ZERO, Expr, Shape, ceil_divide, maximum, minimum, nonnegative
 from tilewright.ir.ops import Check, Value
 from tilewright.language import arithmetic, integers, iteration, promotion, sizes, values
 from tilewright.staging.blocks import Nesting

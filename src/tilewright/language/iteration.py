@@ -8,7 +8,8 @@ from typing import Any, NoReturn
 
 from tilewright.errors import ShapeError, StagingError
 from tilewright.ir import dtypes, maps
-from tilewright.ir.index import ONE, ZERO, Expr, as_expr, ceil_divide, maximum, minimum, upper_bound
+from tilewright.ir.bounds import upper_bound
+from tilewright.ir.index import ONE, ZERO, Expr, as_expr, ceil_divide, maximum, minimum
 from tilewright.ir.ops import Check, Iota
 from tilewright.language import integers, sizes, values
 from tilewright.staging.dialect import Steps

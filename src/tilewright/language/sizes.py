@@ -8,6 +8,7 @@ import operator
 from typing import Any
 
 from tilewright.errors import DTypeError, ShapeError, StagingError
+from tilewright.ir.bounds import upper_bound
 from tilewright.ir.dtypes import Kind
 from tilewright.ir.index import (
     ZERO,
@@ -19,7 +20,6 @@ from tilewright.ir.index import (
     maximum,
     minimum,
     nonnegative,
-    upper_bound,
 )
 from tilewright.ir.ops import Check
 from tilewright.language import integers, values

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 
 from tilewright.ir.assumptions import Assumptions
-from tilewright.ir.index import capacity, product
+from tilewright.ir.bounds import capacity
+from tilewright.ir.index import product
 from tilewright.ir.ops import Grid, Op, Order, Reduce, Space, Store, buffers
 from tilewright.ir.rewrite import rewrite, with_blocks
 from tilewright.ir.steps import cone, is_plain_store, steps

@@ -6,18 +6,10 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 
 from tilewright.ir import ops
+from tilewright.ir.bounds import LARGEST_STATIC_CAPACITY, capacity
 from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import int64
-from tilewright.ir.index import (
-    LARGEST_STATIC_CAPACITY,
-    ZERO,
-    Unknown,
-    as_expr,
-    capacity,
-    maximum,
-    product,
-    unravel,
-)
+from tilewright.ir.index import ZERO, Unknown, as_expr, maximum, product, unravel
 from tilewright.ir.ops import Bind, Check, Grid, If, Loop, Op, Tiling
 from tilewright.ir.rewrite import bound_in, rewrite, unknowns_of, with_blocks
 from tilewright.ir.steps import cone

@@ -12,9 +12,10 @@ from collections.abc import Sequence
 
 from tilewright.ir import maps
 from tilewright.ir.assumptions import Assumptions
+from tilewright.ir.bounds import capacity
 from tilewright.ir.builder import Builder
 from tilewright.ir.elements import element, trace
-from tilewright.ir.index import ZERO, Expr, Shape, as_expr, capacity, ceil_divide, dense_strides, offset
+from tilewright.ir.index import ZERO, Expr, Shape, as_expr, ceil_divide, dense_strides, offset
 from tilewright.ir.operators import Operator, identity_of
 from tilewright.ir.ops import Load, Op, Order, Reduce, Routine, Value
 from tilewright.ir.rewrite import rewrite

@@ -15,8 +15,9 @@ from typing import Any, TypeVar
 
 from tilewright.errors import Error, StagingError
 from tilewright.ir.assumptions import Assumptions
+from tilewright.ir.bounds import upper_bound
 from tilewright.ir.builder import Builder
-from tilewright.ir.index import Expr, Shape, Unknown, upper_bound
+from tilewright.ir.index import Expr, Shape, Unknown
 from tilewright.ir.location import Frame, Location, format_location
 from tilewright.ir.ops import Bind, If, Loop, Op, Tiling, Value
 from tilewright.staging.blocks import Block, Nesting, Region, Segment

@@ -16,8 +16,9 @@ from tilewright.ascend.pypto._enums import CachePolicy, DataType, Dimension, Til
 from tilewright.ascend.pypto._failures import misuse
 from tilewright.ascend.pypto._notes import notes
 from tilewright.ascend.pypto.symbolic_scalar import SymbolicScalar, expr_of, size_of
+from tilewright.ir.bounds import upper_bound
 from tilewright.ir.dtypes import DType, Kind, int64
-from tilewright.ir.index import ZERO, Shape, maximum, upper_bound
+from tilewright.ir.index import ZERO, Shape, maximum
 from tilewright.ir.ops import Iota
 from tilewright.language import values
 from tilewright.staging.blocks import Segment

@@ -21,9 +21,10 @@ from tilewright.backends.sweeps import Access, Domain, Sweep, cost, plan_sweeps
 from tilewright.backends.vectors import ALL_LANES, Step, VectorPrinter
 from tilewright.ir import dtypes, ops
 from tilewright.ir.assumptions import Assumptions
+from tilewright.ir.bounds import capacity, upper_bound
 from tilewright.ir.dtypes import DType
 from tilewright.ir.elements import Element
-from tilewright.ir.index import ONE, ZERO, Axis, Expr, Index, as_expr, capacity, maximum, product, upper_bound
+from tilewright.ir.index import ONE, ZERO, Axis, Expr, Index, as_expr, maximum, product
 from tilewright.ir.ops import Buffer, Grid, Load, Op
 
 CACHE_LINE = 64

@@ -10,7 +10,8 @@ from collections.abc import Iterator, Sequence
 
 from tilewright.backends.code import Code
 from tilewright.backends.sweeps import Access, Domain, Sweep, cost
-from tilewright.ir.index import Expr, capacity, product, total
+from tilewright.ir.bounds import capacity
+from tilewright.ir.index import Expr, product, total
 from tilewright.ir.ops import Grid, Store, read_buffers, slots_of, walk
 from tilewright.ir.rewrite import bound_in
 

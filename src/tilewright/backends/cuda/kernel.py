@@ -13,7 +13,8 @@ from tilewright.backends.cuda.products import products_in, subdivide
 from tilewright.backends.cuda.schedule import ACCESS_BYTES, WARP, Fragments, Schedule
 from tilewright.backends.cuda.segments import SegmentPrinter
 from tilewright.ir import dtypes, ops
-from tilewright.ir.index import Expr, as_expr, minimum, upper_bound
+from tilewright.ir.bounds import upper_bound
+from tilewright.ir.index import Expr, as_expr, minimum
 from tilewright.ir.ops import Buffer, Grid, Op, Reduce, Space, Store, Value
 from tilewright.ir.steps import View, cone
 

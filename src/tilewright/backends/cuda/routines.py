@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from tilewright.backends.cuda.schedule import ACCESS_BYTES, WARP
 from tilewright.ir.assumptions import Assumptions
-from tilewright.ir.index import Expr, as_expr, capacity, maximum, minimum
+from tilewright.ir.bounds import capacity
+from tilewright.ir.index import Expr, as_expr, maximum, minimum
 from tilewright.ir.ops import Scan, Sort
 from tilewright.ir.steps import View
 

@@ -1,0 +1,75 @@
+"""Bounds, in terms of the arguments' sizes alone, on expressions that vary within a call."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache, reduce
+
+from tilewright.errors import InternalError
+from tilewright.ir.index import (
+    ZERO,
+    Axis,
+    Binary,
+    Expr,
+    Unknown,
+    as_expr,
+    end_of,
+    long_division,
+    maximum,
+    minimum,
+    nonnegative,
+)
+
+# A larger bound may be far from what is used, as for a tile that is meant to cover any extent.
+LARGEST_STATIC_CAPACITY = 1 << 16
+
+
+@lru_cache(maxsize=1 << 12)
+def upper_bound(expr: Expr) -> Expr | None:
+    """A fixed expression that `expr` never exceeds, if one can be found."""
+    if expr.is_fixed:
+        return expr
+    varying = (atom for monomial in expr.terms for atom in monomial if not atom.expr.is_fixed)
+    atom = max(varying, key=lambda atom: atom.depth)
+    slope, rest = long_division(expr, atom.expr)
+    rising = nonnegative(slope)
+    static = as_expr(int(expr.high)) if math.isfinite(expr.high) else None
+    if not rising and not nonnegative(-slope):
+        return static
+
+    def given(value: Expr | None) -> Expr | None:
+        return None if value is None else upper_bound(slope * value + rest)
+
+    if isinstance(atom, Axis | Unknown):
+        bounds = [given(end_of(atom, upper=rising))]
+    elif isinstance(atom, Binary) and atom.operator in ("min", "max"):
+        bounds = [given(atom.left), given(atom.right)]
+        if rising == (atom.operator == "max"):
+            left, right = bounds
+            bounds = [] if left is None or right is None else [maximum(left, right)]
+    elif not isinstance(atom, Binary) or not nonnegative(atom.right - 1):
+        bounds = []
+    elif atom.operator == "%":
+        bounds = [given(atom.right - 1 if rising else ZERO)]
+    elif atom.right.is_fixed:
+        left = upper_bound(atom.left) if rising else lower_bound(atom.left)
+        bounds = [given(None if left is None else left // atom.right)]
+    else:
+        bounds = [given(atom.left if rising else ZERO)] * nonnegative(atom.left)
+    found = [bound for bound in (*bounds, static) if bound is not None]
+    return reduce(minimum, found) if found else None
+
+
+def lower_bound(expr: Expr) -> Expr | None:
+    bound = upper_bound(-expr)
+    return None if bound is None else -bound
+
+
+def capacity(extent: Expr) -> Expr:
+    """What memory must hold of an axis: its static bound if that is small, or else a fixed expression."""
+    if extent.high <= LARGEST_STATIC_CAPACITY:
+        return as_expr(max(int(extent.high), 0))
+    bound = upper_bound(extent)
+    if bound is None:
+        raise InternalError(f"the extent {extent} has no bound")
+    return bound if extent.is_fixed else maximum(bound, ZERO)
