@@ -256,3 +256,17 @@ def test_a_cache_is_not_copied():
     assert "load arg0_cache" not in ir
     kernel(cache, index, X[:2], cache)
     assert_same(cache, X.index_add(0, index[0], X[:2]))
+
+
+def test_aliases_outlive_a_loop_of_one_turn():
+    @jit
+    def kernel(x: Rows, out: Rows):
+        for _ in p.loop(1):
+            halves, stored = (p.reshape(t, [x.shape[0] * 2, 4], inplace=True) for t in (x, out))
+        x[0:] = x[0:1] + 100
+        for row in p.loop(halves.shape[0]):
+            stored[row:] = halves[row : row + 1] * 2
+
+    out = torch.zeros_like(X)
+    kernel(X.clone(), out)
+    assert_same(out, patched(0, X[0] + 100) * 2)

@@ -75,12 +75,13 @@ def loop_unroll(
 
 
 def _steps(count: Expr, item: Callable[[Expr], Any], parallel: bool, then: Steps | None = None) -> Steps:
-    before = notes().shared_writes
+    before, notes().has_loops = notes().shared_writes, True
 
     def is_independent() -> bool:
         return bool(parallel) and notes().shared_writes == before
 
-    return Steps((count,), (1,), item, unrolls=False, is_independent=is_independent, then=then)
+    # A loop of one turn only groups operations, so the aliases and tensors that it names stay as they are.
+    return Steps((count,), (1,), item, unrolls=count == 1, is_independent=is_independent, then=then)
 
 
 def _end(index: Any, which: int) -> SymbolicScalar:

@@ -12,6 +12,7 @@ from tilewright.ascend.pypto._casts import converted
 from tilewright.ascend.pypto._elementwise import mapped
 from tilewright.ascend.pypto._enums import CastMode, DataType, ReLuType, TransMode, native
 from tilewright.ascend.pypto._failures import misuse, operation
+from tilewright.ascend.pypto._notes import notes
 from tilewright.ascend.pypto._tensor import Tensor, made, read
 from tilewright.ir import maps
 from tilewright.ir.dtypes import DType, Kind
@@ -89,9 +90,9 @@ def _product(left: Tensor, right: Tensor, mode: TransMode) -> Tensor:
         (x - y).constant
         for x, y in [(a.shape[-1], b.shape[-2]), *(pair for pair in batch if ONE not in pair)]
     ]
-    # In a loop, a valid extent that is constant here may be symbolic to PyPTO.
     depths = a.valid[-1].constant, b.valid[-2].constant
-    if any(unfit) or (None not in depths and depths[0] != depths[1] and current().block is current().root):
+    are_certain = None not in depths and not notes().has_loops and current().block is current().root
+    if any(unfit) or (are_certain and depths[0] != depths[1]):
         raise misuse(f"cannot multiply {left!r}, valid {list(a.valid)}, by {right!r}, valid {list(b.valid)}")
 
     def joint(of_a: Any, of_b: Any) -> tuple[Any, ...]:

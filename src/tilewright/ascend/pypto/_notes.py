@@ -18,6 +18,8 @@ class Notes:
     named_sizes: dict[str, Expr] = field(default_factory=dict)
     # Counts the writes that iterations share even where PyPTO takes them to be independent.
     shared_writes: int = 0
+    # Whether a loop has begun. From then on, an extent that is constant here may be symbolic to PyPTO.
+    has_loops: bool = False
     # Set while the body of `with function(...)` runs as plain Python.
     rehearsal: Any = None
 
