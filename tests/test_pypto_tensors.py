@@ -270,3 +270,44 @@ def test_aliases_outlive_a_loop_of_one_turn():
     out = torch.zeros_like(X)
     kernel(X.clone(), out)
     assert_same(out, patched(0, X[0] + 100) * 2)
+
+
+def test_containers_that_nothing_reads_later_are_not_carried():
+    @jit
+    def kernel(x: Rows, counts: Fixed, out: Rows):
+        for batch in p.loop(2):
+            for _ in p.loop(counts[batch]):
+                for row, factor in p.loop_unroll(counts[batch], unroll_list=[2]):
+                    offsets, rows = [row, 0], [x[row + n : row + n + 1] * 2 for n in range(factor)]
+                    p.assemble(p.concat(rows), offsets, out)
+
+    out = torch.zeros_like(X)
+    kernel(X, torch.tensor([5, 1]), out)
+    assert_same(out, patched(5, 0) * 2)
+    assert "local" not in kernel._lower(X, torch.tensor([5, 1]), out).ir
+
+
+@pytest.mark.parametrize("counts", [[3, 2], [1, 4], [2, 0]])
+def test_a_chosen_container_is_first_read_and_changed_in_a_later_loop(counts, interpreted):
+    def totals(counts, loop):
+        state = {"sums": [1, counts[0]]} if counts[0] > 1 else {"sums": [5, 7]}
+        for step in loop(counts[0]):
+            last = [step, 1]
+        if counts[1] > 2:
+            state = {"sums": [2, 3]}
+        for outer in loop(counts[0]):
+            for inner in loop(counts[1]):
+                if inner > 0:
+                    state["sums"][0] += outer + last[0]
+                else:
+                    last[1] *= 3
+        return *state["sums"], *last
+
+    @jit
+    def kernel(counts: Fixed, out: Fixed):
+        for n, total in enumerate(totals(counts, p.loop)):
+            out[n] = total
+
+    out = torch.zeros(4, dtype=torch.int32)
+    kernel(torch.tensor(counts), out)
+    assert tuple(out.tolist()) == totals(counts, range)

@@ -62,8 +62,6 @@ class Attempt:
         for slot in dict.fromkeys([*mine, *hints]):
             head = Merged(name_of(base, slot), [Sample(self.entry, value_in(base, slot))], base, place)
             head.hints, head.is_open = list(hints.get(slot, ())), True
-            if head.hints:
-                head.expose()
             self.heads[slot] = head
             set_item(base.holders[slot[0]][0], slot[1], head if slot in self.own else head.use())
         self.start = capture()

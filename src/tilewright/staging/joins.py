@@ -139,7 +139,6 @@ class Join:
             sources = [Sample(edge, value_in(edge.state, slot)) for edge in edges]
             merged = Merged(name_of(base, slot), sources, base, place)
             merged.head = heads.get(slot)
-            merged.expose()
             set_item(base.holders[slot[0]][0], slot[1], merged if slot in own else merged.use())
         self.result = Merged("the result", [Sample(edge, edge.result) for edge in edges], base, place).use()
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -153,6 +152,7 @@ class Merged(Deferred):
     """The value of a variable where edges meet. Until it is read, nothing is stored or is an error."""
 
     def __init__(self, name: str, sources: list[Sample], base: State, place: Segment) -> None:
+        super().__init__()
         self.name, self.sources, self.base, self.place = name, sources, base, place
         self.location = current().locate()
         # Of the head of a loop: what earlier attempts brought back, and whether the body is being staged.
@@ -189,12 +189,6 @@ class Merged(Deferred):
             )
         return self.value
 
-    def expose(self) -> None:
-        """A container cannot wait to be read: made inside a later region, its changes would go unnoticed."""
-        if any(sample.parts() is not None for sample in (*self.sources, *self.hints)):
-            with contextlib.suppress(StagingError):
-                self.force()
-
     def force(self) -> None:
         if self.form:
             return
@@ -218,6 +212,7 @@ class Merged(Deferred):
         with trace.at(self.place):
             self.value = self._carrier.get()
             self._assigned = self._flag.get() if self._flag else ONE
+        self.reveal(self.value, trace.package)
         if not isinstance(self.form, _Same):
             first = next(sample for sample in samples if sample.value is not UNBOUND)
             trace.assignments[id(self.value), self.name] = self.value, self._origin(first)

@@ -26,6 +26,21 @@ LARGEST_WATCHED_ARRAY = 1 << 16
 class Deferred:
     """Stands in a variable for a value that is worked out when the variable is read."""
 
+    def __init__(self) -> None:
+        # The snapshots that have come across it.
+        self.states: list[State] = []
+
+    def reveal(self, value: Any, package: str) -> None:
+        """Add its value to the earlier snapshots, so that they too notice and undo changes to it."""
+        found = State([value], package)
+        for state in self.states if found.holders or found.marks else ():
+            # Each has its own copy of the items, as the end of a loop edits them.
+            state.holders = {
+                key: (it, dict(items)) for key, (it, items) in found.holders.items()
+            } | state.holders
+            state.marks = found.marks | state.marks
+            state.variables |= found.variables
+
     def use(self) -> Any:
         raise NotImplementedError
 
@@ -135,6 +150,7 @@ class State:
     def _visit(self, value: Any) -> Iterable[Any]:
         kind = type(value)
         if issubclass(kind, Deferred):
+            value.states.append(self)
             return value.reachable()  # type: ignore[no-any-return]
         if kind.__module__.startswith("tilewright.") or issubclass(kind, enum.Enum):
             return ()
