@@ -311,3 +311,16 @@ def test_a_chosen_container_is_first_read_and_changed_in_a_later_loop(counts, in
     out = torch.zeros(4, dtype=torch.int32)
     kernel(torch.tensor(counts), out)
     assert tuple(out.tolist()) == totals(counts, range)
+
+
+def test_a_dynamic_axis_is_not_broadcast():
+    @jit
+    def kernel(x: Rows, y: Rows, out: Rows):
+        out[:] = x + y
+
+    out = torch.zeros_like(X)
+    kernel(X, X + 1, out)
+    with pytest.raises(p.error.PyptoRtError, match="size of a dynamic axis"):
+        kernel(X, X[:1], out)
+    assert_same(out, X * 2 + 1)
+    assert kernel._compilations == 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,8 @@ from tilewright.ascend.pypto._tensor import Element, Tensor, made, number_as, nu
 from tilewright.ir import index, maps
 from tilewright.ir.dtypes import DType, Kind
 from tilewright.ir.index import ONE, Expr
+from tilewright.ir.ops import Check
+from tilewright.staging.trace import current
 
 Operation = Callable[..., Tensor]
 # These take a number as a float, whatever the tensor's dtype.
@@ -38,6 +41,8 @@ def mapped(function: Callable[..., tw.Tensor], *operands: Any) -> Tensor:
         sides = [side for side in sides if side[0] != 1] or sides
         if len({size.constant for size, _ in sides} - {None}) > 1:
             raise misuse(f"cannot broadcast {' with '.join(repr(operands[at]) for at in sources)}")
+        for first, second in itertools.pairwise(sides):
+            _check_dynamic_sizes(first, second)
         shape.append(functools.reduce(index.minimum, (size for size, _ in sides)))
         valid.append(functools.reduce(index.minimum, (own for _, own in sides)))
     arguments = list(operands)
@@ -47,6 +52,14 @@ def mapped(function: Callable[..., tw.Tensor], *operands: Any) -> Tensor:
         part = source.part([ONE if own == 1 != to else n for own, to, n in axes])
         arguments[at] = part._viewed(maps.broadcast(part._extents, tuple(valid)))
     return made(function(*arguments), shape)
+
+
+def _check_dynamic_sizes(first: tuple[Expr, Expr], second: tuple[Expr, Expr]) -> None:
+    """Each is a size and its valid extent. Where both differ, the smaller would silently cut the result."""
+    margin = index.maximum(*(index.minimum(a - b, b - a) for a, b in zip(first, second, strict=True)))
+    if first[0] != second[0] and not index.nonnegative(margin):
+        hint = "a dynamic axis is not broadcast, even if its size is 1; take a view of constant shape"
+        current().builder.add(Check(margin, "the operands differ in the size of a dynamic axis", hint=hint))
 
 
 def alike(*operands: Any) -> list[Any]:
