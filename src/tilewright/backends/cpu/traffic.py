@@ -71,7 +71,9 @@ class Traffic:
             return home, access.address + across * ROWS_AHEAD
         if isinstance(access.op, Store) and before:
             return before[0], access.address
-        step = access.step(self.grid.tilings[-1].counter)
+        # By name, as the address may know a closer limit of the counter than the grid does.
+        counters = (u for u in access.address.unknowns if u.name == self.grid.tilings[-1].name)
+        step = access.step(next(counters, self.grid.tilings[-1].counter))
         if step is None or step == 0 or _bytes(access, domain).low > LARGEST_FETCHED_TILE_BYTES:
             return home, access.address + AHEAD_BYTES // itemsize
         return max(after, key=lambda sweep: cost(sweep.evaluated()), default=home), access.address + step
