@@ -23,6 +23,7 @@ PREFETCHING_BYTES = 4 << 20
 STREAMING_BYTES = 24 << 20
 # What streaming needs of each run of stores: its alignment, and its length at least.
 PIECE_BYTES, SHORTEST_RUN_BYTES = 16, 64
+LINE_BYTES = 64
 # The next tile is fetched only if it and this one fit the second-level cache; otherwise, a little way ahead.
 LARGEST_FETCHED_TILE_BYTES, AHEAD_BYTES = 128 << 10, 2048
 # Where rows are far apart, this many are fetched ahead, or fewer if that is over `ROWS_AHEAD_BYTES`.
@@ -90,7 +91,13 @@ class Traffic:
                 or lane.extent.high * buffer.dtype.itemsize < SHORTEST_RUN_BYTES
             ):
                 continue
-            piece = PIECE_BYTES // buffer.dtype.itemsize
+            alignment = PIECE_BYTES
+            if sum(isinstance(run.op, Store) and home is sweep for run, home in self.runs.items()) > 1:
+                # Streams that take turns must fill a line at once; half-filled lines can be ten times slower.
+                alignment = LINE_BYTES
+                if self.lanes * buffer.dtype.itemsize < LINE_BYTES:
+                    continue
+            piece = alignment // buffer.dtype.itemsize
             # A masked store to a line that is being streamed would stall, so rows must have no tail.
             multiples = [
                 (_untiled(lane.extent, self.grid), self.lanes * (1 if lane.extent.constant else GROUP))
@@ -102,7 +109,7 @@ class Traffic:
                     f"({code.index(size)}) % {n} == 0" for size, n in multiples if size.common_factor % n
                 ]
                 tests += [
-                    f"(uintptr_t){buffer.name} % {PIECE_BYTES} == 0",
+                    f"(uintptr_t){buffer.name} % {alignment} == 0",
                     f"{code.index(self.bytes)} >= {STREAMING_BYTES}",
                 ]
                 yield store, " && ".join(tests)
