@@ -1,0 +1,1 @@
+"""Tilewright in PyTorch: kernels as operators, and modules that are built on them."""
