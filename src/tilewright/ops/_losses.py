@@ -1,0 +1,56 @@
+"""Loss functions."""
+
+from __future__ import annotations
+
+import tilewright.language as tw
+from tilewright.ops._arguments import check, compute_dtype
+
+
+@tw.jit
+def cross_entropy(
+    logits: tw.Tensor,
+    target: tw.Tensor,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: tw.Const[float] = 0.0,
+) -> tw.Tensor:
+    """`-log(softmax(logits))` of each row's class in `target`. The classes are the last axis.
+
+    A row whose target is `ignore_index` has a loss of zero, and does not count towards the mean.
+    """
+    _check_arguments(logits, target, ignore_index, reduction, label_smoothing)
+    h = logits.astype(compute_dtype(logits))
+    counted = target != ignore_index
+    top = tw.max(h, axis=-1, keepdims=True)
+    chosen = tw.take_along_axis(logits, tw.where(counted, target, 0)[..., None], axis=-1).astype(h.dtype)
+    expected = (chosen - top)[..., 0]
+    if label_smoothing:
+        expected = (1 - label_smoothing) * expected + label_smoothing * tw.mean(h - top, axis=-1)
+    losses: tw.Tensor = tw.where(counted, tw.log(tw.sum(tw.exp(h - top), axis=-1)) - expected, 0)
+    if reduction != "none":
+        losses = tw.sum(losses) / (tw.sum(counted).astype(h.dtype) if reduction == "mean" else 1)
+    return losses.astype(logits.dtype)
+
+
+def _check_arguments(
+    logits: tw.Tensor, target: tw.Tensor, ignore_index: int, reduction: str, label_smoothing: float
+) -> None:
+    check("logits", logits)
+    if not logits.ndim or logits.shape[-1] == 0:
+        raise tw.ShapeError(f"argument `logits` must have classes on its last axis, not shape {logits.shape}")
+    if not isinstance(target, tw.Tensor):
+        raise tw.ArgumentError(f"argument `target` must be a tensor, not {target!r}")
+    if not tw.isdtype(target.dtype, "integral"):
+        raise tw.DTypeError(f"argument `target` must have an integer dtype, not {target.dtype}")
+    if target.ndim != logits.ndim - 1 or target.shape != logits.shape[:-1]:
+        raise tw.ShapeError(
+            f"argument `target` must have shape {logits.shape[:-1]}, not {target.shape}",
+            "the classes are the last axis of `logits`",
+        )
+    if not isinstance(ignore_index, int):
+        raise tw.ArgumentError(f"argument `ignore_index` must be an int, not {ignore_index!r}")
+    if reduction not in ("none", "mean", "sum"):
+        raise tw.ArgumentError(f'argument `reduction` must be "none", "mean" or "sum", not {reduction!r}')
+    if not (isinstance(label_smoothing, int | float) and 0 <= label_smoothing <= 1):
+        raise tw.ArgumentError(f"argument `label_smoothing` must be from 0 to 1, not {label_smoothing!r}")
