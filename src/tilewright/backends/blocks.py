@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Iterator
 
 from tilewright.backends.code import Code
-from tilewright.ir import ops
+from tilewright.ir import cores, ops
 from tilewright.ir.dtypes import Kind
 from tilewright.ir.ops import Op, Value
 from tilewright.ir.steps import View, steps, view_of
@@ -31,6 +31,8 @@ class BlockPrinter(abc.ABC):
                     self.print_break()
                 case ops.Bind():
                     self.print_binding(op)
+                case cores.Issue():
+                    self.print_instruction(op)
                 case _:
                     self.print_work(step)
 
@@ -46,6 +48,10 @@ class BlockPrinter(abc.ABC):
 
     def branches(self, condition: str, has_otherwise: bool) -> Iterator[bool]:
         return self.code.branches(condition, has_otherwise)
+
+    def print_instruction(self, issue: cores.Issue) -> None:
+        with self.code.block(f"// {issue.instruction.name}", ""):
+            self.print_block(issue.body)
 
     def print_break(self) -> None:
         self.code.add("break;")

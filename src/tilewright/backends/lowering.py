@@ -29,7 +29,6 @@ from tilewright.ir.index import (
     product,
     unravel,
 )
-from tilewright.ir.numerics import printf_format
 from tilewright.ir.operators import identity_of
 from tilewright.ir.ops import SCRATCH_ALIGNMENT, Buffer, Grid, Load, Op, Reduce, Space, Store, Value
 from tilewright.ir.rewrite import bound_in, exprs_of, rewrite, unknowns_of
@@ -65,7 +64,7 @@ class KernelPrinter(BlockPrinter):
             for op in ops.walk([grid])
             for block in op.blocks
             for step in steps(block)
-            if is_segment(step)
+            if self.needs_sweeps(step)
         }
         self.sweeps = [sweep for sweeps in self.segments.values() for sweep in sweeps]
         # Workspace for scratch that does not fit on the chip.
@@ -95,6 +94,9 @@ class KernelPrinter(BlockPrinter):
     def serial_block(self, domain: Domain) -> int | None:
         """How many rows a sequential reduction folds before it moves along the lanes; `None` for all."""
 
+    def needs_sweeps(self, step: list[Op]) -> bool:
+        return is_segment(step)
+
     def fold(self, reduction: Reduce, vector: str, domain: Domain) -> str:
         return f"tw_fold_{reduction.combiner.name}_{suffix(reduction.dtype)}({vector})"
 
@@ -102,7 +104,7 @@ class KernelPrinter(BlockPrinter):
         """Comes first in the loop of a sequential reduction."""
 
     def print_store(self, store: Access, vector: str) -> None:
-        self.vectors.store(store.op.buffer, store.index, vector)
+        self.vectors.store(store.op.buffer, store.index, vector, guarded=store.op.guarded)
 
     def save(self, key: Saved, node: Element, domain: Domain, vector: str) -> None:
         self.vectors.store(self.scratch[key], self._scratch_index(key, node), vector)
@@ -177,7 +179,7 @@ class KernelPrinter(BlockPrinter):
 
     def print_format(self, op: ops.Print) -> list[str]:
         """The arguments of a `printf`."""
-        formats = [*(printf_format(value.dtype) for value in op.values), ""]
+        formats = [*op.specifiers, ""]
         text = "".join(
             part.replace("%", "%%") + number for part, number in zip(op.texts, formats, strict=True)
         )
@@ -375,5 +377,6 @@ def _interleaving_stores(sweep: Sweep) -> Iterator[tuple[Statement, Statement]]:
         even, odd = stores.pop(0), stores[0]
         a, b = even.accesses[-1], odd.accesses[-1]
         read_since = any(read.buffer == a.op.buffer and read.serial > a.op.serial for read in reads)
-        if a.op.buffer == b.op.buffer and a.step(lane) == 2 and b.address - a.address == 1 and not read_since:
+        is_pair = a.op.buffer == b.op.buffer and a.step(lane) == 2 and b.address - a.address == 1
+        if is_pair and not (read_since or a.op.guarded or b.op.guarded):
             yield stores.pop(0), even

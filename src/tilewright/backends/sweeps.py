@@ -160,6 +160,8 @@ def memory_dependences(earlier: Statement, later: Statement) -> Iterator[int]:
 
 
 def _may_meet(a: Access, b: Access, holder_of_b: Statement) -> bool:
+    if a.op.buffer.base:
+        return a.op.buffer == b.op.buffer and a.index == b.index
     return a.op.buffer == b.op.buffer and not disjoint(a.index, b.index, holder_of_b.domain.axes)
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from tilewright.backends.entry import Device
 from tilewright.errors import Error
 from tilewright.ir.index import Expr
-from tilewright.ir.ops import Check
+from tilewright.ir.ops import Fallible
 from tilewright.ir.program import Program
 from tilewright.passes import Limits
 
@@ -33,7 +33,7 @@ class Generated:
     kernel_names: list[str]
     workspace_bytes: Expr | None
     # Those that the entry point can report, by their number from one.
-    checks: Sequence[Check] = ()
+    checks: Sequence[Fallible] = ()
 
 
 class Target(abc.ABC):

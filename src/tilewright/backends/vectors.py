@@ -83,12 +83,7 @@ class VectorPrinter:
         """It reads zero where one of `margins` is negative."""
         if stored := self.code.recall((buffer, index)):
             return stored
-        if guarded:
-            margins = [
-                *margins,
-                *(m for at, n in zip(index, buffer.shape, strict=True) for m in (at, n - 1 - at)),
-            ]
-        masks = [self._lanes_where(margin) for margin in margins if not nonnegative(margin)]
+        masks = self._masks([*margins, *(_bounds(buffer, index) if guarded else ())])
         address = self._across_lanes(offset(index, buffer.strides))
         stride, start = address.linear_in(self.lane) or (None, address)
         if self.step and stride != 0:
@@ -106,10 +101,13 @@ class VectorPrinter:
             text = self.access("load", buffer, start, stride, mask)
         return self.define(buffer.dtype, text, depth)
 
-    def store(self, buffer: Buffer, index: Index, value: str, odd_value: str | None = None) -> None:
+    def store(
+        self, buffer: Buffer, index: Index, value: str, odd_value: str | None = None, *, guarded: bool = False
+    ) -> None:
         """With `odd_value`, the store has a stride of two and that vector fills its gaps."""
         address = self._across_lanes(offset(index, buffer.strides))
-        mask = self.step.mask if self.step else "1"
+        inside = [mask.text for mask in self._masks(_bounds(buffer, index) if guarded else ())]
+        mask = _both([self.step.mask if self.step else "1", *inside])
         stride, start = address.linear_in(self.lane) or (None, address)
         if odd_value:
             function, place = self.function("store_pairs", buffer, start), self.pointer(buffer, start)
@@ -121,6 +119,7 @@ class VectorPrinter:
             text = f"TW_FOR_LANES({mask}) {buffer.name}[{self._with_lane(address)}] = {values}[lane];"
         elif stride == 0:
             text = f"tw_store_first_{suffix(buffer.dtype)}({self.pointer(buffer, start)}, {value});"
+            text = f"if ({mask}) {text}" if inside else text
         else:
             text = self.access("store", buffer, start, stride, value, mask) + ";"
         self.code.add(f"if ({self.store_condition}) {{ {text} }}" if self.store_condition else text)
@@ -177,6 +176,9 @@ class VectorPrinter:
             text = text if stride == 0 else self.apply("add", dtype, text, steps)
         return self.define(dtype, text, depth)
 
+    def _masks(self, margins: Iterable[Expr]) -> list[Variable]:
+        return [self._lanes_where(margin) for margin in margins if not nonnegative(margin)]
+
     def _lanes_where(self, margin: Expr) -> Variable:
         """The set of lanes in which `margin >= 0`."""
         margin = self._across_lanes(margin)
@@ -197,6 +199,10 @@ class VectorPrinter:
             lines = [f"tw_lanes {name} = 0;", f"TW_FOR_LANES({ALL_LANES}) {name} |= {test} << lane;"]
         self.code.add(*lines, depth=depth)
         return self.code.remember(("lanes", margin), Variable(name, depth))
+
+
+def _bounds(buffer: Buffer, index: Index) -> list[Expr]:
+    return [margin for at, size in zip(index, buffer.shape, strict=True) for margin in (at, size - 1 - at)]
 
 
 def _both(masks: Iterable[str]) -> str:

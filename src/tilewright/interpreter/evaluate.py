@@ -3,30 +3,34 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import functools
 import itertools
+import time
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from tilewright.errors import InternalError
-from tilewright.ir import ops
+from tilewright.interpreter.crew import Crew, Run
+from tilewright.interpreter.places import Place, place_of, run_of
+from tilewright.ir import cores, ops
 from tilewright.ir.bounds import capacity
 from tilewright.ir.dtypes import Kind
 from tilewright.ir.index import Expr, Shape
 from tilewright.ir.maps import IndexMap, identity
 from tilewright.ir.numerics import cast_array, format_number
 from tilewright.ir.operators import Array, identity_of
-from tilewright.ir.ops import Op, Value
+from tilewright.ir.ops import Buffer, Op, Value
+
+# A loop that may hang gets this many times as long as in native code.
+SLOWNESS = 2
 
 
 def interpret(body: Iterable[Op], memory: Mapping[str, Array], scalars: Mapping[str, Any]) -> None:
     """`memory` has an array for each argument and result; `scalars` has each symbol and parameter."""
-    body = tuple(body)
-    machine = _Machine(dict(memory), dict(scalars))
-    machine.allocate(body, ops.Space.WORKSPACE)
-    with np.errstate(all="ignore"):
-        machine.run(body)
+    Machine(memory, scalars).start(tuple(body))
 
 
 def _wrapped(value: Any) -> Any:
@@ -38,72 +42,169 @@ class _LoopEnded(Exception):
     pass
 
 
-class _Machine:
-    def __init__(self, memory: dict[str, Array], scalars: dict[str, Any]) -> None:
-        self.memory = memory
-        self.scalars = scalars
+class Machine:
+    """The state of the host program, or of one tile."""
+
+    def __init__(self, memory: Mapping[str, Array], scalars: Mapping[str, Any]) -> None:
+        self.memory = dict(memory)
+        self.scalars = dict(scalars)
         self.values: dict[Value, Array] = {}
         self.in_grid = False
+        self.crew: Crew | None = None
+        # Of a member of a crew: what it prints, which comes out when all have ended.
+        self.printed: list[str] | None = None
+        self.loop_starts: dict[Op, float] = {}
 
-    def allocate(self, body: tuple[Op, ...], space: ops.Space) -> None:
+    def start(self, body: tuple[Op, ...]) -> None:
+        self.allocate(buffer for buffer in ops.buffers(body) if buffer.space is ops.Space.WORKSPACE)
+        with np.errstate(all="ignore"):
+            for _ in self.run(body):
+                pass
+
+    def allocate(self, buffers: Iterable[Buffer]) -> None:
         """Fresh memory is all ones, which is NaN in every float dtype, so that reading it shows."""
-        for buffer in ops.buffers(body):
-            if buffer.space is space:
-                array = np.empty(self.sizes(tuple(map(capacity, buffer.shape))), buffer.dtype.numpy)
-                array.reshape(-1).view(np.uint8)[:] = 1 if buffer.dtype.kind is Kind.BOOL else 0xFF
-                self.memory[buffer.name] = array
+        for buffer in buffers:
+            array = np.empty(self.sizes(tuple(map(capacity, buffer.shape))), buffer.dtype.numpy)
+            array.reshape(-1).view(np.uint8)[:] = 1 if buffer.dtype.kind is Kind.BOOL else 0xFF
+            self.memory[buffer.name] = array
 
-    def array(self, buffer: ops.Buffer) -> Array:
+    def array(self, buffer: Buffer) -> Array:
+        if buffer.base:
+            data, size = self.memory[buffer.base.name].view(np.uint8), buffer.dtype.itemsize
+            return data[: len(data) // size * size].view(buffer.dtype.numpy)
         used: Any = (*map(slice, self.sizes(buffer.shape)), ...)
-        return self.memory[buffer.name][used]  # type: ignore[no-any-return]
+        return np.atleast_1d(self.memory[buffer.name][used])
 
-    def run(self, body: tuple[Op, ...]) -> None:
+    def run(self, body: tuple[Op, ...]) -> Run:
         for op in body:
-            operands = [self.values[operand] for operand in op.operands]
             if isinstance(op, Value):
-                result = np.asarray(self.evaluate(op, *operands), op.dtype.numpy)
-                self.values[op] = np.broadcast_to(result, self.sizes(op.shape))
+                self.define(op)
+            elif op.REGIONS or isinstance(op, cores.Await | cores.Pause):
+                yield from self.control(op)
             else:
-                self.execute(op, *operands)
+                self.execute(op, *(self.values[operand] for operand in op.operands))
 
-    def execute(self, op: Op, *operands: Array) -> None:
+    def define(self, op: Value) -> None:
+        operands = (self.values[operand] for operand in op.operands)
+        result, shape = np.asarray(self.evaluate(op, *operands), op.dtype.numpy), self.sizes(op.shape)
+        self.values[op] = result if result.shape == shape else np.broadcast_to(result, shape)
+
+    def control(self, op: Op) -> Run:
         match op:
-            case ops.Store():
-                target = self.array(op.buffer)
-                index, inside = self.locate(op.map, target)
-                self.require(inside, op)
-                target[None][(np.zeros(inside.shape, np.intp), *index)] = operands[0]
-            case ops.Grid():
-                self.run_grid(op)
+            case ops.If():
+                yield from self.run(op.body if self.integer(op.margin) >= 0 else op.otherwise)
+            case cores.Issue():
+                yield from self.run(op.body)
             case ops.Loop():
                 with contextlib.suppress(_LoopEnded):
                     for number in range(self.integer(op.tiling.count)):
                         self.scalars[op.tiling.name] = number
-                        self.run(op.body)
-            case ops.Break():
-                raise _LoopEnded
-            case ops.If():
-                self.run(op.body if self.integer(op.margin) >= 0 else op.otherwise)
+                        yield from self.run(op.body)
+            case ops.Grid():
+                self.run_grid(op)
+            case cores.Await():
+                assert self.crew
+                rises = self.crew.counters[self.integer(op.me), self.integer(op.counter)]
+                while not rises:
+                    if self.crew.is_stuck:
+                        self.fail(op)
+                    yield True
+                self.receive(rises.popleft())
+            case cores.Pause():
+                if not self.integer(op.turn):
+                    self.loop_starts[op] = time.monotonic()
+                elif (
+                    time.monotonic() - self.loop_starts.setdefault(op, time.monotonic())
+                    > op.seconds * SLOWNESS
+                ):
+                    self.fail(op)
+                yield False
+
+    def execute(self, op: Op, *operands: Array) -> None:
+        match op:
             case ops.Bind(variable=variable):
                 value = int(operands[0].astype(np.int64))
                 value = value if variable.limit is None else min(value, self.integer(variable.limit))
                 self.scalars[variable.name] = int(max(value, variable.interval[0]))
+            case ops.Store():
+                target = self.array(op.buffer)
+                self.store(op, target, self.place(op, target), operands[0])
+            case ops.Break():
+                raise _LoopEnded
             case ops.Check() if self.integer(op.margin) < 0:
-                raise op.error(map(self.integer, op.values))
+                self.fail(op)
+            case cores.Arrive():
+                assert self.crew
+                senders, receivers = range(*self.sizes(op.senders)), range(*self.sizes(op.receivers))
+                me, channel, counter = self.sizes((op.me, op.channel, op.counter))
+                self.crew.arrive(me, channel, senders, receivers, counter, self.send(op))
             case ops.Print():
-                shown = [format_number(x, value.dtype) for x, value in zip(operands, op.values, strict=True)]
-                print(*itertools.chain(*zip(op.texts, [*shown, ""], strict=True)), sep="", end="", flush=True)
+                shown = itertools.starmap(format_number, zip(operands, op.specifiers, strict=True))
+                text = "".join(itertools.chain(*zip(op.texts, [*shown, ""], strict=True)))
+                if self.printed is None:
+                    print(text, end="", flush=True)
+                else:
+                    self.printed.append(text)
 
     def run_grid(self, grid: ops.Grid) -> None:
-        nested, self.in_grid = self.in_grid, True
-        # Backwards, so that a grid that depends on the order shows; but what it prints comes in order.
-        step = 1 if any(isinstance(op, ops.Print) for op in ops.walk(grid.body)) else -1
-        for tile in itertools.product(*(range(self.integer(t.count))[::step] for t in grid.tilings)):
-            self.scalars.update(zip((tiling.name for tiling in grid.tilings), tile, strict=True))
-            if not nested:
-                self.allocate(grid.body, ops.Space.SCRATCH)
-            self.run(grid.body)
-        self.in_grid = nested
+        step = 1 if self.runs_forwards(grid) else -1
+        places = itertools.product(*(range(self.integer(t.count))[::step] for t in grid.tilings))
+        scratch, crew = self.scratch_of(grid), Crew() if _is_crew(grid) else None
+        printed: list[list[str]] = []
+
+        def tile(place: tuple[int, ...]) -> Run:
+            machine = self.fork(grid, place)
+            machine.allocate(scratch)
+            if crew:
+                machine.crew, machine.printed = crew, []
+                printed.append(machine.printed)
+            return machine.run_tile(grid)
+
+        try:
+            if crew:
+                crew.run(map(tile, places))
+            for _ in itertools.chain.from_iterable(map(tile, places)):
+                pass
+        finally:
+            print("".join(itertools.chain(*printed)), end="", flush=bool(printed))
+
+    # What the checker changes or adds to.
+
+    def runs_forwards(self, grid: ops.Grid) -> bool:
+        """Backwards, a grid that depends on the order shows; but cores and what is printed come in order."""
+        return any(isinstance(op, ops.Print | cores.Issue) for op in ops.walk(grid.body))
+
+    def scratch_of(self, grid: ops.Grid) -> list[Buffer]:
+        return [b for b in ops.buffers(grid.body) if b.space is ops.Space.SCRATCH and not self.in_grid]
+
+    def fork(self, grid: ops.Grid, place: tuple[int, ...]) -> Self:
+        tile = copy.copy(self)
+        tile.memory, tile.values, tile.loop_starts, tile.in_grid = (
+            dict(self.memory),
+            dict(self.values),
+            {},
+            True,
+        )
+        tile.scalars = self.scalars | {t.name: at for t, at in zip(grid.tilings, place, strict=True)}
+        return tile
+
+    def run_tile(self, grid: ops.Grid) -> Run:
+        return self.run(grid.body)
+
+    def fail(self, op: ops.Fallible) -> None:
+        raise op.error(self.sizes(op.values))
+
+    def send(self, op: cores.Arrive) -> Any:
+        """A note for those who wait."""
+
+    def receive(self, notes: list[Any]) -> None:
+        pass
+
+    def load(self, op: ops.Load, source: Array, place: Place) -> Array:
+        return place.read(source)
+
+    def store(self, op: ops.Store | ops.Scatter, target: Array, place: Place, value: Array) -> None:
+        target[place.index] = place.picked(value)
 
     def evaluate(self, op: Value, *operands: Array) -> Any:
         match op:
@@ -124,7 +225,7 @@ class _Machine:
             case ops.Bitcast():
                 return operands[0].view(op.to.numpy)
             case ops.Reindex():
-                return self.gather(op.map, operands[0])[0]
+                return self.reindexed(op.map, operands[0])
             case ops.Reduce():
                 wide = np.float64 if op.dtype.kind is Kind.FLOAT else op.dtype.numpy
                 start = np.array(identity_of(op.combiner, op.dtype), wide)
@@ -143,73 +244,75 @@ class _Machine:
                 return order.take(np.arange(self.integer(op.count)), op.axis)
             case ops.Scatter():
                 return self.scatter(op, *operands)
-            case ops.Gather():
-                valid = self.fill_slots(op, operands)
-                values = self.gather(op.map, self.array(op.buffer))[0]
-                return np.where(valid, values, np.zeros_like(values))
             case ops.Load():
-                values, inside = self.gather(op.map, self.array(op.buffer))
-                self.require(inside | op.guarded, op)
-                return values
+                source = self.array(op.buffer)
+                return self.load(op, source, self.place(op, source))
         raise InternalError(f"the interpreter has no meaning for {type(op).__name__}")
 
-    def fill_slots(self, op: ops.Gather | ops.Scatter, indices: Iterable[Array]) -> Array:
-        """Returns where all of them are in range."""
-        valid = np.array(True)
-        for slot, index, extent in zip(ops.slots_of(op), indices, self.sizes(op.extents), strict=True):
-            self.scalars[slot.name] = index
-            valid = valid & (index >= 0) & (index < extent)
-        return valid
-
     def scatter(self, op: ops.Scatter, value: Array, *indices: Array) -> Array:
-        valid, target = self.fill_slots(op, indices), self.array(op.buffer)
-        index, inside = self.locate(op.map, target)
-        inside &= valid
-        places = tuple(np.broadcast_to(entry, inside.shape)[inside] for entry in (np.array(0), *index))
-        values = np.broadcast_to(value, inside.shape)[inside]
-        previous = np.zeros(inside.shape, target.dtype)
+        target = self.array(op.buffer)
+        place = self.place(op, target)
         if not op.adds:
-            target[None][places] = values
-            return previous
-        before, compute = np.zeros_like(values), op.dtype.compute
-        for number, place in enumerate(zip(*places, strict=True)):
-            before[number] = target[None][place]
+            self.store(op, target, place, value)
+            return np.zeros(place.shape, target.dtype)
+        sums, compute = np.array(target[place.index]).reshape(-1), op.dtype.compute
+        values = np.broadcast_to(place.picked(value), np.shape(target[place.index])).reshape(-1)
+        before, latest = sums.copy(), dict[int, int]()
+        for number, element in enumerate(np.arange(target.size)[place.flat(target.shape)].tolist()):
+            if element in latest:
+                before[number] = sums[latest[element]]
             old, more = (cast_array(x[number : number + 1], compute) for x in (before, values))
-            target[None][place] = cast_array(old + more, op.dtype)[0]
-        previous[inside] = before
+            sums[number], latest[element] = cast_array(old + more, op.dtype)[0], number
+        inside = np.ones(place.shape, bool) if place.inside is None else place.inside
+        previous, totals = np.zeros(place.shape, target.dtype), np.zeros(place.shape, target.dtype)
+        previous[inside], totals[inside] = before, sums
+        self.store(op, target, place, totals)
         return previous
 
     def integer(self, expr: Expr) -> int:
-        return int(expr.evaluate(self.scalars, _wrapped))
+        constant = expr.constant
+        return int(expr.evaluate(self.scalars, _wrapped) if constant is None else _wrapped(constant))
 
     def sizes(self, shape: Shape) -> tuple[int, ...]:
         return tuple(map(self.integer, shape))
 
     def over(self, shape: Shape, expr: Expr) -> Array:
         """`expr` at every element of `shape`, in a form that broadcasts to it."""
+        if not expr.axes and not any(np.ndim(self.scalars[unknown.name]) for unknown in expr.unknowns):
+            return np.asarray(self.integer(expr), np.int64)
         axes = np.indices(self.sizes(shape), np.int64, sparse=True)
         value = expr.evaluate(self.scalars | {f"d{axis}": at for axis, at in enumerate(axes)}, _wrapped)
         return np.asarray(value, np.int64)
 
-    def locate(self, map: IndexMap, array: Array) -> tuple[tuple[Array, ...], Array]:
-        """A fancy index into `array`, and where it is in range."""
+    def reindexed(self, map: IndexMap, source: Array) -> Array:
+        source = np.atleast_1d(source)
+        return self.locate(map, source.shape).read(source)
+
+    def place(self, op: ops.Load | ops.Store | ops.Scatter, array: Array) -> Place:
+        if not isinstance(op, ops.Gather | ops.Scatter):
+            place = self.locate(op.map, array.shape)
+            if place.inside is not None and not op.guarded:
+                raise InternalError(f"an unguarded access to `{op.buffer.name}` is out of range")
+            return place
+        valid = np.array(True)
+        for slot, index, extent in zip(ops.slots_of(op), op.indices, self.sizes(op.extents), strict=True):
+            entries = self.scalars[slot.name] = self.values[index]
+            valid = valid & (entries >= 0) & (entries < extent)
+        return self._spelled_out(op.map, array.shape, valid)
+
+    def locate(self, map: IndexMap, extents: tuple[int, ...]) -> Place:
+        shape = self.sizes(map.shape)
+        if shape == extents and map == identity(map.shape):
+            return Place(..., shape)
+        if run := run_of(map):
+            start, length = self.sizes(run)
+            if 0 <= start <= start + length <= extents[0]:
+                return Place(slice(start, start + length), shape)
+        return self._spelled_out(map, extents, True)
+
+    def _spelled_out(self, map: IndexMap, extents: tuple[int, ...], valid: Any) -> Place:
         index = tuple(self.over(map.shape, entry) for entry in map.index)
-        inside = np.ones(self.sizes(map.shape), bool)
-        for entry, extent in zip(index, array.shape, strict=True):
-            inside &= (entry >= 0) & (entry < extent)
-        return index, inside
+        return place_of(index, self.sizes(map.shape), extents, valid)
 
-    def gather(self, map: IndexMap, array: Array) -> tuple[Array, Array]:
-        """A copy of the mapped elements, with zero for those out of range."""
-        if map == identity(map.shape) and self.sizes(map.shape) == array.shape:
-            return array.copy(), np.array(True)
-        index, inside = self.locate(map, array)
-        zero = np.zeros((), array.dtype)
-        if array.size == 0:
-            return zero, inside
-        clipped = tuple(np.clip(entry, 0, size - 1) for entry, size in zip(index, array.shape, strict=True))
-        return np.where(inside, array[clipped], zero), inside
 
-    def require(self, inside: Array, op: ops.Load | ops.Store) -> None:
-        if not inside.all():
-            raise InternalError(f"an unguarded access to `{op.buffer.name}` is out of range")
+_is_crew = functools.lru_cache(maxsize=16)(cores.is_crew)

@@ -31,6 +31,8 @@ class Assumptions:
     arguments: set[str] = field(default_factory=set)
     # The names of symbols for which one variant is to serve every value, so that `at_most` does not ask.
     unguarded: set[str] = field(default_factory=set)
+    # Whether the checker is to run the variant, so that staging adds its marks.
+    is_checked: bool = False
 
     def symbol(self, example: int, low: float = -math.inf, *, is_argument: bool = False) -> Expr:
         symbol = Symbol(f"n{len(self.example)}", low)

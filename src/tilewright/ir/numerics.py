@@ -33,5 +33,5 @@ def printf_format(dtype: DType) -> str:
     return "%s" if dtype.kind is Kind.BOOL else "%lld" if dtype.signed else "%llu"
 
 
-def format_number(number: Array, dtype: DType) -> str:
-    return str(printf_format(dtype).replace("ll", "") % number.item())
+def format_number(number: Array, specifier: str) -> str:
+    return str(specifier.replace("ll", "") % number.item())

@@ -25,7 +25,9 @@ from tilewright.ir.index import (
 )
 from tilewright.ir.location import Location, format_location
 from tilewright.ir.maps import IndexMap
+from tilewright.ir.numerics import printf_format
 from tilewright.ir.operators import Operator
+from tilewright.ir.rules import Related, Rule
 
 
 class Space(enum.Enum):
@@ -38,7 +40,7 @@ class Space(enum.Enum):
 
 @dataclass(frozen=True)
 class Buffer:
-    """Memory seen through strides, which count elements. Distinct buffers share no element."""
+    """Memory seen through strides, which count elements. Distinct roots share no element."""
 
     name: str
     dtype: DType
@@ -47,10 +49,18 @@ class Buffer:
     space: Space
     # In bytes, of the first element.
     alignment: int
+    # Of an overlay: the buffer whose bytes it shows.
+    base: Buffer | None = None
+    # Of an overlay, for the checker: unless 0, it tells apart the views that a program takes to be separate.
+    handle: Expr = ZERO
+
+    @property
+    def root(self) -> Buffer:
+        return self.base or self
 
     @property
     def is_local(self) -> bool:
-        return self.space in (Space.WORKSPACE, Space.SCRATCH)
+        return self.space in (Space.WORKSPACE, Space.SCRATCH) and self.base is None
 
     @property
     def size_in_bytes(self) -> Expr:
@@ -69,6 +79,17 @@ def local_buffer(name: str, dtype: DType, shape: Shape, space: Space = Space.WOR
     """With room for the largest that `shape` can be."""
     alignment = WORKSPACE_ALIGNMENT if space is Space.WORKSPACE else SCRATCH_ALIGNMENT
     return Buffer(name, dtype, shape, dense_strides(tuple(map(_room, shape))), space, alignment)
+
+
+def overlay(base: Buffer, dtype: DType, handle: Expr = ZERO) -> Buffer:
+    """The bytes of a contiguous buffer of one axis, as elements of `dtype`.
+
+    No pass removes or merges its accesses, and none makes a copy for their sake: a store that changes what
+    its own step reads, other than element for element, may or may not be seen there.
+    """
+    shape = (base.shape[0] * base.dtype.itemsize // dtype.itemsize,)
+    alignment = min(base.alignment, dtype.itemsize)
+    return Buffer(f"{base.name}_{dtype}", dtype, shape, (as_expr(1),), base.space, alignment, base, handle)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -122,6 +143,13 @@ class Constant(Value):
 
     def result_type(self) -> tuple[DType, Shape]:
         return self.of, ()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Undefined(Constant):
+    """A constant that the program has no right to rely on. `why` completes "undefined, because ..."."""
+
+    why: str
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -363,6 +391,8 @@ class Store(Op):
     buffer: Buffer
     map: IndexMap
     value: Value
+    # Whether it may be out of range, where it is dropped. Only a store to an overlay may be.
+    guarded: bool = False
 
     @property
     def operands(self) -> tuple[Value, ...]:
@@ -381,22 +411,56 @@ class Bind(Op):
         return (self.source,)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Check(Op):
-    """End the call with an error unless `margin >= 0`. `message` has a `{}` for each of `values`.
+class Fallible(Op):
+    """An op that can end the call with an error. `message` has a `{}` for each of `values`."""
 
-    A GPU leaves checks out, so what follows must be safe without them.
-    """
+    message: str
+    values: tuple[Expr, ...]
+    hint: str | None
+    rule: Rule | None
+
+    def error(self, values: Iterable[int]) -> Error:
+        error = FailedCheck(self.message.format(*values), self.hint or (self.rule.fix if self.rule else None))
+        error.where = format_location(self.location)
+        return error
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Check(Fallible):
+    """It fails unless `margin >= 0`. A GPU leaves checks out, so what follows must be safe without them."""
 
     margin: Expr
     message: str
     values: tuple[Expr, ...] = ()
     hint: str | None = None
+    rule: Rule | None = None
 
-    def error(self, values: Iterable[int]) -> Error:
-        error = FailedCheck(self.message.format(*values), self.hint)
-        error.where = format_location(self.location)
-        return error
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Mark(Op):
+    """An op that only the checker heeds. Staging adds them only for the checker, so no pass sees one."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Lint(Mark):
+    """A finding unless `margin >= 0`. `span` is empty, or the start and the stop of bytes of `memory`."""
+
+    margin: Expr
+    rule: Rule
+    message: str
+    values: tuple[Expr, ...] = ()
+    memory: str = ""
+    span: tuple[Expr, ...] = ()
+    related: Related | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Forget(Mark):
+    """From now on these elements are undefined, because of `why`. Those out of range are left out."""
+
+    buffer: Buffer
+    map: IndexMap
+    why: str
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -405,6 +469,12 @@ class Print(Op):
 
     texts: tuple[str, ...]
     values: tuple[Value, ...]
+    # One of `printf` for each value, with `ll` for an integer; or none, for the usual ones.
+    formats: tuple[str, ...] = ()
+
+    @property
+    def specifiers(self) -> tuple[str, ...]:
+        return self.formats or tuple(printf_format(value.dtype) for value in self.values)
 
     @property
     def operands(self) -> tuple[Value, ...]:
@@ -506,12 +576,19 @@ def walk_upwards(body: Iterable[Op]) -> Iterator[Op]:
 
 
 def buffers(body: Iterable[Op]) -> list[Buffer]:
-    return list(dict.fromkeys(op.buffer for op in walk(body) if isinstance(op, Load | Store | Scatter)))
+    """Here and below, an overlay counts as its root."""
+    return list(dict.fromkeys(op.buffer.root for op in walk(body) if isinstance(op, Load | Store | Scatter)))
 
 
 def written_buffers(body: Iterable[Op]) -> set[Buffer]:
-    return {op.buffer for op in walk(body) if isinstance(op, Store | Scatter)}
+    return {op.buffer.root for op in walk(body) if isinstance(op, Store | Scatter)}
 
 
 def read_buffers(body: Iterable[Op]) -> set[Buffer]:
-    return {op.buffer for op in walk(body) if isinstance(op, Load) or (isinstance(op, Scatter) and op.adds)}
+    reads = (op for op in walk(body) if isinstance(op, Load) or (isinstance(op, Scatter) and op.adds))
+    return {op.buffer.root for op in reads}
+
+
+def overlays(body: Iterable[Op]) -> list[Buffer]:
+    used = (op.buffer for op in walk(body) if isinstance(op, Load | Store | Scatter | Forget))
+    return list({buffer.name: buffer for buffer in used if buffer.base}.values())

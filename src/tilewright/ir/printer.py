@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from tilewright.ir import ops
+from tilewright.ir import cores, ops
 from tilewright.ir.index import Expr
 from tilewright.ir.ops import Op, Value
 
@@ -29,6 +29,7 @@ def _format_block(body: Iterable[Op], names: dict[Op, str], indent: str) -> Iter
         if op.blocks:
             tiles = _join(f"{t.name} in tiles({t.extent}, {t.tile})" for t in ops.tilings_of(op))
             head = f"{op.margin} >= 0" if isinstance(op, ops.If) else tiles
+            head = f"{op.instruction.name} on {op.instruction.pipe}" if isinstance(op, cores.Issue) else head
             for opening, block in zip(
                 (f"{type(op).__name__.lower()} {head}", "else"), op.blocks, strict=False
             ):
@@ -75,5 +76,5 @@ def _format_op(op: Op, operands: str) -> str:
         case ops.Load():
             return f"load {'guarded ' * op.guarded}{op.buffer.name}[{_join(op.map.index)}]"
         case ops.Store():
-            return f"store {op.buffer.name}[{_join(op.map.index)}] = {operands}"
+            return f"store {'guarded ' * op.guarded}{op.buffer.name}[{_join(op.map.index)}] = {operands}"
     return f"{type(op).__name__.lower()} {operands}".rstrip()

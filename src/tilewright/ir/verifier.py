@@ -83,6 +83,8 @@ def _rules(op: Op) -> Iterator[tuple[bool, str]]:
             if isinstance(op, ops.Gather | ops.Scatter):
                 yield all(index.dtype is dtypes.int64 for index in op.indices), "indices are int64"
                 yield fits(op.map.shape, *op.indices)
+            if isinstance(op, ops.Store):
+                yield not op.guarded or op.buffer.base is not None, "only a store to an overlay is guarded"
             if isinstance(op, ops.Store | ops.Scatter):
                 yield op.value.dtype is op.buffer.dtype, "a stored value has the buffer's dtype"
                 yield fits(op.map.shape, op.value)

@@ -9,7 +9,7 @@ from functools import partial
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.bounds import capacity
 from tilewright.ir.index import product
-from tilewright.ir.ops import Grid, Op, Order, Reduce, Space, Store, buffers
+from tilewright.ir.ops import Grid, Op, Order, Reduce, Space, Store, buffers, overlays
 from tilewright.ir.rewrite import rewrite, with_blocks
 from tilewright.ir.steps import cone, is_plain_store, steps
 from tilewright.passes.grouping import Grouper, MustStore
@@ -40,6 +40,8 @@ def fuse(
 
 def _is_unwieldy(segment: tuple[Op, ...], assumptions: Assumptions, limits: Limits) -> bool:
     """Whether a tile's rows would leave the cache between passes, or a reshape would split its vectors."""
+    if overlays(segment):
+        return False
     # On a GPU, scratch may be spread over the registers of the whole block.
     if not limits.is_host and any(buffer.space is Space.SCRATCH for buffer in buffers(segment)):
         return False

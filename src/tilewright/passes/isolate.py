@@ -110,10 +110,10 @@ class _Crossings:
         self.reads: dict[Op, dict[Buffer, int]] = {}
         for number, op in enumerate(self.order):
             if isinstance(op, Store | Scatter):
-                self.writes[op.buffer].append(number)
+                self.writes[op.buffer.root].append(number)
             own = op.operator.cost if isinstance(op, ops.Apply) else WORTH_STORING * isinstance(op, Reduce)
             self.cost[op] = min(own + sum(self.cost[operand] for operand in set(op.operands)), WORTH_STORING)
-            reads = self.reads[op] = {op.buffer: number} if isinstance(op, Load) else {}
+            reads = self.reads[op] = {op.buffer.root: number} if isinstance(op, Load) else {}
             for buffer, at in itertools.chain(*(self.reads[operand].items() for operand in op.operands)):
                 reads[buffer] = min(at, reads.get(buffer, at))
 

@@ -44,11 +44,16 @@ class _Simplifier:
                     self.known[key] = builder.add(op)
                 return self.known[key]
         if isinstance(op, ops.Store):
-            copies_itself = (builder, ops.Load, (op.buffer, op.map, False), self.last_store.get(op.buffer))
+            copies_itself = (
+                builder,
+                ops.Load,
+                (op.buffer, op.map, False),
+                self.last_store.get(op.buffer.root),
+            )
             if ZERO in op.map.shape or self.known.get(copies_itself) is op.value:
                 return None
         if isinstance(op, ops.Store | ops.Scatter):
-            self.last_store[op.buffer] = op
+            self.last_store[op.buffer.root] = op
         if isinstance(op, ops.If) and (nonnegative(op.margin) or nonnegative(-op.margin - 1)):
             builder.ops += op.body if nonnegative(op.margin) else op.otherwise
             return None
@@ -60,7 +65,7 @@ class _Simplifier:
     def _context(self, op: Value) -> Hashable:
         """What else must agree for two ops with equal attributes to be one."""
         if isinstance(op, ops.Load):
-            return self.last_store.get(op.buffer)
+            return self.last_store.get(op.buffer.root)
         return repr(op.value) if isinstance(op, ops.Constant) else None  # 0.0 equals -0.0
 
 

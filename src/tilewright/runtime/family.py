@@ -13,7 +13,7 @@ from typing import Any
 from tilewright.backends.entry import MISMATCH, overlapping_inputs
 from tilewright.errors import ArgumentError, Error, InternalError, StagingError
 from tilewright.runtime.constants import PLAIN, freeze
-from tilewright.runtime.interpreted import interpreted_entry
+from tilewright.runtime.interpreted import interpreted_entry, is_set
 from tilewright.runtime.lowered import Lowered, Native, load, target_named
 from tilewright.runtime.signature import Call, Role, Stage, specialise
 from tilewright.runtime.source import Source
@@ -131,7 +131,7 @@ class Family:
     def _cold_path(self, values: Sequence[Any], key: Hashable) -> Any:
         call = self.describe(values)
         kind = call.kind()
-        interpreting = os.environ.get("TILEWRIGHT_INTERPRET", "0") not in ("", "0")
+        interpreting = is_set("TILEWRIGHT_INTERPRET") or is_set("TILEWRIGHT_CHECK")
         tried: list[Variant] = []
         attempts = itertools.count(1)
         while True:
@@ -192,9 +192,12 @@ class Family:
     def _interpreted(self, call: Call) -> Variant:
         if call.device != "cpu":
             raise ArgumentError(f"the interpreter cannot run on {call.device}", "move the tensors to the CPU")
-        staged = specialise(self.name, call, self.stage, 1, any_width=self.any_width)
+        staged = specialise(
+            self.name, call, self.stage, 1, any_width=self.any_width, is_checked=is_set("TILEWRIGHT_CHECK")
+        )
         _check_writable(call, staged.written)
-        return Variant(call, staged, Native(interpreted_entry(staged.program), ctypes.c_int(), None, None))
+        entry = interpreted_entry(staged.program, [call.names[leaf] for leaf in call.input_leaves])
+        return Variant(call, staged, Native(entry, ctypes.c_int(), None, None))
 
 
 def _with_originals(result: Any, used: Sequence[Any], given: Sequence[Any]) -> Any:

@@ -1,22 +1,28 @@
-"""An entry point that runs the interpreter."""
+"""An entry point that runs the interpreter, or the checker."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tilewright.backends.entry import overlap_status
 from tilewright.interpreter import interpret
+from tilewright.interpreter.checker import check
 from tilewright.ir import ops
 from tilewright.ir.operators import Array
 from tilewright.ir.program import FloatInput, Program, TensorInput
 from tilewright.runtime.tensors import library_of
 
 
-def interpreted_entry(program: Program) -> Callable[..., int | None]:
+def is_set(variable: str) -> bool:
+    return os.environ.get(variable, "0") not in ("", "0")
+
+
+def interpreted_entry(program: Program, names: Sequence[str]) -> Callable[..., int | None]:
     """Serves the one call that `program` was staged for, so only overlap is left to check."""
     written, used = ops.written_buffers(program.body), ops.buffers(program.body)
 
@@ -34,7 +40,14 @@ def interpreted_entry(program: Program) -> Callable[..., int | None]:
                 a, b = arrays[output], arrays[other]
                 if _overlaps_itself(a) if output == other else np.shares_memory(a, b):
                     return overlap_status(output, other)
-        interpret(program.body, {buffers[number].name: array for number, array in arrays.items()}, scalars)
+        memory = {buffers[number].name: array for number, array in arrays.items()}
+        if program.assumptions.is_checked:
+            labels = {
+                buffers[number].name: f"`{name}`" for number, name in enumerate(names) if number in buffers
+            }
+            check(program.name, program.body, memory, scalars, labels)
+        else:
+            interpret(program.body, memory, scalars)
         return None
 
     return entry

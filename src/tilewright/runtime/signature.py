@@ -144,9 +144,9 @@ class Specialisation:
 
 
 def specialise(
-    name: str, call: Call, stage: Stage, vector_alignment: int, *, any_width: bool
+    name: str, call: Call, stage: Stage, vector_alignment: int, *, any_width: bool, is_checked: bool = False
 ) -> Specialisation:
-    assumptions = Assumptions()
+    assumptions = Assumptions(is_checked=is_checked)
     inputs: dict[int, Input] = {}
     for leaf in call.input_leaves:
         label = f"arg{leaf}_{identifier(call.names[leaf])}"
@@ -173,7 +173,13 @@ def specialise(
             return TensorInput(settle(item.buffer), item.exported_as)
         if isinstance(item, IntegerInput):
             return IntegerInput(settle(item.value))
-        return map_exprs(merged.get(item, item) if isinstance(item, Buffer) else item, assumptions.resolve)
+        if isinstance(item, Buffer):
+            item = (
+                dataclasses.replace(item, base=merged[item.base])
+                if item.base in merged
+                else merged.get(item, item)
+            )
+        return map_exprs(item, assumptions.resolve)
 
     body = rewrite(staged.body, change=settle)
     program = Program(name, tuple(map(settle, inputs.values())), settle(staged.results), body, assumptions)

@@ -8,6 +8,7 @@ from tilewright.backends.blocks import BlockPrinter
 from tilewright.backends.code import Code
 from tilewright.backends.cpu.kernel import CpuKernel, failure
 from tilewright.ir import ops
+from tilewright.ir.cores import CHANNELS
 from tilewright.ir.ops import Op
 
 # Less work than this (see `CpuKernel.work_per_tile`) is done before other threads would have started.
@@ -15,7 +16,7 @@ PARALLEL_WORK = 1 << 18
 
 
 class CpuHost(BlockPrinter):
-    def __init__(self, code: Code, kernels: Mapping[Op, CpuKernel], checks: list[ops.Check]) -> None:
+    def __init__(self, code: Code, kernels: Mapping[Op, CpuKernel], checks: list[ops.Fallible]) -> None:
         self.code = code
         self.kernels = kernels
         self.checks = checks
@@ -24,12 +25,21 @@ class CpuHost(BlockPrinter):
         [op] = step
         if isinstance(op, ops.Check):
             self.code.add(f"if ({self.code.index(op.margin)} < 0) {failure(self.code, op, self.checks)}")
+        elif self.kernels[op].is_crew:
+            self._launch_crew(self.kernels[op])
         else:
             self._launch(self.kernels[op])
-        if any(isinstance(inner, ops.Check) for inner in ops.walk(step)):
+        if any(isinstance(inner, ops.Fallible) for inner in ops.walk(step)):
             self.code.add(
                 "if (fault->check) return tw_last_fault = *fault, tw_answer(result, -fault->check);"
             )
+
+    def _launch_crew(self, kernel: CpuKernel) -> None:
+        given = ", ".join(name for name in kernel.parameters() if name != "crew")
+        sizes = ", ".join(map(self.code.index, (kernel.tiles, kernel.workers)))
+        member = f"{kernel.name}_member, &({kernel.name}_arguments){{{given}}}"
+        run = f"tw_run_crew(state, fault, {sizes}, {CHANNELS}, {member})"
+        self.code.add(f"if ({run}) return tw_answer(result, -{len(self.checks) + 1});")
 
     def _launch(self, kernel: CpuKernel) -> None:
         tiles, work = self.code.index(kernel.tiles), kernel.work_per_tile()
@@ -38,6 +48,6 @@ class CpuHost(BlockPrinter):
         )
         if kernel.prints:
             worthwhile = "0"
-        most = kernel.workers if kernel.spills else "INT64_MAX"
+        most = self.code.index(kernel.workers) if kernel.spills else "INT64_MAX"
         call = f"{kernel.name}({', '.join([*kernel.parameters(), 'worker', 'first', 'last'])})"
         self.code.add(f"TW_LAUNCH({tiles}, {worthwhile}, {most}, {int(kernel.is_uneven)}, {call})")

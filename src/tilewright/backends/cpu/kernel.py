@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -19,12 +20,12 @@ from tilewright.backends.lowering import (
 from tilewright.backends.reuse import Room, keep_repeated
 from tilewright.backends.sweeps import Access, Domain, Sweep, cost, plan_sweeps
 from tilewright.backends.vectors import ALL_LANES, Step, VectorPrinter
-from tilewright.ir import dtypes, ops
+from tilewright.ir import cores, dtypes, ops
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.bounds import capacity, upper_bound
 from tilewright.ir.dtypes import DType
 from tilewright.ir.elements import Element
-from tilewright.ir.index import ONE, ZERO, Axis, Expr, Index, as_expr, maximum, product
+from tilewright.ir.index import ONE, ZERO, Axis, Expr, Index, as_expr, maximum, minimum, product
 from tilewright.ir.ops import Buffer, Grid, Load, Op
 
 CACHE_LINE = 64
@@ -38,14 +39,24 @@ UNROLLED_COST = 40
 MOST_UNROLLED_SWEEPS = 32
 # For each key, in the same units.
 SORT_COST = 64
-# The longest that a number prints.
-NUMBER_BYTES = 32
+# The longest that a number prints, as a double does without an exponent.
+NUMBER_BYTES = 320
 
 
-def failure(code: Code, check: ops.Check, checks: list[ops.Check]) -> str:
+def failure(code: Code, check: ops.Fallible, checks: list[ops.Fallible]) -> str:
     """C that records a failed check."""
     values = ", ".join(map(code.index, check.values)) or "0"
     return f"tw_fail(fault, (tw_fault){{{checks.index(check) + 1}, {{{values}}}}});"
+
+
+def _assigns_index(op: Op) -> bool:
+    if not isinstance(op, ops.Store) or op.map.shape or op.guarded:
+        return False
+    return isinstance(op.value, ops.Iota) and op.value.dtype is dtypes.int64
+
+
+def _involves_others(op: Op) -> bool:
+    return isinstance(op, cores.Pause) or (isinstance(op, cores.Issue) and op.instruction.is_atomic)
 
 
 class CpuKernel(KernelPrinter):
@@ -53,7 +64,7 @@ class CpuKernel(KernelPrinter):
     accumulators = GROUP
 
     def __init__(
-        self, name: str, grid: Grid, assumptions: Assumptions, isa: InstructionSet, checks: list[ops.Check]
+        self, name: str, grid: Grid, assumptions: Assumptions, isa: InstructionSet, checks: list[ops.Fallible]
     ) -> None:
         plan = partial(plan_sweeps, save_broadcasts=True, transposed_bytes=TRANSPOSED_BYTES)
         super().__init__(name, grid, assumptions, VectorPrinter(Code(), isa.lanes), plan)
@@ -61,14 +72,18 @@ class CpuKernel(KernelPrinter):
         self.checks = checks
         self.kinds = {type(op) for op in ops.walk(grid.body)}
         self.prints = ops.Print in self.kinds
+        self.overlays = ops.overlays(grid.body)
+        self.is_crew = cores.is_crew(grid)
+        self.cooperates = self.is_crew or any(map(_involves_others, ops.walk(grid.body)))
         branches = ops.If in self.kinds and len(self.segments) > 1
         self.is_uneven = branches or not self.kinds.isdisjoint({ops.Loop, ops.Matmul, ops.Sort})
         # Only a kernel that is one pass over its tile has a plain pattern to keep ahead of.
         streams = not self.is_uneven and len(self.segments) == 1 and ops.Scatter not in self.kinds
+        streams = streams and not self.overlays
         self.traffic = Traffic(grid, self.sweeps if streams else [], isa.lanes)
         self.stream_flags: dict[Access, str] = {}
         self.stack_bytes = ZERO
-        self.workers = CORES
+        self.workers = minimum(self.tiles, as_expr(cores.RESIDENT_TILES)) if self.is_crew else as_expr(CORES)
         # The C of the routines that it calls, and the scratch that they take turns with.
         self.support: list[str] = []
         self.room: Expr | None = None
@@ -76,6 +91,9 @@ class CpuKernel(KernelPrinter):
     def print(self) -> str:
         for buffer in list(self.scratch_sizes):
             self._place(buffer)
+        for buffer in self.overlays:
+            kind = element_type(buffer.dtype)
+            self.code.add(f"{kind} *const {buffer.name} = ({kind} *){buffer.root.name};")
         if self.traffic.prefetches:
             self.code.add(
                 f"const int prefetches = {self.code.index(self.traffic.bytes)} >= {PREFETCHING_BYTES};"
@@ -92,30 +110,74 @@ class CpuKernel(KernelPrinter):
                 self._place(room)
         if self.stream_flags:
             self.code.add("tw_stream_fence();")
-        parameters = [declaration.replace("*", "*restrict ") for declaration in self.parameters().values()]
+        # A member of a crew must see what the others have written, each time that it looks.
+        pointer = "*" if self.cooperates else "*restrict "
+        parameters = [declaration.replace("*", pointer) for declaration in self.parameters().values()]
         parameters += ["int64_t worker", "int64_t first", "int64_t last"]
-        return self.code.text(
+        text = self.code.text(
             "__attribute__((noinline))", f"static void {self.name}({', '.join(parameters)})"
+        )
+        return text + (self._member() if self.is_crew else "")
+
+    def _member(self) -> str:
+        """A function that `tw_run_crew` can call, and the record of its arguments."""
+        given = {name: declared for name, declared in self.parameters().items() if name != "crew"}
+        arguments = "".join(f"((const {self.name}_arguments *)given)->{name}, " for name in given)
+        return (
+            f"typedef struct {{ {'; '.join(given.values())}; }} {self.name}_arguments;\n"
+            f"static void {self.name}_member(const void *given, tw_crew *crew, int64_t worker, int64_t at)\n"
+            f"{{ {self.name}({arguments}crew, worker, at, at + 1); }}\n"
         )
 
     def parameters(self) -> dict[str, str]:
         declared = super().parameters()
-        declared |= {"fault": "tw_fault *fault"} if ops.Check in self.kinds else {}
-        return declared | ({"state": "const tw_state *state"} if self.prints else {})
+        if any(issubclass(kind, ops.Fallible) for kind in self.kinds):
+            declared["fault"] = "tw_fault *fault"
+        if self.prints:
+            declared["state"] = "const tw_state *state"
+        return declared | ({"crew": "tw_crew *crew"} if self.is_crew else {})
+
+    def needs_sweeps(self, step: list[Op]) -> bool:
+        return super().needs_sweeps(step) and not all(map(_assigns_index, step))
+
+    def print_instruction(self, issue: cores.Issue) -> None:
+        self.code.add(*["tw_begin_atomic();"] * issue.instruction.is_atomic)
+        super().print_instruction(issue)
+        self.code.add(*["tw_end_atomic();"] * issue.instruction.is_atomic)
 
     def print_work(self, step: list[Op]) -> None:
         op = step[0]
         if op in self.segments:
             self._print_segment(self.segments[op])
-        elif isinstance(op, ops.Check):
-            with self.code.block(f"if ({self.code.index(op.margin)} < 0)"):
+        elif isinstance(op, ops.Fallible):
+            with self.code.block(f"if ({self._has_failed(op)})"):
                 self.code.add(failure(self.code, op, self.checks), "return;")
+        elif isinstance(op, cores.Arrive):
+            numbers = map(self.code.index, (op.me, op.channel, *op.senders, *op.receivers, op.counter))
+            self.code.add(f"tw_arrive(crew, {', '.join(numbers)});")
         elif isinstance(op, ops.Print):
-            room = sum(len(text.encode()) + NUMBER_BYTES for text in op.texts)
-            self.code.add(f"TW_PRINT({room}, {', '.join(self.print_format(op))})")
+            widths = (int(digits) for text in op.formats for digits in re.findall(r"\d+", text))
+            room = sum(len(text.encode()) + NUMBER_BYTES for text in op.texts) + sum(widths)
+            show = "tw_print_later(crew, tile, text)" if self.is_crew else "state->print(text)"
+            self.code.add(f"TW_PRINT({show}, {room}, {', '.join(self.print_format(op))})")
+        elif _assigns_index(op):
+            for store in step:
+                assert isinstance(store, ops.Store) and isinstance(store.value, ops.Iota)
+                self.code.add(f"{self.read(self.view(store))} = {self.code.index(store.value.expr)};")
         else:
             assert isinstance(op, ops.Store)
             self._print_routine(op)
+
+    def _has_failed(self, op: ops.Fallible) -> str:
+        index = self.code.index
+        if isinstance(op, cores.Await):
+            return f"!tw_await(crew, {index(op.me)}, {index(op.counter)})"
+        if isinstance(op, cores.Pause):
+            since = self.code.fresh("since")
+            self.code.add(f"double {since} = 0;", depth=0)
+            return f"!tw_pause(fault, {index(op.turn)}, &{since}, {op.seconds}, {int(self.is_crew)})"
+        assert isinstance(op, ops.Check)
+        return f"{index(op.margin)} < 0"
 
     def _print_segment(self, sweeps: list[Sweep]) -> None:
         readers = read_elsewhere(sweeps)
@@ -273,7 +335,7 @@ class CpuKernel(KernelPrinter):
         if self._fits_stack(self.scratch_sizes[buffer]):
             self._declare(buffer)
         else:
-            self.spill(buffer, as_expr(self.workers), "worker")
+            self.spill(buffer, self.workers, "worker")
 
     def _fits_stack(self, size: Expr) -> bool:
         return self.assumptions.at_most(self.stack_bytes + size, STACK_BYTES)

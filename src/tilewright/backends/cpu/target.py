@@ -14,7 +14,7 @@ from tilewright.backends.cpu.kernel import CpuKernel
 from tilewright.backends.cpu.schedule import LIMITS
 from tilewright.backends.entry import Device, EntryPrinter
 from tilewright.backends.target import Build, Generated, Target
-from tilewright.errors import Error
+from tilewright.errors import Error, ToolchainError
 from tilewright.ir import ops
 from tilewright.ir.ops import WORKSPACE_ALIGNMENT
 from tilewright.ir.program import Program
@@ -45,7 +45,7 @@ class CpuTarget(Target):
 
     def generate(self, program: Program) -> Generated:
         every_op = list(ops.walk(program.body))
-        checks = [op for op in every_op if isinstance(op, ops.Check)]
+        checks = [op for op in every_op if isinstance(op, ops.Fallible)]
         kernels: dict[ops.Op, CpuKernel] = {
             grid: CpuKernel(f"kernel{number}", grid, program.assumptions, self.instruction_set, checks)
             for number, grid in enumerate(op for op in every_op if isinstance(op, ops.Grid))
@@ -61,7 +61,7 @@ class CpuTarget(Target):
             code.add(
                 f"tw_prefer_huge_pages(workspace, {code.index(entry.workspace.size - WORKSPACE_ALIGNMENT)});"
             )
-        code.add(*["tw_fault fault[1] = {0};"] * bool(checks))
+        code.add(*["tw_fault fault[1] = {0};"] * (bool(checks) or any(k.is_crew for k in kernels.values())))
         CpuHost(code, kernels, checks).print_block(program.body)
         code.add("return 0;")
 
@@ -71,9 +71,11 @@ class CpuTarget(Target):
             "vector_math.h": any(isinstance(op, ops.Apply) and op.operator.transcendental for op in every_op),
             "kernel.h": True,
             "atomic.h": any(isinstance(op, ops.Scatter) for op in every_op),
-            "report.h": any(isinstance(op, ops.Check | ops.Print) for op in every_op),
+            "report.h": any(kernel.cooperates for kernel in kernels.values())
+            or any(isinstance(op, ops.Fallible | ops.Print) for op in every_op),
             "entry.h": True,
             "threads.h": True,
+            "crew.h": any(kernel.cooperates for kernel in kernels.values()),
         }
         isa = self.instruction_set
         source = "\n".join(
@@ -98,6 +100,10 @@ class CpuTarget(Target):
         return machine.STATE
 
     def failure(self, generated: Generated, library: ctypes.CDLL, code: int) -> Error:
+        if code > len(generated.checks):
+            return ToolchainError(
+                "cannot start a thread for each core", "raise the limits on threads and memory"
+            )
         check, values = generated.checks[code - 1], library.tw_fault_values
         values.restype = ctypes.POINTER(ctypes.c_int64)
         return check.error(values()[: len(check.values)])

@@ -26,9 +26,11 @@ class CudaVectors(VectorPrinter):
             return stored
         return self.define(buffer.dtype, *self._held(buffer, index))
 
-    def store(self, buffer: Buffer, index: Index, value: str, odd_value: str | None = None) -> None:
+    def store(
+        self, buffer: Buffer, index: Index, value: str, odd_value: str | None = None, *, guarded: bool = False
+    ) -> None:
         if buffer not in self.held:
-            super().store(buffer, index, value, odd_value)
+            super().store(buffer, index, value, odd_value, guarded=guarded)
             return
         # Equal lanes then take one register, also around a loop.
         value = value if self.step else f"tw_splat({value}[0])"

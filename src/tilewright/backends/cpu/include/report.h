@@ -15,9 +15,9 @@ const int64_t *tw_fault_values(void) { return tw_last_fault.values; }
 
 double fabs(double);
 int snprintf(char *, unsigned long, const char *, ...);
-#define TW_PRINT(room, ...)                    \
+#define TW_PRINT(show, room, ...)              \
   {                                            \
     char text[room];                           \
     snprintf(text, sizeof text, __VA_ARGS__);  \
-    state->print(text);                        \
+    show;                                      \
   }

@@ -145,5 +145,6 @@ TW_FOLDS(u32, TW_PARTNER_32, v[0])
 TW_FOLDS(f64, TW_PARTNER_f64, v.low[0])
 TW_FOLDS(i64, TW_PARTNER_i64, v.low[0])
 TW_FOLDS(u64, TW_PARTNER_u64, v.low[0])
+TW_FOLD(bitwise_or, u32, TW_PARTNER_32, v[0])
 TW_INLINE tw_bool tw_fold_bitwise_or_bool(tw_bool v) { return tw_splat_bool(TW_ANY(v)); }
 TW_INLINE tw_bool tw_fold_bitwise_and_bool(tw_bool v) { return tw_splat_bool(!TW_ANY(~v)); }

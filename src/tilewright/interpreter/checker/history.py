@@ -1,0 +1,101 @@
+"""For each granule of a buffer, its last write and the reads since."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from tilewright.interpreter.checker.order import Access, Action
+from tilewright.ir.operators import Array
+
+# Granules, by their numbers.
+Granules = slice | Array
+# Reads that are remembered for one granule. Where nothing synchronises, a few are as good as all.
+MOST_READS, MOST_READS_OF_CORES = 4, 256
+
+
+def numbers_of(granules: Granules) -> Array:
+    return np.arange(granules.start, granules.stop) if isinstance(granules, slice) else granules
+
+
+def distinct(entries: Array) -> list[int]:
+    """They come in long runs."""
+    changes = entries[1:][entries[1:] != entries[:-1]]
+    return list(
+        dict.fromkeys([*entries[:1].tolist(), *(np.unique(changes).tolist() if changes.size else ())])
+    )
+
+
+class History:
+    """Atomic updates count as reads here, since they too do not conflict with their like."""
+
+    def __init__(self, size: int) -> None:
+        # Each entry of the arrays is the number of a group; group 0 is empty.
+        self.groups: list[tuple[Access, ...]] = [()]
+        self.writes, self.reads = np.zeros(size, np.int32), np.zeros(size, np.int32)
+        # The write whose data one through another handle has replaced.
+        self.victims: Array | None = None
+
+    def earlier(self, granules: Granules, access: Access) -> Iterator[tuple[Access, Callable[[], Array]]]:
+        """Each access that must come before this one, and a function that says at which of `granules`."""
+        for table in (self.writes, self.reads):
+            entries = table[granules]
+            for number in distinct(entries):
+                for other in self.groups[number]:
+                    if access.action is Action.WRITE or other.action is not access.action:
+                        yield other, functools.partial(np.equal, entries, number)
+
+    def destroyed(self, granules: Granules, read: Access) -> Iterator[tuple[Access, Array]]:
+        """Writes through other handles that replaced what was written through that of `read`."""
+        if self.victims is not None and read.handle:
+            entries = self.victims[granules]
+            for number in distinct(entries):
+                if any(victim.handle == read.handle for victim in self.groups[number]):
+                    where = entries == number
+                    yield self.groups[self.writes[granules][where][0]][0], where
+
+    def record(self, granules: Granules, access: Access) -> None:
+        if access.action is not Action.WRITE:
+            entries = self.reads[granules]
+            before = distinct(entries)
+            after = [self._group(_with(self.groups[number], access)) for number in before]
+            order = np.argsort(before) if len(before) > 1 else None
+            self.reads[granules] = (
+                after[0]
+                if order is None
+                else np.array(after)[order[np.searchsorted(before, entries, sorter=order)]]
+            )
+            return
+        if access.handle or self.victims is not None:
+            self._note_victims(granules, access)
+        self.writes[granules], self.reads[granules] = self._group((access,)), 0
+
+    def _note_victims(self, granules: Granules, write: Access) -> None:
+        if self.victims is None:
+            self.victims = np.zeros_like(self.writes)
+        writes, reads, victims = self.writes[granules], self.reads[granules], self.victims[granules]
+        for number in distinct(writes):
+            handle = self.groups[number][0].handle if number else 0
+            if handle != write.handle:
+                victims[writes == number] = number if handle and write.handle else 0
+        # What it has read through its own handle, it has taken over and not destroyed.
+        for number in distinct(reads):
+            if any(read.handle == write.handle for read in self.groups[number]):
+                victims[(reads == number) & (victims == writes)] = 0
+        self.victims[granules] = victims
+
+    def _group(self, accesses: tuple[Access, ...]) -> int:
+        self.groups.append(accesses)
+        return len(self.groups) - 1
+
+
+def _with(reads: tuple[Access, ...], new: Access) -> tuple[Access, ...]:
+    """A pipe's later read stands for its earlier ones."""
+    mine = (new.tile, new.pipe, new.action, new.handle)
+    kept = [read for read in reads if (read.tile, read.pipe, read.action, read.handle) != mine]
+    alike = [read for read in kept if read.action is new.action]
+    if len(alike) >= (MOST_READS_OF_CORES if new.instruction else MOST_READS):
+        kept.remove(next((read for read in alike if not read.tile.runs_beside(new.tile)), alike[1]))
+    return (*kept, new)

@@ -1,0 +1,392 @@
+"""Runs a staged program, and keeps beside its memory what is defined and who touched it."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from tilewright.errors import FailedCheck
+from tilewright.interpreter.checker import rules
+from tilewright.interpreter.checker.definedness import Cause, Causes, propagated
+from tilewright.interpreter.checker.findings import Finding, Findings, publish
+from tilewright.interpreter.checker.history import Granules, distinct
+from tilewright.interpreter.checker.order import Access, Action, Clock, Tile
+from tilewright.interpreter.checker.overlap import Touch, overlap_of
+from tilewright.interpreter.checker.races import Races
+from tilewright.interpreter.checker.shadow import Shadow
+from tilewright.interpreter.crew import Run
+from tilewright.interpreter.evaluate import Machine
+from tilewright.interpreter.places import Place
+from tilewright.ir import cores, ops
+from tilewright.ir.cores import SCALAR_PIPE, Instruction, Overlap
+from tilewright.ir.index import Expr
+from tilewright.ir.operators import Array
+from tilewright.ir.ops import Buffer, Op, Space, Value
+
+_OUTPUTS = (Space.ARGUMENT, Space.RESULT)
+_UNWRITTEN = Cause("nothing has written it")
+# Once a tile has failed, no other is given the time to show that its loop hangs too.
+MOST_TURNS_AFTER_FAILURE = 64
+
+
+def check(
+    kernel: str,
+    body: tuple[Op, ...],
+    memory: Mapping[str, Array],
+    scalars: Mapping[str, Any],
+    labels: Mapping[str, str],
+) -> None:
+    """Like `interpret`, and publishes what it finds. `labels` says what findings call each argument."""
+    launch = _Launch(kernel, body, labels)
+    checker = Checker(launch, memory, scalars)
+    outputs = [buffer for buffer in ops.buffers(body) if buffer.space in _OUTPUTS]
+    checker.watch(outputs)
+    try:
+        checker.start(body)
+        for buffer in outputs:
+            checker.report_undefined_contents(buffer)
+    finally:
+        publish(launch.findings)
+
+
+class _Launch:
+    """What all tiles share."""
+
+    def __init__(self, kernel: str, body: tuple[Op, ...], labels: Mapping[str, str]) -> None:
+        self.kernel, self.labels = kernel, labels
+        self.findings, self.causes, self.races = Findings(), Causes(), Races(self.report)
+        self.serials = itertools.count(1)
+        self.failure: FailedCheck | None = None
+        self.has_deadlock = False
+        self.granules: dict[str, int] = {}
+        for buffer in ops.overlays(body):
+            name = buffer.root.name
+            self.granules[name] = min(self.granules.get(name, 8), buffer.dtype.itemsize)
+        # Scratch belongs to the innermost grid that has all of its uses.
+        self.scratch: dict[ops.Grid, list[Buffer]] = {}
+        self._place_scratch(body, [b for b in ops.buffers(body) if b.space is Space.SCRATCH], None)
+
+    def _place_scratch(self, body: tuple[Op, ...], buffers: list[Buffer], owner: ops.Grid | None) -> None:
+        def uses(block: Iterable[Op], buffer: Buffer) -> int:
+            return sum(getattr(op, "buffer", None) == buffer for op in ops.walk(block))
+
+        grids = [op for op in ops.walk(body) if isinstance(op, ops.Grid)]
+        inner = {op for grid in grids for op in ops.walk(grid.body)}
+        for grid in (grid for grid in grids if grid not in inner):
+            own = [b for b in ops.buffers(grid.body) if b in buffers]
+            own = [b for b in own if owner is None or uses(grid.body, b) == uses(body, b)]
+            self._place_scratch(grid.body, own, grid)
+            buffers = [b for b in buffers if owner is None or b not in own]
+        if owner:
+            self.scratch[owner] = buffers
+
+    def report(self, finding: Finding) -> None:
+        finding.kernel = self.kernel
+        self.findings.add(finding)
+
+
+class Checker(Machine):
+    def __init__(self, launch: _Launch, memory: Mapping[str, Array], scalars: Mapping[str, Any]) -> None:
+        super().__init__(memory, scalars)
+        self.launch = launch
+        self.shadows: dict[str, Shadow] = {}
+        # The buffers that only this tile can reach.
+        self.private: set[str] = set()
+        # The causes of values and unknowns that are not wholly defined.
+        self.undefined: dict[Value | str, Array] = {}
+        self.tile: Tile | None = None
+        self.execution = object()
+        self.instruction: Instruction | None = None
+        self.clock: Clock = {}
+        self.touches: list[Touch] = []
+
+    # Memory.
+
+    def allocate(self, buffers: Iterable[Buffer]) -> None:
+        super().allocate(buffers := list(buffers))
+        self.watch(buffers)
+        self.private = {buffer.name for buffer in buffers}
+
+    def watch(self, buffers: Iterable[Buffer]) -> None:
+        launch = self.launch
+        for buffer in buffers:
+            default = "a result" if buffer.space is Space.RESULT else "a local tensor"
+            label = launch.labels.get(buffer.name, buffer.name if buffer.name in launch.granules else default)
+            cause = 0 if buffer.space is Space.ARGUMENT else launch.causes.number(_UNWRITTEN)
+            granule = launch.granules.get(buffer.name, buffer.dtype.itemsize)
+            self.shadows[buffer.name] = Shadow(label, self.memory[buffer.name].nbytes, granule, cause)
+
+    def _granules(self, buffer: Buffer, array: Array, place: Place) -> tuple[Shadow, Granules]:
+        shadow, elements = self.shadows[buffer.root.name], place.flat(array.shape)
+        room = self.memory[buffer.root.name].shape
+        if not buffer.base and len(room) > 1 and room[1:] != array.shape[1:]:
+            elements = np.ravel_multi_index(
+                np.unravel_index(np.arange(array.size)[elements], array.shape), room
+            )
+        return shadow, shadow.granules(elements, buffer.dtype.itemsize)
+
+    def load(self, op: ops.Load, source: Array, place: Place) -> Array:
+        shadow, granules = self._granules(op.buffer, source, place)
+        self._touch(op, shadow, granules, Action.READ)
+        causes, is_cut = shadow.causes(granules, source.itemsize), place.inside is not None
+        self.undefined.pop(op, None)
+        if causes is not None or (is_cut and not isinstance(op, ops.Gather)):
+            outside = Cause(f"it was read from outside {shadow.label}", op.location)
+            found = np.full(
+                place.shape, 0 if isinstance(op, ops.Gather) else self.launch.causes.number(outside)
+            )
+            found[... if place.inside is None else place.inside] = (
+                0 if causes is None else self._located(causes, op).reshape(-1 if is_cut else place.shape)
+            )
+            self.undefined[op] = found
+        return super().load(op, source, place)
+
+    def _located(self, causes: Array, read: Op) -> Array:
+        """Memory that was never written has no line of its own, so it gets that of the first read."""
+        number = self.launch.causes.number
+        return np.where(
+            causes == number(_UNWRITTEN), number(_UNWRITTEN._replace(location=read.location)), causes
+        )
+
+    def store(self, op: ops.Store | ops.Scatter, target: Array, place: Place, value: Array) -> None:
+        shadow, granules = self._granules(op.buffer, target, place)
+        is_output, adds = op.buffer.space in _OUTPUTS, isinstance(op, ops.Scatter) and op.adds
+
+        def unchanged() -> Array:
+            bits = f"u{target.itemsize}"
+            same = np.asarray(target[place.index]).view(bits) == np.asarray(place.picked(value)).view(bits)
+            return np.repeat(same, target.itemsize // shadow.granule)
+
+        self._touch(
+            op, shadow, granules, Action.ATOMIC if adds else Action.WRITE, unchanged if is_output else None
+        )
+        causes: Any = self.undefined.get(op.value, 0)
+        if op.value in self.undefined:
+            causes = np.reshape(place.picked(np.broadcast_to(causes, place.shape)), -1)
+        if adds and (before := shadow.causes(granules, target.itemsize)) is not None:
+            causes = np.maximum(causes, self._located(before, op))
+        if is_output and np.any(causes):
+            causes = self.launch.causes.updated(causes, store=op.location, tile=self._label)
+        shadow.set_causes(granules, target.itemsize, causes)
+        super().store(op, target, place, value)
+
+    def _touch(
+        self, op: Any, shadow: Shadow, granules: Granules, action: Action, unchanged: Any = None
+    ) -> None:
+        tile, instruction, buffer = self.tile, self.instruction, op.buffer
+        is_empty = granules.start == granules.stop if isinstance(granules, slice) else not granules.size
+        # Of a tile's own memory, only what instructions reach through an overlay can be raced for.
+        if (
+            tile is None
+            or is_empty
+            or (buffer.root.name in self.private and not (instruction and buffer.base))
+        ):
+            return
+        is_output = buffer.space in _OUTPUTS
+        if instruction and instruction.overlap is not Overlap.FREELY:
+            turn = self.touches[-1].turn + self.touches[-1].is_write if self.touches else 0
+            self.touches.append(
+                Touch(shadow, granules, buffer.dtype.itemsize, action is not Action.READ, turn)
+            )
+        access = Access(
+            Action.ATOMIC if instruction and instruction.is_atomic and is_output else action,
+            op.location,
+            tile,
+            instruction,
+            tile.issued[instruction.pipe] if instruction else 0,
+            self.clock,
+            self.integer(buffer.handle),
+            next(self.launch.serials),
+        )
+        cached = instruction.cache_line if instruction and is_output else 0
+        self.launch.races.touch(shadow, granules, access, unchanged, cached)
+
+    def place(self, op: ops.Load | ops.Store | ops.Scatter, array: Array) -> Place:
+        if self.undefined:
+            indices = op.indices if isinstance(op, ops.Gather | ops.Scatter) else ()
+            self._require_defined(op, "an address", (*op.map.index, *op.map.shape), indices)
+        return super().place(op, array)
+
+    # Values.
+
+    def define(self, op: Value) -> None:
+        super().define(op)
+        if isinstance(op, ops.Load | ops.Scatter):
+            return
+        causes: Any = None
+        if isinstance(op, ops.Undefined):
+            causes = self.launch.causes.number(Cause(op.why, op.location))
+        elif not self.undefined:
+            return
+        elif isinstance(op, ops.Iota):
+            causes = next(iter(self._causes_in([op.expr])), None)
+        elif any(operand in self.undefined for operand in op.operands):
+            given = [np.broadcast_to(self.undefined.get(x, 0), self.values[x].shape) for x in op.operands]
+            causes = propagated(self, op, given)
+        self._set_causes(op, causes)
+
+    def _set_causes(self, key: Value | str, causes: Any) -> None:
+        if causes is not None and np.any(causes):
+            self.undefined[key] = np.asarray(causes)
+        else:
+            self.undefined.pop(key, None)
+
+    def _causes_in(self, exprs: Iterable[Expr]) -> list[Array]:
+        return [self.undefined[u.name] for expr in exprs for u in expr.unknowns if u.name in self.undefined]
+
+    def _require_defined(
+        self, op: Op, what: str, exprs: Iterable[Expr], values: Iterable[Value] = ()
+    ) -> None:
+        for causes in [*self._causes_in(exprs), *(self.undefined[x] for x in values if x in self.undefined)][
+            :1
+        ]:
+            cause = self.launch.causes[int(causes.max())]
+            message = f"{what} depends on a value that is undefined, because {cause.why}"
+            self._report(Finding(rules.UNDEFINED_VALUE, message, op.location, cause.related))
+
+    def report_undefined_contents(self, buffer: Buffer) -> None:
+        """When the launch has ended, since what is overwritten before then does no harm."""
+        shadow = self.shadows[buffer.name]
+        if shadow.undefined is None:
+            return
+        for number in filter(None, distinct(shadow.undefined)):
+            cause, granules = self.launch.causes[number], np.flatnonzero(shadow.undefined == number)
+            message = f"a value that reaches {shadow.label} is undefined, because {cause.why}"
+            span, tiles = shadow.span(granules), dict.fromkeys(filter(None, [cause.tile]))
+            self.launch.report(
+                Finding(rules.UNDEFINED_VALUE, message, cause.store, cause.related, shadow.label, span, tiles)
+            )
+
+    # Control.
+
+    def execute(self, op: Op, *operands: Array) -> None:
+        if isinstance(op, ops.Mark):
+            self._heed(op)
+            return
+        super().execute(op, *operands)
+        if self.undefined and isinstance(op, ops.Bind):
+            self._set_causes(op.variable.name, self.undefined.get(op.source))
+        elif isinstance(op, cores.Arrive):
+            assert self.crew
+            counts = (
+                len(self.crew.counters[at, self.integer(op.counter)])
+                for at in range(*self.sizes(op.receivers))
+            )
+            if max(counts, default=0) > op.most:
+                self._report(Finding(op.rule, f"a counter rises above {op.most}", op.location))
+
+    def _heed(self, mark: ops.Mark) -> None:
+        tile: Any = self.tile
+        match mark:
+            case ops.Lint():
+                if self.integer(mark.margin) < 0 and not self._causes_in([mark.margin]):
+                    message, span = mark.message.format(*self.sizes(mark.values)), self.sizes(mark.span)
+                    self._report(Finding(mark.rule, message, mark.location, mark.related, mark.memory, span))
+            case ops.Forget() if mark.buffer.root.name in self.shadows:
+                array = self.array(mark.buffer)
+                shadow, granules = self._granules(mark.buffer, array, self.locate(mark.map, array.shape))
+                shadow.set_causes(
+                    granules, array.itemsize, self.launch.causes.number(Cause(mark.why, mark.location))
+                )
+            case cores.Release():
+                tile.release(self.sizes(mark.channel), mark.pipe)
+            case cores.Acquire():
+                tile.acquire(self.sizes(mark.channel), mark.pipe)
+            case cores.Fence():
+                tile.fence(mark.pipe)
+            case cores.Flush() if mark.buffer.root.name in self.shadows:
+                byte = None if mark.at is None else self.integer(mark.at) * mark.buffer.dtype.itemsize
+                self.launch.races.flush(tile, self.shadows[mark.buffer.root.name], byte)
+            case cores.Label():
+                tile.label = mark.text.format(self.integer(mark.number))
+
+    def control(self, op: Op) -> Run:
+        if isinstance(op, cores.Issue):
+            return self._issue(op)
+        if (
+            isinstance(op, cores.Pause)
+            and self.launch.failure
+            and self.integer(op.turn) > MOST_TURNS_AFTER_FAILURE
+        ):
+            raise self.launch.failure
+        if self.undefined:
+            decisive = [op.margin] if isinstance(op, ops.If) else [t.extent for t in ops.tilings_of(op)]
+            self._require_defined(op, "a branch", decisive)
+        return super().control(op)
+
+    def _issue(self, issue: cores.Issue) -> Run:
+        tile, instruction = self.tile, issue.instruction
+        assert tile
+        tile.issued[instruction.pipe] += 1
+        self.instruction, self.clock, self.touches = instruction, tile.known(instruction.pipe), []
+        yield from self.run(issue.body)
+        self.instruction = None
+        if instruction.is_blocking:
+            tile.learn(SCALAR_PIPE, tile.drained(instruction.pipe))
+        if problem := overlap_of(instruction, self.touches):
+            what, shadow, granules = problem
+            message = f"`{instruction.name}` {what}"
+            self._report(
+                Finding(
+                    rules.OPERAND_OVERLAP, message, issue.location, None, shadow.label, shadow.span(granules)
+                )
+            )
+
+    def run_grid(self, grid: ops.Grid) -> None:
+        self.execution = object()
+        super().run_grid(grid)
+        if self.launch.failure and not self.in_grid:
+            raise self.launch.failure
+
+    def runs_forwards(self, grid: ops.Grid) -> bool:
+        return True
+
+    def scratch_of(self, grid: ops.Grid) -> list[Buffer]:
+        return self.launch.scratch[grid]
+
+    def fork(self, grid: ops.Grid, place: tuple[int, ...]) -> Self:
+        fork = super().fork(grid, place)
+        fork.shadows, fork.undefined = dict(self.shadows), dict(self.undefined)
+        numbers = ", ".join(map(str, place))
+        label = f"{self.tile.label}, {numbers}" if self.tile else f"iteration {numbers}"
+        fork.tile = Tile(self.tile, self.execution, label)
+        return fork
+
+    def run_tile(self, grid: ops.Grid) -> Run:
+        """A failure ends only its own tile at first, so that the others are checked too."""
+        try:
+            yield from self.run(grid.body)
+        except FailedCheck as error:
+            self.launch.failure = self.launch.failure or error
+
+    def fail(self, op: ops.Fallible) -> None:
+        # Those who wait for a tile that has failed are not to blame.
+        self.launch.has_deadlock |= isinstance(op, cores.Await) and not self.launch.failure
+        if self.launch.has_deadlock or not isinstance(op, cores.Await):
+            error = op.error(self.sizes(op.values))
+            rule = op.rule or rules.FAILED_CHECK
+            self._report(
+                Finding(dataclasses.replace(rule, fix=error.hint or rule.fix), error.message, op.location)
+            )
+        super().fail(op)
+
+    def send(self, op: cores.Arrive) -> Any:
+        assert self.tile
+        return self.tile.drained(op.pipe) | {(self.tile, SCALAR_PIPE): self.tile.issued[SCALAR_PIPE]}
+
+    def receive(self, notes: list[Any]) -> None:
+        assert self.tile
+        for clock in notes:
+            self.tile.learn(SCALAR_PIPE, clock)
+
+    @property
+    def _label(self) -> str:
+        return self.tile.label if self.tile else ""
+
+    def _report(self, finding: Finding) -> None:
+        finding.tiles = dict.fromkeys(filter(None, [self._label]))
+        self.launch.report(finding)

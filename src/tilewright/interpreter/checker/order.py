@@ -1,0 +1,102 @@
+"""Which accesses happen before which: by the nesting of grids, and by vector clocks over pipes."""
+
+from __future__ import annotations
+
+import enum
+from collections import defaultdict, deque
+from dataclasses import dataclass
+
+from tilewright.ir.cores import SCALAR_PIPE, Instruction
+from tilewright.ir.location import Location
+
+# For each tile and pipe, how many of its instructions are known to have ended. Never changed in place.
+Clock = dict[tuple["Tile", str], int]
+
+
+def joined(a: Clock, b: Clock) -> Clock:
+    newer = {agent: count for agent, count in b.items() if count > a.get(agent, 0)}
+    return a | newer if newer else a
+
+
+class Tile:
+    """One iteration of a grid. `execution` is the same for those of one run of that grid."""
+
+    def __init__(self, parent: Tile | None, execution: object, label: str) -> None:
+        self.execution, self.label = execution, label
+        self.path: tuple[Tile, ...] = (*(parent.path if parent else ()), self)
+        self.issued: dict[str, int] = defaultdict(int)
+        self._known: dict[str, Clock] = defaultdict(dict)
+        self._signals: dict[tuple[int, ...], deque[Clock]] = defaultdict(deque)
+
+    def runs_beside(self, other: Tile) -> bool:
+        for mine, theirs in zip(self.path, other.path, strict=False):
+            if mine is not theirs:
+                return mine.execution is theirs.execution
+        return False
+
+    def known(self, pipe: str) -> Clock:
+        """What has ended before the pipe's next instruction begins."""
+        self.learn(pipe, self._known[SCALAR_PIPE])
+        return self._known[pipe]
+
+    def learn(self, pipe: str, clock: Clock) -> None:
+        self._known[pipe] = joined(self._known[pipe], clock)
+
+    def drained(self, pipe: str) -> Clock:
+        """What has ended once the pipe has nothing left to do."""
+        return self.known(pipe) | {(self, pipe): self.issued[pipe]}
+
+    def release(self, channel: tuple[int, ...], pipe: str) -> None:
+        self._signals[channel].append(self.drained(pipe))
+
+    def acquire(self, channel: tuple[int, ...], pipe: str) -> None:
+        if self._signals[channel]:
+            self.learn(pipe, self._signals[channel].popleft())
+
+    def fence(self, pipe: str | None) -> None:
+        for each in [pipe] if pipe else {*self.issued, *self._known}:
+            self.learn(pipe or SCALAR_PIPE, self.drained(each))
+
+
+class Action(enum.Enum):
+    READ = "read"
+    WRITE = "write"
+    ATOMIC = "atomic update"
+
+
+@dataclass(eq=False, slots=True)
+class Access:
+    action: Action
+    location: Location
+    tile: Tile
+    instruction: Instruction | None
+    # The instruction's number in its pipe, and what had ended before it began.
+    number: int
+    clock: Clock
+    # See `Buffer.handle`.
+    handle: int
+    # Counts all the accesses of a launch.
+    serial: int
+
+    @property
+    def pipe(self) -> str:
+        return self.instruction.pipe if self.instruction else ""
+
+    @property
+    def end(self) -> Clock:
+        return self.clock | {(self.tile, self.pipe): self.number}
+
+    def precedes(self, later: Access) -> bool:
+        if not self.instruction or not later.instruction:
+            return not self.tile.runs_beside(later.tile)
+        if self.tile is later.tile and (self.pipe, self.number) == (later.pipe, later.number):
+            return True
+        return later.tile.known(later.pipe).get((self.tile, self.pipe), 0) >= self.number
+
+    def is_awaited_by(self, later: Access) -> bool:
+        """Whether `later` waits for it unasked."""
+        return (
+            self.tile is later.tile
+            and later.instruction is not None
+            and self.pipe in later.instruction.follows
+        )

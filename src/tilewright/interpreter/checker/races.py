@@ -1,0 +1,137 @@
+"""Holds each access against those before it: races, destroyed data, and the caches of scalar accesses."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable
+
+from tilewright.interpreter.checker import rules
+from tilewright.interpreter.checker.findings import Finding
+from tilewright.interpreter.checker.history import Granules
+from tilewright.interpreter.checker.order import Access, Action, Tile
+from tilewright.interpreter.checker.shadow import Shadow
+from tilewright.ir.operators import Array
+from tilewright.ir.rules import Related, Rule
+
+# The bytes of a cache line.
+Line = tuple[Shadow, range]
+
+
+class Races:
+    def __init__(self, report: Callable[[Finding], None]) -> None:
+        self.report = report
+        # Of each tile: its cached lines and when each was fetched, and the writes that only those hold.
+        self.fetched: dict[Tile, dict[Line, int]] = defaultdict(dict)
+        self.unflushed: dict[Tile, dict[Access, Line]] = defaultdict(dict)
+        self.flushing: set[Tile] = set()
+        self.line_writes: dict[Line, dict[Tile, Access]] = defaultdict(dict)
+
+    def touch(
+        self,
+        shadow: Shadow,
+        granules: Granules,
+        access: Access,
+        unchanged: Callable[[], Array] | None,
+        cached: int,
+    ) -> None:
+        """`unchanged` says where a write to an argument stores what is there. `cached` is a line's size."""
+
+        def found(rule: Rule, message: str, other: Access, where: Array | slice) -> None:
+            rule = dataclasses.replace(rule, fix=rule.fix.format(earlier=other.pipe, later=access.pipe))
+            related = Related(f"the other {other.action.value}", other.location)
+            tiles = dict.fromkeys((other.tile.label, access.tile.label))
+            span = shadow.span(granules, where)
+            self.report(Finding(rule, message, access.location, related, shadow.label, span, tiles))
+
+        start = shadow.span(granules)[0] // cached * cached if cached else 0
+        line = (shadow, range(start, start + cached)) if cached else None
+        for other, where in shadow.history.earlier(granules, access):
+            if other.is_awaited_by(access):
+                if not other.precedes(access) and other.pipe != access.pipe:
+                    access.tile.learn(access.pipe, other.end)
+            elif not other.precedes(access):
+                repeats = (
+                    other.action is access.action and unchanged is not None and unchanged()[where()].all()
+                )
+                found(*_race(other, access, shadow, bool(repeats)), other, where())
+                continue
+            if other.action is not Action.READ and (problem := self._cache_problem(other, access, line)):
+                found(problem[0], f"{_told(access)} of {shadow.label} {problem[1]}", other, where())
+        if access.action is Action.READ:
+            for other, places in shadow.history.destroyed(granules, access):
+                message = (
+                    "this reads a tensor whose data was overwritten through another one in the same buffer"
+                )
+                found(rules.ALIASED_TENSORS, message, other, places)
+        if line and (other_writer := self._cache(access, line)):
+            message = (
+                f"{other_writer.tile.label} and {access.tile.label} store into one {cached}-byte cache line "
+                f"of {shadow.label}, so one of the two values can be lost"
+            )
+            found(rules.SHARED_CACHE_LINE, message, other_writer, slice(None))
+        shadow.history.record(granules, access)
+
+    def flush(self, tile: Tile, shadow: Shadow, byte: int | None) -> None:
+        """The line at `byte`, or all."""
+        dropped = {
+            line for line in self.fetched[tile] if byte is None or (line[0] is shadow and byte in line[1])
+        }
+        self.fetched[tile] = {line: when for line, when in self.fetched[tile].items() if line not in dropped}
+        self.unflushed[tile] = {
+            write: line for write, line in self.unflushed[tile].items() if line not in dropped
+        }
+        self.flushing.add(tile)
+
+    def _cache_problem(self, write: Access, access: Access, line: Line | None) -> tuple[Rule, str] | None:
+        is_own = write.tile is access.tile and write.instruction is not None and write.instruction.cache_line
+        if line and is_own:
+            return None
+        if write in self.unflushed.get(write.tile, ()):
+            return (
+                rules.STALE_CACHE,
+                f"misses a scalar store that is still in the cache of {write.tile.label}",
+            )
+        if line is None or access.action is not Action.READ:
+            return None
+        if self.fetched[access.tile].get(line, write.serial) < write.serial:
+            return rules.STALE_CACHE, "comes from a cache line that was fetched before the other write"
+        if access.tile not in self.flushing:
+            return rules.UNFLUSHED_CACHE, "is right only as long as its line is not in the cache yet"
+        return None
+
+    def _cache(self, access: Access, line: Line) -> Access | None:
+        """Returns another tile's write that this one's line would undo."""
+        self.fetched[access.tile].setdefault(line, access.serial)
+        if access.action is Action.READ:
+            return None
+        self.unflushed[access.tile][access] = line
+        writes = self.line_writes[line]
+        writes[access.tile] = access
+        others = (write for tile, write in writes.items() if tile is not access.tile)
+        return next((w for w in others if w in self.unflushed[w.tile] or not w.precedes(access)), None)
+
+
+def _told(access: Access) -> str:
+    return f"this {access.action.value}" + (f" (pipe {access.pipe})" if access.pipe else "")
+
+
+def _race(other: Access, access: Access, shadow: Shadow, repeats: bool) -> tuple[Rule, str]:
+    if repeats and (other.tile is not access.tile or other.pipe == access.pipe):
+        who = (
+            f"{other.tile.label} and {access.tile.label} write"
+            if other.tile is not access.tile
+            else "two instructions write"
+        )
+        return rules.REPEATED_WRITE, f"{who} the same values to {shadow.label}, in no fixed order"
+    if other.tile is not access.tile:
+        return (
+            rules.CORE_RACE if access.pipe else rules.RACE,
+            f"this {access.action.value} of {shadow.label} by {access.tile.label} races with "
+            f"the {other.action.value} by {other.tile.label}",
+        )
+    return (
+        rules.UNORDERED_PIPE if other.pipe == access.pipe else rules.PIPE_RACE,
+        f"{_told(access)} of {shadow.label} can overtake "
+        f"the earlier {other.action.value} on pipe {other.pipe}",
+    )
