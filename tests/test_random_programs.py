@@ -79,11 +79,11 @@ def test_one_kernel_on_changing_shapes(seed, monkeypatch):
 
 @pytest.mark.parametrize("passes", range(5))
 def test_the_interpreter_agrees_after_each_pass(passes, monkeypatch):
-    def entry_after_passes(program):
+    def entry_after_passes(program, names):
         limits = dataclasses.replace(cpu_target.LIMITS, **TINY)
         body = [program.body, *stages(program.body, program.assumptions, limits)][passes]
         verify(body)
-        return interpreted.interpreted_entry(dataclasses.replace(program, body=body))
+        return interpreted.interpreted_entry(dataclasses.replace(program, body=body), names)
 
     monkeypatch.setenv("TILEWRIGHT_INTERPRET", "1")
     monkeypatch.setattr(family, "interpreted_entry", entry_after_passes)
