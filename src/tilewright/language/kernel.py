@@ -14,6 +14,7 @@ from tilewright.ir.ops import Buffer, Parameter, Space, Store
 from tilewright.ir.program import Input, IntegerInput, TensorInput
 from tilewright.ir.rewrite import rewrite
 from tilewright.language.dialect import Tensors
+from tilewright.language.tape import Gradients
 from tilewright.language.values import Scalar, Tensor, size_of
 from tilewright.runtime import constants
 from tilewright.runtime.dispatch import Dispatcher
@@ -22,7 +23,6 @@ from tilewright.runtime.signature import Call, Returned, Role, Staged
 from tilewright.runtime.trees import flatten
 from tilewright.staging.aliases import Event
 from tilewright.staging.dependencies import watch
-from tilewright.staging.hooks import callee
 from tilewright.staging.source import remember_source
 from tilewright.staging.stage import stage
 from tilewright.staging.storage import Local, Memory
@@ -43,6 +43,9 @@ class Kernel(Protocol):
     def lower(self, *args: Any, target: str | None = None, **kwargs: Any) -> Lowered:
         """Specialise for these arguments and run nothing. `target` defaults to the tensors' device."""
 
+    def backward(self, rule: Callable[..., Any], /) -> Callable[..., Any]:
+        """`rule(grads, results, *args)` is to give a gradient, or `None`, for each argument."""
+
 
 @overload
 def jit(function: Callable[..., Any], /) -> Kernel: ...
@@ -54,13 +57,17 @@ def jit(function: Callable[..., Any] | None = None, /) -> Any:
         return jit
     if not callable(function):
         raise ArgumentError(f"`tw.jit` takes a function, not {function!r}", "write `@tw.jit` above a `def`")
-    dispatcher = Dispatcher(function, functools.partial(_stage, function), is_staging)
-    dispatcher.parameters.function = lambda *args, **kwargs: callee(function)(*args, **kwargs)
+    dispatcher, gradients = dispatcher_for(function), Gradients(function)
+    dispatcher.parameters.function = gradients.inline
     remember_source(function)
     # A plain function, because Python calls one much faster than it calls an object.
     kernel: Any = functools.update_wrapper(dispatcher.call, function, updated=())
-    kernel.lower = dispatcher.lower
+    kernel.lower, kernel.backward, kernel._gradients = dispatcher.lower, gradients.register, gradients
     return kernel
+
+
+def dispatcher_for(function: Callable[..., Any]) -> Dispatcher:
+    return Dispatcher(function, functools.partial(_stage, function), is_staging)
 
 
 def _stage(

@@ -1,0 +1,223 @@
+"""The backward of a kernel, for whichever framework keeps track of gradients. It is private.
+
+A call's *tensors* are numbered in the order of the kernel's parameters, and depth first within tuples, lists
+and dicts. Its *outputs* are the distinct new tensors that it returns, in the same order, and then the
+arguments that it writes, by number. An argument that is returned is not a new tensor.
+
+    plan = plan_gradient(kernel, wanted, args, kwargs)  # before the forward runs; it may raise
+    ...                                                 # copy what is both written and saved, and run it
+    gradients = plan.backward(grads, results, *args, **kwargs)
+
+- `grads` is a tuple with an entry for each output: a tensor of its shape, or `None` for zero. For a written
+  argument it is the gradient of the final contents.
+- `results` is a tuple with an entry for each output too: the output if `plan.saved_outputs` has its number,
+  and otherwise `None`.
+- `args` and `kwargs` are the forward's, holding what they held *before* it ran. A tensor that is not in
+  `plan.saved` is never read, so any with its shape, dtype and device will do, such as an expanded scalar.
+- It returns a tuple with a new tensor for each of `wanted`, of that argument's shape and dtype, and writes to
+  nothing. For a written argument it is the gradient of the initial contents.
+
+`plan.backward` is an ordinary kernel, so it has a plan of its own, which gives second derivatives.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilewright.errors import ArgumentError, DTypeError
+from tilewright.ir import ops
+from tilewright.ir.dtypes import DType, Kind, as_dtype
+from tilewright.ir.index import Shape, dense_strides
+from tilewright.ir.ops import Buffer, Space, Value
+from tilewright.language import indexing, kernel, tape
+from tilewright.language.tape import Function, Invocation, tensors_in
+from tilewright.language.values import Tensor, tensor_of
+from tilewright.passes.differentiate import Derivative, NotDifferentiable
+from tilewright.passes.simplify import simplify
+from tilewright.passes.terms import Emitter
+from tilewright.runtime.signature import specialise
+from tilewright.runtime.source import Source
+from tilewright.runtime.tensors import library_of
+from tilewright.staging.blocks import Region, Segment, finished
+from tilewright.staging.storage import Memory
+from tilewright.staging.trace import current
+
+__all__ = ["NotDifferentiable", "Plan", "plan_gradient"]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """It holds for calls with the same shapes, dtypes, ints, constants and repeated tensors."""
+
+    # A `tw.jit` function, and the same one for all plans that can share it. Only where the kernel's own
+    # `@kernel.backward` uses the framework's functions is it plain Python, and `is_kernel` false.
+    backward: Callable[..., tuple[Any, ...]]
+    is_kernel: bool
+    # The numbers of the tensors that the forward writes. Of a tensor that is passed twice, the first.
+    written: tuple[int, ...]
+    # The numbers of the tensors, and of the outputs, whose contents the backward reads.
+    saved: tuple[int, ...]
+    saved_outputs: tuple[int, ...]
+    # For each output, whether it is a float that depends on a wanted tensor.
+    differentiable: tuple[bool, ...]
+    # Whether a global or a closure variable that the kernel reads has changed since.
+    is_outdated: Callable[[], bool]
+
+
+def plan_gradient(forward: Any, wanted: Sequence[int], args: Sequence[Any], kwargs: dict[str, Any]) -> Plan:
+    """How to get the gradients of the tensors numbered `wanted`. It may raise `NotDifferentiable`.
+
+    Of a tensor, only `.shape` and `.dtype` are read, so it may be fake. One object that is passed twice and
+    written is one tensor: its gradient goes to the first number, and the others get zeros. This stages the
+    kernel, which takes milliseconds, so keep the plan.
+    """
+    arguments = tape.bound(forward.__wrapped__, args, kwargs)
+    given = tensors_in(arguments.arguments, library_of)
+    for number in wanted:
+        if as_dtype(given[number].dtype).kind is not Kind.FLOAT:
+            raise DTypeError(f"a tensor of {given[number].dtype} has no gradient")
+    shapes = [np.broadcast_to(np.zeros((), as_dtype(x.dtype).numpy), tuple(x.shape)) for x in given]
+    arguments = tape.rebound(arguments, shapes, library_of)
+    identities = [id(tensor) for tensor in given]
+    firsts = tuple(map(identities.index, identities))
+    plan = _plan(forward, tuple(wanted), tuple(range(len(given))), arguments)
+    changed = {firsts[number] for number in plan.written}
+    shared = tuple(first if first in changed else number for number, first in enumerate(firsts))
+    return plan if shared == tuple(range(len(given))) else _plan(forward, tuple(wanted), shared, arguments)
+
+
+def _plan(
+    forward: Any, wanted: tuple[int, ...], firsts: tuple[int, ...], arguments: inspect.BoundArguments
+) -> Plan:
+    found: dict[str, Any] = {}
+    rules: dict[Function, None] = {}
+
+    def probe(*args: Any, **kwargs: Any) -> Any:
+        with tape.recording() as recorded:
+            reverse = _Reverse(forward, wanted, firsts, args, kwargs, recorded)
+            results = [_elsewhere(f"output{number}", y) for number, y in enumerate(reverse.outputs)]
+            grads = [_elsewhere(f"grad{number}", y) for number, y in enumerate(reverse.outputs)]
+            gradients = reverse.gradients(grads, results)
+        rules.update(recorded.rules)
+        found.update(reverse=reverse, results=results)
+        return gradients
+
+    dispatcher = kernel.dispatcher_for(_standing_for(forward, probe, arguments.signature))
+    family, leaves = dispatcher._family(list(arguments.arguments.values()))
+    call = family.describe(leaves)
+    call.kind()
+    staged = specialise(family.name, call, family.stage, 1, any_width=False)
+    read = {buffer.name for buffer in ops.read_buffers(simplify(staged.program.body))}
+
+    def among_read(tensors: Sequence[Any]) -> tuple[int, ...]:
+        return tuple(number for number, x in enumerate(tensors) if x._storage.buffer.name in read)
+
+    reverse, source = found["reverse"], Source()
+    conditions = " or ".join(staged.staged.outdated(source)) or False
+    return Plan(
+        _backward(forward, wanted, firsts),
+        True,
+        tuple(reverse.call.written),
+        among_read(reverse.call.given),
+        among_read(found["results"]),
+        tuple(y in reverse.derivative.active and y.dtype.kind is Kind.FLOAT for y in reverse.outputs),
+        source.function("outdated", [], [f"return {conditions}"]),
+    )
+
+
+def _elsewhere(name: str, like: Value) -> Tensor:
+    """Stands for an argument that the backward will have."""
+    shape = current().resolve(like.shape)
+    buffer = Buffer(name, like.dtype, shape, dense_strides(shape), Space.ARGUMENT, like.dtype.itemsize)
+    return Tensor(Memory(current(), buffer))
+
+
+def _standing_for(forward: Any, function: Any, signature: inspect.Signature) -> Any:
+    """Gives `function` the kernel's parameters, and shows staging what it is going to run."""
+    function.__signature__, function.forward = signature, forward
+    function.__module__, function.__name__ = forward.__module__, f"{forward.__name__}_backward"
+    return function
+
+
+def _backward(forward: Any, wanted: tuple[int, ...], firsts: tuple[int, ...]) -> Any:
+    known = forward._gradients.backwards
+    if (wanted, firsts) in known:
+        return known[wanted, firsts]
+    rules: dict[Function, None] = {}
+
+    def backward(grads: Any, results: Any, /, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        with tape.recording() as recorded:
+            gradients = _Reverse(forward, wanted, firsts, args, kwargs, recorded).gradients(grads, results)
+        rules.update(recorded.rules)
+        return gradients
+
+    signature = inspect.signature(forward.__wrapped__, follow_wrapped=False)
+    names = ["grads", "results"]
+    while any(name in signature.parameters for name in names):
+        names = [f"{name}_" for name in names]
+    leading = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]
+    signature = signature.replace(parameters=[*leading, *signature.parameters.values()])
+    return known.setdefault((wanted, firsts), kernel.jit(_standing_for(forward, backward, signature)))
+
+
+class _Reverse:
+    """Inlines the forward, on copies of its arguments."""
+
+    def __init__(
+        self,
+        forward: Any,
+        wanted: Sequence[int],
+        firsts: Sequence[int],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        recorded: tape.Tape,
+    ) -> None:
+        trace = current()
+        start = len(recorded.block.items)
+        trace.enter(recorded.block)
+        self.call = Invocation(forward, tape.bound(forward.__wrapped__, args, kwargs), firsts)
+        self.outputs = [tape.contents(tensor) for tensor in self.call.outputs]
+        _silence(recorded.block.items[start:])
+
+        def allocate(dtype: DType, shape: Shape) -> Buffer:
+            return ops.local_buffer(trace.fresh("gradient"), dtype, shape, trace.block.space)
+
+        self.derivative = Derivative(
+            finished(recorded.block),
+            [self.call.inputs[number] for number in wanted],
+            recorded.opaque,
+            Emitter(trace.builder, trace.assumptions, allocate),
+        )
+
+    def gradients(self, grads: Sequence[Any], results: Sequence[Any]) -> tuple[Tensor, ...]:
+        if not len(grads) == len(results) == len(self.outputs):
+            raise ArgumentError(f"the backward needs a gradient and a result for {len(self.outputs)} outputs")
+
+        def given(tensors: Sequence[Any], widen: bool) -> list[tuple[Value, Value]]:
+            return [
+                (
+                    y,
+                    indexing.fitted(
+                        x, y.dtype.compute if widen else y.dtype, current().resolve(y.shape), "it"
+                    ),
+                )
+                for y, x in zip(self.outputs, tensors, strict=True)
+                if x is not None
+            ]
+
+        saved = {y: x for y, x in given(results, widen=False) if y in self.derivative.costly}
+        return tuple(map(tensor_of, self.derivative.pull(given(grads, widen=True), saved)))
+
+
+def _silence(items: Sequence[Segment | Region]) -> None:
+    """The forward has printed already."""
+    for item in items:
+        if isinstance(item, Segment):
+            item.ops[:] = [op for op in item.ops if not isinstance(op, ops.Print)]
+        else:
+            _silence([inner for block in item.blocks for inner in block.items])

@@ -1,0 +1,153 @@
+"""The gradients of the ops that move or combine elements: index maps, reductions, scans and products."""
+
+from __future__ import annotations
+
+from tilewright.ir import dtypes, maps, ops
+from tilewright.ir.elements import axes_of
+from tilewright.ir.index import ONE, ZERO, Shape, dense_strides, offset, product
+from tilewright.ir.maps import IndexMap
+from tilewright.ir.ops import Value
+from tilewright.passes.terms import Term
+from tilewright.passes.transposition import estimator, preimage
+
+# A sum over a map's preimage may visit this many times the elements that a scatter would.
+MOST_WASTE = 8
+
+
+def transposed(g: Term, view: IndexMap, source: Shape) -> Term:
+    """For each element of `source`, the sum of `g` over the elements of `view` that read it."""
+    emitter = g.emitter
+    view, source = emitter.resolve((view, source))
+    if ZERO in (*view.shape, *source):
+        return emitter.full(0, g.dtype, source)
+    used = axes_of(view.index)
+    unused = [axis for axis, at in enumerate(maps.coordinates(view.shape)) if at.axes - used]
+    g, view = g.reduce(unused), _without(view, unused)
+    estimate = estimator(emitter.assumptions.value)
+    found = preimage(view, source, estimate)
+    visits = estimate(product(view.shape)) + estimate(product(source))
+    if found is None or estimate(product(found.map.shape)) > MOST_WASTE * visits:
+        return scattered(g, view, source, (), ())
+    return g.reindex(found.map).within(found.margins).reduce(range(len(source), len(found.map.shape)))
+
+
+def _without(view: IndexMap, axes: list[int]) -> IndexMap:
+    """A map that does not depend on `axes`, with those left out."""
+    shape = tuple(extent for axis, extent in enumerate(view.shape) if axis not in axes)
+    kept = iter(maps.coordinates(shape))
+    return IndexMap(shape, view.at([ZERO if axis in axes else next(kept) for axis in range(len(view.shape))]))
+
+
+def scattered(g: Term, view: IndexMap, source: Shape, indices: tuple[Value, ...], extents: Shape) -> Term:
+    """The same sums, by adding each element where it came from."""
+    buffer = g.emitter.full(0, g.dtype, source).stored()
+    g.emitter.add(ops.Scatter(buffer, view, g.value, indices, extents, adds=True))
+    return g.emitter.load(buffer)
+
+
+def cleared(g: Term, view: IndexMap) -> Term:
+    """`g`, with zero wherever a store through `view` writes."""
+    emitter = g.emitter
+    view = emitter.resolve(view)
+    if ZERO in view.shape:
+        return g
+    found = preimage(view, g.shape, estimator(emitter.assumptions.value))
+    if found and found.map.shape == g.shape:
+        return emitter.full(0, g.dtype, g.shape).within(found.margins, g)
+    buffer = g.stored()
+    emitter.add(ops.Scatter(buffer, view, g.like(0).value, (), (), adds=False))
+    return emitter.load(buffer)
+
+
+def of_scatter(g: Term, op: ops.Scatter) -> tuple[Term, Term]:
+    """From the gradient of the buffer afterwards, those of the buffer before and of the value."""
+    emitter = g.emitter
+
+    def gather(buffer: ops.Buffer) -> Term:
+        return emitter.add(ops.Gather(buffer, op.map, True, op.indices, op.extents))
+
+    def scatter(buffer: ops.Buffer, value: Term) -> None:
+        emitter.add(ops.Scatter(buffer, op.map, value.value, op.indices, op.extents, adds=False))
+
+    taken = gather(g.stored())
+    if op.adds:
+        return g, taken
+    # Of several elements that name one place, only the one that is left there has any effect.
+    shape = taken.shape
+    numbers = emitter.add(
+        ops.Iota(dtypes.int64, shape, offset(maps.coordinates(shape), dense_strides(shape)))
+    )
+    winners, before = emitter.full(0, dtypes.int64, g.shape).stored(), g.stored()
+    scatter(winners, numbers)
+    scatter(before, g.like(0))
+    return emitter.load(before), taken.only_if(gather(winners).equals(numbers))
+
+
+def of_reduction(g: Term, y: Term, x: Term, op: ops.Reduce) -> Term:
+    if op.combiner.name == "add":
+        return g.repeated(x.shape, op.axes)
+    if op.combiner.name == "multiply":
+        return _of_product(g, x, op.axes)
+    # Equal extremes share it.
+    is_extreme = x.equals(y.repeated(x.shape, op.axes)).astype(x.dtype)
+    return (g / is_extreme.reduce(op.axes)).repeated(x.shape, op.axes) * is_extreme
+
+
+def _of_product(g: Term, x: Term, axes: tuple[int, ...]) -> Term:
+    """Each element's is the product of those before and after it, which needs no division by a zero."""
+    if not axes:
+        return g
+    *others, axis = axes
+    g = _of_product(g, x.reduce([axis], "multiply"), tuple(others)).repeated(x.shape, [axis])
+    return g * _product_before(x, axis) * _product_before(x.flip(axis), axis).flip(axis)
+
+
+def _product_before(x: Term, axis: int) -> Term:
+    shifted = x.reindex(maps.window(x.shape, axis, -ONE, x.shape[axis]))
+    return shifted.within([maps.coordinates(x.shape)[axis] - 1], 1).scan(axis, "multiply")
+
+
+def of_scan(g: Term, y: Term, x: Term, op: ops.Scan) -> Term:
+    def onwards(terms: Term) -> Term:
+        return terms.flip(op.axis).scan(op.axis).flip(op.axis)
+
+    if op.combiner.name == "add":
+        return onwards(g)
+    is_zero = x.equals(0)
+    rank, result = is_zero.astype(dtypes.int32).scan(op.axis), onwards(g * y) / x.unless(is_zero, 1)
+    # A zero cannot be divided out, so it is left out. A third has no first or second derivative to get wrong.
+    for number in (1, 2):
+        this = is_zero & rank.equals(number)
+        result = result.unless(this, onwards(g * x.unless(this, 1).scan(op.axis, "multiply")))
+    return result
+
+
+def of_matmul(g: Term, other: Term, op: ops.Matmul, *, is_left: bool) -> tuple[Value, Term]:
+    """The gradient of one operand, or of what it is a view of, and which value that is."""
+    emitter, operand = g.emitter, op.a if is_left else op.b
+    source, view = operand, maps.identity(operand.shape)
+    # An identity marks a value whose own gradient is wanted.
+    if isinstance(operand, ops.Reindex) and emitter.resolve(operand.map) != emitter.resolve(view):
+        source, view = operand.source, operand.map
+    view = emitter.resolve(view)
+    *batch, row, column = maps.coordinates(view.shape)
+    # The batch axes that share the operand are summed by the product itself.
+    shared = [axis for axis, at in enumerate(batch) if at.axes - axes_of(view.index)]
+    kept = [axis for axis in range(len(batch)) if axis not in shared]
+    dtype = other.dtype if other.dtype.itemsize > 1 else other.dtype.compute
+
+    def factor(x: Term) -> Term:
+        """With the axes to sum over as its last one."""
+        ends = (len(batch), len(batch) + 1)[:: 1 if is_left else -1]
+        x = x.astype(dtype).permute([*kept, ends[0], *shared, ends[1]])
+        return x.reshape((*x.shape[: len(kept) + 1], product(x.shape[len(kept) + 1 :])))
+
+    def swapped(x: Term) -> Term:
+        return x.permute([*range(len(kept)), len(kept) + 1, len(kept)])
+
+    left, right = (factor(g), factor(other)) if is_left else (factor(other), factor(g))
+    # An operand such as `weight.mT` gets its product the other way round, so that nothing is transposed.
+    is_turned = bool(view.index) and bool(row.axes & view.index[-1].axes) and bool(column.axes)
+    left, right = (right, left) if is_turned else (left, right)
+    result = emitter.add(ops.Matmul(left.value, swapped(right).value, op.of, op.tf32))
+    return source, transposed(swapped(result) if is_turned else result, _without(view, shared), source.shape)
