@@ -4,10 +4,15 @@ PYTEST_DONT_REWRITE: the package holds a pytest plugin, and `tilewright run -m p
 """
 
 import importlib.util as _importlib_util
+import os as _os
 import typing as _typing
 from importlib import import_module as _import_module
 
 __version__ = "0.1.0"
+
+if _os.environ.get("TILEWRIGHT_CHECK", "0") not in ("", "0"):
+    # Before the program can start a child process, whose findings count too.
+    _import_module(f"{__name__}.reporting.process").reporter()
 
 if _typing.TYPE_CHECKING:
     from tilewright import ops as ops

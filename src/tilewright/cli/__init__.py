@@ -7,6 +7,7 @@ import sys
 import typer
 
 from tilewright.cli import script
+from tilewright.cli.check import check
 from tilewright.cli.run import run
 from tilewright.errors import Error
 
@@ -17,8 +18,9 @@ def main() -> None:
         lambda: None
     )
     app.command(context_settings=script.CONTEXT_SETTINGS)(run)
+    app.command(context_settings=script.CONTEXT_SETTINGS)(check)
     # These import NumPy and PyTorch, and a script may have to set their variables first.
-    if sys.argv[1:2] != ["run"]:
+    if sys.argv[1:2] not in (["run"], ["check"]):
         from tilewright.cli.bench import bench
         from tilewright.cli.doctor import doctor
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilewright import language as tw
+from tilewright.ascend._scales import SCALE_MASK
 from tilewright.ascend.pypto import _layout
 from tilewright.ascend.pypto._casts import converted
 from tilewright.ascend.pypto._elementwise import mapped
@@ -20,9 +21,8 @@ from tilewright.ir.index import ONE, minimum
 from tilewright.staging.trace import current
 
 _PARAMETERS = ("bias_tensor", "relu_type", "scale", "scale_tensor", "trans_mode")
-# TF32 and the hardware's scales both lack the low 13 bits of a float32.
-_DROPPED = 13
-_KEPT = 0xFFFFFFFF >> _DROPPED << _DROPPED
+# TF32 keeps the same bits as a scale does. This is the lowest of them.
+_LAST_BIT = SCALE_MASK & -SCALE_MASK
 
 
 @operation
@@ -64,8 +64,8 @@ def _scale(extra: dict[str, Any]) -> Any:
     if (factors := extra.get("scale_tensor")) is not None:
         if read(factors, "`scale_tensor`").data.dtype not in (tw.int64, tw.uint64):
             raise misuse(f"`scale_tensor` must be DT_INT64 or DT_UINT64, not {factors.dtype}")
-        return mapped(lambda bits: (bits.astype(tw.uint32) & _KEPT).view(tw.float32), factors)
-    bits = np.float32(extra.get("scale") or 0).view(np.uint32) & np.uint32(_KEPT)
+        return mapped(lambda bits: (bits.astype(tw.uint32) & SCALE_MASK).view(tw.float32), factors)
+    bits = np.float32(extra.get("scale") or 0).view(np.uint32) & np.uint32(SCALE_MASK)
     return float(bits.view(np.float32)) or None
 
 
@@ -122,9 +122,9 @@ def _operand(x: tw.Tensor, mode: TransMode, *, mixed: bool) -> tw.Tensor:
         return x.astype(tw.float16)
     if mode is TransMode.CAST_NONE or x.dtype is not tw.float32:
         return x
-    bits, half = x.view(tw.uint32), 1 << (_DROPPED - 1)
-    nudge = half if mode is TransMode.CAST_ROUND else half - 1 + (bits >> _DROPPED & 1)
-    return tw.asarray(tw.where(tw.isnan(x), x, ((bits + nudge) & _KEPT).view(tw.float32)))
+    bits, half = x.view(tw.uint32), _LAST_BIT // 2
+    nudge = half if mode is TransMode.CAST_ROUND else half - 1 + (bits >> (_LAST_BIT.bit_length() - 1) & 1)
+    return tw.asarray(tw.where(tw.isnan(x), x, ((bits + nudge) & SCALE_MASK).view(tw.float32)))
 
 
 @operation

@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 
+from tilewright.ascend._scales import SCALE_MASK
 from tilewright.errors import ArgumentError, DTypeError, ShapeError
 
 _PLAIN_INTEGERS = {torch.qint8: torch.int8, torch.quint8: torch.uint8, torch.qint32: torch.int32}
-# A packed scale counts for its top 19 bits.
-_SCALE_MASK = -(1 << 13)
 
 
 def npu_quant_matmul(
@@ -37,7 +36,7 @@ def npu_quant_matmul(
             raise ArgumentError("an int32 `npu_quant_matmul` takes no offset, row scale or floating bias")
         return total
     if not scale.is_floating_point():
-        scale = (scale.view(torch.int64).to(torch.int32) & _SCALE_MASK).view(torch.float32)
+        scale = (scale.view(torch.int64) & SCALE_MASK).to(torch.int32).view(torch.float32)
     result = total.float() * scale.float()
     if pertoken_scale is not None:
         if pertoken_scale.shape not in (x1.shape[-2:-1], x1.shape[:-1]):

@@ -1,14 +1,17 @@
-"""What the checker has found in this process. Repeats are folded into one."""
+"""What the checker has found, and where that goes. Repeats are folded into one."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from tilewright.ir.location import Location
+from tilewright.ir.location import Frame, Location
 from tilewright.ir.rules import Related, Rule
+from tilewright.reporting.process import reporter
+from tilewright.reporting.records import Line, Record
 
 
 @dataclass
@@ -29,8 +32,36 @@ class Finding:
 
     @property
     def key(self) -> Hashable:
-        lines = frozenset([self.location, self.related.location if self.related else ()])
+        lines = frozenset([_lines(self.location), _lines(self.related.location if self.related else ())])
         return self.kernel, self.rule.name, self.memory, lines
+
+    def record(self) -> Record:
+        return Record(
+            severity=self.rule.severity.value,
+            name=self.rule.name,
+            code=self.rule.code,
+            kernel=self.kernel,
+            message=self.message,
+            fix=self.rule.fix,
+            lines=_lines(self.location),
+            role=self.related.role if self.related else "",
+            other=_lines(self.related.location if self.related else ()),
+            memory=self.memory,
+            span=tuple(map(int, self.span)),
+            tiles=dict(self.tiles),
+            count=self.count,
+        )
+
+
+def _lines(location: Location) -> tuple[Line, ...]:
+    return tuple(_line(frame, frame.code.co_filename) for frame in location)
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _line(frame: Frame, file: str) -> Line:
+    """Code objects compare equal whatever their files."""
+    summary = frame.summary()
+    return Line(file, summary.lineno or 0, summary.name, summary.line or "")
 
 
 class Findings:
@@ -50,11 +81,14 @@ class Findings:
                 first.count += finding.count
 
 
-_collectors = [Findings()]
+_collectors: list[Findings] = []
 
 
 def publish(findings: Iterable[Finding]) -> None:
     """Those of one launch, when it has ended."""
+    if not _collectors:
+        reporter().publish([finding.record() for finding in findings])
+        return
     _collectors[-1].launches += 1
     for finding in findings:
         _collectors[-1].add(finding)

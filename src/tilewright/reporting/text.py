@@ -1,0 +1,105 @@
+"""Findings for people to read."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import TextIO
+
+from tilewright.reporting.records import Line, Record, Report
+
+# Of runs of numbers, and of labels that are not numbered.
+MOST_LISTED = 8
+
+
+def finding(record: Record) -> str:
+    parts = [f"{_title(record)} in `{record.kernel}`: {record.message}", *_chain(record.lines, "  ")]
+    if record.other:
+        parts += [f"  {record.role}:", *_chain(record.other, "    ")]
+    if record.tiles:
+        parts.append(f"  by: {tiles(record.tiles)}")
+    if record.span:
+        start, stop = record.span
+        parts.append(f"  bytes: [{start}, {stop})" + f" of {record.memory}" * bool(record.memory))
+    return "\n".join([*parts, f"  seen: {_counted(record.count, 'time')}", f"  fix: {record.fix}", ""])
+
+
+def headline(record: Record) -> str:
+    place = "".join(f" at {_place(line)}" for line in record.lines[-1:])
+    return f"{_title(record)} in `{record.kernel}`{place}, {_counted(record.count, 'time')}"
+
+
+def summary(report: Report) -> str:
+    if not report.launches:
+        return "tilewright: no kernel ran, so nothing was checked"
+    errors, warnings = (
+        _counted(report.errors, "error"),
+        _counted(len(report.records) - report.errors, "warning"),
+    )
+    launches = _counted(report.launches, "kernel launch", "kernel launches")
+    return f"tilewright: {errors} and {warnings} in {launches}"
+
+
+def tiles(labels: Iterable[str]) -> str:
+    """As "vector cores 0-15" or "iterations (0, 1), (2, 1)"."""
+    numbers: dict[str, list[int]] = defaultdict(list)
+    places: dict[str, list[str]] = defaultdict(list)
+    others = []
+    for label in labels:
+        if match := re.fullmatch(r"(\D+) (\d+)", label):
+            numbers[match[1]].append(int(match[2]))
+        elif match := re.fullmatch(r"(\D+) (\([-\d, ]+\))", label):
+            places[match[1]].append(match[2])
+        else:
+            others.append(label)
+    kinds = [(kind, len(own), list(_runs(own))) for kind, own in numbers.items()]
+    kinds += [(kind, len(own), own) for kind, own in places.items()]
+    listed = [f"{kind}{'s' * (count > 1)} {_some(items, count)}" for kind, count, items in kinds]
+    return "; ".join(listed + [_some(others, len(others))] * bool(others))
+
+
+def write(text: str, stream: TextIO | None) -> None:
+    """Source text may hold what a terminal would obey, or what the stream cannot encode."""
+    text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)
+    if stream is not None:
+        encoding = getattr(stream, "encoding", None) or "utf-8"
+        with contextlib.suppress(BrokenPipeError, ValueError):  # nobody reads it any more
+            stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+            stream.flush()
+
+
+def _title(record: Record) -> str:
+    return f"{record.severity}: {record.name}" + f" [{record.code}]" * bool(record.code)
+
+
+def _chain(lines: tuple[Line, ...], indent: str) -> Iterator[str]:
+    for depth, line in enumerate(reversed(lines)):
+        yield f"{indent}{'called from ' * bool(depth)}{_place(line)}, in {line.function}"
+        if line.source:
+            yield f"{indent}  {line.source}"
+
+
+def _place(line: Line) -> str:
+    return f"{line.file.removeprefix(_start)}:{line.line}"
+
+
+def _runs(numbers: list[int]) -> Iterator[str]:
+    for _, run in itertools.groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0]):
+        first, *rest = (number for _, number in run)
+        yield f"{first}-{rest[-1]}" if rest else str(first)
+
+
+def _some(items: list[str], count: int) -> str:
+    return ", ".join(items[:MOST_LISTED]) + f", ... ({count} in all)" * (len(items) > MOST_LISTED)
+
+
+def _counted(count: int, one: str, several: str = "") -> str:
+    return f"{count} {one if count == 1 else several or one + 's'}"
+
+
+# Paths are shown from the directory that the user was in, wherever the program has gone since.
+_start = os.path.join(os.getcwd(), "")
