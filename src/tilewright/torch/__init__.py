@@ -1,1 +1,6 @@
 """Tilewright in PyTorch: kernels as operators, and modules that are built on them."""
+
+from tilewright.torch._layers import LayerNorm, Linear, RMSNorm
+from tilewright.torch._patching import patch, unpatch
+
+__all__ = ["LayerNorm", "Linear", "RMSNorm", "patch", "unpatch"]

@@ -1,0 +1,75 @@
+"""`patch` and `unpatch`. They change the class of a module, so its parameters, hooks and owners all stay."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from torch import nn
+
+from tilewright.errors import ArgumentError
+from tilewright.torch._recognition import full_name
+from tilewright.torch._replacements import REPLACEMENTS, Replacement
+
+
+def patch(model: nn.Module) -> int:
+    """Replace, in place, the modules of `model` that Tilewright has kernels for. Returns how many."""
+    changes = [(module, _patched_class(type(module))) for module in _modules(model) if _is_known(module)]
+    return _change_classes(changes)
+
+
+def unpatch(model: nn.Module) -> int:
+    """Undo `patch`, keeping the weights as they are now. Returns the number of modules restored."""
+    patched = (module for module in _modules(model) if isinstance(module, Replacement))
+    return _change_classes([(module, _unpatched_class(type(module))) for module in patched])
+
+
+def _modules(model: Any) -> list[Any]:
+    if not isinstance(model, nn.Module):
+        raise ArgumentError(f"argument `model` must be a `torch.nn.Module`, not a {type(model).__name__}")
+    return list(model.modules())
+
+
+def _is_known(module: Any) -> bool:
+    replacement = REPLACEMENTS.get(full_name(type(module)))
+    if replacement is None or "forward" in vars(module):
+        return False
+    return replacement._knows(type(module)) and replacement._fits(module)
+
+
+def _change_classes(changes: list[tuple[Any, type]]) -> int:
+    """All of them or none."""
+    before = [type(module) for module, _ in changes]
+    try:
+        for module, kind in changes:
+            module.__class__ = kind
+    except BaseException:
+        for (module, _), kind in zip(changes, before, strict=True):
+            object.__setattr__(module, "__class__", kind)
+        raise
+    return len(changes)
+
+
+@functools.cache
+def _patched_class(original: type) -> type:
+    """It keeps the original's name, by which transformers chooses how to initialise and place a module."""
+    replacement = REPLACEMENTS[full_name(original)]
+    members = {"_original": original, "__reduce_ex__": _reduce, **replacement._methods(original)}
+    return type(original.__name__, (replacement, replacement._drop_in or original), members)
+
+
+def _unpatched_class(kind: Any) -> Any:
+    """A parametrisation or a sharding that came after `patch` has derived a class of its own."""
+    if "_original" in vars(kind):
+        return kind._original
+    bases = tuple(_unpatched_class(b) if issubclass(b, Replacement) else b for b in kind.__bases__)
+    return type(kind.__name__, bases, dict(vars(kind)))
+
+
+def _reduce(module: Any, protocol: int) -> tuple[Any, ...]:
+    return _empty_module, (module._original,), module.__getstate__()
+
+
+def _empty_module(original: type) -> Any:
+    """Pickles name this function, so it cannot move or change its arguments."""
+    return object.__new__(_patched_class(original))

@@ -1,0 +1,44 @@
+"""Which of a patched model's products are ours, and which stay with PyTorch's libraries."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from tilewright.backends.cpu import machine
+from tilewright.torch._layers import is_autocasting
+from tilewright.torch._recognition import kernels_take
+
+# Up to here we read the weights once, where they lie. docs/performance.md has the measurements.
+_FEW_ROWS = 16
+_PLAIN = (nn.Parameter, torch.Tensor)
+
+
+def _slow_in_pytorch() -> tuple[Any, ...]:
+    """The dtypes for which it has no product that is tuned to this processor."""
+    if not torch.cpu._is_avx2_supported():
+        return ()
+    # With AVX-512, oneDNN takes over bfloat16 and may have instructions for 16 bits that we do not use.
+    narrow = () if torch.cpu._is_avx512_supported() else (torch.bfloat16, torch.float16)
+    untuned = torch.backends.mkl.is_available() and "AMD" in machine.processor_name()
+    return (*narrow, torch.float32) if untuned and narrow else narrow
+
+
+_SLOW_IN_PYTORCH = _slow_in_pytorch()
+
+
+def ours_is_faster(x: Any, weight: Any) -> bool:
+    # Autocast keeps its narrow copies of the weights, and we would make them on each call.
+    if not (kernels_take(x) and x.is_cpu and x.ndim) or is_autocasting():
+        return False
+    if type(weight) not in _PLAIN or weight.dtype != x.dtype or weight.layout != torch.strided:
+        return False
+    if x.dtype in _SLOW_IN_PYTORCH:
+        return True
+    few = x.numel() <= _FEW_ROWS * x.shape[-1]
+    if torch.compiler.is_compiling():
+        # Asking about a dynamic size would tie the graph to one side of the limit.
+        return bool(torch.fx.experimental.symbolic_shapes.statically_known_true(few))
+    return bool(few)
