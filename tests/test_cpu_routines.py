@@ -167,12 +167,13 @@ def test_products_of_ragged_sizes_in_any_layout(library, dtype):
 @pytest.mark.parametrize("dtype", DEEP, ids=str)
 def test_products_on_both_sides_of_each_block_size(library, dtype):
     shapes = [
-        *((m, 37, 70) for m in range(1, 15)),
+        *((m, 37, 70) for m in range(1, 19)),
         *((37, n, 70) for n in range(1, 7)),
+        *((m, 96 + more, 40) for m in (2, 16) for more in (-1, 0, 1)),
         *((50, 256 + more, 256 + more) for more in (-1, 0, 1)),
-        *((m, n, 4096 + more) for m, n in ((1, 33), (8, 5), (33, 2)) for more in (0, 17)),
+        *((m, n, 4096 + more) for m, n in ((1, 33), (16, 5), (33, 2)) for more in (0, 17)),
         *((m, n, 9) for m, n in ((1, 16500), (7, 2400), (5500, 3))),
-        *((m, n, 16384 + more) for m, n in ((2, 33), (9, 5)) for more in (0, 1)),
+        *((m, n, 16384 + more) for m, n in ((2, 33), (17, 5)) for more in (0, 1)),
     ]
     for number, (shape, layouts) in enumerate(itertools.product(shapes, ORIENTATIONS)):
         check_product(library, dtype, *shape, *layouts, accumulate=number % 3 == 0)
@@ -182,7 +183,7 @@ def test_a_deep_product_of_many_sums(library):
     check_product(library, dtypes.float32, 259, 261, 16400, "rows", "columns", accumulate=True)
 
 
-@pytest.mark.parametrize(("m", "n"), [(1, 1), (1, 32), (9, 5)])
+@pytest.mark.parametrize(("m", "n"), [(1, 1), (1, 32), (17, 5)])
 @pytest.mark.parametrize("b_layout", ["one row", "one column"])
 def test_long_sums_stay_accurate(library, m, n, b_layout):
     k, tenth = 10**6, np.float32(0.1)

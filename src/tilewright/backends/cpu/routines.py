@@ -20,7 +20,7 @@ _BLOCK_BYTES = 1024
 _STRIP = 48
 # A product of at most this many rows reads b where it lies: as dot products of a bounded number of
 # vectors, or row by row into a bounded number of sums.
-_THIN = 8
+_THIN = 16
 _DOT_VECTORS = 512
 _THIN_SUMS = 1 << 14
 # A deeper product is summed in parts, a bounded number of sums at a time.

@@ -46,7 +46,7 @@ TW_INLINE void TW_OWN(tw_product)(int64_t m, int64_t n, int64_t k, const TW_E *a
   }
   // A thin path takes this corner of the product in whole vectors, and leaves the fringes.
   int64_t rows = m, columns = n, depth = k;
-  const int few_columns = n <= TW_THIN / 2 && n < m;
+  const int few_columns = n <= 4 && n < m;
   if (few_columns && a_step == 1 && k >= TW_SHORTEST_DOT) {
     depth -= k % TW_WIDTH;
     TW_OWN(tw_product_of_dots)(n, m, depth, b, b_step, b_row, a, a_row, c, 1, c_row, accumulate, room);

@@ -2,25 +2,26 @@
 // and take a stride for the columns of c so that they also serve a transposed product. Part of
 // product_operand.h.
 
-// Totals are delivered this many columns at a time, and written as whole vectors.
-#define TW_DOT_COLUMNS 48
-#define TW_DOT_PITCH (TW_DOT_COLUMNS + TW_LANES)
+// Totals are delivered this many columns at a time.
+#define TW_DOT_COLUMNS 96
+#define TW_DOT_AHEAD (512 / (int)sizeof(TW_E))
 
-// The dot products of `height` packed rows with `width` columns, of which m and n count.
+// The dot products of `height` packed rows, of which m count, with `width` columns that are `apart`. Those
+// from n on do not count.
 TW_INLINE void TW_OWN(tw_dot_block)(const int height, const int width, int64_t m, int64_t n, int64_t k,
-                                    const TW_A *a, int64_t a_row, const TW_E *b, int64_t b_step,
-                                    const TW_E *ahead, int slower, TW_A *totals) {
+                                    const TW_A *a, int64_t a_row, const TW_E *b, int64_t b_step, int64_t apart,
+                                    int64_t ahead, int slower, TW_A *totals) {
   TW_V sums[4][4] = {{{0}}}, right[4];
   const TW_A *rows[4];
   const TW_E *columns[4];
   TW_UNROLLED for (int i = 0; i < height; i++) rows[i] = a + tw_min(i, m - 1) * a_row;
-  TW_UNROLLED for (int j = 0; j < width; j++) columns[j] = b + tw_min(j, n - 1) * b_step;
+  TW_UNROLLED for (int j = 0; j < width; j++) columns[j] = b + tw_min(j * apart, n - 1) * b_step;
   for (int64_t l = 0; l < k; l += TW_WIDTH) {
     TW_UNROLLED for (int j = 0; j < width; j++) {
       TW_V loaded = TW_READ(columns[j] + l, 1, TW_EVERY);
       TW_HOLD(loaded);
       right[j] = loaded;
-      __builtin_prefetch(ahead + j * b_step + (l >> slower), 0, 2);
+      __builtin_prefetch(columns[j] + ahead + (l >> slower), 0, 2);
     }
     TW_UNROLLED for (int i = 0; i < height; i++) {
       TW_V left = TW_AT(rows[i] + l);
@@ -29,33 +30,39 @@ TW_INLINE void TW_OWN(tw_dot_block)(const int height, const int width, int64_t m
     }
   }
   TW_UNROLLED for (int i = 0; i < height; i++)
-    TW_UNROLLED for (int j = 0; j < width; j += TW_GROUP)
-      TW_AT(totals + i * TW_DOT_PITCH + j) = TW_SUMS(tw_totals)(sums[i] + j);
+    TW_UNROLLED for (int j = 0; j < width; j++)
+      totals[i * TW_DOT_COLUMNS + j * apart] =
+          TW_SUMS(tw_totals)(sums[i] + j / TW_GROUP * TW_GROUP)[j % TW_GROUP];
 }
 
-// For a b whose columns are contiguous, and a k that is a multiple of TW_WIDTH.
+// For a b whose columns are contiguous, and a k that is a multiple of TW_WIDTH. The columns of a block are far
+// apart, so that each goes on where one of the last block ended: memory serves a few long streams half as fast
+// again as many of a kilobyte.
 TW_OUTLINE void TW_OWN(tw_product_of_dots)(int64_t m, int64_t n, int64_t k, const TW_E *a, int64_t a_row,
                                            int64_t a_step, const TW_E *b, int64_t b_step, TW_A *c,
                                            int64_t c_row, int64_t c_step, int accumulate, TW_A *room) {
-  const int width = m <= 2 ? 4 : 3;
+  const int passes = (m + 3) / 4;
   for (int64_t l = 0; l < k; l += TW_DOT_DEPTH, accumulate = 1) {
     const int64_t depth = tw_min(k - l, TW_DOT_DEPTH), pitch = tw_round_up(depth, TW_PANEL) + TW_LINE;
+    const int64_t ahead = depth == b_step || depth > 4 * TW_DOT_AHEAD ? TW_DOT_AHEAD : b_step;
+    const int64_t share = depth / passes;
     TW_OWN(tw_pack)(m, depth, a + l * a_step, a_row, a_step, room, pitch, TW_PANEL);
     for (int64_t first = 0; first < n; first += TW_DOT_COLUMNS) {
       const int64_t columns = tw_min(n - first, TW_DOT_COLUMNS);
-      TW_A totals[TW_THIN * TW_DOT_PITCH];
-      for (int64_t j = 0; j < columns; j += width) {
-        const TW_E *corner = b + (first + j) * b_step + l;
-        // Where the rows take two passes, each prefetches half of the next columns.
-#define TW_BLOCK(height, width, i, halves)                                                              \
-  TW_OWN(tw_dot_block)(height, width, m - i, columns - j, depth, room + i * pitch, pitch, corner, b_step, \
-                       corner + width * b_step + i / 4 * depth / 2, halves, totals + i * TW_DOT_PITCH + j)
-        if (m == 1) TW_BLOCK(1, 4, 0, 0);
-        else if (m == 2) TW_BLOCK(2, 4, 0, 0);
-        else for (int64_t i = 0; i < m; i += 4) TW_BLOCK(4, 3, i, m > 4);
+      const int64_t apart = m <= 2 ? (columns + 3) / 4 : (columns + 2) / 3;
+      TW_A totals[TW_THIN * TW_DOT_COLUMNS];
+      for (int64_t j = 0; j < apart; j++) {
+#define TW_BLOCK(height, width, i, ahead, slower)                                                       \
+  TW_OWN(tw_dot_block)(height, width, m - i, columns - j, depth, room + i * pitch, pitch,               \
+                       b + (first + j) * b_step + l, b_step, apart, ahead, slower,                      \
+                       totals + i * TW_DOT_COLUMNS + j)
+        if (m == 1) TW_BLOCK(1, 4, 0, ahead, 0);
+        else if (m == 2) TW_BLOCK(2, 4, 0, ahead, 0);
+        // Where the rows take several passes, each prefetches its share of the next columns.
+        else for (int64_t i = 0; i < m; i += 4) TW_BLOCK(4, 3, i, b_step + i / 4 * share, passes / 2);
 #undef TW_BLOCK
       }
-      TW_SUMS(tw_deliver)(m, columns, totals, TW_DOT_PITCH, c + first * c_step, c_row, c_step, accumulate);
+      TW_SUMS(tw_deliver)(m, columns, totals, TW_DOT_COLUMNS, c + first * c_step, c_row, c_step, accumulate);
     }
   }
 }
