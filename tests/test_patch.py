@@ -1,0 +1,198 @@
+"""The drop-in modules, and patching models."""
+
+import copy
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+from support.tiny_models import FAMILIES, TOKENS, WIDTH, tiny
+from torch import nn
+from torch.testing import assert_close
+from transformers.models.llama import modeling_llama
+
+import tilewright as tw
+import tilewright.torch as twt
+from tilewright.torch import _patching, _products
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def classes(model):
+    return [type(module) for module in model.modules()]
+
+
+def operators(function, *args, **kwargs):
+    """The names of those that PyTorch ran."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        function(*args, **kwargs)
+    return {event.name.removeprefix("aten::") for event in profile.events()}
+
+
+def randomised(module):
+    for parameter in module.parameters():
+        parameter.normal_()
+    return module
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "options"),
+    [
+        ("RMSNorm", [WIDTH], {}),
+        ("RMSNorm", [(3, WIDTH), 1e-3, False], {}),
+        ("LayerNorm", [WIDTH], {}),
+        ("LayerNorm", [[3, WIDTH]], {"bias": False, "eps": 0.1}),
+        ("Linear", [WIDTH, 7], {}),
+        ("Linear", [WIDTH, 7, False], {}),
+    ],
+)
+def test_drop_in_modules(name, args, options):
+    theirs, ours = randomised(getattr(nn, name)(*args, **options)), getattr(twt, name)(*args, **options)
+    ours.load_state_dict(theirs.state_dict())
+    # So small that the default eps matters.
+    x = torch.randn(2, 3, WIDTH) * 1e-3
+    assert_close(ours(x), theirs(x))
+    assert operators(ours, x) <= {"empty", "empty_like", "empty_strided", "new_empty"}
+    with pytest.raises(tw.ShapeError):
+        ours(x[..., 1:])
+    assert twt.patch(ours) == twt.unpatch(ours) == 0
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family(family):
+    model = tiny(family)
+    stock, keys = copy.deepcopy(model), list(model.state_dict())
+    replaced = twt.patch(model)
+    assert replaced == sum(a is not b for a, b in zip(classes(model), classes(stock), strict=True))
+    assert twt.patch(model) == 0 and list(model.state_dict()) == keys
+    assert_close(model(TOKENS).logits, stock(TOKENS).logits, rtol=1e-4, atol=1e-5)
+
+    mask = torch.ones_like(TOKENS)
+    mask[0, :2] = 0
+    options = {"attention_mask": mask, "max_new_tokens": 4, "do_sample": False}
+    assert torch.equal(model.generate(TOKENS, **options), stock.generate(TOKENS, **options))
+
+    ours = {"linear", "addmm", "rsqrt", "layer_norm", "neg", "silu", "gelu", "pow"}
+    assert not operators(model, TOKENS) & ours and len(operators(stock, TOKENS) & ours) >= 4
+    assert twt.unpatch(model) == replaced and classes(model) == classes(stock)
+
+
+@pytest.mark.parametrize(("family", "weight", "second"), [("llama", 3, 3.40625), ("gemma", 2, 3.390625)])
+def test_norms_round_in_their_own_order(family, weight, second):
+    norm = type(tiny(family).model.norm)(2).bfloat16()
+    norm.weight.fill_(weight)
+    x = torch.tensor([3, 4], dtype=torch.bfloat16)
+    assert norm(x).tolist() == [2.546875, second]
+    assert twt.patch(norm) == 1 and norm(x).tolist() == [2.546875, second]
+
+
+def test_a_patched_model_is_converted_copied_and_saved(tmp_path):
+    model = tiny("llama", tie_word_embeddings=True)
+    stock, parameters, replaced = copy.deepcopy(model), list(model.parameters()), twt.patch(model)
+    assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
+    assert isinstance(model.lm_head, twt.Linear) and isinstance(model.model.norm, modeling_llama.LlamaRMSNorm)
+    want = model(TOKENS).logits
+    for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert other.lm_head.weight is other.model.embed_tokens.weight is not model.lm_head.weight
+        assert torch.equal(other(TOKENS).logits, want) and twt.unpatch(other) == replaced
+    model.save_pretrained(tmp_path)
+    assert torch.equal(type(stock).from_pretrained(tmp_path)(TOKENS).logits, stock(TOKENS).logits)
+
+    got, want = (m.to(torch.bfloat16)(TOKENS).logits for m in (model, stock))
+    assert_close(got, want, rtol=0.02, atol=0.02)
+    assert model.model.norm.to("meta")(got[..., :WIDTH].to("meta")).is_meta
+
+
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def test_what_is_not_recognised_is_left_alone(monkeypatch):
+    replaced_forward, quantised = nn.LayerNorm(4), nn.Linear(4, 4)
+    replaced_forward.forward = lambda x: x
+    quantised.weight = nn.Parameter(quantised.weight.to(torch.int8), requires_grad=False)
+    hooked, unknown = (tiny("llama", hidden_act=name).model.layers[0].mlp for name in ("silu", "mish"))
+    hooked.act_fn.register_forward_hook(lambda *args: None)
+    parametrised = nn.utils.parametrizations.weight_norm(nn.Linear(4, 4))
+    attention = tiny("llama").model.layers[0].self_attn
+    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", lambda q, k, cos, sin: (q, k))
+    monkeypatch.setattr(nn.RMSNorm, "forward", lambda self, x: x)
+    modules = [
+        Doubled(4, 4),
+        replaced_forward,
+        quantised,
+        hooked,
+        unknown,
+        parametrised,
+        attention,
+        nn.RMSNorm(4),
+    ]
+    before = list(map(type, modules))
+    twt.patch(nn.ModuleList(modules))
+    assert list(map(type, modules)) == before
+
+
+def double(module, args, output):
+    return 2 * output
+
+
+CHANGES = {
+    "hooked product": lambda mlp, _: mlp.up_proj.register_forward_hook(double),
+    "hooked activation": lambda mlp, _: mlp.act_fn.register_forward_hook(double),
+    "adapter": lambda mlp, _: setattr(mlp, "gate_proj", nn.Sequential(mlp.gate_proj, nn.Tanh())),
+    "activation": lambda mlp, _: setattr(mlp, "act_fn", nn.Mish()),
+    "parametrised": lambda mlp, _: nn.utils.parametrize.register_parametrization(
+        mlp.down_proj, "weight", nn.Tanh()
+    ),
+    "rotary": lambda _, patcher: patcher.setattr(modeling_llama, "apply_rotary_pos_emb", lambda *a: a[:2]),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_changes_after_patching_are_honoured(change, monkeypatch):
+    model, stock = tiny("llama"), tiny("llama")
+    replaced, before = twt.patch(model), stock(TOKENS).logits
+    for each in (model, stock):
+        CHANGES[change](each.model.layers[0].mlp, monkeypatch)
+    want = stock(TOKENS).logits
+    assert not torch.allclose(want, before, atol=1e-3)
+    assert_close(model(TOKENS).logits, want, rtol=1e-4, atol=1e-5)
+    assert twt.unpatch(model) == replaced and torch.equal(model(TOKENS).logits, want)
+
+
+def test_global_hooks_see_every_module():
+    model, seen = tiny("llama"), []
+    twt.patch(model)
+    with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):
+        model(TOKENS)
+    assert set(model.model.layers[0].modules()) <= set(seen)
+
+
+def test_many_rows_stay_with_a_tuned_library(monkeypatch):
+    monkeypatch.setattr(_products, "_SLOW_IN_PYTORCH", ())
+    twt.patch(layer := nn.Linear(WIDTH, 7))
+    assert "linear" not in operators(layer, torch.ones(2, 8, WIDTH))
+    assert "linear" in operators(layer, torch.ones(1, 17, WIDTH))
+
+
+def test_a_patch_that_fails_changes_nothing(monkeypatch):
+    model, real = tiny("gpt2"), _patching._patched_class
+    before = classes(model)
+    # The last module's new class cannot be assigned.
+    monkeypatch.setattr(_patching, "_patched_class", lambda kind: int if kind is nn.Linear else real(kind))
+    with pytest.raises(TypeError):
+        twt.patch(model)
+    assert classes(model) == before
+    with pytest.raises(tw.ArgumentError, match="`model`"):
+        twt.patch(model.state_dict())
+
+
+def test_transformers_is_not_needed():
+    code = "import sys, torch, tilewright.torch as t; assert t.patch(torch.nn.Linear(1, 1)) == 1"
+    subprocess.run([sys.executable, "-c", f"{code}; assert 'transformers' not in sys.modules"], check=True)
