@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tilewright import cli
-from tilewright.cli.bench import command, measure, timing, workloads
+from tilewright.cli.bench import command, measure, serving, timing, workloads
 
 
 @pytest.fixture
@@ -37,6 +37,11 @@ def test_every_workload_is_checked_and_timed(tilewright):
     assert first["speedup"] == pytest.approx(
         first["microseconds"]["eager"] / first["microseconds"]["tilewright"], rel=0.01
     )
+
+
+def test_serving_workloads_are_checked_and_timed(tilewright):
+    status, output, _ = tilewright(*QUICK, "--op", "serving", "--dtype", "bf16", "--json")
+    assert status == 0 and [result["op"] for result in json.loads(output)["results"]] == list(serving.SERVING)
 
 
 def test_products_are_checked_and_timed(tilewright, monkeypatch):

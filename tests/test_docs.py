@@ -12,9 +12,11 @@ import tilewright as tw
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# `test_patch.py` runs the one that loads a model, on a tiny one.
+EXAMPLES = [path for path in sorted(ROOT.glob("examples/*.py")) if "from_pretrained" not in path.read_text()]
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
 def test_example(path, capsys):
     if "import pypto" in path.read_text():
         command = [sys.executable, "-m", "tilewright", "run", path]

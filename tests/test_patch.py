@@ -1,20 +1,24 @@
 """The drop-in modules, and patching models."""
 
 import copy
+import json
 import pickle
+import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
-from support.tiny_models import FAMILIES, TOKENS, WIDTH, tiny
+from support.tiny_models import FAMILIES, TOKENS, WIDTH, save_with_a_tokenizer, tiny
 from torch import nn
 from torch.testing import assert_close
 from transformers.models.llama import modeling_llama
 
 import tilewright as tw
 import tilewright.torch as twt
-from tilewright.torch import _patching, _products
+from tilewright.cli.bench import command, models, timing
+from tilewright.torch import _layer_kernels, _patching, _products
 
 
 @pytest.fixture(autouse=True)
@@ -191,6 +195,32 @@ def test_a_patch_that_fails_changes_nothing(monkeypatch):
     assert classes(model) == before
     with pytest.raises(tw.ArgumentError, match="`model`"):
         twt.patch(model.state_dict())
+
+
+def test_the_example(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["", save_with_a_tokenizer(tiny("llama"), tmp_path)])
+    runpy.run_path(str(Path(__file__).parents[1] / "examples/patch_llm.py"))
+    assert "24 modules" in capsys.readouterr().out
+
+
+def test_the_benchmark(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(models, "NEW_TOKENS", 3)
+    monkeypatch.setattr(timing, "TURN_SECONDS", 0)
+    folder = save_with_a_tokenizer(tiny("llama"), tmp_path)
+    options = {"device": "cpu", "op": ["generate"], "rounds": 1, "model": folder}
+    command.bench(**options, as_json=True)
+    wide, narrow = json.loads(capsys.readouterr().out)["generate"]
+    assert wide["same_tokens"] and wide["logit_error"] < 1e-5 and narrow["dtype"] == "bfloat16"
+    command.bench(**options, dtype=["fp32"])
+    assert "x stock" in capsys.readouterr().out
+
+    norm = _layer_kernels.llama_norm
+    monkeypatch.setattr(_layer_kernels, "llama_norm", lambda *args: norm(*args) * 1.25)
+    for dtype in ("fp32", "bf16"):
+        with pytest.raises(tw.Error, match="is wrong"):
+            command.bench(**options, dtype=[dtype])
+    with pytest.raises(tw.ArgumentError, match="cannot load"):
+        command.bench(**options | {"model": str(tmp_path.parent)})
 
 
 def test_transformers_is_not_needed():

@@ -1,5 +1,6 @@
 """Random models of each family. They share their widths, and so their kernels."""
 
+import tokenizers
 import torch
 import transformers
 
@@ -23,3 +24,10 @@ def tiny(family, dtype=torch.float32, **options):
     for parameter in model.parameters():
         parameter.data.normal_(0, 0.3)
     return model.to(dtype).eval()
+
+
+def save_with_a_tokenizer(model, folder):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(VOCABULARY)}, "3"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    model.save_pretrained(folder)
+    return str(folder)

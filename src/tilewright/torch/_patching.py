@@ -14,8 +14,8 @@ from tilewright.torch._replacements import REPLACEMENTS, Replacement
 
 def patch(model: nn.Module) -> int:
     """Replace, in place, the modules of `model` that Tilewright has kernels for. Returns how many."""
-    changes = [(module, _patched_class(type(module))) for module in _modules(model) if _is_known(module)]
-    return _change_classes(changes)
+    known = filter(_is_known, _modules(model))
+    return _change_classes([(module, _patched_class(module.__class__)) for module in known])
 
 
 def unpatch(model: nn.Module) -> int:

@@ -20,7 +20,9 @@ from tilewright.backends.cpu import machine
 from tilewright.cli.bench import report
 from tilewright.cli.bench.dialects import DIALECTS
 from tilewright.cli.bench.measure import WORKLOADS, Case, attention_memory, first_call, measure, warm_call
+from tilewright.cli.bench.models import DEFAULT_MODEL, measure_generation
 from tilewright.cli.bench.products import PRODUCTS
+from tilewright.cli.bench.serving import SERVING
 from tilewright.cli.bench.workloads import FUSIONS, OPERATORS, torch
 from tilewright.cli.doctor import thread_count
 from tilewright.errors import ArgumentError
@@ -29,9 +31,12 @@ from tilewright.ir.dtypes import as_dtype
 GROUPS = {
     "suite": ["rmsnorm", "layernorm", "softmax", "silu_and_mul"],
     "library": list(OPERATORS),
+    "serving": list(SERVING),
     "fusions": list(FUSIONS),
     "products": list(PRODUCTS),
     "pypto": list(DIALECTS),
+    # A whole model, which is timed apart from the workloads.
+    "generate": [],
 }
 SHAPES = {
     "cpu": ["1x4096", "256x1024", "1024x4096", "8192x4096"],
@@ -57,6 +62,9 @@ def bench(
         bool, typer.Option(help="Also a warm call, a first call and attention's memory.")
     ] = True,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    model: Annotated[
+        str, typer.Option(help="The Hugging Face name or the folder of the model for --op generate.")
+    ] = DEFAULT_MODEL,
 ) -> None:
     """Time the operators beside a copy, PyTorch eager and torch.compile (or NumPy), values checked first.
 
@@ -67,16 +75,20 @@ def bench(
     if device == "cuda" and not has_gpu:
         raise ArgumentError("PyTorch sees no GPU, or is not installed", "see `tilewright doctor`")
     cases = _cases(device, op or (["suite"] if shape or dtype else ["suite", "products"]), dtype, shape)
+    generating = _dtypes(dtype or DTYPES[device]) if "generate" in _split(op or []) else []
 
     progress = Console(stderr=True)
     # What peers print must not end up in the JSON.
     with contextlib.redirect_stdout(sys.stderr):
         shown = track(cases, "Checking and timing", console=progress, transient=True, auto_refresh=False)
         measurements = [measure(case, rounds, compile) for case in shown]
+        generations = [measure_generation(model, name, device, rounds) for name in generating]
+        overheads = overheads and bool(cases)
         fixed = {"warm_call": warm_call(device, rounds), "first_call": first_call()} if overheads else {}
         attends = overheads and device == "cpu" and any(case.workload == "attention" for case in cases)
         memory = attention_memory(MEMORY_LENGTHS) if attends else {}
     data = report.as_data(_machine(device), measurements, fixed, memory)
+    data["generate"] = list(map(report.generation_as_data, generations))
     if as_json:
         print(json.dumps(data, indent=2))
     else:
@@ -94,9 +106,13 @@ def _chosen(option: str, values: list[str], known: Collection[str]) -> list[str]
     return _split(values)
 
 
+def _dtypes(values: list[str]) -> list[str]:
+    full_names = {alias: name for name, short in report.SHORT_DTYPES.items() for alias in (short, name)}
+    return list(dict.fromkeys(full_names[value] for value in _chosen("dtype", values, full_names)))
+
+
 def _cases(device: str, ops: list[str], dtypes: Names, shapes: Names) -> list[Case]:
     names = [name for op in _chosen("op", ops, [*GROUPS, *WORKLOADS]) for name in GROUPS.get(op, [op])]
-    full_names = {alias: name for name, short in report.SHORT_DTYPES.items() for alias in (short, name)}
     cases = []
     for name in names:
         own = WORKLOADS[name].cases
@@ -107,10 +123,10 @@ def _cases(device: str, ops: list[str], dtypes: Names, shapes: Names) -> list[Ca
         else:
             pairs = list(itertools.product(DTYPES[device], SHAPES[device]))
         if dtypes or shapes:
-            chosen = _chosen("dtype", dtypes or [dtype for dtype, _ in pairs], full_names)
+            chosen = _dtypes(dtypes or [dtype for dtype, _ in pairs])
             pairs = list(itertools.product(chosen, _split(shapes or [shape for _, shape in pairs])))
         cases += [
-            Case(name, as_dtype(full_names[dtype]), _sizes(name, shape), device) for dtype, shape in pairs
+            Case(name, as_dtype(*_dtypes([dtype])), _sizes(name, shape), device) for dtype, shape in pairs
         ]
     return list(dict.fromkeys(cases))
 

@@ -19,11 +19,12 @@ from tilewright import ops
 from tilewright.cli.bench import timing
 from tilewright.cli.bench.dialects import DIALECTS
 from tilewright.cli.bench.products import PRODUCTS
+from tilewright.cli.bench.serving import SERVING
 from tilewright.cli.bench.workloads import FUSIONS, OPERATORS, Function, Sizes, Workload, torch
 from tilewright.errors import Error
 from tilewright.ir.dtypes import DType
 
-WORKLOADS = OPERATORS | FUSIONS | PRODUCTS | DIALECTS
+WORKLOADS = OPERATORS | SERVING | FUSIONS | PRODUCTS | DIALECTS
 # Buffers rotate until they add up to this, which is several times any GPU's cache.
 ROTATED_BYTES = 512 << 20
 MOST_ROTATED = 64
@@ -135,12 +136,20 @@ def _plain_read(x: Any) -> Function:
 def _arguments(case: Case, workload: Workload) -> list[Any]:
     shapes = [case.shape[-1:] if letter == "w" else case.shape for letter in workload.arguments]
     shapes = workload.shapes(*case.shape) if workload.shapes else shapes
-    if torch:
-        seeded = torch.Generator(case.device).manual_seed(0)
-        dtype = getattr(torch, case.dtype.name)
-        return [torch.randn(shape, generator=seeded, device=case.device).to(dtype) for shape in shapes]
     generator = np.random.default_rng(0)
-    return [generator.standard_normal(shape, np.float32).astype(case.dtype.numpy) for shape in shapes]
+    seeded = torch and torch.Generator(case.device).manual_seed(0)
+
+    def random(letter: str, shape: Sizes) -> Any:
+        if letter == "c":
+            classes = generator.integers(shape[-1], size=shape[:-1])
+            return torch.from_numpy(classes).to(case.device) if torch else classes
+        if torch:
+            return torch.randn(shape, generator=seeded, device=case.device).to(
+                getattr(torch, case.dtype.name)
+            )
+        return generator.standard_normal(shape, np.float32).astype(case.dtype.numpy)
+
+    return list(map(random, workload.arguments, shapes))
 
 
 def _copy(x: Any) -> Any:
@@ -149,7 +158,13 @@ def _copy(x: Any) -> Any:
 
 def _outputs(workload: Workload, function: Function, arguments: Sequence[Any]) -> list[Any]:
     result = function(*arguments)
-    return [arguments[number] for number in workload.updates] or [result]
+    return [arguments[number] for number in workload.updates] or [
+        *(result if isinstance(result, tuple) else [result])
+    ]
+
+
+def _widened(x: Any) -> Any:
+    return x if x.itemsize > 1 else x.float() if torch else x.astype(np.float32)
 
 
 def _check(
@@ -158,6 +173,8 @@ def _check(
     """Compare with the formula in float64; a wrong result is never timed. Returns Tilewright's outputs."""
 
     def wide(x: Any) -> Any:
+        if x.dtype == (torch or np).int64:
+            return x
         return x.to(torch.float64, copy=True) if torch else x.astype(np.float64)
 
     expected = _outputs(workload, workload.torch if torch else workload.numpy, list(map(wide, arguments)))
@@ -168,9 +185,11 @@ def _check(
     # NumPy also sums in 16 bits, so only its speed can be compared.
     for name in [name for name in contenders if name != "numpy"][::-1]:
         outputs = _outputs(workload, contenders[name], list(map(_copy, arguments)))
-        for got, want in zip(outputs, expected, strict=True):
+        for got, want in zip(outputs, map(_widened, expected), strict=True):
             scale = abs(want) + abs(want).mean() + tw.finfo(case.dtype).smallest_normal
             error = float((abs(wide(got) - want) / scale).max())
+            # Near a tie, a float8 may round the other way.
+            error -= tw.finfo(got.dtype).eps if got.itemsize == 1 else 0
             if got.shape != want.shape or not error <= tolerance * (1 if name == "tilewright" else 8):
                 raise Error(
                     f"{name} gets {case.workload} wrong in {case.dtype} at {case.shape}: error {error:.3g}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import statistics
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from rich.console import Console
 from rich.table import Table
 
 from tilewright.cli.bench.measure import Measurement
+from tilewright.cli.bench.models import Generation
 
 FORMAT_VERSION = 1
 SHORT_DTYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
@@ -49,10 +51,26 @@ def as_data(
         "version": FORMAT_VERSION,
         "machine": machine,
         "results": results,
-        "speedup": {"geometric_mean": statistics.geometric_mean(speedups), "lowest": min(speedups)},
+        "speedup": {"geometric_mean": statistics.geometric_mean(speedups), "lowest": min(speedups)}
+        if speedups
+        else None,
         "overhead_microseconds": {name: _microseconds(seconds) for name, seconds in overheads.items()},
         "attention_peak_bytes": attention_memory,
     }
+
+
+def generation_as_data(generation: Generation) -> dict[str, Any]:
+    seconds = generation.seconds
+    return dataclasses.asdict(generation) | {"speedup": seconds["stock"] / seconds["tilewright"]}
+
+
+def _generation_line(result: dict[str, Any]) -> str:
+    ours, stock = (result["new_tokens"] / result["seconds"][name] for name in ("tilewright", "stock"))
+    tokens = "the same" if result["same_tokens"] else "other"
+    return (
+        f"{result['model']} in {SHORT_DTYPES[result['dtype']]}: generate {result['speedup']:.2f}x stock "
+        f"({ours:.1f} and {stock:.1f} tokens/s), {tokens} tokens, logits within {result['logit_error']:.1e}"
+    )
 
 
 def _figure(value: float | None) -> str:
@@ -92,16 +110,18 @@ def show(report: dict[str, Any], console: Console) -> None:
     tables = [_table(kind) for kind in kinds if kind]
     # A narrow terminal wraps the lines, which is better than figures cut short.
     roomy = console.options.update_width(1000)
-    console.width = max(console.width, *(console.measure(table, options=roomy).maximum for table in tables))
+    console.width = max([console.width, *(console.measure(table, options=roomy).maximum for table in tables)])
     lines = [", ".join(f"{name}: {value}" for name, value in report["machine"].items())]
     console.print(*lines, markup=False, highlight=False)
     for table in tables:
         console.print(table, "")
 
     speedup, overheads = report["speedup"], report["overhead_microseconds"]
-    scope = ", products apart" * all(kinds)
-    mean, lowest = speedup["geometric_mean"], speedup["lowest"]
-    lines = [f"Over best peer{scope}: geometric mean {mean:.2f}x, lowest {lowest:.2f}x"]
+    lines = list(map(_generation_line, report["generate"]))
+    if speedup:
+        scope = ", products apart" * all(kinds)
+        mean, lowest = speedup["geometric_mean"], speedup["lowest"]
+        lines.append(f"Over best peer{scope}: geometric mean {mean:.2f}x, lowest {lowest:.2f}x")
     lines += dict.fromkeys(f"Not timed: {name}: {why}" for r in results for name, why in r["skipped"].items())
     if warm := overheads.get("warm_call"):
         ours, add = warm["tilewright"], warm["add"]

@@ -27,7 +27,7 @@ EPS = 1e-6
 
 @dataclass(frozen=True)
 class Workload:
-    """`arguments` has a letter for each: x for input rows, w for a value a column, o for output rows."""
+    """`arguments` has a letter for each: x input rows, w a value a column, c a class a row, o output rows."""
 
     arguments: str
     tilewright: Function
