@@ -100,13 +100,13 @@ def test_tile_programs_on_every_back_end(run, seed, tmp_path):
 
 @pytest.mark.parametrize("first", [0, 8])
 def test_tile_programs_after_each_pass(first, tmp_path, monkeypatch):
-    def after_each_pass(program):
+    def after_each_pass(program, names):
         def entry(*arguments):
             for body in stages(program.body, program.assumptions, limits):
                 copies = [x.copy() if isinstance(x, np.ndarray) else x for x in arguments]
-                interpreted.interpreted_entry(dataclasses.replace(program, body=body))(*copies)
+                interpreted.interpreted_entry(dataclasses.replace(program, body=body), names)(*copies)
                 outcomes.append(copies)
-            interpreted.interpreted_entry(program)(*arguments)
+            interpreted.interpreted_entry(program, names)(*arguments)
             for copies in outcomes:
                 np.testing.assert_equal(copies, list(arguments))
 
