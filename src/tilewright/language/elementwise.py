@@ -12,6 +12,7 @@ from tilewright.ir import dtypes
 from tilewright.ir.dtypes import Kind
 from tilewright.language import promotion
 from tilewright.language.arithmetic import apply, is_beyond, select
+from tilewright.language.backward import differentiated_by
 from tilewright.language.conversion import asarray
 from tilewright.language.values import Operand, Tensor
 
@@ -101,11 +102,13 @@ def _rounded_once(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @_rounded_once
+@differentiated_by(lambda g, y, x: g * (y * (1 - y)))
 def sigmoid(x: Any, /) -> Any:
     return 1 / (1 + exp(-x))
 
 
 @_rounded_once
+@differentiated_by(lambda g, y, x1, x2: (g * sigmoid(x1 - x2), g * sigmoid(x2 - x1)))
 def logaddexp(x1: Any, x2: Any, /) -> Any:
     # Equal infinities have no difference.
     return maximum(x1, x2) + log1p(exp(where(x1 == x2, 0.0, -abs(x1 - x2))))
@@ -128,6 +131,14 @@ def where(condition: Operand, x1: Operand, x2: Operand, /) -> Any:
     return select(condition, x1, x2)
 
 
+def _of_clip(g: Tensor, y: Tensor, x: Any, low: Any, high: Any) -> tuple[Any, Any, Any]:
+    """On a bound, all of it goes to `x`; `maximum` and `minimum` would share it."""
+    low, high = -math.inf if low is None else low, math.inf if high is None else high
+    sides = (x >= low) & (x <= high), (x < low) & (low < high), (x > high) | (high < low)
+    return tuple(where(side, g, 0) for side in sides)
+
+
+@differentiated_by(_of_clip)
 def clip(x: Operand, /, min: Operand | None = None, max: Operand | None = None) -> Any:
     x = positive(x) if min is None or _cannot_bind(min, x, -1) else maximum(x, min)
     return x if max is None or _cannot_bind(max, x, 1) else minimum(x, max)

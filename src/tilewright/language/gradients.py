@@ -23,27 +23,30 @@ arguments that it writes, by number. An argument that is returned is not a new t
 from __future__ import annotations
 
 import inspect
+import types
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tilewright.errors import ArgumentError, DTypeError
+from tilewright.errors import ArgumentError, DTypeError, StagingError
 from tilewright.ir import ops
 from tilewright.ir.dtypes import DType, Kind, as_dtype
 from tilewright.ir.index import Shape, dense_strides
 from tilewright.ir.ops import Buffer, Space, Value
-from tilewright.language import indexing, kernel, tape
+from tilewright.language import creation, indexing, kernel, tape
+from tilewright.language.backward import apply_rule, fitted_gradient
 from tilewright.language.tape import Function, Invocation, tensors_in
 from tilewright.language.values import Tensor, tensor_of
 from tilewright.passes.differentiate import Derivative, NotDifferentiable
 from tilewright.passes.simplify import simplify
 from tilewright.passes.terms import Emitter
-from tilewright.runtime.signature import specialise
+from tilewright.runtime.signature import Specialisation, specialise
 from tilewright.runtime.source import Source
 from tilewright.runtime.tensors import library_of
 from tilewright.staging.blocks import Region, Segment, finished
+from tilewright.staging.dependencies import names_in
 from tilewright.staging.storage import Memory
 from tilewright.staging.trace import current
 
@@ -85,10 +88,19 @@ def plan_gradient(forward: Any, wanted: Sequence[int], args: Sequence[Any], kwar
     arguments = tape.rebound(arguments, shapes, library_of)
     identities = [id(tensor) for tensor in given]
     firsts = tuple(map(identities.index, identities))
-    plan = _plan(forward, tuple(wanted), tuple(range(len(given))), arguments)
+
+    def plan_for(shared: tuple[int, ...]) -> Plan:
+        try:
+            return _plan(forward, tuple(wanted), shared, arguments)
+        except StagingError:
+            if not _may_use_framework(forward._gradients.rule):
+                raise
+        return _plain_plan(forward, tuple(wanted), shared, arguments)
+
+    plan = plan_for(tuple(range(len(given))))
     changed = {firsts[number] for number in plan.written}
     shared = tuple(first if first in changed else number for number, first in enumerate(firsts))
-    return plan if shared == tuple(range(len(given))) else _plan(forward, tuple(wanted), shared, arguments)
+    return plan if shared == tuple(range(len(given))) else plan_for(shared)
 
 
 def _plan(
@@ -107,18 +119,13 @@ def _plan(
         found.update(reverse=reverse, results=results)
         return gradients
 
-    dispatcher = kernel.dispatcher_for(_standing_for(forward, probe, arguments.signature))
-    family, leaves = dispatcher._family(list(arguments.arguments.values()))
-    call = family.describe(leaves)
-    call.kind()
-    staged = specialise(family.name, call, family.stage, 1, any_width=False)
+    staged, is_outdated = _staged(forward, probe, arguments)
     read = {buffer.name for buffer in ops.read_buffers(simplify(staged.program.body))}
 
     def among_read(tensors: Sequence[Any]) -> tuple[int, ...]:
         return tuple(number for number, x in enumerate(tensors) if x._storage.buffer.name in read)
 
-    reverse, source = found["reverse"], Source()
-    conditions = " or ".join(staged.staged.outdated(source)) or False
+    reverse = found["reverse"]
     return Plan(
         _backward(forward, wanted, firsts),
         True,
@@ -126,8 +133,66 @@ def _plan(
         among_read(reverse.call.given),
         among_read(found["results"]),
         tuple(y in reverse.derivative.active and y.dtype.kind is Kind.FLOAT for y in reverse.outputs),
-        source.function("outdated", [], [f"return {conditions}"]),
+        is_outdated,
     )
+
+
+def _staged(
+    forward: Any, probe: Function, arguments: inspect.BoundArguments
+) -> tuple[Specialisation, Callable[[], bool]]:
+    dispatcher = kernel.dispatcher_for(_standing_for(forward, probe, arguments.signature))
+    family, leaves = dispatcher._family(list(arguments.arguments.values()))
+    call = family.describe(leaves)
+    call.kind()
+    staged = specialise(family.name, call, family.stage, 1, any_width=False)
+    source = Source()
+    conditions = " or ".join(staged.staged.outdated(source)) or False
+    return staged, source.function("outdated", [], [f"return {conditions}"])
+
+
+def _may_use_framework(rule: Function | None) -> bool:
+    """Whether a backward that cannot be staged is meant to run as it is, and is not just mistaken."""
+    if not isinstance(rule, types.FunctionType) or hasattr(rule, "_gradients"):
+        return False
+    named = (rule.__globals__.get(name) for use, name in names_in(rule.__code__) if use == "global")
+    packages = {item.__name__.partition(".")[0] for item in named if isinstance(item, types.ModuleType)}
+    return "tilewright" not in packages or not packages.isdisjoint(("torch", "numpy"))
+
+
+def _plain_plan(
+    forward: Any, wanted: tuple[int, ...], firsts: tuple[int, ...], arguments: inspect.BoundArguments
+) -> Plan:
+    """Nothing is known of what such a backward reads, so it gets everything."""
+    rule, calls = forward._gradients.rule, list[Invocation]()
+
+    def probe(*args: Any, **kwargs: Any) -> None:
+        calls.append(Invocation(forward, tape.bound(forward.__wrapped__, args, kwargs), firsts))
+
+    is_outdated, call = _staged(forward, probe, arguments)[1], calls[-1]
+
+    def backward(grads: Any, results: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        arguments = tape.bound(forward.__wrapped__, args, kwargs)
+        given = tensors_in(arguments.arguments, library_of)
+        grads = [_fitted(rule, None, y) if g is None else g for g, y in zip(grads, results, strict=True)]
+        seen = call.for_rule(grads, [None] * len(given)), call.for_rule(results, given)
+        found = apply_rule(rule, *seen, arguments, library_of)
+        return tuple(_fitted(rule, found[number], given[number]) for number in wanted)
+
+    saved = tuple(range(len(call.given))), tuple(range(len(call.outputs)))
+    differentiable = tuple(y.dtype.kind is Kind.FLOAT for y in call.outputs)
+    return Plan(backward, False, tuple(call.written), *saved, differentiable, is_outdated)
+
+
+def _fitted(rule: Function, g: Any, x: Any) -> Any:
+    """A gradient of the shape and dtype of `x`."""
+    is_right = g is not None and (g.shape, g.dtype) == (x.shape, x.dtype)
+    return g if is_right else _fitting(rule, g, x)
+
+
+@kernel.jit
+def _fitting(rule: Function, g: Tensor | None, x: Tensor) -> Tensor:
+    value = fitted_gradient(rule, g, x)
+    return tensor_of(value).astype(x.dtype) if value else creation.zeros_like(x)
 
 
 def _elsewhere(name: str, like: Value) -> Tensor:

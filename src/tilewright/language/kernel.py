@@ -13,8 +13,8 @@ from tilewright.ir.index import dense_strides
 from tilewright.ir.ops import Buffer, Parameter, Space, Store
 from tilewright.ir.program import Input, IntegerInput, TensorInput
 from tilewright.ir.rewrite import rewrite
+from tilewright.language.backward import Gradients
 from tilewright.language.dialect import Tensors
-from tilewright.language.tape import Gradients
 from tilewright.language.values import Scalar, Tensor, size_of
 from tilewright.runtime import constants
 from tilewright.runtime.dispatch import Dispatcher

@@ -11,6 +11,7 @@ from tilewright.ir.index import ZERO, product
 from tilewright.ir.operators import OPERATORS
 from tilewright.ir.ops import Reduce
 from tilewright.language import arithmetic, sizes
+from tilewright.language.backward import differentiated_by
 from tilewright.language.conversion import asarray
 from tilewright.language.values import Tensor, size_of, tensor_of
 from tilewright.staging.trace import current
@@ -91,4 +92,14 @@ def var(x: Tensor, /, axis: Any = None, *, correction: float = 0, keepdims: bool
 
 def std(x: Tensor, /, axis: Any = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
     variance, dtype = _variance(x, axis, correction, keepdims)
-    return asarray(arithmetic.apply("sqrt", variance), dtype=dtype)
+    return asarray(_deviation(variance), dtype=dtype)
+
+
+def _of_deviation(g: Tensor, y: Tensor, variance: Tensor) -> Any:
+    """Equal elements get zero, as in PyTorch, where the root's own derivative is infinite."""
+    return arithmetic.select(y == 0, 0, g / (2 * y))
+
+
+@differentiated_by(_of_deviation)
+def _deviation(variance: Tensor) -> Any:
+    return arithmetic.apply("sqrt", variance)

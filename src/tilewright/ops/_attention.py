@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import tilewright.language as tw
@@ -24,8 +25,7 @@ def attention(
     """
     (batch, heads, queries, size), (_, key_heads, keys, _) = _shapes(q, k, v)
     group, past, wide = heads // max(key_heads, 1), keys - queries, compute_dtype(q)
-    factor = max(size, 1) ** -0.5 if scale is None else number("scale", scale)
-    mask = _broadcast_mask(mask, (batch, heads, queries, keys))
+    factor, mask = _factor(scale, size), _broadcast_mask(mask, (batch, heads, queries, keys))
     # The scores and the output of a tile share a GPU's registers.
     key_tile = 128 if max(size, v.shape[-1]) <= 64 else 64
     out = tw.empty((batch, heads, queries, v.shape[-1]), dtype=q.dtype)
@@ -47,6 +47,114 @@ def attention(
             mixed = mixed * decay + tw.matmul(weights.astype(v.dtype), v[b, shared, columns], out_dtype=wide)
         out[b, h, rows] = mixed * tw.where(total == 0, 0, 1 / total)
     return out
+
+
+@attention.backward
+def _attention_backward(
+    grad: tw.Tensor,
+    out: tw.Tensor,
+    q: tw.Tensor,
+    k: tw.Tensor,
+    v: tw.Tensor,
+    *,
+    causal: bool,
+    scale: Any,
+    mask: tw.Tensor | None,
+) -> tuple[tw.Tensor | None, ...]:
+    """Scores are computed again, a tile at a time: once for the queries and once for the keys.
+
+    Each tile of a gradient has one writer, so the sums need no atomics and round alike every time.
+    """
+    (batch, heads, queries, size), (_, key_heads, keys, _) = q.shape, k.shape
+    group, past, wide = heads // max(key_heads, 1), keys - queries, compute_dtype(q)
+    factor, spread = _factor(scale, size), _broadcast_mask(mask, (batch, heads, queries, keys))
+    # For each query: the mean of its weights' gradients, and what turns its scores into weights.
+    means = tw.sum(grad.astype(wide) * out.astype(wide), axis=-1)
+    shifts, inverses, of_scale = (tw.empty(means.shape, dtype=wide) for _ in range(3))
+    dq, dk, dv = tw.empty_like(q), tw.empty_like(k), tw.empty_like(v)
+
+    def tile_of(b: Any, h: Any, shared: Any, rows: tw.Tile, columns: tw.Tile, *, by_key: bool) -> Any:
+        """Scores, and the gradient of their weights less its mean; `by_key`, with a row for each key."""
+
+        def turned(x: Any) -> Any:
+            return x.mT if by_key else x
+
+        def product(of_queries: tw.Tensor, of_keys: tw.Tensor) -> Any:
+            left, right = of_queries[b, h, rows], of_keys[b, shared, columns]
+            return tw.matmul(*((right, left.mT) if by_key else (left, right.mT)), out_dtype=wide)
+
+        scores = product(q, k) * factor
+        if spread is not None:
+            scores = _masked(scores, turned(spread[b, h, rows, columns]))
+        if causal and columns.stop > rows.start + past + 1:
+            is_seen = turned(columns.indices[None]) <= turned(rows.indices[:, None]) + past
+            scores = tw.where(is_seen, scores, -tw.inf)
+        return scores, product(grad, v) - turned(means[b, h, rows, None])
+
+    for b, shared, member, rows in tw.grid(batch, key_heads, group, queries, tile=(None, None, None, 128)):
+        h = shared * group + member
+        top = tw.full((rows.size, 1), -tw.inf, dtype=wide)
+        total = tw.zeros((rows.size, 1), dtype=wide)
+        mixed = tw.zeros((rows.size, size), dtype=wide)
+        for columns in tw.tiles(rows.stop + past if causal else keys, tile=64):
+            scores, excess = tile_of(b, h, shared, rows, columns, by_key=False)
+            new_top = tw.maximum(top, tw.max(scores, axis=1, keepdims=True))
+            shift = tw.where(new_top == -tw.inf, 0, new_top)
+            weights, decay = tw.exp(scores - shift), tw.exp(top - shift)
+            top, total = new_top, total * decay + tw.sum(weights, axis=1, keepdims=True)
+            slopes = (weights * excess).astype(k.dtype)
+            mixed = mixed * decay + tw.matmul(slopes, k[b, shared, columns], out_dtype=wide)
+        inverse = tw.where(total == 0, 0, 1 / total)
+        shifts[b, h, rows, None], inverses[b, h, rows, None] = tw.where(top == -tw.inf, 0, top), inverse
+        dq[b, h, rows] = mixed * (inverse * factor)
+        of_scale[b, h, rows] = tw.sum(mixed * inverse * q[b, h, rows], axis=1)
+
+    for b, shared, columns in tw.grid(batch, key_heads, keys, tile=(None, None, 128)):
+        of_keys = tw.zeros((columns.size, size), dtype=wide)
+        of_values = tw.zeros((columns.size, v.shape[-1]), dtype=wide)
+        for member in tw.tiles(group):
+            h = shared * group + member
+            for rows in tw.tiles(slice(max(columns.start - past, 0) if causal else 0, queries), tile=64):
+                scores, excess = tile_of(b, h, shared, rows, columns, by_key=True)
+                weights = tw.exp(scores - shifts[b, h, rows]) * inverses[b, h, rows]
+                of_values += tw.matmul(weights.astype(v.dtype), grad[b, h, rows], out_dtype=wide)
+                of_keys += tw.matmul((weights * excess).astype(q.dtype), q[b, h, rows], out_dtype=wide)
+        dk[b, shared, columns], dv[b, shared, columns] = of_keys * factor, of_values
+
+    def of_scores(b: Any, h: Any, rows: tw.Tile, columns: tw.Tile) -> Any:
+        scores, excess = tile_of(b, h, h // max(group, 1), rows, columns, by_key=False)
+        return tw.exp(scores - shifts[b, h, rows, None]) * inverses[b, h, rows, None] * excess
+
+    # What is not asked for is dead code.
+    dscale = tw.sum(of_scale).reshape(scale.shape) if isinstance(scale, tw.Tensor) else None
+    if mask is None or mask.dtype == tw.bool:
+        return dq, dk, dv, None, dscale, None
+    return dq, dk, dv, None, dscale, _summed_to(mask, (batch, heads, queries, keys), of_scores, wide)
+
+
+def _summed_to(mask: tw.Tensor, shape: tuple[Any, ...], tile_of: Callable[..., Any], dtype: tw.DType) -> Any:
+    """The tiles of a tensor of `shape`, summed over the axes along which `mask` is broadcast to that."""
+    result, tile = tw.empty_like(mask[(None,) * (4 - mask.ndim)]), (None, None, 64, 64)
+    summed = [axis for axis in range(4) if result.shape[axis] == 1]
+
+    def steps(axis: int, own: tuple[Any, ...]) -> Any:
+        return tw.tiles(shape[axis], tile=tile[axis]) if axis in summed else [own[axis]]
+
+    for own in tw.grid(*result.shape, tile=tile):
+        total = tw.zeros(result[own].shape, dtype=dtype)
+        for b in steps(0, own):
+            for h in steps(1, own):
+                for rows in steps(2, own):
+                    for columns in steps(3, own):
+                        axes = tuple(axis - 2 for axis in summed if axis >= 2)
+                        total += tw.sum(tile_of(b, h, rows, columns), axis=axes, keepdims=True)
+        result[own] = total
+    return result
+
+
+def _factor(scale: Any, size: Any) -> Any:
+    factor = max(size, 1) ** -0.5 if scale is None else number("scale", scale)
+    return factor.reshape(()) if isinstance(factor, tw.Tensor) else factor
 
 
 def _masked(scores: tw.Tensor, mask: tw.Tensor) -> Any:

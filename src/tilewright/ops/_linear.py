@@ -10,7 +10,8 @@ from tilewright.ops._arguments import check, compute_dtype, per_column, width
 
 Activation = Callable[[tw.Tensor], tw.Tensor]
 _ACTIVATIONS: dict[str, Activation] = {
-    "relu": lambda h: tw.maximum(h, 0),
+    # Unlike `maximum`, which would share the gradient at zero.
+    "relu": lambda h: tw.where(h <= 0, 0, h),
     "gelu": gelu,
     "gelu_tanh": lambda h: gelu(h, "tanh"),
     "silu": lambda h: h / (1 + tw.exp(-h)),

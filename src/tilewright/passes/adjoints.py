@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tilewright.ir import dtypes, maps, ops
 from tilewright.ir.elements import axes_of
-from tilewright.ir.index import ONE, ZERO, Shape, dense_strides, offset, product
+from tilewright.ir.index import ONE, ZERO, Shape, dense_strides, nonnegative, offset, product
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.ops import Value
 from tilewright.passes.terms import Term
@@ -12,6 +12,8 @@ from tilewright.passes.transposition import estimator, preimage
 
 # A sum over a map's preimage may visit this many times the elements that a scatter would.
 MOST_WASTE = 8
+# With more picks from a row than this, to compare with each costs more than a scatter's passes.
+MOST_PICKS = 4
 
 
 def transposed(g: Term, view: IndexMap, source: Shape) -> Term:
@@ -23,12 +25,15 @@ def transposed(g: Term, view: IndexMap, source: Shape) -> Term:
     used = axes_of(view.index)
     unused = [axis for axis, at in enumerate(maps.coordinates(view.shape)) if at.axes - used]
     g, view = g.reduce(unused), _without(view, unused)
-    estimate = estimator(emitter.assumptions.value)
-    found = preimage(view, source, estimate)
-    visits = estimate(product(view.shape)) + estimate(product(source))
-    if found is None or estimate(product(found.map.shape)) > MOST_WASTE * visits:
-        return scattered(g, view, source, (), ())
+    found = preimage(view, source, estimator(emitter.assumptions.value))
+    if found is None or _is_wasteful(g, found.map.shape, source):
+        return _scattered(g, view, source, (), ())
     return g.reindex(found.map).within(found.margins).reduce(range(len(source), len(found.map.shape)))
+
+
+def _is_wasteful(g: Term, visited: Shape, source: Shape) -> bool:
+    scattering = product(g.shape) + product(source)
+    return visited != source and not g.emitter.assumptions.at_most(product(visited), MOST_WASTE * scattering)
 
 
 def _without(view: IndexMap, axes: list[int]) -> IndexMap:
@@ -38,7 +43,27 @@ def _without(view: IndexMap, axes: list[int]) -> IndexMap:
     return IndexMap(shape, view.at([ZERO if axis in axes else next(kept) for axis in range(len(view.shape))]))
 
 
-def scattered(g: Term, view: IndexMap, source: Shape, indices: tuple[Value, ...], extents: Shape) -> Term:
+def of_gather(g: Term, op: ops.Gather) -> Term:
+    """Where each row gives few elements, every element of it looks for itself among the indices."""
+    emitter = g.emitter
+    view, extents, source = emitter.resolve((op.map, op.extents, op.buffer.shape))
+    shape = (*view.shape, *extents)
+    if not nonnegative(MOST_PICKS * product(source) - product(shape)):
+        return _scattered(g, view, source, op.indices, extents)
+    places = maps.coordinates(shape)[len(view.shape) :]
+    slots = dict(zip((slot.name for slot in ops.slots_of(op)), places, strict=True))
+    added = range(len(view.shape), len(shape))
+    g = g.repeated(shape, added)
+    for index, place, extent in zip(op.indices, places, extents, strict=True):
+        # Vectors hold twice as many 32-bit places; an index that they cannot hold is out of range anyway.
+        dtype = dtypes.int32 if extent.high < 2**31 else dtypes.int64
+        entry = Term(emitter, index).apply("maximum", -1).apply("minimum", dtype.limits[1]).astype(dtype)
+        entry = entry.repeated(shape, added) if entry.shape else entry
+        g = g.only_if(entry.equals(emitter.add(ops.Iota(dtype, shape, place))))
+    return transposed(g, IndexMap(shape, tuple(entry.substitute(slots) for entry in view.index)), source)
+
+
+def _scattered(g: Term, view: IndexMap, source: Shape, indices: tuple[Value, ...], extents: Shape) -> Term:
     """The same sums, by adding each element where it came from."""
     buffer = g.emitter.full(0, g.dtype, source).stored()
     g.emitter.add(ops.Scatter(buffer, view, g.value, indices, extents, adds=True))

@@ -139,7 +139,7 @@ class Derivative:
             case ops.Reindex():
                 self._give(op.source, adjoints.transposed(g, op.map, op.source.shape))
             case ops.Gather():
-                self._give(op.buffer, adjoints.scattered(g, op.map, op.buffer.shape, op.indices, op.extents))
+                self._give(op.buffer, adjoints.of_gather(g, op))
             case ops.Load():
                 self._give(op.buffer, adjoints.transposed(g, op.map, op.buffer.shape))
             case ops.Reduce():
@@ -201,5 +201,8 @@ def _refusal(what: str, op: Op) -> NotDifferentiable:
         "put that in a kernel of its own and give its gradient with `@kernel.backward`; "
         "if none is wanted, detach the arguments",
     )
+    # A view that is returned is read after the user's last line.
+    while not op.location and op.operands:
+        op = op.operands[0]
     error.where = format_location(op.location)
     return error

@@ -1,0 +1,155 @@
+"""Gradients that are written by hand: `@kernel.backward`, and the language's own few."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from tilewright.errors import ArgumentError, ShapeError
+from tilewright.ir.dtypes import Kind, as_dtype
+from tilewright.ir.location import format_definition
+from tilewright.ir.operators import OPERATORS
+from tilewright.ir.ops import Reduce, Value
+from tilewright.language import manipulation, promotion, values
+from tilewright.language.tape import (
+    Function,
+    Invocation,
+    active,
+    bound,
+    contents,
+    is_staged_tensor,
+    marked,
+    rebound,
+    tensors_in,
+)
+from tilewright.passes.differentiate import Opaque
+from tilewright.runtime.trees import contains
+from tilewright.staging.hooks import callee
+from tilewright.staging.source import remember_source
+from tilewright.staging.trace import current
+
+F = TypeVar("F", bound=Function)
+
+
+def differentiated_by(rule: Function) -> Callable[[F], F]:
+    """For a function of the language whose formula would not give PyTorch's gradient everywhere."""
+
+    def decorate(function: Any) -> Any:
+        return functools.wraps(function)(lambda *args, **kwargs: with_rule(function, rule, *args, **kwargs))
+
+    return decorate
+
+
+def with_rule(function: Function, rule: Function | None, /, *args: Any, **kwargs: Any) -> Any:
+    """Inline `function`. If it is being differentiated, `rule(grads, results, *args)` stands for it."""
+    tape = active() if rule else None
+    if not (tape and rule and tensors_in((args, kwargs))):
+        return callee(function)(*args, **kwargs)
+    tape.rules[rule] = None
+    arguments = bound(function, args, kwargs)
+    keys = [(id(tensor._storage), tensor._view) for tensor in tensors_in(arguments.arguments)]
+    call = Invocation(callee(function), arguments, keys)
+    outputs = [marked(value) for value in [contents(tensor) for tensor in call.outputs]]
+
+    def pull(grads: Sequence[Value | None], results: Sequence[Value]) -> list[Value | None]:
+        def zeros(like: Value) -> values.Tensor:
+            return values.tensor_of(promotion.spread(promotion.converted(0, like.dtype), like.shape))
+
+        before = [values.tensor_of(value) for value in call.inputs]
+        seeds = [values.tensor_of(g) if g else zeros(y) for g, y in zip(grads, results, strict=True)]
+        found = apply_rule(
+            rule,
+            call.for_rule(seeds, [zeros(value) for value in call.inputs]),
+            call.for_rule([values.tensor_of(value) for value in results], before),
+            rebound(arguments, before),
+            is_staged_tensor,
+        )
+        return [fitted_gradient(rule, g, x) for g, x in zip(found, before, strict=True)]
+
+    tape.opaque |= dict.fromkeys(outputs, Opaque(tuple(call.inputs), tuple(outputs), pull))
+    tensors = [values.tensor_of(value) for value in outputs[: len(call.results)]]
+    for number, value in zip(call.written, outputs[len(tensors) :], strict=True):
+        call.given[number]._write(value)
+    return call.arranged([*tensors, *(call.given[number] for number in call.written)], call.given)
+
+
+def apply_rule(
+    rule: Function,
+    grads: Any,
+    results: Any,
+    arguments: inspect.BoundArguments,
+    is_tensor: Callable[[Any], Any],
+) -> list[Any]:
+    """What a hand-written gradient gives for each tensor among the arguments."""
+    given = [*arguments.args, *arguments.kwargs.values()]
+    found = (callee(rule) if is_tensor is is_staged_tensor else rule)(
+        grads, results, *arguments.args, **arguments.kwargs
+    )
+    found = list(found) if isinstance(found, tuple | list) else [found]
+    if len(found) > len(given) or any(
+        as_dtype(tensor.dtype).kind is Kind.FLOAT for tensor in tensors_in(given[len(found) :], is_tensor)
+    ):
+        raise _misuse(ArgumentError, rule, f"returns {len(found)} gradients for {len(given)} arguments")
+
+    def matched(argument: Any, gradient: Any) -> Iterator[Any]:
+        if gradient is None:
+            yield from [None] * len(tensors_in(argument, is_tensor))
+        elif is_tensor(argument) and is_tensor(gradient):
+            yield gradient
+        elif isinstance(argument, dict) and isinstance(gradient, dict) and gradient.keys() <= argument.keys():
+            for key, item in argument.items():
+                yield from matched(item, gradient.get(key))
+        elif all(isinstance(x, tuple | list) and len(x) == len(argument) for x in (argument, gradient)):
+            for pair in zip(argument, gradient, strict=True):
+                yield from matched(*pair)
+        elif contains(argument, is_tensor):
+            raise _misuse(ArgumentError, rule, f"returns {gradient!r} as the gradient of {argument!r}")
+
+    pairs = zip(given, found + [None] * len(given), strict=False)
+    return [gradient for pair in pairs for gradient in matched(*pair)]
+
+
+def fitted_gradient(rule: Function, g: values.Tensor | None, x: values.Tensor) -> Value | None:
+    """One for the shape that `x` was broadcast to is summed, as in PyTorch."""
+    if g is None or x.dtype.kind is not Kind.FLOAT:
+        return None
+    if not promotion.fits(x, g._extents):
+        raise _misuse(ShapeError, rule, f"returns {g!r} as the gradient of {x!r}")
+    padded = (1,) * (g.ndim - x.ndim) + x._extents
+    axes = tuple(axis for axis, extent in enumerate(padded) if extent == 1)
+    terms = promotion.converted(g, x.dtype.compute)
+    total = (
+        current().builder.add(Reduce(terms, OPERATORS["add"], axes)) if g._extents != x._extents else terms
+    )
+    return promotion.converted(manipulation.reshape(values.tensor_of(total), x.shape), x.dtype.compute)
+
+
+def _misuse(kind: type[ArgumentError | ShapeError], rule: Function, problem: str) -> Exception:
+    error = kind(
+        f"the backward `{getattr(rule, '__name__', rule)}` {problem}",
+        "return a gradient of the argument's shape, or `None`, for each argument",
+    )
+    error.where = format_definition(rule) if hasattr(inspect.unwrap(rule), "__code__") else ""
+    return error
+
+
+class Gradients:
+    """What a kernel knows of its own gradient."""
+
+    def __init__(self, function: Function) -> None:
+        self.function = function
+        self.rule: Function | None = None
+        # The kernels that compute it, by what they are asked for.
+        self.backwards: dict[Hashable, Function] = {}
+
+    def inline(self, /, *args: Any, **kwargs: Any) -> Any:
+        return with_rule(self.function, self.rule, *args, **kwargs)
+
+    def register(self, rule: Function, /) -> Function:
+        if not callable(rule):
+            raise ArgumentError(f"`.backward` takes a function, not {rule!r}", "write it above a `def`")
+        remember_source(rule)
+        self.rule, self.backwards = rule, {}
+        return rule
