@@ -14,7 +14,7 @@ import numpy as np
 
 from tilewright.errors import InternalError
 from tilewright.interpreter.crew import Crew, Run
-from tilewright.interpreter.places import Place, place_of, run_of
+from tilewright.interpreter.places import Place, place_of, rounds_of, run_of
 from tilewright.ir import cores, ops
 from tilewright.ir.bounds import capacity
 from tilewright.ir.dtypes import Kind
@@ -96,10 +96,7 @@ class Machine:
             case cores.Issue():
                 yield from self.run(op.body)
             case ops.Loop():
-                with contextlib.suppress(_LoopEnded):
-                    for number in range(self.integer(op.tiling.count)):
-                        self.scalars[op.tiling.name] = number
-                        yield from self.run(op.body)
+                yield from self.run_turns(op, range(self.integer(op.tiling.count)))
             case ops.Grid():
                 self.run_grid(op)
             case cores.Await():
@@ -145,6 +142,12 @@ class Machine:
                     print(text, end="", flush=True)
                 else:
                     self.printed.append(text)
+
+    def run_turns(self, loop: ops.Loop, numbers: Iterable[int]) -> Run:
+        with contextlib.suppress(_LoopEnded):
+            for number in numbers:
+                self.scalars[loop.tiling.name] = number
+                yield from self.run(loop.body)
 
     def run_grid(self, grid: ops.Grid) -> None:
         step = 1 if self.runs_forwards(grid) else -1
@@ -257,12 +260,11 @@ class Machine:
             return np.zeros(place.shape, target.dtype)
         sums, compute = np.array(target[place.index]).reshape(-1), op.dtype.compute
         values = np.broadcast_to(place.picked(value), np.shape(target[place.index])).reshape(-1)
-        before, latest = sums.copy(), dict[int, int]()
-        for number, element in enumerate(np.arange(target.size)[place.flat(target.shape)].tolist()):
-            if element in latest:
-                before[number] = sums[latest[element]]
-            old, more = (cast_array(x[number : number + 1], compute) for x in (before, values))
-            sums[number], latest[element] = cast_array(old + more, op.dtype)[0], number
+        before = sums.copy()
+        for now, earlier in rounds_of(place.flat(target.shape)):
+            before[now] = sums[earlier]
+            old, more = (cast_array(x[now], compute) for x in (before, values))
+            sums[now] = cast_array(old + more, op.dtype)
         inside = np.ones(place.shape, bool) if place.inside is None else place.inside
         previous, totals = np.zeros(place.shape, target.dtype), np.zeros(place.shape, target.dtype)
         previous[inside], totals[inside] = before, sums

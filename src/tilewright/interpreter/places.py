@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -27,6 +28,14 @@ class Place(NamedTuple):
         values[self.inside] = array[self.index]
         return values
 
+    def spread(self, values: Array, outside: Any) -> Array:
+        """In `shape`, given a flat array of the elements that are inside."""
+        if self.inside is None:
+            return values.reshape(self.shape)
+        spread = np.full(self.shape, outside, values.dtype)
+        spread[self.inside] = values
+        return spread
+
     def picked(self, values: Any) -> Any:
         """What to assign to `array[index]`, given a scalar or a value for each element of `shape`."""
         if not np.ndim(values):
@@ -51,6 +60,20 @@ def place_of(index: tuple[Array, ...], shape: tuple[int, ...], extents: tuple[in
     if inside.all():
         return Place(index, shape)
     return Place(tuple(entry[inside] for entry in index), shape, inside)
+
+
+def rounds_of(elements: slice | Array) -> Iterator[tuple[Any, Any]]:
+    """The positions that name an element for the first time, then the second; each with the one before."""
+    if isinstance(elements, slice):
+        yield slice(None), slice(None)
+        return
+    order = np.argsort(elements, kind="stable")
+    repeats = np.append(np.diff(elements[order]) == 0, False)
+    now = earlier = np.flatnonzero(~np.roll(repeats, 1)[: len(order)])
+    while now.size:
+        yield order[now], order[earlier]
+        earlier = now[repeats[now]]
+        now = earlier + 1
 
 
 @lru_cache(maxsize=1 << 12)

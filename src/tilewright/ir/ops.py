@@ -150,6 +150,8 @@ class Undefined(Constant):
     """A constant that the program has no right to rely on. `why` completes "undefined, because ..."."""
 
     why: str
+    # What the checker reports if it matters, other than an undefined value.
+    rule: Rule | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.errors import DTypeError, ShapeError, StagingError
+from tilewright.interpreter.checker.rules import BAD_INDEX
 from tilewright.ir import dtypes, maps
 from tilewright.ir.dtypes import Kind
 from tilewright.ir.index import ONE, ZERO, Expr, Shape, maximum, minimum, product
@@ -101,7 +102,7 @@ def _check_range(index: values.Tensor, extent: Expr, tensor: values.Tensor) -> N
     margin = minimum(worst, extent - 1 - worst)
     if not (count := product(index._extents)).is_fixed and extent.low < 1:
         margin = maximum(margin, -count)
-    builder.add(Check(margin, indexing.out_of_range(tensor), (worst, extent)))
+    builder.add(Check(margin, indexing.out_of_range(tensor), (worst, extent), rule=BAD_INDEX))
 
 
 def gather(tensor: values.Tensor, key: Any, *, checked: bool = True) -> values.Tensor:

@@ -6,6 +6,7 @@ import functools
 from typing import Any
 
 from tilewright.errors import DTypeError, ShapeError, StagingError
+from tilewright.interpreter.checker.rules import BAD_INDEX
 from tilewright.ir import maps
 from tilewright.ir.bounds import upper_bound
 from tilewright.ir.dtypes import DType
@@ -42,7 +43,9 @@ def spelled_out(tensor: values.Tensor, key: Any) -> list[Any]:
 def out_of_range(tensor: values.Tensor) -> str:
     """A message, with a `{}` for the index and one for the size."""
     name = getattr(tensor._storage, "argument", "")
-    return "index {} is out of range for an axis of size {}" + (f" of `{name}`" if name else "")
+    return "index {} is out of range for an axis of size {}" + (
+        f" of `{name}`" if name else " of a local tensor"
+    )
 
 
 def subscript(tensor: values.Tensor, key: Any) -> values.Tensor:
@@ -84,7 +87,7 @@ def _position(entry: Any, extent: Expr, tensor: values.Tensor, margins: list[Exp
         )
     if sides:
         margins.append(functools.reduce(minimum, sides))
-        trace.builder.add(Check(margins[-1], out_of_range(tensor), (given, extent)))
+        trace.builder.add(Check(margins[-1], out_of_range(tensor), (given, extent), rule=BAD_INDEX))
     return at
 
 

@@ -32,6 +32,7 @@ def _finding(record: Record) -> dict[str, Any]:
         "message": record.message,
         **_place(record.lines),
         "other": {"role": record.role, **_place(record.other)} if record.other else None,
+        "notes": [{"role": role, **_place(lines)} for role, lines in record.notes],
         "by": text.tiles(record.tiles) or None,
         "memory": record.memory.replace("`", "") or None,
         "bytes": list(record.span) or None,

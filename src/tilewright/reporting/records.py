@@ -32,14 +32,19 @@ class Record:
     span: tuple[int, ...]
     tiles: dict[str, None]
     count: int
+    notes: tuple[tuple[str, tuple[Line, ...]], ...] = ()
     # Whether the user has been shown all of it.
     is_shown: bool = False
 
     @staticmethod
     def parsed(fields: dict[str, Any]) -> Record:
-        chains = {name: tuple(Line(*line) for line in fields[name]) for name in ("lines", "other")}
-        fields = fields | chains | {"span": tuple(fields["span"])}
-        return Record(**fields)
+        def chain(lines: list[Any]) -> tuple[Line, ...]:
+            return tuple(Line(*line) for line in lines)
+
+        record = Record(**fields)
+        record.lines, record.other = chain(fields["lines"]), chain(fields["other"])
+        record.notes = tuple((role, chain(lines)) for role, lines in fields["notes"])
+        return record
 
     @property
     def is_error(self) -> bool:

@@ -18,8 +18,8 @@ MOST_LISTED = 8
 
 def finding(record: Record) -> str:
     parts = [f"{_title(record)} in `{record.kernel}`: {record.message}", *_chain(record.lines, "  ")]
-    if record.other:
-        parts += [f"  {record.role}:", *_chain(record.other, "    ")]
+    for role, lines in [*record.notes, (record.role, record.other)]:
+        parts += [f"  {role}:", *_chain(lines, "    ")] if lines else []
     if record.tiles:
         parts.append(f"  by: {tiles(record.tiles)}")
     if record.span:

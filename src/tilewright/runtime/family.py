@@ -73,6 +73,7 @@ class Family:
             names, roles, list(values), invoke
         )
         self.variants: dict[Hashable, _Variants] = {}
+        self.interpreted: dict[Hashable, Variant] = {}
         # From a cheap key to the variants that have served it, the latest first.
         self.shortcuts: dict[Hashable, tuple[Callable[..., Any], ...]] = {}
         # For each set of constants, the variant of the last call. Trying it first saves making the key.
@@ -136,7 +137,7 @@ class Family:
         attempts = itertools.count(1)
         while True:
             variant, is_new = (
-                (self._interpreted(call), True) if interpreting else self._next(call, kind, tried)
+                (self._interpreted(call, kind), True) if interpreting else self._next(call, kind, tried)
             )
             result = variant.run(*call.values)
             if type(result) is not Refusal:
@@ -189,15 +190,24 @@ class Family:
                 known.widths.add(call.widths)
             return variant, True
 
-    def _interpreted(self, call: Call) -> Variant:
+    def _interpreted(self, call: Call, kind: Hashable) -> Variant:
+        is_checked = is_set("TILEWRIGHT_CHECK")
         if call.device != "cpu":
-            raise ArgumentError(f"the interpreter cannot run on {call.device}", "move the tensors to the CPU")
-        staged = specialise(
-            self.name, call, self.stage, 1, any_width=self.any_width, is_checked=is_set("TILEWRIGHT_CHECK")
-        )
+            what = "checker" if is_checked else "interpreter"
+            raise ArgumentError(f"the {what} cannot run on {call.device}", "move the tensors to the CPU")
+        # An interpreted variant checks none of its assumptions, so it serves only calls that are just alike.
+        layouts = ((t.shape, t.strides, t.protection) for t in call.tensors.values())
+        integers = (int(x) for x, role in zip(call.values, call.roles, strict=True) if role is Role.INTEGER)
+        key = (is_checked, kind, *layouts, *integers, *call.aliases(list(call.tensors)).items())
+        if (known := self.interpreted.get(key)) and not known.is_outdated():
+            return known
+        staged = specialise(self.name, call, self.stage, 1, any_width=self.any_width, is_checked=is_checked)
         _check_writable(call, staged.written)
         entry = interpreted_entry(staged.program, [call.names[leaf] for leaf in call.input_leaves])
-        return Variant(call, staged, Native(entry, ctypes.c_int(), None, None))
+        variant = _bounded(self.interpreted)[key] = Variant(
+            call, staged, Native(entry, ctypes.c_int(), None, None)
+        )
+        return variant
 
 
 def _with_originals(result: Any, used: Sequence[Any], given: Sequence[Any]) -> Any:

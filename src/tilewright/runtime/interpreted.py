@@ -23,7 +23,7 @@ def is_set(variable: str) -> bool:
 
 
 def interpreted_entry(program: Program, names: Sequence[str]) -> Callable[..., int | None]:
-    """Serves the one call that `program` was staged for, so only overlap is left to check."""
+    """Serves calls with the sizes that `program` was staged for, so only overlap is left to check."""
     written, used = ops.written_buffers(program.body), ops.buffers(program.body)
 
     def entry(*arguments: Any) -> int | None:
@@ -42,15 +42,24 @@ def interpreted_entry(program: Program, names: Sequence[str]) -> Callable[..., i
                     return overlap_status(output, other)
         memory = {buffers[number].name: array for number, array in arrays.items()}
         if program.assumptions.is_checked:
-            labels = {
-                buffers[number].name: f"`{name}`" for number, name in enumerate(names) if number in buffers
-            }
-            check(program.name, program.body, memory, scalars, labels)
+            traces_nans = os.environ.get("TILEWRIGHT_CHECK") == "nan"
+            check(
+                program.name, program.body, memory, scalars, _labels(program, names), traces_nans=traces_nans
+            )
         else:
             interpret(program.body, memory, scalars)
         return None
 
     return entry
+
+
+def _labels(program: Program, names: Sequence[str]) -> dict[str, str]:
+    labels: dict[str, str] = {}
+    for given, name in zip(program.inputs, names, strict=True):
+        if isinstance(given, TensorInput):
+            alias = labels.get(given.buffer.name)
+            labels[given.buffer.name] = f"{alias} (also `{name}`)" if alias else f"`{name}`"
+    return labels
 
 
 def _as_numpy(tensor: Any) -> Array:

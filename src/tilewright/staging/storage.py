@@ -8,7 +8,7 @@ from tilewright.ir import maps
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import ZERO, Expr, Shape
 from tilewright.ir.maps import IndexMap
-from tilewright.ir.ops import Buffer, Load, Store, Value, local_buffer
+from tilewright.ir.ops import Buffer, Forget, Load, Store, Undefined, Value, local_buffer
 from tilewright.ir.rewrite import map_exprs
 from tilewright.staging.aliases import Event
 from tilewright.staging.blocks import Block
@@ -16,6 +16,7 @@ from tilewright.staging.trace import Trace
 
 # After this many assignments to parts of it, a local tensor is cheaper to keep in memory.
 MOST_PATCHES = 16
+UNWRITTEN = "nothing has written it since its tensor was made"
 
 
 class Storage(abc.ABC):
@@ -80,6 +81,8 @@ class Local(Storage):
         self.value = value
         self.memory: Memory | None = None
         self.patches = 0
+        # For the checker: the line that made it with no contents.
+        self._origin = trace.locate() if trace.assumptions.is_checked and value is None and is_new else None
         # The loops that have used `value`, which is right only if they do not write to this.
         self._readers: set[Block] = set()
         if is_new:
@@ -110,6 +113,11 @@ class Local(Storage):
             if self.value:
                 with self.trace.at(self.segment):
                     self.memory.write(maps.identity(self.shape), self.value)
+            elif self._origin is not None:
+                with self.trace.at(self.segment):
+                    self.trace.builder.add(
+                        Forget(buffer, maps.identity(self.shape), UNWRITTEN, location=self._origin)
+                    )
         for loop in self._readers.intersection(self._loops()) if to_write else ():
             loop.is_stale = True
         return self.memory.in_memory(to_write=to_write)
@@ -120,7 +128,13 @@ class Local(Storage):
 
     def _contents(self) -> Value:
         builder = self.trace.builder
-        return self.value or builder.broadcast(builder.constant(0, self.dtype), self.shape)
+        if self.value:
+            return self.value
+        if self._origin is None:
+            return builder.broadcast(builder.constant(0, self.dtype), self.shape)
+        return builder.broadcast(
+            builder.add(Undefined(self.dtype, 0, UNWRITTEN, location=self._origin)), self.shape
+        )
 
     def _patched(self, view: IndexMap, value: Value) -> Value | None:
         """The contents with `value` in place of a view that has a start and a step on each axis."""

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from tilewright.interpreter.checker.history import distinct
 from tilewright.interpreter.evaluate import Machine
 from tilewright.ir import ops
 from tilewright.ir.dtypes import Kind
 from tilewright.ir.location import Location
 from tilewright.ir.operators import Array
-from tilewright.ir.rules import Related
+from tilewright.ir.rules import Rule
+
+_DECISIVE = {"bitwise_and": False, "bitwise_or": True}
 
 
 class Cause(NamedTuple):
@@ -24,10 +27,9 @@ class Cause(NamedTuple):
     # The last store that put it into an argument or a result, and the tile that made that store.
     store: Location = ()
     tile: str = ""
-
-    @property
-    def related(self) -> Related | None:
-        return Related("it comes from", self.location) if self.location else None
+    # The first operation that read it or computed with it.
+    use: Location = ()
+    rule: Rule | None = None
 
 
 class Causes:
@@ -44,20 +46,33 @@ class Causes:
             self._all.append(cause)
         return self._numbers[cause]
 
-    def updated(self, numbers: Array, **changes: object) -> Array:
-        """The same causes with some of their fields changed."""
-        present, positions = np.unique(numbers, return_inverse=True)
-        changed = [number and self.number(self[number]._replace(**changes)) for number in present.tolist()]  # type: ignore[arg-type]
-        return np.array(changed, np.int32)[positions].reshape(numbers.shape)
+    def used(self, numbers: Array, location: Location) -> Array:
+        return self._changed(numbers, lambda cause: cause if cause.use else cause._replace(use=location))
+
+    def stored(self, numbers: Array, location: Location, tile: str) -> Array:
+        return self._changed(numbers, lambda cause: cause._replace(store=location, tile=tile))
+
+    def _changed(self, numbers: Array, change: Callable[[Cause], Cause]) -> Array:
+        for old in filter(None, distinct(numbers.reshape(-1))):
+            if (cause := change(self[old])) is not self[old]:
+                numbers = np.where(numbers == old, np.int32(self.number(cause)), numbers)
+        return numbers
 
 
 def propagated(machine: Machine, op: ops.Value, causes: Sequence[Array]) -> Array:
     """Those of a value that does not read memory, given its operands'. Each has its value's shape."""
     match op:
         case ops.Select():
-            return np.maximum(causes[0], np.where(machine.values[op.condition], *causes[1:]))
+            return np.where(causes[0], causes[0], np.where(machine.values[op.condition], *causes[1:]))
         case ops.Choose():
             return np.where(machine.over(op.shape, op.margin) >= 0, *causes)
+        case ops.Apply() if op.dtype.kind is Kind.BOOL and op.operator.name in _DECISIVE:
+            # A mask that is joined to an undefined one decides alone wherever it can.
+            decides = (
+                (machine.values[operand] == _DECISIVE[op.operator.name]) & (own == 0)
+                for operand, own in zip(op.operands, causes, strict=True)
+            )
+            return np.where(np.logical_or(*decides), 0, np.maximum(*causes))
         case ops.Reindex():
             return machine.reindexed(op.map, causes[0])
         case ops.Reduce() if op.combiner.name == "bitwise_or" and op.dtype.kind is Kind.INTEGER:

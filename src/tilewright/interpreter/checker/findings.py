@@ -29,10 +29,12 @@ class Finding:
     tiles: dict[str, None] = field(default_factory=dict)
     kernel: str = ""
     count: int = 1
+    # Further lines, which play no part in folding.
+    notes: tuple[Related, ...] = ()
 
     @property
     def key(self) -> Hashable:
-        lines = frozenset([_lines(self.location), _lines(self.related.location if self.related else ())])
+        lines = frozenset([lines_of(self.location), lines_of(self.related.location if self.related else ())])
         return self.kernel, self.rule.name, self.memory, lines
 
     def record(self) -> Record:
@@ -43,17 +45,18 @@ class Finding:
             kernel=self.kernel,
             message=self.message,
             fix=self.rule.fix,
-            lines=_lines(self.location),
+            lines=lines_of(self.location),
             role=self.related.role if self.related else "",
-            other=_lines(self.related.location if self.related else ()),
+            other=lines_of(self.related.location if self.related else ()),
             memory=self.memory,
             span=tuple(map(int, self.span)),
             tiles=dict(self.tiles),
             count=self.count,
+            notes=tuple((note.role, lines_of(note.location)) for note in self.notes),
         )
 
 
-def _lines(location: Location) -> tuple[Line, ...]:
+def lines_of(location: Location) -> tuple[Line, ...]:
     return tuple(_line(frame, frame.code.co_filename) for frame in location)
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -13,11 +14,14 @@ from tilewright.errors import FailedCheck
 from tilewright.interpreter.checker import rules
 from tilewright.interpreter.checker.definedness import Cause, Causes, propagated
 from tilewright.interpreter.checker.findings import Finding, Findings, publish
-from tilewright.interpreter.checker.history import Granules, distinct
+from tilewright.interpreter.checker.history import Granules
+from tilewright.interpreter.checker.nans import Nans
 from tilewright.interpreter.checker.order import Access, Action, Clock, Tile
+from tilewright.interpreter.checker.outputs import finding_of, undefined_contents
 from tilewright.interpreter.checker.overlap import Touch, overlap_of
 from tilewright.interpreter.checker.races import Races
 from tilewright.interpreter.checker.shadow import Shadow
+from tilewright.interpreter.checker.turns import Locals
 from tilewright.interpreter.crew import Run
 from tilewright.interpreter.evaluate import Machine
 from tilewright.interpreter.places import Place
@@ -39,16 +43,21 @@ def check(
     memory: Mapping[str, Array],
     scalars: Mapping[str, Any],
     labels: Mapping[str, str],
+    *,
+    traces_nans: bool = False,
 ) -> None:
     """Like `interpret`, and publishes what it finds. `labels` says what findings call each argument."""
     launch = _Launch(kernel, body, labels)
+    launch.nans = Nans() if traces_nans else None
     checker = Checker(launch, memory, scalars)
     outputs = [buffer for buffer in ops.buffers(body) if buffer.space in _OUTPUTS]
     checker.watch(outputs)
     try:
         checker.start(body)
-        for buffer in outputs:
-            checker.report_undefined_contents(buffer)
+        for shadow in (checker.shadows[buffer.name] for buffer in outputs):
+            nans = launch.nans.findings(shadow) if launch.nans else ()
+            for finding in (*undefined_contents(shadow, launch.causes), *nans):
+                launch.report(finding)
     finally:
         publish(launch.findings)
 
@@ -59,6 +68,8 @@ class _Launch:
     def __init__(self, kernel: str, body: tuple[Op, ...], labels: Mapping[str, str]) -> None:
         self.kernel, self.labels = kernel, labels
         self.findings, self.causes, self.races = Findings(), Causes(), Races(self.report)
+        self.locals = Locals(self.causes)
+        self.nans: Nans | None = None
         self.serials = itertools.count(1)
         self.failure: FailedCheck | None = None
         self.has_deadlock = False
@@ -98,7 +109,11 @@ class Checker(Machine):
         self.private: set[str] = set()
         # The causes of values and unknowns that are not wholly defined.
         self.undefined: dict[Value | str, Array] = {}
+        # Likewise, where their NaNs were made.
+        self.origins: dict[Value, Array] = {}
         self.tile: Tile | None = None
+        # Of the innermost loop whose turns are promised to be independent.
+        self.turn: Tile | None = None
         self.execution = object()
         self.instruction: Instruction | None = None
         self.clock: Clock = {}
@@ -132,24 +147,28 @@ class Checker(Machine):
     def load(self, op: ops.Load, source: Array, place: Place) -> Array:
         shadow, granules = self._granules(op.buffer, source, place)
         self._touch(op, shadow, granules, Action.READ)
-        causes, is_cut = shadow.causes(granules, source.itemsize), place.inside is not None
-        self.undefined.pop(op, None)
-        if causes is not None or (is_cut and not isinstance(op, ops.Gather)):
-            outside = Cause(f"it was read from outside {shadow.label}", op.location)
-            found = np.full(
-                place.shape, 0 if isinstance(op, ops.Gather) else self.launch.causes.number(outside)
+        causes = self._causes_at(op, shadow, granules)
+        found = None if causes is None else place.spread(self.launch.causes.used(causes, op.location), 0)
+        if isinstance(op, ops.Gather):
+            for index in (index for index in op.indices if index in self.undefined):
+                found = np.where(self.undefined[index], self.undefined[index], 0 if found is None else found)
+        elif place.inside is not None:
+            outside = self.launch.causes.number(
+                Cause(f"it was read from outside {shadow.label}", op.location)
             )
-            found[... if place.inside is None else place.inside] = (
-                0 if causes is None else self._located(causes, op).reshape(-1 if is_cut else place.shape)
-            )
-            self.undefined[op] = found
+            found = np.where(place.inside, 0 if found is None else found, outside)
+        self._set_causes(op, found)
+        if self.launch.nans:
+            origins = self.launch.nans.loaded(shadow, granules, source.itemsize, place)
+            self.origins.pop(op, None)
+            self.origins |= {} if origins is None else {op: origins}
         return super().load(op, source, place)
 
-    def _located(self, causes: Array, read: Op) -> Array:
-        """Memory that was never written has no line of its own, so it gets that of the first read."""
-        number = self.launch.causes.number
-        return np.where(
-            causes == number(_UNWRITTEN), number(_UNWRITTEN._replace(location=read.location)), causes
+    def _causes_at(self, op: ops.Load | ops.Scatter, shadow: Shadow, granules: Granules) -> Array | None:
+        causes = shadow.causes(granules, op.buffer.dtype.itemsize)
+        conflicts = self.launch.locals.conflicts(shadow, granules, self.turn, isinstance(op, ops.Scatter))
+        return (
+            causes if conflicts is None else np.where(conflicts, conflicts, 0 if causes is None else causes)
         )
 
     def store(self, op: ops.Store | ops.Scatter, target: Array, place: Place, value: Array) -> None:
@@ -161,18 +180,34 @@ class Checker(Machine):
             same = np.asarray(target[place.index]).view(bits) == np.asarray(place.picked(value)).view(bits)
             return np.repeat(same, target.itemsize // shadow.granule)
 
+        # The language forbids a grid's iterations to write one element, whatever the values.
+        may_repeat = is_output and (self.instruction or self.turn)
         self._touch(
-            op, shadow, granules, Action.ATOMIC if adds else Action.WRITE, unchanged if is_output else None
+            op, shadow, granules, Action.ATOMIC if adds else Action.WRITE, unchanged if may_repeat else None
         )
         causes: Any = self.undefined.get(op.value, 0)
         if op.value in self.undefined:
             causes = np.reshape(place.picked(np.broadcast_to(causes, place.shape)), -1)
-        if adds and (before := shadow.causes(granules, target.itemsize)) is not None:
-            causes = np.maximum(causes, self._located(before, op))
+        if isinstance(op, ops.Scatter) and adds:
+            before = self._causes_at(op, shadow, granules)
+            before = None if before is None else self.launch.causes.used(before, op.location)
+            self._set_causes(op, None if before is None else place.spread(before, 0))
+            if before is not None or np.any(causes):
+                causes = _largest_of_each(
+                    place.flat(target.shape), np.maximum(causes, 0 if before is None else before)
+                )
         if is_output and np.any(causes):
-            causes = self.launch.causes.updated(causes, store=op.location, tile=self._label)
+            causes = self.launch.causes.stored(causes, op.location, self.label)
         shadow.set_causes(granules, target.itemsize, causes)
+        if op.buffer.is_local:
+            self.launch.locals.write(shadow, granules, self.turn, op.location, adds)
+        if self.launch.nans:
+            self.launch.nans.store(self, op, (shadow, granules), place, value)
         super().store(op, target, place, value)
+        if isinstance(op, ops.Scatter) and not (adds or self.instruction or (kept := unchanged()).all()):
+            message = f"this scatter names one element of {shadow.label} twice, with different values"
+            span = shadow.span(granules, ~kept)
+            self._report(Finding(rules.REPEATED_INDEX, message, op.location, None, shadow.label, span))
 
     def _touch(
         self, op: Any, shadow: Shadow, granules: Granules, action: Action, unchanged: Any = None
@@ -183,6 +218,7 @@ class Checker(Machine):
         if (
             tile is None
             or is_empty
+            or (self.turn and buffer.is_local)
             or (buffer.root.name in self.private and not (instruction and buffer.base))
         ):
             return
@@ -207,7 +243,9 @@ class Checker(Machine):
 
     def place(self, op: ops.Load | ops.Store | ops.Scatter, array: Array) -> Place:
         if self.undefined:
-            indices = op.indices if isinstance(op, ops.Gather | ops.Scatter) else ()
+            # What an undefined index gathers is undefined in turn, and may yet be cut away.
+            is_strict = isinstance(op, ops.Scatter) or self.instruction
+            indices = op.indices if isinstance(op, ops.Gather | ops.Scatter) and is_strict else ()
             self._require_defined(op, "an address", (*op.map.index, *op.map.shape), indices)
         return super().place(op, array)
 
@@ -219,15 +257,17 @@ class Checker(Machine):
             return
         causes: Any = None
         if isinstance(op, ops.Undefined):
-            causes = self.launch.causes.number(Cause(op.why, op.location))
-        elif not self.undefined:
-            return
-        elif isinstance(op, ops.Iota):
+            causes = self.launch.causes.number(Cause(op.why, op.location, rule=op.rule))
+        elif self.undefined and isinstance(op, ops.Iota):
             causes = next(iter(self._causes_in([op.expr])), None)
         elif any(operand in self.undefined for operand in op.operands):
             given = [np.broadcast_to(self.undefined.get(x, 0), self.values[x].shape) for x in op.operands]
             causes = propagated(self, op, given)
+            if not isinstance(op, ops.Reindex | ops.Choose):
+                causes = self.launch.causes.used(np.asarray(causes), op.location)
         self._set_causes(op, causes)
+        if self.launch.nans:
+            self.launch.nans.define(self, op)
 
     def _set_causes(self, key: Value | str, causes: Any) -> None:
         if causes is not None and np.any(causes):
@@ -245,21 +285,7 @@ class Checker(Machine):
             :1
         ]:
             cause = self.launch.causes[int(causes.max())]
-            message = f"{what} depends on a value that is undefined, because {cause.why}"
-            self._report(Finding(rules.UNDEFINED_VALUE, message, op.location, cause.related))
-
-    def report_undefined_contents(self, buffer: Buffer) -> None:
-        """When the launch has ended, since what is overwritten before then does no harm."""
-        shadow = self.shadows[buffer.name]
-        if shadow.undefined is None:
-            return
-        for number in filter(None, distinct(shadow.undefined)):
-            cause, granules = self.launch.causes[number], np.flatnonzero(shadow.undefined == number)
-            message = f"a value that reaches {shadow.label} is undefined, because {cause.why}"
-            span, tiles = shadow.span(granules), dict.fromkeys(filter(None, [cause.tile]))
-            self.launch.report(
-                Finding(rules.UNDEFINED_VALUE, message, cause.store, cause.related, shadow.label, span, tiles)
-            )
+            self._report(finding_of(cause, f"{what} depends on a value that is undefined", op.location))
 
     # Control.
 
@@ -267,6 +293,8 @@ class Checker(Machine):
         if isinstance(op, ops.Mark):
             self._heed(op)
             return
+        if self.undefined and isinstance(op, ops.Check) and op.rule is rules.BAD_INDEX:
+            self._require_defined(op, "an index", [op.margin])
         super().execute(op, *operands)
         if self.undefined and isinstance(op, ops.Bind):
             self._set_causes(op.variable.name, self.undefined.get(op.source))
@@ -316,7 +344,20 @@ class Checker(Machine):
         if self.undefined:
             decisive = [op.margin] if isinstance(op, ops.If) else [t.extent for t in ops.tilings_of(op)]
             self._require_defined(op, "a branch", decisive)
+        if isinstance(op, ops.Loop) and op.is_independent:
+            return self._independent_turns(op)
         return super().control(op)
+
+    def _independent_turns(self, loop: ops.Loop) -> Run:
+        outer, execution = (self.tile, self.turn), object()
+
+        def turns() -> Iterator[int]:
+            for number in range(self.integer(loop.tiling.count)):
+                self.tile = self.turn = Tile(outer[0], execution, _label(outer[0], (number,)))
+                yield number
+
+        yield from self.run_turns(loop, turns())
+        self.tile, self.turn = outer
 
     def _issue(self, issue: cores.Issue) -> Run:
         tile, instruction = self.tile, issue.instruction
@@ -351,9 +392,8 @@ class Checker(Machine):
     def fork(self, grid: ops.Grid, place: tuple[int, ...]) -> Self:
         fork = super().fork(grid, place)
         fork.shadows, fork.undefined = dict(self.shadows), dict(self.undefined)
-        numbers = ", ".join(map(str, place))
-        label = f"{self.tile.label}, {numbers}" if self.tile else f"iteration {numbers}"
-        fork.tile = Tile(self.tile, self.execution, label)
+        fork.origins = dict(self.origins)
+        fork.tile = Tile(self.tile, self.execution, _label(self.tile, place))
         return fork
 
     def run_tile(self, grid: ops.Grid) -> Run:
@@ -384,9 +424,25 @@ class Checker(Machine):
             self.tile.learn(SCALAR_PIPE, clock)
 
     @property
-    def _label(self) -> str:
+    def label(self) -> str:
         return self.tile.label if self.tile else ""
 
     def _report(self, finding: Finding) -> None:
-        finding.tiles = dict.fromkeys(filter(None, [self._label]))
+        finding.tiles = dict.fromkeys(filter(None, [self.label]))
         self.launch.report(finding)
+
+
+def _label(parent: Tile | None, place: tuple[int, ...]) -> str:
+    """With the numbers of the iterations around it first."""
+    numbers = [*(re.findall(r"\d+", parent.label) if parent else ()), *map(str, place)]
+    return f"iteration {numbers[0]}" if len(numbers) == 1 else f"iteration ({', '.join(numbers)})"
+
+
+def _largest_of_each(elements: Granules, causes: Array) -> Array:
+    """An element that is added to twice is undefined if either term is."""
+    if isinstance(elements, slice):
+        return causes
+    _, groups = np.unique(elements, return_inverse=True)
+    largest = np.zeros(len(groups), causes.dtype)
+    np.maximum.at(largest, groups, causes)
+    return largest[groups]

@@ -7,7 +7,12 @@ from tilewright.ir.rules import Rule, Severity
 _ERROR, _WARNING = Severity.ERROR, Severity.WARNING
 _FLUSH = "clean and invalidate the cache between the two, or move the data with copies alone"
 
-FAILED_CHECK = Rule("failed-check", _ERROR, "keep the index or the size within its range")
+FAILED_CHECK = Rule("failed-check", _ERROR, "make the condition hold for these arguments")
+BAD_INDEX = Rule("bad-index", _ERROR, "keep the index from 0 to one less than the size")
+NAN = Rule(
+    "nan", _ERROR, "keep the operands within the operation's domain, or replace the result with `where`"
+)
+REPEATED_INDEX = Rule("repeated-index", _WARNING, "name each element once, or add atomically")
 RACE = Rule("race", _ERROR, "give each iteration its own elements, add atomically, or use a sequential loop")
 CORE_RACE = Rule(
     "core-race",
