@@ -101,21 +101,6 @@ def test_anything_with_dlpack():
     assert torch.equal(result.tensor, torch.full((2, 4), 0.25, dtype=torch.bfloat16))
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_a_tensor_that_needs_a_gradient_is_refused_even_when_warm():
-    x, weight = torch.ones(2, 8), torch.nn.Parameter(torch.ones(8))
-    with torch.no_grad():
-        assert not ops.rmsnorm(x, weight).requires_grad
-    with pytest.raises(tw.ArgumentError, match="`weight` needs a gradient"):
-        ops.rmsnorm(x, weight)
-    ops.softmax(x)
-    with (
-        torch.autograd.forward_ad.dual_level(),
-        pytest.raises(tw.ArgumentError, match="`x` carries a tangent"),
-    ):
-        ops.softmax(torch.autograd.forward_ad.make_dual(x, x))
-
-
 def test_writes_advance_the_version_counter():
     x, out, leaf = torch.ones(2, 8), torch.ones(2, 8), torch.ones(2, 8, requires_grad=True)
     for _ in range(2):

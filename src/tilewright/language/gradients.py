@@ -141,7 +141,7 @@ def _staged(
     forward: Any, probe: Function, arguments: inspect.BoundArguments
 ) -> tuple[Specialisation, Callable[[], bool]]:
     dispatcher = kernel.dispatcher_for(_standing_for(forward, probe, arguments.signature))
-    family, leaves = dispatcher._family(list(arguments.arguments.values()))
+    family, leaves = dispatcher.family(list(arguments.arguments.values()))
     call = family.describe(leaves)
     call.kind()
     staged = specialise(family.name, call, family.stage, 1, any_width=False)

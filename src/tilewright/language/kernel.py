@@ -13,6 +13,7 @@ from tilewright.ir.index import dense_strides
 from tilewright.ir.ops import Buffer, Parameter, Space, Store
 from tilewright.ir.program import Input, IntegerInput, TensorInput
 from tilewright.ir.rewrite import rewrite
+from tilewright.language import pytorch
 from tilewright.language.backward import Gradients
 from tilewright.language.dialect import Tensors
 from tilewright.language.values import Scalar, Tensor, size_of
@@ -67,7 +68,8 @@ def jit(function: Callable[..., Any] | None = None, /) -> Any:
 
 
 def dispatcher_for(function: Callable[..., Any]) -> Dispatcher:
-    return Dispatcher(function, functools.partial(_stage, function), is_staging)
+    stage = functools.partial(_stage, function)
+    return Dispatcher(function, stage, is_staging, pytorch.preamble, pytorch.intercept)
 
 
 def _stage(

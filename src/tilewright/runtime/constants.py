@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import enum
 import functools
@@ -62,6 +63,24 @@ def _parts(value: Any) -> list[Any] | None:
     if dataclasses.is_dataclass(value) and not isinstance(value, type | DType):
         return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
     return [value.__wrapped__] if callable(value) and hasattr(value, "__wrapped__") else None
+
+
+def snapshot(value: Any) -> Any:
+    """A constant that later changes to its containers and records leave as it is."""
+    if type(value) in (tuple, list, set):
+        return type(value)(map(snapshot, value))
+    if type(value) is dict:
+        return {key: snapshot(item) for key, item in value.items()}
+    if isinstance(value, types.SimpleNamespace):
+        names = list(vars(value))
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type | DType):
+        names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+    else:
+        return value
+    copied = copy.copy(value)
+    for name in names:
+        object.__setattr__(copied, name, snapshot(getattr(value, name)))
+    return copied
 
 
 def freeze(value: Any, *, strict: bool = True, depth: int = 0) -> Hashable:

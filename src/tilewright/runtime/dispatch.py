@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from tilewright.runtime.family import Family
@@ -10,42 +11,58 @@ from tilewright.runtime.lowered import Lowered
 from tilewright.runtime.parameters import VARIADIC, Parameters, is_const
 from tilewright.runtime.signature import Stage, role_of
 from tilewright.runtime.source import Source
-from tilewright.runtime.tensors import library_of
+from tilewright.runtime.tensors import hidden_from_dynamo, library_of
 from tilewright.runtime.trees import Tree, contains, flatten, unflatten
 
 
 class Dispatcher:
-    """`call` has the function's own parameters. While `is_staging()`, it just runs the function."""
+    """`call` has the function's own parameters. While `is_staging()`, it just runs the function.
 
-    def __init__(self, function: Callable[..., Any], stage: Stage, is_staging: Callable[[], bool]) -> None:
+    `preamble` writes the first line of `call`, and each family gets `intercept` with this dispatcher.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        stage: Stage,
+        is_staging: Callable[[], bool],
+        preamble: Callable[[Dispatcher, Source], str],
+        intercept: Callable[[Dispatcher, Family], Callable[..., Any]],
+    ) -> None:
+        self.function = function
+        self.intercept = intercept
         self.name = getattr(function, "__name__", "kernel")
         self.parameters = Parameters(function, self.name)
         self.stage = stage
         self.is_staging = is_staging
         self.families: dict[Hashable, Family] = {}
+        self.trees: dict[Family, list[Tree | None]] = {}
+        # Kept for `intercept`, so that it lives as long as the kernel.
+        self.operations: dict[Hashable, Any] = {}
         self.routes: dict[tuple[type, ...], Callable[..., Any]] = {}
 
         source, names = Source(), [parameter.name for parameter in self.parameters.all]
         types = "".join(f"{source.name(type)}({name}), " for name in names)
-        route = f"{source.name(self.routes.get)}(({types}), {source.name(self._route)})"
-        self.call = self.parameters.binder(source, f"{route}({', '.join(names)})")
+        route = f"{source.name(self.routes.get)}(({types}), {source.name(self.route)})"
+        self.call = self.parameters.binder(source, f"{route}({', '.join(names)})", preamble(self, source))
 
     def lower(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> Lowered:
-        family, leaves = self._family(self.parameters.bind(args, kwargs))
+        family, leaves = self.family(self.parameters.bind(args, kwargs))
         return family.lower(leaves, target)
 
-    def _route(self, *values: Any) -> Any:
+    @hidden_from_dynamo
+    def route(self, *values: Any) -> Any:
         self.parameters.check_given(values)
         if self.is_staging():
             pairs = zip(self.parameters.all, values, strict=True)
             return self.parameters.invoke([_fixed(value) if is_const(p) else value for p, value in pairs])
-        family, leaves = self._family(values)
+        family, leaves = self.family(values)
         # A container may hold tensors on one call and constants on the next, so it is looked into each time.
         if not any(isinstance(value, tuple | list | dict) for value in values):
             self.routes[tuple(map(type, values))] = family.call
         return family.call(*leaves)
 
-    def _family(self, values: Sequence[Any]) -> tuple[Family, list[Any]]:
+    def family(self, values: Sequence[Any]) -> tuple[Family, list[Any]]:
         leaves: list[Any] = []
         trees: list[Tree | None] = []
         spread = {id(v) for p, v in zip(self.parameters.all, values, strict=True) if p.kind in VARIADIC}
@@ -62,9 +79,21 @@ class Dispatcher:
                 remaining = iter(flat)
                 return self.parameters.invoke([unflatten(tree, remaining) for tree in trees])
 
-            names = [name for name, _ in named]
-            self.families.setdefault(key, Family(self.name, self.stage, names, roles, leaves, invoke))
+            names, intercept = [name for name, _ in named], functools.partial(self.intercept, self)
+            family = Family(self.name, self.stage, names, roles, leaves, invoke, intercept=intercept)
+            self.trees[family] = trees
+            self.families.setdefault(key, family)
         return self.families[key], leaves
+
+    def values(self, family: Family, leaves: Iterable[Any]) -> list[Any]:
+        """The inverse of `family`."""
+        remaining = iter(leaves)
+        return [unflatten(tree, remaining) for tree in self.trees[family]]
+
+
+def dispatcher_of(kernel: object) -> Dispatcher | None:
+    found = getattr(getattr(kernel, "lower", None), "__self__", None)
+    return found if isinstance(found, Dispatcher) and found.call is kernel else None
 
 
 def _fixed(value: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import itertools
 import os
 import threading
@@ -17,7 +18,7 @@ from tilewright.runtime.interpreted import interpreted_entry, is_set
 from tilewright.runtime.lowered import Lowered, Native, load, target_named
 from tilewright.runtime.signature import Call, Role, Stage, specialise
 from tilewright.runtime.source import Source
-from tilewright.runtime.tensors import library_of
+from tilewright.runtime.tensors import hidden_from_dynamo, is_watched, library_of
 from tilewright.runtime.trees import flatten, unflatten
 from tilewright.runtime.variant import Refusal, Variant
 
@@ -47,10 +48,15 @@ class _Variants:
     widths: set[Hashable] = field(default_factory=set)
 
 
-def _bounded(table: dict[Hashable, Any]) -> dict[Hashable, Any]:
+def bounded(table: dict[Hashable, Any]) -> dict[Hashable, Any]:
     if len(table) >= MOST_KEYS:
         table.clear()
     return table
+
+
+def _on_first_use(make: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
+    made = functools.cache(make)
+    return lambda *leaves: made()(*leaves)
 
 
 class Family:
@@ -64,9 +70,16 @@ class Family:
         invoke: Callable[[Sequence[Any]], Any],
         *,
         any_width: bool = False,
+        intercept: Callable[[Family], Callable[..., Any]] | None = None,
     ) -> None:
-        """With `any_width`, it is for staging to specialise the widths that it wants to."""
+        """With `any_width`, it is for staging to specialise the widths that it wants to.
+
+        `intercept` makes the function that is offered each call in which a tensor library takes an interest,
+        and that declines with `NotImplemented`. Without one, a call that would lose a gradient is refused.
+        """
         self.name = name
+        self.names, self.roles, self.invoke = names, roles, invoke
+        self.intercept = intercept and _on_first_use(lambda: intercept(self))
         self.any_width = any_width
         self.stage = stage
         self.describe: Callable[[Sequence[Any]], Call] = lambda values: Call(
@@ -100,10 +113,12 @@ class Family:
             "    else:",
             f"        result = variant({values})",
             f"        if type(result) is not {refusal}: return result",
-            f"try: key = ({constants}{tensor},)",
-            f"except IndexError: key = ({constants}None,)",
-            "except Exception: key = None",
-            f"for variant in {source.name(self.shortcuts.get)}(key, ()):",
+            "try:",
+            f"    try: key = ({constants}{tensor},)",
+            f"    except IndexError: key = ({constants}None,)",
+            f"    known = {source.name(self.shortcuts.get)}(key, ())",
+            "except Exception: key, known = None, ()",
+            "for variant in known:",
             f"    result = variant({values})",
             f"    if type(result) is not {refusal}:",
             f"        if {source.name(self)}.switches <= {MOST_SWITCHES}:",
@@ -111,11 +126,11 @@ class Family:
             "        return result",
             f"return {source.name(self._cold_path)}(({values}), key)",
         ]
-        return source.function("dispatch", leaves, body)
+        return hidden_from_dynamo(source.function("dispatch", leaves, body))
 
     def lower(self, leaves: Sequence[Any], target: str | None = None) -> Lowered:
-        # Nothing runs, so no gradient is lost.
-        call = self.describe([x.detach() if getattr(x, "requires_grad", False) else x for x in leaves])
+        pairs = zip(self.names, leaves, map(library_of, leaves), strict=True)
+        call = self.describe([library.outline(name, x) if library else x for name, x, library in pairs])
         call.kind()
         chosen = target_named(call.device if target is None else target)
         staged = specialise(
@@ -130,6 +145,12 @@ class Family:
             self.latest.clear()
 
     def _cold_path(self, values: Sequence[Any], key: Hashable) -> Any:
+        if (
+            self.intercept
+            and is_watched(values)
+            and (result := self.intercept(*values)) is not NotImplemented
+        ):
+            return result
         call = self.describe(values)
         kind = call.kind()
         interpreting = is_set("TILEWRIGHT_INTERPRET") or is_set("TILEWRIGHT_CHECK")
@@ -143,7 +164,7 @@ class Family:
             if type(result) is not Refusal:
                 if key is not None and not interpreting:
                     others = (run for run in self.shortcuts.get(key, ()) if run is not variant.run)
-                    _bounded(self.shortcuts)[key] = (variant.run, *others)
+                    bounded(self.shortcuts)[key] = (variant.run, *others)
                 return _with_originals(result, call.values, values)
             if result.status != MISMATCH:
                 _separate(call, variant, result.status)
@@ -162,7 +183,7 @@ class Family:
     def _next(self, call: Call, kind: Hashable, tried: list[Variant]) -> tuple[Variant, bool]:
         """A variant that may fit, and whether it was compiled for this very call."""
         with _compiling:
-            known = self.variants.get(kind) or _bounded(self.variants).setdefault(kind, _Variants())
+            known = self.variants.get(kind) or bounded(self.variants).setdefault(kind, _Variants())
             for variant in [variant for variant in known.compiled if variant.is_outdated()]:
                 known.compiled.remove(variant)
                 self.shortcuts.clear()
@@ -184,7 +205,9 @@ class Family:
                 # The function may need its width to be a real `int`.
                 staged = specialise(self.name, call, self.stage, alignment, any_width=False)
             _check_writable(call, staged.written)
-            variant = Variant(call, staged, load(Lowered(staged.program, target), call.device))
+            variant = Variant(
+                call, staged, load(Lowered(staged.program, target), call.device), self.intercept
+            )
             known.compiled.append(variant)
             if not any_width:
                 known.widths.add(call.widths)
@@ -204,7 +227,7 @@ class Family:
         staged = specialise(self.name, call, self.stage, 1, any_width=self.any_width, is_checked=is_checked)
         _check_writable(call, staged.written)
         entry = interpreted_entry(staged.program, [call.names[leaf] for leaf in call.input_leaves])
-        variant = _bounded(self.interpreted)[key] = Variant(
+        variant = bounded(self.interpreted)[key] = Variant(
             call, staged, Native(entry, ctypes.c_int(), None, None)
         )
         return variant
@@ -220,10 +243,10 @@ def _with_originals(result: Any, used: Sequence[Any], given: Sequence[Any]) -> A
 def _check_writable(call: Call, written: Sequence[int]) -> None:
     for tensor in (call.tensors[leaf] for leaf in written):
         if tensor.protection:
-            raise _not_writable(tensor.name, tensor.protection)
+            raise not_writable(tensor.name, tensor.protection)
 
 
-def _not_writable(name: str, reason: str) -> Error:
+def not_writable(name: str, reason: str) -> Error:
     return ArgumentError(
         f"cannot write to argument `{name}`: {reason}", "pass a tensor with memory of its own"
     )
@@ -234,7 +257,7 @@ def _separate(call: Call, variant: Variant, status: int) -> None:
     output, other = (call.input_leaves[number] for number in overlapping_inputs(status))
     name, tensor = call.tensors[output].name, call.tensors[other]
     if output == other:
-        raise _not_writable(name, "it is expanded, so that several of its elements share one place")
+        raise not_writable(name, "it is expanded, so that several of its elements share one place")
     if tensor.view in {call.tensors[leaf].view for leaf in variant.written}:
-        raise _not_writable(name, f"it overlaps `{tensor.name}`, which is written too")
+        raise not_writable(name, f"it overlaps `{tensor.name}`, which is written too")
     call.replace(other, tensor.copied("it overlaps an output"))

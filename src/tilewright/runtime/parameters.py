@@ -36,10 +36,11 @@ class Parameters:
             raise ArgumentError(f"`tw.jit` cannot take {function!r}: {error}", "wrap it in a `def`") from None
         self.all = list(self.signature.parameters.values())
 
-    def binder(self, source: Source, result: str) -> Callable[..., Any]:
+    def binder(self, source: Source, result: str, preamble: str) -> Callable[..., Any]:
         """A function with these parameters that returns `result`, an expression of their names.
 
         Python binds arguments far faster than we could, so let it; mistakes land in extra parameters.
+        `preamble` is its first line, in which `{values}` and `{strays}` are tuples of both kinds.
         """
         kinds = (*_POSITIONAL, Parameter.VAR_POSITIONAL, Parameter.KEYWORD_ONLY, Parameter.VAR_KEYWORD)
         declared: dict[Any, list[str]] = {kind: [] for kind in kinds}
@@ -50,8 +51,12 @@ class Parameters:
         stray = ["_tw_rest"] * (not rest) + ["_tw_options"] * (not options)
         header = [*only, *["/"] * bool(only), *either, f"*{(rest or ['_tw_rest'])[0]}", *keyword]
         header.append(f"**{(options or ['_tw_options'])[0]}")
-        check = f"if {' or '.join(stray) or False}: {source.name(self._reject)}({', '.join(stray)})"
-        return source.function("call", header, [check, f"return {result}"])
+        check = f"if {' or '.join(stray) or False}: {source.name(self.reject)}({', '.join(stray)})"
+        values, strays = (
+            f"({''.join(f'{name}, ' for name in names)})" for names in (self.signature.parameters, stray)
+        )
+        first = preamble.format(values=values, strays=strays)
+        return source.function("call", header, [first, check, f"return {result}"])
 
     def check_given(self, values: Sequence[Any]) -> None:
         for parameter, value in zip(self.all, values, strict=True):
@@ -91,7 +96,7 @@ class Parameters:
             for owner, name, part in parts:
                 yield from ((leaf, is_const(owner) or is_const(parameter)) for leaf in leaf_names(part, name))
 
-    def _reject(self, *strays: Any) -> None:
+    def reject(self, *strays: Any) -> None:
         unknown = [name for stray in strays if isinstance(stray, dict) for name in stray]
         problem = f"has no parameter `{unknown[0]}`" if unknown else "was given too many arguments"
         raise ArgumentError(

@@ -20,7 +20,7 @@ from tilewright.ir.program import FloatInput, Input, IntegerInput, Program, Tens
 from tilewright.ir.rewrite import map_exprs, rewrite
 from tilewright.runtime.constants import NotConstant, freeze
 from tilewright.runtime.source import Source
-from tilewright.runtime.tensors import TensorArgument, library_of
+from tilewright.runtime.tensors import TensorArgument, library_of, symbolic_type
 from tilewright.runtime.trees import Tree
 
 
@@ -38,10 +38,31 @@ def role_of(value: object, is_const: bool) -> Role:
         return Role.TENSOR
     if is_const or isinstance(value, bool | enum.Enum):
         return Role.CONSTANT
+    if symbolic := symbolic_type(value):
+        return {int: Role.INTEGER, float: Role.FLOAT}.get(symbolic, Role.CONSTANT)
     if isinstance(value, int | np.integer):
         return Role.INTEGER
     is_float = isinstance(value, float) or (isinstance(value, np.generic) and dtypes.find_dtype(value.dtype))
     return Role.FLOAT if is_float and not isinstance(value, np.bool_) else Role.CONSTANT
+
+
+def frozen_constants(names: Sequence[str], roles: Sequence[Role], leaves: Sequence[Any]) -> list[Hashable]:
+    constants = []
+    for name, role, value in zip(names, roles, leaves, strict=True):
+        try:
+            constants.append(freeze(value) if role is Role.CONSTANT else None)
+        except NotConstant as error:
+            raise ArgumentError(
+                f"argument `{name}` is or holds a {error}, which a kernel cannot take",
+                "pass tensors, numbers, strings, dtypes, functions, or tuples and dataclasses",
+            ) from None
+    return constants
+
+
+def different_devices(name: str, device: object, other: str, other_device: object) -> ArgumentError:
+    return ArgumentError(
+        f"`{name}` is on {device}, but `{other}` is on {other_device}", "move all tensors to one device"
+    )
 
 
 @dataclass
@@ -57,7 +78,9 @@ class Call:
 
     def __post_init__(self) -> None:
         for leaf, (name, role, value) in enumerate(zip(self.names, self.roles, self.values, strict=True)):
-            if library := library_of(value):
+            if isinstance(value, TensorArgument):
+                self.replace(leaf, value)
+            elif library := library_of(value):
                 self.replace(leaf, library.inspect(name, value))
             elif role is Role.INTEGER and not -(2**63) <= int(value) < 2**63:
                 raise ArgumentError(
@@ -66,10 +89,7 @@ class Call:
         for tensor in self.tensors.values():
             if tensor.device != self.device:
                 first = next(iter(self.tensors.values()))
-                raise ArgumentError(
-                    f"`{tensor.name}` is on {tensor.device}, but `{first.name}` is on {first.device}",
-                    "move all tensors to one device",
-                )
+                raise different_devices(tensor.name, tensor.device, first.name, first.device)
 
     def replace(self, leaf: int, tensor: TensorArgument) -> None:
         self.tensors[leaf], self.values[leaf] = tensor, tensor.value
@@ -88,15 +108,7 @@ class Call:
 
     def kind(self) -> Hashable:
         """Calls that differ in this can share no variant."""
-        constants = []
-        for name, role, value in zip(self.names, self.roles, self.values, strict=True):
-            try:
-                constants.append(freeze(value) if role is Role.CONSTANT else None)
-            except NotConstant as error:
-                raise ArgumentError(
-                    f"argument `{name}` is or holds a {error}, which a kernel cannot take",
-                    "pass tensors, numbers, strings, dtypes, functions, or tuples and dataclasses",
-                ) from None
+        constants = frozen_constants(self.names, self.roles, self.values)
         tensors = ((t.dtype.name, len(t.shape), t.device) for t in self.tensors.values())
         return *constants, *tensors
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 import abc
 import ctypes
 import dataclasses
+import math
 import sys
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import tvm_ffi
@@ -18,6 +20,7 @@ from tilewright.ir.dtypes import DType
 from tilewright.ir.operators import Array
 from tilewright.runtime.source import Source
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 DLPACK_DEVICES = {1: "cpu", 2: "cuda", 3: "cpu", 13: "cuda"}
 
 
@@ -66,6 +69,10 @@ class Library(abc.ABC):
     def inspect(self, name: str, value: Any) -> TensorArgument:
         """Raises if native code cannot use the tensor, and copies one that it cannot read as it is."""
 
+    def outline(self, name: str, value: Any) -> TensorArgument:
+        """Like `inspect`, for a kernel that will not run, so that the tensor need have no memory."""
+        return self.inspect(name, value)
+
     @abc.abstractmethod
     def copy(self, value: Any) -> Any: ...
 
@@ -83,6 +90,14 @@ class Library(abc.ABC):
 
     def refusals(self, source: Source, tensors: dict[str, DType]) -> list[str]:
         """Conditions, out of native code's sight, under which a warm call may not go ahead."""
+        return []
+
+    def recorders(self, source: Source, tensors: Iterable[str]) -> list[str]:
+        """Conditions under which the library has to record the call, or else lose a gradient."""
+        return []
+
+    def observers(self, source: Source, has_product: bool) -> list[str]:
+        """Other conditions under which the library wants to see the call."""
         return []
 
     def dispatch_key(self, name: str) -> str:
@@ -167,17 +182,15 @@ class PyTorch(Library):
             )
         if value.requires_grad and torch.is_grad_enabled():
             raise ArgumentError(
-                f"argument `{name}` needs a gradient, and kernels have none",
+                f"argument `{name}` needs a gradient, and this kernel has none",
                 f"call under `torch.no_grad()`, or pass `{name}.detach()`",
             )
         if torch._C._is_tracing():
             raise ArgumentError("`torch.jit.trace` cannot record a kernel, and would replay it as nothing")
         if torch.autograd.forward_ad.unpack_dual(value).tangent is not None:
-            raise ArgumentError(f"argument `{name}` carries a tangent, and kernels have no gradient")
-        wraps = type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-        wraps = wraps or torch._C._functorch.is_functorch_wrapped_tensor(value)
+            raise ArgumentError(f"argument `{name}` carries a tangent, and this kernel has no gradient")
         if (
-            wraps
+            self.is_wrapper(value)
             or value.layout != torch.strided
             or value.is_nested
             or (value.numel() and not value.data_ptr())
@@ -190,6 +203,25 @@ class PyTorch(Library):
             return argument.copied("it is a negated view, or not aligned to its dtype")
         return argument
 
+    def is_wrapper(self, value: Any) -> bool:
+        torch = self.torch
+        is_subclass = type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        return bool(is_subclass or torch._C._functorch.is_functorch_wrapped_tensor(value))
+
+    def outline(self, name: str, value: Any) -> TensorArgument:
+        if not (value.is_meta or isinstance(value, self.torch._subclasses.FakeTensor)):
+            return self.inspect(name, value.detach())
+        dtype, device = _dtype(name, value.dtype), str(value.device) if value.is_cuda else "cpu"
+        shape, strides = tuple(map(int, value.shape)), tuple(map(int, value.stride()))
+        # Each storage is taken to be well aligned, and far from the others.
+        address = (value.untyped_storage()._cdata << 64) + int(value.storage_offset()) * dtype.itemsize
+        return TensorArgument(name, value, self, dtype, shape, strides, address, device)
+
+    def contiguous(self, name: str, shape: tuple[int, ...], dtype: Any, place: int) -> TensorArgument:
+        """With no memory, and sharing none with those at other places."""
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return TensorArgument(name, None, self, _dtype(name, dtype), shape, strides, place << 64, "cpu")
+
     def copy(self, value: Any) -> Any:
         return value.detach().clone(memory_format=self.torch.contiguous_format)
 
@@ -201,20 +233,38 @@ class PyTorch(Library):
         return f"{name}.new_empty({shape}, dtype={source.name(getattr(self.torch, dtype.name))})"
 
     def refusals(self, source: Source, tensors: dict[str, DType]) -> list[str]:
-        def any_of(condition: str) -> str:
-            return f"({' or '.join(condition.format(name) for name in tensors)})"
+        return [_any_of("{}.is_neg()", tensors), f"{source.name(self.torch._C._is_tracing)}()"]
 
+    def recorders(self, source: Source, tensors: Iterable[str]) -> list[str]:
         forward_ad = source.name(self.torch.autograd.forward_ad)
-        has_tangent = any_of(forward_ad + ".unpack_dual({}).tangent is not None")
+        has_tangent = _any_of(forward_ad + ".unpack_dual({}).tangent is not None", tensors)
         return [
-            f"({any_of('{}.requires_grad')} and {source.name(self.torch.is_grad_enabled)}())",
-            any_of("{}.is_neg()"),
-            f"{source.name(self.torch._C._is_tracing)}()",
+            f"({_any_of('{}.requires_grad', tensors)} and {source.name(self.torch.is_grad_enabled)}())",
             f"({forward_ad}._current_level >= 0 and {has_tangent})",
         ]
 
+    def observers(self, source: Source, has_product: bool) -> list[str]:
+        # The flag costs less than asking for this thread's modes, and covers those of `torch.export` too.
+        modes = f"{source.name(self.torch.utils._python_dispatch)}._is_in_torch_dispatch_mode"
+        return [modes, *[f"{source.name(self.torch._C._is_any_autocast_enabled)}()"] * has_product]
+
+    def is_watched(self, tensors: list[Any]) -> bool:
+        """The conditions of `recorders` and `observers`, and tensors that native code cannot be given."""
+        torch = self.torch
+        return bool(
+            (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+            or torch.autograd.forward_ad._current_level >= 0
+            or torch.utils._python_dispatch._is_in_torch_dispatch_mode
+            or torch._C._is_any_autocast_enabled()
+            or any(tensor.is_meta or self.is_wrapper(tensor) for tensor in tensors)
+        )
+
     def after_writing(self, source: Source, names: list[str]) -> list[str]:
         return [f"{source.name(self.torch._C._increment_version)}(({', '.join(names)},))"]
+
+
+def _any_of(condition: str, names: Iterable[str]) -> str:
+    return f"({' or '.join(condition.format(name) for name in names)})"
 
 
 def _export_any(value: Any) -> Any:
@@ -339,3 +389,24 @@ def library_of(value: object) -> Library | None:
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         return PYTORCH
     return DLPACK if hasattr(type(value), "__dlpack__") else None
+
+
+def symbolic_type(value: object) -> type | None:
+    """For a number that one of PyTorch's tracers keeps symbolic, the type that it stands for."""
+    torch = sys.modules.get("torch")
+    kinds = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool} if torch else {}
+    return kinds.get(type(value))
+
+
+def is_watched(values: Iterable[Any]) -> bool:
+    tensors = [value for value in values if library_of(value) is PYTORCH]
+    return bool(tensors) and PYTORCH.is_watched(tensors)
+
+
+def hidden_from_dynamo(function: Function) -> Function:
+    """Keeps `torch.compile` out of a function and all that it calls, at no cost to a call."""
+    if torch := sys.modules.get("torch"):
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function

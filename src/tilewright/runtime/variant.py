@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.backends.entry import MISMATCH
-from tilewright.ir import dtypes
+from tilewright.ir import dtypes, ops
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import Shape, dense_strides
 from tilewright.ir.program import TensorInput
 from tilewright.runtime.lowered import Native
-from tilewright.runtime.signature import Call, Role, Specialisation
+from tilewright.runtime.signature import Call, Role, Specialisation, Staged
 from tilewright.runtime.source import Source
 from tilewright.runtime.tensors import NUMPY, Library
 from tilewright.runtime.trees import unflatten
@@ -30,19 +30,24 @@ class Refusal:
 class Variant:
     """`run` takes the leaves of a call, and returns what the function returns or else a `Refusal`."""
 
-    def __init__(self, call: Call, specialisation: Specialisation, native: Native) -> None:
+    def __init__(
+        self,
+        call: Call,
+        specialisation: Specialisation,
+        native: Native,
+        intercept: Callable[..., Any] | None = None,
+    ) -> None:
         self.written = specialisation.written
         self.aliases = specialisation.aliases
-        self.run = _Writer(call, specialisation, native).function()
-        source = Source()
-        conditions = specialisation.staged.outdated(source)
-        self._outdated = source.function("outdated", [], [f"return {' or '.join(conditions) or False}"])
+        self.run = _Writer(call, specialisation, native).function(intercept)
+        self.is_outdated = outdated_test(specialisation.staged)
 
-    def is_outdated(self) -> bool:
-        try:
-            return bool(self._outdated())
-        except Exception:  # a name that it read is gone
-            return True
+
+def outdated_test(staged: Staged) -> Callable[[], bool]:
+    source = Source()
+    test = f"try: return bool({' or '.join(staged.outdated(source)) or False})"
+    # An exception means that a name which the function read is gone.
+    return source.function("outdated", [], [test, "except Exception: return True"])
 
 
 class _Writer:
@@ -58,12 +63,23 @@ class _Writer:
         self.library: Library = self.first.library if self.first else NUMPY
         self.symbols: dict[str, str] = {}
 
-    def function(self) -> Callable[..., Any]:
+    def function(self, intercept: Callable[..., Any] | None) -> Callable[..., Any]:
         call, source, native = self.call, self.source, self.native
         refusal = source.name(Refusal)
         conditions = self.specialisation.staged.outdated(source)
+        leaves, watched = [f"a{leaf}" for leaf in range(len(call.values))], list[str]()
+        has_product = any(isinstance(op, ops.Matmul) for op in ops.walk(self.program.body))
         for library, tensors in self._by_library(call.tensors).items():
             conditions += library.refusals(source, tensors)
+            if intercept:
+                watched += library.recorders(source, tensors) + library.observers(source, has_product)
+            else:
+                conditions += library.recorders(source, tensors)
+        offer = [
+            f"if {' or '.join(watched)}:",
+            f"    result = {source.name(intercept)}({', '.join(leaves)})",
+            "    if result is not NotImplemented: return result",
+        ]
 
         needs = [(buffer.shape, buffer.dtype) for buffer in self.program.results]
         if native.workspace_bytes is not None:
@@ -90,6 +106,7 @@ class _Writer:
         ]
         written = self._by_library(self.specialisation.written)
         body = [
+            *(offer if watched else ()),
             "try:",
             *(f"    {line}" for line in attempt),
             f"except Exception as error: return {refusal}(error=error)",
@@ -101,7 +118,7 @@ class _Writer:
             ),
             f"return {self._returned()}",
         ]
-        return source.function("variant", (f"a{leaf}" for leaf in range(len(call.values))), body)
+        return source.function("variant", leaves, body)
 
     def _argument(self, leaf: int) -> str:
         if tensor := self.call.tensors.get(leaf):

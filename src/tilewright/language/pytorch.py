@@ -1,0 +1,44 @@
+"""The way from a kernel to `tilewright.torch`, which loads when PyTorch first wants to see a call."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from tilewright.runtime.dispatch import Dispatcher
+from tilewright.runtime.family import Family
+from tilewright.runtime.source import Source
+from tilewright.runtime.tensors import hidden_from_dynamo
+
+try:
+    from torch.compiler import is_dynamo_compiling as _tw_is_traced
+except ImportError:
+    _tw_is_traced = None
+
+# By `id`, as a number is all that Dynamo can take from a generated function at no cost to other calls.
+DISPATCHERS: weakref.WeakValueDictionary[int, Dispatcher] = weakref.WeakValueDictionary()
+
+
+def preamble(dispatcher: Dispatcher, source: Source) -> str:
+    """The line that takes Dynamo out of a kernel's entry function."""
+    DISPATCHERS[id(dispatcher)] = dispatcher
+    if _tw_is_traced is None:
+        return ""
+    test, traced = (source.borrow(sys.modules[__name__], name) for name in ("_tw_is_traced", "_tw_traced"))
+    return f"if {test}(): return {traced}({id(dispatcher)}, {{values}}, {{strays}})"
+
+
+# Dynamo inlines this where it can. Where it cannot, it is to leave the whole call alone.
+@hidden_from_dynamo
+def _tw_traced(kernel: int, values: tuple[Any, ...], strays: tuple[Any, ...]) -> Any:
+    from tilewright.torch._dynamo import traced
+
+    return traced(kernel, values, strays)
+
+
+def intercept(dispatcher: Dispatcher, family: Family) -> Callable[..., Any]:
+    from tilewright.torch._calls import interceptor
+
+    return interceptor(dispatcher, family)

@@ -1,0 +1,92 @@
+"""Arguments that share memory with one that is written. A graph or a gradient would keep them apart."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from tilewright.errors import ArgumentError
+from tilewright.runtime.family import not_writable
+from tilewright.runtime.tensors import PYTORCH
+from tilewright.torch._outlines import Outline
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def shares_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return base_of(a) is base_of(b) or bool(torch._C._is_alias_of(a, b))
+
+
+def _surely_equal(a: Any, b: Any) -> bool:
+    if isinstance(a, int) and isinstance(b, int):
+        return a == b
+    return bool(torch.fx.experimental.symbolic_shapes.guard_or_false(a == b))
+
+
+def _is_same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if a is b:
+        return True
+    if (a.dtype, a.ndim) != (b.dtype, b.ndim) or not shares_storage(a, b):
+        return False
+    steps = zip(a.shape, a.stride(), b.stride(), strict=True)
+    return all(map(_surely_equal, (a.storage_offset(), *a.shape), (b.storage_offset(), *b.shape))) and all(
+        _surely_equal(size, 1) or _surely_equal(left, right) for size, left, right in steps
+    )
+
+
+def merged(outline: Outline, inputs: Sequence[Any]) -> tuple[Outline, Sequence[Any]]:
+    """With one input for all the arguments that are the same view, where that is written."""
+    operation = outline.operation
+    owners = list(range(len(inputs)))
+    for number in operation.tensors:
+        tensor = inputs[number]
+        owners[number] = next((n for n in outline.written if _is_same_view(inputs[n], tensor)), number)
+        if (
+            tensor.requires_grad
+            and torch.is_grad_enabled()
+            and base_of(tensor) is not base_of(inputs[owners[number]])
+        ):
+            raise not_writable(
+                operation.names[owners[number]],
+                f"it is `{operation.names[number]}` detached, which needs a gradient",
+            )
+    kept = list(dict.fromkeys(owners))
+    if len(kept) == len(inputs):
+        return outline, inputs
+    slots = tuple(None if slot is None else kept.index(owners[slot]) for slot in operation.options.slots)
+    inputs = [inputs[number] for number in kept]
+    return operation.varied(slots=slots).outline(inputs), inputs
+
+
+def check_recordable(outline: Outline, inputs: Sequence[Any]) -> None:
+    """Raise early what copying the outputs back would, and what the copies hide from the runtime."""
+    names = outline.operation.names
+    for number in outline.written:
+        tensor, base = inputs[number], base_of(inputs[number])
+        if torch.is_grad_enabled() and base.requires_grad and base.is_leaf:
+            raise ArgumentError(
+                f"cannot write to argument `{names[number]}`: it is, or views, a leaf that needs a gradient",
+                "pass a clone of it, or call under `torch.no_grad()`",
+            )
+        if base is not tensor and torch._C._autograd._get_creation_meta(tensor).name != "DEFAULT":
+            raise ArgumentError(
+                f"cannot write to argument `{names[number]}`: autograd does not let this view be changed",
+                "take it by slicing, with gradients on, and not by `split`, `chunk` or `unbind`",
+            )
+        if PYTORCH.is_wrapper(tensor) or tensor.is_meta:
+            continue
+        if any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)):
+            raise not_writable(
+                names[number], "it is expanded, so that several of its elements share one place"
+            )
+        for other in outline.written:
+            if other < number and shares_storage(tensor, inputs[other]):
+                # Only addresses are compared, so the memory may be a GPU's.
+                a, b = (PYTORCH.outline(names[n], inputs[n]).as_numpy() for n in (other, number))
+                if np.shares_memory(a, b):
+                    raise not_writable(names[other], f"it overlaps `{names[number]}`, which is written too")

@@ -1,0 +1,169 @@
+"""Records a call for autograd and for the transforms of `torch.func`.
+
+What is recorded writes to nothing. The kernel runs on copies of the arguments that it writes, and `copy_`
+takes those back, so that PyTorch's own rules cover views and version counters.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from tilewright.errors import ArgumentError
+from tilewright.torch import _aliases, _calls, _operators
+from tilewright.torch._backwards import Backward, backward_of
+from tilewright.torch._outlines import Outline
+
+_functorch = torch._C._functorch
+
+
+def is_needed(tensors: Sequence[torch.Tensor]) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor.requires_grad:
+                return True
+    return forward_ad._current_level >= 0 and any(
+        forward_ad.unpack_dual(x).tangent is not None for x in tensors
+    )
+
+
+def is_transformed() -> bool:
+    """By a transform that takes an `autograd.Function`. `functionalize` takes operators instead."""
+    if not torch._C._are_functorch_transforms_active():
+        return False
+    return bool(_functorch.peek_interpreter_stack().key() != _functorch.TransformType.Functionalize)
+
+
+def wanted_of(outline: Outline, inputs: Sequence[Any]) -> tuple[int, ...]:
+    tensors = outline.operation.tensors if torch.is_grad_enabled() else ()
+    return tuple([number for number in tensors if inputs[number].requires_grad])
+
+
+def record(outline: Outline, inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
+    is_plain = not is_transformed() and forward_ad._current_level < 0
+    backward = backward_of(outline, wanted_of(outline, inputs), inputs) if is_plain else None
+    given = inputs
+    if outline.written:
+        _aliases.check_recordable(outline, inputs)
+        # Whatever shares a version counter with a written tensor would count as changed.
+        given = list(inputs)
+        for number in backward.saved if backward else outline.operation.tensors:
+            if any(_aliases.shares_storage(inputs[number], inputs[other]) for other in outline.written):
+                given[number] = inputs[number].clone()
+    outputs: Sequence[torch.Tensor] = (
+        Kernel.apply(backward, outline, *given) if backward else TransformedKernel.apply(outline, *given)
+    )
+    if not outline.written:
+        return outputs
+    count = len(outline.dtypes)
+    for number, contents in zip(outline.written, outputs[count:], strict=True):
+        inputs[number].copy_(contents)
+    return outputs[:count]
+
+
+def _outputs(outline: Outline, inputs: Sequence[Any]) -> tuple[torch.Tensor, ...]:
+    if outline.written:
+        inputs = [x.clone() if number in outline.written else x for number, x in enumerate(inputs)]
+    operation = outline.operation
+    is_direct = _calls.is_unobserved([inputs[number] for number in operation.tensors])
+    results = operation.run(inputs) if is_direct else _operators.launch(outline, inputs)
+    return *results, *[inputs[number] for number in outline.written]
+
+
+def _save(ctx: Any, backward: Backward, inputs: Sequence[Any], outputs: Sequence[torch.Tensor]) -> None:
+    saved, ctx.kept = backward.keep(inputs, outputs)
+    ctx.plan = backward
+    ctx.save_for_backward(*saved)
+    ctx.set_materialize_grads(False)
+
+
+class Kernel(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, backward: Backward, outline: Outline, *inputs: Any) -> tuple[torch.Tensor, ...]:
+        outputs = _outputs(outline, inputs)
+        _save(ctx, backward, inputs, outputs)
+        if backward.constant_outputs:
+            ctx.mark_non_differentiable(*[outputs[number] for number in backward.constant_outputs])
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return None, None, *ctx.plan.gradients(grads, ctx.saved_tensors, ctx.kept)
+
+
+class TransformedKernel(torch.autograd.Function):  # type: ignore[misc]
+    """For `torch.func` and tangents. They need `setup_context`, which makes `apply` several times slower."""
+
+    @staticmethod
+    def forward(outline: Outline, *inputs: Any) -> tuple[torch.Tensor, ...]:
+        return _outputs(outline, inputs)
+
+    @staticmethod
+    def setup_context(ctx: Any, given: tuple[Any, ...], outputs: tuple[torch.Tensor, ...]) -> None:
+        outline, *inputs = given
+        tensors = outline.operation.tensors
+        ctx.set_materialize_grads(False)
+        if wanted := tuple(number for number in tensors if ctx.needs_input_grad[1 + number]):
+            _save(ctx, backward_of(outline, wanted, inputs), inputs, outputs)
+        ctx.mark_non_differentiable(*(output for output in outputs if not output.is_floating_point()))
+        ctx.outline, ctx.numbers = outline, [None if n in tensors else x for n, x in enumerate(inputs)]
+        ctx.save_for_forward(*(inputs[number] for number in tensors), *outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return None, *ctx.plan.gradients(grads, ctx.saved_tensors, ctx.kept)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        """The backward is linear in the outputs' gradients, so its own backward gives their tangents."""
+        levels = _functorch.get_interpreter_stack() or ()
+        if sum(level.key() == _functorch.TransformType.Jvp for level in levels) > 1:
+            # PyTorch would take the outer tangent of what this returns to be zero.
+            raise ArgumentError(
+                f"`{ctx.outline.operation.name}` cannot be differentiated twice in forward mode",
+                "use reverse mode for the inner derivative, as `torch.func.hessian` does",
+            )
+        remaining = (forward_ad.unpack_dual(tensor).primal for tensor in ctx.saved_tensors)
+        inputs = [next(remaining) if number is None else number for number in ctx.numbers]
+        outputs = list(remaining)
+        wanted = tuple(number for number, tangent in enumerate(tangents) if tangent is not None)
+        backward = backward_of(ctx.outline, wanted, inputs)
+        varying = [number for number in range(len(outputs)) if number not in backward.constant_outputs]
+
+        def pull(*given: torch.Tensor) -> list[Any]:
+            grads = [given[varying.index(n)] if n in varying else None for n in range(len(outputs))]
+            gradients = backward.gradients(grads, *backward.keep(inputs, outputs))
+            return [torch.zeros_like(inputs[n]) if gradients[n] is None else gradients[n] for n in wanted]
+
+        found = {}
+        if varying:
+            push = torch.func.vjp(pull, *(torch.zeros_like(outputs[number]) for number in varying))[1]
+            found = dict(zip(varying, push([tangents[number] for number in wanted]), strict=True))
+        return tuple(
+            found[number]
+            if number in found
+            else torch.zeros_like(output)
+            if output.is_floating_point()
+            else None
+            for number, output in enumerate(outputs)
+        )
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple[Any, ...], outline: Outline, *inputs: Any) -> tuple[Any, ...]:
+        """One call for each member of the batch, which is right for any kernel."""
+        if not info.batch_size:
+            raise ArgumentError(f"`vmap` of `{outline.operation.name}` needs a batch that is not empty")
+        batched = {
+            n: inputs[n].unbind(axes[1 + n]) for n in outline.operation.tensors if axes[1 + n] is not None
+        }
+        members = [
+            TransformedKernel.apply(
+                outline, *(batched[n][member] if n in batched else x for n, x in enumerate(inputs))
+            )
+            for member in range(info.batch_size)
+        ]
+        outputs = tuple(map(torch.stack, zip(*members, strict=True)))
+        return outputs, (0,) * len(outputs)

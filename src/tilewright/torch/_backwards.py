@@ -1,0 +1,172 @@
+"""The backward of an operation: what to keep for it, and how to call it."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Sequence
+from typing import Any, cast
+
+import numpy as np
+import torch
+
+from tilewright.errors import Error, StagingError
+from tilewright.ir.dtypes import as_dtype
+from tilewright.language.gradients import plan_gradient
+from tilewright.language.products import products_in
+from tilewright.runtime.dispatch import dispatcher_of
+from tilewright.runtime.family import bounded
+from tilewright.runtime.signature import Role
+from tilewright.torch import _calls
+from tilewright.torch._operations import BLANKS, Abstract, Operation
+from tilewright.torch._outlines import Outline
+
+
+def backward_of(outline: Outline, wanted: tuple[int, ...], inputs: Sequence[Any]) -> Backward:
+    """Raises if the operation cannot be differentiated with respect to the inputs numbered `wanted`."""
+    by_sizes, operation = outline.notes.setdefault(("backward", wanted), {}), outline.operation
+    try:
+        backward: Backward | None = by_sizes.get(key := operation.key(inputs))
+    except TypeError:  # symbolic sizes
+        return backward_of(outline, wanted, operation.example(inputs))
+    if backward is None or backward.is_outdated():
+        example, known = operation.example(inputs), outline.notes.setdefault("backwards", [])
+        known[:] = [each for each in known if not each.is_outdated()]
+        backward = next((each for each in known if each.wanted == wanted and each.serves(example)), None)
+        if backward is None:
+            known.append(backward := Backward(outline, wanted, example))
+        bounded(by_sizes)[key] = backward
+    return backward
+
+
+def has_outdated_backward(outline: Outline) -> bool:
+    return any(backward.is_outdated() for backward in outline.notes.get("backwards", ()))
+
+
+class Backward:
+    def __init__(self, outline: Outline, wanted: tuple[int, ...], example: Sequence[Any]) -> None:
+        self.outline, self.wanted, operation = outline, wanted, outline.operation
+        self.forward, self._gradients = operation, cast(Any, operation.dispatcher.call)._gradients
+        self._rule = self._gradients.rule
+        # `plan_gradient` numbers the tensors among the leaves, where an input may stand twice.
+        leaves = zip(operation.options.slots, operation.family.roles, strict=True)
+        self._slots = [slot for slot, role in leaves if role is Role.TENSOR and slot is not None]
+        stand_ins = [
+            np.broadcast_to(np.zeros((), as_dtype(x.dtype).numpy), x.shape) if isinstance(x, Abstract) else x
+            for x in example
+        ]
+        arguments = self._arguments(stand_ins)
+        with products_in(operation.options.products):
+            numbers = [self._slots.index(number) for number in wanted]
+            self.plan = plan_gradient(operation.dispatcher.call, numbers, arguments.args, arguments.kwargs)
+        self.saved = sorted({self._slots[number] for number in self.plan.saved})
+        self.constant_outputs = [
+            number for number, varies in enumerate(self.plan.differentiable) if not varies
+        ]
+        self._unsaved = [number for number in operation.tensors if number not in self.saved]
+        # By which outputs have a gradient.
+        self._operations: dict[tuple[bool, ...], Operation] = {}
+
+    def is_outdated(self) -> bool:
+        return self._gradients.rule is not self._rule or self.plan.is_outdated()
+
+    def serves(self, example: Sequence[Any]) -> bool:
+        """A plan is made for one set of sizes. It holds for others at which the backward reads no more."""
+        if not self.plan.is_kernel:
+            return True
+        shapes = zip(self.outline.result_shapes(example), self.outline.dtypes, strict=True)
+        outputs = [
+            *(Abstract(*pair) for pair in shapes),
+            *(example[number] for number in self.outline.written),
+        ]
+        grads = [y if varies else None for y, varies in zip(outputs, self.plan.differentiable, strict=True)]
+        with contextlib.suppress(Error):
+            operation, inputs = self._call(grads, [outputs[n] for n in self.plan.saved_outputs], example)
+            return bool(operation.outline(inputs))
+        return False
+
+    def keep(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> tuple[list[torch.Tensor], list[Any]]:
+        """The tensors to save, and the inputs without those, or any other tensor's memory."""
+        kept = list(inputs)
+        for number in self._unsaved:
+            kept[number] = Abstract(inputs[number].shape, inputs[number].dtype)
+        for number in self.saved:
+            kept[number] = None
+        return [inputs[n] for n in self.saved] + [outputs[n] for n in self.plan.saved_outputs], kept
+
+    def gradients(
+        self, grads: Sequence[Any], saved: Sequence[torch.Tensor], kept: Sequence[Any]
+    ) -> list[Any]:
+        """One for each input, or `None`."""
+        found: list[Any] = [None] * len(kept)
+        grads = list(grads)
+        for number in self.constant_outputs:
+            grads[number] = None
+        like = next((grad for grad in grads if grad is not None), None)
+        if like is None:
+            return found
+        inputs = list(kept)
+        for number, tensor in zip(self.saved, saved, strict=False):
+            inputs[number] = tensor
+        for number in self._unsaved:
+            shape, dtype = kept[number]
+            inputs[number] = torch.empty_strided(shape, (0,) * len(shape), dtype=dtype, device=like.device)
+        if self.outline.is_outdated():
+            self._check_unchanged()
+        results = saved[len(self.saved) :]
+        if self.plan.is_kernel:
+            operation, inputs = self._call(grads, results, inputs)
+            outline, results = _calls.perform(operation, inputs)
+            gradients = outline.returned(operation.leaves(inputs), results)
+        else:
+            arguments = self._arguments(inputs)
+            gradients = self.plan.backward(
+                tuple(grads), self._spread(results), *arguments.args, **arguments.kwargs
+            )
+        for number, gradient in zip(self.wanted, gradients, strict=True):
+            found[number] = gradient
+        return found
+
+    def _check_unchanged(self) -> None:
+        """The backward computes values of the forward again, from what the kernel reads now."""
+        if self.forward.outline(self.outline.example).digest != self.outline.digest:
+            raise StagingError(
+                f"a value that `{self.forward.name}` reads has changed between its forward and its backward",
+                "pass it as an argument",
+            )
+
+    def _arguments(self, inputs: Sequence[Any]) -> inspect.BoundArguments:
+        signature = self.forward.dispatcher.parameters.signature
+        values = dict(zip(signature.parameters, self.forward.values(inputs), strict=True))
+        return inspect.BoundArguments(signature, values)
+
+    def _spread(self, results: Sequence[Any]) -> tuple[Any, ...]:
+        """With a `None` for each output that is not saved."""
+        saved = dict(zip(self.plan.saved_outputs, results, strict=True))
+        return tuple(map(saved.get, range(len(self.plan.differentiable))))
+
+    def _call(
+        self, grads: Sequence[Any], results: Sequence[Any], inputs: Sequence[Any]
+    ) -> tuple[Operation, list[Any]]:
+        present = tuple([grad is not None for grad in grads])
+        if present not in self._operations:
+            self._operations[present] = self._operation(present)
+        return self._operations[present], [*[grad for grad in grads if grad is not None], *results, *inputs]
+
+    def _operation(self, present: tuple[bool, ...]) -> Operation:
+        """Its inputs are the gradients, the saved outputs, and those of the forward."""
+        dispatcher, forward, blank = dispatcher_of(self.plan.backward), self.forward, BLANKS[Role.TENSOR]
+        assert dispatcher
+        grads = tuple(blank if has_grad else None for has_grad in present)
+        results = self._spread([blank] * len(self.plan.saved_outputs))
+        family, leaves = dispatcher.family(
+            [grads, results, *forward.values([BLANKS[r] for r in forward.roles])]
+        )
+        count, own = sum(present) + len(self.plan.saved_outputs), len(leaves) - len(forward.constants)
+        operation = Operation.of(dispatcher, family, leaves)
+        slots = [None if slot is None else count + slot for slot in forward.options.slots]
+        return operation.varied(
+            slots=(*operation.options.slots[:own], *slots),
+            products=forward.options.products,
+            absent=tuple(count + number for number in self._unsaved),
+        )

@@ -1,0 +1,118 @@
+"""Takes a call that PyTorch wants to see through autocast, sharding, autograd and the dispatcher."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from tilewright.errors import ArgumentError
+from tilewright.runtime.constants import NotConstant, freeze
+from tilewright.runtime.dispatch import Dispatcher
+from tilewright.runtime.family import Family, bounded
+from tilewright.runtime.signature import Role, frozen_constants
+from tilewright.runtime.tensors import PYTORCH, symbolic_type
+from tilewright.runtime.trees import contains, flatten, unflatten
+from tilewright.torch import _aliases, _autocast, _autograd, _operators
+from tilewright.torch._operations import Operation
+from tilewright.torch._outlines import Outline
+
+_NATIVE = {
+    Role.TENSOR: (torch.Tensor,),
+    Role.INTEGER: (int, torch.SymInt),
+    Role.FLOAT: (float, torch.SymFloat),
+}
+_dispatch_modes = torch.utils._python_dispatch
+
+
+def interceptor(dispatcher: Dispatcher, family: Family) -> Callable[..., Any]:
+    constants = [leaf for leaf, role in enumerate(family.roles) if role is Role.CONSTANT]
+    operations: dict[Hashable, tuple[Operation, bool]] = {}
+
+    def intercept(*leaves: Any) -> Any:
+        try:
+            key = tuple([freeze(leaves[leaf]) for leaf in constants])
+        except NotConstant:
+            leaves = tuple(with_static_constants(family, leaves))
+            key = tuple(frozen_constants(family.names, family.roles, leaves))
+        if key not in operations:
+            operation = Operation.of(dispatcher, family, leaves)
+            kinds = zip(operation.first_leaves, operation.roles, strict=True)
+            bounded(operations)[key] = operation, all(_is_native(leaves[leaf], role) for leaf, role in kinds)
+        operation, is_native = operations[key]
+        inputs = [leaves[leaf] for leaf in operation.first_leaves]
+        if torch._C._is_tracing():
+            return NotImplemented  # the runtime refuses it
+        if not is_native:
+            inputs = list(map(_converted, operation.names, operation.roles, inputs))
+        if torch._C._is_any_autocast_enabled():
+            before, (operation, inputs) = operation, _autocast.applied(operation, inputs)
+            tensors = [inputs[number] for number in operation.tensors]
+            if operation is before and is_unobserved(tensors) and not _autograd.is_needed(tensors):
+                return NotImplemented  # so it gets a variant of its own, and does not come here again
+        outline, results = perform(operation, inputs)
+        return outline.returned(leaves, results)
+
+    return intercept
+
+
+def with_static_constants(family: Family, leaves: Sequence[Any]) -> list[Any]:
+    """A symbolic number is given its value where the kernel is compiled for that."""
+
+    def static(value: Any) -> Any:
+        items: list[Any] = []
+        tree = flatten(value, items, lambda container: contains(container, symbolic_type))
+        return unflatten(tree, (kind(item) if (kind := symbolic_type(item)) else item for item in items))
+
+    return [static(x) if role is Role.CONSTANT else x for x, role in zip(leaves, family.roles, strict=True)]
+
+
+def _is_native(value: Any, role: Role) -> bool:
+    return isinstance(value, torch.Tensor) if role is Role.TENSOR else type(value) in _NATIVE[role]
+
+
+def _converted(name: str, role: Role, value: Any) -> Any:
+    if _is_native(value, role):
+        return value
+    if role is not Role.TENSOR:
+        return int(value) if role is Role.INTEGER else float(value)
+    try:
+        return torch.from_numpy(value) if isinstance(value, np.ndarray) else torch.from_dlpack(value)
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
+        raise ArgumentError(
+            f"PyTorch has to record this call, but cannot take argument `{name}`: {error}",
+            "pass a PyTorch tensor",
+        ) from None
+
+
+def perform(operation: Operation, inputs: Sequence[Any]) -> tuple[Outline, Sequence[torch.Tensor]]:
+    outline = operation.outline(inputs)
+    if outline.written:
+        outline, inputs = _aliases.merged(outline, inputs)
+    tensors = [inputs[number] for number in outline.operation.tensors]
+    if _autograd.is_transformed():
+        return outline, _autograd.record(outline, inputs)
+    if is_unobserved(tensors):
+        results = (
+            _autograd.record(outline, inputs)
+            if _autograd.is_needed(tensors)
+            else outline.operation.run(inputs)
+        )
+        return outline, results
+    sharding = sys.modules.get("torch.distributed.tensor")
+    if sharding and any(isinstance(tensor, sharding.DTensor) for tensor in tensors):
+        from tilewright.torch._sharding import perform_on_shards
+
+        return outline, perform_on_shards(outline, inputs)
+    return outline, _operators.launch(outline, inputs)
+
+
+def is_unobserved(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether the dispatcher would only pass the call on, which takes longer than a small kernel."""
+    for tensor in tensors:
+        if tensor.is_meta or tensor._is_zerotensor() or PYTORCH.is_wrapper(tensor):
+            return False
+    return not (_dispatch_modes._is_in_torch_dispatch_mode or torch._C._are_functorch_transforms_active())

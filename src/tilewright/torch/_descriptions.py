@@ -1,0 +1,225 @@
+"""The text by which a graph names an operation. It is stored in exported programs and keys PyTorch's caches.
+
+It is JSON, and holds all that a graph relies on: the kernel, its constants, and what it returns and writes.
+What the kernel computes is settled when it runs, so no cache of PyTorch's can hold a stale one.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+import importlib
+import inspect
+import itertools
+import json
+import sys
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+
+from tilewright.errors import ArgumentError, StagingError
+from tilewright.ir.dtypes import DType, as_dtype
+from tilewright.runtime.dispatch import Dispatcher, dispatcher_of
+from tilewright.runtime.family import bounded
+from tilewright.runtime.parameters import is_const
+from tilewright.runtime.signature import Role, role_of
+from tilewright.torch._operations import BLANKS, Operation, Options
+from tilewright.torch._outlines import Outline
+
+VERSION = 1
+_CONTAINERS = {"tuple": tuple, "list": list}
+
+
+class Described:
+    """An operation, and what a graph expects of it."""
+
+    def __init__(self, operation: Operation, fields: dict[str, Any], traced: Outline | None) -> None:
+        self.operation, self.traced = operation, traced
+        self.written = tuple(fields.get("writes", ()))
+        self.results = [(dtype, len(shape)) for dtype, *shape in fields["results"]]
+        self._checked: dict[Hashable, Outline] = {}
+
+    def outline(self, inputs: Sequence[Any]) -> Outline:
+        """For a real call, which raises unless the kernel is going to do as the graph expects."""
+        key = self.operation.key(inputs)
+        outline = self._checked.get(key)
+        if outline is None or outline.is_outdated():
+            bounded(self._checked)[key] = outline = self.checked(self.operation.outline(inputs))
+            if self.traced and not self.traced.predicts(outline, inputs):
+                del self._checked[key]
+                raise self._changed()
+        return outline
+
+    def checked(self, outline: Outline) -> Outline:
+        results = [(buffer.dtype.name, len(buffer.shape)) for buffer in outline.program.results]
+        if (outline.written, results) != (self.written, self.results):
+            raise self._changed()
+        return outline
+
+    def _changed(self) -> StagingError:
+        return StagingError(
+            f"`{self.operation.name}` does not return or write what it did when this graph was traced",
+            "trace it again; if that depends on a size, make the size static",
+        )
+
+
+_known: dict[str, Described] = {}
+
+
+def describe(outline: Outline) -> str:
+    if "description" not in outline.notes:
+        outline.notes["description"] = _register(outline)
+    text: str = outline.notes["description"]
+    return text
+
+
+def look_up(text: str) -> Described:
+    return _known.get(text) or _known.setdefault(text, _load(text))
+
+
+def _register(outline: Outline) -> str:
+    operation, options = outline.operation, outline.operation.options
+    inputs = [_Input(role, number) for number, role in enumerate(operation.roles)]
+    try:
+        arguments = zip(operation.dispatcher.parameters.all, operation.values(inputs), strict=True)
+        fields: dict[str, Any] = {
+            "kernel": _name_of(operation.dispatcher.call),
+            "arguments": {parameter.name: _encoded(value) for parameter, value in arguments},
+        }
+    except _NoName:
+        fields = {"kernel": operation.name, "local": outline.digest}
+    results = zip(outline.program.results, outline.shapes, strict=True)
+    fields["results"] = [[buffer.dtype.name, *map(str, shape)] for buffer, shape in results]
+    optional = {"writes": outline.written, "products": options.products and options.products.name}
+    fields |= {key: value for key, value in optional.items() if value} | {"version": VERSION}
+    # A kernel that is defined again gets the name of one that older graphs still call.
+    for serial in itertools.count():
+        text = json.dumps(fields | ({"serial": serial} if serial else {}), separators=(",", ":"))
+        if _known.setdefault(text, Described(operation, fields, outline)).operation is operation:
+            break
+    return text
+
+
+def _load(text: str) -> Described:
+    try:
+        fields = json.loads(text)
+        version, name = fields["version"], fields["kernel"]
+    except (ValueError, KeyError, TypeError):
+        raise ArgumentError(f"{text!r} does not describe a kernel") from None
+    if version != VERSION:
+        raise ArgumentError(f"`{name}` was exported in format {version}, not {VERSION}", "upgrade Tilewright")
+    if "local" in fields:
+        raise ArgumentError(
+            f"`{name}` was traced in another process, and it or an argument has no name by which to find it",
+            "define the kernel, and the functions that it is passed, at the top level of a module",
+        )
+    dispatcher = dispatcher_of(_named(name))
+    if dispatcher is None:
+        raise ArgumentError(f"`{name}` is not a `tw.jit` function")
+    return Described(_bound(dispatcher, fields), fields, None)
+
+
+def _bound(dispatcher: Dispatcher, fields: dict[str, Any]) -> Operation:
+    stored, parameters = fields["arguments"], dispatcher.parameters.signature.parameters
+    required = {name for name, parameter in parameters.items() if parameter.default is parameter.empty}
+    changed = ArgumentError(
+        f"`{dispatcher.name}` has other parameters than when it was exported", "export it again"
+    )
+    if not required <= stored.keys() <= parameters.keys():
+        raise changed
+
+    # The inputs are met in the order of the leaves. A number that the kernel has gained since, by way of a
+    # default, is not among them.
+    slots: list[int | None] = []
+    values = []
+    for name, parameter in parameters.items():
+        is_number = (
+            name not in stored and role_of(parameter.default, is_const(parameter)) is not Role.CONSTANT
+        )
+        slots += [None] * is_number
+        values.append(_decoded(stored[name], slots) if name in stored else parameter.default)
+    family, leaves = dispatcher.family(values)
+    if len(slots) != sum(role is not Role.CONSTANT for role in family.roles):
+        raise changed
+    remaining = iter(slots)
+    slots = [None if role is Role.CONSTANT else next(remaining) for role in family.roles]
+    products = as_dtype(fields["products"]) if "products" in fields else None
+    return Operation(dispatcher, family, leaves, Options(tuple(slots), products))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Input:
+    role: Role
+    number: int
+
+
+class _NoName(Exception):
+    """The value means nothing to another process."""
+
+
+def _encoded(value: Any) -> Any:
+    kind = type(value)
+    if value is None or kind in (bool, int, float, str):
+        return value
+    if kind is _Input:
+        return [value.role.name.lower(), value.number]
+    if kind in _CONTAINERS.values():
+        return [kind.__name__, *map(_encoded, value)]
+    if kind is dict:
+        return ["dict", *(_encoded(item) for item in value.items())]
+    if kind is DType:
+        return ["dtype", value.name]
+    if kind is torch.dtype:
+        return ["name", str(value).replace(".", ":")]
+    if isinstance(value, enum.Enum):
+        return ["name", f"{_name_of(kind)}.{value.name}"]
+    if isinstance(value, tuple) and hasattr(kind, "_fields"):
+        return ["record", _name_of(kind), _encoded(value._asdict())]  # type: ignore[attr-defined]
+    if dataclasses.is_dataclass(kind):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(kind) if field.init}
+        return ["record", _name_of(kind), _encoded(fields)]
+    return ["name", _name_of(value)]
+
+
+def _decoded(value: Any, inputs: list[int | None]) -> Any:
+    match value:
+        case ["tensor" | "integer" | "float" as role, number]:
+            inputs.append(number)
+            return BLANKS[Role[role.upper()]]
+        case ["dtype", name]:
+            return as_dtype(name)
+        case ["name", name]:
+            return _named(name)
+        case ["record", name, fields]:
+            return _named(name)(**_decoded(fields, inputs))
+        case [container, *items]:
+            return {**_CONTAINERS, "dict": dict}[container](_decoded(item, inputs) for item in items)
+    return value
+
+
+def _name_of(value: Any) -> str:
+    """From the outermost package that has it, which is the public one."""
+    packages, name = str(getattr(value, "__module__", "")).split("."), getattr(value, "__qualname__", "?")
+    for count in range(1, len(packages) + 1):
+        module = ".".join(packages[:count])
+        found = sys.modules.get(module)
+        for part in name.split("."):
+            found = inspect.getattr_static(found, part, None)
+        if found is value:
+            return f"{module}:{name}"
+    raise _NoName
+
+
+def _named(name: str) -> Any:
+    """It imports nothing of the user's, as loading a graph should run no code that they did not ask for."""
+    module, _, path = name.partition(":")
+    if module.partition(".")[0] == "tilewright":
+        importlib.import_module(module)
+    try:
+        return functools.reduce(getattr, path.split("."), sys.modules[module])
+    except (KeyError, AttributeError):
+        raise ArgumentError(
+            f"a graph needs `{name}`, which is not loaded", f"import `{module}` first"
+        ) from None

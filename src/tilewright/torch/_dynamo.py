@@ -1,0 +1,94 @@
+"""A kernel's call as Dynamo sees it: one node on tensors and numbers, with all else settled while it traces.
+
+The node runs the eager code, so what lies below Dynamo sees what `make_fx` would. PyTorch's AOT cache
+declines a graph with such a node, and so cannot keep a backward that has since been edited.
+"""
+
+from __future__ import annotations
+
+import itertools
+import types
+from typing import Any
+
+import torch
+from torch._dynamo.comptime import comptime
+
+from tilewright.errors import ArgumentError, Error
+from tilewright.language.pytorch import DISPATCHERS
+from tilewright.runtime.signature import Role
+from tilewright.torch import _autocast, _autograd, _calls
+from tilewright.torch._backwards import backward_of, has_outdated_backward
+from tilewright.torch._operations import Operation
+from tilewright.torch._outlines import Outline
+from tilewright.torch._trackers import Frame
+
+# For each kind of call that has been traced, the operation before autocast and the outline after it.
+_sites: dict[str, tuple[Operation, Outline]] = {}
+_numbers = itertools.count()
+
+
+def _current_outline(name: str) -> Outline | None:
+    if name not in _sites:
+        raise AttributeError(name)
+    outline = _sites[name][1]
+    return None if outline.is_outdated() or has_outdated_backward(outline) else outline
+
+
+# Dynamo reads a module's attribute again in its guards, so it notices a change to what a kernel reads.
+_outlines = types.ModuleType(__name__)
+_outlines.__getattr__ = _current_outline  # type: ignore[method-assign]
+
+
+def traced(kernel: int, values: tuple[Any, ...], strays: tuple[Any, ...]) -> Any:
+    site, problem, inputs, leaves = "", "", (), ()
+    comptime(_bind)
+    if site:
+        return getattr(_outlines, site).returned(leaves, _node(site, *inputs) or ())
+    # Outside the graph the call either works, or raises its error in the ordinary way.
+    torch._dynamo.graph_break(msg=problem)
+    dispatcher = DISPATCHERS[kernel]
+    if any(strays):
+        dispatcher.parameters.reject(*strays)
+    return dispatcher.route(*values)
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _node(site: str, *inputs: Any) -> tuple[torch.Tensor, ...] | None:
+    return tuple(_calls.perform(*_autocast.applied(_sites[site][0], inputs))[1]) or None
+
+
+def _bind(context: Any) -> None:
+    """Runs while Dynamo traces `traced`, and sets its locals."""
+    frame = Frame(context)
+    try:
+        dispatcher = DISPATCHERS[frame.read("kernel")]
+        if any(strays := frame.read("strays")):
+            dispatcher.parameters.reject(*strays)
+        dispatcher.parameters.check_given(values := frame.read("values"))
+        family, leaves = dispatcher.family(values)
+        if Role.TENSOR not in family.roles:
+            raise ArgumentError(f"`{dispatcher.name}` takes no tensor, so its results are NumPy arrays")
+        leaves = _calls.with_static_constants(family, leaves)
+        operation = Operation.of(dispatcher, family, leaves)
+        inputs = [leaves[leaf] for leaf in operation.first_leaves]
+        outline = _outline(operation, inputs)
+    except Error as error:
+        frame.write("problem", str(error))
+        return
+    site = outline.notes.setdefault(("site", operation), f"site{next(_numbers)}")
+    _sites[site] = operation, outline
+    frame.write("site", site)
+    frame.write("inputs", tuple(inputs))
+    frame.write(
+        "leaves",
+        tuple(x if role is Role.TENSOR else None for x, role in zip(leaves, family.roles, strict=True)),
+    )
+
+
+def _outline(operation: Operation, inputs: list[Any]) -> Outline:
+    operation, casts = _autocast.planned(operation, inputs)
+    converted = _autocast.converted(inputs, casts)
+    outline = operation.outline(converted)
+    if wanted := _autograd.wanted_of(outline, inputs):
+        backward_of(outline, wanted, converted)
+    return outline

@@ -1,0 +1,57 @@
+"""`torch.ops.tilewright.<name>` for each of `tw.ops`, with a schema that follows from its annotations.
+
+Each only calls its kernel, so PyTorch decomposes it into the operators that stand for any kernel.
+"""
+
+from __future__ import annotations
+
+import inspect
+import re
+from typing import Any
+
+import torch
+
+from tilewright import ops
+from tilewright.ir.dtypes import DType
+from tilewright.runtime.tensors import hidden_from_dynamo
+from tilewright.torch._operators import LIBRARY
+
+_TYPES = {"Tensor": "Tensor", "int": "int", "float": "float", "bool": "bool", "str": "str"}
+
+
+def _type(parameter: inspect.Parameter) -> str | None:
+    """Of a union, the first member that a schema can hold."""
+    if isinstance(parameter.default, DType):
+        return "ScalarType?"
+    words = re.findall(r"\w+", str(parameter.annotation))
+    found = next((_TYPES[word] for word in words if word in _TYPES), None)
+    return found and found + "?" * ("None" in words)
+
+
+def _define(name: str, kernel: Any) -> None:
+    signature = inspect.signature(kernel)
+    count = str(signature.return_annotation).count("Tensor")
+    # An operator cannot return an argument, so there is no `out`.
+    parameters = [p for p in signature.parameters.values() if p.name != "out" and _type(p)]
+    declared = []
+    for number, parameter in enumerate(parameters):
+        kind, default = _type(parameter) or "", parameter.default
+        if parameter.kind is parameter.KEYWORD_ONLY and "*" not in declared:
+            declared.append("*")
+        if not count:  # it works in place, and only staging can tell on which
+            kind = kind.replace("Tensor", f"Tensor(a{number}!)")
+        text = "" if default is parameter.empty else f"={None if isinstance(default, DType) else default!r}"
+        declared.append(f"{kind} {parameter.name}{text}")
+    returns = f"({', '.join(['Tensor'] * count)})"
+    LIBRARY.define(f"{name}({', '.join(declared)}) -> {returns}", tags=(torch.Tag.pt2_compliant_tag,))
+
+    @hidden_from_dynamo
+    def call(*args: Any, **kwargs: Any) -> Any:
+        # The dispatcher leaves out what equals its default, so a dtype of `None` becomes the kernel's own.
+        return kernel(**dict(zip((p.name for p in parameters), args, strict=False)), **kwargs)
+
+    LIBRARY.impl(name, call, "CompositeImplicitAutograd")
+
+
+for _name in ops.__all__:
+    _define(_name, getattr(ops, _name))

@@ -1,0 +1,129 @@
+"""The operators that stand for every kernel in PyTorch's dispatcher, and so in its graphs.
+
+`kernel` writes to no argument. `kernel_` does, and has an overload for each number of results, as PyTorch
+cannot functionalise an operator that both writes and returns a list.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from tilewright.errors import ArgumentError
+from tilewright.runtime.signature import different_devices
+from tilewright.runtime.tensors import hidden_from_dynamo
+from tilewright.torch import _autograd
+from tilewright.torch._descriptions import Described, describe, look_up
+from tilewright.torch._operations import BoxedFloat
+from tilewright.torch._outlines import Outline
+
+LIBRARY = torch.library.Library("tilewright", "FRAGMENT")
+# Overloads with up to this many results exist from the start, so that a stored graph finds them.
+USUAL_RESULTS = 8
+
+
+def launch(outline: Outline, inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
+    operation = outline.operation
+    read = [inputs[number] for number in operation.tensors if number not in outline.written]
+    integers, floats = (
+        [inputs[number] for number in kind] for kind in (operation.integers, operation.floats)
+    )
+    if not all(type(number) is float for number in floats):
+        read, floats = [*read, *map(_boxed, floats)], []
+    if not outline.written:
+        return _PURE(describe(outline), read, integers, floats)  # type: ignore[no-any-return]
+    written, count = [inputs[number] for number in outline.written], len(outline.dtypes)
+    results = _writing(count)(describe(outline), read, integers, floats, written)
+    return (results,) if count == 1 else results or ()
+
+
+def _boxed(number: Any) -> torch.Tensor:
+    # A product is the one use of a symbolic float that PyTorch does not specialise on.
+    return (
+        number.tensor
+        if type(number) is BoxedFloat
+        else torch.ones((), dtype=torch.float64, device="cpu") * number
+    )
+
+
+def _inputs(
+    described: Described,
+    read: Sequence[torch.Tensor],
+    integers: Sequence[int],
+    floats: Sequence[float],
+    written: Sequence[torch.Tensor] = (),
+) -> list[Any]:
+    operation = described.operation
+    only_read = [number for number in operation.tensors if number not in described.written]
+    order = [*only_read, *operation.floats, *operation.integers, *described.written]
+    given = [*read[: len(only_read)], *map(BoxedFloat, read[len(only_read) :]), *floats, *integers, *written]
+    if len(given) != len(order):
+        raise ArgumentError(f"`{operation.name}` takes {len(order)} tensors and numbers, not {len(given)}")
+    inputs: list[Any] = [None] * len(order)
+    for number, value in zip(order, given, strict=True):
+        inputs[number] = value
+    return inputs
+
+
+def _run(text: str, *arguments: Any) -> Sequence[torch.Tensor]:
+    inputs = _inputs(described := look_up(text), *arguments)
+    return described.outline(inputs).operation.run(inputs)
+
+
+def _allocate(text: str, *arguments: Any) -> Sequence[torch.Tensor]:
+    inputs = _inputs(described := look_up(text), *arguments)
+    outline = described.checked(described.operation.outline(inputs))
+    names, (first, *others) = outline.operation.names, outline.operation.tensors
+    like = inputs[first]
+    for number in others:
+        if inputs[number].device != like.device:
+            raise different_devices(names[number], inputs[number].device, names[first], like.device)
+    shapes = zip(outline.result_shapes(inputs), outline.dtypes, strict=True)
+    return [like.new_empty(shape, dtype=dtype) for shape, dtype in shapes]
+
+
+def _define(name: str, parameters: str, returns: str, pack: Callable[[Sequence[torch.Tensor]], Any]) -> Any:
+    schema = (
+        f"{name}(str kernel, Tensor[] tensors, SymInt[] integers, float[] floats{parameters}) -> {returns}"
+    )
+    LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    packet, _, overload = name.partition(".")
+    operator = getattr(getattr(torch.ops.tilewright, packet), overload or "default")
+
+    @hidden_from_dynamo
+    def differentiable(keys: Any, text: str, read: Any, integers: Any, floats: Any, *rest: Any) -> Any:
+        written = rest[0] if rest else ()
+        if _autograd.is_needed([*read, *written]):
+            inputs = _inputs(described := look_up(text), read, integers, floats, written)
+            return pack(_autograd.record(described.checked(described.operation.outline(inputs)), inputs))
+        with torch._C._AutoDispatchBelowAutograd():
+            results = operator.redispatch(
+                keys & torch._C._after_autograd_keyset, text, read, integers, floats, *rest
+            )
+        if written:
+            torch.autograd.graph.increment_version(written)
+        return results
+
+    LIBRARY.impl(name, differentiable, "Autograd", with_keyset=True)
+    LIBRARY.impl(
+        name, hidden_from_dynamo(lambda *arguments: pack(_run(*arguments))), "CompositeExplicitAutograd"
+    )
+    torch.library.register_fake(operator, lambda *arguments: pack(_allocate(*arguments)), lib=LIBRARY)
+    return operator
+
+
+@functools.cache
+def _writing(count: int) -> Any:
+    def pack(results: Sequence[torch.Tensor]) -> Any:
+        return None if count == 0 else results[0] if count == 1 else tuple(results)
+
+    returns = f"({', '.join(['Tensor'] * count)})"
+    return _define(f"kernel_.returns{count}", ", Tensor(a!)[] written", returns, pack)
+
+
+_PURE = _define("kernel", "", "Tensor[]", list)
+for _count in range(USUAL_RESULTS + 1):
+    _writing(_count)

@@ -1,0 +1,156 @@
+"""What an operation returns and writes, known without running it, and the sizes for which that holds."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import math
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from tilewright.ir.assumptions import Guard
+from tilewright.ir.index import Atom, Binary, Expr, Symbol, as_expr, exact_quotient
+from tilewright.ir.printer import format_ir
+from tilewright.ir.program import TensorInput
+from tilewright.runtime.constants import freeze
+from tilewright.runtime.signature import Role, Specialisation
+from tilewright.runtime.trees import unflatten
+from tilewright.runtime.variant import outdated_test
+
+if TYPE_CHECKING:
+    from tilewright.torch._operations import Operation
+
+# The value of each size and integer input, by name. They may be symbolic.
+Sizes = dict[str, Any]
+RELATIONS = {">=": operator.ge, "==": operator.eq, "!=": operator.ne}
+_BINARY: dict[str, Callable[[Any, Any], Any]] = {
+    "min": torch.sym_min,
+    "max": torch.sym_max,
+    "//": lambda a, b: 0 if isinstance(b, int) and b == 0 else a // b,
+    "%": lambda a, b: 0 if isinstance(b, int) and b == 0 else a % b,
+}
+
+
+def size_name(number: int, axis: int | None) -> str:
+    return f"${number}" if axis is None else f"${number}.{axis}"
+
+
+def evaluate(expr: Expr, sizes: Sizes) -> Any:
+    def value(atom: Atom) -> Any:
+        if isinstance(atom, Binary):
+            return _BINARY[atom.operator](evaluate(atom.left, sizes), evaluate(atom.right, sizes))
+        assert isinstance(atom, Symbol)
+        return sizes[atom.name]
+
+    # No neutral element is thrown in, as a tracer would record that.
+    terms = [
+        functools.reduce(operator.mul, [*map(value, atoms), *[factor] * (factor != 1 or not atoms)])
+        for atoms, factor in expr.terms.items()
+    ]
+    return functools.reduce(operator.add, terms) if terms else 0
+
+
+def holds(guard: Guard, sizes: Sizes) -> Any:
+    return RELATIONS[guard.relation](evaluate(guard.expr, sizes), 0)
+
+
+class Outline:
+    """Its expressions name sizes as PyTorch has them, such as `$2.0` for the first size of input 2.
+
+    Its *outputs* are the results and then the written inputs.
+    """
+
+    def __init__(self, operation: Operation, specialisation: Specialisation, example: Sequence[Any]) -> None:
+        self.operation, self.example = operation, example
+        self.program, self.staged = specialisation.program, specialisation.staged
+        self.is_outdated = outdated_test(self.staged)
+        roles = zip(operation.options.slots, operation.family.roles, strict=True)
+        slots = [slot for slot, role in roles if role is not Role.CONSTANT]
+        self.written = tuple(sorted({operation.options.slots[leaf] or 0 for leaf in specialisation.written}))
+        given = zip(slots, self.program.inputs, strict=True)
+        self.buffers = {
+            n: item.buffer for n, item in given if n is not None and isinstance(item, TensorInput)
+        }
+        # What the modules around this one have worked out for it.
+        self.notes: dict[Hashable, Any] = {}
+
+        # The sizes that follow from others, and what is assumed of the rest.
+        self.derived: dict[str, Expr] = {}
+        self.guards: list[Guard] = []
+        self._sources: dict[Symbol, tuple[Expr, int]] = {}
+        names = {
+            field: size_name(number, field.axis if field.part == "shape" else None)
+            for field in self.program.fields
+            if field.part != "strides" and (number := slots[field.input]) is not None
+        }
+        for symbol, (field, factor) in self.program.sources.items():
+            if field not in names:  # an integer that is not an input has one value
+                self._sources[symbol] = as_expr(self.program.assumptions.value(symbol.expr)), 1
+                continue
+            self._sources[symbol] = (size := Symbol(names[field]).expr), factor
+            self.guards.append(Guard(size % abs(factor), "=="))
+            if math.isfinite(low := symbol.interval[0]):
+                self.guards.append(Guard(size * (factor // abs(factor)) - int(low) * abs(factor), ">="))
+        for field, name in names.items():
+            if (expr := self._renamed(field.expr)) != Symbol(name).expr:
+                self.derived[name] = expr
+        assumptions = self.program.assumptions
+        self.guards += (
+            Guard(self._renamed(assumptions.resolve(g.expr)), g.relation) for g in assumptions.guards
+        )
+        self.guards = [guard for guard in dict.fromkeys(self.guards) if guard.expr.constant is None]
+        self.dtypes = tuple(getattr(torch, buffer.dtype.name) for buffer in self.program.results)
+        self.shapes = [tuple(map(self._renamed, buffer.shape)) for buffer in self.program.results]
+
+    def _renamed(self, expr: Expr) -> Expr:
+        for symbol in expr.symbols:
+            size, factor = self._sources[symbol]
+            # A size that staging took for a multiple stays whole, so that the formula holds for others too.
+            slope, rest = expr.linear_in(symbol) or (None, expr)
+            if slope is not None and (whole := exact_quotient(slope, as_expr(factor))) is not None:
+                expr = whole * size + rest
+            else:
+                expr = expr.substitute({symbol: size * (factor // abs(factor)) // abs(factor)})
+        return expr
+
+    def sizes(self, inputs: Sequence[Any]) -> Sizes:
+        sizes = {size_name(number, None): inputs[number] for number in self.operation.integers}
+        for number in self.operation.tensors:
+            sizes |= {size_name(number, axis): size for axis, size in enumerate(inputs[number].shape)}
+        return sizes
+
+    def fits(self, inputs: Sequence[Any]) -> bool:
+        sizes = self.sizes(inputs)
+        follows = all(sizes[name] == evaluate(expr, sizes) for name, expr in self.derived.items())
+        return follows and all(holds(guard, sizes) for guard in self.guards)
+
+    def result_shapes(self, inputs: Sequence[Any]) -> list[tuple[Any, ...]]:
+        sizes = self.sizes(inputs)
+        return [tuple(evaluate(extent, sizes) for extent in shape) for shape in self.shapes]
+
+    def predicts(self, other: Outline, inputs: Sequence[Any]) -> bool:
+        """Whether a graph that was built on this outline is right for inputs that have the other."""
+        is_alike = (self.written, self.dtypes) == (other.written, other.dtypes)
+        return is_alike and self.result_shapes(inputs) == other.result_shapes(inputs)
+
+    @functools.cached_property
+    def structure(self) -> Hashable:
+        """Of what the kernel returns."""
+        return self.staged.tree, freeze(self.staged.returned, strict=False)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(format_ir(self.program.body).encode()).hexdigest()[:16]
+
+    def returned(self, leaves: Sequence[Any], results: Sequence[torch.Tensor]) -> Any:
+        """What the kernel returns, given the leaves of its arguments."""
+        items = []
+        for item in self.staged.returned:
+            if item.result is None:
+                items.append(item.constant if item.leaf is None else leaves[item.leaf])
+            else:
+                items.append(results[item.result].item() if item.number_type else results[item.result])
+        return items[0] if self.staged.tree is None else unflatten(self.staged.tree, iter(items))

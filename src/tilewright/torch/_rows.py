@@ -1,0 +1,167 @@
+"""Finds the axes along which a kernel can be cut, into the same call on parts of its tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tilewright.ir import ops
+from tilewright.ir.elements import Element, axes_of, element, fresh_position
+from tilewright.ir.index import Axis, Expr, Index, Symbol
+from tilewright.ir.maps import coordinates
+from tilewright.ir.ops import Buffer, Op, Tiling, Value
+from tilewright.passes.simplify import simplify
+from tilewright.torch._outlines import Outline
+
+
+class Cut(NamedTuple):
+    """The axis of each input that is cut, by number, and of each result. The other inputs stay whole."""
+
+    inputs: dict[int, int]
+    results: list[int]
+
+
+class _Dependent(Exception):
+    """A row depends on another, on its own position, or on how many there are."""
+
+
+def cut_along(outline: Outline, number: int, axis: int) -> Cut | None:
+    """The cut that includes this axis of this input, if it can be proved to change nothing."""
+    if (key := ("cut", number, axis)) not in outline.notes:
+        try:
+            outline.notes[key] = _Proof(outline, outline.buffers[number].shape[axis]).cut()
+        except _Dependent:
+            outline.notes[key] = None
+    found: Cut | None = outline.notes[key]
+    return found
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise _Dependent
+
+
+class _Proof:
+    """Staging gives one symbol to the sizes that have to agree, so the *rows* are the axes that have `count`.
+
+    Each element that is written belongs to a row. All that it reads must belong to that row, or to none.
+    """
+
+    def __init__(self, outline: Outline, count: Expr) -> None:
+        _require(isinstance(count.atom, Symbol))
+        self.outline, self.count = outline, count
+        # The outermost grid's tiling of the rows, while within that.
+        self.tiling: Tiling | None = None
+
+    def cut(self) -> Cut:
+        outline, program = self.outline, self.outline.program
+        self._fixed([field.expr for field in program.fields if field.part == "value"])
+        for guard in program.assumptions.guards:
+            # That there is more than one row only rules out broadcasting.
+            if (expr := program.assumptions.resolve(guard.expr)) != self.count - 1 or guard.relation != "!=":
+                self._fixed([expr])
+        axes = {number: self._axis(buffer) for number, buffer in outline.buffers.items()}
+        inputs = {number: axis for number, axis in axes.items() if axis is not None}
+        results = [axis for buffer in program.results if (axis := self._axis(buffer)) is not None]
+        _require(len(results) == len(program.results) and inputs.keys() >= set(outline.written))
+        self._block(simplify(program.body), is_outermost=True)
+        return Cut(inputs, results)
+
+    def _moves(self, expr: Expr) -> bool:
+        """Whether it involves the count, or a position that runs over it, whose name includes its extent."""
+        return self.count.key.removeprefix("1*") in expr.key
+
+    def _fixed(self, exprs: Sequence[Expr]) -> None:
+        _require(not any(map(self._moves, exprs)))
+
+    def _axis(self, buffer: Buffer) -> int | None:
+        axes = [axis for axis, extent in enumerate(buffer.shape) if self._moves(extent)]
+        is_tile = self.tiling and buffer.is_local and axes and buffer.shape[axes[0]] == self.tiling.size
+        _require(not axes or (len(axes) == 1 and (is_tile or buffer.shape[axes[0]] == self.count)))
+        return axes[0] if axes else None
+
+    def _row(self, buffer: Buffer, index: Index) -> Expr | None:
+        axis = self._axis(buffer)
+        self._fixed([entry for number, entry in enumerate(index) if number != axis])
+        if axis is None:
+            return None
+        return (
+            index[axis]
+            if not self.tiling or buffer.shape[axis] == self.count
+            else self.tiling.start + index[axis]
+        )
+
+    def _own_row(self) -> Expr | None:
+        """To which a tile's scratch belongs, where the tile is one row."""
+        return self.tiling.start if self.tiling and self.tiling.tile == 1 else None
+
+    def _block(self, body: Sequence[Op], *, is_outermost: bool = False) -> None:
+        for op in body:
+            if isinstance(op, ops.Store | ops.Scatter):
+                self._write(op)
+            elif isinstance(op, ops.Bind):
+                self._read(op.source, (), self._own_row())
+            elif isinstance(op, ops.If):
+                self._fixed([op.margin])
+            before = self.tiling
+            for tiling in ops.tilings_of(op):
+                if self._moves(tiling.extent):
+                    _require(
+                        is_outermost
+                        and isinstance(op, ops.Grid)
+                        and not self.tiling
+                        and tiling.extent == self.count
+                    )
+                    self.tiling = tiling
+            for block in op.blocks:
+                self._block(block)
+            self.tiling = before
+
+    def _write(self, op: ops.Store | ops.Scatter) -> None:
+        at, tiling = coordinates(op.map.shape), self.tiling
+        row = self._row(op.buffer, op.map.index)
+        if row is None:
+            _require(not tiling or op.buffer.space is ops.Space.SCRATCH)
+            self._fixed(op.map.shape)
+            row = self._own_row()
+        elif row != self._own_row():
+            # Every row is written, wherever the cut falls.
+            position = (row - tiling.start if tiling else row).atom
+            _require(
+                isinstance(position, Axis) and position.extent == (tiling.size if tiling else self.count)
+            )
+        for operand in op.operands:
+            self._read(operand, at, row)
+
+    def _read(self, value: Value, at: Index, row: Expr | None) -> None:
+        pending, seen = [element(value, at)], set[Element]()
+        while pending:
+            if (item := pending.pop()) in seen:
+                continue
+            seen.add(item)
+            if isinstance(item.value, ops.Load):
+                own = self._row(item.value.buffer, item.buffer_index)
+                _require(own is None or (row is not None and own == row))
+            elif isinstance(item.value, ops.Iota | ops.Choose):
+                self._fixed([item.expr])
+            pending += self._operands(*item)
+
+    def _operands(self, value: Value, at: Index) -> list[Element]:
+        def anywhere(index: Index, axis: int, extent: Expr) -> Index:
+            self._fixed([extent])
+            return (*index[:axis], fresh_position("k", extent, axes_of([*at, *index])), *index[axis:])
+
+        if isinstance(value, ops.Reduce):
+            for axis in value.axes:
+                at = anywhere(at, axis, value.source.shape[axis])
+        elif isinstance(value, ops.Scan | ops.Sort):
+            at = anywhere(
+                (*at[: value.axis], *at[value.axis + 1 :]), value.axis, value.source.shape[value.axis]
+            )
+        elif isinstance(value, ops.Matmul):
+            depth, last = value.a.shape[-1], len(at) - 1
+            left, right = anywhere(at[:-1], last, depth), anywhere((*at[:-2], at[-1]), last - 1, depth)
+            return [element(*pair) for pair in zip(value.operands, (left, right, at), strict=False)]
+        elif isinstance(value, ops.Scatter):
+            return []  # it yields what its own row held
+        return [element(operand, at) for operand in value.operands]

@@ -1,0 +1,85 @@
+"""Kernels on `DTensor`s. Each device runs the kernel on its shard, wherever rows are independent."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+from tilewright.errors import ArgumentError
+from tilewright.torch import _aliases, _autograd, _calls
+from tilewright.torch._outlines import Outline
+from tilewright.torch._rows import Cut, cut_along
+
+
+def perform_on_shards(outline: Outline, inputs: Sequence[Any]) -> list[torch.Tensor]:
+    operation, tensors = outline.operation, _distributed(outline, inputs)
+    mesh = tensors[operation.tensors[0]].device_mesh
+    cuts = [_cut(outline, tensors, mesh_axis) for mesh_axis in range(mesh.ndim)]
+    is_recorded = _autograd.is_needed(list(tensors.values()))
+    if is_recorded:
+        _aliases.check_recordable(outline, inputs)
+
+    local, copies = list(inputs), {}
+    for number, tensor in tensors.items():
+        axes = [cut.inputs.get(number) if cut else None for cut in cuts]
+        placements = tuple(Replicate() if axis is None else Shard(axis) for axis in axes)
+        # Each shard gives its share of the gradient of what all of them read.
+        gradient = [
+            Partial() if cut and axis is None else own
+            for cut, axis, own in zip(cuts, axes, placements, strict=True)
+        ]
+        is_moved = tensor.placements != placements
+        moved = tensor.redistribute(placements=placements) if is_moved else tensor
+        local[number] = moved.to_local(grad_placements=gradient)
+        if number in outline.written and (is_moved or is_recorded):
+            local[number], copies[number] = local[number].clone(), placements
+    # A saved shard must not be one that copying back is going to change.
+    for number in tensors.keys() - copies.keys() if is_recorded else ():
+        if any(_aliases.base_of(inputs[number]) is _aliases.base_of(inputs[other]) for other in copies):
+            local[number] = local[number].clone()
+    results = _calls.perform(operation, local)[1]
+
+    def joined(shard: torch.Tensor, placements: Sequence[Any], shape: Sequence[int]) -> DTensor:
+        strides = torch._prims_common.make_contiguous_strides_for(shape)
+        return DTensor.from_local(shard, mesh, placements, shape=torch.Size(shape), stride=strides)
+
+    for number in outline.written:
+        if number in copies:
+            inputs[number].copy_(joined(local[number].contiguous(), copies[number], inputs[number].shape))
+        else:
+            torch.autograd.graph.increment_version(inputs[number])
+    return [
+        joined(result, [Shard(cut.results[number]) if cut else Replicate() for cut in cuts], shape)
+        for number, (result, shape) in enumerate(zip(results, outline.result_shapes(inputs), strict=True))
+    ]
+
+
+def _distributed(outline: Outline, inputs: Sequence[Any]) -> dict[int, DTensor]:
+    """A plain tensor is taken to be the same on every device."""
+    names, tensors = outline.operation.names, {number: inputs[number] for number in outline.operation.tensors}
+    first = next(number for number, tensor in tensors.items() if isinstance(tensor, DTensor))
+    mesh = tensors[first].device_mesh
+    for number, tensor in tensors.items():
+        if isinstance(tensor, DTensor):
+            if tensor.device_mesh != mesh:
+                raise ArgumentError(f"`{names[number]}` and `{names[first]}` are on different device meshes")
+        elif number in outline.written:
+            raise ArgumentError(
+                f"cannot write to argument `{names[number]}`: unlike `{names[first]}`, it is no DTensor",
+                "make it a DTensor too",
+            )
+        else:
+            tensors[number] = DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim)
+    return tensors
+
+
+def _cut(outline: Outline, tensors: dict[int, DTensor], mesh_axis: int) -> Cut | None:
+    """Keeps the first sharding that the kernel allows, and by choice that of what it writes."""
+    for number in (*outline.written, *tensors):
+        placement = tensors[number].placements[mesh_axis]
+        if type(placement) is Shard and (cut := cut_along(outline, number, placement.dim)):
+            return cut
+    return None

@@ -1,0 +1,111 @@
+"""Python values from Dynamo's stand-ins for them, and back. All use of Dynamo's internals is in this file."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import types
+from typing import Any
+
+from torch._dynamo import variables
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.variables.functions import FunctoolsPartialVariable
+
+from tilewright.errors import ArgumentError
+from tilewright.ir.dtypes import DType
+
+
+class Frame:
+    """The function that Dynamo is tracing. What is read from it is guarded."""
+
+    def __init__(self, context: Any) -> None:
+        self._translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+        self._effects = self._translator.output.side_effects
+        # The tracker of each tensor and symbolic number that was read.
+        self._trackers: dict[int, tuple[Any, Any]] = {}
+        self._functions: dict[int, types.FunctionType] = {}
+
+    def read(self, name: str) -> Any:
+        """Tensors come as fake ones, and numbers may be symbolic."""
+        return self._value(self._translator.symbolic_locals[name], is_constant=False)
+
+    def write(self, name: str, value: Any) -> None:
+        self._translator.symbolic_locals[name] = self._tracker(value)
+
+    def _tracker(self, value: Any) -> Any:
+        if type(value) is tuple:
+            return variables.TupleVariable(list(map(self._tracker, value)))
+        known = self._trackers.get(id(value))
+        return known[1] if known else variables.ConstantVariable.create(value)
+
+    def _value(self, tracker: Any, *, is_constant: bool = True) -> Any:
+        tracker = tracker.realize()
+        value = functools.partial(self._value, is_constant=is_constant)
+        if isinstance(tracker, variables.SymNodeVariable) and is_constant:
+            return tracker.evaluate_expr()
+        if isinstance(tracker, variables.SymNodeVariable | variables.TensorVariable):
+            if is_constant or isinstance(tracker, variables.NumpyNdarrayVariable):
+                raise ArgumentError("a graph can give a kernel only PyTorch's tensors, and only as arguments")
+            fake = tracker.as_proxy().node.meta["example_value"]
+            self._trackers[id(fake)] = fake, tracker
+            return fake
+        if isinstance(tracker, variables.NestedUserFunctionVariable):
+            return self._function(tracker)
+        if isinstance(tracker, variables.UserMethodVariable):
+            return types.MethodType(tracker.fn, self._value(tracker.obj))
+        if isinstance(tracker, FunctoolsPartialVariable):
+            keywords = {name: self._value(item) for name, item in tracker.keywords.items()}
+            return functools.partial(self._value(tracker.func), *map(self._value, tracker.args), **keywords)
+        try:
+            kind = tracker.python_type()
+            if issubclass(kind, tuple | list):
+                items = list(map(value, tracker.unpack_var_sequence(self._translator)))
+                return kind(*items) if hasattr(kind, "_fields") else kind(items)
+            if issubclass(kind, dict):
+                view = tracker.call_method(self._translator, "items", [], {})
+                return dict(map(value, view.unpack_var_sequence(self._translator)))
+            if kind is types.SimpleNamespace or (dataclasses.is_dataclass(kind) and kind is not DType):
+                return self._record(tracker)
+            return self._object(tracker)
+        except NotImplementedError:
+            raise ArgumentError(f"a graph cannot give a kernel {tracker} as a constant") from None
+
+    def _object(self, tracker: Any) -> Any:
+        if isinstance(tracker, variables.ConstantVariable):
+            return tracker.value
+        is_object = isinstance(tracker, variables.UserDefinedObjectVariable)
+        if is_object and (not tracker.source or self._effects.store_attr_mutations.get(tracker)):
+            # Dynamo makes such changes only after the graph has run.
+            return tracker.as_python_constant()
+        if tracker.source and (is_object or isinstance(tracker, variables.UserFunctionVariable)):
+            # Dynamo takes two closures with the same code for one, until it reads their cells.
+            install_guard(tracker.source.make_guard(GuardBuilder.ID_MATCH))
+        return tracker.value if is_object else tracker.as_python_constant()
+
+    def _record(self, tracker: Any) -> Any:
+        record = copy.copy(tracker.value)
+        fields = (
+            [field.name for field in dataclasses.fields(record)] if dataclasses.is_dataclass(record) else []
+        )
+        for name in dict.fromkeys(
+            [*fields, *getattr(record, "__dict__", ()), *self._effects.store_attr_mutations.get(tracker, ())]
+        ):
+            attribute = variables.VariableTracker.build(self._translator, getattr).call_function(
+                self._translator, [tracker, variables.ConstantVariable.create(name)], {}
+            )
+            object.__setattr__(record, name, self._value(attribute))
+        return record
+
+    def _function(self, tracker: Any) -> types.FunctionType:
+        """One that the traced code defines."""
+        if id(tracker) not in self._functions:
+            held = tracker.closure.items if tracker.closure else []
+            cells = tuple(types.CellType() for _ in held)
+            function = types.FunctionType(tracker.get_code(), tracker.f_globals, None, None, cells)
+            self._functions[id(tracker)] = function
+            for cell, contents in zip(cells, held, strict=True):
+                cell.cell_contents = self._value(self._effects.load_cell(contents))
+            function.__defaults__ = self._value(tracker.defaults) if tracker.defaults else None
+            function.__kwdefaults__ = self._value(tracker.kwdefaults) if tracker.kwdefaults else None
+        return self._functions[id(tracker)]

@@ -1,0 +1,271 @@
+"""Kernels under PyTorch's autograd, its transforms and autocast."""
+
+import dataclasses
+import gc
+import weakref
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.autograd import forward_ad, gradcheck, gradgradcheck
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import tilewright as tw
+from tilewright import ops
+
+# The way from PyTorch to a kernel is the same for every back end, and this one has nothing to compile.
+pytestmark = pytest.mark.usefixtures("interpreted")
+
+
+def leaf(*shape, dtype=torch.float64):
+    return torch.randn(
+        shape, dtype=dtype, generator=torch.Generator().manual_seed(sum(shape))
+    ).requires_grad_()
+
+
+def check(function, *inputs, **options):
+    assert gradcheck(function, inputs, fast_mode=True, **options)
+
+
+@tw.jit
+def wave(x, weight):
+    return tw.sin(x) * weight
+
+
+def torch_wave(x, weight):
+    return torch.sin(x) * weight
+
+
+@tw.jit
+def square_into(x, out):
+    out[...] = x * x
+    out += x
+    return out
+
+
+def test_a_warm_kernel_still_records(monkeypatch):
+    monkeypatch.delenv("TILEWRIGHT_INTERPRET")
+    kernel, x, weight = tw.jit(wave.__wrapped__), torch.ones(2, 8), torch.nn.Parameter(torch.ones(8))
+    for _ in range(2):
+        with torch.no_grad():
+            assert not kernel(x, weight).requires_grad
+        assert_close(torch.autograd.grad(kernel(x, weight).sum(), weight)[0], 2 * x[0].sin())
+        plain = weight.detach()
+        assert_close(torch.vmap(kernel, (0, None))(x, plain), kernel(x, plain))
+        assert_close(torch.func.functionalize(kernel)(x, plain), x.sin())
+        assert kernel(x.to("meta"), plain.to("meta")).is_meta
+        graph = torch.fx.experimental.proxy_tensor.make_fx(lambda x, w: kernel(x, w))(x, plain)
+        assert_close(graph(2 * x, plain), (2 * x).sin())
+        with forward_ad.dual_level():
+            assert_close(forward_ad.unpack_dual(kernel(forward_ad.make_dual(x, x), plain)).tangent, x.cos())
+
+
+def test_containers_numbers_and_results_with_no_gradient():
+    @tw.jit
+    def mixed(pair, named, *, scale=2.0):
+        y = pair[0] * pair[1][0] * scale + named["shift"]
+        return {
+            "y": (y, y),
+            "best": tw.argmax(y, axis=-1),
+            "x": pair[0],
+            "fixed": named["other"] * 2,
+            "n": "a",
+        }
+
+    x, weight, other = leaf(3, 4), leaf(4), torch.ones(2)
+    result = mixed((x, [weight]), {"shift": 1, "other": other}, scale=np.float32(0.5))
+    assert result["y"][0] is result["y"][1] and result["x"] is x and result["n"] == "a"
+    assert not result["best"].requires_grad and not result["fixed"].requires_grad
+    check(lambda x, weight: mixed((x, [weight]), {"shift": 1, "other": other})["y"][0], x, weight)
+
+
+def test_unused_outputs_repeated_arguments_and_numpy_arrays():
+    both = tw.jit(lambda a, b: (a * b, tw.exp(a)))
+    x = leaf(5)
+    assert_close(torch.autograd.grad(both(x, x)[0].sum(), x)[0], 2 * x)
+    assert_close(torch.autograd.grad(both(x, np.ones(5))[1].sum(), x)[0], x.exp())
+
+
+def written_views(x, weight):
+    qkv = x * 1
+    ops.qk_norm(qkv[:, :4], qkv[:, 4:8], weight, weight)
+    return qkv
+
+
+def read_beside_written(x, weight):
+    both = x * 1
+    square_into(both[:, :4], both[:, 4:8])
+    return both * weight.repeat(3)
+
+
+def written_in_place(x, weight):
+    h = x[:, :4] * 1
+    assert ops.rmsnorm(h, weight, out=h) is h
+    return square_into(h[1], h[1]) + h
+
+
+def written_to_fresh_memory(x, weight):
+    return ops.rmsnorm(x[:, :4], weight, out=torch.empty(2, 4, dtype=x.dtype))
+
+
+def overwritten_by_a_constant(x, weight):
+    h = x * 1
+    square_into(torch.ones(4, dtype=x.dtype), h[0, :4])
+    return h * weight[0]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        written_views,
+        read_beside_written,
+        written_in_place,
+        written_to_fresh_memory,
+        overwritten_by_a_constant,
+    ],
+)
+def test_writes_are_recorded(function):
+    x, weight = leaf(2, 12), leaf(4)
+    with torch.no_grad():
+        expected = function(x, weight)
+    assert_close(function(x, weight), expected)
+    check(function, x, weight)
+
+
+def test_writes_that_autograd_cannot_follow_change_nothing():
+    x, h = leaf(4, 4), leaf(4, 4) * 1
+    two = tw.jit(lambda a, b: (square_into(a, a), square_into(b, b)))
+    for second, message in [
+        (x[1], "leaf"),
+        (h.unbind()[1], "`unbind`"),
+        (h[1, :1].expand(4), "expanded"),
+        (h.view(-1)[2:6], "overlaps"),
+    ]:
+        with pytest.raises(tw.ArgumentError, match=message):
+            two(h[0], second)
+        assert torch.equal(h, x) and h._version == 0
+    with pytest.raises(tw.ArgumentError, match="detached"):
+        square_into(h, h.detach())
+
+
+def test_a_kernel_with_no_gradient_raises_before_it_writes():
+    @tw.jit
+    def cast(x, out):
+        for rows in tw.grid(x.shape[0], tile=2):
+            out[rows] = x[rows] * 2
+
+    out = torch.zeros(4, dtype=torch.float64)
+    with pytest.raises(tw.Error, match="backward"):
+        cast(leaf(4), out)
+    assert not out.any()
+
+
+def test_only_what_the_backward_reads_is_saved_and_checked():
+    affine = tw.jit(lambda x, weight, bias: x * weight + bias)
+    x, weight, bias, packed = leaf(4) * 1, leaf(4), leaf(4) * 1, []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: packed.append(t) or len(packed), lambda n: packed[n - 1]
+    ):
+        y = affine(x, weight, bias)
+    assert [t.data_ptr() for t in packed] == [x.data_ptr(), weight.data_ptr()]
+    assert_close(torch.autograd.grad(y.sum(), weight)[0], x)
+    y, unused = affine(x, weight, bias), weakref.ref(bias)
+    del bias
+    gc.collect(0)
+    assert unused() is None
+    with torch.no_grad():
+        square_into(x, x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(reentrant):
+    x, weight = leaf(2, 12), leaf(4)
+    checkpoint(written_views, x, weight, use_reentrant=reentrant).square().sum().backward()
+    assert_close(
+        (x.grad, weight.grad), torch.autograd.grad(written_views(x, weight).square().sum(), (x, weight))
+    )
+
+
+def test_second_derivatives_and_tangents():
+    x, weight = leaf(2, 3), leaf(3)
+    assert gradgradcheck(wave, (x, weight), fast_mode=True)
+    check(written_in_place, leaf(2, 4), leaf(4), check_forward_ad=True, check_backward_ad=False)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f: torch.func.grad(lambda x, w: f(x, w).sum(), 1),
+        lambda f: torch.vmap(torch.func.grad(lambda x, w: f(x, w).sum(), 1), (0, None)),
+        torch.func.jacrev,
+        torch.func.jacfwd,
+        torch.func.hessian,
+    ],
+    ids=["grad", "per-sample", "jacrev", "jacfwd", "hessian"],
+)
+def test_transforms(transform):
+    x, weight = leaf(2, 1).detach(), leaf(1).detach()
+    assert_close(transform(wave)(x, weight), transform(torch_wave)(x, weight))
+
+
+def test_what_would_lose_a_tangent_raises():
+    with pytest.raises(tw.ArgumentError, match="twice in forward mode"):
+        torch.func.jacfwd(torch.func.jacfwd(wave))(torch.ones(1), torch.ones(1))
+
+
+@dataclasses.dataclass
+class Settings:
+    power: int = 2
+
+
+def test_the_backward_sees_what_the_forward_saw():
+    settings, x = Settings(), leaf(3)
+    y = tw.jit(lambda x, settings: x**settings.power)(x, settings)
+    z = tw.jit(lambda x: x**settings.power)(x)
+    settings.power = 3
+    assert_close(torch.autograd.grad(y.sum(), x)[0], 2 * x)
+    with pytest.raises(tw.StagingError, match="changed between its forward and its backward"):
+        z.sum().backward()
+
+
+def test_a_backward_that_is_added_later_is_used():
+    kernel, x = tw.jit(lambda x: x * 2), leaf(3)
+    assert torch.autograd.grad(kernel(x).sum(), x)[0].tolist() == [2] * 3
+    kernel.backward(lambda grad, result, x: grad * 5)
+    assert torch.autograd.grad(kernel(x).sum(), x)[0].tolist() == [5] * 3
+
+
+def test_autocast_follows_pytorch():
+    x, weight, bias = (leaf(*shape, dtype=torch.float32) for shape in [(1, 2, 3, 8), (8, 8), (8,)])
+
+    def residual(x, weight):
+        return x + x @ weight
+
+    with torch.autocast("cpu", torch.bfloat16):
+        pairs = [
+            (ops.linear(x.bfloat16(), weight, bias), F.linear(x, weight, bias)),
+            (ops.matmul(x, weight), x @ weight),
+            (tw.jit(residual)(x, weight), residual(x, weight)),
+            (ops.layernorm(x, bias, None), F.layer_norm(x, (8,), bias)),
+        ]
+        with torch.no_grad():
+            assert_close(
+                ops.attention(x, x, x), F.scaled_dot_product_attention(x, x, x), atol=0.03, rtol=0.03
+            )
+        assert ops.matmul(x.double(), weight.double()).dtype == torch.float64
+    for ours, theirs in pairs:
+        assert_close(ours, theirs, atol=0.05, rtol=0.02)
+        assert_close(*(torch.autograd.grad(y.sum(), x) for y in (ours, theirs)), atol=0.05, rtol=0.02)
+    assert ops.matmul(x, weight).dtype == torch.float32
+
+
+def test_autocast_reaches_a_warm_product(monkeypatch):
+    monkeypatch.delenv("TILEWRIGHT_INTERPRET")
+    x = torch.eye(4) * 1.001
+    assert ops.matmul(x, x)[0, 0] > 1
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(ops.matmul(x, x), torch.eye(4, dtype=torch.bfloat16))
