@@ -18,7 +18,8 @@ from transformers.models.llama import modeling_llama
 import tilewright as tw
 import tilewright.torch as twt
 from tilewright.cli.bench import command, models, timing
-from tilewright.torch import _layer_kernels, _patching, _products
+from tilewright.ops import _modules
+from tilewright.torch import _patching, _products
 
 
 @pytest.fixture(autouse=True)
@@ -214,8 +215,8 @@ def test_the_benchmark(tmp_path, monkeypatch, capsys):
     command.bench(**options, dtype=["fp32"])
     assert "x stock" in capsys.readouterr().out
 
-    norm = _layer_kernels.llama_norm
-    monkeypatch.setattr(_layer_kernels, "llama_norm", lambda *args: norm(*args) * 1.25)
+    norm = _modules.llama_norm
+    monkeypatch.setattr(_modules, "llama_norm", lambda *args: norm(*args) * 1.25)
     for dtype in ("fp32", "bf16"):
         with pytest.raises(tw.Error, match="is wrong"):
             command.bench(**options, dtype=[dtype])

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from tilewright import ops
-from tilewright.torch import _layer_kernels as kernels
+from tilewright.ops import _modules as kernels
 
 
 def _widened_by_autocast(operator: str) -> tuple[str, ...]:

@@ -8,8 +8,32 @@ from typing import Any
 from torch import nn
 
 from tilewright.errors import ArgumentError
+from tilewright.torch import _replacements as ours
+from tilewright.torch._attention import Attention, NormedAttention
 from tilewright.torch._recognition import full_name
-from tilewright.torch._replacements import REPLACEMENTS, Replacement
+from tilewright.torch._replacements import Replacement
+
+_Kind = type[Replacement]
+
+
+def _family(package: str, prefix: str, norm: _Kind, attention: _Kind) -> dict[str, _Kind]:
+    stem = f"transformers.models.{package}.modeling_{package}.{prefix}"
+    return {f"{stem}RMSNorm": norm, f"{stem}MLP": ours.GatedFeedForward, f"{stem}Attention": attention}
+
+
+_REPLACEMENTS: dict[str, _Kind] = {
+    "torch.nn.modules.normalization.RMSNorm": ours.RMSNorm,
+    "torch.nn.modules.normalization.LayerNorm": ours.LayerNorm,
+    "torch.nn.modules.linear.Linear": ours.Linear,
+    "transformers.pytorch_utils.Conv1D": ours.Conv1D,
+    "transformers.models.gpt2.modeling_gpt2.GPT2MLP": ours.GPT2FeedForward,
+    **_family("llama", "Llama", ours.LlamaNorm, Attention),
+    **_family("qwen2", "Qwen2", ours.LlamaNorm, Attention),
+    **_family("qwen3", "Qwen3", ours.LlamaNorm, NormedAttention),
+    **_family("gemma", "Gemma", ours.GemmaNorm, Attention),
+    **_family("gemma2", "Gemma2", ours.GemmaNorm, Attention),
+    **_family("gemma3", "Gemma3", ours.GemmaNorm, NormedAttention),
+}
 
 
 def patch(model: nn.Module) -> int:
@@ -31,7 +55,7 @@ def _modules(model: Any) -> list[Any]:
 
 
 def _is_known(module: Any) -> bool:
-    replacement = REPLACEMENTS.get(full_name(type(module)))
+    replacement = _REPLACEMENTS.get(full_name(type(module)))
     if replacement is None or "forward" in vars(module):
         return False
     return replacement._knows(type(module)) and replacement._fits(module)
@@ -53,7 +77,7 @@ def _change_classes(changes: list[tuple[Any, type]]) -> int:
 @functools.cache
 def _patched_class(original: type) -> type:
     """It keeps the original's name, by which transformers chooses how to initialise and place a module."""
-    replacement = REPLACEMENTS[full_name(original)]
+    replacement = _REPLACEMENTS[full_name(original)]
     members = {"_original": original, "__reduce_ex__": _reduce, **replacement._methods(original)}
     return type(original.__name__, (replacement, replacement._drop_in or original), members)
 

@@ -12,7 +12,7 @@ from tilewright.torch._layers import is_autocasting
 from tilewright.torch._recognition import kernels_take
 
 # Up to here we read the weights once, where they lie. docs/performance.md has the measurements.
-_FEW_ROWS = 16
+FEW_ROWS = 16
 _PLAIN = (nn.Parameter, torch.Tensor)
 
 
@@ -29,15 +29,18 @@ def _slow_in_pytorch() -> tuple[Any, ...]:
 _SLOW_IN_PYTORCH = _slow_in_pytorch()
 
 
-def ours_is_faster(x: Any, weight: Any) -> bool:
+def multiplies(weight: Any, x: Any) -> bool:
+    """Whether a kernel can. A tensor subclass, such as a quantised weight, has products of its own."""
+    return type(weight) in _PLAIN and weight.dtype == x.dtype and weight.layout == torch.strided
+
+
+def ours_is_faster(x: Any) -> bool:
     # Autocast keeps its narrow copies of the weights, and we would make them on each call.
     if not (kernels_take(x) and x.is_cpu and x.ndim) or is_autocasting():
         return False
-    if type(weight) not in _PLAIN or weight.dtype != x.dtype or weight.layout != torch.strided:
-        return False
     if x.dtype in _SLOW_IN_PYTORCH:
         return True
-    few = x.numel() <= _FEW_ROWS * x.shape[-1]
+    few = x.numel() <= FEW_ROWS * x.shape[-1]
     if torch.compiler.is_compiling():
         # Asking about a dynamic size would tie the graph to one side of the limit.
         return bool(torch.fx.experimental.symbolic_shapes.statically_known_true(few))

@@ -21,7 +21,7 @@ _ACTIVATIONS = {
     "transformers.activations.QuickGELUActivation": "gelu_sigmoid",
 }
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_has_global_hooks = nn.modules.module._has_any_global_hook
+has_global_hooks = nn.modules.module._has_any_global_hook
 
 
 def full_name(kind: type) -> str:
@@ -61,7 +61,7 @@ def activation_name(module: Any) -> str | None:
         name = {"none": "gelu", "tanh": "gelu_tanh"}.get(module.approximate)
     else:
         name = _ACTIVATIONS.get(full_name(kind))
-    return name if name and is_unobserved(module) and not _has_global_hooks() else None
+    return name if name and is_unobserved(module) and not has_global_hooks() else None
 
 
 def kernels_take(x: Any) -> bool:

@@ -11,9 +11,9 @@ from typing import Any, ClassVar
 import torch
 
 from tilewright import ops
-from tilewright.torch import _layer_kernels as kernels
-from tilewright.torch import _layers, _rotary
-from tilewright.torch._products import ours_is_faster
+from tilewright.ops import _modules as kernels
+from tilewright.torch import _layers
+from tilewright.torch._products import multiplies, ours_is_faster
 from tilewright.torch._recognition import (
     activation_name,
     has_plain_weights,
@@ -64,7 +64,7 @@ class Linear(Replacement):
 
     def forward(self: Any, input: Any) -> Any:
         weight = self.weight
-        if ours_is_faster(input, weight):
+        if ours_is_faster(input) and multiplies(weight, input):
             return ops.linear(input, weight, self.bias)
         return torch.nn.functional.linear(input, weight, self.bias)
 
@@ -74,7 +74,7 @@ class Conv1D(Replacement):
 
     def forward(self: Any, x: Any) -> Any:
         weight = self.weight
-        if ours_is_faster(x, weight):
+        if ours_is_faster(x) and multiplies(weight, x):
             return kernels.transposed_linear(x, weight, self.bias)
         return self._original.forward(self, x)
 
@@ -107,18 +107,30 @@ class GatedFeedForward(Replacement):
         activation = activation_name(self.act_fn)
         if activation is None or not kernels_take(x):
             return self._original.forward(self, x)
-        gate, up, down = self.gate_proj, self.up_proj, self.down_proj
         # Autograd keeps the results of separate products, which a backward would otherwise compute again.
-        if not torch.is_grad_enabled() and _is_bare(gate, x) and _is_bare(up, x) and _is_bare(down, x):
-            return kernels.gated_feed_forward(
-                x, gate.weight, gate.bias, up.weight, up.bias, down.weight, down.bias, activation
+        if not torch.is_grad_enabled() and ours_is_faster(x):
+            layers = self._modules
+            gate, up, down = (
+                bare_linear(layers.get(name), x) for name in ("gate_proj", "up_proj", "down_proj")
             )
-        return down(kernels.gated(gate(x), up(x), activation))
+            if gate and up and down:
+                return kernels.gated_feed_forward(x, *gate, *up, *down, activation)
+        return self.down_proj(kernels.gated(self.gate_proj(x), self.up_proj(x), activation))
 
 
-def _is_bare(layer: Any, x: Any) -> bool:
-    """Whether a kernel may do the layer's product without calling it."""
-    return type(layer).__bases__[0] is Linear and is_unobserved(layer) and ours_is_faster(x, layer.weight)
+def is_bare(module: Any, kind: type[Replacement]) -> bool:
+    """Whether a kernel may do the module's work without calling it."""
+    return type(module).__bases__[:1] == (kind,) and is_unobserved(module)
+
+
+def bare_linear(layer: Any, x: Any) -> tuple[Any, Any] | None:
+    """Its weight and bias, if it need not be called."""
+    if not is_bare(layer, Linear):
+        return None
+    # Several times faster than `layer.weight`.
+    parameters = layer._parameters
+    weight = parameters.get("weight")
+    return (weight, parameters["bias"]) if multiplies(weight, x) and "bias" in parameters else None
 
 
 class GPT2FeedForward(Replacement):
@@ -131,31 +143,3 @@ class GPT2FeedForward(Replacement):
         if activation is None or not kernels_take(hidden_states):
             return self._original.forward(self, hidden_states)
         return self.dropout(self.c_proj(kernels.activated(self.c_fc(hidden_states), activation)))
-
-
-class Attention(Replacement):
-    _knows = staticmethod(_rotary.has_stock_rotary)
-
-    @staticmethod
-    def _methods(kind: Any) -> dict[str, Any]:
-        return {"forward": _rotary.with_our_rotary(kind.forward)}
-
-
-def _family(package: str, prefix: str, norm: type[Replacement]) -> dict[str, type[Replacement]]:
-    stem = f"transformers.models.{package}.modeling_{package}.{prefix}"
-    return {f"{stem}RMSNorm": norm, f"{stem}MLP": GatedFeedForward, f"{stem}Attention": Attention}
-
-
-REPLACEMENTS: dict[str, type[Replacement]] = {
-    "torch.nn.modules.normalization.RMSNorm": RMSNorm,
-    "torch.nn.modules.normalization.LayerNorm": LayerNorm,
-    "torch.nn.modules.linear.Linear": Linear,
-    "transformers.pytorch_utils.Conv1D": Conv1D,
-    "transformers.models.gpt2.modeling_gpt2.GPT2MLP": GPT2FeedForward,
-    **_family("llama", "Llama", LlamaNorm),
-    **_family("qwen2", "Qwen2", LlamaNorm),
-    **_family("qwen3", "Qwen3", LlamaNorm),
-    **_family("gemma", "Gemma", GemmaNorm),
-    **_family("gemma2", "Gemma2", GemmaNorm),
-    **_family("gemma3", "Gemma3", GemmaNorm),
-}

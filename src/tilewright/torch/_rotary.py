@@ -10,7 +10,7 @@ import inspect
 import types
 from typing import Any
 
-from tilewright.torch import _layer_kernels as kernels
+from tilewright.ops import _modules as kernels
 from tilewright.torch._recognition import is_from, kernels_take
 
 _THEIRS, _OURS = "apply_rotary_pos_emb", "_tilewright_apply_rotary_pos_emb"
