@@ -12,7 +12,8 @@ from tilewright.ir.index import product
 from tilewright.ir.ops import Grid, Op, Order, Reduce, Space, Store, buffers, overlays
 from tilewright.ir.rewrite import rewrite, with_blocks
 from tilewright.ir.steps import cone, is_plain_store, steps
-from tilewright.passes.grouping import Grouper, MustStore
+from tilewright.passes.columns import with_column_sums
+from tilewright.passes.grouping import Grouper, Kernel, MustStore
 from tilewright.passes.limits import Limits
 from tilewright.passes.memory import through_memory
 from tilewright.passes.roots import is_split, roots_of
@@ -55,12 +56,22 @@ def _is_unwieldy(segment: tuple[Op, ...], assumptions: Assumptions, limits: Limi
 def _grids(
     body: tuple[Op, ...], assumptions: Assumptions, limits: Limits, names: Iterator[str], in_grid: bool
 ) -> list[Grid]:
+    group = partial(_kernels, assumptions=assumptions, limits=limits, names=names, in_grid=in_grid)
+    if not in_grid and (shared := with_column_sums(body, group, assumptions, limits, names)):
+        grids, rest = shared
+        return grids + _grids(rest, assumptions, limits, names, in_grid)
+    return [tile(kernel, assumptions, limits) for kernel in group(body)]
+
+
+def _kernels(
+    body: tuple[Op, ...], assumptions: Assumptions, limits: Limits, names: Iterator[str], in_grid: bool
+) -> list[Kernel]:
     """Everything is computed where it is used, until grouping names values for which that cannot work."""
     grouper = Grouper(assumptions, limits)
     while True:
         stores = (op for op in body if isinstance(op, Store))
         roots = [root for store in stores for root in roots_of(store, assumptions, limits)]
         try:
-            return [tile(kernel, assumptions, limits) for kernel in grouper.group(roots)]
+            return grouper.group(roots)
         except MustStore as demand:
             body = through_memory(body, set(demand.values), names, in_grid)

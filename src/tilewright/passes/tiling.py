@@ -10,7 +10,7 @@ from tilewright.ir.builder import Builder
 from tilewright.ir.elements import Element, Graph, axes_of, reduction_index, speculative, trace
 from tilewright.ir.index import ONE, ZERO, Axis, Expr, Index, Shape, ceil_divide, position, product
 from tilewright.ir.maps import IndexMap
-from tilewright.ir.ops import Grid, Reduce, Store, Tiling, Value
+from tilewright.ir.ops import Grid, Op, Reduce, Store, Tiling, Value
 from tilewright.passes.grouping import Kernel, Member
 from tilewright.passes.limits import Limits, Row
 from tilewright.passes.roots import Root
@@ -24,15 +24,21 @@ def tile(kernel: Kernel, assumptions: Assumptions, limits: Limits) -> Grid:
     kernel = [_with_inner_axes_merged(member) for member in _flattened(kernel)]
     planes, rows, columns = tilings = _tilings(kernel, assumptions, limits)
     row, column = (tiling.start + position(tiling.name[0], tiling.size) for tiling in (rows, columns))
-    roots = [member.placed(planes.start * rows.extent + row, column) for member in kernel]
+    body = tile_body(kernel, planes.start * rows.extent + row, column)
+    looped = tuple(tiling for tiling in tilings if tiling.count != 1)
+    return Grid(looped, body, location=kernel[-1].root.store.location)
+
+
+def tile_body(kernel: Kernel, row: Expr, column: Expr) -> tuple[Op, ...]:
+    """The ops for one place in the grid, or for as many as the axes in `row` and `column` run over."""
+    roots = [member.placed(row, column) for member in kernel]
     graph = trace([root.top for root in roots], lambda value, uses: False)
     emitter = _Emitter(graph)
     # Program order, which keeps each load on its side of every store.
     steps: list[Element | Root] = [*reversed(graph), *roots]
     for step in sorted(steps, key=lambda s: (s.store if isinstance(s, Root) else s.value).serial):
         emitter.emit(step)
-    looped = tuple(tiling for tiling in tilings if tiling.count != 1)
-    return Grid(looped, tuple(emitter.builder.ops), location=kernel[-1].root.store.location)
+    return tuple(emitter.builder.ops)
 
 
 def _flattened(kernel: Kernel) -> Kernel:

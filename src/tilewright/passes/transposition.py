@@ -12,7 +12,20 @@ from dataclasses import dataclass
 
 from tilewright.ir import maps
 from tilewright.ir.bounds import lower_bound, upper_bound
-from tilewright.ir.index import ONE, ZERO, Axis, Binary, Expr, Shape, nonnegative, position, product, total
+from tilewright.ir.index import (
+    ONE,
+    ZERO,
+    Axis,
+    Binary,
+    Expr,
+    Shape,
+    dense_strides,
+    nonnegative,
+    offset,
+    position,
+    product,
+    total,
+)
 from tilewright.ir.maps import IndexMap
 
 # The size of an extent in the call being compiled. It only chooses among right answers.
@@ -54,7 +67,12 @@ class _System:
         self.divided: dict[tuple[Expr, Expr], tuple[Expr, Expr]] = {}
         self.quotients: set[Axis] = set()
         self.index = tuple(map(self._variable, view.shape))
-        for entry, coordinate in zip(view.at(self.index), maps.coordinates(source), strict=True):
+        sides = [view.at(self.index), maps.coordinates(source)]
+        flat = [(offset(side, dense_strides(source)),) for side in sides]
+        # A reshape divides each entry, but leaves the element's number as it is.
+        if any(entry.divisions for entry in sides[0]) and not any(d.expr.axes for d in flat[0][0].divisions):
+            sides = [*flat]
+        for entry, coordinate in zip(*sides, strict=True):
             self.equations.append(self._linear(entry) - coordinate)
 
     def _variable(self, extent: Expr) -> Expr:

@@ -11,7 +11,7 @@ from tilewright.backends.code import Code, element_type, suffix
 from tilewright.backends.cpu import routines
 from tilewright.backends.cpu.machine import InstructionSet
 from tilewright.backends.cpu.schedule import CORES
-from tilewright.backends.cpu.traffic import GROUP, PREFETCHING_BYTES, Traffic
+from tilewright.backends.cpu.traffic import GROUP, PREFETCHING_BYTES, Traffic, row_loop
 from tilewright.backends.lowering import (
     KernelPrinter,
     kept_index,
@@ -27,6 +27,7 @@ from tilewright.ir.dtypes import DType
 from tilewright.ir.elements import Element
 from tilewright.ir.index import ONE, ZERO, Axis, Expr, Index, as_expr, maximum, minimum, product
 from tilewright.ir.ops import Buffer, Grid, Load, Op
+from tilewright.ir.steps import steps
 
 CACHE_LINE = 64
 # Scratch goes on the stack up to this many bytes, which even a small thread stack has room for.
@@ -81,6 +82,8 @@ class CpuKernel(KernelPrinter):
         streams = not self.is_uneven and len(self.segments) == 1 and ops.Scatter not in self.kinds
         streams = streams and not self.overlays
         self.traffic = Traffic(grid, self.sweeps if streams else [], isa.lanes)
+        if (loop := row_loop(grid)) and not self.overlays:
+            self.traffic = Traffic(grid, self.segments[next(steps(loop.body))[0]], isa.lanes, loop)
         self.stream_flags: dict[Access, str] = {}
         self.stack_bytes = ZERO
         self.workers = minimum(self.tiles, as_expr(cores.RESIDENT_TILES)) if self.is_crew else as_expr(CORES)

@@ -12,8 +12,9 @@ from tilewright.backends.code import Code
 from tilewright.backends.sweeps import Access, Domain, Sweep, cost
 from tilewright.ir.bounds import capacity
 from tilewright.ir.index import Expr, product, total
-from tilewright.ir.ops import Grid, Store, read_buffers, slots_of, walk
+from tilewright.ir.ops import Grid, Loop, Store, has_effect, read_buffers, slots_of, walk
 from tilewright.ir.rewrite import bound_in
+from tilewright.ir.steps import is_plain_store
 
 # Vectors that one turn of a loop takes, which is a cache line of the narrowest floats.
 GROUP = 4
@@ -28,14 +29,27 @@ LINE_BYTES = 64
 LARGEST_FETCHED_TILE_BYTES, AHEAD_BYTES = 128 << 10, 2048
 # Where rows are far apart, this many are fetched ahead, or fewer if that is over `ROWS_AHEAD_BYTES`.
 ROWS_AHEAD, ROWS_AHEAD_BYTES = 8, 16 << 10
+# Up to this many turns, a loop's bound says well enough how much memory it moves.
+MOST_LOOPED_ROWS = 1024
+
+
+def row_loop(grid: Grid) -> Loop | None:
+    """The loop in which a tile takes its rows one by one, if it has just that besides plain stores."""
+    others = [op for op in walk(grid.body) if has_effect(op) and not is_plain_store(op)]
+    match others:
+        case [Loop(tiling=tiling) as loop] if tiling.tile == 1 and 1 < tiling.count.high <= MOST_LOOPED_ROWS:
+            return loop if any(map(is_plain_store, loop.body)) else None
+    return None
 
 
 class Traffic:
-    def __init__(self, grid: Grid, sweeps: Sequence[Sweep], lanes: int) -> None:
-        self.grid = grid
+    def __init__(self, grid: Grid, sweeps: Sequence[Sweep], lanes: int, loop: Loop | None = None) -> None:
+        """With a `loop`, the sweeps are its body's, and each turn counts as a tile."""
+        self.read = read_buffers(grid.body)
+        self.grid = grid = Grid((*grid.tilings, loop.tiling), loop.body) if loop else grid
         self.sweeps = sweeps
         self.lanes = lanes
-        tiles = {tiling.name for tiling in grid.tilings}
+        tiles = {tiling.name for tiling in ([loop.tiling] if loop else grid.tilings)}
         # An address that depends on what a tile reads says nothing of the next tile's.
         bound = {
             u.name for u in (*bound_in(grid.body), *(slot for op in walk(grid.body) for slot in slots_of(op)))
@@ -51,7 +65,7 @@ class Traffic:
                 if along and place not in seen and unknowns & tiles and not unknowns & bound:
                     seen.add(place)
                     self.runs[access] = sweep
-        count = product(tiling.count for tiling in grid.tilings)
+        count = product(t.count if t.count.is_fixed or not loop else capacity(t.count) for t in grid.tilings)
         self.bytes = count * total(_bytes(access, sweep.domain) for access, sweep in self.runs.items())
         self.prefetches: dict[Sweep, list[tuple[Access, Expr]]] = {}
         for access, sweep in self.runs.items():
@@ -81,10 +95,9 @@ class Traffic:
 
     def streaming_conditions(self, code: Code) -> Iterator[tuple[Access, str]]:
         """C for whether each store that could bypass the cache should, in this call."""
-        read = read_buffers(self.grid.body)
         for store, sweep in self.runs.items():
             buffer, lane = store.op.buffer, sweep.domain.lane
-            if buffer in read or buffer.is_local or lane is None or store.step(lane) != 1:
+            if buffer in self.read or buffer.is_local or lane is None or store.step(lane) != 1:
                 continue
             if (
                 self.bytes.high < STREAMING_BYTES
