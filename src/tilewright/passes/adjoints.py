@@ -7,6 +7,7 @@ from tilewright.ir.elements import axes_of
 from tilewright.ir.index import ONE, ZERO, Shape, dense_strides, nonnegative, offset, product
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.ops import Value
+from tilewright.passes.sums import summed, without
 from tilewright.passes.terms import Term
 from tilewright.passes.transposition import estimator, preimage
 
@@ -24,7 +25,7 @@ def transposed(g: Term, view: IndexMap, source: Shape) -> Term:
         return emitter.full(0, g.dtype, source)
     used = axes_of(view.index)
     unused = [axis for axis, at in enumerate(maps.coordinates(view.shape)) if at.axes - used]
-    g, view = g.reduce(unused), _without(view, unused)
+    g, view = summed(g, unused), without(view, unused)
     found = preimage(view, source, estimator(emitter.assumptions.value))
     if found is None or _is_wasteful(g, found.map.shape, source):
         return _scattered(g, view, source, (), ())
@@ -34,13 +35,6 @@ def transposed(g: Term, view: IndexMap, source: Shape) -> Term:
 def _is_wasteful(g: Term, visited: Shape, source: Shape) -> bool:
     scattering = product(g.shape) + product(source)
     return visited != source and not g.emitter.assumptions.at_most(product(visited), MOST_WASTE * scattering)
-
-
-def _without(view: IndexMap, axes: list[int]) -> IndexMap:
-    """A map that does not depend on `axes`, with those left out."""
-    shape = tuple(extent for axis, extent in enumerate(view.shape) if axis not in axes)
-    kept = iter(maps.coordinates(shape))
-    return IndexMap(shape, view.at([ZERO if axis in axes else next(kept) for axis in range(len(view.shape))]))
 
 
 def of_gather(g: Term, op: ops.Gather) -> Term:
@@ -175,4 +169,4 @@ def of_matmul(g: Term, other: Term, op: ops.Matmul, *, is_left: bool) -> tuple[V
     is_turned = bool(view.index) and bool(row.axes & view.index[-1].axes) and bool(column.axes)
     left, right = (right, left) if is_turned else (left, right)
     result = emitter.add(ops.Matmul(left.value, swapped(right).value, op.of, op.tf32))
-    return source, transposed(swapped(result) if is_turned else result, _without(view, shared), source.shape)
+    return source, transposed(swapped(result) if is_turned else result, without(view, shared), source.shape)

@@ -124,6 +124,8 @@ class Derivative:
     def _through_value(self, op: Value, g: Term) -> None:
         y, operands = self._forward(op), [self._forward(operand) for operand in op.operands]
         match op:
+            case ops.Apply(arguments=(a, b)) if a is b and op.operator.name == "multiply":
+                self._give(a, g.doubled() * operands[0])
             case ops.Apply():
                 for operand, partial in zip(op.operands, PARTIALS[op.operator.name], strict=True):
                     if partial and operand in self.active:

@@ -94,6 +94,12 @@ class Term:
             value = self._builder.choose(self.shape, self.emitter.resolve(margin), value, outside)
         return self._term(value)
 
+    def doubled(self) -> Term:
+        """Before it is broadcast, if it is."""
+        if isinstance(self.value, ops.Reindex) and self.value.map != maps.identity(self.shape):
+            return self._term(self.value.source).doubled().reindex(self.value.map)
+        return self + self
+
     def astype(self, dtype: DType) -> Term:
         return self._term(self._builder.cast(self.value, dtype))
 

@@ -264,7 +264,8 @@ class CpuKernel(KernelPrinter):
             with code.block(f"for (int64_t group = 0; group < {code.index(grouped)}; group += {GROUP})"):
                 code.bind(number, "group")
                 self._prefetch(sweep, GROUP)
-                unroll = ["TW_UNROLL_SOME"] * (cost(sweep.evaluated()) <= UNROLLED_COST)
+                in_loop = (node for node in sweep.evaluated() if axis in node.axes)
+                unroll = ["TW_UNROLL_SOME"] * (cost(in_loop) <= UNROLLED_COST)
                 with code.block(*unroll, f"for (int step = 0; step < {GROUP}; step++)"):
                     code.bind(number, name, "group + step")
                     yield Step(axis, number, ALL_LANES)

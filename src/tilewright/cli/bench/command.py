@@ -19,6 +19,7 @@ from rich.progress import track
 from tilewright.backends.cpu import machine
 from tilewright.cli.bench import report
 from tilewright.cli.bench.dialects import DIALECTS
+from tilewright.cli.bench.gradients import DEFAULT_SHAPES, DIFFERENTIATED, measure_training
 from tilewright.cli.bench.measure import WORKLOADS, Case, attention_memory, first_call, measure, warm_call
 from tilewright.cli.bench.models import DEFAULT_MODEL, measure_generation
 from tilewright.cli.bench.products import PRODUCTS
@@ -54,6 +55,9 @@ def bench(
     shape: Annotated[
         Names, typer.Option(help="ROWSxWIDTH, such as 1024x4096; three sizes for a product.")
     ] = None,
+    backward: Annotated[
+        bool, typer.Option(help="Time each forward with its backward, and report the peak of memory.")
+    ] = False,
     rounds: Annotated[
         int, typer.Option(min=1, help="Turns for each contender at least; the median counts.")
     ] = 9,
@@ -74,21 +78,24 @@ def bench(
     [device] = _chosen("device", [device or ("cuda" if has_gpu else "cpu")], SHAPES)[:1]
     if device == "cuda" and not has_gpu:
         raise ArgumentError("PyTorch sees no GPU, or is not installed", "see `tilewright doctor`")
-    cases = _cases(device, op or (["suite"] if shape or dtype else ["suite", "products"]), dtype, shape)
+    usual = DIFFERENTIATED if backward else ["suite"] if shape or dtype else ["suite", "products"]
+    cases = _cases(device, op or usual, dtype, shape, DEFAULT_SHAPES if backward else SHAPES)
     generating = _dtypes(dtype or DTYPES[device]) if "generate" in _split(op or []) else []
 
     progress = Console(stderr=True)
     # What peers print must not end up in the JSON.
     with contextlib.redirect_stdout(sys.stderr):
         shown = track(cases, "Checking and timing", console=progress, transient=True, auto_refresh=False)
-        measurements = [measure(case, rounds, compile) for case in shown]
+        trainings = [measure_training(case, rounds, compile) for case in shown] if backward else []
+        measurements = [] if backward else [measure(case, rounds, compile) for case in shown]
         generations = [measure_generation(model, name, device, rounds) for name in generating]
-        overheads = overheads and bool(cases)
+        overheads = overheads and bool(measurements)
         fixed = {"warm_call": warm_call(device, rounds), "first_call": first_call()} if overheads else {}
         attends = overheads and device == "cpu" and any(case.workload == "attention" for case in cases)
         memory = attention_memory(MEMORY_LENGTHS) if attends else {}
     data = report.as_data(_machine(device), measurements, fixed, memory)
     data["generate"] = list(map(report.generation_as_data, generations))
+    data["backward"] = list(map(report.training_as_data, trainings))
     if as_json:
         print(json.dumps(data, indent=2))
     else:
@@ -111,7 +118,9 @@ def _dtypes(values: list[str]) -> list[str]:
     return list(dict.fromkeys(full_names[value] for value in _chosen("dtype", values, full_names)))
 
 
-def _cases(device: str, ops: list[str], dtypes: Names, shapes: Names) -> list[Case]:
+def _cases(
+    device: str, ops: list[str], dtypes: Names, shapes: Names, usual: dict[str, list[str]]
+) -> list[Case]:
     names = [name for op in _chosen("op", ops, [*GROUPS, *WORKLOADS]) for name in GROUPS.get(op, [op])]
     cases = []
     for name in names:
@@ -121,7 +130,7 @@ def _cases(device: str, ops: list[str], dtypes: Names, shapes: Names) -> list[Ca
         if own:
             pairs = [(dtype, "x".join(map(str, sizes))) for dtype, sizes in own[device]]
         else:
-            pairs = list(itertools.product(DTYPES[device], SHAPES[device]))
+            pairs = list(itertools.product(DTYPES[device], usual[device]))
         if dtypes or shapes:
             chosen = _dtypes(dtypes or [dtype for dtype, _ in pairs])
             pairs = list(itertools.product(chosen, _split(shapes or [shape for _, shape in pairs])))

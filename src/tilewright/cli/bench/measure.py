@@ -81,7 +81,7 @@ class Measurement:
 
 def measure(case: Case, rounds: int, use_compile: bool) -> Measurement:
     workload = WORKLOADS[case.workload]
-    arguments = _arguments(case, workload)
+    arguments = arguments_for(case, workload)
     contenders = {"tilewright": workload.tilewright}
     contenders |= {"eager": workload.torch} if torch else {"numpy": workload.numpy}
     contenders |= {"tw.ops": workload.library} if workload.library else {}
@@ -133,7 +133,7 @@ def _plain_read(x: Any) -> Function:
     return flat.view((torch or np).float32).sum  # type: ignore[no-any-return]
 
 
-def _arguments(case: Case, workload: Workload) -> list[Any]:
+def arguments_for(case: Case, workload: Workload) -> list[Any]:
     shapes = [case.shape[-1:] if letter == "w" else case.shape for letter in workload.arguments]
     shapes = workload.shapes(*case.shape) if workload.shapes else shapes
     generator = np.random.default_rng(0)
@@ -199,7 +199,7 @@ def _check(
 
 def warm_call(device: str, rounds: int) -> dict[str, float]:
     """Seconds for rmsnorm with `out=` on tiny tensors, and for the host library's own `add`."""
-    x, w, out = _arguments(Case("", tw.float32, (2, 16), device), WORKLOADS["rmsnorm_out"])
+    x, w, out = arguments_for(Case("", tw.float32, (2, 16), device), WORKLOADS["rmsnorm_out"])
     add, rmsnorm = (torch or np).add, ops.rmsnorm
     contenders = {"tilewright": lambda: rmsnorm(x, w, out=out), "add": lambda: add(x, x, out=out)}
     contenders["tilewright"]()

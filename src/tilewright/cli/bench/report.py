@@ -11,6 +11,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from tilewright.cli.bench.gradients import Training
 from tilewright.cli.bench.measure import Measurement
 from tilewright.cli.bench.models import Generation
 
@@ -64,6 +65,38 @@ def generation_as_data(generation: Generation) -> dict[str, Any]:
     return dataclasses.asdict(generation) | {"speedup": seconds["stock"] / seconds["tilewright"]}
 
 
+def training_as_data(training: Training) -> dict[str, Any]:
+    return {
+        "op": training.case.workload,
+        "dtype": training.case.dtype.name,
+        "shape": list(training.case.shape),
+        "microseconds": _microseconds(training.seconds),
+        "speedup": training.speedup,
+        "peak_bytes": training.peak_bytes,
+        "skipped": training.skipped,
+    }
+
+
+def _training_table(results: list[dict[str, Any]]) -> Table:
+    timed = list(dict.fromkeys(name for result in results for name in result["microseconds"]))
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
+    table.add_column("forward and\nbackward", no_wrap=True)
+    headings = ["dtype", "shape", *(f"{name}\nµs" for name in timed), "over best\npeer"]
+    for heading in [*headings, *(f"{name}\npeak KiB" for name in timed)]:
+        table.add_column(heading, justify="right", no_wrap=True)
+    for result in results:
+        peaks = {name: size / 1024 for name, size in result["peak_bytes"].items()}
+        table.add_row(
+            result["op"],
+            SHORT_DTYPES[result["dtype"]],
+            "x".join(map(str, result["shape"])),
+            *(_figure(result["microseconds"].get(name)) for name in timed),
+            f"[{'green' if result['speedup'] >= 1 else 'red'}]{result['speedup']:.2f}x",
+            *(_figure(peaks.get(name)) for name in timed),
+        )
+    return table
+
+
 def _generation_line(result: dict[str, Any]) -> str:
     ours, stock = (result["new_tokens"] / result["seconds"][name] for name in ("tilewright", "stock"))
     tokens = "the same" if result["same_tokens"] else "other"
@@ -108,6 +141,7 @@ def show(report: dict[str, Any], console: Console) -> None:
         [result for result in results if (result["gflops"] is None) == of_rows] for of_rows in (True, False)
     ]
     tables = [_table(kind) for kind in kinds if kind]
+    tables += [_training_table(report["backward"])] if report["backward"] else []
     # A narrow terminal wraps the lines, which is better than figures cut short.
     roomy = console.options.update_width(1000)
     console.width = max([console.width, *(console.measure(table, options=roomy).maximum for table in tables)])
@@ -122,7 +156,8 @@ def show(report: dict[str, Any], console: Console) -> None:
         scope = ", products apart" * all(kinds)
         mean, lowest = speedup["geometric_mean"], speedup["lowest"]
         lines.append(f"Over best peer{scope}: geometric mean {mean:.2f}x, lowest {lowest:.2f}x")
-    lines += dict.fromkeys(f"Not timed: {name}: {why}" for r in results for name, why in r["skipped"].items())
+    skipped = (result["skipped"].items() for result in (*results, *report["backward"]))
+    lines += dict.fromkeys(f"Not timed: {name}: {why}" for reasons in skipped for name, why in reasons)
     if warm := overheads.get("warm_call"):
         ours, add = warm["tilewright"], warm["add"]
         lines.append(f"A warm call with out=: {ours:.2f} µs, {ours / add:.2f}x add(x, y, out=z)")

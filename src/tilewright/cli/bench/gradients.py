@@ -1,0 +1,91 @@
+"""An operator's forward and backward under PyTorch's autograd: the time, and the peak of memory."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import tilewright.language as tw
+from tilewright.cli.bench import timing
+from tilewright.cli.bench.measure import WORKLOADS, Case, arguments_for
+from tilewright.cli.bench.workloads import Function, torch
+from tilewright.errors import ArgumentError, Error
+
+DIFFERENTIATED = ["rmsnorm", "layernorm", "silu_and_mul"]
+DEFAULT_SHAPES = {"cpu": ["1024x4096"], "cuda": ["32768x4096"]}
+
+
+@dataclass(frozen=True)
+class Training:
+    case: Case
+    seconds: dict[str, float]
+    # Beyond the arguments and the result's gradient; the result and the arguments' gradients count.
+    peak_bytes: dict[str, int]
+    skipped: dict[str, str]
+
+    @property
+    def speedup(self) -> float:
+        """Over the fastest peer."""
+        peers = (seconds for name, seconds in self.seconds.items() if name != "tilewright")
+        return min(peers) / self.seconds["tilewright"]
+
+
+def measure_training(case: Case, rounds: int, use_compile: bool) -> Training:
+    workload = WORKLOADS[case.workload]
+    if not torch:
+        raise ArgumentError("gradients are timed under PyTorch's autograd", "run `pip install torch`")
+    if workload.updates or workload.library or "o" in workload.arguments:
+        raise ArgumentError(f"{case.workload} writes into its arguments, so its backward is not timed")
+    arguments = [x.requires_grad_() for x in arguments_for(case, workload)]
+    grad = torch.randn_like(workload.torch(*arguments))
+    contenders, skipped = {"tilewright": workload.tilewright, "eager": workload.torch}, {}
+    if use_compile:
+        torch.compiler.reset()
+        compiled = torch.compile(workload.torch, dynamic=False, fullgraph=True)
+        try:
+            _step(compiled, arguments, grad)
+            contenders["compile"] = compiled
+        except Exception as error:
+            skipped["compile"] = f"{type(error).__name__}: {error}".splitlines()[0]
+    _check(case, workload.tilewright, workload.torch, arguments, grad)
+    steps = {name: partial(_step, function, arguments, grad) for name, function in contenders.items()}
+    timers = {name: timing.cpu_timer(_finished(step, case.device), ()) for name, step in steps.items()}
+    seconds = timing.medians(timers, rounds)
+    return Training(case, seconds, {name: _peak(step, case.device) for name, step in steps.items()}, skipped)
+
+
+def _step(function: Function, arguments: list[Any], grad: Any) -> list[Any]:
+    result = function(*arguments)
+    return [result, *torch.autograd.grad(result, arguments, grad)]
+
+
+def _finished(step: Callable[[], Any], device: str) -> Callable[[], Any]:
+    return step if device == "cpu" else lambda: (step(), torch.cuda.synchronize())
+
+
+def _check(case: Case, ours: Function, formula: Function, arguments: list[Any], grad: Any) -> None:
+    """Compare with the formula in float64; a wrong result is never timed."""
+    expected = _step(formula, [x.detach().double().requires_grad_() for x in arguments], grad.double())
+    for got, want in zip(_step(ours, arguments, grad), expected, strict=True):
+        error = float(((got - want).abs() / (want.abs() + want.abs().mean() + 1e-300)).max().detach())
+        if got.shape != want.shape or not error <= 4 * max(tw.finfo(case.dtype).eps, 4e-6):
+            raise Error(
+                f"tilewright gets the gradient of {case.workload} wrong in {case.dtype} at {case.shape}: "
+                f"error {error:.3g}"
+            )
+
+
+def _peak(step: Callable[[], Any], device: str) -> int:
+    """Of what PyTorch's allocator hands out, which is where a kernel's results and workspace come from."""
+    if device != "cpu":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        step()
+        return int(torch.cuda.max_memory_allocated() - before)
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        step()
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    return int(max(itertools.accumulate(e.nbytes() for e in events if e.name() == "[memory]")))
