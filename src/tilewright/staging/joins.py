@@ -165,6 +165,12 @@ class Function(Join):
         own = sys._getframe(1).f_code.co_cellvars
         cells = zip(variables.__code__.co_freevars, variables.__closure__ or (), strict=True)
         self.cells = [id(cell) for name, cell in cells if name in own]
+        self.arguments = dict(sys._getframe(1).f_locals) if self.trace.on_rebinding else {}
+
+    def rebind(self, name: str, value: Any) -> None:
+        """One of its parameters has been assigned to."""
+        if self.trace.on_rebinding:
+            self.trace.on_rebinding(name, self.arguments.get(name), value)
 
     def __enter__(self) -> Self:
         self.trace.functions.append(self)

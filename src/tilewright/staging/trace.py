@@ -63,6 +63,8 @@ class Trace:
         self.failure: Error | None = None
         # Where each value was assigned.
         self.assignments: dict[tuple[int, str], tuple[Any, Location]] = {}
+        # Told of each assignment to a function's parameter: its name, its argument, and the new value.
+        self.on_rebinding: Callable[[str, Any, Any], None] | None = None
         # The run-time values that were formatted into strings, and the numbers of those that went astray.
         self._formatted: list[tuple[Any, str]] = []
         self.unprinted: set[int] = set()

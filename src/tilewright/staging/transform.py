@@ -72,6 +72,7 @@ class _Rewriter(ast.NodeTransformer):
         # The variable with the function's join. Generators and classes have none, and keep their statements.
         self.function: str | None = None
         self.receiver: str | None = None
+        self.parameters: set[str] = set()
         self.in_class = False
         # For each loop, where `break` and `continue` go.
         self.loops: list[tuple[ast.expr, ast.expr]] = []
@@ -88,7 +89,8 @@ class _Rewriter(ast.NodeTransformer):
         if not isinstance(node, ast.ClassDef):
             node.args.defaults = [self.visit(default) for default in node.args.defaults]
             node.args.kw_defaults = [default and self.visit(default) for default in node.args.kw_defaults]
-        outer = self.function, self.receiver, self.in_class, self.loops
+        outer = self.function, self.receiver, self.in_class, self.loops, self.parameters
+        self.parameters = {parameter.arg for parameter in parameters}
         is_plain = isinstance(node, ast.FunctionDef) and not any(
             isinstance(own, ast.Yield | ast.YieldFrom) for own in _own_nodes(node)
         )
@@ -109,7 +111,7 @@ class _Rewriter(ast.NodeTransformer):
             context = _call(HOOKS, "Function", _lambda(ast.List(mentions, _LOAD)))
             body = [_with(context, node.body, self.function), ast.Return(_member(self.function, "result"))]
             node.body = [_at(statement, _first_line(node)) for statement in body]
-        self.function, self.receiver, self.in_class, self.loops = outer
+        self.function, self.receiver, self.in_class, self.loops, self.parameters = outer
         return node
 
     visit_FunctionDef = visit_AsyncFunctionDef = visit_Lambda = visit_ClassDef = scope
@@ -201,15 +203,25 @@ class _Rewriter(ast.NodeTransformer):
         names = [own.id for target in targets for own in ast.walk(target) if isinstance(own, ast.Name)]
         return _hook("assigned", node, self.visit(value), *map(ast.Constant, names))
 
+    def rebindings(self, node: ast.stmt, targets: list[ast.expr]) -> list[ast.stmt]:
+        """What follows a statement that may assign to the function's parameters."""
+        stored = (own for target in targets for own in ast.walk(target) if isinstance(own, ast.Name))
+        names = [own.id for own in stored if isinstance(own.ctx, ast.Store) and own.id in self.parameters]
+        return [
+            _at(ast.Expr(_call(self.function, "rebind", ast.Constant(name), _name(name))), node)
+            for name in names
+            if self.function
+        ]
+
     def visit_Assign(self, node: ast.Assign) -> Any:
         node.value = self.assigned(node, node.targets, node.value)
         node.targets = [self.visit(target) for target in node.targets]
-        return node
+        return [node, *self.rebindings(node, node.targets)]
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> Any:
         node.value = node.value and self.assigned(node, [node.target], node.value)
         node.target = self.visit(node.target)
-        return node
+        return [node, *self.rebindings(node, [node.target] if node.value else [])]
 
     def visit_AugAssign(self, node: ast.AugAssign) -> Any:
         self.generic_visit(node)
@@ -218,7 +230,7 @@ class _Rewriter(ast.NodeTransformer):
         name = node.target.id
         before = _assign(name, _hook("use", node.target, _name(name)))
         after = ast.Expr(_hook("assigned", node, _name(name), ast.Constant(name)))
-        return [_at(before, node), node, _at(after, node)]
+        return [_at(before, node), node, _at(after, node), *self.rebindings(node, [node.target])]
 
     def jump(self, node: ast.stmt, *arguments: ast.expr) -> Any:
         return _at(ast.Raise(_hook("Jump", node, *arguments)), node)

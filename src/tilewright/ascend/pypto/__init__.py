@@ -87,7 +87,7 @@ _SURFACE = {
     "DYN": _enums.Dimension.DYNAMIC,
     "element": Element,
     "jit": frontend.jit,
-    "platform": types.SimpleNamespace(npuarch="DAV_2201"),
+    "platform": _hints.platform,
     "symbolic_scalar": _scalars.SymbolicScalar,
     "tensor": Tensor,
 }

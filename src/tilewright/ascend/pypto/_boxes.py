@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tilewright.ascend.pypto._marks import OUTSIDE, undefined
 from tilewright.ir import maps
 from tilewright.ir.index import ZERO, Expr, Shape, maximum, minimum, nonnegative
+from tilewright.ir.location import Location
 from tilewright.ir.maps import IndexMap
+from tilewright.ir.rules import Rule
 from tilewright.language import integers
 from tilewright.language.values import Tensor, tensor_of
 from tilewright.staging.storage import Memory
@@ -16,11 +19,13 @@ from tilewright.staging.trace import current
 
 @dataclass(frozen=True)
 class Contents:
-    """What a tensor holds. `data` may be larger or smaller than the valid box; beyond it all is zero."""
+    """What a tensor holds. `data` may be larger or smaller than the valid box; the rest reads as zero."""
 
     shape: Shape
     valid: Shape
     data: Tensor
+    # For the checker: the line that made it wholly valid, for want of a `valid_shape`.
+    defaulted: Location | None = None
 
     @property
     def held(self) -> Shape:
@@ -57,8 +62,8 @@ def addressable(data: Tensor) -> Tensor:
     return source._viewed(data._view) if isinstance(source, Tensor) else data
 
 
-def resized(data: Tensor, extents: Shape) -> Tensor:
-    """Cut down, or padded with zeros."""
+def resized(data: Tensor, extents: Shape, why: str = OUTSIDE, rule: Rule | None = None) -> Tensor:
+    """Cut down, or padded with zeros that are undefined because of `why`."""
     own, builder = data._extents, current().builder
     if own == extents:
         return data
@@ -71,7 +76,7 @@ def resized(data: Tensor, extents: Shape) -> Tensor:
     kept = tuple(map(minimum, own, extents))
     value = builder.reindex(resized(data, kept)._read(), IndexMap(extents, at))
     for margin in margins:
-        value = builder.choose(extents, margin, value, builder.constant(0, data.dtype))
+        value = builder.choose(extents, margin, value, undefined(data.dtype, why, rule))
     return tensor_of(value)
 
 

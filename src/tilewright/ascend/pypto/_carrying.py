@@ -8,6 +8,7 @@ from typing import Any
 
 from tilewright.ascend.pypto._boxes import are_equal
 from tilewright.ascend.pypto._cells import Alias, Variable, load_integer, new_buffer, store_integer
+from tilewright.ascend.pypto._marks import UNWRITTEN, undefined
 from tilewright.ascend.pypto._tensor import Tensor, made
 from tilewright.ascend.pypto.symbolic_scalar import SymbolicScalar, expr_of, is_scalar
 from tilewright.ir import dtypes
@@ -102,7 +103,8 @@ class _TileCarrier:
     def put(self, value: Tensor, edge: Edge) -> None:
         trace, box = current(), self.memory._extents
         if _is_unset(value):
-            valid, data = box, trace.builder.broadcast(trace.builder.constant(0, self.form.dtype), box)
+            unwritten = undefined(self.form.dtype, UNWRITTEN, location=value._origin)
+            valid, data = box, trace.builder.broadcast(unwritten, box)
         else:
             contents = value._cell.read()
             valid, data = contents.valid, contents.part(box)._read()

@@ -9,6 +9,7 @@ from tilewright.ascend.pypto import _views
 from tilewright.ascend.pypto._elementwise import mapped
 from tilewright.ascend.pypto._enums import CastMode, DataType, SaturationMode, native
 from tilewright.ascend.pypto._failures import misuse, operation
+from tilewright.ascend.pypto._mistakes import check_wrapping
 from tilewright.ascend.pypto._reshape import reshape
 from tilewright.ascend.pypto._tensor import Tensor, axis_of, made, read
 from tilewright.ir.dtypes import UNSIGNED_OF_SIZE, DType, Kind
@@ -45,8 +46,12 @@ def converted(x: tw.Tensor, to: DType, mode: CastMode, *, saturates: bool) -> tw
         return x.astype(to)
     if source.kind is Kind.INTEGER:
         low, high = max(to.limits[0], source.limits[0]), min(to.limits[1], source.limits[1])
+        if not saturates:
+            check_wrapping(x, to)
         return tw.astype(tw.clip(x, low, high) if saturates else x, to)
     whole = _whole(x.astype(source.compute), mode)
+    if not saturates:
+        check_wrapping(whole, to)
     if saturates or to.bits == 64:
         return whole.astype(to)
     rest = whole - tw.round(whole * 2.0**-32) * 2.0**32

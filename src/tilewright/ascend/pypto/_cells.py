@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import abc
+import dataclasses
 from collections.abc import Hashable
 from typing import Any
 
 from tilewright.ascend.pypto._boxes import Contents, are_equal, reshaped, resized, snapshot
 from tilewright.ascend.pypto._failures import misuse
+from tilewright.ascend.pypto._marks import OUTSIDE, UNWRITTEN, is_checked, undefined
+from tilewright.ascend.pypto._mistakes import check_store
 from tilewright.ascend.pypto._notes import notes
 from tilewright.ir import dtypes, maps
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import ZERO, Expr, Shape, minimum, nonnegative, product
-from tilewright.ir.ops import Buffer, Iota, Load, Store, local_buffer
+from tilewright.ir.location import Location
+from tilewright.ir.ops import Buffer, Forget, Iota, Load, Store, Value, local_buffer
 from tilewright.language.values import Tensor, tensor_of
 from tilewright.staging.blocks import Block, Region, Segment
 from tilewright.staging.storage import Memory
@@ -62,6 +66,7 @@ class Cell(abc.ABC):
                     "in or after a run-time loop or branch"
                 )
             memory = self.memory()
+        check_store(contents.valid, (ZERO,) * memory.ndim, memory)
         extents = tuple(map(minimum, contents.valid, memory._extents))
         resized(memory, extents)._write(contents.part(extents)._read())
 
@@ -111,6 +116,8 @@ class Variable(Cell):
         super().__init__(segment)
         self.shape, self.dtype, self.contents = shape, dtype, contents
         self._key: Hashable = self.trace.locate()
+        # For the checker: the line that declared it.
+        self.origin: Location = ()
         self._memory: Tensor | None = None
         self._lengths: dict[int, Buffer] = {}
         # The valid extents that it has been given since it went to memory, and where.
@@ -130,17 +137,24 @@ class Variable(Cell):
     def is_unset(self) -> bool:
         return self.contents is None and self._memory is None
 
+    @property
+    def source(self) -> Value | Buffer | None:
+        """What holds its elements now."""
+        if self._memory is not None:
+            return self._memory._storage.in_memory()
+        return getattr(self.contents.data._storage, "value", None) if self.contents else None
+
     def read(self) -> Contents:
         if self._memory is not None:
             return Contents(self.shape, self._valid(), self._memory)
         self._readers.update(self._loops())
-        return self.contents or Contents(self.shape, self.shape, self._zeros())
+        return self.contents or Contents(self.shape, self.shape, self._unwritten())
 
     def memory(self) -> Tensor:
         if self._memory is None:
             with self.trace.at(self.segment):
                 data = Tensor(Memory(self.trace, new_buffer(self.dtype, self.shape)))
-                data._write((self.contents.part(self.shape) if self.contents else self._zeros())._read())
+                data._write((self.contents.part(self.shape) if self.contents else self._unwritten())._read())
                 self._adopt(data)
         for loop in self._readers.intersection(self._loops()):
             loop.is_stale = True
@@ -149,7 +163,7 @@ class Variable(Cell):
 
     def replace(self, contents: Contents) -> None:
         if self._memory is None and self.trace.segment is self.segment:
-            self.contents = Contents(contents.shape, contents.valid, snapshot(contents.data))
+            self.contents = dataclasses.replace(contents, data=snapshot(contents.data))
             self.shape, self.dtype = contents.shape, contents.data.dtype
             return
         if self.is_unset and self.trace.knows(contents.shape, self.segment):
@@ -161,6 +175,8 @@ class Variable(Cell):
         if self._lengths and not self.is_parameter and contents.shape == self.shape:
             # A write of all of it shows later passes that nothing is carried from before.
             contents = Contents(self.shape, self.shape, contents.part())
+        if is_checked() and not self.is_parameter and isinstance(buffer := self.source, Buffer):
+            self.trace.builder.add(Forget(buffer, maps.identity(self.shape), OUTSIDE))
         self.store(contents)
         self._store_lengths(valid)
 
@@ -218,9 +234,11 @@ class Variable(Cell):
         """The outermost loop that is being staged and began after this was made, if there is one."""
         return [block for block in self.trace.block.outwards(self.segment.block) if block.repeats][-1:]
 
-    def _zeros(self) -> Tensor:
+    def _unwritten(self) -> Tensor:
         builder = self.trace.builder
-        return tensor_of(builder.broadcast(builder.constant(0, self.dtype), self.shape))
+        return tensor_of(
+            builder.broadcast(undefined(self.dtype, UNWRITTEN, location=self.origin), self.shape)
+        )
 
 
 def new_buffer(dtype: DType, shape: Shape) -> Buffer:

@@ -11,6 +11,7 @@ from typing import Any
 from tilewright import language as tw
 from tilewright.ascend.pypto._enums import native
 from tilewright.ascend.pypto._failures import misuse, operation
+from tilewright.ascend.pypto._mistakes import check_mixing
 from tilewright.ascend.pypto._tensor import Element, Tensor, made, number_as, number_in, read
 from tilewright.ir import index, maps
 from tilewright.ir.dtypes import DType, Kind
@@ -51,7 +52,9 @@ def mapped(function: Callable[..., tw.Tensor], *operands: Any) -> Tensor:
         axes = zip(source.shape, shape[skipped:], valid[skipped:], strict=True)
         part = source.part([ONE if own == 1 != to else n for own, to, n in axes])
         arguments[at] = part._viewed(maps.broadcast(part._extents, tuple(valid)))
-    return made(function(*arguments), shape)
+    check_mixing(list(sources.values()), tuple(valid))
+    defaults = [source.defaulted for source in sources.values()]
+    return made(function(*arguments), shape, defaulted=defaults[0] if all(defaults) else None)
 
 
 def _check_dynamic_sizes(first: tuple[Expr, Expr], second: tuple[Expr, Expr]) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NoReturn, TypeVar
 
 from tilewright import errors
 from tilewright.ascend.pypto import error
+from tilewright.ascend.pypto._notes import notes
 from tilewright.staging.trace import is_staging
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -54,7 +55,8 @@ def operation(function: F) -> F:
             raise misuse(f"`{checked.__name__}` works only inside a kernel", "see `pypto.frontend.jit`")
         if not args and own and own[0] not in kwargs:
             args = tuple(kwargs.pop(name) for name in _FIRST_NAMES if name in kwargs and name not in own)
-        return function(*args, **kwargs)
+        inspector = notes().inspector
+        return inspector(function, args, kwargs) if inspector else function(*args, **kwargs)
 
     return checked  # type: ignore[return-value]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextvars
 import copy
 import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from tilewright.staging.hooks import callee
 from tilewright.staging.trace import is_staging
 
 _settings: contextvars.ContextVar[dict[str, Any]] = contextvars.ContextVar("pypto_settings")
+platform = types.SimpleNamespace(npuarch="DAV_2201")
 
 
 def setting(name: str, default: Any = None) -> Any:

@@ -10,6 +10,7 @@ from tilewright.ascend.pypto import _layout
 from tilewright.ascend.pypto._boxes import Contents, addressable, reshaped, resized
 from tilewright.ascend.pypto._elementwise import constant
 from tilewright.ascend.pypto._failures import misuse, operation
+from tilewright.ascend.pypto._mistakes import in_range
 from tilewright.ascend.pypto._tensor import Tensor, axis_of, made, read
 from tilewright.ir import dtypes, maps
 from tilewright.ir.dtypes import Kind
@@ -48,13 +49,16 @@ def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     box = _replaced(tuple(map(minimum, places.valid, source.held)), axis, (places.valid[axis],))
     data = source.part(_replaced(box, axis, (source.held[axis],)))
     return made(
-        gathering.along_axis(addressable(data), places.part(box), axis, checked=False),
+        gathering.along_axis(
+            addressable(data), in_range(places.part(box), source.data, axis), axis, checked=False
+        ),
         places.shape,
         places.valid,
     )
 
 
 def _rows(source: Contents, axis: int, rows: tw.Tensor, shape: Shape) -> Tensor:
+    rows = in_range(rows, source.data, axis)
     taken = gathering.gather(addressable(source.data), (*[slice(None)] * axis, rows), checked=False)
     return made(taken, _replaced(source.shape, axis, shape), _replaced(source.valid, axis, rows._extents))
 
@@ -68,7 +72,7 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
 def _paged(param: Tensor, indices: Tensor, block_table: Tensor, block_size: int) -> Tensor:
     positions, table = _indices(indices, 2), _indices(block_table, 2)
     at = positions.part((ONE, positions.valid[1]))[0].astype(tw.int64)
-    key = (_counted(at._extents, 0) * 0, at // block_size)
+    key = (_counted(at._extents, 0) * 0, in_range(at // block_size, table.data, 1))
     pages = gathering.gather(addressable(table.data), key, checked=False).astype(tw.int64)
     return _rows(read(param), 0, pages * block_size + at % block_size, positions.shape[1:])
 
@@ -111,7 +115,10 @@ def scatter_(input: Tensor, dim: int, index: Tensor, src: Any, *, reduce: str | 
         raise misuse(f'`reduce` must be "add" or "multiply", not {reduce!r}')
     target, box = input._writable().memory(), places.valid
     value = _value(src, target, box)
-    key = tuple(places.part() if n == axis else _counted(box, n) for n in range(len(box)))
+    key = tuple(
+        in_range(places.part(), target, axis, writes=True) if n == axis else _counted(box, n)
+        for n in range(len(box))
+    )
     if reduce != "multiply":
         gathering.update(target, key, value, adds=reduce == "add", checked=False)
         return input
@@ -155,7 +162,11 @@ def scatter_update(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tenso
             maps.IndexMap((*count, width), (i * step + j, column))
         )
     gathering.update(
-        resized(rows, (rows._extents[0], width)), places.part(), value, adds=False, checked=False
+        resized(rows, (rows._extents[0], width)),
+        in_range(places.part(), rows, 0, writes=True),
+        value,
+        adds=False,
+        checked=False,
     )
     return input
 
@@ -168,7 +179,7 @@ def index_put_(input: Tensor, indices: Sequence[Tensor], values: Tensor, accumul
         count = minimum(count, own.valid[0])
     rest = tuple(map(minimum, source.valid[1:], target._extents[len(places) :]))
     target = resized(target, (*target._extents[: len(places)], *rest))
-    key = tuple(own.part((count,)) for own in places)
+    key = tuple(in_range(own.part((count,)), target, axis, writes=True) for axis, own in enumerate(places))
     gathering.update(target, key, _value(values, target, (count, *rest)), adds=accumulate, checked=False)
 
 
@@ -181,7 +192,7 @@ def index_add_(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha:
     )
     value = _value(source, target, box)
     target = resized(target, _replaced(box, axis, (target._extents[axis],)))
-    key = (*[slice(None)] * axis, places.part(box[axis : axis + 1]))
+    key = (*[slice(None)] * axis, in_range(places.part(box[axis : axis + 1]), target, axis, writes=True))
     gathering.update(target, key, value if alpha == 1 else value * alpha, adds=True, checked=False)
     return input
 

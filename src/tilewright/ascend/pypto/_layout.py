@@ -7,11 +7,22 @@ from typing import Any
 
 from tilewright import language as tw
 from tilewright.ascend.pypto import _views
+from tilewright.ascend.pypto._boxes import Contents
 from tilewright.ascend.pypto._elementwise import mapped
 from tilewright.ascend.pypto._enums import DataType, native
 from tilewright.ascend.pypto._failures import misuse, operation
+from tilewright.ascend.pypto._marks import is_checked
 from tilewright.ascend.pypto._reshape import reshape
-from tilewright.ascend.pypto._tensor import Tensor, axis_of, made, number_as, read, shape_of
+from tilewright.ascend.pypto._tensor import (
+    Tensor,
+    axis_of,
+    defaulted,
+    exposed,
+    made,
+    number_as,
+    read,
+    shape_of,
+)
 from tilewright.ascend.pypto.symbolic_scalar import SymbolicScalar, expr_of, size_of
 from tilewright.ir import maps
 from tilewright.ir.index import ONE, Shape, ceil_divide, minimum, total
@@ -22,7 +33,12 @@ from tilewright.staging.trace import current
 @operation
 def full(size: Any, fill_value: Any, dtype: DataType, *, valid_shape: Any = None) -> Tensor:
     shape, value = shape_of(size), number_as(fill_value, native(dtype))
-    return made(value._viewed(maps.broadcast((), shape)), shape, _views.valid_within(valid_shape, shape))
+    return made(
+        value._viewed(maps.broadcast((), shape)),
+        shape,
+        _views.valid_within(valid_shape, shape),
+        defaulted=defaulted(valid_shape),
+    )
 
 
 def _constant(value: int, size: Sequence[Any], dtype: DataType | None) -> Tensor:
@@ -90,7 +106,7 @@ def unsqueeze(input: Tensor, dim: int) -> Tensor:
 
 @operation
 def expand_clone(input: Tensor, shape: Any, *, valid_shape: Any = None) -> Tensor:
-    source, to = read(input), shape_of(shape)
+    source, to = exposed(read(input), "expand_clone", valid_shape), shape_of(shape)
     if len(to) != len(source.shape) or any(
         own not in (1, size) for own, size in zip(source.shape, to, strict=True)
     ):
@@ -98,7 +114,12 @@ def expand_clone(input: Tensor, shape: Any, *, valid_shape: Any = None) -> Tenso
     grows = [own != size for own, size in zip(source.shape, to, strict=True)]
     part = source.part([ONE if grown else held for grown, held in zip(grows, source.held, strict=True)])
     held = tuple(size if grown else own for grown, size, own in zip(grows, to, part._extents, strict=True))
-    return made(part._viewed(maps.broadcast(part._extents, held)), to, _views.valid_within(valid_shape, to))
+    return made(
+        part._viewed(maps.broadcast(part._extents, held)),
+        to,
+        _views.valid_within(valid_shape, to),
+        defaulted=defaulted(valid_shape),
+    )
 
 
 @operation
@@ -111,6 +132,8 @@ def concat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
         raise misuse(
             f"cannot join {list(tensors)} along axis {axis}", "the dtypes and other sizes must agree"
         )
+    if is_checked():  # the result is all valid, but only what was valid before is defined
+        sources = [Contents(s.shape, s.valid, s.part(s.known)) for s in sources]
     # Rows that no input holds are left out.
     held = (
         sources[0].held

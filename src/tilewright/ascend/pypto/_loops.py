@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tilewright.ascend.pypto._failures import misuse, operation
+from tilewright.ascend.pypto._marks import is_checked, report
 from tilewright.ascend.pypto._notes import notes
+from tilewright.ascend.pypto._rules import INDEX_NAME
 from tilewright.ascend.pypto.symbolic_scalar import SymbolicScalar, expr_of, truth_of
 from tilewright.ir.index import ONE, ZERO, Expr, ceil_divide, maximum
 from tilewright.staging.dialect import Steps
-from tilewright.staging.trace import NotConstant
+from tilewright.staging.trace import NotConstant, current
 
 
 class Loop:
@@ -45,7 +47,7 @@ def _index(start: Expr, stride: Expr, count: Expr, turn: Expr, group: int = 1) -
 @operation
 def loop(*bounds: Any, step: Any = 1, parallel: bool = False, **hints: Any) -> Loop:
     start, stride, count = _bounds(bounds, step)
-    return Loop(_steps(count, lambda turn: _index(start, stride, count, turn), parallel))
+    return Loop(_steps(count, lambda turn: _index(start, stride, count, turn), parallel, hints))
 
 
 @operation
@@ -67,21 +69,42 @@ def loop_unroll(
             index = _index(start, stride, count, count - left + turn * factor, factor)
             return index, factor * (stride.constant or 1)
 
-        return _steps(left // factor, item, parallel, from_factor(number + 1, left % factor))
+        return _steps(left // factor, item, parallel, hints, from_factor(number + 1, left % factor))
 
     steps = from_factor(0, count)
     assert steps
     return Loop(steps)
 
 
-def _steps(count: Expr, item: Callable[[Expr], Any], parallel: bool, then: Steps | None = None) -> Steps:
+def _steps(
+    count: Expr, item: Callable[[Expr], Any], parallel: bool, hints: dict[str, Any], then: Steps | None = None
+) -> Steps:
     before, notes().has_loops = notes().shared_writes, True
 
     def is_independent() -> bool:
         return bool(parallel) and notes().shared_writes == before
 
+    if is_checked():
+        item = _noting(item, hints, parallel)
     # A loop of one turn only groups operations, so the aliases and tensors that it names stay as they are.
     return Steps((count,), (1,), item, unrolls=count == 1, is_independent=is_independent, then=then)
+
+
+def _noting(item: Callable[[Expr], Any], hints: dict[str, Any], parallel: bool) -> Callable[[Expr], Any]:
+    """Holds the loop's hints against those of the loops around it, and keeps them for those inside."""
+    trace, name = current(), hints.get("idx_name")
+    home, names = trace.block, notes().index_names
+    if name and name in map(names.get, home.outwards()):
+        report(INDEX_NAME, f"this loop and one around it both have the `idx_name` {name!r}")
+
+    def noted(turn: Expr) -> Any:
+        if name and trace.block is not home:
+            names[trace.block] = name
+        if not parallel and not hints.get("submit_before_loop"):
+            notes().review.unsubmitted.update(counter.name for counter in turn.unknowns)
+        return item(turn)
+
+    return noted
 
 
 def _end(index: Any, which: int) -> SymbolicScalar:

@@ -13,6 +13,7 @@ from tilewright.ascend.pypto._casts import converted
 from tilewright.ascend.pypto._elementwise import mapped
 from tilewright.ascend.pypto._enums import CastMode, DataType, ReLuType, TransMode, native
 from tilewright.ascend.pypto._failures import misuse, operation
+from tilewright.ascend.pypto._marks import is_checked
 from tilewright.ascend.pypto._notes import notes
 from tilewright.ascend.pypto._tensor import Tensor, made, read
 from tilewright.ir import maps
@@ -104,7 +105,8 @@ def _product(left: Tensor, right: Tensor, mode: TransMode) -> Tensor:
         return (*common, of_a[-2], of_b[-1])
 
     *planes, rows, columns = joint(a.known, b.known)
-    depth = minimum(a.known[-1], b.held[-2])
+    # The checker has to see what is undefined take part.
+    depth = a.valid[-1] if is_checked() else minimum(a.known[-1], b.held[-2])
     operands = []
     for source, other, sides in ((a, b, (rows, depth)), (b, a, (depth, columns))):
         own = [

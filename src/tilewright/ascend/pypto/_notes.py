@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
 from tilewright.ir.index import Expr
+from tilewright.staging.blocks import Block
 from tilewright.staging.trace import current
 
 
@@ -22,6 +23,10 @@ class Notes:
     has_loops: bool = False
     # Set while the body of `with function(...)` runs as plain Python.
     rehearsal: Any = None
+    # For the checker: what runs each operation, the review, and the `idx_name` of each loop's body.
+    inspector: Callable[..., Any] | None = None
+    review: Any = None
+    index_names: dict[Block, str] = field(default_factory=dict)
 
 
 def notes() -> Notes:

@@ -12,8 +12,10 @@ from tilewright.ascend.pypto import _hints
 from tilewright.ascend.pypto._cells import Alias, Cell, Variable
 from tilewright.ascend.pypto._dialect import Pypto
 from tilewright.ascend.pypto._enums import TileOpFormat
+from tilewright.ascend.pypto._inspector import Inspector
 from tilewright.ascend.pypto._notes import notes
 from tilewright.ascend.pypto._parameters import Parameter, is_dynamic
+from tilewright.ascend.pypto._review import Review
 from tilewright.ascend.pypto._tensor import Tensor, holding
 from tilewright.ascend.pypto.symbolic_scalar import NamedSize
 from tilewright.ir.assumptions import Assumptions
@@ -60,10 +62,14 @@ class Plan:
                 if len(varying) == known:
                     raise
             if len(varying) == known:
+                body = dialect.notes.review.settled(body) if assumptions.is_checked else body
                 return Staged(body, (), None, [Returned()], settle())
 
     def _run(self, trace: Trace, buffers: Sequence[Buffer]) -> None:
         trace.rewrites = True
+        if trace.assumptions.is_checked:
+            notes().inspector, notes().review = Inspector(), Review()
+            trace.on_rebinding = notes().review.note_rebinding
         arguments = {tensor.name: tensor for tensor in self._tensors(trace, buffers)} | self.constants
         bound = inspect.BoundArguments(inspect.signature(self.function), arguments)
         with _hints.options():

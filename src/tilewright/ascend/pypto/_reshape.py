@@ -9,7 +9,7 @@ from tilewright import language as tw
 from tilewright.ascend.pypto._boxes import Contents, are_equal, clamped, reshaped, resized
 from tilewright.ascend.pypto._cells import Alias
 from tilewright.ascend.pypto._failures import misuse, operation
-from tilewright.ascend.pypto._tensor import Tensor, holding, made, read, shape_of
+from tilewright.ascend.pypto._tensor import Tensor, defaulted, exposed, holding, made, read, shape_of
 from tilewright.ascend.pypto._views import valid_within
 from tilewright.ascend.pypto.symbolic_scalar import SymbolicScalar, expr_of
 from tilewright.ir import maps
@@ -33,10 +33,15 @@ def reshape(input: Tensor, shape: Any, *, valid_shape: Any = None, inplace: bool
         return input if is_same else holding(Alias(input._writable(), to))
     if any(size.constant is None for size in (*source.shape, *to)):
         raise misuse(f"cannot reshape {input!r} to {list(to)}", "with dynamic sizes, pass `inplace=True`")
-    valid, kept = valid_within(valid_shape, to), keeping_positions(source.data, source.shape, to)
+    valid, kept = (
+        valid_within(valid_shape, to),
+        keeping_positions(exposed(source, "reshape", valid_shape).data, source.shape, to),
+    )
     gap = product(source.valid) - product(valid)
     if not valid_shape or nonnegative(gap - 1) or nonnegative(-gap - 1) or _stays_put(source, to, valid):
-        return made(kept, to, valid)
+        return made(
+            kept, to, valid, defaulted=None if source.valid == source.shape else defaulted(valid_shape)
+        )
     builder, compacted = current().builder, reshaped(source.part(), valid)
     either = builder.choose(valid, minimum(gap, -gap), compacted._read(), resized(kept, valid)._read())
     return made(tensor_of(either), to)

@@ -7,6 +7,8 @@ from typing import Any
 
 from tilewright.ascend.pypto._boxes import Contents, clamped, reshaped, start_of
 from tilewright.ascend.pypto._failures import misuse
+from tilewright.ascend.pypto._marks import is_checked
+from tilewright.ascend.pypto._mistakes import check_slice
 from tilewright.ascend.pypto._reshape import keeping_positions
 from tilewright.ascend.pypto._tensor import Tensor, made, number_as, read
 from tilewright.ascend.pypto._views import assemble, window_of
@@ -33,7 +35,7 @@ def _entries(tensor: Tensor, key: Any) -> list[Any]:
     return entries
 
 
-def _is_bare(key: Any) -> bool:
+def is_bare(key: Any) -> bool:
     entries = key if isinstance(key, tuple) else (key,)
     return all(isinstance(e, slice) and e.start is e.stop is e.step is None for e in entries)
 
@@ -54,7 +56,7 @@ def _starts(tensor: Tensor, entries: list[Any]) -> list[Expr]:
 
 
 def subscript(tensor: Tensor, key: Any) -> Any:
-    if isinstance(key, slice) and _is_bare(key):
+    if isinstance(key, slice) and is_bare(key):
         return tensor
     source, entries = read(tensor), _entries(tensor, key)
     starts = _starts(tensor, entries)
@@ -64,7 +66,7 @@ def subscript(tensor: Tensor, key: Any) -> Any:
     sizes = [ONE] * len(entries)
     for axis in kept:
         sizes[axis] = _place(entries[axis].stop, source.shape[axis], source.shape[axis]) - starts[axis]
-        if not _is_bare(key) and (sizes[axis].constant is None or sizes[axis].low < 1):
+        if not is_bare(key) and (sizes[axis].constant is None or sizes[axis].low < 1):
             raise misuse(
                 f"the size of a slice must be a positive constant, but axis {axis} gets {sizes[axis]}",
                 "use `view`, with a constant shape and a `valid_shape`",
@@ -103,10 +105,14 @@ def assign(tensor: Tensor, key: Any, value: Any) -> None:
             raise misuse(f"only a tensor can be assigned to a slice, not {value!r}", "make one with `full`")
         one = (ONE,) * len(slices)
         value = made(reshaped(number_as(value, tensor._cell.dtype), one), one)
-    if _is_bare(key):
+    if is_bare(key):
         tensor.move(value)
-    else:
-        assemble(_with_scalar_axes(value, slices), list(map(SymbolicScalar, starts)), tensor)
+        return
+    value = _with_scalar_axes(value, slices)
+    assemble(value, list(map(SymbolicScalar, starts)), tensor)
+    for axis, (entry, size) in enumerate(zip(entries, tensor._cell.shape, strict=True)):
+        if is_checked() and isinstance(entry, slice) and entry.stop is not None:
+            check_slice(read(value), axis, starts[axis], _place(entry.stop, size, size), size)
 
 
 def _with_scalar_axes(value: Tensor, slices: list[bool]) -> Tensor:

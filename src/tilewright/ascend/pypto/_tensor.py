@@ -10,15 +10,18 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tilewright.ascend.pypto._boxes import Contents, snapshot
+from tilewright.ascend.pypto._boxes import Contents, resized, snapshot
 from tilewright.ascend.pypto._cells import Cell, Variable
 from tilewright.ascend.pypto._enums import CachePolicy, DataType, Dimension, TileOpFormat, native
 from tilewright.ascend.pypto._failures import misuse
+from tilewright.ascend.pypto._marks import is_checked
 from tilewright.ascend.pypto._notes import notes
+from tilewright.ascend.pypto._rules import LOST_VALID_SHAPE
 from tilewright.ascend.pypto.symbolic_scalar import SymbolicScalar, expr_of, size_of
 from tilewright.ir.bounds import upper_bound
 from tilewright.ir.dtypes import DType, Kind, int64
 from tilewright.ir.index import ZERO, Shape, maximum
+from tilewright.ir.location import Location
 from tilewright.ir.ops import Iota
 from tilewright.language import values
 from tilewright.staging.blocks import Segment
@@ -45,6 +48,7 @@ class Tensor:
         self._declared, self._dtype, self._format = list(shape or ()), dtype, format
         self._policies: dict[CachePolicy, Any] = {}
         self._birth = current().segment if is_staging() else None
+        self._origin = current().locate() if is_staging() and is_checked() else ()
         self._current: Cell | None = None
         # The torch tensor, of one from `from_torch`.
         self._source: Any = None
@@ -75,6 +79,7 @@ class Tensor:
             assert isinstance(first, Segment)
             dtype = native(self._dtype or DataType.DT_FP32)
             self._current = Variable(None, shape_of(self._declared or [1]), dtype, self._birth or first)
+            self._current.origin = self._origin
         assert self._current
         return self._current
 
@@ -143,10 +148,32 @@ def holding(cell: Cell) -> Tensor:
     return tensor
 
 
-def made(data: values.Tensor, shape: Sequence[Any], valid: Sequence[Any] | None = None) -> Tensor:
+def made(
+    data: values.Tensor,
+    shape: Sequence[Any],
+    valid: Sequence[Any] | None = None,
+    *,
+    defaulted: Location | None = None,
+) -> Tensor:
     """A computed tensor. By default, what `data` holds is what is valid."""
-    contents = Contents(tuple(shape), data._extents if valid is None else tuple(valid), snapshot(data))
+    contents = Contents(
+        tuple(shape), data._extents if valid is None else tuple(valid), snapshot(data), defaulted
+    )
     return holding(Variable(contents, contents.shape, data.dtype, current().segment))
+
+
+def defaulted(valid_shape: Any) -> Location | None:
+    """See `Contents.defaulted`."""
+    return current().locate() if is_checked() and not valid_shape else None
+
+
+def exposed(source: Contents, name: str, valid_shape: Any) -> Contents:
+    """The input of an operation that makes all of its shape valid unless it has a `valid_shape`."""
+    if valid_shape or not is_checked():
+        return source
+    why = f"it lay outside a valid shape, which `{name}` with no `valid_shape` has widened to the whole shape"
+    data = resized(source.part(), source.shape, why, LOST_VALID_SHAPE)
+    return Contents(source.shape, source.valid, data)
 
 
 def read(tensor: Any, what: str = "the input") -> Contents:

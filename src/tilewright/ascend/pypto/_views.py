@@ -10,13 +10,15 @@ from tilewright.ascend.pypto import _boxes
 from tilewright.ascend.pypto._boxes import Contents, clamped, start_of
 from tilewright.ascend.pypto._enums import DataType, native
 from tilewright.ascend.pypto._failures import misuse, operation
+from tilewright.ascend.pypto._marks import is_checked
+from tilewright.ascend.pypto._mistakes import check_store
 from tilewright.ascend.pypto._notes import notes
 from tilewright.ascend.pypto._tensor import Tensor, made, read, shape_of
 from tilewright.ascend.pypto.symbolic_scalar import expr_of
 from tilewright.ir import maps
 from tilewright.ir.index import ZERO, Expr, Shape, maximum
 from tilewright.ir.maps import IndexMap
-from tilewright.language import integers
+from tilewright.language import gathering, integers
 
 
 def _for_each_axis(given: Any, rank: int, what: str) -> Shape:
@@ -55,7 +57,11 @@ def view(
     for entry, size in zip(valid_shape or (), source.shape, strict=False):
         if isinstance(entry, int) and entry > size.high:
             raise misuse(f"the valid shape {valid_shape} exceeds that of the source, {input!r}")
-    result = made(seen.data, sizes, valid)
+    data = seen.data
+    if valid_shape and is_checked():
+        why = "the `valid_shape` of a view goes beyond what its source holds"
+        data = _boxes.resized(data, tuple(map(maximum, valid, data._extents)), why)
+    result = made(data, sizes, valid)
     return result if dtype is None else _reinterpreted(read(result), dtype)
 
 
@@ -76,6 +82,7 @@ def _destination(src: Tensor, offsets: Any, dst: Tensor) -> tuple[tw.Tensor, tw.
         raise misuse(f"cannot store {src!r} in {dst!r}", "their ranks and dtypes must be equal")
     memory = dst._writable().memory()
     places = _for_each_axis(offsets, src.dim, "`offsets`")
+    check_store(value.valid, places, memory)
     skips, starts = zip(*map(_clipped, places, value.shape, memory._extents), strict=True)
     target = _boxes.window(memory, starts, [own - skip for own, skip in zip(value.valid, skips, strict=True)])
     if all(skip == 0 for skip in skips):
@@ -105,7 +112,10 @@ def assemble(*arguments: Any, parallel: bool = False) -> None:
 
 @operation
 def atomic_add(src: Tensor, offsets: Any, dst: Tensor) -> None:
-    """Iterations that add to one place run in order, so a plain addition serves."""
+    """Iterations that add to one place run in order, so a plain addition serves, but for the checker."""
     target, part = _destination(src, offsets, dst)
+    if is_checked():
+        gathering.update(target, (), part, adds=True)
+        return
     notes().shared_writes += 1
     target._write((target + part)._read())

@@ -1,0 +1,75 @@
+"""For the checker, sees each operation that the program itself calls, and not those that one is made of."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tilewright.ascend.pypto import _rules
+from tilewright.ascend.pypto._cells import Cell
+from tilewright.ascend.pypto._enums import TileOpFormat
+from tilewright.ascend.pypto._limits import Use, breaches
+from tilewright.ascend.pypto._marks import report, require
+from tilewright.ascend.pypto._subscripts import is_bare
+from tilewright.ascend.pypto._tensor import Tensor, read
+from tilewright.staging.blocks import Block
+from tilewright.staging.trace import current
+
+_WINDOWS = ("view", "subscript")
+_INDEXED = ("gather", "index_select", "scatter", "scatter_")
+
+
+class Inspector:
+    def __init__(self) -> None:
+        self._is_busy = False
+        # By the numbers of tensors: views of an NZ one, and the locals that each derives from a view of.
+        self._nz: set[int] = set()
+        self._viewed: dict[int, set[tuple[Cell, Block | None]]] = {}
+
+    def __call__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self._is_busy:
+            return function(*args, **kwargs)
+        self._is_busy = True
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            self._is_busy = False
+        arguments = inspect.signature(function).bind(*args, **kwargs).arguments
+        use = Use(function.__name__, arguments, [*_tensors(arguments)], [*_tensors(result)], self._is_nz)
+        for rule, message in breaches(use):
+            report(rule, f"`{use.name}` {message}")
+        if use.name in _INDEXED:
+            source, axis = read(use.inputs[0]), use.axis()
+            sizes = source.valid[axis], source.shape[axis]
+            message = f"`{use.name}` indexes an axis of which only {{}} of {{}} elements are valid"
+            require(sizes[0] - sizes[1], _rules.INDEXED_AXIS, message, *sizes)
+        self._follow(use)
+        return result
+
+    def _is_nz(self, tensor: Tensor) -> bool:
+        return tensor.format is TileOpFormat.TILEOP_NZ or tensor.id in self._nz
+
+    def _follow(self, use: Use) -> None:
+        loop = next((block for block in current().block.outwards() if block.repeats), None)
+        if use.name in (*_WINDOWS, "reshape") and self._is_nz(use.inputs[0]):
+            self._nz.update(result.id for result in use.results)
+        if use.name == "assemble" or (use.name == "assign" and not is_bare(use.arguments["key"])):
+            *sources, target = use.inputs if use.name == "assemble" else use.inputs[::-1]
+            if any((target._cell.root, loop) in self._viewed.get(x.id, ()) for x in sources):
+                report(
+                    _rules.VIEW_CYCLE, "this stores into a local tensor what was computed from a view of it"
+                )
+            return
+        viewed = {view for x in use.inputs for view in self._viewed.get(x.id, ())}
+        for result in (x for x in use.results if all(x is not given for given in use.inputs)):
+            is_local = use.name in _WINDOWS and not use.inputs[0]._cell.root.is_parameter
+            self._viewed[result.id] = viewed | {(use.inputs[0]._cell.root, loop)} if is_local else viewed
+
+
+def _tensors(item: Any) -> Iterator[Tensor]:
+    if isinstance(item, Tensor):
+        yield item
+    elif isinstance(item, list | tuple | dict):
+        for part in item.values() if isinstance(item, dict) else item:
+            yield from _tensors(part)

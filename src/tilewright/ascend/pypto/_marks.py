@@ -1,0 +1,45 @@
+"""What operations tell the checker. For native code, none of it is staged."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilewright.ir.dtypes import DType
+from tilewright.ir.index import ONE, Expr, as_expr, nonnegative
+from tilewright.ir.location import Location
+from tilewright.ir.ops import Lint, Undefined, Value
+from tilewright.ir.rules import Rule
+from tilewright.staging.trace import current
+
+OUTSIDE = "it lies outside a valid shape"
+UNWRITTEN = "nothing has written it since its tensor was declared"
+
+
+def is_checked() -> bool:
+    return current().assumptions.is_checked
+
+
+def undefined(dtype: DType, why: str, rule: Rule | None = None, location: Location = ()) -> Value:
+    """Zero, on which the program cannot rely."""
+    builder = current().builder
+    return (
+        builder.add(Undefined(dtype, 0, why, rule, location=location))
+        if is_checked()
+        else builder.constant(0, dtype)
+    )
+
+
+def require(margin: Expr, rule: Rule, message: str, *values: Expr | int, **details: Any) -> None:
+    """`message` has a `{}` for each of `values`."""
+    if not nonnegative(margin):
+        current().builder.add(Lint(margin, rule, message, tuple(map(as_expr, values)), **details))
+
+
+def report(rule: Rule, message: str) -> Lint:
+    """Whenever the program comes here."""
+    return current().builder.add(Lint(-ONE, rule, message.replace("{", "{{").replace("}", "}}")))
+
+
+def listed(count: int) -> str:
+    """A list of so many values, in a message."""
+    return f"[{', '.join(['{}'] * count)}]"
