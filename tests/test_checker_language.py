@@ -215,7 +215,7 @@ def test_operators_are_clean_with_ragged_tiles():
     )
 
     def calls():
-        tw.ops.softmax(x), tw.ops.rms_norm(x, x[0]), tw.ops.layer_norm(x, x[0], x[1])
-        tw.ops.cross_entropy(x, np.arange(37)), tw.ops.attention(q, q, q, is_causal=True)
+        tw.ops.softmax(x), tw.ops.rmsnorm(x, x[0]), tw.ops.layernorm(x, x[0], x[1])
+        tw.ops.cross_entropy(x, np.arange(37)), tw.ops.attention(q, q, q, causal=True)
 
     assert checked(calls, mode="nan") == []

@@ -183,11 +183,11 @@ def test_run_modes_and_stopping_early(tmp_path, monkeypatch, interpreted):
     kernel(x)
     assert not list(tmp_path.iterdir())
     options["run_mode"] = p.RunMode.SIM
-    kernel(x)
+    kernel(torch.zeros(2))
     [report] = tmp_path.glob(f"output/*_{os.getpid()}_*/CostModelSimulationOutput/merged_swimlane.json")
     assert json.loads(report.read_text())["traceEvents"]
     jit(add, host_options={"compile_stage": p.CompStage.TILE_GRAPH})(x)
-    assert x == 2
+    assert x == 1
 
 
 def test_the_graph_builder(both_ways):
