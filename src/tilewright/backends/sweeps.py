@@ -156,13 +156,13 @@ def memory_dependences(earlier: Statement, later: Statement) -> Iterator[int]:
     for a in earlier.accesses:
         for b in later.accesses:
             if Store in (type(a.op), type(b.op)) and _may_meet(a, b, later):
-                yield int(earlier.domain != later.domain or a.index != b.index)
+                yield int(earlier.domain != later.domain or (a.op.buffer, a.index) != (b.op.buffer, b.index))
 
 
 def _may_meet(a: Access, b: Access, holder_of_b: Statement) -> bool:
-    if a.op.buffer.base:
-        return a.op.buffer == b.op.buffer and a.index == b.index
-    return a.op.buffer == b.op.buffer and not disjoint(a.index, b.index, holder_of_b.domain.axes)
+    if a.op.buffer != b.op.buffer:
+        return a.op.buffer.root == b.op.buffer.root
+    return not disjoint(a.index, b.index, holder_of_b.domain.axes)
 
 
 def _statements(
@@ -226,11 +226,11 @@ def _overwritten_loads(statements: list[Statement]) -> Iterator[Value]:
     writers: dict[Buffer, list[Statement]] = {}
     for reader in statements:
         if isinstance(reader.op, Store):
-            writers.setdefault(reader.op.buffer, []).append(reader)
+            writers.setdefault(reader.op.buffer.root, []).append(reader)
         for read in reader.accesses:
-            for writer in writers.get(read.op.buffer, ()) if isinstance(read.op, Load) else ():
+            for writer in writers.get(read.op.buffer.root, ()) if isinstance(read.op, Load) else ():
                 write = writer.accesses[-1]
-                in_place = writer is reader and read.index == write.index
+                in_place = writer is reader and (read.index == write.index or bool(read.op.buffer.base))
                 if read.op.serial < writer.op.serial and not in_place and _may_meet(write, read, reader):
                     assert isinstance(read.op, Load)
                     yield read.op

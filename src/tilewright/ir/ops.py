@@ -84,8 +84,8 @@ def local_buffer(name: str, dtype: DType, shape: Shape, space: Space = Space.WOR
 def overlay(base: Buffer, dtype: DType, handle: Expr = ZERO) -> Buffer:
     """The bytes of a contiguous buffer of one axis, as elements of `dtype`.
 
-    No pass removes or merges its accesses, and none makes a copy for their sake: a store that changes what
-    its own step reads, other than element for element, may or may not be seen there.
+    No pass removes its stores, or makes a copy for their sake: a store that changes what its own value
+    reads, other than element for element, goes forwards and may see some of its own results.
     """
     shape = (base.shape[0] * base.dtype.itemsize // dtype.itemsize,)
     alignment = min(base.alignment, dtype.itemsize)

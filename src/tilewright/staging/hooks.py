@@ -29,7 +29,9 @@ __all__ = ["Branch", "Function", "Join", "Jump", "Loop", "Try", "choose"]
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _HOOKS_CELL = types.CellType(sys.modules[__name__])
 # By identity, as code objects from different files can be equal. `None` stands for one with no source.
-_rewritten: dict[int, types.CodeType | None] = {}
+_rewritten: dict[tuple[int, Any], types.CodeType | None] = {}
+# Changes a syntax tree into the Python that means what a dialect takes it to mean.
+Prepare = Callable[[Any], Any]
 
 
 def callee(function: Any, *, in_loop_header: bool = False) -> Any:
@@ -53,12 +55,17 @@ iterator = functools.partial(callee, in_loop_header=True)
 
 def _function(function: types.FunctionType) -> types.FunctionType:
     code = function.__code__
-    if HOOKS in code.co_freevars or code.co_flags & _SUSPENDS or not _is_helper(function):
-        return function
-    if id(code) not in _rewritten:
-        _rewritten[id(code)] = _rewrite(function)
-        weakref.finalize(code, _rewritten.pop, id(code), None)
-    new = _rewritten[id(code)]
+    is_plain = HOOKS in code.co_freevars or code.co_flags & _SUSPENDS or not current().rewrites_helpers
+    return function if is_plain or not _is_helper(function) else rewritten(function)
+
+
+def rewritten(function: types.FunctionType, prepare: Prepare | None = None) -> types.FunctionType:
+    """With its control flow staged, or as it is if it has no source."""
+    code = function.__code__
+    if (key := (id(code), prepare)) not in _rewritten:
+        _rewritten[key] = _rewrite(function, prepare)
+        weakref.finalize(code, _rewritten.pop, key, None)
+    new = _rewritten[key]
     if new is None:
         current().unreadable.append(function.__qualname__)
         return function
@@ -89,14 +96,19 @@ def _is_helper(function: types.FunctionType) -> bool:
     return any(module.__name__.partition(".")[0] == "tilewright" for module in modules)
 
 
-def _rewrite(function: types.FunctionType) -> types.CodeType | None:
+def _rewrite(function: types.FunctionType, prepare: Prepare | None) -> types.CodeType | None:
     definition = definition_of(function)
+    if definition is None:
+        return None
+    node = prepare(definition.node) if prepare else definition.node
     try:
-        return definition and definition._replace(node=transformed(definition.node)).compiled(
-            function.__code__
-        )
+        return definition._replace(node=transformed(node)).compiled(function.__code__)
     except SyntaxError:  # nested more deeply than Python can compile
         return None
+
+
+def dialect() -> Any:
+    return current().dialect
 
 
 def use(value: Any) -> Any:

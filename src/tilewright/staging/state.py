@@ -48,6 +48,10 @@ class Deferred:
         raise NotImplementedError
 
 
+class Tracked:
+    """An object of a dialect whose attributes are followed like those of a user's object."""
+
+
 class _Mark(NamedTuple):
     """Something whose changes can be noticed but not carried. Not all can be undone."""
 
@@ -152,6 +156,9 @@ class State:
         if issubclass(kind, Deferred):
             value.states.append(self)
             return value.reachable()  # type: ignore[no-any-return]
+        if issubclass(kind, Tracked):
+            self.holders[id(value)] = value, (items := items_of(value))
+            return items.values()
         if kind.__module__.startswith("tilewright.") or issubclass(kind, enum.Enum):
             return ()
         if kind is types.FunctionType:

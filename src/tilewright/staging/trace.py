@@ -49,6 +49,8 @@ class Trace:
         self.builder = Builder(self.locate)
         # Whether functions run with their control flow rewritten, and the names of those that could not.
         self.rewrites = False
+        # Whether a plain function that it calls is rewritten too, or is just Python.
+        self.rewrites_helpers = True
         self.unreadable: list[str] = []
         # Whether loops that compute Python numbers are unrolled, and whether one could have been.
         self.unrolls_numbers = False

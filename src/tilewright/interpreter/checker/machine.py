@@ -62,6 +62,10 @@ def check(
         publish(launch.findings)
 
 
+def _is_bytes(buffer: Buffer) -> bool:
+    return buffer.base is not None and buffer.base.dtype.itemsize == 1
+
+
 class _Launch:
     """What all tiles share."""
 
@@ -214,12 +218,12 @@ class Checker(Machine):
     ) -> None:
         tile, instruction, buffer = self.tile, self.instruction, op.buffer
         is_empty = granules.start == granules.stop if isinstance(granules, slice) else not granules.size
-        # Of a tile's own memory, only what instructions reach through an overlay can be raced for.
+        # Of a tile's own memory, only the bytes that instructions reach through an overlay can be raced for.
         if (
             tile is None
             or is_empty
             or (self.turn and buffer.is_local)
-            or (buffer.root.name in self.private and not (instruction and buffer.base))
+            or (buffer.root.name in self.private and not (instruction and _is_bytes(buffer)))
         ):
             return
         is_output = buffer.space in _OUTPUTS

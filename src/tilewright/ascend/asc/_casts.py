@@ -1,0 +1,111 @@
+"""`cast`, in each of its rounding modes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilewright import language as tw
+from tilewright.ascend.asc import _parameters, _rules
+from tilewright.ascend.asc._core import core
+from tilewright.ascend.asc._dtypes import KnownTypes
+from tilewright.ascend.asc._enums import RoundMode, member
+from tilewright.ascend.asc._integers import scratch
+from tilewright.ascend.asc._lanes import lanes_and_operands, repeats
+from tilewright.ascend.asc._scalars import converted
+from tilewright.ascend.asc._tensors import in_ub
+from tilewright.ir import dtypes, maps, ops
+from tilewright.ir.dtypes import DType, Kind
+from tilewright.language.values import tensor_of
+
+_ROUNDING = "RINT FLOOR CEIL ROUND TRUNC"
+_SHORT = {"f": "float", "i": "int", "u": "uint"}
+# The modes that a card has for each pair.
+_PAIRS = {
+    tuple(dtypes.DTYPES[_SHORT[name[0]] + name[1:]] for name in pair.split(">")): modes.split()
+    for modes, pairs in {
+        "NONE": "i8>f16 u8>f16 f16>f32 i16>f32 i32>i16 i32>i64 i64>i32",
+        f"NONE {_ROUNDING}": "f16>i8 f16>u8 i16>f16 i32>f32",
+        f"NONE {_ROUNDING} ODD": "f32>f16 i32>f16",
+        _ROUNDING: "f16>i16 f16>i32 f32>i16 f32>i32 f32>i64 i64>f32 f32>f32",
+    }.items()
+    for pair in pairs.split()
+}
+
+
+def _away_from_zero(x: Any) -> Any:
+    whole = tw.trunc(x)
+    return tw.where(tw.abs(x - whole) >= 0.5, whole + tw.copysign(tw.ones_like(x), x), whole)
+
+
+_TO_INTEGER: dict[str, Any] = {
+    "FLOOR": tw.floor,
+    "CEIL": tw.ceil,
+    "ROUND": _away_from_zero,
+    "TRUNC": tw.trunc,
+}
+
+
+def saturated(x: Any, to: DType) -> Any:
+    """From one integer dtype to another."""
+    (low, high), (least, most) = to.limits, x.dtype.limits
+    return tw.clip(x, max(low, least), min(high, most)).astype(to)
+
+
+def _to_float(x: Any, to: DType, mode: str) -> Any:
+    """Rounds to nearest, and steps to the other neighbour where the mode wants that one."""
+    if mode in ("NONE", "RINT"):
+        return x.astype(to)
+    if x.dtype is dtypes.int64:
+        # Bits that float64 cannot hold only have to show that they are there.
+        coarse = (x & -2048) | tw.where((x & 2047) != 0, 2048, 0)
+        x = tw.where((x > 2**53) | (x < -(2**53)), coarse, x)
+    x = x.astype(dtypes.float32 if x.dtype.compute is dtypes.float32 else dtypes.float64)
+    nearest, bits = x.astype(to), dtypes.DTYPES[f"int{to.bits}"]
+    is_inexact = (nearest.astype(x.dtype) < x) | (nearest.astype(x.dtype) > x)
+    inner = nearest.view(bits) - (tw.abs(nearest.astype(x.dtype)) > tw.abs(x)).astype(bits)
+    inner, outer, odd = (
+        part.view(to) for part in (inner, inner + is_inexact.astype(bits), inner | is_inexact.astype(bits))
+    )
+    if mode == "ROUND":
+        is_tie = x - inner.astype(x.dtype) == outer.astype(x.dtype) - x
+        return tw.where(is_tie, outer, nearest)
+    goes_out = {"FLOOR": x < 0, "CEIL": x > 0}
+    return odd if mode == "ODD" else inner if mode == "TRUNC" else tw.where(goes_out[mode], outer, inner)
+
+
+def _converted(x: Any, to: DType, mode: str) -> Any:
+    source = x.dtype
+    if (source, to) == (dtypes.int32, dtypes.float16):
+        scale = core().trace.builder.add(ops.Load(core().part(_deq_scale), maps.identity(())))
+        return (x.astype(dtypes.float32) * tensor_of(scale)).astype(to)
+    if source.kind is Kind.INTEGER:
+        return saturated(x, to) if to.kind is Kind.INTEGER else _to_float(x, to, mode)
+    if to.kind is Kind.INTEGER or (to is source and mode != "NONE"):
+        return _TO_INTEGER.get(mode, tw.round)(x.astype(source.compute)).astype(to)
+    return _to_float(x, to, mode if to.bits < source.bits else "NONE")
+
+
+def cast(dst: Any, src: Any, round_mode: Any, *tail: Any, **named: Any) -> None:
+    windows, mode = (
+        {"dst": in_ub(dst, "dst"), "src": in_ub(src, "src")},
+        member(RoundMode, round_mode).name[5:],
+    )
+    to, source = windows["dst"].element, windows["src"].element
+    if mode not in (modes := _PAIRS.get((source, to), [])):
+        fix = f"use CAST_{', CAST_'.join(modes)}" if modes else "go by way of float32 or float16"
+        core().remark(_rules.PRECONDITION, f"a card has no cast from {source} to {to} with CAST_{mode}", fix)
+    lanes, (target, operand) = lanes_and_operands("cast", windows, _parameters.UnaryRepeatParams, tail, named)
+    with repeats("cast", lanes, [target, operand]) as repeat:
+        repeat.write(target, _converted(tensor_of(repeat.read(operand)), to, mode)._read())
+
+
+def _deq_scale() -> ops.Buffer:
+    builder, buffer = core().trace.builder, scratch("scale", dtypes.float32)
+    unset = builder.add(ops.Undefined(dtypes.float32, 1.0, "`set_deq_scale` has not been called"))
+    builder.add(ops.Store(buffer, maps.identity(()), unset))
+    return buffer
+
+
+def set_deq_scale(scale: Any) -> None:
+    value = converted(converted(scale, KnownTypes.float16), KnownTypes.float32)._read()
+    core().trace.builder.add(ops.Store(core().part(_deq_scale), maps.identity(()), value))

@@ -1,0 +1,87 @@
+"""Where a jit function's syntax means something else than in Python, and what pyasc does not take."""
+
+from __future__ import annotations
+
+import ast
+import functools
+from types import CodeType, FunctionType
+from typing import Any
+
+from tilewright.errors import StagingError
+from tilewright.ir.location import Frame
+from tilewright.staging.source import HOOKS, definition_of
+
+_REJECTED: dict[Any, str] = {
+    ast.Break: "`break`",
+    ast.Continue: "`continue`",
+    ast.Lambda: "a lambda",
+    ast.FunctionDef: "a nested function",
+    (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp): "a comprehension",
+    ast.Starred: "`*args`",
+    ast.Global: "`global`",
+    ast.Try: "`try`",
+    ast.Raise: "`raise`",
+}
+
+
+def prepared(function: ast.FunctionDef) -> Any:
+    """Python that says the same, in calls of the dialect's methods."""
+    return ast.fix_missing_locations(_Preparer().visit(function))
+
+
+def _call(method: str, place: ast.AST, *arguments: ast.expr) -> Any:
+    dialect = ast.Call(ast.Attribute(ast.Name(HOOKS, ast.Load()), "dialect", ast.Load()), [], [])
+    return ast.copy_location(ast.Call(ast.Attribute(dialect, method, ast.Load()), list(arguments), []), place)
+
+
+def _later(body: ast.expr) -> ast.expr:
+    return ast.Lambda(ast.arguments([], [], None, [], [], None, []), body)
+
+
+def _unused() -> ast.expr:
+    return ast.Name(f"{HOOKS}unused", ast.Store())
+
+
+class _Preparer(ast.NodeTransformer):
+    def visit_While(self, node: ast.While) -> Any:
+        """It always runs at run time."""
+        if node.orelse:
+            raise StagingError("a `while` in an asc kernel cannot have an `else`")
+        self.generic_visit(node)
+        leave = ast.If(ast.UnaryOp(ast.Not(), node.test), [ast.Break()], [])
+        body = [ast.copy_location(leave, node.test), *node.body]
+        return ast.copy_location(ast.For(_unused(), _call("endless", node.test), body, []), node)
+
+    def visit_With(self, node: ast.With) -> Any:
+        """It may be a loop."""
+        self.generic_visit(node)
+        body = node.body
+        for item in reversed(node.items):
+            turns = _call("entered", item.context_expr, item.context_expr)
+            body = [ast.copy_location(ast.For(item.optional_vars or _unused(), turns, body, []), node)]
+        return body
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> Any:
+        self.generic_visit(node)
+        method = "both" if isinstance(node.op, ast.And) else "either"
+        return functools.reduce(lambda left, right: _call(method, node, left, _later(right)), node.values)
+
+    def visit_IfExp(self, node: ast.IfExp) -> Any:
+        self.generic_visit(node)
+        return _call("one_of", node, node.test, _later(node.body), _later(node.orelse))
+
+
+def unportable_parts(function: FunctionType) -> list[tuple[str, Frame]]:
+    definition = definition_of(function)
+    nodes: list[Any] = [*ast.walk(definition.node)][1:] if definition else []
+    found = [(what, node) for node in nodes for kind, what in _REJECTED.items() if isinstance(node, kind)]
+    found += [("a chained comparison", n) for n in nodes if isinstance(n, ast.Compare) and n.ops[1:]]
+    found += [
+        ("`and` or `or` of three operands", n) for n in nodes if isinstance(n, ast.BoolOp) and n.values[2:]
+    ]
+    found += [("a loop's `else`", n) for n in nodes if isinstance(n, ast.For) and n.orelse]
+    return [(what, _frame(function.__code__, node.lineno)) for what, node in found]
+
+
+def _frame(code: CodeType, line: int) -> Frame:
+    return Frame(code, next((start for start, _, number in code.co_lines() if number == line), 0))

@@ -1,0 +1,469 @@
+"""`Matmul`. Each call runs on the core that makes it, and has ended when it returns."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from tilewright import language as tw
+from tilewright.ascend._scales import SCALE_MASK
+from tilewright.ascend.asc import _rules
+from tilewright.ascend.asc._access import Span, load, reaching, rows
+from tilewright.ascend.asc._atomics import COMBINERS, combine, modes
+from tilewright.ascend.asc._casts import saturated
+from tilewright.ascend.asc._core import ROOM, core
+from tilewright.ascend.asc._dialect import Loop
+from tilewright.ascend.asc._dtypes import DataType, KnownTypes, native
+from tilewright.ascend.asc._enums import CubeFormat, LayoutMode, TPosition, member
+from tilewright.ascend.asc._errors import Partial, WrongType, WrongValue, unsupported
+from tilewright.ascend.asc._integers import (
+    NEVER,
+    Cells,
+    all_of,
+    any_of,
+    bit_of,
+    bound,
+    cases,
+    choice,
+    equal,
+    least,
+    most,
+    negated,
+    scratch,
+    turns,
+    when,
+    within,
+)
+from tilewright.ascend.asc._parameters import expected
+from tilewright.ascend.asc._scalars import converted, integer, margin_of, of_integer, truth
+from tilewright.ascend.asc._tensors import GlobalAddress, window_of
+from tilewright.ascend.asc._windows import Window
+from tilewright.ascend.asc.adv._products import Matrix, issuing, product_blocks, sum_dtype
+from tilewright.ascend.asc.adv._tiling import TCubeTiling, lint_tiling
+from tilewright.ir import dtypes, maps, ops
+from tilewright.ir.dtypes import DType, Kind
+from tilewright.ir.index import ZERO, Expr, Shape, ceil_divide
+from tilewright.ir.maps import IndexMap
+from tilewright.ir.ops import Value
+from tilewright.language.values import tensor_of
+from tilewright.staging.joins import Jump
+from tilewright.staging.state import Tracked
+
+# What a Matmul keeps of its tiling, and under which name.
+_FROM_TILING = {
+    "m": "single_core_m",
+    "n": "single_core_n",
+    "k": "single_core_k",
+    "org_m": "m",
+    "org_n": "n",
+    "org_ka": "k_a",
+    "org_kb": "k_b",
+    "org_kc": "n",
+    "base_m": "base_m",
+    "base_n": "base_n",
+    "is_bias": "is_bias",
+    "order": "iterate_order",
+}
+_NO_SCALE, _ONE_SCALE, _COLUMN_SCALES = range(3)
+
+
+class MatmulType:
+    def __init__(
+        self,
+        position: Any,
+        format: Any,
+        dtype: DataType,
+        is_trans: Any = False,
+        layout: Any = LayoutMode.NONE,
+    ) -> None:
+        self.position, self.format = member(TPosition, position), member(CubeFormat, format)
+        self.dtype, self.is_trans, self.layout = (
+            DataType(native(dtype).name),
+            bool(is_trans),
+            member(LayoutMode, layout),
+        )
+        if self.format is not CubeFormat.ND:
+            unsupported(f"`CubeFormat.{self.format.name}`")
+        if self.layout not in (LayoutMode.NONE, LayoutMode.NORMAL):
+            unsupported(f"`LayoutMode.{self.layout.name}`")
+
+
+class MatmulConfig:
+    """Its keywords tune a card's speed."""
+
+    def __init__(self, **keywords: Any) -> None:
+        vars(self).update(keywords)
+
+
+class _Settings(Tracked):
+    """Run-time numbers and windows, which staging carries through loops and branches."""
+
+    def __init__(self) -> None:
+        self.update(
+            **dict.fromkeys(
+                [*_FROM_TILING, "is_ready", "flips_a", "flips_b", "has_bias", "scaling", "scale"], 0
+            )
+        )
+        self.a = self.b = self.bias = self.scales = Window()
+
+    def update(self, **numbers: Any) -> None:
+        for name, number in numbers.items():
+            setattr(
+                self,
+                name,
+                of_integer(
+                    number if isinstance(number, Expr) else integer(number, f"`{name}`"), KnownTypes.int64
+                ),
+            )
+
+    def __getitem__(self, name: str) -> Expr:
+        return bound(getattr(self, name)._content, 0, 2**32)
+
+
+class _Tile:
+    """The one that an iteration has come to, and its sums."""
+
+    def __init__(self, dtype: DType) -> None:
+        self.number = Cells("tile", high=2**31 - 1)
+        self.sums = ops.overlay(scratch("tile", dtypes.uint32, ROOM // 4), dtype)
+        self.is_looped = False
+
+
+class Matmul(Tracked, Partial):
+    def __init__(
+        self, a: Any, b: Any, c: Any, bias: Any = None, matmul_config: Any = None, matmul_policy: Any = 0
+    ) -> None:
+        self._types = {
+            name: expected(MatmulType, x, f"`{name}`")
+            for name, x in {"a": a, "b": b, "c": c, "bias": bias or c}.items()
+        }
+        if a.dtype != b.dtype or native(a.dtype) not in (dtypes.float16, dtypes.float32, dtypes.int8):
+            raise WrongType(
+                f"a Matmul cannot multiply {a.dtype} by {b.dtype}", "use float16, float32 or int8 for both"
+            )
+        self._settings, self._sum = _Settings(), sum_dtype(native(a.dtype))
+        self._tile = _Tile(self._sum)
+        core().launch.uses.add(("matmul object", core().trace.locate()))
+
+    def init(self, tiling: Any) -> None:
+        expected(TCubeTiling, tiling, "`tiling`")
+        self._settings.update(
+            **{name: getattr(tiling, field) for name, field in _FROM_TILING.items()}, is_ready=1
+        )
+        if core().is_checked:
+            lint_tiling(
+                {name: integer(value) for name, value in vars(tiling).items()},
+                self._types["a"].dtype.sizeof(),
+            )
+
+    def set_tensor_a(self, tensor: Any, transpose: Any = False) -> None:
+        self._set_operand("a", tensor, transpose)
+
+    def set_tensor_b(self, tensor: Any, transpose: Any = False) -> None:
+        self._set_operand("b", tensor, transpose)
+
+    def _set_operand(self, name: str, tensor: Any, transpose: Any) -> None:
+        setattr(self._settings, name, self._window(name, tensor))
+        self._settings.update(**{f"flips_{name}": truth(margin_of(transpose))})
+        if not self._types[name].is_trans:
+            message, fix = (
+                f"`{name}` is transposed, which its type does not allow",
+                "give its `MatmulType` `is_trans=True`",
+            )
+            core().lint(negated(margin_of(transpose)), _rules.PRECONDITION, message, fix=fix)
+        self._tile.number[0] = 0
+
+    def _window(self, name: str, tensor: Any) -> Window:
+        window = window_of(tensor, f"`{name}`")
+        if name != "bias" and window.dtype is not native(self._types[name].dtype):
+            raise WrongType(
+                f"`{name}` of this Matmul is {self._types[name].dtype}, but the tensor is {window.dtype}"
+            )
+        return window
+
+    def set_bias(self, tensor: Any) -> None:
+        message, fix = (
+            "the bias is ignored, as the tiling has `is_bias=0`",
+            "call `enable_bias(True)` on the tiler",
+        )
+        core().lint(self._settings["is_bias"] - 1, _rules.PRECONDITION, message, fix=fix)
+        self._settings.bias = self._window("bias", tensor)
+        self._settings.update(has_bias=1)
+
+    def disable_bias(self) -> None:
+        self._settings.update(has_bias=0)
+
+    def set_tail(self, tail_m: Any = -1, tail_n: Any = -1, tail_k: Any = -1) -> None:
+        for name, tail in zip("mnk", map(integer, (tail_m, tail_n, tail_k)), strict=True):
+            message, fix = (
+                f"`tail_{name}` is {{}}, so nothing is computed",
+                "skip the product on a core that has no part",
+            )
+            core().lint(any_of(tail - 1, equal(tail, -1)), _rules.PRECONDITION, message, tail, fix=fix)
+            self._settings.update(**{name: choice(equal(tail, -1), self._settings[name], tail)})
+
+    def set_single_shape(self, single_m: Any, single_n: Any, single_k: Any) -> None:
+        self.set_tail(single_m, single_n, single_k)
+
+    def set_org_shape(
+        self, org_m: Any, org_n: Any, org_ka: Any, org_kb: Any = None, org_kc: Any = None
+    ) -> None:
+        pitch = integer(org_kc if org_kc is not None else 0)
+        pitch = choice(pitch - 1, pitch, integer(org_n))
+        self._settings.update(
+            org_m=org_m, org_n=org_n, org_ka=org_ka, org_kb=org_ka if org_kb is None else org_kb, org_kc=pitch
+        )
+
+    def set_quant_scalar(self, quant_scalar: Any) -> None:
+        self._settings.update(scaling=_ONE_SCALE, scale=converted(quant_scalar, KnownTypes.uint32))
+
+    def set_quant_vector(self, quant_vector: Any) -> None:
+        if (window := window_of(quant_vector, "`quant_vector`")).element.itemsize != 8:
+            raise WrongType(f"`quant_vector` must be a tensor of uint64, not of {window.dtype}")
+        self._settings.scales = window.but(dtype=dtypes.uint32)
+        self._settings.update(scaling=_COLUMN_SCALES)
+
+    def end(self) -> None:
+        """It holds nothing that another could use."""
+
+    # Computing.
+
+    def iterate_all(
+        self,
+        tensor: Any,
+        en_atomic: Any = 0,
+        sync: Any = True,
+        en_sequential_write: Any = None,
+        wait_iterate_all: Any = None,
+        fake_msg: Any = None,
+    ) -> None:
+        if en_sequential_write:
+            unsupported("`iterate_all` with `en_sequential_write=True`")
+        self._multiply("iterate_all", *self._operands(), self._result(tensor), en_atomic)
+
+    def iterate_batch(
+        self,
+        tensor: Any,
+        batch_a: Any,
+        batch_b: Any,
+        en_sequential_write: Any = False,
+        matrix_stride_a: Any = 0,
+        matrix_stride_b: Any = 0,
+        matrix_stride_c: Any = 0,
+        en_partial_sum: Any = False,
+        en_atomic: Any = 0,
+        sync: Any = True,
+        wait_iterate_batch: Any = None,
+    ) -> None:
+        m, n, k = (self._settings[name] for name in "mnk")
+        count_a, count_b = (bound(integer(count, "a batch count"), 1) for count in (batch_a, batch_b))
+        count, message = (
+            bound(most(count_a, count_b)),
+            "one of the batch counts {} and {} must divide the other",
+        )
+        core().require(-(count % count_a) - count % count_b, _rules.PRECONDITION, message, count_a, count_b)
+        matrices = (*self._operands(), self._result(tensor))
+        steps = [
+            choice(integer(x) - 1, integer(x), size)
+            for x, size in ((matrix_stride_a, m * k), (matrix_stride_b, k * n), (matrix_stride_c, m * n))
+        ]
+        with turns(count) as number:
+            a, b, c = (
+                dataclasses.replace(
+                    matrix, window=matrix.window.advanced(bound(number * own // count) * step)
+                )
+                for matrix, own, step in zip(matrices, (count_a, count_b, count), steps, strict=True)
+            )
+            self._multiply("iterate_batch", a, b, c, en_atomic)
+
+    def iterate(self, en_partial_sum: Any = False, sync: Any = True) -> Loop:
+        """Unless it is used as a loop, each `get_tensor_c` computes the next tile."""
+        tile, (down, across) = self._tile, self._tile_counts()
+        tile.number[0], tile.is_looped = 0, False
+
+        def compute(number: Expr) -> Any:
+            tile.number[0], tile.is_looped = number, True
+            self._compute_tile(margin_of(en_partial_sum))
+            return of_integer(number)
+
+        return Loop(bound(down * across, 0, 2**31 - 1), compute)
+
+    def get_tensor_c(
+        self, tensor: Any, en_atomic: Any = 0, en_sequential_write: Any = False, sync: Any = True
+    ) -> None:
+        tile, c = self._tile, self._result(tensor)
+        if not tile.is_looped:
+            self._compute_tile(NEVER)
+        top, left, height, width = self._tile_place()
+        is_packed = margin_of(en_sequential_write)
+        c = c.at(choice(is_packed, 0, top), choice(is_packed, 0, left))
+        c = dataclasses.replace(c, pitch=choice(is_packed, width, c.pitch))
+        shape, index = rows(height, width, width)
+        with reaching("get_tensor_c", [c.span(height, width)], all_of(height - 1, width - 1)):
+            self._deliver(c, left, tile.sums, IndexMap(shape, (index,)), en_atomic)
+        if not tile.is_looped:
+            tile.number[0] = tile.number[0] + 1
+
+    def _operands(self) -> tuple[Matrix, Matrix]:
+        settings = self._settings
+        core().require(
+            settings["is_ready"] - 1,
+            _rules.PRECONDITION,
+            "this Matmul has no tiling",
+            fix="give one to `register_matmul` or `init`",
+        )
+        if not (settings.a.memories and settings.b.memories):
+            raise WrongValue(
+                "this Matmul has no operands yet", "call `set_tensor_a` and `set_tensor_b` first"
+            )
+        flips_a, flips_b = settings["flips_a"] - 1, settings["flips_b"] - 1
+        return (
+            Matrix("a", settings.a, choice(flips_a, settings["org_m"], settings["org_ka"]), flips_a),
+            Matrix("b", settings.b, choice(flips_b, settings["org_kb"], settings["org_n"]), flips_b),
+        )
+
+    def _result(self, tensor: Any) -> Matrix:
+        window = self._window("c", tensor)
+        return Matrix("c", window, self._settings["org_kc" if window.is_global else "n"])
+
+    def _tile_counts(self) -> tuple[Expr, Expr]:
+        settings, here = self._settings, core()
+        height, width = settings["base_m"], settings["base_n"]
+        message = "a Matmul cannot iterate in tiles of {} by {}"
+        fits = all_of(height - 1, width - 1, ROOM - 4 * least(height, ROOM) * least(width, ROOM))
+        here.require(
+            fits, _rules.PRECONDITION, message, height, width, fix="set `base_m` and `base_n` of its tiling"
+        )
+        return bound(ceil_divide(settings["m"], most(height, 1))), bound(
+            ceil_divide(settings["n"], most(width, 1))
+        )
+
+    def _tile_place(self) -> tuple[Expr, Expr, Expr, Expr]:
+        """The first row and column of the current tile, and its size."""
+        settings, number = self._settings, self._tile.number[0]
+        down, across = (most(count, 1) for count in self._tile_counts())
+        by_rows = settings["order"] - 1
+        top = bound(choice(by_rows, number // across, number % down) * settings["base_m"])
+        left = bound(choice(by_rows, number % across, number // down) * settings["base_n"])
+        height = bound(least(settings["m"] - top, settings["base_m"]), 0, ROOM)
+        return top, left, height, bound(least(settings["n"] - left, settings["base_n"]), 0, ROOM)
+
+    def _compute_tile(self, adds: Expr) -> None:
+        builder, sums, (top, left, height, width) = core().trace.builder, self._tile.sums, self._tile_place()
+        (a, b), sizes = self._operands(), (height, width, self._settings["k"])
+        a, b = a.at(top, 0), b.at(0, left)
+
+        def place(row: Expr, column: Expr, shape: Shape) -> IndexMap:
+            return IndexMap(shape, (rows(shape[0], shape[1], width, row * width + column)[1],))
+
+        def addends(row: Expr, column: Expr, shape: Shape) -> Iterator[Value]:
+            for is_added in cases(adds):
+                yield from (
+                    [builder.add(ops.Load(sums, place(row, column, shape)))]
+                    if is_added
+                    else self._bias(left + column, shape)
+                )
+
+        with (
+            self._reading("iterate", a, b, sizes, left),
+            product_blocks(a, b, sizes, addends) as (row, column, block),
+        ):
+            builder.add(
+                ops.Store(
+                    sums,
+                    place(row, column, block.shape),
+                    builder.add(ops.Load(block, maps.identity(block.shape))),
+                )
+            )
+
+    def _multiply(self, name: str, a: Matrix, b: Matrix, c: Matrix, en_atomic: Any) -> None:
+        sizes = tuple(self._settings[size] for size in "mnk")
+        blocks = product_blocks(a, b, sizes, lambda row, column, shape: self._bias(column, shape))
+        with self._reading(name, a, b, sizes, ZERO, c.span(*sizes[:2])), blocks as (row, column, block):
+            self._deliver(c.at(row, column), column, block, maps.identity(block.shape), en_atomic)
+
+    def _reading(self, name: str, a: Matrix, b: Matrix, sizes: Shape, left: Expr, *more: Span) -> Any:
+        settings, (m, n, k) = self._settings, sizes
+        spans = [a.span(m, k), b.span(k, n), *more]
+        for role, window, is_used, each in (
+            ("the bias", settings.bias, self._has_bias, 1),
+            ("the scales", settings.scales, equal(settings["scaling"], _COLUMN_SCALES), 2),
+        ):
+            if window.memories:
+                size = window.element.itemsize
+                spans.append(
+                    Span(role, window.advanced(left * each), bit_of(is_used) * n * each * size, size)
+                )
+        return reaching(name, spans, all_of(m - 1, n - 1, k - 1))
+
+    @property
+    def _has_bias(self) -> Expr:
+        return all_of(self._settings["has_bias"] - 1, self._settings["is_bias"] - 1)
+
+    def _bias(self, left: Expr, shape: Shape) -> Iterator[Value]:
+        window = self._settings.bias
+        with when(self._has_bias):
+            yield from (
+                load(window, shape, left + maps.coordinates(shape)[1], view) for view in window.each_view()
+            )
+
+    def _deliver(self, c: Matrix, left: Expr, sums: ops.Buffer, place: IndexMap, en_atomic: Any) -> None:
+        builder, mode, dtype = core().trace.builder, integer(en_atomic, "`en_atomic`"), c.window.element
+        core().require(
+            within(mode, 0, len(COMBINERS) - 1),
+            _rules.PARAMETER_RANGE,
+            "`en_atomic` is {}",
+            mode,
+            fix="use 0 to 3",
+        )
+        for combiner in modes(mode):
+            with issuing("Matmul", is_atomic=bool(combiner)):
+                for factor in self._factors(left, place.shape):
+                    result = tensor_of(builder.add(ops.Load(sums, place)))
+                    result = (
+                        result
+                        if factor is None
+                        else result.astype(tw.float32) * (tensor_of(factor) & SCALE_MASK).view(tw.float32)
+                    )
+                    if dtype.kind is Kind.INTEGER:
+                        result = (
+                            tw.round(result) if result.dtype.kind is Kind.FLOAT else saturated(result, dtype)
+                        )
+                    combine(
+                        c.window,
+                        *rows(place.shape[0], place.shape[1], c.pitch),
+                        result.astype(dtype)._read(),
+                        combiner,
+                    )
+
+    def _factors(self, left: Expr, shape: Shape) -> Iterator[Value | None]:
+        """The bits of what the sums are scaled by, each in the branch where they are."""
+        settings, window = self._settings, self._settings.scales
+        for is_scaled in cases(settings["scaling"] - 1):
+            if not is_scaled:
+                yield None
+                continue
+            for is_one in cases(equal(settings["scaling"], _ONE_SCALE)):
+                if is_one:
+                    yield of_integer(settings["scale"], KnownTypes.uint32)._read()
+                else:
+                    yield from (
+                        load(window, shape, 2 * (left + maps.coordinates(shape)[1]), view)
+                        for view in window.each_view()
+                    )
+
+
+def register_matmul(pipe: Any, workspace: Any, matmul: Matmul, tiling: Any = None) -> None:
+    here = core()
+    expected(GlobalAddress, workspace, "`workspace`")
+    expected(Matmul, matmul, "`matmul`")
+    here.launch.uses.add("matmul")
+    if not here.launch.group[0]:
+        message = f"a kernel of type `{here.launch.kernel_type.name}` has no cube core for a Matmul"
+        here.remark(_rules.PRECONDITION, message, "leave out `kernel_type`")
+    # On a card it would serve its vector cores from here on, and they do that work themselves.
+    if here.is_cube and here.launch.group[1] and not here.launch.options["matmul_cube_only"]:
+        raise Jump(here.end)
+    if tiling is not None:
+        matmul.init(tiling)

@@ -1,0 +1,195 @@
+"""`softmax` and `rmsnorm`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilewright import language as tw
+from tilewright.ascend.asc import _rules
+from tilewright.ascend.asc._access import Span, instruction, load, run, store
+from tilewright.ascend.asc._core import BLOCK, ROOM, core
+from tilewright.ascend.asc._dtypes import KnownTypes
+from tilewright.ascend.asc._elementwise import FLOATS
+from tilewright.ascend.asc._errors import WrongType, unsupported
+from tilewright.ascend.asc._integers import (
+    all_of,
+    any_of,
+    bit_of,
+    bound,
+    choice,
+    is_multiple,
+    least,
+    most,
+    turns,
+    when,
+)
+from tilewright.ascend.asc._lanes import reduced, same_dtype
+from tilewright.ascend.asc._parameters import expected
+from tilewright.ascend.asc._records import Field, integer_struct
+from tilewright.ascend.asc._scalars import converted, integer, margin_of
+from tilewright.ascend.asc._tensors import in_ub
+from tilewright.ascend.asc._windows import Window
+from tilewright.ascend.asc.adv._scratch import use_scratch
+from tilewright.interpreter.checker.rules import OPERAND_OVERLAP
+from tilewright.ir import dtypes
+from tilewright.ir.dtypes import DType
+from tilewright.ir.index import ZERO, Expr, product
+from tilewright.language.values import tensor_of
+
+SoftmaxTiling = integer_struct(
+    "SoftmaxTiling",
+    "src_m src_k src_size out_max_m out_max_k out_max_size split_m split_k split_size "
+    "reduce_m reduce_k reduce_size range_m tail_m tail_split_size tail_reduce_size",
+)
+RmsNormTiling = integer_struct(
+    "RmsNormTiling",
+    "b_length s_length h_length original_h_length main_bsh_length main_bs_length main_bs_length_align "
+    "loop_round input_tail_pos tail_bsh_length tail_bs_length",
+    reciprocal_of_h_length=Field(KnownTypes.float32, 0.0),
+)
+
+
+def _float_dtype(name: str, *windows: Window) -> DType:
+    if (dtype := same_dtype(name, *windows)) not in FLOATS:
+        raise WrongType(f"`{name}` takes float16 or float32, not {dtype}")
+    return dtype
+
+
+def _lint_row(name: str, length: Expr, dtype: DType) -> None:
+    message = f"a row of `{name}` has {{}} elements, which is not a whole number of {BLOCK}-byte blocks"
+    fix = "pad the rows, and give their true length as the original one"
+    core().lint(is_multiple(length * dtype.itemsize, BLOCK), _rules.PRECONDITION, message, length, fix=fix)
+
+
+def _read(window: Window, count: Expr, start: Expr) -> Any:
+    return tensor_of(load(window, *run(count, start))).astype(tw.float32)
+
+
+def _write(window: Window, count: Any, start: Expr, value: Any) -> None:
+    store(window, *run(count, start), value.astype(window.element)._read())
+
+
+def _folded(x: Any, combiner: str) -> Any:
+    return tensor_of(reduced(x._read(), combiner))
+
+
+def softmax(
+    dst: Any,
+    sum: Any,
+    max: Any,
+    src: Any,
+    tiling: Any,
+    temp_buffer: Any = None,
+    reuse_source: Any = False,
+    basic_block: Any = False,
+    data_format_nz: Any = False,
+) -> None:
+    here, target, source, sums, peaks = (
+        core(),
+        in_ub(dst, "dst"),
+        in_ub(src, "src"),
+        in_ub(sum, "sum"),
+        in_ub(max, "max"),
+    )
+    dtype, longest = _float_dtype("softmax", target, source), ROOM // source.element.itemsize
+    _float_dtype("softmax", sums, peaks)
+    expected(SoftmaxTiling, tiling, "`tiling`")
+    if data_format_nz:
+        unsupported("`data_format_nz=True`")
+    shape = source.shape or (integer(tiling.src_m), integer(tiling.src_k))
+    count, pitch = bound(product(shape[:-1]), 0, ROOM), bound(shape[-1], 0, longest + 1)
+    message, fix = "`src` of `softmax` has no shape", "call `set_shape_info` on it, after `deque`"
+    if source.shape:
+        here.lint(pitch - 1, _rules.PRECONDITION, message, fix=fix)
+    else:
+        here.require(all_of(count - 1, pitch - 1), _rules.PRECONDITION, message, fix=fix)
+        here.remark(_rules.PRECONDITION, message, fix)
+    width = bound(least(source.original_shape[-1], pitch) if source.original_shape else pitch, 0, longest)
+    _lint_row("softmax", pitch, dtype)
+    size, lanes = ((count - 1) * pitch + width) * dtype.itemsize, BLOCK // sums.element.itemsize
+    spans = [
+        Span("dst", target, size),
+        Span("src", source, size),
+        Span("sum", sums, count * BLOCK),
+        Span("max", peaks, count * BLOCK),
+    ]
+    with instruction("softmax", "V", spans, all_of(count - 1, width - 1)), turns(count) as row:
+        x = _read(source, width, row * pitch)
+        weights = tw.exp(x - (peak := _folded(x, "maximum")))
+        total = _folded(weights, "add")
+        _write(target, width, row * pitch, weights * (1 / total))
+        _write(sums, lanes, row * lanes, total)
+        _write(peaks, lanes, row * lanes, peak)
+    use_scratch("softmax", temp_buffer, spans)
+
+
+def _lint_basic_block(is_promised: Expr, rows: Expr, length: Expr) -> None:
+    here, promise = core(), "`basic_block=True` promises"
+    fix = "pass `basic_block=False`"
+    with when(all_of(is_promised, rows - 1)):
+        is_simple = all_of(is_multiple(length, 64), 2047 - length)
+        here.lint(
+            is_simple,
+            _rules.PRECONDITION,
+            f"{promise} rows of a multiple of 64 below 2048, not {{}}",
+            length,
+            fix=fix,
+        )
+        message = f"{promise} a multiple of 8 rows, not {{}}"
+        here.lint(rows - 8, _rules.FALSE_PROMISE, message, rows, fix=fix)
+        here.lint(any_of(7 - rows, is_multiple(rows, 8)), _rules.PRECONDITION, message, rows, fix=fix)
+
+
+def rmsnorm(
+    dst: Any,
+    src: Any,
+    gamma: Any,
+    epsilon: Any,
+    tiling: Any,
+    temp_buffer: Any = None,
+    basic_block: Any = False,
+) -> None:
+    here, target, source, weights = core(), in_ub(dst, "dst"), in_ub(src, "src"), in_ub(gamma, "gamma")
+    dtype = _float_dtype("rmsnorm", target, source, weights)
+    expected(RmsNormTiling, tiling, "`tiling`")
+    pitch, rounds, chunk, main_rows, tail_start, tail_rows, scales = (
+        bound(integer(getattr(tiling, name)), 0, ROOM)
+        for name in (
+            "h_length",
+            "loop_round",
+            "main_bsh_length",
+            "main_bs_length",
+            "input_tail_pos",
+            "tail_bs_length",
+            "main_bs_length_align",
+        )
+    )
+    summed = bound(least(integer(tiling.original_h_length), pitch), 0)
+    numbers = [converted(number, KnownTypes.float32) for number in (tiling.reciprocal_of_h_length, epsilon)]
+    main_end = bit_of(all_of(rounds - 1, main_rows - 1)) * ((rounds - 1) * chunk + main_rows * pitch)
+    size = bound(most(main_end, bit_of(tail_rows - 1) * (tail_start + tail_rows * pitch)) * dtype.itemsize, 0)
+    spans = [
+        Span("dst", target, size),
+        Span("src", source, size),
+        Span("gamma", weights, pitch * dtype.itemsize),
+    ]
+    _lint_row("rmsnorm", pitch, dtype)
+    if here.is_checked:
+        for rows in (main_rows * bit_of(rounds - 1), tail_rows):
+            _lint_basic_block(margin_of(basic_block), rows, pitch)
+        is_apart = any_of(
+            weights.address - target.address - size, target.address - weights.address - spans[2].size
+        )
+        here.lint(is_apart, OPERAND_OVERLAP, "`dst` of `rmsnorm` overlaps `gamma`")
+    with instruction("rmsnorm", "V", spans, size - 1), turns(rounds + bit_of(tail_rows - 1)) as number:
+        is_tail = number - rounds
+        first = choice(is_tail, tail_start, number * chunk)
+        with turns(choice(is_tail, tail_rows, main_rows)) as row:
+            start, (share, least_square) = (
+                first + row * pitch,
+                (tensor_of(number._read()) for number in numbers),
+            )
+            x = _read(source, summed, start)
+            scale = tw.rsqrt(_folded(x * x, "add") * share + least_square)
+            _write(target, pitch, start, _read(source, pitch, start) * scale * _read(weights, pitch, ZERO))
+    use_scratch("rmsnorm", temp_buffer, spans, (scales + chunk * (2 if dtype is dtypes.float16 else 1)) * 4)

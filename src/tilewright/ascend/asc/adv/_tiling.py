@@ -1,0 +1,39 @@
+"""How a matrix product is cut up among the cores, and within each."""
+
+from __future__ import annotations
+
+from tilewright.ascend.asc import _rules
+from tilewright.ascend.asc._core import core
+from tilewright.ascend.asc._integers import all_of, any_of, equal, is_multiple, most
+from tilewright.ascend.asc._records import integer_struct
+from tilewright.ir.index import Expr, ceil_divide
+
+# Bases are multiples of `FRACTAL`. A tile of A, one of B and one of 4-byte sums have this many bytes at most.
+FRACTAL, OPERAND_BYTES, RESULT_BYTES = 16, 64 << 10, 128 << 10
+LAYOUT_FIELDS = {
+    side: [f"{side}_layout_info_{axis}" for axis in axes.split()]
+    for side, axes in {"a": "b s n g d", "b": "b s n g d", "c": "b s1 n g s2"}.items()
+}
+TCubeTiling = integer_struct(
+    "TCubeTiling",
+    "used_core_num m n k_a k_b single_core_m single_core_n single_core_k base_m base_n base_k "
+    "depth_a1 depth_b1 step_m step_n is_bias trans_length iterate_order share_mode share_l1_size "
+    "share_l0c_size share_ub_size batch_m batch_n single_batch_m single_batch_n step_k_a step_k_b "
+    "depth_a_l1_cache_ub depth_b_l1_cache_ub db_l0a db_l0b db_l0c batch_num "
+    + " ".join(name for names in LAYOUT_FIELDS.values() for name in names),
+)
+
+
+def lint_tiling(field: dict[str, Expr], itemsize: int) -> None:
+    here, fix = core(), "take the tiling from `asc.lib.host`"
+    height, width, depth = field["base_m"], field["base_n"], field["base_k"]
+    is_whole = all_of(height - 1, width - 1, is_multiple(height, FRACTAL), is_multiple(width, FRACTAL))
+    message = f"the tiling's bases are {{}} and {{}}, and must be positive multiples of {FRACTAL}"
+    here.lint(is_whole, _rules.PRECONDITION, message, height, width, fix=fix)
+    fits = all_of(OPERAND_BYTES - most(height, width) * depth * itemsize, RESULT_BYTES - 4 * height * width)
+    message = "tiles with the bases {}, {} and {} do not fit in L0A, L0B and L0C"
+    here.lint(fits, _rules.PRECONDITION, message, height, width, depth, fix=fix)
+    parts = [ceil_divide(field[size], most(field[f"single_core_{size}"], 1)) for size in "mn"]
+    used, needed = field["used_core_num"], parts[0] * parts[1]
+    message = "the tiling has `used_core_num={}`, but cuts the result into {} parts"
+    here.lint(any_of(-used, equal(used, needed)), _rules.FALSE_PROMISE, message, used, needed, fix=fix)
