@@ -508,7 +508,8 @@ def test_library_math(way):
         "digamma": lambda x: float(mpmath.digamma(x)),
     }
     exact["frac"] = lambda x: math.modf(x)[0]
-    names = "acos acosh asin asinh atan atanh ceil cos cosh digamma erf erfc floor frac lgamma log round sign sin sinh tan tanh trunc"
+    names = "acos acosh asin asinh atan atanh ceil cos cosh digamma erf erfc floor frac lgamma"
+    names += " log round sign sin sinh tan tanh trunc"
     cases = []
     for name in names.split():
         x = inside if name in ("acos", "asin", "atanh") else beyond if name in ("acosh", "log") else wide

@@ -128,19 +128,22 @@ def test_importing_a_submodule_leaves_a_class_of_its_name_in_place(python, write
     assert python("-c", code) == (0, "True\n", "")
 
 
-def test_asc_says_that_it_is_not_supported(python, write, vendor):
+def test_asc_has_its_modules_and_refuses_other_names(python, write, vendor):
     write(
         "kernel.py",
         """
         import sys
         sys.modules["torch"] = None
-        import asc
-        for use in ("asc.jit", "from asc import jit", "import asc.runtime.config"):
+        import asc, asc.runtime.config as config, asc.lib.host, asc.language.core.struct
+        from asc.runtime import config as same
+        from asc.lib.runtime.support import DeviceInfoType
+        print(config is same, asc.lib.runtime.DeviceInfoType is DeviceInfoType, callable(asc.adv.softmax))
+        for use in ("asc.mmad", "from asc import TBufPool", "import asc.adv.concat", "asc.lib.runtime.is_model"):
             try: exec(use)
-            except Exception as error: print("the pyasc dialect is not supported" in str(error))
+            except Exception as error: print("is not supported" in str(error))
         """,
     )
-    assert python(*RUN, "kernel.py") == (0, "True\n" * 3, "")
+    assert python(*RUN, "kernel.py") == (0, "True True True\n" + "True\n" * 4, "")
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])

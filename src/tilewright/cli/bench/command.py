@@ -18,7 +18,7 @@ from rich.progress import track
 
 from tilewright.backends.cpu import machine
 from tilewright.cli.bench import report
-from tilewright.cli.bench.dialects import DIALECTS
+from tilewright.cli.bench.dialects import ASC, DIALECTS, PYPTO
 from tilewright.cli.bench.gradients import DEFAULT_SHAPES, DIFFERENTIATED, measure_training
 from tilewright.cli.bench.measure import WORKLOADS, Case, attention_memory, first_call, measure, warm_call
 from tilewright.cli.bench.models import DEFAULT_MODEL, measure_generation
@@ -35,7 +35,8 @@ GROUPS = {
     "serving": list(SERVING),
     "fusions": list(FUSIONS),
     "products": list(PRODUCTS),
-    "pypto": list(DIALECTS),
+    "pypto": list(PYPTO),
+    "asc": list(ASC),
     # A whole model, which is timed apart from the workloads.
     "generate": [],
 }
