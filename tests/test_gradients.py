@@ -144,6 +144,19 @@ def scattering(x, y):
     return out * out
 
 
+def branching(x, y):
+    x[tw.argmax(y) % 4] = y * y
+    if tw.max(x) > 100:
+        x[tw.argmin(y) + 9] = tw.log(-tw.abs(y))
+        return x
+    if y[0] > y[1]:
+        y = tw.sigmoid(y) * tw.sqrt(y[0] - y[1])
+    else:
+        y = tw.clip(y, -1, 1) * tw.sqrt(y[1] - y[0])
+        x[[0, 0], [1, 1]] = y[:2]
+    return x * y
+
+
 def with_a_loop_beside_it(x, y):
     counts = tw.zeros((4,), dtype=tw.int32)
     for row in tw.grid(4):
@@ -169,10 +182,16 @@ PROGRAMS = {
     "gathers": lambda x, y: (x[[3, 0, 3], 1:] * y[[5]], tw.take(x * y, [1, 9, 1], 1, fill_value=2)),
     "along an axis": lambda x, y: tw.take_along_axis(x, tw.argsort(y)[None, :4] // 2, 1),
     "many of a row": lambda x, y: tw.take_along_axis(x, tw.argsort(y)[None] // 2, 1),
+    "from a repeated view": lambda x, y: tw.broadcast_to(x[:, None], (4, 3, 6)).reshape(4, 18)[
+        [3, 0, 3, 1, 1]
+    ],
     "at a run-time place": lambda x, y: x[:, tw.argmax(y)] * tw.sum(y[tw.argmin(y) :] ** 2),
     "rolled at run time": lambda x, y: tw.roll(x, tw.argmax(y), axis=1) * y,
     "the rest": lambda x, y: tw.fma(x, y, x) + tw.nextafter(x, y) + tw.sigmoid(x) * tw.clip(y, -0.5, x),
-    **{f.__name__: f for f in (built_in_parts, unrolled, in_place, scattering, with_a_loop_beside_it)},
+    **{
+        f.__name__: f
+        for f in (built_in_parts, unrolled, in_place, scattering, branching, with_a_loop_beside_it)
+    },
 }
 
 
@@ -181,6 +200,11 @@ def test_first_and_second_derivatives(name):
     found = Gradients(PROGRAMS[name], data(4, 6), data(6)).check_differences()
     if name != "built_in_parts":
         found.check_second_order()
+
+
+@pytest.mark.parametrize("name", ["branching", "scattering"])
+def test_writes_compiled(run_compiled, name):
+    Gradients(PROGRAMS[name], data(4, 6), -data(6), run=run_compiled).check_differences()
 
 
 def test_second_derivatives_of_products_with_zeros():

@@ -16,6 +16,7 @@ from tilewright.language import manipulation, promotion, values
 from tilewright.language.tape import (
     Function,
     Invocation,
+    Tape,
     active,
     bound,
     contents,
@@ -23,6 +24,7 @@ from tilewright.language.tape import (
     marked,
     rebound,
     tensors_in,
+    with_tensors,
 )
 from tilewright.passes.differentiate import Opaque
 from tilewright.runtime.trees import contains
@@ -47,6 +49,8 @@ def with_rule(function: Function, rule: Function | None, /, *args: Any, **kwargs
     tape = active() if rule else None
     if not (tape and rule and tensors_in((args, kwargs))):
         return callee(function)(*args, **kwargs)
+    if any(block.repeats for block in current().block.outwards(tape.block)):
+        return _in_a_loop(callee(function), tape, args, kwargs)
     tape.rules[rule] = None
     arguments = bound(function, args, kwargs)
     keys = [(id(tensor._storage), tensor._view) for tensor in tensors_in(arguments.arguments)]
@@ -73,6 +77,21 @@ def with_rule(function: Function, rule: Function | None, /, *args: Any, **kwargs
     for number, value in zip(call.written, outputs[len(tensors) :], strict=True):
         call.given[number]._write(value)
     return call.arranged([*tensors, *(call.given[number] for number in call.written)], call.given)
+
+
+def _in_a_loop(function: Function, tape: Tape, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """No gradient gets through the loop. For it to be missed, the results must depend on the arguments."""
+    given = tensors_in((args, kwargs))
+    inputs, returned = tuple(tensor._read() for tensor in given), function(*args, **kwargs)
+    results = tensors_in(returned)
+    for number, result in enumerate(results):
+        if result.dtype.kind is Kind.FLOAT and all(
+            result._storage is not tensor._storage for tensor in given
+        ):
+            output = marked(result._read())
+            tape.opaque[output] = Opaque(inputs, (output,), lambda grads, results: [None] * len(inputs))
+            results[number] = values.tensor_of(output)
+    return with_tensors(returned, results)
 
 
 def apply_rule(

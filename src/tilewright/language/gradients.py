@@ -41,13 +41,14 @@ from tilewright.language.tape import Function, Invocation, tensors_in
 from tilewright.language.values import Tensor, tensor_of
 from tilewright.passes.differentiate import Derivative, NotDifferentiable
 from tilewright.passes.simplify import simplify
+from tilewright.passes.speculation import speculated
 from tilewright.passes.terms import Emitter
 from tilewright.runtime.signature import Specialisation, specialise
 from tilewright.runtime.source import Source
 from tilewright.runtime.tensors import library_of
-from tilewright.staging.blocks import Region, Segment, finished
+from tilewright.staging.blocks import Nesting, Region, Segment, finished
 from tilewright.staging.dependencies import names_in
-from tilewright.staging.storage import Memory
+from tilewright.staging.storage import Local, Memory
 from tilewright.staging.trace import current
 
 __all__ = ["NotDifferentiable", "Plan", "plan_gradient"]
@@ -247,7 +248,9 @@ class _Reverse:
         trace.enter(recorded.block)
         self.call = Invocation(forward, tape.bound(forward.__wrapped__, args, kwargs), firsts)
         self.outputs = [tape.contents(tensor) for tensor in self.call.outputs]
-        _silence(recorded.block.items[start:])
+        items = recorded.block.items
+        _silence(items[start:])
+        items[start:] = [_unbranched(item, recorded) for item in items[start:]]
 
         def allocate(dtype: DType, shape: Shape) -> Buffer:
             return ops.local_buffer(trace.fresh("gradient"), dtype, shape, trace.block.space)
@@ -256,6 +259,7 @@ class _Reverse:
             finished(recorded.block),
             [self.call.inputs[number] for number in wanted],
             recorded.opaque,
+            recorded.conditions,
             Emitter(trace.builder, trace.assumptions, allocate),
         )
 
@@ -276,7 +280,25 @@ class _Reverse:
             ]
 
         saved = {y: x for y, x in given(results, widen=False) if y in self.derivative.costly}
-        return tuple(map(tensor_of, self.derivative.pull(given(grads, widen=True), saved)))
+        return tuple(map(_returned, self.derivative.pull(given(grads, widen=True), saved)))
+
+
+def _returned(value: Value) -> Tensor:
+    """A buffer that a scatter has filled can itself be the result."""
+    trace = current()
+    storage = Local(trace, value.dtype, value.shape, value)
+    if type(value) is ops.Load and value.buffer.is_local and storage.is_whole(value.map):
+        storage.memory = Memory(trace, value.buffer)
+    return Tensor(storage)
+
+
+def _unbranched(item: Segment | Region, recorded: tape.Tape) -> Segment | Region:
+    if isinstance(item, Segment) or item.blocks[0].nesting is not Nesting.BRANCH:
+        return item
+    branch = item.make(*map(finished, item.blocks), location=item.location)
+    assert isinstance(branch, ops.If)
+    flat = speculated(branch, recorded.conditions)
+    return item if flat is None else Segment(recorded.block, current().segment.number, flat)
 
 
 def _silence(items: Sequence[Segment | Region]) -> None:

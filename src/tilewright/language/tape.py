@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import dataclasses
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from tilewright.ir.maps import IndexMap
 from tilewright.ir.ops import Buffer, Reindex, Value
 from tilewright.language import values
 from tilewright.passes.differentiate import Opaque
+from tilewright.passes.speculation import Conditions
 from tilewright.runtime.trees import contains, flatten, unflatten
 from tilewright.staging.blocks import Block
 from tilewright.staging.storage import Local
@@ -27,6 +29,7 @@ Function = Callable[..., Any]
 class Tape:
     block: Block
     opaque: dict[Value, Opaque] = field(default_factory=dict)
+    conditions: Conditions = field(default_factory=dict)
     # The hand-written gradients that were met, for their globals to be watched.
     rules: dict[Function, None] = field(default_factory=dict)
 
@@ -36,13 +39,13 @@ _tape: contextvars.ContextVar[Tape | None] = contextvars.ContextVar("tape", defa
 
 def active() -> Tape | None:
     tape = _tape.get()
-    return tape if tape and tape.block is current().block else None
+    return tape if tape and tape.block in current().block.outwards() else None
 
 
 @contextmanager
 def recording() -> Iterator[Tape]:
     """A derivative that is itself being differentiated shares its tape."""
-    token = _tape.set(tape := active() or Tape(current().block))
+    token = _tape.set(tape := dataclasses.replace(active() or Tape(current().block), block=current().block))
     try:
         yield tape
     finally:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 import tilewright.language as tw
-from tilewright.ops._arguments import deliver, widened, width
+from tilewright.ops._arguments import deliver, shift, widened, width
 
 
 @tw.jit
@@ -14,7 +14,7 @@ def softmax(x: tw.Tensor, axis: int = -1, *, out: tw.Tensor | None = None) -> tw
     h = widened(x)
     axes = axis if x.ndim else None
     # Nothing has no maximum.
-    weights = h if x.size == 0 else tw.exp(h - tw.max(h, axis=axes, keepdims=True))
+    weights = h if x.size == 0 else tw.exp(h - shift(tw.max(h, axis=axes, keepdims=True)))
     return deliver(weights * (1 / tw.sum(weights, axis=axes, keepdims=True)), x, out)
 
 

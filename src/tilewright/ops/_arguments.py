@@ -39,6 +39,15 @@ def per_column(name: str, value: tw.Tensor, rows: tw.Tensor) -> tw.Tensor:
     return value.astype(rows.dtype)
 
 
+@tw.jit
+def shift(offset: tw.Tensor) -> tw.Tensor:
+    """An offset that keeps a formula in range and cancels out of it, so that its gradient is zero."""
+    return +offset
+
+
+shift.backward(lambda grad, result, offset: None)
+
+
 def width(x: tw.Tensor) -> Any:
     if not x.ndim:
         raise tw.ShapeError("argument `x` must have at least one axis")

@@ -28,7 +28,10 @@ def transposed(g: Term, view: IndexMap, source: Shape) -> Term:
     g, view = summed(g, unused), without(view, unused)
     found = preimage(view, source, estimator(emitter.assumptions.value))
     if found is None or _is_wasteful(g, found.map.shape, source):
-        return _scattered(g, view, source, (), ())
+        # As indices, since a scatter takes it that elements can meet only by those.
+        indices = tuple(emitter.add(ops.Iota(dtypes.int64, view.shape, at)).value for at in view.index)
+        slots = tuple(ops.index_slot(number, extent).expr for number, extent in enumerate(source))
+        return _scattered(g, IndexMap(view.shape, slots), source, indices, source)
     return g.reindex(found.map).within(found.margins).reduce(range(len(source), len(found.map.shape)))
 
 
@@ -38,23 +41,39 @@ def _is_wasteful(g: Term, visited: Shape, source: Shape) -> bool:
 
 
 def of_gather(g: Term, op: ops.Gather) -> Term:
-    """Where each row gives few elements, every element of it looks for itself among the indices."""
     emitter = g.emitter
     view, extents, source = emitter.resolve((op.map, op.extents, op.buffer.shape))
-    shape = (*view.shape, *extents)
-    if not nonnegative(MOST_PICKS * product(source) - product(shape)):
-        return _scattered(g, view, source, op.indices, extents)
+    # The view that was indexed, with the indexed axes last.
+    shape, slots = (*view.shape, *extents), emitter.resolve(tuple(slot.expr for slot in ops.slots_of(op)))
     places = maps.coordinates(shape)[len(view.shape) :]
-    slots = dict(zip((slot.name for slot in ops.slots_of(op)), places, strict=True))
-    added = range(len(view.shape), len(shape))
+    named = dict(zip((slot.name for slot in ops.slots_of(op)), places, strict=True))
+    indexed = IndexMap(shape, tuple(entry.substitute(named) for entry in view.index))
+    if nonnegative(MOST_PICKS * product(source) - product(shape)):
+        return transposed(_picked(g, op.indices, extents), indexed, source)
+    at = maps.coordinates(view.shape)
+    picking = [axis for axis, entry in enumerate(at) if entry.axes - axes_of(view.index)]
+    indexed = without(indexed, picking)
+    found = preimage(indexed, source, estimator(emitter.assumptions.value))
+    if found and found.map.shape == source:
+        return _scattered(g, view, source, op.indices, extents)
+    # That view repeats elements, which a scatter would not expect.
+    into = IndexMap(view.shape, (*(entry for axis, entry in enumerate(at) if axis not in picking), *slots))
+    return transposed(_scattered(g, into, indexed.shape, op.indices, extents), indexed, source)
+
+
+def _picked(g: Term, indices: tuple[Value, ...], extents: Shape) -> Term:
+    """With an axis for each index, along which it is zero but at that index."""
+    emitter, shape = g.emitter, (*g.shape, *extents)
+    places = maps.coordinates(shape)[len(g.shape) :]
+    added = range(len(g.shape), len(shape))
     g = g.repeated(shape, added)
-    for index, place, extent in zip(op.indices, places, extents, strict=True):
+    for index, place, extent in zip(indices, places, extents, strict=True):
         # Vectors hold twice as many 32-bit places; an index that they cannot hold is out of range anyway.
         dtype = dtypes.int32 if extent.high < 2**31 else dtypes.int64
         entry = Term(emitter, index).apply("maximum", -1).apply("minimum", dtype.limits[1]).astype(dtype)
         entry = entry.repeated(shape, added) if entry.shape else entry
         g = g.only_if(entry.equals(emitter.add(ops.Iota(dtype, shape, place))))
-    return transposed(g, IndexMap(shape, tuple(entry.substitute(slots) for entry in view.index)), source)
+    return g
 
 
 def _scattered(g: Term, view: IndexMap, source: Shape, indices: tuple[Value, ...], extents: Shape) -> Term:

@@ -12,10 +12,12 @@ from dataclasses import dataclass
 from tilewright.errors import StagingError
 from tilewright.ir import maps, ops
 from tilewright.ir.dtypes import Kind
+from tilewright.ir.index import Expr
 from tilewright.ir.location import format_location
 from tilewright.ir.ops import Buffer, Op, Value
 from tilewright.passes import adjoints
 from tilewright.passes.derivatives import PARTIALS
+from tilewright.passes.speculation import Conditions
 from tilewright.passes.terms import Emitter, Term
 
 Holder = Value | Buffer
@@ -36,11 +38,22 @@ class Opaque:
 
 
 class Derivative:
-    """Of the ops in `body`, with respect to `wanted`. `opaque` is keyed by each of its outputs."""
+    """Of the ops in `body`, with respect to `wanted`. `opaque` is keyed by each of its outputs.
+
+    A branch is gone through only if it has been `speculated`.
+    """
 
     def __init__(
-        self, body: Sequence[Op], wanted: Sequence[Value], opaque: Mapping[Value, Opaque], emitter: Emitter
+        self,
+        body: Sequence[Op],
+        wanted: Sequence[Value],
+        opaque: Mapping[Value, Opaque],
+        conditions: Conditions,
+        emitter: Emitter,
     ) -> None:
+        self.conditions = conditions
+        # Those of the op that is being gone through. Where they fail, it gives no gradient, not even a NaN.
+        self.margins: Sequence[Expr] = ()
         self.body, self.wanted, self.opaque, self.emitter = body, wanted, opaque, emitter
         # What depends on a wanted value; for a buffer, from the first op that makes it so.
         self.active: set[Op | Buffer] = set(wanted)
@@ -89,7 +102,8 @@ class Derivative:
             self._give(value, self._term(seed))
         locate = builder.locate
         try:
-            for op in reversed(self.body):
+            for op in map(self._unwrapped, reversed(self.body)):
+                self.margins = self.conditions.get(op, ())
                 builder.locate = lambda op=op: op.location  # type: ignore[misc]
                 if op in self.opaque:
                     builder.locate = locate
@@ -104,6 +118,13 @@ class Derivative:
         pairs = zip(self.wanted, zeros, strict=True)
         return [self.gradients.get(value, zero).astype(value.dtype).value for value, zero in pairs]
 
+    def _unwrapped(self, op: Op) -> Op:
+        """The effect that speculation has left in a branch of its own."""
+        inner = op
+        while isinstance(inner, ops.If) and len(inner.body) == 1:
+            inner = inner.body[0]
+        return inner if inner in self.conditions else op
+
     def _term(self, value: Value) -> Term:
         return Term(self.emitter, value)
 
@@ -113,6 +134,8 @@ class Derivative:
     def _give(self, holder: Holder, g: Term) -> None:
         if holder in self.active and holder.dtype.kind is Kind.FLOAT:
             g = g.astype(holder.dtype.compute).reduce(() if holder.shape else range(len(g.shape)))
+            if not set(self.margins) <= set(self.conditions.get(holder, ())):  # type: ignore[arg-type]
+                g = g.within(self.margins)
             self.gradients[holder] = self.gradients[holder] + g if holder in self.gradients else g
 
     def _through(self, op: Op) -> None:
@@ -163,12 +186,17 @@ class Derivative:
             return
         g = self.gradients.pop(op.buffer)
         if isinstance(op, ops.Scatter):
-            self.gradients[op.buffer], taken = adjoints.of_scatter(g, op)
+            before, taken = adjoints.of_scatter(g, op)
         else:
-            taken = g.reindex(op.map)
-            if self.emitter.resolve(op.map) != maps.identity(g.shape):
-                self.gradients[op.buffer] = adjoints.cleared(g, op.map)
-        self._give(op.value, taken)
+            before, taken = adjoints.cleared(g, op.map), g.reindex(op.map)
+        if (
+            self.margins
+            or isinstance(op, ops.Scatter)
+            or self.emitter.resolve(op.map) != maps.identity(g.shape)
+        ):
+            self.gradients[op.buffer] = before.within(self.margins, g)
+        # At once, as a store that is not made may be out of range.
+        self._give(op.value, taken.within(self.margins))
 
     def _through_opaque(self, op: Op) -> None:
         assert isinstance(op, Value)
@@ -193,7 +221,7 @@ class Derivative:
 _REGIONS: dict[type, str] = {
     ops.Grid: "a `tw.grid` loop",
     ops.Loop: "a loop that runs at run time",
-    ops.If: "a branch that is taken at run time",
+    ops.If: "a run-time branch that uses what `tw.atomic_add` returns",
 }
 
 
