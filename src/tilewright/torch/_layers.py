@@ -21,13 +21,10 @@ _WIDE_RMS_NORM, _WIDE_LAYER_NORM = _widened_by_autocast("rms_norm"), _widened_by
 is_autocasting = torch._C._is_any_autocast_enabled
 
 
-def _autocast(x: Any, devices: tuple[str, ...], dtype: Any = None) -> Any:
-    """`x` as autocast hands it to an operator: in `dtype`, or else in the narrow one that was asked for."""
-    if x is None or x.device.type not in devices or not torch.is_autocast_enabled(x.device.type):
-        return x
-    if not x.is_floating_point() or x.dtype == torch.float64:
-        return x
-    return x.to(dtype or torch.get_autocast_dtype(x.device.type))
+def _autocast(x: Any, devices: tuple[str, ...]) -> Any:
+    """`x` as autocast hands it to a norm."""
+    widens = x.device.type in devices and torch.is_autocast_enabled(x.device.type)
+    return x.float() if widens and x.dtype in (torch.float16, torch.bfloat16) else x
 
 
 class RMSNorm(nn.RMSNorm):  # type: ignore[misc]
@@ -35,7 +32,7 @@ class RMSNorm(nn.RMSNorm):  # type: ignore[misc]
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if is_autocasting():
-            x = _autocast(x, _WIDE_RMS_NORM, torch.float32)
+            x = _autocast(x, _WIDE_RMS_NORM)
         return kernels.rms_norm(x, self.weight, self.eps, self.normalized_shape)
 
 
@@ -44,7 +41,7 @@ class LayerNorm(nn.LayerNorm):  # type: ignore[misc]
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if is_autocasting():
-            input = _autocast(input, _WIDE_LAYER_NORM, torch.float32)
+            input = _autocast(input, _WIDE_LAYER_NORM)
         return kernels.layer_norm(input, self.weight, self.bias, self.eps, self.normalized_shape)
 
 
@@ -52,6 +49,4 @@ class Linear(nn.Linear):  # type: ignore[misc]
     """`torch.nn.Linear` as one kernel."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if is_autocasting():
-            return ops.linear(*(_autocast(x, ("cpu", "cuda")) for x in (input, self.weight, self.bias)))
         return ops.linear(input, self.weight, self.bias)
