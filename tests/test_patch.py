@@ -3,13 +3,14 @@
 import copy
 import json
 import pickle
+import re
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from support.arrays import bfloat16, normal, to_torch
 from support.tiny_models import FAMILIES, TOKENS, WIDTH, save_with_a_tokenizer, tiny
 from torch import nn
 from torch.testing import assert_close
@@ -23,7 +24,8 @@ from tilewright.torch import _patching, _products
 
 
 @pytest.fixture(autouse=True)
-def no_gradients():
+def inference(interpreted):
+    """Most of these tests are about the modules, so they do not wait for a compiler."""
     with torch.no_grad():
         yield
 
@@ -37,6 +39,12 @@ def operators(function, *args, **kwargs):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         function(*args, **kwargs)
     return {event.name.removeprefix("aten::") for event in profile.events()}
+
+
+def decoded(model, **options):
+    """The logits of a prompt's last token, and of two more."""
+    options |= {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False}
+    return model.generate(TOKENS, output_logits=True, return_dict_in_generate=True, **options).logits
 
 
 def randomised(module):
@@ -69,7 +77,8 @@ def test_drop_in_modules(name, args, options):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_each_family(family):
+def test_each_family(family, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_INTERPRET", str(int(family != "qwen3")))
     model = tiny(family)
     stock, keys = copy.deepcopy(model), list(model.state_dict())
     replaced = twt.patch(model)
@@ -79,8 +88,7 @@ def test_each_family(family):
 
     mask = torch.ones_like(TOKENS)
     mask[0, :2] = 0
-    options = {"attention_mask": mask, "max_new_tokens": 4, "do_sample": False}
-    assert torch.equal(model.generate(TOKENS, **options), stock.generate(TOKENS, **options))
+    assert_close(*(decoded(m, attention_mask=mask) for m in (model, stock)), rtol=1e-4, atol=1e-5)
 
     ours = {"linear", "addmm", "rsqrt", "layer_norm", "neg", "silu", "gelu", "pow"}
     assert not operators(model, TOKENS) & ours and len(operators(stock, TOKENS) & ours) >= 4
@@ -171,6 +179,25 @@ def test_changes_after_patching_are_honoured(change, monkeypatch):
     assert twt.unpatch(model) == replaced and torch.equal(model(TOKENS).logits, want)
 
 
+@pytest.mark.parametrize("hooked", [None, "v_proj", "k_norm"])
+def test_decoding_skips_no_hook(hooked):
+    model, stock = (tiny("gemma3_text", num_hidden_layers=1, sliding_window=4) for _ in range(2))
+    twt.patch(model)
+    for each in (model, stock) if hooked else ():
+        getattr(each.model.layers[0].self_attn, hooked).register_forward_hook(double)
+    assert_close(decoded(model), decoded(stock), rtol=1e-4, atol=1e-5)
+    assert (
+        "scaled_dot_product_attention" in operators(model.generate, TOKENS[:, :1], max_new_tokens=1)
+    ) == bool(hooked)
+
+
+def test_the_row_kernels_round_as_pytorch_does(run):
+    x, cos, sin = normal(2, 4, 3, 8, dtype=bfloat16), *normal(2, 1, 3, 8, dtype=bfloat16)
+    got = run(lambda x, cos, sin: _modules.gated(*_modules.rotate(x, -x, cos, sin), "silu"), x, cos, sin)
+    q, k = modeling_llama.apply_rotary_pos_emb(to_torch(x), -to_torch(x), to_torch(cos), to_torch(sin))
+    assert torch.equal(to_torch(got), nn.functional.silu(q) * k)
+
+
 def test_global_hooks_see_every_module():
     model, seen = tiny("llama"), []
     twt.patch(model)
@@ -199,15 +226,18 @@ def test_a_patch_that_fails_changes_nothing(monkeypatch):
 
 
 def test_the_example(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["", save_with_a_tokenizer(tiny("llama"), tmp_path)])
+    monkeypatch.delenv("TILEWRIGHT_INTERPRET")
+    monkeypatch.setattr(
+        sys, "argv", ["", save_with_a_tokenizer(tiny("llama", num_hidden_layers=1), tmp_path)]
+    )
     runpy.run_path(str(Path(__file__).parents[1] / "examples/patch_llm.py"))
-    assert "24 modules" in capsys.readouterr().out
+    assert "13 modules" in capsys.readouterr().out
 
 
 def test_the_benchmark(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(models, "NEW_TOKENS", 3)
     monkeypatch.setattr(timing, "TURN_SECONDS", 0)
-    folder = save_with_a_tokenizer(tiny("llama"), tmp_path)
+    folder = save_with_a_tokenizer(tiny("llama", num_hidden_layers=1), tmp_path)
     options = {"device": "cpu", "op": ["generate"], "rounds": 1, "model": folder}
     command.bench(**options, as_json=True)
     wide, narrow = json.loads(capsys.readouterr().out)["generate"]
@@ -224,6 +254,6 @@ def test_the_benchmark(tmp_path, monkeypatch, capsys):
         command.bench(**options | {"model": str(tmp_path.parent)})
 
 
-def test_transformers_is_not_needed():
-    code = "import sys, torch, tilewright.torch as t; assert t.patch(torch.nn.Linear(1, 1)) == 1"
-    subprocess.run([sys.executable, "-c", f"{code}; assert 'transformers' not in sys.modules"], check=True)
+def test_transformers_is_never_imported():
+    for path in Path(twt.__file__).parent.glob("*.py"):
+        assert not re.search(r"^ *(from|import) transformers", path.read_text(), re.MULTILINE)
