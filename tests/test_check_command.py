@@ -63,7 +63,7 @@ assert "numpy" not in sys.modules or __name__ != "__main__"
 import multiprocessing, os, subprocess, threading, kernels
 if __name__ == "__main__":
     print("from Python"), os.write(1, b"from C"), kernels.warn()
-    workers = [multiprocessing.get_context(way).Process(target=kernels.race) for way in ("fork", "spawn")]
+    workers = [multiprocessing.get_context(way).Process(target=kernels.race) for way in sys.argv[2:]]
     for worker in [*workers, threading.Thread(target=kernels.race, args=[6])]:
         worker.start()
     subprocess.run([sys.executable, "-c", sys.argv[1]])
@@ -74,7 +74,7 @@ if __name__ == "__main__":
 
 def test_json_has_the_findings_of_every_process_and_nothing_else(start, tmp_path):
     child = "import kernels; kernels.race(); print('from a child')"
-    status, out, err = ended(start(EVERYWHERE, *CHECK, "--json", "--nan", "main.py", child))
+    status, out, err = ended(start(EVERYWHERE, *CHECK, "--json", "--nan", "main.py", child, "fork", "spawn"))
     document = json.loads(out)
     nan, race, warning = document.pop("findings")
     assert status == 1 and all(f"from {who}" in err for who in ("Python", "C", "a child"))
@@ -95,11 +95,11 @@ def test_json_has_the_findings_of_every_process_and_nothing_else(start, tmp_path
 def test_the_variable_reports_under_plain_python(start, tmp_path):
     script = "import tilewright\n" + EVERYWHERE
     status, out, err = ended(
-        start(script, sys.executable, "main.py", "import tilewright", TILEWRIGHT_CHECK="1")
+        start(script, sys.executable, "main.py", "import tilewright", "fork", TILEWRIGHT_CHECK="1")
     )
     assert status == 1 and "race" not in out
     assert "kernels.py:8, in add\n    out[0] += value  # [bold]\\x1b[2J\n  called from kernels.py:13" in err
-    assert err.endswith("tilewright: 1 error and 1 warning in 4 kernel launches\n")
+    assert err.endswith("tilewright: 1 error and 1 warning in 3 kernel launches\n")
     assert (tmp_path / "kept").read_text() == "all"
 
 
@@ -132,6 +132,7 @@ def test_labels_are_compressed():
     assert text.tiles(f"vector core {n}" for n in reversed(range(16))) == "vector cores 0-15"
     assert text.tiles(["cube core 1", "core 7", "core 2", "core 3"]) == "cube core 1; cores 2-3, 7"
     assert text.tiles(["iteration (0, 1)", "iteration (2, 1)", "host"]) == "iterations (0, 1), (2, 1); host"
+    assert text.tiles(f"iteration ({i}, {j})" for i in range(4) for j in (1, 2)) == "iterations (0-3, 1-2)"
     assert text.tiles(f"core {n}" for n in range(0, 200, 2)).endswith("12, 14, ... (100 in all)")
 
 

@@ -161,6 +161,14 @@ def test_a_bad_index_names_the_tensor_and_all_iterations_are_checked():
     assert tiles(record.tiles) == "iterations 2, 5"
 
 
+def test_a_constant_index_that_is_out_of_range():
+    def write(x):
+        x[12] = 0
+
+    for function in (lambda x: x[-13], write):
+        assert names(found(function, X.copy(), raises=[tw.ShapeError])) == ["bad-index"]
+
+
 def test_only_the_operation_that_made_a_nan_is_reported():
     def spread(x):
         roots = tw.empty_like(x)

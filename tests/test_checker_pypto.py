@@ -55,6 +55,11 @@ def test_undefined_elements_count_only_in_an_output(function, expected):
     assert names(errors(stored(function))) == expected
 
 
+def test_a_constant_in_the_shape_of_a_ragged_tile():
+    assert names(stored(lambda x: p.zeros(narrowed(x).shape) + 1.0)) == ["dropped-valid-shape"]
+    assert stored(lambda x: p.zeros(x[:8].shape) + 1.0) == stored(lambda x: p.zeros(8, 16)) == []
+
+
 def test_a_half_filled_local_may_be_multiplied():
     def kernel(x: Fixed, out: Fixed, rows):
         local = p.tensor([16, 16], DT_FP32)

@@ -80,7 +80,9 @@ def _position(entry: Any, extent: Expr, tensor: values.Tensor, margins: list[Exp
         sides = [at, extent - 1 - at]
     else:
         sides = [side for side in (at, extent - 1 - at) if not assumptions.at_most(0, side)]
-    if any(side.is_fixed for side in sides) and at.is_fixed and trace.is_certain:
+    # The checker reports it as it runs, like any other bad index.
+    is_refused = trace.is_certain and (trace.tries or not assumptions.is_checked)
+    if any(side.is_fixed for side in sides) and at.is_fixed and is_refused:
         raise ShapeError(
             f"index {assumptions.value(given)} is out of range for an axis of size {trace.show(extent)} "
             f"of {tensor!r}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import os
 import re
 from collections import defaultdict
@@ -57,7 +58,7 @@ def tiles(labels: Iterable[str]) -> str:
         else:
             others.append(label)
     kinds = [(kind, len(own), list(_runs(own))) for kind, own in numbers.items()]
-    kinds += [(kind, len(own), own) for kind, own in places.items()]
+    kinds += [(kind, len(own), _boxes(own)) for kind, own in places.items()]
     listed = [f"{kind}{'s' * (count > 1)} {_some(items, count)}" for kind, count, items in kinds]
     return "; ".join(listed + [_some(others, len(others))] * bool(others))
 
@@ -91,6 +92,17 @@ def _runs(numbers: list[int]) -> Iterator[str]:
     for _, run in itertools.groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0]):
         first, *rest = (number for _, number in run)
         yield f"{first}-{rest[-1]}" if rest else str(first)
+
+
+def _boxes(places: list[str]) -> list[str]:
+    """As "(0-3, 0-2)", if they are all the places of a box."""
+    points = [re.findall(r"\d+", place) for place in places]
+    axes = [list(set(map(int, axis))) for axis in zip(*points, strict=False)]
+    runs = [list(_runs(axis)) for axis in axes]
+    is_box = all(len(point) == len(axes) for point in points) and math.prod(map(len, axes)) == len(points)
+    return (
+        [f"({', '.join(run for [run] in runs)})"] if is_box and all(len(own) == 1 for own in runs) else places
+    )
 
 
 def _some(items: list[str], count: int) -> str:

@@ -92,6 +92,8 @@ class Local(Storage):
         if self.memory:
             return self.memory.read(view, guarded=guarded)
         self._readers.update(self._loops())
+        if not self.value and self._origin is not None:
+            return self._undefined(view.shape)
         return self.trace.builder.reindex(self._contents(), view)
 
     def write(self, view: IndexMap, value: Value) -> None:
@@ -128,12 +130,14 @@ class Local(Storage):
 
     def _contents(self) -> Value:
         builder = self.trace.builder
-        if self.value:
-            return self.value
-        if self._origin is None:
-            return builder.broadcast(builder.constant(0, self.dtype), self.shape)
+        if not self.value and self._origin is not None:
+            return self._undefined(self.shape)
+        return self.value or builder.broadcast(builder.constant(0, self.dtype), self.shape)
+
+    def _undefined(self, shape: Shape) -> Value:
+        builder = self.trace.builder
         return builder.broadcast(
-            builder.add(Undefined(self.dtype, 0, UNWRITTEN, location=self._origin)), self.shape
+            builder.add(Undefined(self.dtype, 0, UNWRITTEN, location=self._origin or ())), shape
         )
 
     def _patched(self, view: IndexMap, value: Value) -> Value | None:

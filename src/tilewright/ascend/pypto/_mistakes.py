@@ -13,6 +13,7 @@ from tilewright.ascend.pypto._marks import is_checked, listed, require, undefine
 from tilewright.interpreter.checker.rules import BAD_INDEX
 from tilewright.ir.dtypes import DType, Kind
 from tilewright.ir.index import ONE, ZERO, Expr, Shape, maximum, minimum
+from tilewright.ir.location import Location
 from tilewright.ir.rules import Related
 from tilewright.language import integers
 from tilewright.language.values import size_of, tensor_of
@@ -65,6 +66,18 @@ def check_mixing(sources: Sequence[Contents], valid: Shape) -> None:
             *source.valid,
             *valid,
             related=Related("it has no `valid_shape` from", source.defaulted or ()),
+        )
+
+
+def check_fill(fill: Contents, valid: Shape, location: Location) -> None:
+    """Of a constant that is stored or reduced, and has the shape of a tensor that is `valid`."""
+    if len(valid) == len(fill.valid):
+        require(
+            functools.reduce(minimum, (model - own for model, own in zip(valid, fill.valid, strict=True))),
+            _rules.DROPPED_VALID_SHAPE,
+            f"all of this constant counts, but it has the shape of a tensor valid to {listed(len(valid))}",
+            *valid,
+            related=Related("it comes from", location),
         )
 
 

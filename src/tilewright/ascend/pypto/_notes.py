@@ -27,6 +27,8 @@ class Notes:
     inspector: Callable[..., Any] | None = None
     review: Any = None
     index_names: dict[Block, str] = field(default_factory=dict)
+    # By its identity: a list that `.shape` gave, and the valid extents that were known of that tensor.
+    shapes: dict[int, tuple[Any, tuple[Expr | None, ...]]] = field(default_factory=dict)
 
 
 def notes() -> Notes:

@@ -12,6 +12,7 @@ REBOUND_OUTPUT = Rule("rebound-output", _ERROR, _STORE)
 REPLACED_PARAMETER = Rule("replaced-parameter", _WARNING, f"if it is an output, {_STORE}")
 LOST_VALID_SHAPE = Rule("lost-valid-shape", _ERROR, _KEEP_VALID)
 MIXED_VALID_SHAPES = Rule("mixed-valid-shapes", _WARNING, _KEEP_VALID)
+DROPPED_VALID_SHAPE = Rule("dropped-valid-shape", _WARNING, _KEEP_VALID)
 CLIPPED_STORE = Rule(
     "clipped-store", _ERROR, "give the value a `valid_shape` that ends within the destination"
 )

@@ -87,7 +87,10 @@ class Tensor:
     def shape(self) -> list[Any]:
         if not self._is_bound:
             return [-1 if isinstance(size, Dimension) else size for size in self._declared]
-        return [size_of(extent) for extent in self._cell.shape]
+        sizes = [size_of(extent) for extent in self._cell.shape]
+        if is_checked():
+            notes().shapes[id(sizes)] = sizes, self._cell.settled_valid()
+        return sizes
 
     @property
     def valid_shape(self) -> list[SymbolicScalar]:

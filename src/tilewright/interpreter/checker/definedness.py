@@ -53,10 +53,10 @@ class Causes:
         return self._changed(numbers, lambda cause: cause._replace(store=location, tile=tile))
 
     def _changed(self, numbers: Array, change: Callable[[Cause], Cause]) -> Array:
+        table = np.zeros(len(self._all), np.int32)
         for old in filter(None, distinct(numbers.reshape(-1))):
-            if (cause := change(self[old])) is not self[old]:
-                numbers = np.where(numbers == old, np.int32(self.number(cause)), numbers)
-        return numbers
+            table[old] = old if (cause := change(self[old])) is self[old] else self.number(cause)
+        return np.asarray(table[numbers])
 
 
 def propagated(machine: Machine, op: ops.Value, causes: Sequence[Array]) -> Array:
