@@ -80,6 +80,18 @@ def test_pypto_programs_are_timed_beside_the_library():
         assert all("tw.ops" in result["microseconds"] for result in json.loads(output)["results"])
 
 
+def test_backwards_are_checked_timed_and_weighed(tilewright, monkeypatch):
+    options = [*QUICK, "--device", "cpu", "--backward", "--op", "silu_and_mul", "--dtype", "fp32"]
+    [result] = json.loads(tilewright(*options, "--json")[1])["backward"]
+    # The result and the argument's gradient, and nothing else.
+    assert result["peak_bytes"]["tilewright"] == 4 * 3 * (128 + 256) < result["peak_bytes"]["eager"]
+    assert "peak KiB" in tilewright(*options)[1]
+    right = measure.WORKLOADS["silu_and_mul"]
+    wrong = dataclasses.replace(right, tilewright=lambda x: right.torch(2 * x - x.detach()))
+    monkeypatch.setitem(measure.WORKLOADS, "silu_and_mul", wrong)
+    assert "gets the gradient of silu_and_mul wrong" in tilewright(*options)[0]
+
+
 def test_a_wrong_result_is_not_timed(tilewright, monkeypatch):
     softmax = measure.WORKLOADS["softmax"]
     wrong = dataclasses.replace(softmax, tilewright=lambda x: softmax.tilewright(x) * 1.001)

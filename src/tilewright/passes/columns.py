@@ -22,6 +22,7 @@ from tilewright.ir.rewrite import rewrite
 from tilewright.ir.steps import cone
 from tilewright.passes.grouping import Kernel, Member
 from tilewright.passes.limits import Limits
+from tilewright.passes.roots import is_overused
 from tilewright.passes.tiling import tile, tile_body
 
 Body = tuple[Op, ...]
@@ -55,20 +56,22 @@ def with_column_sums(
     limits: Limits,
     names: Iterator[str],
 ) -> tuple[list[Grid], Body] | None:
-    """Grids for the stores that need no column's sum, and what is left to do; `None` if nothing is gained."""
+    """Grids for the chunks' sums and the stores beside them, and the rest; `None` if nothing is gained."""
     stores = [op for op in body if isinstance(op, Store)]
     found = {op: rows for op in body if isinstance(op, Reduce) and (rows := _rows_of(op, limits))}
     if not found or not limits.is_host or not ops.read_buffers(body).isdisjoint(ops.written_buffers(body)):
         return None
     rows = next(iter(found.values()))
     reductions = [op for op in found if found[op] == rows and found.keys().isdisjoint(cone(op.operands))]
-    later = [store for store in stores if not set(reductions).isdisjoint(cone([store]))]
-    first = [store for store in stores if store not in later]
-    if not ops.written_buffers(first).isdisjoint(ops.written_buffers(later)):
+    matrices, reduces_rows = _inputs(reductions)
+    first = [
+        store
+        for store, needed in ((store, cone([store])) for store in stores)
+        if set(reductions).isdisjoint(needed) and ops.read_buffers(needed) & matrices
+    ]
+    if ops.written_buffers(first) & ops.written_buffers(store for store in stores if store not in first):
         return None
-    if not (
-        _saves_a_pass(reductions, first) and _fills_the_processor(reductions[0], rows, assumptions, limits)
-    ):
+    if not ((first or reduces_rows) and _fills_the_processor(reductions[0], rows, assumptions, limits)):
         return None
 
     sums, builder = list[_Sum](), Builder()
@@ -117,24 +120,22 @@ def _unchunked(op: Reduce, rows: _Rows) -> IndexMap:
     return IndexMap(shape, (*at[:axis], at[axis] // rows.chunk, at[axis] % rows.chunk, *at[axis + 1 :]))
 
 
-def _saves_a_pass(reductions: list[Reduce], others: list[Store]) -> bool:
-    """Whether their terms need a reduction of each row, or read a matrix that another store reads too."""
-    read_elsewhere = ops.read_buffers(cone(others))
+def _inputs(reductions: list[Reduce]) -> tuple[set[Buffer], bool]:
+    """The matrices that their terms are made from, and whether those need a reduction of each row."""
+    matrices, reduces_rows = set[Buffer](), False
     for op in reductions:
         at = maps.coordinates(op.source.shape)
-        for node in trace(
-            [element(op.source, at)], lambda value, uses: isinstance(value, Reduce) or uses > 8
-        ):
-            value = node.value
+        row = at[op.axes[0]].axes
+        for node in trace([element(op.source, at)], is_overused):
             if (
-                isinstance(value, Reduce)
-                and value.order is Order.INTERLEAVED
-                and at[op.axes[0]].axes <= node.axes
+                isinstance(node.value, Load)
+                and row <= node.axes
+                and node.axes - axes_of(at[: op.axes[0] + 1])
             ):
-                return True
-            if isinstance(value, Load) and value.buffer in read_elsewhere and node.axes == axes_of(at):
-                return True
-    return False
+                matrices.add(node.value.buffer)
+            if isinstance(node.value, Reduce) and row <= node.axes:
+                reduces_rows |= node.value.order is Order.INTERLEAVED
+    return matrices, reduces_rows
 
 
 def _fills_the_processor(op: Reduce, rows: _Rows, assumptions: Assumptions, limits: Limits) -> bool:
