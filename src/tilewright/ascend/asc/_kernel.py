@@ -63,11 +63,11 @@ class ConstExpr:
 
 
 def _constant_of(annotation: Any, namespace: dict[str, Any]) -> _Constant | None:
-    if isinstance(annotation, str) and re.search(r"\bConstExpr\b", annotation):
+    if isinstance(text := annotation, str):
         try:
-            annotation = eval(annotation, namespace)
-        except NameError:  # of the function around it
-            annotation = ConstExpr
+            annotation = eval(text, namespace)
+        except Exception:  # it names what only a function around it has, or what is not supported
+            annotation = ConstExpr if re.search(r"\bConstExpr\b", text) else None
     return (
         annotation
         if isinstance(annotation, _Constant)

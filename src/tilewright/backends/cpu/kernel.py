@@ -9,6 +9,7 @@ from functools import partial
 
 from tilewright.backends.code import Code, element_type, suffix
 from tilewright.backends.cpu import routines
+from tilewright.backends.cpu.copies import row_copy
 from tilewright.backends.cpu.machine import InstructionSet
 from tilewright.backends.cpu.schedule import CORES
 from tilewright.backends.cpu.traffic import GROUP, PREFETCHING_BYTES, Traffic, row_loop
@@ -141,7 +142,7 @@ class CpuKernel(KernelPrinter):
         return declared | ({"crew": "tw_crew *crew"} if self.is_crew else {})
 
     def needs_sweeps(self, step: list[Op]) -> bool:
-        return super().needs_sweeps(step) and not all(map(_assigns_index, step))
+        return super().needs_sweeps(step) and not (all(map(_assigns_index, step)) or row_copy(step))
 
     def print_instruction(self, issue: cores.Issue) -> None:
         self.code.add(*["tw_begin_atomic();"] * issue.instruction.is_atomic)
@@ -163,6 +164,8 @@ class CpuKernel(KernelPrinter):
             room = sum(len(text.encode()) + NUMBER_BYTES for text in op.texts) + sum(widths)
             show = "tw_print_later(crew, tile, text)" if self.is_crew else "state->print(text)"
             self.code.add(f"TW_PRINT({show}, {room}, {', '.join(self.print_format(op))})")
+        elif copy := row_copy(step):
+            self.code.add(copy.call(self.code))
         elif _assigns_index(op):
             for store in step:
                 assert isinstance(store, ops.Store) and isinstance(store.value, ops.Iota)
@@ -221,6 +224,8 @@ class CpuKernel(KernelPrinter):
     def _work(self, block: tuple[Op, ...]) -> Expr | None:
         work = ZERO
         for op in block:
+            if row_copy([op]):
+                work += product(map(capacity, op.operands[0].shape))
             for sweep in self.segments.get(op, ()):
                 costs = cost(node for node in sweep.evaluated() if sweep.domain.lane in node.axes)
                 work += product(capacity(axis.extent) for axis in sweep.domain.axes) * (2 + costs)

@@ -73,6 +73,7 @@ class CpuTarget(Target):
             "atomic.h": any(isinstance(op, ops.Scatter) for op in every_op),
             "report.h": any(kernel.cooperates for kernel in kernels.values())
             or any(isinstance(op, ops.Fallible | ops.Print) for op in every_op),
+            "copy.h": any(kernel.overlays for kernel in kernels.values()),
             "entry.h": True,
             "threads.h": True,
             "crew.h": any(kernel.cooperates for kernel in kernels.values()),

@@ -36,6 +36,9 @@ from tilewright.ir.dtypes import DType
 from tilewright.ir.index import ZERO, Expr, product
 from tilewright.language.values import tensor_of
 
+# More than UB holds of float32, and few enough that the exponentials are kept on the stack.
+_LONGEST_ROW = 1 << 16
+
 SoftmaxTiling = integer_struct(
     "SoftmaxTiling",
     "src_m src_k src_size out_max_m out_max_k out_max_size split_m split_k split_size "
@@ -91,20 +94,22 @@ def softmax(
         in_ub(sum, "sum"),
         in_ub(max, "max"),
     )
-    dtype, longest = _float_dtype("softmax", target, source), ROOM // source.element.itemsize
+    dtype = _float_dtype("softmax", target, source)
     _float_dtype("softmax", sums, peaks)
     expected(SoftmaxTiling, tiling, "`tiling`")
     if data_format_nz:
         unsupported("`data_format_nz=True`")
     shape = source.shape or (integer(tiling.src_m), integer(tiling.src_k))
-    count, pitch = bound(product(shape[:-1]), 0, ROOM), bound(shape[-1], 0, longest + 1)
+    count, pitch = bound(product(shape[:-1]), 0, ROOM), bound(shape[-1], 0, ROOM)
     message, fix = "`src` of `softmax` has no shape", "call `set_shape_info` on it, after `deque`"
     if source.shape:
         here.lint(pitch - 1, _rules.PRECONDITION, message, fix=fix)
     else:
         here.require(all_of(count - 1, pitch - 1), _rules.PRECONDITION, message, fix=fix)
         here.remark(_rules.PRECONDITION, message, fix)
-    width = bound(least(source.original_shape[-1], pitch) if source.original_shape else pitch, 0, longest)
+    width = least(source.original_shape[-1], pitch) if source.original_shape else pitch
+    here.require(_LONGEST_ROW - width, _rules.OUT_OF_MEMORY, "`softmax` has no room for a row of {}", width)
+    width = bound(width, 0, _LONGEST_ROW)
     _lint_row("softmax", pitch, dtype)
     size, lanes = ((count - 1) * pitch + width) * dtype.itemsize, BLOCK // sums.element.itemsize
     spans = [
