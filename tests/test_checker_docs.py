@@ -10,7 +10,9 @@ from pathlib import Path
 import pytest
 
 import tilewright as tw
+from tilewright.ascend.asc import _rules as asc_rules
 from tilewright.ascend.pypto import _rules as pypto_rules
+from tilewright.interpreter.checker import rules as common_rules
 from tilewright.interpreter.checker.findings import collecting
 from tilewright.ir.rules import Rule
 
@@ -49,14 +51,16 @@ def findings_of(opening, diff, side, script):
 
 @pytest.mark.parametrize(("name", "severity", "opening", "diff"), list(examples()))
 def test_example(name, severity, opening, diff, tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_HANG_SECONDS", "0.05")
     monkeypatch.setenv("TILEWRIGHT_CHECK", "nan" if name == "nan" else "1")
     found = findings_of(opening, diff, "-", tmp_path / "wrong.py")
-    assert {(finding.rule.name, finding.rule.severity) for finding in found} == {(name, severity)}
+    expected = {(name, severity), *[("dropped-bytes", "error")] * (name == "stray-address")}
+    assert {(finding.rule.name, finding.rule.severity) for finding in found} == expected
     assert all(finding.record().lines[-1].source in diff for finding in found)
     assert findings_of(opening, diff, "+", tmp_path / "mended.py") == []
 
 
-@pytest.mark.parametrize("module", [pypto_rules])
+@pytest.mark.parametrize("module", [pypto_rules, asc_rules, common_rules])
 def test_every_rule_has_an_example(module):
     rules = {(rule.name, rule.severity) for rule in vars(module).values() if isinstance(rule, Rule)}
     assert rules <= {example.values[:2] for example in examples()}

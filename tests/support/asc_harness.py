@@ -23,6 +23,7 @@ def checking():
             yield found
         finally:
             found += findings
+        assert findings.launches
 
 
 def errors(findings):

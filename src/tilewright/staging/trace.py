@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import functools
 import itertools
@@ -34,6 +35,10 @@ def is_user_code(code: CodeType) -> bool:
     return file.startswith((f"{_PACKAGE}/ops/", f"{_PACKAGE}/cli/bench/")) or not file.startswith(
         (f"{_PACKAGE}/", "<tilewright ")
     )
+
+
+def _is_shown(code: CodeType) -> bool:
+    return is_user_code(code) and code.co_filename != contextlib.__file__
 
 
 class NotConstant(StagingError):
@@ -196,7 +201,7 @@ class Trace:
         while frame and frame is not self._base:
             code = frame.f_code
             if code not in self._is_user:
-                self._is_user[code] = is_user_code(code)
+                self._is_user[code] = _is_shown(code)
             if self._is_user[code]:
                 frames.append(Frame(code, frame.f_lasti))
             frame = frame.f_back
@@ -239,7 +244,7 @@ def _user_lines(error: BaseException) -> str:
     frames, entry = dict[FrameType, Frame](), error.__traceback__
     while entry:
         # A loop raises its body's error again, which puts the frame in twice.
-        if is_user_code(entry.tb_frame.f_code):
+        if _is_shown(entry.tb_frame.f_code):
             frames[entry.tb_frame] = Frame(entry.tb_frame.f_code, entry.tb_lasti)
         entry = entry.tb_next
     return format_location(tuple(frames.values()))

@@ -31,6 +31,7 @@ from tilewright.staging.source import remember_source
 from tilewright.staging.trace import is_staging
 
 _OPTIONS = {"kernel_type": None, "matmul_cube_only": False, "insert_sync": None, "auto_sync": True}
+_MODES = ("TILEWRIGHT_CHECK", "TILEWRIGHT_INTERPRET")
 # These only steer the vendor's compiler.
 _IGNORED = {
     "always_compile",
@@ -188,7 +189,13 @@ class JITFunction:
                 self._bind(args, kwargs), self._constants, Frame(caller.f_code, caller.f_lasti)
             )
             prints = os.environ.get("ASCENDC_DUMP", "").lower() not in ("false", "0")
-            key = (arguments.key, *options.values(), config._cube_cores(), prints)
+            key = (
+                arguments.key,
+                *options.values(),
+                config._cube_cores(),
+                prints,
+                *map(os.environ.get, _MODES),
+            )
             if key not in self._plans:
                 self._plans.setdefault(key, Plan(self._function, self._staged, arguments, options, prints))
             overrun = self._plans[key].run(blocks, arguments)

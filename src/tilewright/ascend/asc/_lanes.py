@@ -177,7 +177,7 @@ def lanes_and_operands(
     name: str, windows: dict[str, Window], params_type: Any, given: Sequence[Any], named: dict[str, Any]
 ) -> tuple[Lanes, list[Operand]]:
     """Of an instruction with one of the usual three tails. `windows` go by their names in `params_type`."""
-    tail = bind_tail(name, given, named, "count is_set_mask?", "mask repeat_times repeat_params is_set_mask?")
+    tail = bind_tail(name, given, named, "count", "mask repeat_times repeat_params is_set_mask?")
     width = width_of(*windows.values())
     if "count" in tail:
         return counted(width, tail["count"]), [Operand.of(role, window) for role, window in windows.items()]

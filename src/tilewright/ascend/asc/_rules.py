@@ -50,5 +50,5 @@ ENDLESS_LOOP = _error(
 )
 TRAP = _error("", "trap", "see what leads to this call")
 HOST_ARRAY = _error("A1", "host-array", "pass contiguous arrays that do not overlap")
-STRIDED_DEVICE_TENSOR = _warning("A1", "strided-device-tensor", "pass `.contiguous()` of it")
+STRIDED_DEVICE_TENSOR = _warning("A1", "unportable", "pass `.contiguous()` of it")
 UNPORTABLE = _warning("", "unportable", "write it in a way that pyasc takes")

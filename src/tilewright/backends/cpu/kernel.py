@@ -219,7 +219,12 @@ class CpuKernel(KernelPrinter):
 
     def work_per_tile(self) -> Expr | None:
         """Roughly, in operations on single elements. `None` if only the tile itself can tell."""
-        return self._work(self.grid.body)
+        work = self._work(self.grid.body)
+        return (
+            None
+            if work is None or any(abs(factor) >= ops.FOREVER.low for factor in work.terms.values())
+            else work
+        )
 
     def _work(self, block: tuple[Op, ...]) -> Expr | None:
         work = ZERO
