@@ -21,6 +21,6 @@ def run(
     is_module: IsModule = False,
     device: Annotated[Device, typer.Option(help="Where PyPTO kernels run.")] = Device.cpu,
 ) -> None:
-    """Run a program as python would, with pypto, torch_npu and the npu device available."""
+    """Run a program as python would, with pypto, asc, torch_npu and the npu device available."""
     ascend.install(device.value)
     raise typer.Exit(Script(words, is_module).run())

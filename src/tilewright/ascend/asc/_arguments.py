@@ -124,7 +124,7 @@ class Arguments:
             if matters and are_copied and np.shares_memory(a.owner, b.owner):
                 yield a, b
 
-    def problems(self, written: Collection[str]) -> Iterator[tuple[Rule, str]]:
+    def problems(self, written: Collection[str] | None) -> Iterator[tuple[Rule, str]]:
         for array in self.arrays:
             if array.owner.flags.c_contiguous:
                 continue

@@ -26,6 +26,7 @@ from tilewright.ascend.asc._scalars import Scalar, is_number, run_time
 from tilewright.ascend.asc.runtime import config
 from tilewright.ir.location import Frame, Location, format_definition
 from tilewright.ir.rules import Related
+from tilewright.runtime.interpreted import is_set
 from tilewright.staging.hooks import rewritten
 from tilewright.staging.source import remember_source
 from tilewright.staging.trace import is_staging
@@ -196,6 +197,8 @@ class JITFunction:
                 prints,
                 *map(os.environ.get, _MODES),
             )
+            if is_set("TILEWRIGHT_CHECK"):  # what it says of the arrays is part of what is staged
+                key += (arguments.caller, *arguments.problems(None))
             if key not in self._plans:
                 self._plans.setdefault(key, Plan(self._function, self._staged, arguments, options, prints))
             overrun = self._plans[key].run(blocks, arguments)
