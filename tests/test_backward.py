@@ -96,19 +96,19 @@ def squaring(rule):
 
 
 def test_a_backward_by_hand_is_used_when_inlined(run):
-    square = squaring(lambda grad, result, x: 2 * grad * result / x)
+    square = squaring(lambda grads, results, x: 2 * grads[0] * results[0] / x)
     x = data(5, 3)
     found = Gradients(lambda x: tw.sin(square(square(x + 1)[1:])), x, run=run)
     found.check_against(lambda x: torch.sin((x[1:] + 1) ** 4))
 
 
 def test_a_backward_by_hand_has_derivatives_too():
-    Gradients(squaring(lambda grad, result, x: (2 * grad * x,)), data(5, 3)).check_second_order()
+    Gradients(squaring(lambda grads, results, x: (2 * grads[0] * x,)), data(5, 3)).check_second_order()
 
 
 def test_a_backward_overrules_the_formula_and_follows_its_globals(monkeypatch):
     rounded = tw.jit(lambda x: tw.round(x))
-    rounded.backward(lambda grad, result, x: grad * GAIN)
+    rounded.backward(lambda grads, results, x: grads[0] * GAIN)
     outer = tw.jit(lambda x: rounded(x))
     first = Gradients(outer, data(4)).check_against(lambda x: 2 * x)
     monkeypatch.setitem(globals(), "GAIN", 3.0)
@@ -133,18 +133,39 @@ def test_a_backward_for_several_outputs_and_a_written_argument():
     Gradients(lambda x, w, out: kernel(x[1:], w, out[:2], 3)[0] * out[1:], *arguments).check_differences()
 
 
+def test_a_backward_may_leave_out_parameters_with_defaults():
+    kernel = tw.jit(lambda x, gain=3, *, flag=True: in_a_grid(x) * gain)
+    kernel.backward(lambda grads, results, x: 2 * grads[0] * results[0] / x)
+    Gradients(kernel, data(5, 3)).check_differences()
+
+
+def test_a_backward_is_not_lost_inside_a_loop():
+    rounded = tw.jit(lambda x: x.astype(tw.int32).astype(x.dtype))
+    rounded.backward(lambda grads, results, x: grads[0])
+
+    def by_rows(x):
+        out = tw.empty_like(x)
+        for row in tw.grid(x.shape[0]):
+            out[row] = rounded(x[row])
+        return out
+
+    with pytest.raises(tw.Error, match=r"tw\.grid"):
+        plan_gradient(tw.jit(by_rows), [0], (data(5, 3),), {})
+
+
 def test_a_backward_in_the_frameworks_own_functions():
-    found = Gradients(squaring(lambda grad, result, x: np.multiply(grad, 2 * x)), data(5, 3))
+    found = Gradients(squaring(lambda grads, results, x: np.multiply(grads[0], 2 * x)), data(5, 3))
     assert not found.check_differences().plan.is_kernel
 
 
 @pytest.mark.parametrize(
     ("rule", "problem"),
     [
-        (lambda grad, result, x: (grad, grad), "2 gradients for 1 arguments"),
-        (lambda grad, result, x: grad[:, 1:], r"shape \(5, 2\) as the gradient of"),
-        (lambda grad, result, x: 1.0, "returns 1.0 as the gradient of"),
-        (lambda grad, result, x: tw.cosine(x), "cosine"),
+        (lambda grads, results, x: (grads[0], grads[0]), "2 gradients for 1 arguments"),
+        (lambda grads, results, x: grads[0][:, 1:], r"shape \(5, 2\) as the gradient of"),
+        (lambda grads, results: None, r"must take `\(grads, results, x\)`"),
+        (lambda grads, results, x: 1.0, "returns 1.0 as the gradient of"),
+        (lambda grads, results, x: tw.cosine(x), "cosine"),
     ],
 )
 def test_a_mistaken_backward_is_refused_before_the_forward(rule, problem):

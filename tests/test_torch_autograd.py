@@ -235,7 +235,7 @@ def test_the_backward_sees_what_the_forward_saw():
 def test_a_backward_that_is_added_later_is_used():
     kernel, x = tw.jit(lambda x: x * 2), leaf(3)
     assert torch.autograd.grad(kernel(x).sum(), x)[0].tolist() == [2] * 3
-    kernel.backward(lambda grad, result, x: grad * 5)
+    kernel.backward(lambda grads, results, x: grads[0] * 5)
     assert torch.autograd.grad(kernel(x).sum(), x)[0].tolist() == [5] * 3
 
 

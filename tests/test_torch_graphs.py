@@ -239,7 +239,7 @@ def test_closures_wrappers_and_edits():
     assert [function(kernel, x * 0 + 1)[0].item() for kernel in (make(2), make(3), wrapper)] == [2, 3, 7]
     kernel = make(2)
     assert torch.autograd.grad(function(kernel, x).sum(), x)[0].tolist() == [2, 2]
-    kernel.backward(lambda grad, result, x: grad * 5)
+    kernel.backward(lambda grads, results, x: grads[0] * 5)
     assert torch.autograd.grad(function(kernel, x).sum(), x)[0].tolist() == [5, 5]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -36,10 +37,18 @@ F = TypeVar("F", bound=Function)
 
 
 def differentiated_by(rule: Function) -> Callable[[F], F]:
-    """For a function of the language whose formula would not give PyTorch's gradient everywhere."""
+    """For a function of the language whose formula would not give PyTorch's gradient everywhere.
+
+    It has one result, so `rule` takes that and its gradient as they are, and not in tuples.
+    """
+
+    def unpacking(grads: Any, results: Any, *args: Any) -> Any:
+        return rule(*grads, *results, *args)
 
     def decorate(function: Any) -> Any:
-        return functools.wraps(function)(lambda *args, **kwargs: with_rule(function, rule, *args, **kwargs))
+        return functools.wraps(function)(
+            lambda *args, **kwargs: with_rule(function, unpacking, *args, **kwargs)
+        )
 
     return decorate
 
@@ -103,9 +112,8 @@ def apply_rule(
 ) -> list[Any]:
     """What a hand-written gradient gives for each tensor among the arguments."""
     given = [*arguments.args, *arguments.kwargs.values()]
-    found = (callee(rule) if is_tensor is is_staged_tensor else rule)(
-        grads, results, *arguments.args, **arguments.kwargs
-    )
+    args, kwargs = _accepted(rule, arguments)
+    found = (callee(rule) if is_tensor is is_staged_tensor else rule)(grads, results, *args, **kwargs)
     found = list(found) if isinstance(found, tuple | list) else [found]
     if len(found) > len(given) or any(
         as_dtype(tensor.dtype).kind is Kind.FLOAT for tensor in tensors_in(given[len(found) :], is_tensor)
@@ -128,6 +136,19 @@ def apply_rule(
 
     pairs = zip(given, found + [None] * len(given), strict=False)
     return [gradient for pair in pairs for gradient in matched(*pair)]
+
+
+def _accepted(rule: Function, arguments: inspect.BoundArguments) -> tuple[Sequence[Any], dict[str, Any]]:
+    """A backward may leave out the kernel's last parameters, if those have defaults."""
+    signature, kept = inspect.signature(rule, follow_wrapped=False), dict(arguments.arguments)
+    while True:
+        shorter = inspect.BoundArguments(arguments.signature, kept)
+        with contextlib.suppress(TypeError):
+            signature.bind(None, None, *shorter.args, **shorter.kwargs)
+            return shorter.args, shorter.kwargs
+        if not kept or arguments.signature.parameters[kept.popitem()[0]].default is inspect.Parameter.empty:
+            names = ", ".join(["grads", "results", *arguments.signature.parameters])
+            raise _misuse(ArgumentError, rule, f"must take `({names})`")
 
 
 def fitted_gradient(rule: Function, g: values.Tensor | None, x: values.Tensor) -> Value | None:

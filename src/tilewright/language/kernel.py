@@ -45,7 +45,7 @@ class Kernel(Protocol):
         """Specialise for these arguments and run nothing. `target` defaults to the tensors' device."""
 
     def backward(self, rule: Callable[..., Any], /) -> Callable[..., Any]:
-        """`rule(grads, results, *args)` is to give a gradient, or `None`, for each argument."""
+        """`rule(grads, results, *args)` takes two tuples, and gives each argument's gradient or `None`."""
 
 
 @overload

@@ -133,17 +133,16 @@ class Invocation:
 
     def arranged(self, outputs: Sequence[Any], arguments: Sequence[Any]) -> Any:
         """What was returned, with these in place of its outputs and of the arguments among it."""
-        new = dict(
-            zip(map(id, [*self.copies[::-1], *self.outputs]), [*arguments[::-1], *outputs], strict=True)
-        )
+        new = self._renaming(outputs, arguments)
         return with_tensors(self.returned, [new[id(tensor)] for tensor in tensors_in(self.returned)])
 
-    def for_rule(self, outputs: Sequence[Any], arguments: Sequence[Any]) -> Any:
-        """As a hand-written gradient sees them: what was returned, and then what else was written."""
-        returned, arranged = tensors_in(self.returned), self.arranged(outputs, arguments)
-        pairs = zip(self.outputs, outputs, strict=True)
-        rest = [new for output, new in pairs if all(output is not tensor for tensor in returned)]
-        if not rest:
-            return arranged
-        found = (*(arranged if isinstance(arranged, tuple) else [arranged] * (arranged is not None)), *rest)
-        return found[0] if len(found) == 1 else found
+    def for_rule(self, outputs: Sequence[Any], arguments: Sequence[Any]) -> tuple[Any, ...]:
+        """As a hand-written gradient sees them: the tensors that were returned, then other written ones."""
+        new = self._renaming(outputs, arguments)
+        return tuple(new[key] for key in dict.fromkeys(map(id, [*tensors_in(self.returned), *self.outputs])))
+
+    def _renaming(self, outputs: Sequence[Any], arguments: Sequence[Any]) -> dict[int, Any]:
+        # Backwards, so that a copy which several arguments share stands for the first.
+        return dict(
+            zip(map(id, [*self.copies[::-1], *self.outputs]), [*arguments[::-1], *outputs], strict=True)
+        )

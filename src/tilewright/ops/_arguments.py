@@ -45,7 +45,7 @@ def shift(offset: tw.Tensor) -> tw.Tensor:
     return +offset
 
 
-shift.backward(lambda grad, result, offset: None)
+shift.backward(lambda grads, results, offset: None)
 
 
 def width(x: tw.Tensor) -> Any:

@@ -51,8 +51,8 @@ def attention(
 
 @attention.backward
 def _attention_backward(
-    grad: tw.Tensor,
-    out: tw.Tensor,
+    grads: tuple[tw.Tensor],
+    results: tuple[tw.Tensor],
     q: tw.Tensor,
     k: tw.Tensor,
     v: tw.Tensor,
@@ -65,6 +65,7 @@ def _attention_backward(
 
     Each tile of a gradient has one writer, so the sums need no atomics and round alike every time.
     """
+    [grad], [out] = grads, results
     (batch, heads, queries, size), (_, key_heads, keys, _) = q.shape, k.shape
     group, past, wide = heads // max(key_heads, 1), keys - queries, compute_dtype(q)
     factor, spread = _factor(scale, size), _broadcast_mask(mask, (batch, heads, queries, keys))
