@@ -14,6 +14,7 @@ import numpy as np
 
 from tilewright.errors import InternalError
 from tilewright.interpreter.crew import Crew, Run
+from tilewright.interpreter.integers import Step, evaluator, steps_of, wrapped
 from tilewright.interpreter.places import Place, place_of, rounds_of, run_of
 from tilewright.ir import cores, ops
 from tilewright.ir.bounds import capacity
@@ -23,6 +24,7 @@ from tilewright.ir.maps import IndexMap, identity
 from tilewright.ir.numerics import cast_array, format_number
 from tilewright.ir.operators import Array, identity_of
 from tilewright.ir.ops import Buffer, Op, Value
+from tilewright.ir.steps import users_in
 
 # A loop that may hang gets this many times as long as in native code.
 SLOWNESS = 2
@@ -31,11 +33,6 @@ SLOWNESS = 2
 def interpret(body: Iterable[Op], memory: Mapping[str, Array], scalars: Mapping[str, Any]) -> None:
     """`memory` has an array for each argument and result; `scalars` has each symbol and parameter."""
     Machine(memory, scalars).start(tuple(body))
-
-
-def _wrapped(value: Any) -> Any:
-    """As 64 bits hold it. Arrays wrap by themselves."""
-    return (value + 2**63) % 2**64 - 2**63 if isinstance(value, int) else value
 
 
 class _LoopEnded(Exception):
@@ -54,8 +51,12 @@ class Machine:
         # Of a member of a crew: what it prints, which comes out when all have ended.
         self.printed: list[str] | None = None
         self.loop_starts: dict[Op, float] = {}
+        # The steps of each block that has run, by its first op.
+        self.steps: dict[Op | None, list[Step]] = {}
+        self.users: Mapping[Op, list[Op]] = {}
 
     def start(self, body: tuple[Op, ...]) -> None:
+        self.users = users_in(body)
         self.allocate(buffer for buffer in ops.buffers(body) if buffer.space is ops.Space.WORKSPACE)
         with np.errstate(all="ignore"):
             for _ in self.run(body):
@@ -76,13 +77,19 @@ class Machine:
         return np.atleast_1d(self.memory[buffer.name][used])
 
     def run(self, body: tuple[Op, ...]) -> Run:
-        for op in body:
-            if isinstance(op, Value):
-                self.define(op)
-            elif op.REGIONS or isinstance(op, cores.Await | cores.Pause):
-                yield from self.control(op)
-            else:
-                self.execute(op, *(self.values[operand] for operand in op.operands))
+        if (first := body[0] if body else None) not in self.steps:
+            self.steps[first] = list(steps_of(body, self.users))
+        for part, shortcut in self.steps[first]:
+            if shortcut and self.takes_shortcuts:
+                shortcut(self.scalars, self.memory)
+                continue
+            for op in part:
+                if isinstance(op, Value):
+                    self.define(op)
+                elif op.REGIONS or isinstance(op, (cores.Await, cores.Pause)):
+                    yield from self.control(op)
+                else:
+                    self.execute(op, *(self.values[operand] for operand in op.operands))
 
     def define(self, op: Value) -> None:
         operands = (self.values[operand] for operand in op.operands)
@@ -172,6 +179,10 @@ class Machine:
             print("".join(itertools.chain(*printed)), end="", flush=bool(printed))
 
     # What the checker changes or adds to.
+
+    @property
+    def takes_shortcuts(self) -> bool:
+        return True
 
     def runs_forwards(self, grid: ops.Grid) -> bool:
         """Backwards, a grid that depends on the order shows; but cores and what is printed come in order."""
@@ -272,8 +283,7 @@ class Machine:
         return previous
 
     def integer(self, expr: Expr) -> int:
-        constant = expr.constant
-        return int(expr.evaluate(self.scalars, _wrapped) if constant is None else _wrapped(constant))
+        return int(evaluator(expr)(self.scalars))
 
     def sizes(self, shape: Shape) -> tuple[int, ...]:
         return tuple(map(self.integer, shape))
@@ -283,7 +293,7 @@ class Machine:
         if not expr.axes and not any(np.ndim(self.scalars[unknown.name]) for unknown in expr.unknowns):
             return np.asarray(self.integer(expr), np.int64)
         axes = np.indices(self.sizes(shape), np.int64, sparse=True)
-        value = expr.evaluate(self.scalars | {f"d{axis}": at for axis, at in enumerate(axes)}, _wrapped)
+        value = expr.evaluate(self.scalars | {f"d{axis}": at for axis, at in enumerate(axes)}, wrapped)
         return np.asarray(value, np.int64)
 
     def reindexed(self, map: IndexMap, source: Array) -> Array:

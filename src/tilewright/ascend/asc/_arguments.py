@@ -116,6 +116,11 @@ class Arguments:
             float(x) if dtype.is_float() else (int(x) + 2**63) % 2**64 - 2**63 for dtype, x in self.numbers
         ]
 
+    def require_writable(self, written: Collection[str]) -> None:
+        for array in self.arrays:
+            if array.name in written and not array.owner.flags.writeable:
+                raise WrongValue(f"cannot write to argument `{array.name}`: it is read-only")
+
     def overlaps(self, written: Collection[str] | None) -> Iterator[tuple[HostArray, HostArray]]:
         """Pairs of host arrays that share memory, of which one is written or may be."""
         for a, b in itertools.combinations(self.arrays, 2):

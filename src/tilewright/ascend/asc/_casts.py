@@ -95,7 +95,7 @@ def cast(dst: Any, src: Any, round_mode: Any, *tail: Any, **named: Any) -> None:
         fix = f"use CAST_{', CAST_'.join(modes)}" if modes else "go by way of float32 or float16"
         core().remark(_rules.PRECONDITION, f"a card has no cast from {source} to {to} with CAST_{mode}", fix)
     lanes, (target, operand) = lanes_and_operands("cast", windows, _parameters.UnaryRepeatParams, tail, named)
-    with repeats("cast", lanes, [target, operand]) as repeat:
+    with repeats("cast", lanes, [target, operand], in_rows=True) as repeat:
         repeat.write(target, _converted(tensor_of(repeat.read(operand)), to, mode)._read())
 
 

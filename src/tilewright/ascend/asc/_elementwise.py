@@ -120,7 +120,7 @@ def _issue(
     params = _parameters.BinaryRepeatParams if len(sources) == 2 else _parameters.UnaryRepeatParams
     lanes, (dst, *others) = lanes_and_operands(name, windows, params, tail, named)
     overlap = Overlap.ACCUMULATING if formula.accumulates or formula.reads_dst else Overlap.IN_PLACE
-    with repeats(name, lanes, [dst, *others], overlap=overlap) as repeat:
+    with repeats(name, lanes, [dst, *others], overlap=overlap, in_rows=True) as repeat:
         values = [*map(repeat.read, others), *(scalar._read() for scalar in scalars)]
         repeat.write(dst, formula(dtype, *values, *([repeat.read(dst)] if formula.reads_dst else [])))
 
@@ -166,7 +166,7 @@ def duplicate(dst: Any, scalar: Any, *tail: Any, **named: Any) -> None:
         else masked(width, given["mask"], given["repeat_times"])
     )
     target = Operand.of("dst", window, given.get("dst_block_stride", 1), given.get("dst_repeat_stride", 8))
-    with repeats("duplicate", lanes, [target]) as repeat:
+    with repeats("duplicate", lanes, [target], in_rows=True) as repeat:
         repeat.write(target, value._read())
 
 
@@ -177,5 +177,5 @@ def copy(dst: Any, src: Any, *tail: Any, **named: Any) -> None:
     source = Operand.of("src", in_ub(src, "src"), params.src_stride, params.src_repeat_size)
     same_dtype("copy", target.window, source.window)
     lanes = masked(width_of(target.window), given["mask"], given["repeat_times"])
-    with repeats("copy", lanes, [target, source]) as repeat:
+    with repeats("copy", lanes, [target, source], in_rows=True) as repeat:
         repeat.write(target, repeat.read(source))

@@ -125,7 +125,7 @@ def brcb(dst: Any, src0: Any, repeat_times: Any, repeat_params: Any) -> None:
         "brcb", dst, src0, repeat_times, repeat_params, _parameters.BrcbRepeatParams
     )
     span = Span("src0", source, lanes.repeats * _BLOCKS * source.element.itemsize)
-    with repeats("brcb", lanes, [target], [span], Overlap.NEVER) as repeat:
+    with repeats("brcb", lanes, [target], [span], Overlap.NEVER, in_rows=True) as repeat:
         repeat.write(target, repeat.read_at(source, repeat.position // (lanes.width // _BLOCKS)))
 
 

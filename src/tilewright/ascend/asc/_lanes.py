@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,10 +15,13 @@ from tilewright.ascend.asc._core import BLOCK, ROOM, core
 from tilewright.ascend.asc._dtypes import KnownTypes
 from tilewright.ascend.asc._errors import WrongType, unsupported
 from tilewright.ascend.asc._integers import (
+    NEVER,
     Integer,
     all_of,
     any_of,
     bound,
+    choice,
+    equal,
     iota,
     least,
     most,
@@ -271,8 +276,12 @@ def repeats(
     overlap: Overlap = Overlap.IN_PLACE,
     *,
     has_target: bool = True,
+    in_rows: bool = False,
 ) -> Iterator[Repeat]:
-    """Issues an instruction, and runs the body for its repeats in order. A target is the first operand."""
+    """Issues an instruction, and runs the body for its repeats in order. A target is the first operand.
+
+    With `in_rows` the body also takes repeats as the rows of one shape, which the checker is much faster on.
+    """
     if has_target and not lanes.is_flat:
         each = BLOCK // operands[0].window.element.itemsize
         is_apart = any_of(operands[0].block_step - 1, each - lanes.count)
@@ -290,11 +299,34 @@ def repeats(
         )
     )
     count, times = (lanes.repeats * lanes.width, ONE) if is_dense else (lanes.count, lanes.repeats)
+    rows = ONE
+    if in_rows and core().is_checked and times != 1:
+        is_independent = _are_independent(lanes, operands, spans)
+        rows, times = choice(is_independent, times, 1), choice(is_independent, 1, times)
+    shape = (count,) if rows == 1 else (rows, count)
+    row, lane = (ZERO, *maps.coordinates(shape))[-2:]
     with (
         instruction(name, "V", spans, lanes.active, overlap=overlap, repeat=lanes.width),
         turns(times) as number,
     ):
-        yield Repeat(lanes, (count,), number, maps.coordinates((count,))[0])
+        yield Repeat(lanes, shape, number + row, lane)
+
+
+def _are_independent(lanes: Lanes, operands: Sequence[Operand], spans: Sequence[Span]) -> Expr:
+    """Whether no repeat touches what another one writes."""
+    target, start = operands[0], operands[0].window.address
+    one = target.span(dataclasses.replace(lanes, repeats=ONE))
+    margins = [target.repeat_step * target.window.element.itemsize - one.size]
+    for operand, span in itertools.zip_longest(operands[1:], spans[1:]):
+        gap, is_in_place = span.window.address - start, NEVER
+        if operand and operand.window.dtype is target.window.dtype:
+            steps = (
+                equal(operand.block_step, target.block_step),
+                equal(operand.repeat_step, target.repeat_step),
+            )
+            is_in_place = all_of(equal(gap, 0), *steps)
+        margins.append(any_of(is_in_place, gap - spans[0].size, -gap - span.size))
+    return bound(all_of(*margins))
 
 
 def lint_dtype(name: str, dtype: DType, allowed: Sequence[DType]) -> None:

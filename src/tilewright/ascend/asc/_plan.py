@@ -16,7 +16,6 @@ from tilewright.ascend.asc._arguments import Arguments
 from tilewright.ascend.asc._core import Core, Launch, Memory
 from tilewright.ascend.asc._dialect import Asc
 from tilewright.ascend.asc._dtypes import DataType, KnownTypes, native
-from tilewright.ascend.asc._errors import WrongValue
 from tilewright.ascend.asc._integers import NEVER, bound, cases, least, most
 from tilewright.ascend.asc._records import Struct
 from tilewright.ascend.asc._scalars import Scalar, converted
@@ -86,6 +85,7 @@ class Plan:
         ]
 
     def _run(self, blocks: int, arguments: Arguments) -> Location:
+        arguments.require_writable(self._written or ())
         overlaps = list(arguments.overlaps(self._written))
         for array in itertools.chain(*overlaps):
             array.separate()
@@ -125,10 +125,8 @@ class Plan:
         written = [
             array for array, given in pairs if isinstance(given, TensorInput) and given.buffer in stored
         ]
-        for array in written:
-            if not array.owner.flags.writeable:
-                raise WrongValue(f"cannot write to argument `{array.name}`: it is read-only")
         self._written = {array.name for array in written} | (self._written or set())
+        arguments.require_writable(self._written)
         problems = arguments.problems(self._written) if assumptions.is_checked else ()
         lints = tuple(
             ops.Lint(NEVER, rule, text, memory=text.split()[0], location=(arguments.caller,))

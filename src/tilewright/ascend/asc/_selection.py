@@ -123,7 +123,9 @@ def select(dst: Any, sel_mask: Any, src0: Any, src1: Any, sel_mode: Any, *tail: 
         message = f"`select` needs the top {RESERVED_BYTES} bytes of UB, and buffers take {{}} of its {{}}"
         here.lint(UB.size - RESERVED_BYTES - top, _rules.OUT_OF_MEMORY, message, top, UB.size)
     count = least(lanes.count, lanes.width) if is_reused else (lanes.repeats - 1) * lanes.width + lanes.count
-    with repeats("select", lanes, [target, *sources], [_bit_span("sel_mask", words, count)]) as repeat:
+    with repeats(
+        "select", lanes, [target, *sources], [_bit_span("sel_mask", words, count)], in_rows=True
+    ) as repeat:
         taken = _bits(words, repeat.shape, repeat.lane % lanes.width if is_reused else repeat.position)
         values = [*map(repeat.read, sources), *([] if scalar is None else [scalar._read()])]
         repeat.write(target, here.trace.builder.select(taken, *values))

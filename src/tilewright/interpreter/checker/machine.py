@@ -24,6 +24,7 @@ from tilewright.interpreter.checker.shadow import Shadow
 from tilewright.interpreter.checker.turns import Locals
 from tilewright.interpreter.crew import Run
 from tilewright.interpreter.evaluate import Machine
+from tilewright.interpreter.integers import is_bookkeeping
 from tilewright.interpreter.places import Place
 from tilewright.ir import cores, ops
 from tilewright.ir.cores import SCALAR_PIPE, Instruction, Overlap
@@ -113,6 +114,7 @@ class Checker(Machine):
         self.private: set[str] = set()
         # The causes of values and unknowns that are not wholly defined.
         self.undefined: dict[Value | str, Array] = {}
+        self.undefined_unknowns: set[str] = set()
         # Likewise, where their NaNs were made.
         self.origins: dict[Value, Array] = {}
         self.tile: Tile | None = None
@@ -151,7 +153,7 @@ class Checker(Machine):
     def load(self, op: ops.Load, source: Array, place: Place) -> Array:
         shadow, granules = self._granules(op.buffer, source, place)
         self._touch(op, shadow, granules, Action.READ)
-        causes = self._causes_at(op, shadow, granules)
+        causes = None if is_bookkeeping(op.buffer) else self._causes_at(op, shadow, granules)
         found = None if causes is None else place.spread(self.launch.causes.used(causes, op.location), 0)
         if isinstance(op, ops.Gather):
             for index in (index for index in op.indices if index in self.undefined):
@@ -301,7 +303,8 @@ class Checker(Machine):
             self._require_defined(op, "an index", [op.margin])
         super().execute(op, *operands)
         if self.undefined and isinstance(op, ops.Bind):
-            self._set_causes(op.variable.name, self.undefined.get(op.source))
+            self._set_causes(name := op.variable.name, self.undefined.get(op.source))
+            self.undefined_unknowns = {*self.undefined_unknowns, name} & self.undefined.keys()
         elif isinstance(op, cores.Arrive):
             assert self.crew
             counts = (
@@ -345,7 +348,7 @@ class Checker(Machine):
             and self.integer(op.turn) > MOST_TURNS_AFTER_FAILURE
         ):
             raise self.launch.failure
-        if self.undefined:
+        if self.undefined_unknowns:
             decisive = [op.margin] if isinstance(op, ops.If) else [t.extent for t in ops.tilings_of(op)]
             self._require_defined(op, "a branch", decisive)
         if isinstance(op, ops.Loop) and op.is_independent:
@@ -386,6 +389,10 @@ class Checker(Machine):
         super().run_grid(grid)
         if self.launch.failure and not self.in_grid:
             raise self.launch.failure
+
+    @property
+    def takes_shortcuts(self) -> bool:
+        return not self.undefined_unknowns
 
     def runs_forwards(self, grid: ops.Grid) -> bool:
         return True

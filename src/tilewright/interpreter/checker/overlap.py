@@ -43,7 +43,12 @@ def overlap_of(instruction: Instruction, touches: list[Touch]) -> tuple[str, Sha
             for t in touches
             if t.shadow is shadow and not t.is_write and t.bounds[0] < high and t.bounds[1] > low
         ]
-        if not reads:
+        is_run = (
+            len(writes) == 1
+            and isinstance(writes[0].granules, slice)
+            and instruction.overlap is not Overlap.NEVER
+        )
+        if all(is_run and isinstance(read.granules, slice) and read[1:3] == writes[0][1:3] for read in reads):
             continue
         written = np.concatenate([touch.table(instruction.repeat) for touch in writes], axis=1)
         read = np.concatenate([touch.table(instruction.repeat) for touch in reads], axis=1)
