@@ -121,6 +121,17 @@ def test_a_patched_model_is_converted_copied_and_saved(tmp_path):
     assert model.model.norm.to("meta")(got[..., :WIDTH].to("meta")).is_meta
 
 
+def test_misaligned_weights_are_copied_once():
+    data = torch.frombuffer(bytearray(65), dtype=torch.float32, offset=1).view(4, 4)
+    data.numpy()[:] = 3
+    first, second = model = nn.Sequential(nn.Linear(4, 4), nn.Embedding(4, 4))
+    first.weight, second.weight = weights = nn.Parameter(data), nn.Parameter(data)
+    with torch.inference_mode():
+        twt.patch(model)
+    assert first.weight is weights[0] and (first.weight == 3).all() and not first.weight.is_inference()
+    assert first.weight.data_ptr() == second.weight.data_ptr() and first.weight.data_ptr() % 4 == 0
+
+
 class Doubled(nn.Linear):
     def forward(self, x):
         return 2 * super().forward(x)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+import torch
 from torch import nn
 
 from tilewright.errors import ArgumentError
@@ -38,8 +39,14 @@ _REPLACEMENTS: dict[str, _Kind] = {
 
 def patch(model: nn.Module) -> int:
     """Replace, in place, the modules of `model` that Tilewright has kernels for. Returns how many."""
-    known = filter(_is_known, _modules(model))
-    return _change_classes([(module, _patched_class(module.__class__)) for module in known])
+    modules = _modules(model)
+    changes = [(module, _patched_class(module.__class__)) for module in modules if _is_known(module)]
+    has_kernels = changes or any(isinstance(module, Replacement) for module in modules)
+    moves = _aligned_copies(model) if has_kernels else []
+    _change_classes(changes)
+    for parameter, copy in moves:
+        parameter.data = copy
+    return len(changes)
 
 
 def unpatch(model: nn.Module) -> int:
@@ -59,6 +66,22 @@ def _is_known(module: Any) -> bool:
     if replacement is None or "forward" in vars(module):
         return False
     return replacement._knows(type(module)) and replacement._fits(module)
+
+
+def _aligned_copies(model: Any) -> list[tuple[Any, Any]]:
+    """A mapped checkpoint can leave a weight at an odd address, and a kernel would copy it on every call."""
+    copies: dict[tuple[Any, ...], Any] = {}
+    moves = []
+    for weight in model.parameters():
+        is_plain = type(weight) is nn.Parameter and weight.is_cpu and weight.layout == torch.strided
+        if is_plain and weight.data_ptr() % weight.itemsize:
+            # Parameters that are one view of memory stay so.
+            view = (weight.data_ptr(), weight.dtype, weight.shape, weight.stride())
+            if view not in copies:
+                with torch.inference_mode(weight.is_inference()):
+                    copies[view] = weight.detach().clone()
+            moves.append((weight, copies[view]))
+    return moves
 
 
 def _change_classes(changes: list[tuple[Any, type]]) -> int:
