@@ -62,6 +62,13 @@ def test_products_are_checked_and_timed(tilewright, monkeypatch):
     assert "GFLOP/s" in tilewright("bench", *options, "--no-overheads")[1]
 
 
+def test_asc_kernels_are_timed_beside_their_peers(tilewright, monkeypatch):
+    monkeypatch.setattr(measure, "POOL_PAUSE_SECONDS", 0)
+    status, output, _ = tilewright(*QUICK, "--device", "cpu", "--op", "asc", "--json")
+    softmax, add = (result["microseconds"] for result in json.loads(output)["results"])
+    assert status == 0 and "tw.ops" in softmax and "numpy" in add
+
+
 def test_pypto_programs_are_timed_beside_the_library():
     options = ["--op", "pypto_softmax,pypto_layernorm", "--shape", "40x64", "--dtype", "bf16"]
     command = [
@@ -109,7 +116,8 @@ def test_bad_options(tilewright, option):
 
 
 def test_the_table_without_pytorch():
-    code = "import sys; sys.modules['torch'] = None; import runpy; runpy.run_module('tilewright')"
+    code = "import sys; sys.modules['torch'] = None; from tilewright.cli.bench import timing\n"
+    code += "timing.TURN_SECONDS = 1e-4; import runpy; runpy.run_module('tilewright')"
     command = [sys.executable, "-c", code, "bench", "--shape", "2x64", "--dtype", "fp32", "--rounds", "1"]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     for words in ("numpy", "GB/s", "silu_and_mul", "geometric mean", "A warm call", "an empty cache"):

@@ -34,7 +34,7 @@ def accesses(ptx):
 @pytest.mark.parametrize("architecture", [80, 90, 100])
 def test_every_function_and_cast_compiles(architecture):
     @tw.jit
-    def everything(x, *outputs):
+    def functions(x):
         """Each result feeds the next, so that none is dropped."""
         for dtype in (tw.float32, tw.float64):
             for name in [*UNARY, *BINARY, "remainder"]:
@@ -42,15 +42,17 @@ def test_every_function_and_cast_compiles(architecture):
         for dtype in (tw.int32, tw.uint32, tw.int64, tw.uint64):
             for name in ("floor_divide", "pow", "bitwise_left_shift", "bitwise_right_shift", "maximum"):
                 x = getattr(tw, name)(x.astype(dtype), ~x.astype(dtype))
+        return x
+
+    @tw.jit
+    def casts(x, *outputs):
         for out in outputs:
             out[...] = x.astype(tw.float32) + out.astype(tw.float32) + tw.max(out).astype(tw.float32)
 
     outputs = [np.empty(64, dtype.numpy) for dtype in DTYPES.values()]
-    assert (
-        everything.lower(np.empty(64), *outputs, target=f"cuda:sm_{architecture}")
-        .compile()
-        .startswith(b"\x7fELF")
-    )
+    # Apart, and on one element, as a thread has a copy of each function for each of its lanes.
+    for kernel, arguments in ((functions, [np.empty(())]), (casts, [np.empty(64), *outputs])):
+        assert kernel.lower(*arguments, target=f"cuda:sm_{architecture}").compile().startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("width", [128, 1024, 4096, 8192, 16384])

@@ -23,8 +23,7 @@ PREFETCHING_BYTES = 4 << 20
 # A kernel that moves this many bytes would push its own output out of the cache anyway.
 STREAMING_BYTES = 24 << 20
 # What streaming needs of each run of stores: its alignment, and its length at least.
-PIECE_BYTES, SHORTEST_RUN_BYTES = 16, 64
-LINE_BYTES = 64
+PIECE_BYTES, LINE_BYTES = 16, 64
 # The next tile is fetched only if it and this one fit the second-level cache; otherwise, a little way ahead.
 LARGEST_FETCHED_TILE_BYTES, AHEAD_BYTES = 128 << 10, 2048
 # Where rows are far apart, this many are fetched ahead, or fewer if that is over `ROWS_AHEAD_BYTES`.
@@ -99,10 +98,7 @@ class Traffic:
             buffer, lane = store.op.buffer, sweep.domain.lane
             if buffer in self.read or buffer.is_local or lane is None or store.step(lane) != 1:
                 continue
-            if (
-                self.bytes.high < STREAMING_BYTES
-                or lane.extent.high * buffer.dtype.itemsize < SHORTEST_RUN_BYTES
-            ):
+            if self.bytes.high < STREAMING_BYTES or lane.extent.high * buffer.dtype.itemsize < LINE_BYTES:
                 continue
             alignment = PIECE_BYTES
             if sum(isinstance(run.op, Store) and home is sweep for run, home in self.runs.items()) > 1:
