@@ -87,16 +87,15 @@ def test_opcheck_and_gradcheck(name):
     def copied(arguments):
         return tuple(x * 1 if isinstance(x, torch.Tensor) else x for x in arguments)
 
-    # opcheck sums what has a gradient, which PyTorch cannot do in float8.
-    options = {"dtype": torch.int8} if name == "rmsnorm_quant" else {}
-
     def outputs(*arguments):
-        result = operator(*(arguments := copied(arguments)), **options)
+        result = operator(*(arguments := copied(arguments)))
         if name == "rmsnorm_quant":  # its values are steps, and only its scale is smooth
             return result[1]
         return arguments[:2] if result is None else result
 
-    assert set(torch.library.opcheck(operator, copied(arguments), options).values()) == {"SUCCESS"}
+    # To compare gradients opcheck adds up the results, which it cannot do with 8-bit ones.
+    with torch.set_grad_enabled(name != "rmsnorm_quant"):
+        assert set(torch.library.opcheck(operator, copied(arguments)).values()) == {"SUCCESS"}
     assert torch.autograd.gradcheck(outputs, arguments, fast_mode=True, check_undefined_grad=False)
 
 
@@ -183,7 +182,7 @@ def test_identical_views_stay_one_buffer():
 @dataclasses.dataclass
 class Settings:
     shift: float
-    dtype: object = tw.float32
+    dtype: object = torch.float32
 
 
 Pair = collections.namedtuple("Pair", "first second")

@@ -6,13 +6,13 @@ import functools
 import hashlib
 import math
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tilewright.ir.assumptions import Guard
-from tilewright.ir.index import Atom, Binary, Expr, Symbol, as_expr, exact_quotient
+from tilewright.ir.assumptions import Assumptions, Guard
+from tilewright.ir.index import Atom, Binary, Expr, Symbol, as_expr, exact_quotient, nonnegative
 from tilewright.ir.printer import format_ir
 from tilewright.ir.program import TensorInput
 from tilewright.runtime.constants import freeze
@@ -57,6 +57,15 @@ def holds(guard: Guard, sizes: Sizes) -> Any:
     return RELATIONS[guard.relation](evaluate(guard.expr, sizes), 0)
 
 
+def open_guards(assumptions: Assumptions) -> Iterator[Guard]:
+    """Those that do not follow from the ranges of their symbols."""
+    for guard in assumptions.guards:
+        expr = assumptions.resolve(guard.expr)
+        claims = {">=": [expr], "==": [], "!=": [expr - 1, -expr - 1]}[guard.relation]
+        if expr.constant is None and not any(map(nonnegative, claims)):
+            yield Guard(expr, guard.relation)
+
+
 class Outline:
     """Its expressions name sizes as PyTorch has them, such as `$2.0` for the first size of input 2.
 
@@ -97,9 +106,8 @@ class Outline:
         for field, name in names.items():
             if (expr := self._renamed(field.expr)) != Symbol(name).expr:
                 self.derived[name] = expr
-        assumptions = self.program.assumptions
         self.guards += (
-            Guard(self._renamed(assumptions.resolve(g.expr)), g.relation) for g in assumptions.guards
+            Guard(self._renamed(g.expr), g.relation) for g in open_guards(self.program.assumptions)
         )
         self.guards = [guard for guard in dict.fromkeys(self.guards) if guard.expr.constant is None]
         self.dtypes = tuple(getattr(torch, buffer.dtype.name) for buffer in self.program.results)

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from tilewright.ir import ops
 from tilewright.ir.elements import Element, axes_of, element, fresh_position
-from tilewright.ir.index import Axis, Expr, Index, Symbol
+from tilewright.ir.index import Axis, Expr, Index, Symbol, exact_quotient
 from tilewright.ir.maps import coordinates
 from tilewright.ir.ops import Buffer, Op, Tiling, Value
+from tilewright.passes.checks import drop_checks
 from tilewright.passes.simplify import simplify
-from tilewright.torch._outlines import Outline
+from tilewright.torch._outlines import Outline, open_guards
 
 
 class Cut(NamedTuple):
@@ -25,11 +26,12 @@ class _Dependent(Exception):
     """A row depends on another, on its own position, or on how many there are."""
 
 
-def cut_along(outline: Outline, number: int, axis: int) -> Cut | None:
-    """The cut that includes this axis of this input, if it can be proved to change nothing."""
-    if (key := ("cut", number, axis)) not in outline.notes:
+def cut_along(outline: Outline, axes: dict[int, int]) -> Cut | None:
+    """The cut that includes these axes of the inputs, if it can be proved to change nothing."""
+    counts = frozenset(outline.buffers[number].shape[axis] for number, axis in axes.items())
+    if (key := ("cut", counts)) not in outline.notes:
         try:
-            outline.notes[key] = _Proof(outline, outline.buffers[number].shape[axis]).cut()
+            outline.notes[key] = _Proof(outline, counts).cut()
         except _Dependent:
             outline.notes[key] = None
     found: Cut | None = outline.notes[key]
@@ -42,34 +44,35 @@ def _require(condition: object) -> None:
 
 
 class _Proof:
-    """Staging gives one symbol to the sizes that have to agree, so the *rows* are the axes that have `count`.
+    """Staging gives one symbol to the sizes that have to agree, so *rows* lie along axes that have `counts`.
 
     Each element that is written belongs to a row. All that it reads must belong to that row, or to none.
     """
 
-    def __init__(self, outline: Outline, count: Expr) -> None:
-        _require(isinstance(count.atom, Symbol))
-        self.outline, self.count = outline, count
+    def __init__(self, outline: Outline, counts: frozenset[Expr]) -> None:
+        _require(all(isinstance(count.atom, Symbol) for count in counts))
+        self.outline, self.counts = outline, counts
         # The outermost grid's tiling of the rows, while within that.
         self.tiling: Tiling | None = None
 
     def cut(self) -> Cut:
         outline, program = self.outline, self.outline.program
         self._fixed([field.expr for field in program.fields if field.part == "value"])
-        for guard in program.assumptions.guards:
-            # That there is more than one row only rules out broadcasting.
-            if (expr := program.assumptions.resolve(guard.expr)) != self.count - 1 or guard.relation != "!=":
-                self._fixed([expr])
+        for guard in open_guards(program.assumptions):
+            # That there is more than one row only rules out broadcasting, and a factor decides no sign.
+            if guard.relation != "!=" or guard.expr + 1 not in self.counts:
+                quotients = (exact_quotient(guard.expr, count) for count in self.counts)
+                self._fixed([next((rest for rest in quotients if rest is not None), guard.expr)])
         axes = {number: self._axis(buffer) for number, buffer in outline.buffers.items()}
         inputs = {number: axis for number, axis in axes.items() if axis is not None}
         results = [axis for buffer in program.results if (axis := self._axis(buffer)) is not None]
         _require(len(results) == len(program.results) and inputs.keys() >= set(outline.written))
-        self._block(simplify(program.body), is_outermost=True)
+        self._block(simplify(drop_checks(program.body)), is_outermost=True)
         return Cut(inputs, results)
 
     def _moves(self, expr: Expr) -> bool:
-        """Whether it involves the count, or a position that runs over it, whose name includes its extent."""
-        return self.count.key.removeprefix("1*") in expr.key
+        """Whether it involves a count, or a position that runs over it, whose name includes its extent."""
+        return any(str(count.atom) in expr.key for count in self.counts)
 
     def _fixed(self, exprs: Sequence[Expr]) -> None:
         _require(not any(map(self._moves, exprs)))
@@ -77,7 +80,7 @@ class _Proof:
     def _axis(self, buffer: Buffer) -> int | None:
         axes = [axis for axis, extent in enumerate(buffer.shape) if self._moves(extent)]
         is_tile = self.tiling and buffer.is_local and axes and buffer.shape[axes[0]] == self.tiling.size
-        _require(not axes or (len(axes) == 1 and (is_tile or buffer.shape[axes[0]] == self.count)))
+        _require(not axes or (len(axes) == 1 and (is_tile or buffer.shape[axes[0]] in self.counts)))
         return axes[0] if axes else None
 
     def _row(self, buffer: Buffer, index: Index) -> Expr | None:
@@ -87,7 +90,7 @@ class _Proof:
             return None
         return (
             index[axis]
-            if not self.tiling or buffer.shape[axis] == self.count
+            if not self.tiling or buffer.shape[axis] in self.counts
             else self.tiling.start + index[axis]
         )
 
@@ -110,7 +113,7 @@ class _Proof:
                         is_outermost
                         and isinstance(op, ops.Grid)
                         and not self.tiling
-                        and tiling.extent == self.count
+                        and tiling.extent in self.counts
                     )
                     self.tiling = tiling
             for block in op.blocks:
@@ -124,11 +127,11 @@ class _Proof:
             _require(not tiling or op.buffer.space is ops.Space.SCRATCH)
             self._fixed(op.map.shape)
             row = self._own_row()
-        elif row != self._own_row():
+        elif not (tiling and tiling.tile == 1 and row == tiling.start):
             # Every row is written, wherever the cut falls.
             position = (row - tiling.start if tiling else row).atom
             _require(
-                isinstance(position, Axis) and position.extent == (tiling.size if tiling else self.count)
+                isinstance(position, Axis) and position.extent in ({tiling.size} if tiling else self.counts)
             )
         for operand in op.operands:
             self._read(operand, at, row)

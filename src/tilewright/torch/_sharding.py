@@ -77,9 +77,8 @@ def _distributed(outline: Outline, inputs: Sequence[Any]) -> dict[int, DTensor]:
 
 
 def _cut(outline: Outline, tensors: dict[int, DTensor], mesh_axis: int) -> Cut | None:
-    """Keeps the first sharding that the kernel allows, and by choice that of what it writes."""
-    for number in (*outline.written, *tensors):
-        placement = tensors[number].placements[mesh_axis]
-        if type(placement) is Shard and (cut := cut_along(outline, number, placement.dim)):
-            return cut
-    return None
+    """Keeps every sharding if the kernel allows that, or else one: by choice, of a tensor that it writes."""
+    placements = {number: tensors[number].placements[mesh_axis] for number in (*outline.written, *tensors)}
+    sharded = {number: placement.dim for number, placement in placements.items() if type(placement) is Shard}
+    choices = [sharded, *({number: axis} for number, axis in sharded.items())] if sharded else []
+    return next((cut for axes in choices if (cut := cut_along(outline, axes))), None)
