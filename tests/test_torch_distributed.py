@@ -35,7 +35,8 @@ def cut(kernel, *arguments, axis=0, **options):
     dispatcher = dispatcher_of(kernel)
     family, leaves = dispatcher.family(dispatcher.parameters.bind(arguments, options))
     operation = Operation.of(dispatcher, family, leaves)
-    return cut_along(operation.outline([leaves[leaf] for leaf in operation.first_leaves]), {0: axis})
+    inputs = [leaves[leaf] for leaf in operation.first_leaves]
+    return cut_along(operation.outline(inputs), inputs, {0: axis})
 
 
 @tw.jit

@@ -242,9 +242,21 @@ def test_closures_wrappers_and_edits():
     assert torch.autograd.grad(function(kernel, x).sum(), x)[0].tolist() == [5, 5]
 
 
+def test_a_kernel_that_is_defined_while_tracing_and_returns_a_number():
+    def function(x, factor):
+        y, rows = tw.jit(lambda x: (x * factor, x.shape[0]))(x)
+        return y * rows
+
+    function, x = compiled(function)[0], leaf(2)
+    assert [torch.autograd.grad(function(x, factor).sum(), x)[0][0] for factor in (2, 3)] == [4, 6]
+
+
 def test_what_a_graph_cannot_hold_runs_outside_it():
     function = torch.compile(lambda x, weight: ops.rmsnorm(x + 1, weight) + 1, backend="eager")
     assert_close(function(torch.ones(2, 4), np.ones(4)), torch.full((2, 4), 2.0))
+    loss = ops.gelu(x := torch.zeros(2, requires_grad=True)).sum()
+    torch.compile(lambda loss: (loss + 1).backward(), backend="eager")(loss)
+    assert x.grad.tolist() == [0.5, 0.5]
     with pytest.raises(tw.ShapeError, match="`weight` must have shape"):
         function(torch.ones(2, 4), torch.ones(5))
     torch._dynamo.reset()

@@ -19,6 +19,7 @@ from tilewright.language.dialect import Tensors
 from tilewright.language.values import Scalar, Tensor, size_of
 from tilewright.runtime import constants
 from tilewright.runtime.dispatch import Dispatcher
+from tilewright.runtime.dynamo import outside_graphs
 from tilewright.runtime.lowered import Lowered
 from tilewright.runtime.signature import Call, Returned, Role, Staged
 from tilewright.runtime.trees import flatten
@@ -58,12 +59,21 @@ def jit(function: Callable[..., Any] | None = None, /) -> Any:
         return jit
     if not callable(function):
         raise ArgumentError(f"`tw.jit` takes a function, not {function!r}", "write `@tw.jit` above a `def`")
+    return pytorch.traced_definition(function) if pytorch.is_traced() else _define(function)
+
+
+@outside_graphs
+def _define(function: Callable[..., Any]) -> Any:
     dispatcher, gradients = dispatcher_for(function), Gradients(function)
     dispatcher.parameters.function = gradients.inline
     remember_source(function)
     # A plain function, because Python calls one much faster than it calls an object.
     kernel: Any = functools.update_wrapper(dispatcher.call, function, updated=())
-    kernel.lower, kernel.backward, kernel._gradients = dispatcher.lower, gradients.register, gradients
+    kernel.lower, kernel.backward, kernel._gradients = (
+        dispatcher.lower,
+        outside_graphs(lambda rule: gradients.register(rule)),
+        gradients,
+    )
     return kernel
 
 

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewright.runtime.dispatch import Dispatcher
+from tilewright.runtime.dynamo import hidden_from_dynamo
 from tilewright.runtime.family import Family
 from tilewright.runtime.source import Source
-from tilewright.runtime.tensors import hidden_from_dynamo
 
 try:
     from torch.compiler import is_dynamo_compiling as _tw_is_traced
@@ -36,6 +36,17 @@ def _tw_traced(kernel: int, values: tuple[Any, ...], strays: tuple[Any, ...]) ->
     from tilewright.torch._dynamo import traced
 
     return traced(kernel, values, strays)
+
+
+def is_traced() -> bool:
+    return _tw_is_traced is not None and bool(_tw_is_traced())
+
+
+@hidden_from_dynamo
+def traced_definition(function: Callable[..., Any]) -> Any:
+    from tilewright.torch._dynamo import defined
+
+    return defined(function)
 
 
 def intercept(dispatcher: Dispatcher, family: Family) -> Callable[..., Any]:

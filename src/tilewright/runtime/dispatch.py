@@ -6,12 +6,13 @@ import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
+from tilewright.runtime.dynamo import outside_graphs
 from tilewright.runtime.family import Family
 from tilewright.runtime.lowered import Lowered
 from tilewright.runtime.parameters import VARIADIC, Parameters, is_const
 from tilewright.runtime.signature import Stage, role_of
 from tilewright.runtime.source import Source
-from tilewright.runtime.tensors import hidden_from_dynamo, library_of
+from tilewright.runtime.tensors import library_of
 from tilewright.runtime.trees import Tree, contains, flatten, unflatten
 
 
@@ -46,11 +47,12 @@ class Dispatcher:
         route = f"{source.name(self.routes.get)}(({types}), {source.name(self.route)})"
         self.call = self.parameters.binder(source, f"{route}({', '.join(names)})", preamble(self, source))
 
+    @outside_graphs
     def lower(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> Lowered:
         family, leaves = self.family(self.parameters.bind(args, kwargs))
         return family.lower(leaves, target)
 
-    @hidden_from_dynamo
+    @outside_graphs
     def route(self, *values: Any) -> Any:
         self.parameters.check_given(values)
         if self.is_staging():

@@ -14,11 +14,12 @@ from typing import Any
 from tilewright.backends.entry import MISMATCH, overlapping_inputs
 from tilewright.errors import ArgumentError, Error, InternalError, StagingError
 from tilewright.runtime.constants import PLAIN, freeze
+from tilewright.runtime.dynamo import hidden_from_dynamo
 from tilewright.runtime.interpreted import interpreted_entry, is_set
 from tilewright.runtime.lowered import Lowered, Native, load, target_named
 from tilewright.runtime.signature import Call, Role, Stage, specialise
 from tilewright.runtime.source import Source
-from tilewright.runtime.tensors import hidden_from_dynamo, is_watched, library_of
+from tilewright.runtime.tensors import is_watched, library_of
 from tilewright.runtime.trees import flatten, unflatten
 from tilewright.runtime.variant import Refusal, Variant
 

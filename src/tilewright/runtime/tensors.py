@@ -7,9 +7,9 @@ import ctypes
 import dataclasses
 import math
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import tvm_ffi
@@ -20,7 +20,6 @@ from tilewright.ir.dtypes import DType
 from tilewright.ir.operators import Array
 from tilewright.runtime.source import Source
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 DLPACK_DEVICES = {1: "cpu", 2: "cuda", 3: "cpu", 13: "cuda"}
 
 
@@ -180,15 +179,8 @@ class PyTorch(Library):
             raise ArgumentError(
                 f"argument `{name}` is on the device {value.device}", "move it to the CPU or a GPU"
             )
-        if value.requires_grad and torch.is_grad_enabled():
-            raise ArgumentError(
-                f"argument `{name}` needs a gradient, and this kernel has none",
-                f"call under `torch.no_grad()`, or pass `{name}.detach()`",
-            )
         if torch._C._is_tracing():
             raise ArgumentError("`torch.jit.trace` cannot record a kernel, and would replay it as nothing")
-        if torch.autograd.forward_ad.unpack_dual(value).tangent is not None:
-            raise ArgumentError(f"argument `{name}` carries a tangent, and this kernel has no gradient")
         if (
             self.is_wrapper(value)
             or value.layout != torch.strided
@@ -196,6 +188,13 @@ class PyTorch(Library):
             or (value.numel() and not value.data_ptr())
         ):
             raise ArgumentError(f"argument `{name}` is not a plain dense tensor with memory of its own")
+        if value.requires_grad and torch.is_grad_enabled():
+            raise ArgumentError(
+                f"argument `{name}` needs a gradient, and this kernel has none",
+                f"call under `torch.no_grad()`, or pass `{name}.detach()`",
+            )
+        if torch.autograd.forward_ad.unpack_dual(value).tangent is not None:
+            raise ArgumentError(f"argument `{name}` carries a tangent, and this kernel has no gradient")
         dtype = _dtype(name, value.dtype)
         shape, device = tuple(value.shape), str(value.device) if value.is_cuda else "cpu"
         argument = TensorArgument(name, value, self, dtype, shape, value.stride(), value.data_ptr(), device)
@@ -401,12 +400,3 @@ def symbolic_type(value: object) -> type | None:
 def is_watched(values: Iterable[Any]) -> bool:
     tensors = [value for value in values if library_of(value) is PYTORCH]
     return bool(tensors) and PYTORCH.is_watched(tensors)
-
-
-def hidden_from_dynamo(function: Function) -> Function:
-    """Keeps `torch.compile` out of a function and all that it calls, at no cost to a call."""
-    if torch := sys.modules.get("torch"):
-        frames = torch._C._dynamo.eval_frame
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    return function

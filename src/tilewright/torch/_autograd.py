@@ -13,6 +13,7 @@ import torch
 from torch.autograd import forward_ad
 
 from tilewright.errors import ArgumentError
+from tilewright.runtime.dynamo import hidden_from_dynamo
 from tilewright.torch import _aliases, _calls, _operators
 from tilewright.torch._backwards import Backward, backward_of
 from tilewright.torch._outlines import Outline
@@ -42,7 +43,8 @@ def wanted_of(outline: Outline, inputs: Sequence[Any]) -> tuple[int, ...]:
     return tuple([number for number in tensors if inputs[number].requires_grad])
 
 
-def record(outline: Outline, inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
+def record(outline: Outline, inputs: Sequence[Any], *, is_direct: bool = False) -> Sequence[torch.Tensor]:
+    """`is_direct` says that nothing but autograd needs to see the call."""
     is_plain = not is_transformed() and forward_ad._current_level < 0
     backward = backward_of(outline, wanted_of(outline, inputs), inputs) if is_plain else None
     given = inputs
@@ -54,7 +56,7 @@ def record(outline: Outline, inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
             if any(_aliases.shares_storage(inputs[number], inputs[other]) for other in outline.written):
                 given[number] = inputs[number].clone()
     outputs: Sequence[torch.Tensor] = (
-        Kernel.apply(backward, outline, *given) if backward else TransformedKernel.apply(outline, *given)
+        Kernel.apply(backward, is_direct, *given) if backward else TransformedKernel.apply(outline, *given)
     )
     if not outline.written:
         return outputs
@@ -64,12 +66,10 @@ def record(outline: Outline, inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
     return outputs[:count]
 
 
-def _outputs(outline: Outline, inputs: Sequence[Any]) -> tuple[torch.Tensor, ...]:
+def _outputs(outline: Outline, inputs: Sequence[Any], is_direct: bool) -> tuple[torch.Tensor, ...]:
     if outline.written:
         inputs = [x.clone() if number in outline.written else x for number, x in enumerate(inputs)]
-    operation = outline.operation
-    is_direct = _calls.is_unobserved([inputs[number] for number in operation.tensors])
-    results = operation.run(inputs) if is_direct else _operators.launch(outline, inputs)
+    results = outline.operation.run(outline, inputs) if is_direct else _operators.launch(outline, inputs)
     return *results, *[inputs[number] for number in outline.written]
 
 
@@ -82,14 +82,15 @@ def _save(ctx: Any, backward: Backward, inputs: Sequence[Any], outputs: Sequence
 
 class Kernel(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, backward: Backward, outline: Outline, *inputs: Any) -> tuple[torch.Tensor, ...]:
-        outputs = _outputs(outline, inputs)
+    def forward(ctx: Any, backward: Backward, is_direct: bool, *inputs: Any) -> tuple[torch.Tensor, ...]:
+        outputs = _outputs(backward.outline, inputs, is_direct)
         _save(ctx, backward, inputs, outputs)
         if backward.constant_outputs:
             ctx.mark_non_differentiable(*[outputs[number] for number in backward.constant_outputs])
         return outputs
 
     @staticmethod
+    @hidden_from_dynamo
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         return None, None, *ctx.plan.gradients(grads, ctx.saved_tensors, ctx.kept)
 
@@ -99,7 +100,8 @@ class TransformedKernel(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(outline: Outline, *inputs: Any) -> tuple[torch.Tensor, ...]:
-        return _outputs(outline, inputs)
+        tensors = [inputs[number] for number in outline.operation.tensors]
+        return _outputs(outline, inputs, _calls.is_unobserved(tensors))
 
     @staticmethod
     def setup_context(ctx: Any, given: tuple[Any, ...], outputs: tuple[torch.Tensor, ...]) -> None:
@@ -113,6 +115,7 @@ class TransformedKernel(torch.autograd.Function):  # type: ignore[misc]
         ctx.save_for_forward(*(inputs[number] for number in tensors), *outputs)
 
     @staticmethod
+    @hidden_from_dynamo
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         return None, *ctx.plan.gradients(grads, ctx.saved_tensors, ctx.kept)
 

@@ -15,6 +15,7 @@ from tilewright.ir.dtypes import as_dtype
 from tilewright.language.gradients import plan_gradient
 from tilewright.language.products import products_in
 from tilewright.runtime.dispatch import dispatcher_of
+from tilewright.runtime.dynamo import outside_graphs
 from tilewright.runtime.family import bounded
 from tilewright.runtime.signature import Role
 from tilewright.torch import _calls
@@ -60,9 +61,14 @@ class Backward:
             numbers = [self._slots.index(number) for number in wanted]
             self.plan = plan_gradient(operation.dispatcher.call, numbers, arguments.args, arguments.kwargs)
         self.saved = sorted({self._slots[number] for number in self.plan.saved})
-        self.constant_outputs = [
-            number for number, varies in enumerate(self.plan.differentiable) if not varies
-        ]
+        # The outputs that the plan numbers, which leaves out results that stand for Python numbers.
+        numbers = [item.result or 0 for item in outline.staged.returned if item.number_type]
+        every = range(len(outline.dtypes) + len(outline.written))
+        planned = [number for number in every if number not in numbers]
+        varying = [number for number, varies in zip(planned, self.plan.differentiable, strict=True) if varies]
+        self.constant_outputs = [number for number in every if number not in varying]
+        self._grads = [number if number in varying else None for number in planned]
+        self._saved_outputs = [planned[number] for number in self.plan.saved_outputs]
         self._unsaved = [number for number in operation.tensors if number not in self.saved]
         # By which outputs have a gradient.
         self._operations: dict[tuple[bool, ...], Operation] = {}
@@ -79,9 +85,9 @@ class Backward:
             *(Abstract(*pair) for pair in shapes),
             *(example[number] for number in self.outline.written),
         ]
-        grads = [y if varies else None for y, varies in zip(outputs, self.plan.differentiable, strict=True)]
+        grads = [None if number is None else outputs[number] for number in self._grads]
         with contextlib.suppress(Error):
-            operation, inputs = self._call(grads, [outputs[n] for n in self.plan.saved_outputs], example)
+            operation, inputs = self._call(grads, [outputs[n] for n in self._saved_outputs], example)
             return bool(operation.outline(inputs))
         return False
 
@@ -92,16 +98,15 @@ class Backward:
             kept[number] = Abstract(inputs[number].shape, inputs[number].dtype)
         for number in self.saved:
             kept[number] = None
-        return [inputs[n] for n in self.saved] + [outputs[n] for n in self.plan.saved_outputs], kept
+        return [inputs[n] for n in self.saved] + [outputs[n] for n in self._saved_outputs], kept
 
+    @outside_graphs
     def gradients(
         self, grads: Sequence[Any], saved: Sequence[torch.Tensor], kept: Sequence[Any]
     ) -> list[Any]:
         """One for each input, or `None`."""
         found: list[Any] = [None] * len(kept)
-        grads = list(grads)
-        for number in self.constant_outputs:
-            grads[number] = None
+        grads = [None if number is None else grads[number] for number in self._grads]
         like = next((grad for grad in grads if grad is not None), None)
         if like is None:
             return found

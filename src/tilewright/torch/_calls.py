@@ -44,10 +44,10 @@ def interceptor(dispatcher: Dispatcher, family: Family) -> Callable[..., Any]:
             bounded(operations)[key] = operation, all(_is_native(leaves[leaf], role) for leaf, role in kinds)
         operation, is_native = operations[key]
         inputs = [leaves[leaf] for leaf in operation.first_leaves]
-        if torch._C._is_tracing():
-            return NotImplemented  # the runtime refuses it
         if not is_native:
             inputs = list(map(_converted, operation.names, operation.roles, inputs))
+        if torch._C._is_tracing() or True in [inputs[number].is_nested for number in operation.tensors]:
+            return NotImplemented  # the runtime refuses it
         if torch._C._is_any_autocast_enabled():
             before, (operation, inputs) = operation, _autocast.applied(operation, inputs)
             tensors = [inputs[number] for number in operation.tensors]
@@ -96,12 +96,9 @@ def perform(operation: Operation, inputs: Sequence[Any]) -> tuple[Outline, Seque
     if _autograd.is_transformed():
         return outline, _autograd.record(outline, inputs)
     if is_unobserved(tensors):
-        results = (
-            _autograd.record(outline, inputs)
-            if _autograd.is_needed(tensors)
-            else outline.operation.run(inputs)
-        )
-        return outline, results
+        if _autograd.is_needed(tensors):
+            return outline, _autograd.record(outline, inputs, is_direct=True)
+        return outline, outline.operation.run(outline, inputs)
     sharding = sys.modules.get("torch.distributed.tensor")
     if sharding and any(isinstance(tensor, sharding.DTensor) for tensor in tensors):
         from tilewright.torch._sharding import perform_on_shards

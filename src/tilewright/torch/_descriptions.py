@@ -39,6 +39,10 @@ class Described:
         self.operation, self.traced = operation, traced
         self.written = tuple(fields.get("writes", ()))
         self.results = [(dtype, len(shape)) for dtype, *shape in fields["results"]]
+        read = [number for number in operation.tensors if number not in self.written]
+        order = [*read, *operation.floats, *operation.integers, *self.written]
+        # Where each input is among an operator's arguments.
+        self.read_count, self.places = len(read), sorted(range(len(order)), key=order.__getitem__)
         self._checked: dict[Hashable, Outline] = {}
 
     def outline(self, inputs: Sequence[Any]) -> Outline:

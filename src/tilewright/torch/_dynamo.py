@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import itertools
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._dynamo.comptime import comptime
 
 from tilewright.errors import ArgumentError, Error
+from tilewright.language import jit
 from tilewright.language.pytorch import DISPATCHERS
 from tilewright.runtime.signature import Role
 from tilewright.torch import _autocast, _autograd, _calls
@@ -24,6 +26,7 @@ from tilewright.torch._trackers import Frame
 
 # For each kind of call that has been traced, the operation before autocast and the outline after it.
 _sites: dict[str, tuple[Operation, Outline]] = {}
+_kernels = types.ModuleType(__name__)
 _numbers = itertools.count()
 
 
@@ -50,6 +53,26 @@ def traced(kernel: int, values: tuple[Any, ...], strays: tuple[Any, ...]) -> Any
     if any(strays):
         dispatcher.parameters.reject(*strays)
     return dispatcher.route(*values)
+
+
+def defined(function: Callable[..., Any]) -> Any:
+    """`tw.jit` within traced code. The kernel is made once, and the graph is guarded on what it captures."""
+    name, problem = "", ""
+    comptime(_define)
+    if name:
+        return getattr(_kernels, name)
+    torch._dynamo.graph_break(msg=problem)
+    return jit(function)
+
+
+def _define(context: Any) -> None:
+    frame, name = Frame(context), f"kernel{next(_numbers)}"
+    try:
+        setattr(_kernels, name, jit(frame.read("function")))
+    except Error as error:
+        frame.write("problem", str(error))
+    else:
+        frame.write("name", name)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]

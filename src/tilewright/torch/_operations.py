@@ -102,11 +102,13 @@ class Operation:
         """One for each of the kernel's parameters."""
         return self.dispatcher.values(self.family, self.leaves(inputs))
 
-    def run(self, inputs: Sequence[Any]) -> tuple[torch.Tensor, ...]:
+    def run(self, outline: Outline, inputs: Sequence[Any]) -> tuple[torch.Tensor, ...]:
         """On real tensors, and unseen by PyTorch."""
         if self.floats and type(inputs[self.floats[0]]) is BoxedFloat:
             inputs = [x.tensor.item() if type(x) is BoxedFloat else x for x in inputs]
-        results: tuple[torch.Tensor, ...] = self._unwatched.call(*self.leaves(inputs))
+        # A width that is returned is a result only while it is symbolic, so that has to be as in the outline.
+        family = self._for_any_width if outline.may_return_width else self._for_each_width
+        results: tuple[torch.Tensor, ...] = family.call(*self.leaves(inputs))
         return results
 
     def key(self, inputs: Sequence[Any]) -> Hashable:
@@ -144,20 +146,21 @@ class Operation:
         ]
         if found := next((outline for outline in known if outline.fits(example)), None):
             return found
+        try:
+            outline = self.new_outline(example, any_width=True)
+        except Error:
+            outline = None  # the function may need its width to be a real `int`
+        known.append(outline := outline or self.new_outline(example, any_width=False))
+        return outline
+
+    def new_outline(self, example: list[Any], *, any_width: bool) -> Outline:
         stand_ins = list(example)
         for number in self.tensors:
             shape, dtype = example[number]
             stand_ins[number] = PYTORCH.contiguous(self.names[number], shape, dtype, number)
         call = self.family.describe(self.leaves(stand_ins))
-        try:
-            staged = specialise(self.name, call, self._stage, 1, any_width=True)
-        except Error:
-            staged = None  # the function may need its width to be a real `int`
-        outline = Outline(
-            self, staged or specialise(self.name, call, self._stage, 1, any_width=False), example
-        )
+        outline = Outline(self, specialise(self.name, call, self._stage, 1, any_width=any_width), example, any_width=any_width)
         self._check_absent(outline)
-        known.append(outline)
         return outline
 
     def _check_absent(self, outline: Outline) -> None:
@@ -174,7 +177,14 @@ class Operation:
             return self.family.stage(call, inputs, assumptions)
 
     @functools.cached_property
-    def _unwatched(self) -> Family:
+    def _for_each_width(self) -> Family:
+        return self._unwatched(any_width=False)
+
+    @functools.cached_property
+    def _for_any_width(self) -> Family:
+        return self._unwatched(any_width=True)
+
+    def _unwatched(self, *, any_width: bool) -> Family:
         def stage(call: Call, inputs: dict[int, Input], assumptions: Assumptions) -> Staged:
             staged = self._stage(call, inputs, assumptions)
             numbers = tuple(range(len(staged.results)))
@@ -182,4 +192,4 @@ class Operation:
             return dataclasses.replace(staged, tree=flat, returned=list(map(Returned, numbers)))
 
         family, example = self.family, self.leaves([BLANKS[role] for role in self.roles])
-        return Family(self.name, stage, family.names, family.roles, example, family.invoke)
+        return Family(self.name, stage, family.names, family.roles, example, family.invoke, any_width=any_width)

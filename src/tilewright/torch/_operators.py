@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from tilewright.errors import ArgumentError
+from tilewright.runtime.dynamo import hidden_from_dynamo
 from tilewright.runtime.signature import different_devices
-from tilewright.runtime.tensors import hidden_from_dynamo
 from tilewright.torch import _autograd
 from tilewright.torch._descriptions import Described, describe, look_up
 from tilewright.torch._operations import BoxedFloat
@@ -56,21 +56,18 @@ def _inputs(
     floats: Sequence[float],
     written: Sequence[torch.Tensor] = (),
 ) -> list[Any]:
-    operation = described.operation
-    only_read = [number for number in operation.tensors if number not in described.written]
-    order = [*only_read, *operation.floats, *operation.integers, *described.written]
-    given = [*read[: len(only_read)], *map(BoxedFloat, read[len(only_read) :]), *floats, *integers, *written]
-    if len(given) != len(order):
-        raise ArgumentError(f"`{operation.name}` takes {len(order)} tensors and numbers, not {len(given)}")
-    inputs: list[Any] = [None] * len(order)
-    for number, value in zip(order, given, strict=True):
-        inputs[number] = value
-    return inputs
+    if len(read) > (count := described.read_count):
+        read = [*read[:count], *map(BoxedFloat, read[count:])]
+    given, places = [*read, *floats, *integers, *written], described.places
+    if len(given) != len(places):
+        name = described.operation.name
+        raise ArgumentError(f"`{name}` takes {len(places)} tensors and numbers, not {len(given)}")
+    return [given[place] for place in places]
 
 
 def _run(text: str, *arguments: Any) -> Sequence[torch.Tensor]:
     inputs = _inputs(described := look_up(text), *arguments)
-    return described.outline(inputs).operation.run(inputs)
+    return described.operation.run(described.outline(inputs), inputs)
 
 
 def _allocate(text: str, *arguments: Any) -> Sequence[torch.Tensor]:

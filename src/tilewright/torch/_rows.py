@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewright.ir import ops
 from tilewright.ir.elements import Element, axes_of, element, fresh_position
@@ -26,8 +26,21 @@ class _Dependent(Exception):
     """A row depends on another, on its own position, or on how many there are."""
 
 
-def cut_along(outline: Outline, axes: dict[int, int]) -> Cut | None:
+def cut_along(outline: Outline, inputs: Sequence[Any], axes: dict[int, int]) -> Cut | None:
     """The cut that includes these axes of the inputs, if it can be proved to change nothing."""
+    if cut := _proved(outline, axes):
+        return cut
+    # The index of a reshape may simplify only once the widths are known.
+    operation, example = outline.operation, outline.operation.example(inputs)
+    key = ("widths", *(example[number].shape[-1:] for number in operation.tensors))
+    if key not in outline.notes or not outline.notes[key].fits(example):
+        outline.notes[key] = operation.new_outline(example, any_width=False)
+    cut = _proved(outline.notes[key], axes)
+    # Asking guards a symbolic width.
+    return cut if cut and outline.notes[key].fits(inputs) else None
+
+
+def _proved(outline: Outline, axes: dict[int, int]) -> Cut | None:
     counts = frozenset(outline.buffers[number].shape[axis] for number, axis in axes.items())
     if (key := ("cut", counts)) not in outline.notes:
         try:

@@ -17,7 +17,7 @@ from tilewright.torch._rows import Cut, cut_along
 def perform_on_shards(outline: Outline, inputs: Sequence[Any]) -> list[torch.Tensor]:
     operation, tensors = outline.operation, _distributed(outline, inputs)
     mesh = tensors[operation.tensors[0]].device_mesh
-    cuts = [_cut(outline, tensors, mesh_axis) for mesh_axis in range(mesh.ndim)]
+    cuts = [_cut(outline, inputs, tensors, mesh_axis) for mesh_axis in range(mesh.ndim)]
     is_recorded = _autograd.is_needed(list(tensors.values()))
     if is_recorded:
         _aliases.check_recordable(outline, inputs)
@@ -76,9 +76,9 @@ def _distributed(outline: Outline, inputs: Sequence[Any]) -> dict[int, DTensor]:
     return tensors
 
 
-def _cut(outline: Outline, tensors: dict[int, DTensor], mesh_axis: int) -> Cut | None:
+def _cut(outline: Outline, inputs: Sequence[Any], tensors: dict[int, DTensor], mesh_axis: int) -> Cut | None:
     """Keeps every sharding if the kernel allows that, or else one: by choice, of a tensor that it writes."""
     placements = {number: tensors[number].placements[mesh_axis] for number in (*outline.written, *tensors)}
     sharded = {number: placement.dim for number, placement in placements.items() if type(placement) is Shard}
     choices = [sharded, *({number: axis} for number, axis in sharded.items())] if sharded else []
-    return next((cut for axes in choices if (cut := cut_along(outline, axes))), None)
+    return next((cut for axes in choices if (cut := cut_along(outline, inputs, axes))), None)

@@ -30,7 +30,7 @@ def hint(size: Any) -> int:
     if size.node.hint is not None:
         return int(size.node.hint)
     environment, expr = size.node.shape_env, size.node.expr
-    known = getattr(environment, "backed_var_to_val", None) or environment.var_to_val
+    known = environment.backed_var_to_val
     return int(expr.subs({symbol: known.get(symbol, UNKNOWN_SIZE) for symbol in expr.free_symbols}))
 
 
