@@ -159,7 +159,12 @@ class Operation:
             shape, dtype = example[number]
             stand_ins[number] = PYTORCH.contiguous(self.names[number], shape, dtype, number)
         call = self.family.describe(self.leaves(stand_ins))
-        outline = Outline(self, specialise(self.name, call, self._stage, 1, any_width=any_width), example, any_width=any_width)
+        outline = Outline(
+            self,
+            specialise(self.name, call, self._stage, 1, any_width=any_width),
+            example,
+            any_width=any_width,
+        )
         self._check_absent(outline)
         return outline
 
@@ -192,4 +197,6 @@ class Operation:
             return dataclasses.replace(staged, tree=flat, returned=list(map(Returned, numbers)))
 
         family, example = self.family, self.leaves([BLANKS[role] for role in self.roles])
-        return Family(self.name, stage, family.names, family.roles, example, family.invoke, any_width=any_width)
+        return Family(
+            self.name, stage, family.names, family.roles, example, family.invoke, any_width=any_width
+        )

@@ -72,7 +72,9 @@ class Outline:
     Its *outputs* are the results and then the written inputs.
     """
 
-    def __init__(self, operation: Operation, specialisation: Specialisation, example: Sequence[Any], *, any_width: bool) -> None:
+    def __init__(
+        self, operation: Operation, specialisation: Specialisation, example: Sequence[Any], *, any_width: bool
+    ) -> None:
         self.operation, self.example = operation, example
         self.program, self.staged = specialisation.program, specialisation.staged
         self.may_return_width = any_width and any(item.number_type is int for item in self.staged.returned)
