@@ -95,10 +95,10 @@ def squaring(rule):
     return kernel
 
 
-def test_a_backward_by_hand_is_used_when_inlined(run):
+def test_a_backward_by_hand_is_used_when_inlined():
     square = squaring(lambda grads, results, x: 2 * grads[0] * results[0] / x)
     x = data(5, 3)
-    found = Gradients(lambda x: tw.sin(square(square(x + 1)[1:])), x, run=run)
+    found = Gradients(lambda x: tw.sin(square(square(x + 1)[1:])), x)
     found.check_against(lambda x: torch.sin((x[1:] + 1) ** 4))
 
 
@@ -214,10 +214,9 @@ def heads(queries, keys, dtype=np.float64):
 @pytest.mark.parametrize(
     ("queries", "keys", "options"),
     [
-        (130, 70, {"causal": True}),
+        (130, 70, {"causal": True, "mask": data(4, 130, 70)}),
         (3, 131, {"scale": np.array([0.3]), "mask": data(2, 1, 1, 131)}),
         (66, 5, {"scale": 0.5, "mask": data(66, 5) > 0.5}),
-        (5, 7, {"causal": True, "mask": data(4, 5, 7)}),
     ],
 )
 def test_attention(queries, keys, options):
@@ -227,6 +226,16 @@ def test_attention(queries, keys, options):
 def test_attention_compiled(run_compiled):
     found = Gradients(tw.ops.attention, *heads(70, 135, bfloat16), causal=True, run=run_compiled)
     found.check_against(attention, tolerance=0.1)
+
+
+def test_attention_computes_only_what_is_wanted_in_linear_memory():
+    q, k, v = heads(70, 135)
+    options = {"mask": data(70, 135)}
+    plan, out = plan_gradient(tw.ops.attention, [0, 1, 2], (q, k, v), options), q[..., :8]
+    lowered = plan.backward.lower((out,), (out,), q, k, v, **options)
+    # The means, the queries and the keys; neither the forward nor the mask's gradient.
+    assert lowered.launches == 3
+    assert not any("135" in line for line in lowered.ir.splitlines() if line.startswith("workspace"))
 
 
 def test_attention_within_a_larger_kernel():

@@ -123,7 +123,9 @@ def _attention_backward(
         dk[b, shared, columns], dv[b, shared, columns] = of_keys * factor, of_values
 
     def of_scores(b: Any, h: Any, rows: tw.Tile, columns: tw.Tile) -> Any:
-        scores, excess = tile_of(b, h, h // max(group, 1), rows, columns, by_key=False)
+        # The bounds spare a check, which would keep this code alive.
+        shared = min(max(h // max(group, 1), 0), key_heads - 1)
+        scores, excess = tile_of(b, h, shared, rows, columns, by_key=False)
         return tw.exp(scores - shifts[b, h, rows, None]) * inverses[b, h, rows, None] * excess
 
     # What is not asked for is dead code.

@@ -16,11 +16,12 @@ from tilewright.ir.rewrite import attributes, rewrite, unknowns_of, with_blocks
 
 def simplify(body: tuple[Op, ...]) -> tuple[Op, ...]:
     body = rewrite(body, _Simplifier().visit)
+    # From nothing upwards, so that a loop goes too if only its own next turn reads what it carries.
+    read: set[Buffer] = set()
     while True:
-        read = ops.read_buffers(body)
-        body = _Pruner(read).live(body)
-        if ops.read_buffers(body) == read:
-            return body
+        pruned = (pruner := _Pruner(read)).live(body)
+        if read.isdisjoint(pruner.unwritten):
+            return pruned
 
 
 def fold_branches(body: tuple[Op, ...]) -> tuple[Op, ...]:
@@ -100,10 +101,14 @@ def _round_trips(source: Value, wide: dtypes.DType, back: dtypes.DType) -> bool:
 
 
 class _Pruner:
-    """Drops values and bindings that nothing uses, and stores to local buffers that nothing reads."""
+    """Drops values and bindings that nothing uses, and stores to local buffers that nothing reads.
+
+    It adds to `read` as it meets loads. If that comes too late for one of `unwritten`, it must run again.
+    """
 
     def __init__(self, read: set[Buffer]) -> None:
         self.read = read
+        self.unwritten: set[Buffer] = set()
         self.used: set[Op] = set()
         self.unknowns: set[str] = set()
 
@@ -113,6 +118,7 @@ class _Pruner:
             if self._is_needed(op := with_blocks(op, self.live)):
                 self.used.update(op.operands)
                 self.unknowns.update(unknowns_of(op))
+                self.read |= set() if op.blocks else ops.read_buffers([op])
                 kept.append(op)
         return tuple(reversed(kept))
 
@@ -121,6 +127,7 @@ class _Pruner:
             return any(op.blocks)
         if isinstance(op, ops.Bind):
             return op.variable.name in self.unknowns
-        if isinstance(op, ops.Store):
-            return not op.buffer.is_local or op.buffer in self.read
+        if isinstance(op, ops.Store | ops.Scatter) and op.buffer.is_local and op not in self.used:
+            self.unwritten |= {op.buffer} - self.read
+            return op.buffer in self.read
         return op in self.used or ops.has_effect(op)
