@@ -233,10 +233,11 @@ def test_the_backward_sees_what_the_forward_saw():
 
 
 def test_a_backward_that_is_added_later_is_used():
-    kernel, x = tw.jit(lambda x: x * 2), leaf(3)
-    assert torch.autograd.grad(kernel(x).sum(), x)[0].tolist() == [2] * 3
-    kernel.backward(lambda grads, results, x: grads[0] * 5)
-    assert torch.autograd.grad(kernel(x).sum(), x)[0].tolist() == [5] * 3
+    inner, x = tw.jit(lambda x: x * 2), leaf(1)
+    kernels = inner, tw.jit(lambda x: inner(x) + 1)
+    assert [torch.autograd.grad(kernel(x), x)[0].item() for kernel in kernels] == [2, 2]
+    inner.backward(lambda grads, results, x: grads[0] * 5)
+    assert [torch.autograd.grad(kernel(x), x)[0].item() for kernel in kernels] == [5, 5]
 
 
 def test_autocast_follows_pytorch():

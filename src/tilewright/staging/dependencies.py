@@ -136,6 +136,8 @@ class _Search:
 
     def _function(self, function: types.FunctionType) -> None:
         self.pending.append(getattr(function, "__wrapped__", None))
+        if gradients := getattr(function, "_gradients", None):  # a kernel may get a backward at any time
+            self._note("{holder}.rule is not {value}", gradients, gradients.rule)
         namespace, code = function.__globals__, function.__code__
         for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):  # not assigned yet
