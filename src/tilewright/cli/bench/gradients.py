@@ -41,7 +41,7 @@ def measure_training(case: Case, rounds: int, use_compile: bool) -> Training:
     if workload.updates or workload.library or "o" in workload.arguments:
         raise ArgumentError(f"{case.workload} writes into its arguments, so its backward is not timed")
     arguments = [x.requires_grad_() for x in arguments_for(case, workload)]
-    grad = torch.randn_like(workload.torch(*arguments))
+    grad = torch.empty_like(workload.torch(*arguments)).normal_(generator=torch.Generator(case.device).manual_seed(1))
     contenders, skipped = {"tilewright": workload.tilewright, "eager": workload.torch}, {}
     if use_compile:
         torch.compiler.reset()
@@ -70,9 +70,11 @@ def _finished(step: Callable[[], Any], device: str) -> Callable[[], Any]:
 def _check(case: Case, ours: Function, formula: Function, arguments: list[Any], grad: Any) -> None:
     """Compare with the formula in float64; a wrong result is never timed."""
     expected = _step(formula, [x.detach().double().requires_grad_() for x in arguments], grad.double())
+    # A product's operands are rounded on the way back too, by every contender.
+    tolerance = (32 if WORKLOADS[case.workload].operations else 4) * max(tw.finfo(case.dtype).eps, 4e-6)
     for got, want in zip(_step(ours, arguments, grad), expected, strict=True):
         error = float(((got - want).abs() / (want.abs() + want.abs().mean() + 1e-300)).max().detach())
-        if got.shape != want.shape or not error <= 4 * max(tw.finfo(case.dtype).eps, 4e-6):
+        if got.shape != want.shape or not error <= tolerance:
             raise Error(
                 f"tilewright gets the gradient of {case.workload} wrong in {case.dtype} at {case.shape}: "
                 f"error {error:.3g}"
