@@ -41,7 +41,9 @@ def measure_training(case: Case, rounds: int, use_compile: bool) -> Training:
     if workload.updates or workload.library or "o" in workload.arguments:
         raise ArgumentError(f"{case.workload} writes into its arguments, so its backward is not timed")
     arguments = [x.requires_grad_() for x in arguments_for(case, workload)]
-    grad = torch.empty_like(workload.torch(*arguments)).normal_(generator=torch.Generator(case.device).manual_seed(1))
+    grad = torch.empty_like(workload.torch(*arguments)).normal_(
+        generator=torch.Generator(case.device).manual_seed(1)
+    )
     contenders, skipped = {"tilewright": workload.tilewright, "eager": workload.torch}, {}
     if use_compile:
         torch.compiler.reset()
