@@ -259,15 +259,16 @@ def test_split_sums_and_batches(way):
             product.set_tensor_a(gm(a))
             product.set_tensor_b(gm(b))
             product.iterate_batch(gm(c + 1024), 4, 2, False)
+            product.iterate_all(gm(c + 3072), en_sequential_write=True)
 
     a, b, c = (
         small(4, 16, 48, dtype=np.float32),
         small(2, 48, 32, dtype=np.float32),
-        np.zeros((6, 16, 32), np.float32),
+        np.zeros((7, 16, 32), np.float32),
     )
     with running(way):
         kernel[2](a, b, c, np.zeros(8, np.uint8), tiling_for(16, 32, 48, 1))
-    np.testing.assert_array_equal(c, [a[0] @ b[0]] * 2 + list(a @ b.repeat(2, 0)))
+    np.testing.assert_array_equal(c, [a[0] @ b[0]] * 2 + [*(a @ b.repeat(2, 0)), a[0] @ b[0]])
 
 
 @ways

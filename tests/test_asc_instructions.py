@@ -439,6 +439,12 @@ def test_reductions(way):
                 leading(wide, x[:100].min() + 9),
             ),
             Case(
+                "first lane that is on",
+                lambda d, s: asc.whole_reduce_max(d, s, [0xF0, 0], 1, 1, 1, 8),
+                (out, h - np.inf),
+                leading(out, [-np.inf, u16(4).view(f16)]),
+            ),
+            Case(
                 "tree",
                 lambda d, s: asc.whole_reduce_sum(d, s, 100, 4, 2, 1, 8),
                 (out, h),

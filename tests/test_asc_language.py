@@ -122,6 +122,63 @@ def test_control_flow_structs_and_device_functions(way):
 
 
 @ways
+def test_what_a_python_number_becomes_in_a_loop(way):
+    @asc.jit
+    def halving(out, small, half, lowest, unsigned):
+        width, turns, total, real = 100, 0, 0, 0.0
+        while width > 0:
+            width = width / 2
+            turns += 1
+            total += small
+            real += half
+        put(
+            out,
+            turns,
+            total,
+            real,
+            (7 if small.dtype.is_int() else 9) / 2,
+            lowest % 5,
+            1 % lowest,
+            lowest / 2**62,
+        )
+        put(out + 7, unsigned if turns < 0 else -1)
+
+    @asc.jit
+    def fraction(out):
+        value = 1
+        for _ in range(2):
+            value += 0
+            value = 0.5
+        put(out, value)
+
+    out = np.zeros(8)
+    with running(way):
+        halving[1](out, np.int8(100), np.float16(60000), np.int64(-(2**63)), np.uint32(1))
+        assert out.tolist() == [7, 700, 420000, 3, -3, 1, -2, -1]
+        fraction[1](out)
+    assert out[0] == 0.5
+
+
+@ways
+def test_automatic_tensors_grow_and_outlive_a_reset(way):
+    @asc.jit
+    def kernel(x, out):
+        pipe, spare = asc.TPipe(), asc.TBuf(VECCALC)
+        for i in range(1, 21):
+            pipe.init_buffer(spare, 100_000)
+            a, b = asc.LocalTensorAuto(x.dtype, i * 256), asc.LocalTensorAuto(x.dtype, (i, 256))
+            asc.data_copy(a, gm(x), i * 256)
+            asc.adds(b, a, i, i * 256)
+            asc.data_copy(gm(out), b, i * 256)
+            pipe.reset()
+
+    x, out = np.arange(5120, dtype=np.float32), np.zeros(4 * 5120 + 1, np.uint8)[1:].view(np.float32)
+    with running(way), warnings.catch_warnings(action="error"):
+        kernel[1](x, out)
+    np.testing.assert_array_equal(out, x + 20)
+
+
+@ways
 def test_tensors_are_handles_on_flat_memory(way):
     @asc.jit
     def kernel(x, out, side):

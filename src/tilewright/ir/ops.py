@@ -458,7 +458,7 @@ class Lint(Mark):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Forget(Mark):
-    """From now on these elements are undefined, because of `why`. Those out of range are left out."""
+    """These elements become undefined, because of `why`. Within an instruction, that counts as a write."""
 
     buffer: Buffer
     map: IndexMap

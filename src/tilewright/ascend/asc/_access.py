@@ -17,6 +17,7 @@ from tilewright.ascend.asc._integers import (
     any_of,
     bound,
     is_multiple,
+    least,
     unequal,
     when,
     within,
@@ -69,7 +70,7 @@ _ONLY_VECTOR = "run it under `if asc.ascend_is_aiv():`, in a kernel that has vec
 def check_span(name: str, span: Span) -> Expr:
     """Returns a margin that holds if it is in bounds, or else has noted that itself."""
     here, window, size = core(), span.window, as_expr(span.size)
-    operand, address = f"`{span.name}` of `{name}`", window.address
+    operand, address = f"{span.name if ' ' in span.name else f'`{span.name}`'} of `{name}`", window.address
     if window.is_global:
         for memory in window.each_memory():
             is_inside = any_of(-size, within(address, 0, memory.size - size))
@@ -97,6 +98,7 @@ def check_span(name: str, span: Span) -> Expr:
     here.part(Slots).lint_state(
         window.slot, FREE, f"{operand} has been freed", "call `free_tensor` after its last use"
     )
+    here.part(Slots).lint_birth(window, f"{operand} has been freed, and its buffer allocated again")
     if not here.launch.inserts_sync:
         here.part(Slots).lint_state(
             window.slot, QUEUED, f"{operand} is still in a queue", "call `deque` first"
@@ -132,3 +134,16 @@ def forget(window: Window, size: Integer, why: str) -> None:
     if core().is_checked:
         shape, index = run(bound(as_expr(size) // window.element.itemsize, 0, ROOM), window.first)
         core().mark(ops.Forget(window.view(), IndexMap(shape, (index,)), why))
+
+
+def scratch_span(name: str, window: Window, size: Integer | None = None) -> Span:
+    """All of a tensor that an instruction is given to work in, or at most `size` bytes of it."""
+    room = least(window.length, window.stop - window.address)
+    return Span(name, window, bound(room if size is None else least(room, size), 0, ROOM))
+
+
+def overwrite(name: str, span: Span) -> None:
+    """Tells the checker that a card uses it as scratch. Our own code keeps what it needs elsewhere."""
+    if core().is_checked:
+        with instruction(name, "V", [span], as_expr(span.size) - 1):
+            forget(span.window, span.size, f"`{name}` has used it as scratch")

@@ -5,10 +5,22 @@ from __future__ import annotations
 from typing import Any
 
 from tilewright.ascend.asc import _rules
-from tilewright.ascend.asc._core import BLOCK, UB, Memory, core, on_chip
+from tilewright.ascend.asc._core import BLOCK, ROOM, UB, Memory, core, on_chip
 from tilewright.ascend.asc._enums import TPosition, member
 from tilewright.ascend.asc._errors import WrongValue
-from tilewright.ascend.asc._integers import Cells, Integer, any_of, bound, rounded_up, turns, unequal
+from tilewright.ascend.asc._integers import (
+    Cells,
+    Integer,
+    any_of,
+    bound,
+    choice,
+    equal,
+    most,
+    rounded_up,
+    turns,
+    unequal,
+    when,
+)
 from tilewright.ascend.asc._windows import Window
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import ZERO, Expr, as_expr
@@ -18,6 +30,7 @@ MOST_BUFFERS, SLOTS = 64, 256
 FREE, HELD, QUEUED = range(3)
 # What a few instructions use of the top of UB.
 RESERVED_BYTES = 8 << 10
+_AUTOMATIC_START = ROOM // 2
 _MEMORIES = {
     TPosition[position]: UB if name == "UB" else on_chip(name)
     for name, positions in {
@@ -49,8 +62,8 @@ class Allocator:
 
     def __init__(self) -> None:
         self._tops = Cells("tops", len(_NUMBERS))
-        # The end of the automatic tensors, which outlive a reset.
-        self._floor = Cells("floor")
+        # The bytes that automatic tensors need, and those that they have been given.
+        self._automatic = Cells("automatic", 2)
 
     def top(self, memory: Memory = UB) -> Expr:
         return self._tops[_NUMBERS[memory]]
@@ -58,23 +71,51 @@ class Allocator:
     def take(self, memory: Memory, size: Expr) -> Expr:
         address = self.top(memory)
         self._tops[_NUMBERS[memory]] = address + size
-        fits = memory.size - address - size
-        message = f"this takes {memory.label} to {{}} bytes, and it has {{}}"
-        core().lint(
-            fits, _rules.OUT_OF_MEMORY, message, address + size, memory.size, span=(memory, address, size)
-        )
-        core().note_overrun(fits)
+        self._check_fit(memory, size)
         return address
 
-    def take_for_good(self, size: Expr) -> Expr:
-        address = self.take(UB, size)
-        self._floor[0] = address + size
-        return address
+    def left(self) -> Expr:
+        """The bytes of UB that nothing has taken."""
+        return UB.size - self.top() - self._automatic[0]
+
+    def grow(self, tensor: Cells, size: Expr) -> Expr:
+        """The address of an automatic tensor, whose cells have its offset, its room and its largest size.
+
+        These lie beyond a card's UB, so that they outlive a reset and are out of a `TPipe`'s way.
+        """
+        with when(size - tensor[2] - 1):
+            self._automatic[0] = self._automatic[0] + size - tensor[2]
+            tensor[2] = size
+            self._check_fit(UB, size)
+        with when(size - tensor[1] - 1):
+            room, end = tensor[1], self._automatic[1]
+            is_last = equal(tensor[0] + room, end)
+            start = choice(is_last, end - room, end)
+            room = choice(is_last, size, most(size, 2 * room))
+            tensor[0], tensor[1], self._automatic[1] = start, room, start + room
+            core().note_overrun(ROOM - _AUTOMATIC_START - start - size)
+        return _AUTOMATIC_START + tensor[0]
 
     def reset(self) -> None:
-        floor = self._floor[0]
         self._tops.clear()
-        self._tops[_NUMBERS[UB]] = floor
+
+    def _check_fit(self, memory: Memory, size: Expr) -> None:
+        left = self.left() if memory == UB else memory.size - self.top(memory)
+        message = f"this takes {memory.label} to {{}} bytes, and it has {{}}"
+        core().lint(
+            left,
+            _rules.OUT_OF_MEMORY,
+            message,
+            memory.size - left,
+            memory.size,
+            span=(memory, memory.size - left - size, size),
+        )
+        core().note_overrun(left)
+
+
+def _births() -> Cells:
+    """How often each buffer has been allocated."""
+    return Cells("births", SLOTS)
 
 
 class Slots:
@@ -101,7 +142,21 @@ class Slots:
     def window(self, slot: Expr, position: Any, dtype: DType) -> Window:
         address, length = self._addresses[slot], self._lengths[slot]
         memory, stop = memory_at(position), address + length
-        return Window(dtype, (memory,), ZERO, address, length, address, stop, slot, as_expr(int(position)))
+        window = Window(dtype, (memory,), ZERO, address, length, address, stop, slot, as_expr(int(position)))
+        return window.but(birth=core().part(_births)[slot]) if core().is_checked else window
+
+    def allocate(self, slot: Expr) -> None:
+        self.states[slot] = HELD
+        if core().is_checked:
+            births = core().part(_births)
+            births[slot] = births[slot] + 1
+
+    def lint_birth(self, window: Window, message: str) -> None:
+        if window.slot.high >= 0:
+            is_current = equal(core().part(_births)[bound(window.slot, 0, SLOTS - 1)], window.birth)
+            core().lint(
+                any_of(-window.slot - 1, is_current), _rules.QUEUE_MISUSE, message, fix="use the new tensor"
+            )
 
     def lint_state(self, slot: Expr, state: Integer, message: str, fix: str = "") -> None:
         """A finding if the buffer is in that state."""

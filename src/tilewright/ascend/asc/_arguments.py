@@ -67,9 +67,9 @@ def _host_array(name: str, value: Any) -> HostArray | None:
         return None
     if value.dtype not in _DTYPES:
         raise WrongType(f"argument `{name}` is an array of {value.dtype}, which asc does not have")
-    if value.flags.c_contiguous:
+    if value.flags.c_contiguous and value.flags.aligned:
         return HostArray(name, value, np.asarray(value).reshape(-1), tensor, is_on_device)
-    if not is_on_device:
+    if not (is_on_device and value.flags.aligned):
         return HostArray(name, value, np.asarray(value).flatten(), tensor, is_copy=True)
     span = (
         sum((size - 1) * step for size, step in zip(value.shape, value.strides, strict=True))

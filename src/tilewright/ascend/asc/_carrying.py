@@ -21,12 +21,16 @@ from tilewright.staging.trace import current
 
 # No address or size is further from zero.
 _FARTHEST = 2**48
+_FLOAT_AFTER_INT = "a loop that assigns a Python float to what was an int"
 
 
-def form_of(values: Sequence[Any], at: Sequence[Segment], *, is_variable: bool) -> Form | None:
+def form_of(values: Sequence[Any], at: Sequence[Segment], *, is_variable: bool, is_loop: bool) -> Form | None:
     if all(map(is_number, values)):
         is_mixed = len({isinstance(value, Scalar) for value in values}) > 1
-        return _Number(common_dtype(values), is_mixed and is_variable)
+        # On its first staging a loop sees a Python int, of which `/` makes a float; later ones do not.
+        if is_loop and type(values[0]) is int and _FLOAT_AFTER_INT not in core().launch.uses:
+            values = [value for value in values if not isinstance(value, float)]
+        return _Number(common_dtype(values, accumulates=is_loop), is_mixed and is_variable)
     return _window_form(values, at) if all(isinstance(value, Window) for value in values) else None
 
 
@@ -62,6 +66,8 @@ class _NumberCarrier:
     buffer: ops.Buffer
 
     def put(self, value: Any, edge: Edge) -> None:
+        if isinstance(value, float) and self.dtype.is_int():
+            core().launch.uses.add(_FLOAT_AFTER_INT)
         value = converted(value, self.dtype)
         _store(self.buffer, iota(value._content) if self.dtype.is_int() else value._read(), edge)
 

@@ -35,7 +35,7 @@ class Loop:
             "this loop runs at run time, so it works only in a `for` or `with` of a jit function"
         )
 
-    __enter__ = __exit__ = __iter__
+    __enter__ = __exit__ = __bool__ = __iter__
 
 
 def run_time_range(*bounds: Any) -> Any:
@@ -130,14 +130,14 @@ class Asc:
         )
 
     def form(self, values: Sequence[Any], at: Sequence[Segment], *, exact: bool) -> Form | None:
-        return form_of(values, at, is_variable=not self._expressions)
+        return form_of(values, at, is_variable=not self._expressions, is_loop=exact)
 
     # What prepared code calls.
 
     def endless(self) -> Loop:
         def pause(turn: Expr) -> None:
             seconds = cores.patience()
-            message = "this loop does not end, so the kernel would hang"
+            message = f"this loop does not end within {seconds:g} s, so the kernel is taken to hang"
             current().builder.add(cores.Pause(turn, seconds, message, rule=_rules.ENDLESS_LOOP))
 
         return Loop(FOREVER, pause)
@@ -150,12 +150,20 @@ class Asc:
     def both(self, first: Any, second: Callable[[], Any]) -> Any:
         if not isinstance(first, Scalar):
             return first and second()
-        return _scalars.truth(all_of(margin_of(first), margin_of(second())))
+        return self._joined(first, second(), all_of)
 
     def either(self, first: Any, second: Callable[[], Any]) -> Any:
         if not isinstance(first, Scalar):
             return first or second()
-        return _scalars.truth(any_of(margin_of(first), margin_of(second())))
+        return self._joined(first, second(), any_of)
+
+    def _joined(self, first: Scalar, second: Any, join: Callable[..., Expr]) -> Scalar:
+        """Both sides are evaluated, but to the checker the left one can decide alone."""
+        a, b = margin_of(first), margin_of(second)
+        if not core().is_checked or a.constant is not None or b.constant is not None:
+            return _scalars.truth(join(a, b))
+        sides = (_scalars.truth(b), _scalars.truth(a))
+        return _scalars.select(a, *(sides if join is all_of else sides[::-1]))
 
     def one_of(self, condition: Any, yes: Callable[[], Any], no: Callable[[], Any]) -> Any:
         self._expressions += 1
@@ -163,7 +171,7 @@ class Asc:
             result = choose(condition, yes, no)
         finally:
             self._expressions -= 1
-        return _scalars.run_time(result) if isinstance(condition, Scalar) and is_number(result) else result
+        return _scalars.run_time(result) if type(result) in (int, float) else result
 
 
 def _cast(kind: type, dtype: Any, *arguments: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tilewright.ascend.asc import _parameters, _rules
-from tilewright.ascend.asc._access import Span, check_span, forget, instruction
+from tilewright.ascend.asc._access import Span, check_span, instruction, overwrite, scratch_span
 from tilewright.ascend.asc._core import BLOCK, core
 from tilewright.ascend.asc._errors import WrongType
 from tilewright.ascend.asc._integers import Integer, all_of, cases, choice, iota, read_integer, scratch, turns
@@ -184,4 +184,4 @@ def bilinear_interpolation(
                     )
                 )
         repeat.write(target, builder.add(ops.Load(total, whole)))
-    forget(temporary, temporary.length, f"`{name}` has used it as scratch")
+    overwrite(name, scratch_span("shared_tmp_buffer", temporary))

@@ -204,6 +204,8 @@ class JITFunction:
             overrun = self._plans[key].run(blocks, arguments)
         except errors.Error as error:
             error.where = error.where or format_definition(self._function)
+            if isinstance(error, errors.FailedCheck):  # it has its own lines, and ours would bury them
+                raise error.with_traceback(None) from None
             if (other := translated(error)) is error:
                 raise
             raise other from error.__cause__

@@ -25,12 +25,13 @@ from tilewright.ascend.asc._integers import (
     iota,
     least,
     most,
+    negated,
     read_integer,
     turns,
     within,
 )
 from tilewright.ascend.asc._parameters import expected
-from tilewright.ascend.asc._scalars import Scalar, converted, integer, is_number
+from tilewright.ascend.asc._scalars import Scalar, converted, integer, is_number, margin_of
 from tilewright.ascend.asc._windows import Window
 from tilewright.ir import dtypes, maps, ops
 from tilewright.ir.cores import Overlap
@@ -110,6 +111,8 @@ def masked(width: int, mask: Any, repeat_times: Any) -> Lanes:
     if not 1 <= len(words) <= 2:
         raise WrongType(f"a mask is a number of lanes, or two words of bits, and not {len(words)}")
     words += [converted(0, KnownTypes.uint64)] * (2 - len(words))
+    if width <= 64:
+        here.lint(negated(margin_of(words[1])) if here.is_checked else 0, _rules.WIDE_MASK, message)
     if all(word._constant is not None for word in words):
         pattern = (words[0]._constant | words[1]._constant << 64) % 2**width
         is_prefix = not pattern & (pattern + 1)

@@ -181,8 +181,8 @@ class TQueBind(_Buffers):
         message = "the kernel would hang: all {} buffers of this queue are in use"
         here.require(equal(slots.states[slot], FREE), _rules.NO_FREE_BUFFER, message, count)
         self._advance(count)
+        slots.allocate(slot)
         window = slots.window(slot, self._position, native(dtype))
-        slots.states[slot] = HELD
         self._wait(slot, FREED)
         forget(window, window.length, "nothing has written it since `alloc_tensor`")
         return LocalTensor._on(window)
@@ -313,6 +313,7 @@ class TPipe(Partial):
 
     def destroy(self) -> None:
         core().mark(cores.Fence(None))
+        self.reset()
 
     def fetch_event_id(self, event: Any) -> Scalar:
         return of_integer(event_of(event).free_id())

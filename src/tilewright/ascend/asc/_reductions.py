@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.ascend.asc._access import Span, forget, instruction, run, store
+from tilewright.ascend.asc._access import Span, forget, instruction, run, scratch_span, store
 from tilewright.ascend.asc._core import BLOCK, ROOM, core
 from tilewright.ascend.asc._elementwise import FLOATS, named_functions
 from tilewright.ascend.asc._enums import ReduceOrder, member
-from tilewright.ascend.asc._integers import Integer, bit_of, bound, iota, least, read_integer, scratch, when
+from tilewright.ascend.asc._integers import Integer, bit_of, bound, iota, read_integer, scratch, when
 from tilewright.ascend.asc._lanes import (
     KEPT_REPEATS,
     Lanes,
@@ -32,7 +32,7 @@ from tilewright.ascend.asc._tensors import in_ub
 from tilewright.ascend.asc._windows import Window
 from tilewright.ir import dtypes, maps, ops
 from tilewright.ir.dtypes import DType
-from tilewright.ir.index import ONE, Expr, Shape, as_expr
+from tilewright.ir.index import ONE, Expr, Shape, as_expr, ceil_divide
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.operators import OPERATORS, identity_of
 from tilewright.ir.ops import Value
@@ -52,7 +52,11 @@ class _Work:
     buffer: ops.Buffer
     combiner: str
     rows: Expr
-    width: int
+    lanes: Lanes
+
+    @property
+    def width(self) -> int:
+        return self.lanes.width
 
     def load(self, shape: Shape, index: Expr) -> Value:
         builder = core().trace.builder
@@ -87,8 +91,9 @@ class _Work:
         builder, shape = core().trace.builder, lanes.shape
         spread = builder.reindex(extreme, IndexMap(shape, maps.coordinates(shape)[:-1]))
         is_it = ((tensor_of(lanes) == tensor_of(spread)) | (tensor_of(lanes) != tensor_of(lanes)))._read()
+        on = self.lanes.on(shape, maps.coordinates(shape)[-1] % self.width)
         places = builder.select(
-            is_it,
+            is_it if on is None else builder.apply("bitwise_and", is_it, on),
             iota(maps.coordinates(shape)[-1], shape, dtypes.int32),
             builder.constant(ROOM, dtypes.int32),
         )
@@ -96,13 +101,13 @@ class _Work:
 
 
 @contextlib.contextmanager
-def _laid_out(name: str, lanes: Lanes, source: Operand, target: Span) -> Iterator[_Work]:
+def _laid_out(name: str, lanes: Lanes, source: Operand, *others: Span) -> Iterator[_Work]:
     here, builder, dtype = core(), core().trace.builder, source.window.element
     lint_dtype(name, dtype, FLOATS)
     combiner, width = next(op for word, op in _COMBINERS.items() if word in name), lanes.width
     rows = bound((lanes.count + width - 1) // width, 0, KEPT_REPEATS) if lanes.is_flat else lanes.repeats
-    work = _Work(ops.overlay(here.part(_work_area), dtype), combiner, rows, width)
-    with instruction(name, "V", [target, source.span(lanes)], lanes.active):
+    work = _Work(ops.overlay(here.part(_work_area), dtype), combiner, rows, lanes)
+    with instruction(name, "V", [*others, source.span(lanes)], lanes.active):
         neutral = builder.constant(identity_of(OPERATORS[combiner], dtype), dtype)
         every = Repeat.all_of(lanes)
         with when(lanes.count % width - 1):
@@ -139,11 +144,11 @@ def _total(name: str) -> Callable[..., None]:
             Operand.of("src", window, 1, given.get("src_rep_stride", 8)),
             margin_of(given.get("cal_index")),
         )
-        temporary = in_ub(shared_tmp_buffer, "shared_tmp_buffer")
-        with _laid_out(
-            name, lanes, source, Span("dst", target, size + bit_of(has_index) * size, size)
-        ) as work:
-            forget(temporary, least(temporary.length, work.rows * size), f"`{name}` has used it as scratch")
+        rows = ceil_divide(lanes.count, width) if lanes.is_flat else lanes.repeats
+        spare = scratch_span("shared_tmp_buffer", in_ub(shared_tmp_buffer, "shared_tmp_buffer"), rows * size)
+        result = Span("dst", target, size + bit_of(has_index) * size, size)
+        with _laid_out(name, lanes, source, result, *[spare] * core().is_checked) as work:
+            forget(spare.window, spare.size, f"`{name}` has used it as scratch")
             parts = (
                 work.folded(width, *run(work.rows))
                 if work.combiner == "add"

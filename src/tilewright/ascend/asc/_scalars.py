@@ -219,19 +219,30 @@ def converted(value: Any, dtype: DataType, *, reports: bool = False) -> Scalar:
 def select(margin: Expr, yes: Any, no: Any) -> Scalar:
     dtype = common_dtype([yes, no])
     yes, no = converted(yes, dtype), converted(no, dtype)
-    if dtype.is_int():
+    # Arithmetic would have the checker take the side that is not chosen to matter.
+    if dtype.is_int() and not core().is_checked:
         return Scalar(dtype, choice(margin, yes._content, no._content))
     builder = current().builder
-    return Scalar(dtype, builder.choose((), margin, yes._read(), no._read()))
+    holds = builder.cast(truth(margin)._read(), dtypes.bool_)
+    return of_value(builder.select(holds, yes._read(), no._read()), dtype)
 
 
-def common_dtype(values: Any) -> DataType:
-    """For numbers that meet in one variable. A Python number takes the others' dtype if it can."""
+def common_dtype(values: Any, *, accumulates: bool = False) -> DataType:
+    """For numbers that meet in one variable. A Python number takes the others' dtype if it can.
+
+    If it `accumulates`, as what a loop carries may, it asks for 32 bits at least.
+    """
     found = [value.dtype for value in values if isinstance(value, Scalar)]
     for value in values:
-        if not isinstance(value, Scalar) and not any(_holds(dtype, value) for dtype in found):
-            found.append(dtype_of(value))
-    return max(found, key=lambda dtype: (dtype.is_float(), dtype.sizeof(), dtype != BOOL))
+        if not isinstance(value, Scalar):
+            is_wide = accumulates and not isinstance(value, bool)
+            if not any(_holds(dtype, value) and (dtype.sizeof() >= 4 or not is_wide) for dtype in found):
+                found.append(FLOAT32 if any(dtype.is_float() for dtype in found) else dtype_of(value))
+    widest = max(
+        found, key=lambda dtype: (dtype.is_float(), dtype.sizeof(), dtype.is_unsigned(), dtype != BOOL)
+    )
+    has_signs = widest.is_unsigned() and any(dtype.is_signed() and dtype != BOOL for dtype in found)
+    return DataType(f"int{widest.sizeof() * 16}") if has_signs and widest.sizeof() < 8 else widest
 
 
 def _holds(dtype: DataType, value: Any) -> bool:
@@ -299,15 +310,21 @@ def _division(name: str, a: Any, b: Any) -> Scalar:
         return _apply(name, a, b)
     message = "{} is divided by {} as in C, which rounds towards zero where Python rounds down"
     core().lint(all_of(x, y), _rules.NEGATIVE_DIVISION, message, x, y)
-    size, step = bound(most(x, -x), 0), bound(most(y, -y), 0)
-    if name == "remainder":
-        return of_integer(bound(size % step, 0, max(step.high - 1, 0)) * _sign(x), a.dtype)
-    return of_integer(bound(size // step, 0, size.high) * _sign(x) * _sign(y), a.dtype)
+    if x.low >= 0 and y.low >= 0:
+        quotient, remainder = bound(x // y, 0, x.high), bound(x % y, 0, max(y.high - 1, 0))
+    else:
+        # Rounded down, a remainder has the divisor's sign. If that is not the dividend's, a step is undone.
+        size, floor_remainder = max(-x.low, x.high), bound(x % y)
+        step = bound(bit_of(-_sign(x) * _sign(floor_remainder) - 1))
+        quotient, remainder = (
+            bound(x // y + step, -size, size),
+            bound(floor_remainder - step * y, -size, size),
+        )
+    return of_integer(remainder if name == "remainder" else quotient, a.dtype)
 
 
 def _sign(expr: Expr) -> Expr:
-    """Of zero, whichever is simplest."""
-    return as_expr(1) if expr.low >= 0 else bound(least(most(expr, -1), 1))
+    return bound(least(most(expr, -1), 1))
 
 
 _BITWISE = {

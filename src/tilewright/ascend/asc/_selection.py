@@ -15,6 +15,7 @@ from tilewright.ascend.asc._enums import CMPMODE, SelMode, member
 from tilewright.ascend.asc._errors import WrongValue
 from tilewright.ascend.asc._integers import (
     Cells,
+    any_of,
     bound,
     choice,
     iota,
@@ -22,6 +23,7 @@ from tilewright.ascend.asc._integers import (
     least,
     read_integer,
     turns,
+    unequal,
 )
 from tilewright.ascend.asc._lanes import (
     Lanes,
@@ -39,7 +41,7 @@ from tilewright.ascend.asc._lanes import (
 )
 from tilewright.ascend.asc._scalars import Scalar, is_number, margin_of, of_integer
 from tilewright.ascend.asc._tensors import in_ub
-from tilewright.ascend.asc._windows import Window
+from tilewright.ascend.asc._windows import BY_HAND, Window
 from tilewright.ir import dtypes, maps, ops
 from tilewright.ir.index import Expr, Shape, as_expr
 from tilewright.ir.operators import OPERATORS
@@ -60,8 +62,10 @@ def _bit_span(name: str, words: Window, count: Expr) -> Span:
 
 def _bits(words: Window, shape: Shape, number: Expr) -> Value:
     builder = core().trace.builder
-    word = builder.cast(load(words, shape, number // _WORD), dtypes.int32)
-    shifted = builder.apply("shift_right", word, iota(number % _WORD, shape, dtypes.int32))
+    # The checker must not see a byte read that none of the bits is in.
+    words = words.but(dtype=dtypes.uint8) if core().is_checked else words
+    word = builder.cast(load(words, shape, number // words.element.bits), dtypes.int32)
+    shifted = builder.apply("shift_right", word, iota(number % words.element.bits, shape, dtypes.int32))
     return builder.cast(
         builder.apply("bitwise_and", shifted, builder.constant(1, dtypes.int32)), dtypes.bool_
     )
@@ -119,9 +123,13 @@ def select(dst: Any, sel_mask: Any, src0: Any, src1: Any, sel_mode: Any, *tail: 
         "select", windows, _parameters.BinaryRepeatParams, tail, named
     )
     if here.is_checked and not is_reused:
-        top = here.part(Allocator).top()
+        top = UB.size - here.part(Allocator).left()
         message = f"`select` needs the top {RESERVED_BYTES} bytes of UB, and buffers take {{}} of its {{}}"
         here.lint(UB.size - RESERVED_BYTES - top, _rules.OUT_OF_MEMORY, message, top, UB.size)
+        for span in (operand.span(lanes) for operand in (target, *sources)):
+            is_below = UB.size - RESERVED_BYTES - span.window.address - span.size
+            message = f"`{span.name}` was placed by hand at the top of UB, which `select` overwrites"
+            here.lint(any_of(unequal(span.window.slot, BY_HAND), is_below), _rules.SHARED_MEMORY, message)
     count = least(lanes.count, lanes.width) if is_reused else (lanes.repeats - 1) * lanes.width + lanes.count
     with repeats(
         "select", lanes, [target, *sources], [_bit_span("sel_mask", words, count)], in_rows=True

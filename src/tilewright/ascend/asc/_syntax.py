@@ -73,7 +73,16 @@ class _Preparer(ast.NodeTransformer):
 
 def unportable_parts(function: FunctionType) -> list[tuple[str, Frame]]:
     definition = definition_of(function)
-    nodes: list[Any] = [*ast.walk(definition.node)][1:] if definition else []
+    nodes: list[Any] = (
+        [
+            node
+            for line in ast.iter_child_nodes(definition.node)
+            if isinstance(line, ast.stmt)
+            for node in ast.walk(line)
+        ]
+        if definition
+        else []
+    )
     found = [(what, node) for node in nodes for kind, what in _REJECTED.items() if isinstance(node, kind)]
     found += [("a chained comparison", n) for n in nodes if isinstance(n, ast.Compare) and n.ops[1:]]
     found += [

@@ -8,13 +8,22 @@ from tilewright.ascend.asc import _rules
 from tilewright.ascend.asc._access import Span, instruction, load, store
 from tilewright.ascend.asc._allocator import SLOTS, Allocator, byte_count, memory_at
 from tilewright.ascend.asc._arrays import ShapeInfo
-from tilewright.ascend.asc._core import UB, core
+from tilewright.ascend.asc._core import BLOCK, ROOM, UB, core
 from tilewright.ascend.asc._dtypes import DataType, KnownTypes, native
 from tilewright.ascend.asc._enums import TPosition
 from tilewright.ascend.asc._errors import Partial, WrongType, WrongValue
-from tilewright.ascend.asc._integers import Cells, bound, choice, least, scratch, when
+from tilewright.ascend.asc._integers import Cells, bound, choice, least, scratch, within
 from tilewright.ascend.asc._parameters import expected
-from tilewright.ascend.asc._scalars import INT32, Scalar, converted, integer, is_number, of_integer, of_value
+from tilewright.ascend.asc._scalars import (
+    INT32,
+    Scalar,
+    converted,
+    dtype_of,
+    integer,
+    is_number,
+    of_integer,
+    of_value,
+)
 from tilewright.ascend.asc._windows import AUTOMATIC, BY_HAND, Window
 from tilewright.ir import maps, ops
 from tilewright.ir.index import ZERO, Expr, as_expr, product
@@ -44,6 +53,15 @@ class GlobalAddress(Handle):
     def __add__(self, elements: Any) -> GlobalAddress:
         if not is_number(elements):
             return NotImplemented
+        if core().is_checked and dtype_of(elements).is_int():
+            exact, message = integer(elements), "an offset from an address is an int32, which cannot hold {}"
+            core().lint(
+                within(exact, *native(INT32).limits),
+                _rules.OVERFLOW,
+                message,
+                exact,
+                fix="index a tensor instead",
+            )
         return self._on(self._window.advanced(converted(elements, INT32, reports=True)._content))
 
 
@@ -171,20 +189,19 @@ class LocalTensor(_Tensor):
         """A tensor that has no slot goes by its first block."""
         slot = self._window.slot
         return choice(
-            slot, bound(slot, 0, SLOTS - 1), SLOTS + bound(self._window.start // 32, 0, _UB_BLOCKS - 1)
+            slot, bound(slot, 0, SLOTS - 1), SLOTS + bound(self._window.start // BLOCK, 0, _UB_BLOCKS - 1)
         )
 
 
-_UB_BLOCKS = int(UB.size.high) // 32
+_UB_BLOCKS = ROOM // BLOCK
 
 
 def _tags() -> Cells:
     return Cells("tags", SLOTS + _UB_BLOCKS)
 
 
-def _automatic(line: int) -> Cells:
-    """The address and the size of its buffer."""
-    return Cells("automatic", 2)
+def _automatic(number: int) -> Cells:
+    return Cells("automatic", 3)
 
 
 class LocalTensorAuto(LocalTensor):
@@ -194,10 +211,7 @@ class LocalTensorAuto(LocalTensor):
         sizes = [integer(size, "a size") for size in ((shape,) if is_number(shape) else shape)]
         length = bound(product(sizes) * native(dtype).itemsize, 0, 2**31)
         size, buffer = byte_count(length), here.part(_automatic, here.trace.fresh_number())
-        with when(size - buffer[1] - 1):
-            buffer[0] = here.part(Allocator).take_for_good(size)
-            buffer[1] = size
-        address, position = buffer[0], as_expr(int(TPosition.VECCALC))
+        address, position = here.part(Allocator).grow(buffer, size), as_expr(int(TPosition.VECCALC))
         place = (ZERO, address, length, address, address + size, as_expr(AUTOMATIC), position)
         self._window = Window(native(dtype), (UB,), *place)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tilewright.ascend.asc import _parameters
-from tilewright.ascend.asc._access import Span, forget, instruction, load, run, store
+from tilewright.ascend.asc._access import Span, instruction, load, overwrite, run, scratch_span, store
 from tilewright.ascend.asc._core import BLOCK, ROOM, UB, core
 from tilewright.ascend.asc._enums import TransposeType, member
 from tilewright.ascend.asc._errors import WrongValue
@@ -53,8 +53,9 @@ def transpose(dst: Any, src: Any, shared_tmp_buffer: Any = None, params: Any = N
             value = builder.add(ops.Load(copy, places))
         store(target, shape, (plane * columns + column) * rows + row, value)
     if shared_tmp_buffer is not None and not is_square:
-        temporary = in_ub(shared_tmp_buffer, "shared_tmp_buffer")
-        forget(temporary, temporary.length, "`transpose` has used it as scratch")
+        overwrite(
+            "transpose", scratch_span("shared_tmp_buffer", in_ub(shared_tmp_buffer, "shared_tmp_buffer"))
+        )
 
 
 def _blocks(given: Any, name: str) -> list[Window]:
@@ -63,7 +64,7 @@ def _blocks(given: Any, name: str) -> list[Window]:
         given = [given.get_value(number) for number in range(_SIDE)]
     if len(given := list(given)) != _SIDE:
         raise WrongValue(f"`{name}` must name {_SIDE} blocks, not {len(given)}")
-    anywhere = Window(dtypes.uint16, (UB,), stop=UB.size)
+    anywhere = Window(dtypes.uint16, (UB,), stop=as_expr(ROOM))
     return [anywhere.but(address=integer(x, "an address")) if is_number(x) else in_ub(x, name) for x in given]
 
 

@@ -17,7 +17,7 @@ from tilewright.ir.location import Location
 
 # The `slot` of a tensor that no `TPipe` has given out.
 AUTOMATIC, BY_HAND = -1, -2
-INTEGER_FIELDS = ("which", "address", "length", "start", "stop", "slot", "position", "handle")
+INTEGER_FIELDS = ("which", "address", "length", "start", "stop", "slot", "position", "handle", "birth")
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,8 @@ class Window:
     position: Expr = ZERO
     # Tells the results of `TBuf.get` apart, for the checker.
     handle: Expr = ZERO
+    # Which allocation of its buffer it comes from, for the checker.
+    birth: Expr = ZERO
     shape: Shape = ()
     original_shape: Shape = ()
     # Where the program last moved it, if it is global.

@@ -14,6 +14,7 @@ from tilewright.ir.operators import Array
 Granules = slice | Array
 # Reads that are remembered for one granule. Where nothing synchronises, a few are as good as all.
 MOST_READS, MOST_READS_OF_CORES = 4, 256
+MOST_VICTIMS = 8
 
 
 def numbers_of(granules: Granules) -> Array:
@@ -35,7 +36,7 @@ class History:
         # Each entry of the arrays is the number of a group; group 0 is empty.
         self.groups: list[tuple[Access, ...]] = [()]
         self.writes, self.reads = np.zeros(size, np.int32), np.zeros(size, np.int32)
-        # The write whose data one through another handle has replaced.
+        # The writes whose data those through other handles have replaced, the latest first.
         self.victims: Array | None = None
 
     def earlier(self, granules: Granules, access: Access) -> Iterator[tuple[Access, Callable[[], Array]]]:
@@ -44,7 +45,8 @@ class History:
             entries = table[granules]
             for number in distinct(entries):
                 for other in self.groups[number]:
-                    if access.action is Action.WRITE or other.action is not access.action:
+                    is_kept = table is self.reads and other.action is Action.WRITE
+                    if access.action is Action.WRITE or not (is_kept or other.action is access.action):
                         yield other, functools.partial(np.equal, entries, number)
 
     def destroyed(self, granules: Granules, read: Access) -> Iterator[tuple[Access, Array]]:
@@ -58,32 +60,34 @@ class History:
 
     def record(self, granules: Granules, access: Access) -> None:
         if access.action is not Action.WRITE:
-            entries = self.reads[granules]
-            before = distinct(entries)
-            after = [self._group(_with(self.groups[number], access)) for number in before]
-            order = np.argsort(before) if len(before) > 1 else None
-            self.reads[granules] = (
-                after[0]
-                if order is None
-                else np.array(after)[order[np.searchsorted(before, entries, sorter=order)]]
-            )
+            self.keep(granules, access)
             return
         if access.handle or self.victims is not None:
             self._note_victims(granules, access)
         self.writes[granules], self.reads[granules] = self._group((access,)), 0
 
+    def keep(self, granules: Granules, access: Access) -> None:
+        """Among the reads. A write that the last one repeated goes there too, for the next to meet."""
+        entries = self.reads[granules]
+        before = distinct(entries)
+        after = [self._group(_with(self.groups[number], access)) for number in before]
+        if len(before) > 1:
+            order = np.argsort(before)
+            self.reads[granules] = np.array(after)[order[np.searchsorted(before, entries, sorter=order)]]
+        else:
+            self.reads[granules] = after[0]
+
     def _note_victims(self, granules: Granules, write: Access) -> None:
         if self.victims is None:
             self.victims = np.zeros_like(self.writes)
         writes, reads, victims = self.writes[granules], self.reads[granules], self.victims[granules]
-        for number in distinct(writes):
-            handle = self.groups[number][0].handle if number else 0
-            if handle != write.handle:
-                victims[writes == number] = number if handle and write.handle else 0
         # What it has read through its own handle, it has taken over and not destroyed.
-        for number in distinct(reads):
-            if any(read.handle == write.handle for read in self.groups[number]):
-                victims[(reads == number) & (victims == writes)] = 0
+        taken = [n for n in distinct(reads) if any(read.handle == write.handle for read in self.groups[n])]
+        keys = np.where(np.isin(reads, taken), 0, writes).astype(np.int64) << 32 | victims
+        for key in distinct(keys):
+            earlier = (*self.groups[key >> 32], *self.groups[key & 0xFFFFFFFF]) if write.handle else ()
+            lost = [access for access in earlier if access.handle not in (0, write.handle)]
+            victims[keys == key] = self._group(tuple(lost[:MOST_VICTIMS])) if lost else 0
         self.victims[granules] = victims
 
     def _group(self, accesses: tuple[Access, ...]) -> int:

@@ -324,6 +324,7 @@ class Checker(Machine):
             case ops.Forget() if mark.buffer.root.name in self.shadows:
                 array = self.array(mark.buffer)
                 shadow, granules = self._granules(mark.buffer, array, self.locate(mark.map, array.shape))
+                self._touch(mark, shadow, granules, Action.WRITE)
                 shadow.set_causes(
                     granules, array.itemsize, self.launch.causes.number(Cause(mark.why, mark.location))
                 )

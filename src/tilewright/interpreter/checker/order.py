@@ -94,9 +94,10 @@ class Access:
         return later.tile.known(later.pipe).get((self.tile, self.pipe), 0) >= self.number
 
     def is_awaited_by(self, later: Access) -> bool:
-        """Whether `later` waits for it unasked."""
-        return (
-            self.tile is later.tile
-            and later.instruction is not None
-            and self.pipe in later.instruction.follows
+        """Whether `later` waits unasked for its pipe, or for one that has waited for it."""
+        if self.tile is not later.tile or later.instruction is None:
+            return False
+        pipes = later.instruction.follows
+        return self.pipe in pipes or any(
+            self.tile.known(pipe).get((self.tile, self.pipe), 0) >= self.number for pipe in pipes
         )

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from tilewright.interpreter.checker import rules
 from tilewright.interpreter.checker.findings import Finding
-from tilewright.interpreter.checker.history import Granules
+from tilewright.interpreter.checker.history import Granules, numbers_of
 from tilewright.interpreter.checker.order import Access, Action, Tile
 from tilewright.interpreter.checker.shadow import Shadow
 from tilewright.ir.operators import Array
@@ -46,15 +46,19 @@ class Races:
 
         start = shadow.span(granules)[0] // cached * cached if cached else 0
         line = (shadow, range(start, start + cached)) if cached else None
+        # Unordered writes of the same values. Whoever made one reads the same, whichever of them it sees.
+        repeated: dict[Tile, tuple[Access, Array]] = {}
         for other, where in shadow.history.earlier(granules, access):
             if other.is_awaited_by(access):
                 if not other.precedes(access) and other.pipe != access.pipe:
                     access.tile.learn(access.pipe, other.end)
             elif not other.precedes(access):
-                repeats = (
-                    other.action is access.action and unchanged is not None and unchanged()[where()].all()
-                )
-                found(*_race(other, access, shadow, bool(repeats)), other, where())
+                is_write = other.action is access.action or other.tile in repeated
+                repeats = is_write and unchanged is not None and bool(unchanged()[where()].all())
+                if repeats:
+                    repeated.setdefault(other.tile, (other, where()))
+                if not repeats or other.action is access.action:
+                    found(*_race(other, access, shadow, repeats), other, where())
                 continue
             if other.action is not Action.READ and (problem := self._cache_problem(other, access, line)):
                 found(problem[0], f"{_told(access)} of {shadow.label} {problem[1]}", other, where())
@@ -71,6 +75,8 @@ class Races:
             )
             found(rules.SHARED_CACHE_LINE, message, other_writer, slice(None))
         shadow.history.record(granules, access)
+        for other, places in list(repeated.values())[:1]:
+            shadow.history.keep(numbers_of(granules)[places], other)
 
     def flush(self, tile: Tile, shadow: Shadow, byte: int | None) -> None:
         """The line at `byte`, or all."""
@@ -92,11 +98,11 @@ class Races:
                 rules.STALE_CACHE,
                 f"misses a scalar store that is still in the cache of {write.tile.label}",
             )
-        if line is None or access.action is not Action.READ:
+        if line is None:
             return None
         if self.fetched[access.tile].get(line, write.serial) < write.serial:
-            return rules.STALE_CACHE, "comes from a cache line that was fetched before the other write"
-        if access.tile not in self.flushing:
+            return rules.STALE_CACHE, "goes through a cache line that was fetched before the other write"
+        if access.action is Action.READ and access.tile not in self.flushing:
             return rules.UNFLUSHED_CACHE, "is right only as long as its line is not in the cache yet"
         return None
 

@@ -24,7 +24,7 @@ REPEATED_WRITE = Rule("repeated-write", _WARNING, "have only one of them write t
 PIPE_RACE = Rule(
     "pipe-race",
     _ERROR,
-    "set the flag `{earlier}_{later}` after the earlier line and wait for it before the later one, "
+    "set the flag `{earlier}_{later}` after the other line and wait for it before this one, "
     "or pass the tensor through a queue",
     "R1",
 )

@@ -238,9 +238,15 @@ class Matmul(Tracked, Partial):
         wait_iterate_all: Any = None,
         fake_msg: Any = None,
     ) -> None:
-        if en_sequential_write:
-            unsupported("`iterate_all` with `en_sequential_write=True`")
-        self._multiply("iterate_all", *self._operands(), self._result(tensor), en_atomic)
+        for is_packed in cases(margin_of(en_sequential_write)):
+            if not is_packed:
+                self._multiply("iterate_all", *self._operands(), self._result(tensor), en_atomic)
+                continue
+            written = Cells("written", high=2**31 - 1)
+            with turns(self.iterate()._steps.extents[0]):
+                height, width = self._tile_place()[2:]
+                self.get_tensor_c(tensor[of_integer(written[0]) :], en_atomic, True)
+                written[0] = written[0] + height * width
 
     def iterate_batch(
         self,

@@ -63,8 +63,8 @@ def _blocks(extent: Expr) -> Iterator[tuple[Expr, Expr]]:
 
 
 def issuing(name: str, *, is_atomic: bool = False) -> contextlib.AbstractContextManager[None]:
-    """The library orders its own work against the core's, and the program waits for it."""
-    return core().issuing(Instruction(name, "M", PIPES, is_atomic=is_atomic, is_blocking=True))
+    """The library waits for what it depends on, apart from copies out; and the program waits for it."""
+    return core().issuing(Instruction(name, "M", PIPES - {"MTE3"}, is_atomic=is_atomic, is_blocking=True))
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ from tilewright.ascend.asc._integers import (
     bit_of,
     bound,
     choice,
+    equal,
     is_multiple,
     least,
     most,
@@ -62,6 +63,11 @@ def _lint_row(name: str, length: Expr, dtype: DType) -> None:
     message = f"a row of `{name}` has {{}} elements, which is not a whole number of {BLOCK}-byte blocks"
     fix = "pad the rows, and give their true length as the original one"
     core().lint(is_multiple(length * dtype.itemsize, BLOCK), _rules.PRECONDITION, message, length, fix=fix)
+
+
+def _lint_in_place(name: str, target: Window, source: Window, size: Expr) -> None:
+    gap, message = target.address - source.address, f"`dst` of `{name}` overlaps `src` in part"
+    core().lint(any_of(equal(gap, 0), gap - size, -gap - size), OPERAND_OVERLAP, message)
 
 
 def _read(window: Window, count: Expr, start: Expr) -> Any:
@@ -118,6 +124,7 @@ def softmax(
         Span("sum", sums, count * BLOCK),
         Span("max", peaks, count * BLOCK),
     ]
+    _lint_in_place("softmax", target, source, size)
     with instruction("softmax", "V", spans, all_of(count - 1, width - 1)), turns(count) as row:
         x = _read(source, width, row * pitch)
         weights = tw.exp(x - (peak := _folded(x, "maximum")))
@@ -179,6 +186,7 @@ def rmsnorm(
         Span("gamma", weights, pitch * dtype.itemsize),
     ]
     _lint_row("rmsnorm", pitch, dtype)
+    _lint_in_place("rmsnorm", target, source, size)
     if here.is_checked:
         for rows in (main_rows * bit_of(rounds - 1), tail_rows):
             _lint_basic_block(margin_of(basic_block), rows, pitch)

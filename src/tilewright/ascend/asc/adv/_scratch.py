@@ -6,35 +6,35 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.ascend.asc import _rules
-from tilewright.ascend.asc._access import Span, forget
+from tilewright.ascend.asc._access import Span, overwrite, scratch_span
 from tilewright.ascend.asc._allocator import Allocator
 from tilewright.ascend.asc._core import BLOCK, UB, core
 from tilewright.ascend.asc._integers import Cells, Integer, any_of, least, negated, unequal, when
 from tilewright.ascend.asc._tensors import in_ub
 from tilewright.ascend.asc._windows import BY_HAND, Window
 from tilewright.ir import dtypes
-from tilewright.ir.index import as_expr
+from tilewright.ir.index import ZERO, as_expr
 
 # The least that a function takes if its need is not known. It takes more where there is more.
 LEAST_BYTES = 8 * BLOCK
 
 
 def use_scratch(name: str, temp_buffer: Any, spans: Sequence[Span], need: Integer | None = None) -> None:
-    """Only the checker is told: our own code keeps what it needs elsewhere."""
-    here, why = core(), f"`{name}` has used it as scratch"
+    here = core()
     if temp_buffer is not None:
         window = in_ub(temp_buffer, "temp_buffer")
         message = f"`{name}` needs {{}} bytes of scratch, and `temp_buffer` has {{}}"
         if need is not None:
             room = window.stop - window.address
             here.lint(room - need, _rules.LOCAL_BOUNDS, message, need, room)
-        forget(window, window.length, why)
+        overwrite(name, scratch_span("temp_buffer", window))
         return
     if not here.is_checked:
         return
     top, size = here.part(Allocator).top(), as_expr(LEAST_BYTES if need is None else need)
     message = f"`{name}` needs {{}} bytes of UB above the last allocation, and {{}} are left"
-    here.lint(UB.size - top - size, _rules.OUT_OF_MEMORY, message, size, UB.size - top, span=(UB, top, size))
+    left = here.part(Allocator).left()
+    here.lint(left - size, _rules.OUT_OF_MEMORY, message, size, left, span=(UB, top, size))
     free = Cells("free")
     free[0] = size
     for span in spans:
@@ -55,4 +55,6 @@ def use_scratch(name: str, temp_buffer: Any, spans: Sequence[Span], need: Intege
                 span=place,
             )
             free[0] = least(free[0], window.address - top)
-    forget(Window(dtypes.uint32, (UB,), address=top), free[0], why)
+    overwrite(
+        name, scratch_span("the scratch", Window(dtypes.uint32, (UB,), ZERO, top, free[0], stop=UB.size))
+    )

@@ -37,3 +37,12 @@ def lint_tiling(field: dict[str, Expr], itemsize: int) -> None:
     used, needed = field["used_core_num"], parts[0] * parts[1]
     message = "the tiling has `used_core_num={}`, but cuts the result into {} parts"
     here.lint(any_of(-used, equal(used, needed)), _rules.FALSE_PROMISE, message, used, needed, fix=fix)
+    message = "the tiling has `single_core_k={}`, but `k_a={}`, so the cores' results have to be added up"
+    here.lint(
+        equal(field["single_core_k"], field["k_a"]),
+        _rules.FALSE_PROMISE,
+        message,
+        field["single_core_k"],
+        field["k_a"],
+        fix=fix,
+    )
