@@ -275,6 +275,8 @@ def test_split_sums_and_batches(way):
 def test_scaled_products(way):
     @asc.jit(matmul_cube_only=True)
     def kernel(a, b, c, scales, workspace, tiling):
+        if asc.ascend_is_aiv():
+            return
         product = matmul_of(a, b, c, workspace, tiling)
         product.set_tensor_a(gm(a))
         product.set_tensor_b(gm(b))

@@ -252,16 +252,16 @@ def test_one_compilation_serves_all_sizes(monkeypatch):
 def test_a_changed_global_is_noticed():
     @asc.jit
     def inner(out):
-        put(out, value)
+        put(out, value, params.block_len)
 
     @asc.jit
     def outer(out):
         inner(out)
 
-    out = np.zeros(1, np.int32)
-    for value in (1, 2):
+    out, params = np.zeros(2, np.int32), asc.DataCopyParams()
+    for value, params.block_len in ((1, 3), (2, 3), (2, 4)):
         outer[1](out)
-        assert out[0] == value
+        assert out.tolist() == [value, params.block_len]
 
 
 @ways

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.runtime.source import Source
+from tilewright.staging.dialect import Tracked
 
 _ABSENT = object()
 # Python calls these without naming them.
@@ -119,6 +120,9 @@ class _Search:
                 self._note("{differ}({holder}, {value})", value, items)
             if type(value).__module__ == "builtins":
                 return False
+        if isinstance(value, Tracked):
+            self.names |= dict.fromkeys(vars(value))
+            return True
         if dataclasses.is_dataclass(value):
             self.names |= dict.fromkeys(field.name for field in dataclasses.fields(value))
         self.pending += [type(value), inspect.getattr_static(value, "__wrapped__", None)]

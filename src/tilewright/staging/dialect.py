@@ -29,6 +29,10 @@ class Steps:
     then: Steps | None = None
 
 
+class Tracked:
+    """An object of a dialect whose attributes are followed like those of a user's object."""
+
+
 class Carrier(Protocol):
     """Memory that takes a value from one block to another."""
 

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.staging.dependencies import is_library, names_in
+from tilewright.staging.dialect import Tracked
 from tilewright.staging.trace import is_user_code
 
 UNBOUND: Any = type("Unbound", (), {})()
@@ -46,10 +47,6 @@ class Deferred:
 
     def reachable(self) -> list[Any]:
         raise NotImplementedError
-
-
-class Tracked:
-    """An object of a dialect whose attributes are followed like those of a user's object."""
 
 
 class _Mark(NamedTuple):

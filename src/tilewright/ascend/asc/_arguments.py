@@ -19,7 +19,7 @@ from tilewright.ir.location import Frame
 from tilewright.ir.operators import Array
 from tilewright.ir.rules import Rule
 from tilewright.runtime.constants import freeze
-from tilewright.staging.state import Tracked
+from tilewright.staging.dialect import Tracked
 
 _DTYPES = {native(dtype).numpy: dtype for dtype in NUMBERS}
 

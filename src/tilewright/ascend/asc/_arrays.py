@@ -16,7 +16,7 @@ from tilewright.ascend.asc._scalars import Scalar, converted, integer, is_number
 from tilewright.ir import maps, ops
 from tilewright.ir.index import Expr, as_expr, total
 from tilewright.ir.maps import IndexMap
-from tilewright.staging.state import Tracked
+from tilewright.staging.dialect import Tracked
 
 
 class Array:

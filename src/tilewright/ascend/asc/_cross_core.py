@@ -13,7 +13,7 @@ from tilewright.ascend.asc._core import BLOCK, core
 from tilewright.ascend.asc._enums import CacheLine, member
 from tilewright.ascend.asc._events import pipe_name
 from tilewright.ascend.asc._integers import any_of, bound, choice, equal, when, within
-from tilewright.ascend.asc._scalars import Scalar, integer, of_integer, truth
+from tilewright.ascend.asc._scalars import Scalar, integer, logical_not, of_integer, truth
 from tilewright.ascend.asc._tensors import window_of
 from tilewright.ir import cores
 from tilewright.ir.index import ZERO, Expr, as_expr
@@ -44,11 +44,13 @@ get_task_ratio = get_sub_block_num
 
 
 def ascend_is_aic() -> Scalar:
+    # Staged as a vector core, a branch on this would hide the Matmul that decides the kernel's type.
+    core().launch.uses.update(["matmul"] * bool(core().launch.options["matmul_cube_only"]))
     return truth(as_expr(int(core().is_cube) - 1))
 
 
 def ascend_is_aiv() -> Scalar:
-    return truth(as_expr(-int(core().is_cube)))
+    return logical_not(ascend_is_aic())
 
 
 def _cores(*, cubes: bool, of_group: bool = False) -> tuple[Expr, Expr]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from tilewright.ascend.asc._enums import TransposeType
 from tilewright.ascend.asc._errors import WrongType
-from tilewright.staging.state import Tracked
+from tilewright.staging.dialect import Tracked
 
 
 def record(name: str, *required: str, **defaults: Any) -> Any:

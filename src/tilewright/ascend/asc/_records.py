@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from tilewright.ascend.asc._dtypes import DataType, KnownTypes, native
 from tilewright.ascend.asc._errors import WrongType, WrongValue
 from tilewright.ascend.asc._scalars import converted, is_number
-from tilewright.staging.state import Tracked
+from tilewright.staging.dialect import Tracked
 from tilewright.staging.trace import is_staging
 
 _REQUIRED: Any = object()

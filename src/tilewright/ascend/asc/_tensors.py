@@ -27,7 +27,7 @@ from tilewright.ascend.asc._scalars import (
 from tilewright.ascend.asc._windows import AUTOMATIC, BY_HAND, Window
 from tilewright.ir import maps, ops
 from tilewright.ir.index import ZERO, Expr, as_expr, product
-from tilewright.staging.state import Tracked
+from tilewright.staging.dialect import Tracked
 
 CACHE_LINE = 64
 

@@ -47,8 +47,8 @@ from tilewright.ir.index import ZERO, Expr, Shape, ceil_divide
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.ops import Value
 from tilewright.language.values import tensor_of
+from tilewright.staging.dialect import Tracked
 from tilewright.staging.joins import Jump
-from tilewright.staging.state import Tracked
 
 # What a Matmul keeps of its tiling, and under which name.
 _FROM_TILING = {
