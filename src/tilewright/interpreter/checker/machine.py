@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
@@ -12,16 +11,15 @@ import numpy as np
 
 from tilewright.errors import FailedCheck
 from tilewright.interpreter.checker import rules
-from tilewright.interpreter.checker.definedness import Cause, Causes, propagated
-from tilewright.interpreter.checker.findings import Finding, Findings, publish
+from tilewright.interpreter.checker.definedness import Cause, propagated
+from tilewright.interpreter.checker.findings import Finding, publish
 from tilewright.interpreter.checker.history import Granules
+from tilewright.interpreter.checker.launch import Launch
 from tilewright.interpreter.checker.nans import Nans
 from tilewright.interpreter.checker.order import Access, Action, Clock, Tile
 from tilewright.interpreter.checker.outputs import finding_of, undefined_contents
 from tilewright.interpreter.checker.overlap import Touch, overlap_of
-from tilewright.interpreter.checker.races import Races
 from tilewright.interpreter.checker.shadow import Shadow
-from tilewright.interpreter.checker.turns import Locals
 from tilewright.interpreter.crew import Run
 from tilewright.interpreter.evaluate import Machine
 from tilewright.interpreter.integers import is_bookkeeping
@@ -48,7 +46,7 @@ def check(
     traces_nans: bool = False,
 ) -> None:
     """Like `interpret`, and publishes what it finds. `labels` says what findings call each argument."""
-    launch = _Launch(kernel, body, labels)
+    launch = Launch(kernel, body, labels)
     launch.nans = Nans() if traces_nans else None
     checker = Checker(launch, memory, scalars)
     outputs = [buffer for buffer in ops.buffers(body) if buffer.space in _OUTPUTS]
@@ -67,46 +65,8 @@ def _is_bytes(buffer: Buffer) -> bool:
     return buffer.base is not None and buffer.base.dtype.itemsize == 1
 
 
-class _Launch:
-    """What all tiles share."""
-
-    def __init__(self, kernel: str, body: tuple[Op, ...], labels: Mapping[str, str]) -> None:
-        self.kernel, self.labels = kernel, labels
-        self.findings, self.causes, self.races = Findings(), Causes(), Races(self.report)
-        self.locals = Locals(self.causes)
-        self.nans: Nans | None = None
-        self.serials = itertools.count(1)
-        self.failure: FailedCheck | None = None
-        self.has_deadlock = False
-        self.granules: dict[str, int] = {}
-        for buffer in ops.overlays(body):
-            name = buffer.root.name
-            self.granules[name] = min(self.granules.get(name, 8), buffer.dtype.itemsize)
-        # Scratch belongs to the innermost grid that has all of its uses.
-        self.scratch: dict[ops.Grid, list[Buffer]] = {}
-        self._place_scratch(body, [b for b in ops.buffers(body) if b.space is Space.SCRATCH], None)
-
-    def _place_scratch(self, body: tuple[Op, ...], buffers: list[Buffer], owner: ops.Grid | None) -> None:
-        def uses(block: Iterable[Op], buffer: Buffer) -> int:
-            return sum(getattr(op, "buffer", None) == buffer for op in ops.walk(block))
-
-        grids = [op for op in ops.walk(body) if isinstance(op, ops.Grid)]
-        inner = {op for grid in grids for op in ops.walk(grid.body)}
-        for grid in (grid for grid in grids if grid not in inner):
-            own = [b for b in ops.buffers(grid.body) if b in buffers]
-            own = [b for b in own if owner is None or uses(grid.body, b) == uses(body, b)]
-            self._place_scratch(grid.body, own, grid)
-            buffers = [b for b in buffers if owner is None or b not in own]
-        if owner:
-            self.scratch[owner] = buffers
-
-    def report(self, finding: Finding) -> None:
-        finding.kernel = self.kernel
-        self.findings.add(finding)
-
-
 class Checker(Machine):
-    def __init__(self, launch: _Launch, memory: Mapping[str, Array], scalars: Mapping[str, Any]) -> None:
+    def __init__(self, launch: Launch, memory: Mapping[str, Array], scalars: Mapping[str, Any]) -> None:
         super().__init__(memory, scalars)
         self.launch = launch
         self.shadows: dict[str, Shadow] = {}

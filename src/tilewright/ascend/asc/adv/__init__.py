@@ -3,7 +3,8 @@
 from tilewright.ascend.asc._errors import refuse_others
 from tilewright.ascend.asc.adv import _math
 from tilewright.ascend.asc.adv._math import QuantConfig, axpy, exp, quant, swiglu
-from tilewright.ascend.asc.adv._matmul import Matmul, MatmulConfig, MatmulType, register_matmul
+from tilewright.ascend.asc.adv._matmul import Matmul, register_matmul
+from tilewright.ascend.asc.adv._matmul_setup import MatmulConfig, MatmulType
 from tilewright.ascend.asc.adv._rows import RmsNormTiling, SoftmaxTiling, rmsnorm, softmax
 from tilewright.ascend.asc.adv._tiling import TCubeTiling
 

@@ -14,14 +14,12 @@ from tilewright.ascend.asc._atomics import COMBINERS, combine, modes
 from tilewright.ascend.asc._casts import saturated
 from tilewright.ascend.asc._core import ROOM, core
 from tilewright.ascend.asc._dialect import Loop
-from tilewright.ascend.asc._dtypes import DataType, KnownTypes, native
-from tilewright.ascend.asc._enums import CubeFormat, LayoutMode, TPosition, member
-from tilewright.ascend.asc._errors import Partial, WrongType, WrongValue, unsupported
+from tilewright.ascend.asc._dtypes import KnownTypes
+from tilewright.ascend.asc._errors import WrongValue
 from tilewright.ascend.asc._integers import (
     NEVER,
     Cells,
     all_of,
-    any_of,
     bit_of,
     bound,
     cases,
@@ -29,206 +27,25 @@ from tilewright.ascend.asc._integers import (
     equal,
     least,
     most,
-    negated,
-    scratch,
     turns,
     when,
     within,
 )
 from tilewright.ascend.asc._parameters import expected
-from tilewright.ascend.asc._scalars import converted, integer, margin_of, of_integer, truth
-from tilewright.ascend.asc._tensors import GlobalAddress, window_of
-from tilewright.ascend.asc._windows import Window
-from tilewright.ascend.asc.adv._products import Matrix, issuing, product_blocks, sum_dtype
-from tilewright.ascend.asc.adv._tiling import TCubeTiling, lint_tiling
-from tilewright.ir import dtypes, maps, ops
-from tilewright.ir.dtypes import DType, Kind
+from tilewright.ascend.asc._scalars import integer, margin_of, of_integer
+from tilewright.ascend.asc._tensors import GlobalAddress
+from tilewright.ascend.asc.adv._matmul_setup import COLUMN_SCALES, ONE_SCALE, MatmulSetup
+from tilewright.ascend.asc.adv._products import Matrix, issuing, product_blocks
+from tilewright.ir import maps, ops
+from tilewright.ir.dtypes import Kind
 from tilewright.ir.index import ZERO, Expr, Shape, ceil_divide
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.ops import Value
 from tilewright.language.values import tensor_of
-from tilewright.staging.dialect import Tracked
 from tilewright.staging.joins import Jump
 
-# What a Matmul keeps of its tiling, and under which name.
-_FROM_TILING = {
-    "m": "single_core_m",
-    "n": "single_core_n",
-    "k": "single_core_k",
-    "org_m": "m",
-    "org_n": "n",
-    "org_ka": "k_a",
-    "org_kb": "k_b",
-    "org_kc": "n",
-    "base_m": "base_m",
-    "base_n": "base_n",
-    "is_bias": "is_bias",
-    "order": "iterate_order",
-}
-_NO_SCALE, _ONE_SCALE, _COLUMN_SCALES = range(3)
 
-
-class MatmulType:
-    def __init__(
-        self,
-        position: Any,
-        format: Any,
-        dtype: DataType,
-        is_trans: Any = False,
-        layout: Any = LayoutMode.NONE,
-    ) -> None:
-        self.position, self.format = member(TPosition, position), member(CubeFormat, format)
-        self.dtype, self.is_trans, self.layout = (
-            DataType(native(dtype).name),
-            bool(is_trans),
-            member(LayoutMode, layout),
-        )
-        if self.format is not CubeFormat.ND:
-            unsupported(f"`CubeFormat.{self.format.name}`")
-        if self.layout not in (LayoutMode.NONE, LayoutMode.NORMAL):
-            unsupported(f"`LayoutMode.{self.layout.name}`")
-
-
-class MatmulConfig:
-    """Its keywords tune a card's speed."""
-
-    def __init__(self, **keywords: Any) -> None:
-        vars(self).update(keywords)
-
-
-class _Settings(Tracked):
-    """Run-time numbers and windows, which staging carries through loops and branches."""
-
-    def __init__(self) -> None:
-        self.update(
-            **dict.fromkeys(
-                [*_FROM_TILING, "is_ready", "flips_a", "flips_b", "has_bias", "scaling", "scale"], 0
-            )
-        )
-        self.a = self.b = self.bias = self.scales = Window()
-
-    def update(self, **numbers: Any) -> None:
-        for name, number in numbers.items():
-            setattr(
-                self,
-                name,
-                of_integer(
-                    number if isinstance(number, Expr) else integer(number, f"`{name}`"), KnownTypes.int64
-                ),
-            )
-
-    def __getitem__(self, name: str) -> Expr:
-        return bound(getattr(self, name)._content, 0, 2**32)
-
-
-class _Tile:
-    """The one that an iteration has come to, and its sums."""
-
-    def __init__(self, dtype: DType) -> None:
-        self.number = Cells("tile", high=2**31 - 1)
-        self.sums = ops.overlay(scratch("tile", dtypes.uint32, ROOM // 4), dtype)
-        self.is_looped = False
-
-
-class Matmul(Tracked, Partial):
-    def __init__(
-        self, a: Any, b: Any, c: Any, bias: Any = None, matmul_config: Any = None, matmul_policy: Any = 0
-    ) -> None:
-        self._types = {
-            name: expected(MatmulType, x, f"`{name}`")
-            for name, x in {"a": a, "b": b, "c": c, "bias": bias or c}.items()
-        }
-        if a.dtype != b.dtype or native(a.dtype) not in (dtypes.float16, dtypes.float32, dtypes.int8):
-            raise WrongType(
-                f"a Matmul cannot multiply {a.dtype} by {b.dtype}", "use float16, float32 or int8 for both"
-            )
-        self._settings, self._sum = _Settings(), sum_dtype(native(a.dtype))
-        self._tile = _Tile(self._sum)
-        core().launch.uses.add(("matmul object", core().trace.locate()))
-
-    def init(self, tiling: Any) -> None:
-        expected(TCubeTiling, tiling, "`tiling`")
-        self._settings.update(
-            **{name: getattr(tiling, field) for name, field in _FROM_TILING.items()}, is_ready=1
-        )
-        if core().is_checked:
-            lint_tiling(
-                {name: integer(value) for name, value in vars(tiling).items()},
-                self._types["a"].dtype.sizeof(),
-            )
-
-    def set_tensor_a(self, tensor: Any, transpose: Any = False) -> None:
-        self._set_operand("a", tensor, transpose)
-
-    def set_tensor_b(self, tensor: Any, transpose: Any = False) -> None:
-        self._set_operand("b", tensor, transpose)
-
-    def _set_operand(self, name: str, tensor: Any, transpose: Any) -> None:
-        setattr(self._settings, name, self._window(name, tensor))
-        self._settings.update(**{f"flips_{name}": truth(margin_of(transpose))})
-        if not self._types[name].is_trans:
-            message, fix = (
-                f"`{name}` is transposed, which its type does not allow",
-                "give its `MatmulType` `is_trans=True`",
-            )
-            core().lint(negated(margin_of(transpose)), _rules.PRECONDITION, message, fix=fix)
-        self._tile.number[0] = 0
-
-    def _window(self, name: str, tensor: Any) -> Window:
-        window = window_of(tensor, f"`{name}`")
-        if name != "bias" and window.dtype is not native(self._types[name].dtype):
-            raise WrongType(
-                f"`{name}` of this Matmul is {self._types[name].dtype}, but the tensor is {window.dtype}"
-            )
-        return window
-
-    def set_bias(self, tensor: Any) -> None:
-        message, fix = (
-            "the bias is ignored, as the tiling has `is_bias=0`",
-            "call `enable_bias(True)` on the tiler",
-        )
-        core().lint(self._settings["is_bias"] - 1, _rules.PRECONDITION, message, fix=fix)
-        self._settings.bias = self._window("bias", tensor)
-        self._settings.update(has_bias=1)
-
-    def disable_bias(self) -> None:
-        self._settings.update(has_bias=0)
-
-    def set_tail(self, tail_m: Any = -1, tail_n: Any = -1, tail_k: Any = -1) -> None:
-        for name, tail in zip("mnk", map(integer, (tail_m, tail_n, tail_k)), strict=True):
-            message, fix = (
-                f"`tail_{name}` is {{}}, so nothing is computed",
-                "skip the product on a core that has no part",
-            )
-            core().lint(any_of(tail - 1, equal(tail, -1)), _rules.PRECONDITION, message, tail, fix=fix)
-            self._settings.update(**{name: choice(equal(tail, -1), self._settings[name], tail)})
-
-    def set_single_shape(self, single_m: Any, single_n: Any, single_k: Any) -> None:
-        self.set_tail(single_m, single_n, single_k)
-
-    def set_org_shape(
-        self, org_m: Any, org_n: Any, org_ka: Any, org_kb: Any = None, org_kc: Any = None
-    ) -> None:
-        pitch = integer(org_kc if org_kc is not None else 0)
-        pitch = choice(pitch - 1, pitch, integer(org_n))
-        self._settings.update(
-            org_m=org_m, org_n=org_n, org_ka=org_ka, org_kb=org_ka if org_kb is None else org_kb, org_kc=pitch
-        )
-
-    def set_quant_scalar(self, quant_scalar: Any) -> None:
-        self._settings.update(scaling=_ONE_SCALE, scale=converted(quant_scalar, KnownTypes.uint32))
-
-    def set_quant_vector(self, quant_vector: Any) -> None:
-        if (window := window_of(quant_vector, "`quant_vector`")).element.itemsize != 8:
-            raise WrongType(f"`quant_vector` must be a tensor of uint64, not of {window.dtype}")
-        self._settings.scales = window.but(dtype=dtypes.uint32)
-        self._settings.update(scaling=_COLUMN_SCALES)
-
-    def end(self) -> None:
-        """It holds nothing that another could use."""
-
-    # Computing.
-
+class Matmul(MatmulSetup):
     def iterate_all(
         self,
         tensor: Any,
@@ -394,7 +211,7 @@ class Matmul(Tracked, Partial):
         spans = [a.span(m, k), b.span(k, n), *more]
         for role, window, is_used, each in (
             ("the bias", settings.bias, self._has_bias, 1),
-            ("the scales", settings.scales, equal(settings["scaling"], _COLUMN_SCALES), 2),
+            ("the scales", settings.scales, equal(settings["scaling"], COLUMN_SCALES), 2),
         ):
             if window.memories:
                 size = window.element.itemsize
@@ -450,7 +267,7 @@ class Matmul(Tracked, Partial):
             if not is_scaled:
                 yield None
                 continue
-            for is_one in cases(equal(settings["scaling"], _ONE_SCALE)):
+            for is_one in cases(equal(settings["scaling"], ONE_SCALE)):
                 if is_one:
                     yield of_integer(settings["scale"], KnownTypes.uint32)._read()
                 else:
