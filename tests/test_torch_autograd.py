@@ -240,6 +240,58 @@ def test_a_backward_that_is_added_later_is_used():
     assert [torch.autograd.grad(kernel(x), x)[0].item() for kernel in kernels] == [5, 5]
 
 
+@pytest.mark.parametrize("negative", [lambda g: -g, torch.neg], ids=["compiled", "plain"])
+def test_a_backward_is_used_for_an_argument_that_is_returned(negative):
+    reverse, x = tw.jit(lambda x: x), leaf(3)
+    assert reverse(x) is x
+    reverse.backward(lambda grads, results, x: negative(grads[0]))
+    inlining = (
+        [] if negative is torch.neg else [tw.jit(lambda x: reverse(x)), tw.jit(lambda x: reverse(x) + 1)]
+    )
+    for kernel in (reverse, *inlining):
+        assert torch.autograd.grad(kernel(x).sum(), x)[0].tolist() == [-1] * 3
+
+
+def test_a_kernel_with_a_backward_returns_an_argument_that_it_writes():
+    @tw.jit
+    def double(x):
+        x[...] = 2 * x
+        return x
+
+    double.backward(lambda grads, results, x: 5 * grads[0])
+    x = leaf(3)
+    assert double(y := x.clone()) is y
+    assert torch.autograd.grad(y.sum(), x)[0].tolist() == [5] * 3
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        lambda grads, results, x: (2 * grads[0]).view(-1).view(x.shape),
+        lambda grads, results, x: tw.ops.matmul(grads[0].contiguous(), 2 * x.new_ones(3).diag()),
+        lambda grads, results, x: ops.matmul(grads[0].contiguous(), 2 * x.new_ones(3).diag()),
+    ],
+)
+def test_a_backward_may_use_the_methods_of_pytorchs_tensors(rule):
+    double, x = tw.jit(lambda x: 2 * x), leaf(2, 3)
+    double.backward(rule)
+    assert torch.autograd.grad(double(x).sum(), x)[0].tolist() == [[2] * 3] * 2
+
+
+def test_a_gradient_is_not_lost_in_a_numpy_array():
+    out = np.zeros(3)
+    with pytest.raises(tw.ArgumentError, match="`out`: it would lose the gradient"):
+        ops.softmax(leaf(3), out=out)
+    assert not out.any()
+
+
+def test_a_numpy_array_may_change_before_the_backward():
+    x, gain = leaf(3), np.full(3, 2.0)
+    y = tw.jit(lambda x, gain: x * gain)(x, gain)
+    gain[:] = 5
+    assert torch.autograd.grad(y.sum(), x)[0].tolist() == [2] * 3
+
+
 def test_autocast_follows_pytorch():
     x, weight, bias = (leaf(*shape, dtype=torch.float32) for shape in [(1, 2, 3, 8), (8, 8), (8,)])
 

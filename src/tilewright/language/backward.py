@@ -55,15 +55,17 @@ def differentiated_by(rule: Function) -> Callable[[F], F]:
 
 def with_rule(function: Function, rule: Function | None, /, *args: Any, **kwargs: Any) -> Any:
     """Inline `function`. If it is being differentiated, `rule(grads, results, *args)` stands for it."""
-    tape = active() if rule else None
-    if not (tape and rule and tensors_in((args, kwargs))):
+    if not rule:
         return callee(function)(*args, **kwargs)
+    tape, run = active(), functools.partial(_returning_copies, callee(function))
+    if not (tape and tensors_in((args, kwargs))):
+        return run(*args, **kwargs)
     if any(block.repeats for block in current().block.outwards(tape.block)):
-        return _in_a_loop(callee(function), tape, args, kwargs)
+        return _in_a_loop(run, tape, args, kwargs)
     tape.rules[rule] = None
     arguments = bound(function, args, kwargs)
     keys = [(id(tensor._storage), tensor._view) for tensor in tensors_in(arguments.arguments)]
-    call = Invocation(callee(function), arguments, keys)
+    call = Invocation(run, arguments, keys)
     outputs = [marked(value) for value in [contents(tensor) for tensor in call.outputs]]
 
     def pull(grads: Sequence[Value | None], results: Sequence[Value]) -> list[Value | None]:
@@ -86,6 +88,15 @@ def with_rule(function: Function, rule: Function | None, /, *args: Any, **kwargs
     for number, value in zip(call.written, outputs[len(tensors) :], strict=True):
         call.given[number]._write(value)
     return call.arranged([*tensors, *(call.given[number] for number in call.written)], call.given)
+
+
+def _returning_copies(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """An argument that came back as it went in would pass its gradient on, unseen by the rule."""
+    floats = [x for x in tensors_in((args, kwargs)) if x.dtype.kind is Kind.FLOAT]
+    writes = {id(x): x._storage.root.writes for x in floats}
+    results = tensors_in(returned := function(*args, **kwargs))
+    copies = {id(x): +x for x in results if writes.get(id(x)) == x._storage.root.writes}
+    return with_tensors(returned, [copies.get(id(x), x) for x in results]) if copies else returned
 
 
 def _in_a_loop(function: Function, tape: Tape, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

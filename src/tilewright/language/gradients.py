@@ -22,7 +22,9 @@ arguments that it writes, by number. An argument that is returned is not a new t
 
 from __future__ import annotations
 
+import dis
 import inspect
+import itertools
 import types
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -52,6 +54,8 @@ from tilewright.staging.storage import Local, Memory
 from tilewright.staging.trace import current
 
 __all__ = ["NotDifferentiable", "Plan", "plan_gradient"]
+
+_LANGUAGE = ("tilewright", "tilewright.language")
 
 
 @dataclass(frozen=True)
@@ -93,7 +97,7 @@ def plan_gradient(forward: Any, wanted: Sequence[int], args: Sequence[Any], kwar
     def plan_for(shared: tuple[int, ...]) -> Plan:
         try:
             return _plan(forward, tuple(wanted), shared, arguments)
-        except StagingError:
+        except (StagingError, DTypeError):  # the second from PyTorch's `.view(shape)`
             if not _may_use_framework(forward._gradients.rule):
                 raise
         return _plain_plan(forward, tuple(wanted), shared, arguments)
@@ -157,7 +161,20 @@ def _may_use_framework(rule: Function | None) -> bool:
         return False
     named = (rule.__globals__.get(name) for use, name in names_in(rule.__code__) if use == "global")
     packages = {item.__name__.partition(".")[0] for item in named if isinstance(item, types.ModuleType)}
-    return "tilewright" not in packages or not packages.isdisjoint(("torch", "numpy"))
+    return not _names_the_language(rule) or not packages.isdisjoint(("torch", "numpy"))
+
+
+def _names_the_language(rule: types.FunctionType) -> bool:
+    """As `tw.sum` does. `tw.ops` can be called from plain Python too."""
+    codes = [rule.__code__]
+    for code in codes:
+        codes += (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+        for load, attribute in itertools.pairwise(dis.get_instructions(code)):
+            item = rule.__globals__.get(load.argval) if load.opname == "LOAD_GLOBAL" else None
+            is_language = isinstance(item, types.ModuleType) and item.__name__ in _LANGUAGE
+            if is_language and attribute.argval != "ops":
+                return True
+    return False
 
 
 def _plain_plan(

@@ -22,6 +22,7 @@ from tilewright.runtime.dispatch import Dispatcher
 from tilewright.runtime.dynamo import outside_graphs
 from tilewright.runtime.lowered import Lowered
 from tilewright.runtime.signature import Call, Returned, Role, Staged
+from tilewright.runtime.source import Source
 from tilewright.runtime.trees import flatten
 from tilewright.staging.aliases import Event
 from tilewright.staging.dependencies import watch
@@ -64,7 +65,8 @@ def jit(function: Callable[..., Any] | None = None, /) -> Any:
 
 @outside_graphs
 def _define(function: Callable[..., Any]) -> Any:
-    dispatcher, gradients = dispatcher_for(function), Gradients(function)
+    gradients = Gradients(function)
+    dispatcher = dispatcher_for(function, gradients)
     dispatcher.parameters.function = gradients.inline
     remember_source(function)
     # A plain function, because Python calls one much faster than it calls an object.
@@ -77,13 +79,17 @@ def _define(function: Callable[..., Any]) -> Any:
     return kernel
 
 
-def dispatcher_for(function: Callable[..., Any]) -> Dispatcher:
-    stage = functools.partial(_stage, function)
+def dispatcher_for(function: Callable[..., Any], gradients: Gradients | None = None) -> Dispatcher:
+    stage = functools.partial(_stage, function, gradients)
     return Dispatcher(function, stage, is_staging, pytorch.preamble, pytorch.intercept)
 
 
 def _stage(
-    function: Callable[..., Any], call: Call, inputs: dict[int, Input], assumptions: Assumptions
+    function: Callable[..., Any],
+    gradients: Gradients | None,
+    call: Call,
+    inputs: dict[int, Input],
+    assumptions: Assumptions,
 ) -> Staged:
     fixed = (value for value, role in zip(call.values, call.roles, strict=True) if role is Role.CONSTANT)
     settle = watch(roots := [function, *fixed])
@@ -99,7 +105,17 @@ def _stage(
 
     body, (tree, results, returned) = stage(run, roots, assumptions, Tensors())
     body = rewrite(body, change=results.renamed) if results.adopted else body
-    return Staged(body, tuple(results.buffers), tree, returned, settle())
+    outdated = settle()
+    if gradients and not gradients.rule and any(item.leaf in results.unwritten for item in returned):
+        outdated = functools.partial(_or_given_a_backward, outdated, gradients)
+    return Staged(body, tuple(results.buffers), tree, returned, outdated)
+
+
+def _or_given_a_backward(
+    outdated: Callable[[Source], list[str]], gradients: Gradients, source: Source
+) -> list[str]:
+    """With one, the kernel would return a copy of the argument."""
+    return [*outdated(source), f"{source.name(gradients)}.rule is not None"]
 
 
 def _stand_in(trace: Trace, given: Input, name: str) -> Any:
@@ -119,6 +135,7 @@ class _Results:
         # Local tensors that are in memory already, and the results that they become.
         self.adopted: dict[Buffer, Buffer] = {}
         self.known = {id(tensor): Returned(leaf=leaf) for leaf, tensor in arguments.items()}
+        self.unwritten = {leaf for leaf, tensor in arguments.items() if not tensor._storage.root.writes}
 
     def add(self, item: Any) -> Returned:
         if id(item) not in self.known:

@@ -371,6 +371,7 @@ class Tensor(_Arithmetic):
                 f"cannot assign to {self!r}, which is broadcast, or an element that has been read",
                 "assign to its source, or to a copy",
             )
+        self._storage.root.writes += 1
         if trace.rewrites:
             trace.note(Event.WRITTEN, self._storage, trace.locate())
 

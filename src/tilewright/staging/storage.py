@@ -20,6 +20,9 @@ UNWRITTEN = "nothing has written it since its tensor was made"
 
 
 class Storage(abc.ABC):
+    # How many assignments to it have been staged.
+    writes = 0
+
     def __init__(self, trace: Trace, dtype: DType, shape: Shape) -> None:
         self.trace = trace
         self.dtype = dtype

@@ -48,6 +48,8 @@ def interceptor(dispatcher: Dispatcher, family: Family) -> Callable[..., Any]:
             inputs = list(map(_converted, operation.names, operation.roles, inputs))
         if torch._C._is_tracing() or True in [inputs[number].is_nested for number in operation.tensors]:
             return NotImplemented  # the runtime refuses it
+        if not is_native:
+            inputs = _recordable(operation, inputs, leaves)
         if torch._C._is_any_autocast_enabled():
             before, (operation, inputs) = operation, _autocast.applied(operation, inputs)
             tensors = [inputs[number] for number in operation.tensors]
@@ -86,6 +88,22 @@ def _converted(name: str, role: Role, value: Any) -> Any:
             f"PyTorch has to record this call, but cannot take argument `{name}`: {error}",
             "pass a PyTorch tensor",
         ) from None
+
+
+def _recordable(operation: Operation, inputs: list[Any], leaves: Sequence[Any]) -> list[Any]:
+    """Another library's array carries no gradient, and no version to show a change before the backward."""
+    foreign = [n for n in operation.tensors if inputs[n] is not leaves[operation.first_leaves[n]]]
+    if not (foreign and _autograd.is_needed([inputs[number] for number in operation.tensors])):
+        return inputs
+    written = operation.outline(inputs).written
+    for number in written:
+        if number in foreign and inputs[number].is_floating_point():
+            raise ArgumentError(
+                f"cannot write to argument `{operation.names[number]}`: it would lose the gradient",
+                "pass a PyTorch tensor, or call under `torch.no_grad()`",
+            )
+    places = {inputs[number].data_ptr() for number in written if number in foreign}
+    return [x.clone() if n in foreign and x.data_ptr() not in places else x for n, x in enumerate(inputs)]
 
 
 def perform(operation: Operation, inputs: Sequence[Any]) -> tuple[Outline, Sequence[torch.Tensor]]:
