@@ -278,6 +278,26 @@ def test_a_backward_may_use_the_methods_of_pytorchs_tensors(rule):
     assert torch.autograd.grad(double(x).sum(), x)[0].tolist() == [[2] * 3] * 2
 
 
+def test_a_backward_that_takes_its_gradients_for_a_tensor_is_told_so():
+    square = tw.jit(lambda x: x * x)
+    square.backward(lambda grads, results, x: grads * x * 2)
+    with pytest.raises(TypeError, match="`grads` and `results` are tuples"):
+        square(leaf(3)).sum().backward()
+
+
+def test_a_backward_is_refused_a_tensor_that_is_written_and_returned_under_two_names():
+    @tw.jit
+    def double(a, b):
+        a[...] = 2 * a
+        return b
+
+    double.backward(lambda grads, results, a, b: (2 * grads[-1], None))
+    before = (x := leaf(3).clone()).tolist()
+    with pytest.raises(tw.ArgumentError, match="one tensor twice"):
+        double(x, x)
+    assert x.tolist() == before
+
+
 def test_a_gradient_is_not_lost_in_a_numpy_array():
     out = np.zeros(3)
     with pytest.raises(tw.ArgumentError, match="`out`: it would lose the gradient"):

@@ -124,7 +124,11 @@ def apply_rule(
     """What a hand-written gradient gives for each tensor among the arguments."""
     given = [*arguments.args, *arguments.kwargs.values()]
     args, kwargs = _accepted(rule, arguments)
-    found = (callee(rule) if is_tensor is is_staged_tensor else rule)(grads, results, *args, **kwargs)
+    try:
+        found = (callee(rule) if is_tensor is is_staged_tensor else rule)(grads, results, *args, **kwargs)
+    except (TypeError, AttributeError) as error:
+        error.add_note("In a backward, `grads` and `results` are tuples, even for one result.")
+        raise
     found = list(found) if isinstance(found, tuple | list) else [found]
     if len(found) > len(given) or any(
         as_dtype(tensor.dtype).kind is Kind.FLOAT for tensor in tensors_in(given[len(found) :], is_tensor)

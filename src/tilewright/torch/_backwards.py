@@ -10,7 +10,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from tilewright.errors import Error, StagingError
+from tilewright.errors import ArgumentError, Error, StagingError
 from tilewright.ir.dtypes import as_dtype
 from tilewright.language.gradients import plan_gradient
 from tilewright.language.products import products_in
@@ -65,6 +65,11 @@ class Backward:
         numbers = [item.result or 0 for item in outline.staged.returned if item.number_type]
         every = range(len(outline.dtypes) + len(outline.written))
         planned = [number for number in every if number not in numbers]
+        if len(planned) != len(self.plan.differentiable):
+            raise ArgumentError(
+                "a kernel with a backward gets one tensor twice, and returns the one it does not write",
+                "return the argument that is written, or pass a copy",
+            )
         varying = [number for number, varies in zip(planned, self.plan.differentiable, strict=True) if varies]
         self.constant_outputs = [number for number in every if number not in varying]
         self._grads = [number if number in varying else None for number in planned]
