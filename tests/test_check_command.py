@@ -121,7 +121,10 @@ def test_exit_status(start, script, words, expected, ending):
 
 def test_an_interrupted_program_has_its_report(start):
     script = "import time; print(flush=True); time.sleep(100)"
+    # A shell's background job ignores interrupts, and so would its children.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     process = start(script, *CHECK, "main.py")
+    signal.signal(signal.SIGINT, inherited)
     process.stdout.readline()
     process.send_signal(signal.SIGINT)
     status, out, err = ended(process)
