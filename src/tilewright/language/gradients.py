@@ -46,8 +46,8 @@ from tilewright.passes.simplify import simplify
 from tilewright.passes.speculation import speculated
 from tilewright.passes.terms import Emitter
 from tilewright.runtime.signature import Specialisation, specialise
-from tilewright.runtime.source import Source
 from tilewright.runtime.tensors import library_of
+from tilewright.runtime.variant import outdated_test
 from tilewright.staging.blocks import Nesting, Region, Segment, finished
 from tilewright.staging.dependencies import names_in
 from tilewright.staging.storage import Local, Memory
@@ -150,9 +150,7 @@ def _staged(
     call = family.describe(leaves)
     call.kind()
     staged = specialise(family.name, call, family.stage, 1, any_width=False)
-    source = Source()
-    conditions = " or ".join(staged.staged.outdated(source)) or False
-    return staged, source.function("outdated", [], [f"return {conditions}"])
+    return staged, outdated_test(staged.staged)
 
 
 def _may_use_framework(rule: Function | None) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 import tilewright.language as tw
-from tilewright.ops._arguments import deliver, shift, widened, width
+from tilewright.ops._arguments import deliver, halves, shift, widened
 
 
 @tw.jit
@@ -39,9 +39,5 @@ def gelu(x: tw.Tensor, approximate: str = "none") -> tw.Tensor:
 @tw.jit
 def silu_and_mul(x: tw.Tensor) -> tw.Tensor:
     """`silu(gate) * up`, where `gate` and `up` are the two halves of the last axis."""
-    h = widened(x)
-    if width(x) % 2:
-        raise tw.ShapeError(f"the last axis of argument `x` must have an even size, not {width(x)}")
-    half = width(x) // 2
-    gate, up = h[..., :half], h[..., half:]
+    gate, up = halves(x)
     return deliver(gate / (1 + tw.exp(-gate)) * up, x, None)

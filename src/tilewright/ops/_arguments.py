@@ -48,6 +48,15 @@ def shift(offset: tw.Tensor) -> tw.Tensor:
 shift.backward(lambda grads, results, offset: None)
 
 
+def halves(x: tw.Tensor) -> tuple[tw.Tensor, tw.Tensor]:
+    """Of the last axis, widened."""
+    h = widened(x)
+    if width(x) % 2:
+        raise tw.ShapeError(f"the last axis of argument `x` must have an even size, not {width(x)}")
+    half = width(x) // 2
+    return h[..., :half], h[..., half:]
+
+
 def width(x: tw.Tensor) -> Any:
     if not x.ndim:
         raise tw.ShapeError("argument `x` must have at least one axis")

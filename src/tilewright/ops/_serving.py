@@ -6,7 +6,7 @@ from typing import Any
 
 import tilewright.language as tw
 from tilewright.ops._activations import gelu
-from tilewright.ops._arguments import check, deliver, number, widened, width
+from tilewright.ops._arguments import check, deliver, halves, number, widened, width
 from tilewright.ops._norms import rmsnorm
 
 _QUANTISED = (tw.float8_e4m3fn, tw.float8_e5m2, tw.int8)
@@ -15,11 +15,8 @@ _QUANTISED = (tw.float8_e4m3fn, tw.float8_e5m2, tw.int8)
 @tw.jit
 def gelu_and_mul(x: tw.Tensor, approximate: str = "none") -> tw.Tensor:
     """`gelu(gate) * up`, where `gate` and `up` are the two halves of the last axis."""
-    h = widened(x)
-    if width(x) % 2:
-        raise tw.ShapeError(f"the last axis of argument `x` must have an even size, not {width(x)}")
-    half = width(x) // 2
-    return deliver(gelu(h[..., :half], approximate) * h[..., half:], x, None)
+    gate, up = halves(x)
+    return deliver(gelu(gate, approximate) * up, x, None)
 
 
 @tw.jit

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from typing import Any, TypeVar
 
 from tilewright.errors import Error
@@ -18,6 +18,19 @@ from tilewright.staging.state import State
 from tilewright.staging.trace import NotConstant, Trace, tracing
 
 T = TypeVar("T")
+
+
+def until_settled(attempt: Callable[[], T], learnt: Sized) -> T:
+    """Stages again while that adds to what a dialect has `learnt`; an error counts only once it does not."""
+    while True:
+        known = len(learnt)
+        try:
+            result = attempt()
+        except Error:
+            if len(learnt) == known:
+                raise
+        if len(learnt) == known:
+            return result
 
 
 def stage(

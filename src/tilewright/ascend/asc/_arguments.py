@@ -15,6 +15,7 @@ from tilewright.ascend.asc._dtypes import NUMBERS, DataType, native
 from tilewright.ascend.asc._errors import WrongType, WrongValue
 from tilewright.ascend.asc._records import Struct
 from tilewright.ascend.asc._scalars import INT32, dtype_of, is_number
+from tilewright.interpreter.integers import wrapped
 from tilewright.ir.location import Frame
 from tilewright.ir.operators import Array
 from tilewright.ir.rules import Rule
@@ -112,9 +113,7 @@ class Arguments:
         self.key = tuple(key)
 
     def plain_numbers(self) -> list[int | float]:
-        return [
-            float(x) if dtype.is_float() else (int(x) + 2**63) % 2**64 - 2**63 for dtype, x in self.numbers
-        ]
+        return [float(x) if dtype.is_float() else wrapped(int(x)) for dtype, x in self.numbers]
 
     def require_writable(self, written: Collection[str]) -> None:
         for array in self.arrays:

@@ -161,9 +161,9 @@ class Core:
                 ops.Lint(as_expr(margin), rule, message, shown, memory, ends, related, location=location)
             )
 
-    def remark(self, rule: Rule, message: str, fix: str = "") -> None:
+    def remark(self, rule: Rule, message: str, fix: str = "", related: Related | None = None) -> None:
         """A finding wherever this point is reached."""
-        self.lint(NEVER, rule, message.replace("{", "{{").replace("}", "}}"), fix=fix)
+        self.lint(NEVER, rule, message.replace("{", "{{").replace("}", "}}"), fix=fix, related=related)
 
     def require(self, margin: Integer, rule: Rule, message: str, *values: Integer, fix: str = "") -> None:
         """The launch ends with an error unless `margin` holds."""

@@ -15,8 +15,8 @@ from tilewright.ascend.asc._errors import WrongType
 from tilewright.ascend.asc._lanes import (
     Operand,
     bind_tail,
-    counted,
     lanes_and_operands,
+    lanes_of,
     lint_dtype,
     masked,
     repeats,
@@ -160,11 +160,7 @@ def duplicate(dst: Any, scalar: Any, *tail: Any, **named: Any) -> None:
     forms = ("count", "mask repeat_times dst_block_stride dst_repeat_stride is_set_mask?")
     window, given = in_ub(dst, "dst"), bind_tail("duplicate", tail, named, *forms)
     width, value = width_of(window), scalar_for(window, scalar)
-    lanes = (
-        counted(width, given["count"])
-        if "count" in given
-        else masked(width, given["mask"], given["repeat_times"])
-    )
+    lanes = lanes_of(width, given)
     target = Operand.of("dst", window, given.get("dst_block_stride", 1), given.get("dst_repeat_stride", 8))
     with repeats("duplicate", lanes, [target], in_rows=True) as repeat:
         repeat.write(target, value._read())

@@ -14,8 +14,8 @@ from tilewright.ascend.asc._lanes import (
     Operand,
     Repeat,
     bind_tail,
-    counted,
     gathered,
+    lanes_of,
     lint_dtype,
     masked,
     only_where,
@@ -67,11 +67,7 @@ def _indirect(
     """`plain` is the operand on `side` that is read or written in order."""
     size, width = same_dtype(name, plain, table).itemsize, width_of(plain)
     given = bind_tail(name, tail, named, "count", f"mask repeat_times {side}_rep_stride")
-    lanes = (
-        counted(width, given["count"])
-        if "count" in given
-        else masked(width, given["mask"], given["repeat_times"])
-    )
+    lanes = lanes_of(width, given)
     operand = Operand.of(side, plain, 1, given.get(f"{side}_rep_stride", _BLOCKS))
     table = table.but(address=table.address + integer(base, "the base"))
     span = Span("the offsets", offsets, ((lanes.repeats - 1) * width + lanes.count) * 4)

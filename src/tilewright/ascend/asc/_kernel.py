@@ -171,8 +171,7 @@ class JITFunction:
         if changes:
             message = f"pyasc compiles `{name}` once, with the constants of its first call, "
             message += f"so it would ignore {', '.join(changes)}"
-            escaped = message.replace("{", "{{").replace("}", "}}")
-            here.lint(NEVER, _rules.REUSED_FUNCTION, escaped, related=Related("the first call", location))
+            here.remark(_rules.REUSED_FUNCTION, message, related=Related("the first call", location))
 
     def _launch(self, blocks: int, /, *args: Any, **kwargs: Any) -> None:
         if is_staging():

@@ -125,6 +125,13 @@ def masked(width: int, mask: Any, repeat_times: Any) -> Lanes:
     return Lanes(width, read_integer(reduced(ends, "maximum"), 0, width), repeats, tuple(words))
 
 
+def lanes_of(width: int, tail: dict[str, Any]) -> Lanes:
+    """Of what `bind_tail` has bound: a count, or a mask and repeats."""
+    if "count" in tail:
+        return counted(width, tail["count"])
+    return masked(width, tail["mask"], tail["repeat_times"])
+
+
 def bind_tail(name: str, given: Sequence[Any], named: dict[str, Any], *forms: str) -> dict[str, Any]:
     """The arguments after the operands, by the first of `forms` that they fit. `?` marks an optional one."""
     named = {

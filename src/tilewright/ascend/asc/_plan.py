@@ -31,7 +31,7 @@ from tilewright.runtime.family import Family
 from tilewright.runtime.signature import Call, Returned, Role, Staged
 from tilewright.staging.blocks import Block, Nesting
 from tilewright.staging.dependencies import watch
-from tilewright.staging.stage import stage
+from tilewright.staging.stage import stage, until_settled
 from tilewright.staging.trace import Trace, current
 
 MOST_BLOCKS = 65535
@@ -108,18 +108,8 @@ class Plan:
         arguments: Arguments = self._latest.arguments
         assumptions.unguarded.update(assumptions.example)
         roots = [self._function, *(arguments.values[name] for name in arguments.constants)]
-        settle, uses = watch(roots), self._launch.uses
-        while True:
-            known = len(uses)
-            try:
-                body, _ = stage(
-                    functools.partial(self._grid, arguments, [*inputs.values()]), roots, assumptions, Asc()
-                )
-            except errors.Error:
-                if len(uses) == known:
-                    raise
-            if len(uses) == known:
-                break
+        settle, run = watch(roots), functools.partial(self._grid, arguments, [*inputs.values()])
+        body, _ = until_settled(lambda: stage(run, roots, assumptions, Asc()), self._launch.uses)
         stored = ops.written_buffers(body)
         pairs = zip(arguments.arrays, list(inputs.values())[2:], strict=False)
         written = [

@@ -18,7 +18,7 @@ from tilewright.ascend.asc._lanes import (
     Operand,
     Repeat,
     bind_tail,
-    counted,
+    lanes_of,
     lint_dtype,
     masked,
     reduced,
@@ -135,11 +135,7 @@ def _total(name: str) -> Callable[..., None]:
         (target, window, dtype), extra = _operands(name, dst, src), "" if "sum" in name else " cal_index?"
         given = bind_tail(name, tail, named, f"count{extra}", f"mask repeat_times src_rep_stride{extra}")
         width, size = width_of(window), dtype.itemsize
-        lanes = (
-            counted(width, given["count"])
-            if "count" in given
-            else masked(width, given["mask"], given["repeat_times"])
-        )
+        lanes = lanes_of(width, given)
         source, has_index = (
             Operand.of("src", window, 1, given.get("src_rep_stride", 8)),
             margin_of(given.get("cal_index")),

@@ -28,6 +28,7 @@ from tilewright.ascend.asc._integers import (
     unequal,
     within,
 )
+from tilewright.interpreter.integers import wrapped
 from tilewright.ir import dtypes
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import Expr, as_expr
@@ -178,7 +179,7 @@ def of_integer(expr: Expr | int, dtype: DataType = INT32) -> Scalar:
     expr, (low, high) = as_expr(expr), native(dtype).limits
     if dtype.sizeof() == 8:
         constant = expr.constant
-        return Scalar(dtype, bound(expr) if constant is None else as_expr((constant + 2**63) % 2**64 - 2**63))
+        return Scalar(dtype, bound(expr) if constant is None else as_expr(wrapped(constant)))
     fits = low <= expr.low and expr.high <= high
     if not fits and expr.constant is None:
         # Named first, as what is known of a product says nothing once it has wrapped.

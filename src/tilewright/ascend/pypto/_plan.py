@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -25,7 +26,7 @@ from tilewright.language import values
 from tilewright.runtime.signature import Call, Returned, Staged
 from tilewright.staging.dependencies import watch
 from tilewright.staging.hooks import callee
-from tilewright.staging.stage import stage
+from tilewright.staging.stage import stage, until_settled
 from tilewright.staging.storage import Memory
 from tilewright.staging.trace import Trace
 
@@ -52,18 +53,11 @@ class Plan:
                 else:
                     assumptions.specialise(size)
         dialect, roots = Pypto(), [self.function, *self.constants.values()]
-        settle, varying = watch(roots), dialect.notes.varying
+        settle, run = watch(roots), functools.partial(self._run, buffers=buffers)
         self.stagings += 1
-        while True:
-            known = len(varying)
-            try:
-                body, _ = stage(lambda trace: self._run(trace, buffers), roots, assumptions, dialect)
-            except errors.Error:
-                if len(varying) == known:
-                    raise
-            if len(varying) == known:
-                body = dialect.notes.review.settled(body) if assumptions.is_checked else body
-                return Staged(body, (), None, [Returned()], settle())
+        body, _ = until_settled(lambda: stage(run, roots, assumptions, dialect), dialect.notes.varying)
+        body = dialect.notes.review.settled(body) if assumptions.is_checked else body
+        return Staged(body, (), None, [Returned()], settle())
 
     def _run(self, trace: Trace, buffers: Sequence[Buffer]) -> None:
         trace.rewrites = True

@@ -121,8 +121,7 @@ class MatmulSetup(Tracked, Partial):
             raise WrongType(
                 f"a Matmul cannot multiply {a.dtype} by {b.dtype}", "use float16, float32 or int8 for both"
             )
-        self._settings, self._sum = _Settings(), sum_dtype(native(a.dtype))
-        self._tile = _Tile(self._sum)
+        self._settings, self._tile = _Settings(), _Tile(sum_dtype(native(a.dtype)))
         core().launch.uses.add(("matmul object", core().trace.locate()))
 
     def init(self, tiling: Any) -> None:
