@@ -1,0 +1,108 @@
+"""The modelled timeline of one launch on an Ascend chip, as plain data. Times are in cycles."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tilewright.reporting.records import Line
+
+CAVEAT = "a model, not calibrated on hardware"
+
+
+class Span(NamedTuple):
+    """An instruction or a tile at work; or a stall, whose `name` completes "waits for ..."."""
+
+    name: str
+    start: int
+    end: int
+    # The chain of inlined calls, outermost first.
+    lines: tuple[Line, ...] = ()
+    # Of a stall: the work whose end it waited for, and the line of that.
+    blocker: str = ""
+    blocker_lines: tuple[Line, ...] = ()
+
+    @property
+    def cycles(self) -> int:
+        return self.end - self.start
+
+
+@dataclass(frozen=True)
+class Lane:
+    """One pipe of one core, or with no `pipe` a whole core. No two of its spans overlap."""
+
+    core: str
+    pipe: str
+    work: tuple[Span, ...]
+    stalls: tuple[Span, ...]
+
+    @property
+    def busy(self) -> int:
+        return sum(span.cycles for span in self.work)
+
+    @property
+    def kind(self) -> str:
+        """What lanes that do the same job have in common: "MTE2", or else "vector core"."""
+        return self.pipe or self.core.rstrip("0123456789 ")
+
+
+@dataclass(frozen=True)
+class StallTotal:
+    """All the stalls of one kind of lane at one line. `share` is of the time of those lanes."""
+
+    kind: str
+    longest: Span
+    count: int
+    cycles: int
+    share: float
+
+
+@dataclass(frozen=True)
+class Timeline:
+    kernel: str
+    lanes: tuple[Lane, ...]
+    # Sentences on what is left out.
+    notes: tuple[str, ...] = ()
+
+    @property
+    def cycles(self) -> int:
+        return max((span.end for lane in self.lanes for span in lane.work[-1:] + lane.stalls[-1:]), default=0)
+
+    @property
+    def busiest(self) -> str:
+        """The kind of the lane with the most work, which the launch cannot be faster than."""
+        return max(self.lanes, key=lambda lane: lane.busy).kind if self.lanes else ""
+
+    @property
+    def worst_stalls(self) -> list[StallTotal]:
+        """Those of the busiest kind of lane come first, as the others have time to spare."""
+        groups: dict[tuple[str, str, tuple[Line, ...]], list[Span]] = defaultdict(list)
+        room: dict[str, int] = defaultdict(int)
+        cycles, busiest = self.cycles, self.busiest
+        for lane in self.lanes:
+            room[lane.kind] += cycles
+            for stall in lane.stalls:
+                groups[lane.kind, stall.name, stall.lines].append(stall)
+        totals = []
+        for (kind, *_), stalls in groups.items():
+            lost, longest = sum(stall.cycles for stall in stalls), max(stalls, key=lambda stall: stall.cycles)
+            totals.append(StallTotal(kind, longest, len(stalls), lost, lost / room[kind]))
+        return sorted(totals, key=lambda total: (total.kind != busiest, -total.share))
+
+    @staticmethod
+    def parsed(fields: dict[str, Any]) -> Timeline:
+        """From `dataclasses.asdict` of one, after that has been through JSON."""
+
+        def chain(lines: Iterable[Any]) -> tuple[Line, ...]:
+            return tuple(Line(*line) for line in lines)
+
+        def spans(items: Iterable[Any]) -> tuple[Span, ...]:
+            return tuple(
+                Span(name, start, end, chain(lines), blocker, chain(others))
+                for name, start, end, lines, blocker, others in items
+            )
+
+        lanes = (Lane(x["core"], x["pipe"], spans(x["work"]), spans(x["stalls"])) for x in fields["lanes"])
+        return Timeline(fields["kernel"], tuple(lanes), tuple(fields["notes"]))
