@@ -37,6 +37,13 @@ def is_segment(step: list[Op]) -> bool:
     return is_plain_store(step[0]) or isinstance(step[0], Scatter)
 
 
+def breaks(block: Iterable[Op]) -> bool:
+    """Whether it may leave the loop around it."""
+    return any(
+        isinstance(op, ops.Break) or (isinstance(op, ops.If) and any(map(breaks, op.blocks))) for op in block
+    )
+
+
 def cone(step: Iterable[Op], follows: Callable[[Value], bool] = lambda value: True) -> list[Op]:
     """The ops and the values that they need, in program order."""
     found = set(pending := list(step))

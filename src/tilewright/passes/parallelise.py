@@ -15,6 +15,7 @@ from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.index import ONE, ZERO, Expr, maximum, product
 from tilewright.ir.ops import Buffer, Grid, If, Loop, Op, Space
 from tilewright.ir.rewrite import rewrite, with_blocks
+from tilewright.ir.steps import breaks
 from tilewright.passes import dependences
 from tilewright.passes.limits import Limits
 from tilewright.passes.simplify import fold_branches
@@ -124,10 +125,4 @@ class _Paralleliser:
 
 def _is_ordered(loop: Loop) -> bool:
     """Whether it prints, or may end early."""
-
-    def breaks(block: tuple[Op, ...]) -> bool:
-        return any(
-            isinstance(op, ops.Break) or (isinstance(op, If) and any(map(breaks, op.blocks))) for op in block
-        )
-
     return breaks(loop.body) or any(isinstance(op, ops.Print) for op in ops.walk(loop.body))
