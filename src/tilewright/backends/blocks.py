@@ -22,19 +22,23 @@ class BlockPrinter(abc.ABC):
 
     def print_block(self, block: Iterable[Op]) -> None:
         for step in steps(block):
-            match op := step[0]:
-                case ops.Loop():
-                    self.print_loop(op)
-                case ops.If():
-                    self.print_branch(op)
-                case ops.Break():
-                    self.print_break()
-                case ops.Bind():
-                    self.print_binding(op)
-                case cores.Issue():
-                    self.print_instruction(op)
-                case _:
-                    self.print_work(step)
+            with self.code.made_for(step[0].location):
+                self._print_step(step)
+
+    def _print_step(self, step: list[Op]) -> None:
+        match op := step[0]:
+            case ops.Loop():
+                self.print_loop(op)
+            case ops.If():
+                self.print_branch(op)
+            case ops.Break():
+                self.print_break()
+            case ops.Bind():
+                self.print_binding(op)
+            case cores.Issue():
+                self.print_instruction(op)
+            case _:
+                self.print_work(step)
 
     def print_loop(self, loop: ops.Loop) -> None:
         name, count = loop.tiling.name, self.code.index(loop.tiling.count)

@@ -10,13 +10,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from tilewright.ir import dtypes
 from tilewright.ir.dtypes import DType, Kind
 from tilewright.ir.index import Atom, Axis, Binary, Expr, Symbol, Unknown, nonnegative
+from tilewright.ir.location import Location
 
 SHARED_HEADERS = Path(__file__).with_name("include")
 
@@ -28,9 +29,23 @@ class Variable(NamedTuple):
     depth: int = 0
 
 
+class Line(str):
+    """A line of C that knows the user's code behind it. That is never in the text, which keys the cache."""
+
+    origin: Location
+
+    def __new__(cls, text: str, origin: Location) -> Self:
+        self = super().__new__(cls, text)
+        self.origin = origin
+        return self
+
+    def indented(self) -> Line:
+        return Line(f"  {self}", self.origin)
+
+
 @dataclass
 class Scope:
-    lines: list[str] = field(default_factory=list)
+    lines: list[Line] = field(default_factory=list)
     known: dict[Hashable, str] = field(default_factory=dict)
 
 
@@ -40,6 +55,9 @@ class Code:
     def __init__(self) -> None:
         self.scopes = [Scope()]
         self.counts: Counter[str] = Counter()
+        self.origin: Location = ()
+        # The function's lines, once `text` has put them together.
+        self.printed: list[Line] = []
 
     @property
     def depth(self) -> int:
@@ -50,14 +68,23 @@ class Code:
         return f"{prefix}{self.counts[prefix] - 1}"
 
     def add(self, *lines: str, depth: int = -1) -> None:
-        self.scopes[depth].lines += lines
+        self.scopes[depth].lines += (
+            line if isinstance(line, Line) else Line(line, self.origin) for line in lines
+        )
+
+    @contextmanager
+    def made_for(self, origin: Location) -> Iterator[None]:
+        """The lines that are added meanwhile come from there."""
+        before, self.origin = self.origin, origin or self.origin
+        yield
+        self.origin = before
 
     @contextmanager
     def block(self, *header: str) -> Iterator[None]:
         self.scopes.append(Scope())
         yield
         body = self.scopes.pop().lines
-        self.add(*header[:-1], f"{header[-1]} {{".lstrip(), *(f"  {line}" for line in body), "}")
+        self.add(*header[:-1], f"{header[-1]} {{".lstrip(), *map(Line.indented, body), "}")
 
     def branches(self, condition: str, has_otherwise: bool) -> Iterator[bool]:
         """Opens each side of an `if`, and yields whether the condition holds there."""
@@ -66,7 +93,7 @@ class Code:
         if has_otherwise:
             # What the second side hoists must come before both.
             lines = self.scopes[-1].lines
-            start = len(lines) - 1 - lines[::-1].index(f"if ({condition}) {{")
+            start = len(lines) - 1 - lines[::-1].index(Line(f"if ({condition}) {{", ()))
             first_side, lines[start:] = lines[start:], []
             with self.block(*first_side, "else"):
                 yield False
@@ -97,7 +124,9 @@ class Code:
         return expr.format(self._atom)
 
     def text(self, *header: str) -> str:
-        return "\n".join([*header, "{", *(f"  {line}" for line in self.scopes[0].lines), "}"]) + "\n"
+        opening = (Line(line, ()) for line in (*header, "{"))
+        self.printed = [*opening, *map(Line.indented, self.scopes[0].lines), Line("}", ())]
+        return "\n".join(self.printed) + "\n"
 
     def _axis(self, axis: Atom) -> Variable:
         variable = self.recall(_key(axis))

@@ -200,7 +200,10 @@ class KernelPrinter(BlockPrinter):
         """`saved` holds the values that some other sweep reads."""
         domain = sweep.domain
         reductions = [statement for statement in sweep.statements if isinstance(statement.op, Reduce)]
-        with self.code.block(""):
+        with (
+            self.code.made_for(sweep.statements[-1].op.location if sweep.statements else ()),
+            self.code.block(""),
+        ):
             self.vectors.floor = self.code.depth
             with self.outer_loops(domain):
                 if domain.serial:
@@ -210,7 +213,8 @@ class KernelPrinter(BlockPrinter):
                 for _ in self._steps(sweep):
                     self._print_body(sweep, sums, saved)
                 for statement, names in sums.items():
-                    self._finish(statement, names)
+                    with self.code.made_for(statement.op.location):
+                        self._finish(statement, names)
 
     def _steps(self, sweep: Sweep) -> Iterator[None]:
         for step in self.lane_loop(sweep, sweep.domain.lane) if sweep.domain.lane else [None]:
@@ -222,25 +226,27 @@ class KernelPrinter(BlockPrinter):
         paired = dict(_interleaving_stores(sweep))
         for statement in sweep.statements:
             op, vector = statement.op, self._vector(statement, sweep)
-            if isinstance(op, Reduce):
-                self._accumulate(op, sums[statement], vector.text)
-            elif isinstance(op, Value):
-                if op in saved:
-                    self.save(op, statement.result, sweep.domain, vector.text)
-            elif statement in paired:
-                even = paired[statement]
-                self.vectors.store(
-                    op.buffer, even.accesses[-1].index, self._vector(even, sweep).text, vector.text
-                )
-            elif statement not in paired.values():
-                self.print_store(statement.accesses[-1], vector.text)
-                self.code.remember(
-                    (op.buffer, statement.accesses[-1].index), Variable(vector.text, self.code.depth)
-                )
+            with self.code.made_for(op.location):
+                if isinstance(op, Reduce):
+                    self._accumulate(op, sums[statement], vector.text)
+                elif isinstance(op, Value):
+                    if op in saved:
+                        self.save(op, statement.result, sweep.domain, vector.text)
+                elif statement in paired:
+                    even = paired[statement]
+                    self.vectors.store(
+                        op.buffer, even.accesses[-1].index, self._vector(even, sweep).text, vector.text
+                    )
+                elif statement not in paired.values():
+                    self.print_store(statement.accesses[-1], vector.text)
+                    self.code.remember(
+                        (op.buffer, statement.accesses[-1].index), Variable(vector.text, self.code.depth)
+                    )
         for node in sweep.keeps:
             if node not in sweep.takes:
-                vector = self.code.recall(node) or self._load(node, guarded=False)
-                self.save((sweep.domain, node), node, sweep.domain, vector.text)
+                with self.code.made_for(node.value.location):
+                    vector = self.code.recall(node) or self._load(node, guarded=False)
+                    self.save((sweep.domain, node), node, sweep.domain, vector.text)
 
     def _vector(self, statement: Statement, sweep: Sweep) -> Variable:
         """Print whatever the statement's source needs and is not known yet."""
@@ -250,18 +256,19 @@ class KernelPrinter(BlockPrinter):
         wanted = set(needed(graph, statement.source, [*known, *sweep.takes]))
         taken = {statement.source, *(operand for node in wanted for operand in graph[node])} & sweep.takes
         for node in reversed(graph):
-            if node in taken and node not in known:
-                code.remember(node, self.restore((sweep.domain, node), node))
-            elif node not in wanted:
-                continue
-            elif node in statement.inputs:
-                code.remember(node, self.restore(node.value, node, node in doubtful))
-            elif isinstance(node.value, ops.Gather | ops.Scatter):
-                code.remember(node, self._indirect(node, graph[node]))
-            elif isinstance(node.value, Load):
-                code.remember(node, self._load(node, node in doubtful))
-            else:
-                code.remember(node, self.vectors.compute(node, [self._known(n) for n in graph[node]]))
+            with code.made_for(node.value.location):
+                if node in taken and node not in known:
+                    code.remember(node, self.restore((sweep.domain, node), node))
+                elif node not in wanted:
+                    continue
+                elif node in statement.inputs:
+                    code.remember(node, self.restore(node.value, node, node in doubtful))
+                elif isinstance(node.value, ops.Gather | ops.Scatter):
+                    code.remember(node, self._indirect(node, graph[node]))
+                elif isinstance(node.value, Load):
+                    code.remember(node, self._load(node, node in doubtful))
+                else:
+                    code.remember(node, self.vectors.compute(node, [self._known(n) for n in graph[node]]))
         return self._known(statement.source)
 
     def _indirect(self, node: Element, operands: Sequence[Element]) -> Variable:

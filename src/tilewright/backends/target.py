@@ -7,6 +7,7 @@ import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from tilewright.backends.code import Line
 from tilewright.backends.entry import Device
 from tilewright.errors import Error
 from tilewright.ir.index import Expr
@@ -25,6 +26,15 @@ class Build:
 
 
 @dataclass(frozen=True)
+class PrintedKernel:
+    """What there is to show of one kernel. Nothing that is compiled depends on it."""
+
+    lines: Sequence[Line]
+    # Labels and values, such as ("vectors", "8 lanes"), at the sizes of the call that it was made for.
+    schedule: Sequence[tuple[str, str]]
+
+
+@dataclass(frozen=True)
 class Generated:
     """`source` holds the kernels and `host_source` the entry point; on a CPU they are one text."""
 
@@ -34,6 +44,8 @@ class Generated:
     workspace_bytes: Expr | None
     # Those that the entry point can report, by their number from one.
     checks: Sequence[Fallible] = ()
+    # In the order of `kernel_names`.
+    kernels: Sequence[PrintedKernel] = ()
 
 
 class Target(abc.ABC):

@@ -9,11 +9,12 @@ from pathlib import Path
 from tilewright.backends.c_compiler import shared_library
 from tilewright.backends.code import header_text
 from tilewright.backends.cpu import machine
+from tilewright.backends.cpu.description import describe_schedule
 from tilewright.backends.cpu.host import CpuHost
 from tilewright.backends.cpu.kernel import CpuKernel
 from tilewright.backends.cpu.schedule import LIMITS
 from tilewright.backends.entry import Device, EntryPrinter
-from tilewright.backends.target import Build, Generated, Target
+from tilewright.backends.target import Build, Generated, PrintedKernel, Target
 from tilewright.errors import Error, ToolchainError
 from tilewright.ir import ops
 from tilewright.ir.ops import WORKSPACE_ALIGNMENT
@@ -88,7 +89,11 @@ class CpuTarget(Target):
                 entry.text(HEADERS),
             ]
         )
-        return Generated(source, source, [k.name for k in kernels.values()], entry.workspace.size, checks)
+        names = [kernel.name for kernel in kernels.values()]
+        printed = [
+            PrintedKernel(kernel.code.printed, describe_schedule(kernel)) for kernel in kernels.values()
+        ]
+        return Generated(source, source, names, entry.workspace.size, checks, printed)
 
     def builds(self, generated: Generated) -> list[Build]:
         flags = ["-O2", "-fopenmp", *self.instruction_set.flags]

@@ -1,0 +1,71 @@
+"""A printed kernel's schedule in words, for the call that it was made for."""
+
+from __future__ import annotations
+
+from tilewright.backends.cpu.host import PARALLEL_WORK
+from tilewright.backends.cpu.kernel import CpuKernel
+from tilewright.backends.cpu.traffic import PREFETCHING_BYTES, STREAMING_BYTES
+from tilewright.ir.index import Expr, total
+from tilewright.reporting.units import counted, format_bytes
+
+
+def describe_schedule(kernel: CpuKernel) -> list[tuple[str, str]]:
+    described = {
+        "threads": _threads(kernel),
+        "vectors": _vectors(kernel),
+        "scratch": _scratch(kernel),
+        "memory": _memory(kernel),
+    }
+    return [(label, value) for label, value in described.items() if value]
+
+
+def _value(kernel: CpuKernel, expr: Expr) -> int | None:
+    return kernel.assumptions.value(expr) if expr.is_fixed else None
+
+
+def _threads(kernel: CpuKernel) -> str:
+    """As `CpuHost` launches it."""
+    tiles, work = _value(kernel, kernel.tiles), kernel.work_per_tile()
+    if kernel.is_crew:
+        return "one for each tile, as tiles wait for each other"
+    if kernel.prints:
+        return "one, as it prints"
+    if tiles is not None and tiles <= 1:
+        return "one"
+    sharing = "all, taking tiles as they come" if kernel.is_uneven else "all, with equal shares of the tiles"
+    if work is None:
+        return sharing
+    if (whole := _value(kernel, kernel.tiles * work)) is None:
+        return f"{sharing}, if a launch has enough work"
+    return sharing if whole >= PARALLEL_WORK else "one, as this call is over before others would start"
+
+
+def _vectors(kernel: CpuKernel) -> str:
+    parts = [f"{kernel.isa.lanes} lanes ({kernel.isa.name})"]
+    if len(kernel.segments) == 1:
+        parts.append(
+            f"{counted(sum(bool(sweep.domain.lane) for sweep in kernel.sweeps), 'pass')} over a tile"
+        )
+    scattered = any(
+        access.is_scattered_along(sweep.domain.lane)
+        for sweep in kernel.sweeps
+        if sweep.domain.lane
+        for statement in sweep.statements
+        for access in statement.accesses
+    )
+    parts += ["some filled or stored lane by lane, as their elements are not adjacent"] * scattered
+    return ", ".join(parts) if any(sweep.domain.lane for sweep in kernel.sweeps) else parts[0]
+
+
+def _scratch(kernel: CpuKernel) -> str:
+    spilled = total(spill.size_in_bytes for spill in kernel.spills)
+    places = {"on each thread's stack": kernel.stack_bytes, "spilled to the workspace": spilled}
+    sizes = {place: _value(kernel, size) for place, size in places.items()}
+    return ", ".join(f"{format_bytes(size)} {place}" for place, size in sizes.items() if size)
+
+
+def _memory(kernel: CpuKernel) -> str:
+    moved = _value(kernel, kernel.traffic.bytes) or 0
+    parts = ["prefetched"] * (bool(kernel.traffic.prefetches) and moved >= PREFETCHING_BYTES)
+    parts += ["aligned output bypasses the cache"] * (bool(kernel.stream_flags) and moved >= STREAMING_BYTES)
+    return ", ".join(parts)

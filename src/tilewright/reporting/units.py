@@ -1,0 +1,24 @@
+"""Quantities as people read them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+
+def format_bytes(count: float) -> str:
+    return _scaled(count, 1024, ["B", "KiB", "MiB", "GiB", "TiB"])
+
+
+def format_flops(count: float) -> str:
+    return _scaled(count, 1000, ["FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP"])
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith(('s', 'ch')) else 's'}"
+
+
+def _scaled(count: float, base: int, units: Sequence[str]) -> str:
+    power = 0
+    while count >= base and power < len(units) - 1:
+        count, power = count / base, power + 1
+    return f"{count:.0f} {units[power]}" if count >= 100 else f"{count:.3g} {units[power]}"
