@@ -9,6 +9,7 @@ from typing import Any
 from tilewright.runtime.dynamo import outside_graphs
 from tilewright.runtime.family import Family
 from tilewright.runtime.lowered import Lowered
+from tilewright.runtime.origin import Origin
 from tilewright.runtime.parameters import VARIADIC, Parameters, is_const
 from tilewright.runtime.signature import Stage, role_of
 from tilewright.runtime.source import Source
@@ -32,7 +33,8 @@ class Dispatcher:
     ) -> None:
         self.function = function
         self.intercept = intercept
-        self.name = getattr(function, "__name__", "kernel")
+        self.origin = Origin.of(function)
+        self.name = self.origin.name
         self.parameters = Parameters(function, self.name)
         self.stage = stage
         self.is_staging = is_staging
@@ -82,7 +84,7 @@ class Dispatcher:
                 return self.parameters.invoke([unflatten(tree, remaining) for tree in trees])
 
             names, intercept = [name for name, _ in named], functools.partial(self.intercept, self)
-            family = Family(self.name, self.stage, names, roles, leaves, invoke, intercept=intercept)
+            family = Family(self.origin, self.stage, names, roles, leaves, invoke, intercept=intercept)
             self.trees[family] = trees
             self.families.setdefault(key, family)
         return self.families[key], leaves

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 import functools
 import itertools
 import os
 import threading
+import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from tilewright.backends.entry import MISMATCH, overlapping_inputs
 from tilewright.errors import ArgumentError, Error, InternalError, StagingError
+from tilewright.runtime import arguments, events
 from tilewright.runtime.constants import PLAIN, freeze
 from tilewright.runtime.dynamo import hidden_from_dynamo
 from tilewright.runtime.interpreted import interpreted_entry, is_set
 from tilewright.runtime.lowered import Lowered, Native, load, target_named
+from tilewright.runtime.origin import Origin
+from tilewright.runtime.reasons import Made
 from tilewright.runtime.signature import Call, Role, Stage, specialise
 from tilewright.runtime.source import Source
 from tilewright.runtime.tensors import is_watched, library_of
@@ -63,7 +68,7 @@ def _on_first_use(make: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
 class Family:
     def __init__(
         self,
-        name: str,
+        origin: Origin,
         stage: Stage,
         names: Sequence[str],
         roles: Sequence[Role],
@@ -78,7 +83,7 @@ class Family:
         `intercept` makes the function that is offered each call in which a tensor library takes an interest,
         and that declines with `NotImplemented`. Without one, a call that would lose a gradient is refused.
         """
-        self.name = name
+        self.origin, self.name = origin, origin.name
         self.names, self.roles, self.invoke = names, roles, invoke
         self.intercept = intercept and _on_first_use(lambda: intercept(self))
         self.any_width = any_width
@@ -133,10 +138,11 @@ class Family:
         pairs = zip(self.names, leaves, map(library_of, leaves), strict=True)
         call = self.describe([library.outline(name, x) if library else x for name, x, library in pairs])
         call.kind()
-        chosen = target_named(call.device if target is None else target)
-        staged = specialise(
-            self.name, call, self.stage, chosen.device.vector_alignment, any_width=self.any_width
-        )
+        return self._lower(call, self.any_width, call.device if target is None else target)
+
+    def _lower(self, call: Call, any_width: bool, target: str) -> Lowered:
+        chosen = target_named(target)
+        staged = specialise(self.name, call, self.stage, chosen.device.vector_alignment, any_width=any_width)
         return Lowered(staged.program, chosen)
 
     def _switch(self, constants: Hashable, variant: Callable[..., Any]) -> None:
@@ -196,23 +202,32 @@ class Family:
             any_width = self.any_width or (
                 call.widths not in known.widths and len(known.widths) >= STATIC_WIDTHS
             )
-            target = target_named(call.device)
-            alignment = target.device.vector_alignment
-            try:
-                staged = specialise(self.name, call, self.stage, alignment, any_width=any_width)
-            except Error:
-                if self.any_width or not any_width:
-                    raise
-                # The function may need its width to be a real `int`.
-                staged = specialise(self.name, call, self.stage, alignment, any_width=False)
-            _check_writable(call, staged.written)
-            variant = Variant(
-                call, staged, load(Lowered(staged.program, target), call.device), self.intercept
-            )
-            known.compiled.append(variant)
+            known.compiled.append(variant := self._compile(call, any_width))
             if not any_width:
                 known.widths.add(call.widths)
             return variant, True
+
+    def _compile(self, call: Call, any_width: bool) -> Variant:
+        started, target = time.perf_counter(), target_named(call.device)
+        alignment = target.device.vector_alignment
+        try:
+            staged = specialise(self.name, call, self.stage, alignment, any_width=any_width)
+        except Error:
+            if self.any_width or not any_width:
+                raise
+            # The function may need its width to be a real `int`.
+            staged = specialise(self.name, call, self.stage, alignment, any_width=(any_width := False))
+        _check_writable(call, staged.written)
+        native = load(lowered := Lowered(staged.program, target), call.device)
+        if events.OBSERVERS:
+            seconds, lower_for = (
+                time.perf_counter() - started,
+                functools.partial(self._lower, call, any_width),
+            )
+            made = Made(self.origin, call.device, arguments.describe(self.origin, call, staged), staged)
+            entry = events.announce(made, lowered, started, seconds, native.entry, lower_for)
+            native = dataclasses.replace(native, entry=entry)
+        return Variant(call, staged, native, self.intercept)
 
     def _interpreted(self, call: Call, kind: Hashable) -> Variant:
         is_checked = is_set("TILEWRIGHT_CHECK")

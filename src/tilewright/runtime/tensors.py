@@ -390,6 +390,11 @@ def library_of(value: object) -> Library | None:
     return DLPACK if hasattr(type(value), "__dlpack__") else None
 
 
+def shape_of(exported: Any) -> tuple[int, ...]:
+    """Of a tensor as an entry point is given it."""
+    return tuple(exported.shape if hasattr(exported, "shape") else _export_any(exported).shape)
+
+
 def symbolic_type(value: object) -> type | None:
     """For a number that one of PyTorch's tracers keeps symbolic, the type that it stands for."""
     torch = sys.modules.get("torch")

@@ -197,6 +197,6 @@ class Operation:
             return dataclasses.replace(staged, tree=flat, returned=list(map(Returned, numbers)))
 
         family, example = self.family, self.leaves([BLANKS[role] for role in self.roles])
-        return Family(
-            self.name, stage, family.names, family.roles, example, family.invoke, any_width=any_width
-        )
+        cast = f" with products in {self.options.products.name}" if self.options.products else ""
+        origin = dataclasses.replace(family.origin, route=f"as a PyTorch operator{cast}")
+        return Family(origin, stage, family.names, family.roles, example, family.invoke, any_width=any_width)

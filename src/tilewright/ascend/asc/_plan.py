@@ -28,6 +28,7 @@ from tilewright.ir.index import as_expr
 from tilewright.ir.location import Location
 from tilewright.ir.program import FloatInput, Input, IntegerInput, TensorInput
 from tilewright.runtime.family import Family
+from tilewright.runtime.origin import Origin
 from tilewright.runtime.signature import Call, Returned, Role, Staged
 from tilewright.staging.blocks import Block, Nesting
 from tilewright.staging.dependencies import watch
@@ -64,7 +65,8 @@ class Plan:
         roles = [
             {np.ndarray: Role.TENSOR, int: Role.INTEGER, float: Role.FLOAT}[type(leaf)] for leaf in leaves
         ]
-        self._family = Family(function.__name__, self._stage, names, roles, leaves, tuple, any_width=True)
+        origin = Origin.of(function, "asc", {name: example.values[name] for name in example.constants})
+        self._family = Family(origin, self._stage, names, roles, leaves, tuple, any_width=True)
 
     def run(self, blocks: int, arguments: Arguments) -> Location:
         """Returns a line that ran past the end of its memory, if any did."""

@@ -22,6 +22,7 @@ from tilewright.ascend.pypto.error import FeError, PyptoError
 from tilewright.ir.location import format_definition
 from tilewright.runtime.family import Family
 from tilewright.runtime.lowered import Lowered
+from tilewright.runtime.origin import Origin
 from tilewright.runtime.signature import Role
 from tilewright.staging.hooks import callee
 from tilewright.staging.source import remember_source
@@ -122,7 +123,8 @@ class Kernel:
         if key not in self._plans:
             plan = Plan(self._function, parameters, constants, owners, formats)
             names, roles = [parameter.name for parameter in parameters], [Role.TENSOR] * len(tensors)
-            family = Family(self._function.__name__, plan.stage, names, roles, tensors, tuple, any_width=True)
+            origin = Origin.of(self._function, "pypto", constants)
+            family = Family(origin, plan.stage, names, roles, tensors, tuple, any_width=True)
             self._plans.setdefault(key, (plan, family))
         plan, family = self._plans[key]
         # Those of an earlier call printed the same, but may have been changed since.

@@ -1,0 +1,95 @@
+"""Tells a command of each compilation, and lets it wrap the launches. Unobserved, none of this runs."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.ir.program import Program
+from tilewright.runtime.arguments import Argument
+from tilewright.runtime.lowered import Lowered
+from tilewright.runtime.origin import Origin
+from tilewright.runtime.reasons import Made, Reason, reasons
+from tilewright.runtime.tensors import shape_of
+
+# How many of a kernel's earlier variants a new one is compared with.
+REMEMBERED = 32
+
+# Takes the inputs, the results, any workspace and the state; answers nothing or zero if it ran.
+Entry = Callable[..., Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Compilation:
+    """One variant of a kernel. It holds no tensor, so it can be kept."""
+
+    origin: Origin
+    # "cpu" or "cuda:N".
+    device: str
+    arguments: tuple[Argument, ...]
+    # As it was staged, before any pass.
+    program: Program
+    lowered: Lowered
+    # By `time.perf_counter`. The seconds cover staging, the passes, and the compiler or the disk cache.
+    started: float
+    seconds: float
+    # Why no earlier variant would do; none for a kernel's first.
+    reasons: tuple[Reason, ...]
+
+    def sizes(self, launch: Sequence[Any]) -> dict[str, int]:
+        """The program's symbols, from the arguments of an entry that has run. Strides stay as compiled."""
+        sizes = dict(self.program.assumptions.example)
+        for symbol, (field, factor) in self.program.sources.items():
+            if field.part != "strides":
+                given = launch[field.input]
+                sizes[symbol.name] = (
+                    given if field.part == "value" else shape_of(given)[field.axis]
+                ) // factor
+        return sizes
+
+
+class Observer:
+    def compiled(self, compilation: Compilation, lower_for: Callable[[str], Lowered]) -> None:
+        """Before the variant first runs. Until this returns, `lower_for` stages the call for any target."""
+
+    def wrap(self, compilation: Compilation, entry: Entry) -> Entry:
+        """What the variant is to call from now on. It is also given calls that `entry` refuses."""
+        return entry
+
+
+OBSERVERS: list[Observer] = []
+_history: dict[Origin, deque[Made]] = defaultdict(lambda: deque(maxlen=REMEMBERED))
+
+
+@contextlib.contextmanager
+def observing(observer: Observer) -> Iterator[None]:
+    """Of all that is compiled meanwhile, on any thread."""
+    OBSERVERS.append(observer)
+    try:
+        yield
+    finally:
+        OBSERVERS.remove(observer)
+        if not OBSERVERS:
+            _history.clear()
+
+
+def announce(
+    made: Made,
+    lowered: Lowered,
+    started: float,
+    seconds: float,
+    entry: Entry,
+    lower_for: Callable[[str], Lowered],
+) -> Entry:
+    earlier, program = _history[made.origin], made.specialisation.program
+    compilation = Compilation(
+        made.origin, made.device, made.arguments, program, lowered, started, seconds, reasons(made, earlier)
+    )
+    earlier.append(made)
+    for observer in list(OBSERVERS):
+        observer.compiled(compilation, lower_for)
+        entry = observer.wrap(compilation, entry)
+    return entry

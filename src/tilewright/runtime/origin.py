@@ -1,0 +1,45 @@
+"""Which kernel a family of variants belongs to, in terms that its author knows."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Two are equal if they are the same kernel."""
+
+    name: str
+    # "tw", "pypto" or "asc".
+    dialect: str
+    file: str
+    line: int
+    # With the classes and functions around it.
+    qualified_name: str = field(compare=False)
+    # The compile-time values that a dialect keeps out of the family's own arguments.
+    constants: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    # How calls reach this family, where a kernel has several ways.
+    route: str = field(default="directly", compare=False)
+    # The function, which tells apart the kernels that one `def` has made.
+    definition: Any = field(default=None, compare=False, repr=False)
+
+    @classmethod
+    def of(cls, function: Any, dialect: str = "tw", constants: Mapping[str, Any] | None = None) -> Origin:
+        name, definition = getattr(function, "__name__", "kernel"), function
+        # A backward is placed where its forward is.
+        while True:
+            function = inspect.unwrap(function)
+            inner = function.func if isinstance(function, functools.partial) else None
+            if inspect.isfunction(function):
+                inner = getattr(function, "forward", None)
+            if inner is None:
+                break
+            function = inner
+        code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+        file, line, path = (code.co_filename, code.co_firstlineno, code.co_qualname) if code else ("", 0, "")
+        scope, dot, _ = path.replace(".<locals>", "").rpartition(".")
+        return cls(name, dialect, file, line, scope + dot + name, constants or {}, definition=definition)
