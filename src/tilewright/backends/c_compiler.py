@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import platform
 import shlex
 import shutil
+import signal
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -61,12 +63,32 @@ def _compile(command: list[str], source: str) -> bytes:
         with tempfile.TemporaryDirectory(prefix="tilewright-") as folder:
             output = Path(folder, "kernel.so")
             full = [*command, "-shared", "-x", "c", "-", "-o", str(output), "-lm"]
-            finished = subprocess.run(full, input=source, capture_output=True, text=True, errors="replace")
-            if finished.returncode == 0:
+            status, complaints = _run(full, source, folder)
+            if status == 0:
                 return output.read_bytes()
     except OSError as error:
         raise ToolchainError(
             f"cannot run {command[0]}: {error}", "check CC, TMPDIR and the free disk space"
         ) from error
-    hint = "free some space in TMPDIR" if "No space left" in finished.stderr else INSTALL_HINT
-    raise ToolchainError(f"{command[0]} failed:\n{finished.stderr[-3000:].rstrip()}", hint)
+    hint = "free some space in TMPDIR" if "No space left" in complaints else INSTALL_HINT
+    raise ToolchainError(f"{command[0]} failed:\n{complaints[-3000:].rstrip()}", hint)
+
+
+def _run(command: list[str], source: str, folder: str) -> tuple[int, str]:
+    """In a process group and a temporary folder of its own, so that an interrupt leaves nothing behind."""
+    with subprocess.Popen(
+        command,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        env=os.environ | {"TMPDIR": folder},
+        process_group=0,
+    ) as compiler:
+        try:
+            output, _ = compiler.communicate(source.encode())
+        except BaseException:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(compiler.pid, signal.SIGKILL)
+            compiler.wait()
+            raise
+    return compiler.returncode, output.decode(errors="replace")

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import importlib.metadata
 import os
 import platform
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 import typer
@@ -20,11 +23,21 @@ from tilewright.backends.c_compiler import find_compiler
 from tilewright.backends.cpu import machine
 from tilewright.backends.cuda import driver, nvrtc
 from tilewright.errors import Error, ToolchainError
-from tilewright.runtime import cache
+from tilewright.runtime import cache, folders
 
 
-def doctor() -> None:
+def doctor(
+    clear_cache: Annotated[
+        bool, typer.Option("--clear-cache", help="Remove the compiled kernels from the cache, and stop.")
+    ] = False,
+) -> None:
     """Show the compiler, vector width, threads, GPU and cache in use, and how to get what is missing."""
+    if clear_cache:
+        with _cache_folder() as (path, folder):
+            held = _contents(folder)
+            cache.trim(folder, 0)
+        print(f"removed {held} from {path}")
+        return
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold")
     table.add_column()
@@ -92,15 +105,31 @@ def _torch() -> str:
         raise ToolchainError("only NumPy and DLPack tensors can be passed", "`pip install torch`") from None
 
 
+@contextlib.contextmanager
+def _cache_folder() -> Iterator[tuple[Path, Path]]:
+    """Its name, and the way into it."""
+    name = folders.preferred()
+    with contextlib.suppress(OSError):
+        if name:
+            with folders.opened(name) as folder:
+                if os.access(folder, os.W_OK):
+                    yield name, folder
+                    return
+    raise ToolchainError(
+        f"cannot write to {name or 'a home folder'}, so each process compiles its kernels again",
+        "set TILEWRIGHT_CACHE_DIR to a folder of yours",
+    )
+
+
+def _contents(folder: Path) -> str:
+    sizes = [entry.size for entry in cache.entries(folder)]
+    return f"{len(sizes)} file{'s' * (len(sizes) != 1)}, {sum(sizes) / 1e6:.1f} MB"
+
+
 def _cache() -> str:
-    folder = cache.preferred_directory()
-    if folder is None or not os.access(folder, os.W_OK) or not folder.is_dir():
-        raise ToolchainError(
-            f"cannot write to {folder or 'a home folder'}, so each process compiles its kernels again",
-            "set TILEWRIGHT_CACHE_DIR to a folder of yours",
-        )
-    sizes = [file.stat().st_size for file in folder.iterdir() if file.is_file()]
-    return f"{folder}: {len(sizes)} files, {sum(sizes) / 1e6:.1f} MB"
+    with _cache_folder() as (name, folder):
+        limit = f"of at most {cache.size_limit() / 1e6:g} MB"
+        return f"{name}: {_contents(folder)} {limit}; `tilewright doctor --clear-cache` empties it"
 
 
 # In this order, since the trial kernel loads OpenMP and makes the cache. The flag says what CPU kernels need.

@@ -474,6 +474,13 @@ class Print(Op):
     # One of `printf` for each value, with `ll` for an integer; or none, for the usual ones.
     formats: tuple[str, ...] = ()
 
+    def __post_init__(self) -> None:
+        # A C string can hold neither a NUL nor half of a surrogate pair, so they show as their escapes.
+        shown = (
+            text.replace("\0", r"\x00").encode(errors="backslashreplace").decode() for text in self.texts
+        )
+        object.__setattr__(self, "texts", tuple(shown))
+
     @property
     def specifiers(self) -> tuple[str, ...]:
         return self.formats or tuple(printf_format(value.dtype) for value in self.values)

@@ -55,6 +55,11 @@ class Parameters:
         values, strays = (
             f"({''.join(f'{name}, ' for name in names)})" for names in (self.signature.parameters, stray)
         )
+        for name in self.signature.parameters:
+            if source.defines(name) or name in stray:
+                raise ArgumentError(
+                    f"a kernel's parameter cannot be named `{name}`, which Tilewright uses", "rename it"
+                )
         first = preamble.format(values=values, strays=strays)
         return source.function("call", header, [first, check, f"return {result}"])
 

@@ -23,6 +23,9 @@ class Source:
         self._objects |= {"__name__": module.__name__, name: getattr(module, name)}
         return name
 
+    def defines(self, name: str) -> bool:
+        return name in self._objects and name != "__name__"
+
     def function(self, name: str, parameters: Iterable[str], body: Iterable[str]) -> Callable[..., Any]:
         text = "\n    ".join([f"def {name}({', '.join(parameters)}):", *body])
         namespace = dict(self._objects)

@@ -34,10 +34,14 @@ class _Reading(NamedTuple):
     test: str
     holder: Any
     value: Any
+    # The attribute or global that `{name}` stands for.
+    name: str = ""
 
     def changed(self, source: Source) -> str:
         named = {"holder": self.holder, "value": self.value, "absent": _ABSENT, "differ": _items_differ}
-        return self.test.format(**{key: source.name(value) for key, value in named.items()})
+        # A subclass of `str`, such as an enum, has a `repr` of its own.
+        literal = str.__repr__(self.name)
+        return self.test.format(name=literal, **{key: source.name(value) for key, value in named.items()})
 
 
 def watch(roots: Iterable[Any]) -> Callable[[], Callable[[Source], list[str]]]:
@@ -62,7 +66,7 @@ def watch(roots: Iterable[Any]) -> Callable[[], Callable[[Source], list[str]]]:
 
 class _Search:
     def __init__(self, roots: list[Any]) -> None:
-        self.readings: dict[tuple[int, str], _Reading] = {}
+        self.readings: dict[tuple[int, str, str], _Reading] = {}
         self.own_package = package_of(roots[0])
         self.names = dict.fromkeys(_IMPLICIT)
         self.pending = list(roots)
@@ -81,12 +85,12 @@ class _Search:
                     self._attribute(entry[0], name)
                 entry[1] = len(names)
 
-    def _read(self, expression: str, holder: Any, value: Any) -> None:
-        self._note(f"{expression} is not {{value}}", holder, value)
+    def _read(self, expression: str, holder: Any, value: Any, name: str = "") -> None:
+        self._note(f"{expression} is not {{value}}", holder, value, name)
         self.pending.append(value)
 
-    def _note(self, test: str, holder: Any, value: Any) -> None:
-        self.readings.setdefault((id(holder), test), _Reading(test, holder, value))
+    def _note(self, test: str, holder: Any, value: Any, name: str = "") -> None:
+        self.readings.setdefault((id(holder), test, name), _Reading(test, holder, value, name))
 
     def _visit(self, value: Any) -> bool:
         """Returns whether its attributes are to be watched."""
@@ -136,7 +140,7 @@ class _Search:
         with contextlib.suppress(Exception):
             value = getattr(holder, name)
             if value is getattr(holder, name):  # or else it is made on each use, from what is watched
-                self._read(f"getattr({{holder}}, {name!r}, {{absent}})", holder, value)
+                self._read("getattr({holder}, {name}, {absent})", holder, value, name)
 
     def _function(self, function: types.FunctionType) -> None:
         self.pending.append(getattr(function, "__wrapped__", None))
@@ -154,7 +158,7 @@ class _Search:
                 self._read(f"{{holder}}.{defaults}", function, getattr(function, defaults))
         for use, name in names_in(code):
             if use == "global":
-                self._read(f"{{holder}}.get({name!r}, {{absent}})", namespace, namespace.get(name, _ABSENT))
+                self._read("{holder}.get({name}, {absent})", namespace, namespace.get(name, _ABSENT), name)
             elif use == "import":
                 package = namespace.get("__package__") or ""
                 candidates = (name, name.partition(".")[0], f"{package}.{name}".rstrip("."))

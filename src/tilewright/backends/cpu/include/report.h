@@ -15,9 +15,10 @@ const int64_t *tw_fault_values(void) { return tw_last_fault.values; }
 
 double fabs(double);
 int snprintf(char *, unsigned long, const char *, ...);
-#define TW_PRINT(show, room, ...)              \
-  {                                            \
-    char text[room];                           \
-    snprintf(text, sizeof text, __VA_ARGS__);  \
-    show;                                      \
+// On the heap, as a text may be longer than a thread's stack.
+#define TW_PRINT(show, room, ...)                       \
+  {                                                     \
+    char *text = __builtin_malloc(room);                \
+    if (text) snprintf(text, room, __VA_ARGS__), show;  \
+    __builtin_free(text);                               \
   }
