@@ -127,7 +127,7 @@ def test_the_table_without_pytorch():
 def test_doctor(tilewright, monkeypatch):
     status, output, _ = tilewright("doctor")
     assert status == 0
-    for words in ("C compiler", "bits", "OpenMP's", "files", "GPU", "NVRTC"):
+    for words in ("C compiler", "bits", "OpenMP's", "MB", "GPU", "NVRTC"):
         assert words in output
     monkeypatch.setenv("CC", "no-such-compiler")
     status, output, _ = tilewright("doctor")
