@@ -88,7 +88,7 @@ def test_a_changed_global_is_named(seen, monkeypatch):
     kernel(ones(4, 8), ones(4, 8))
     monkeypatch.setitem(globals(), "SCALE", 3.0)
     kernel(ones(4, 8), ones(4, 8))
-    assert [cause for cause, _ in seen.why()] == ["global"]
+    assert seen.why() == [("global", "`SCALE` has changed")]
 
 
 def test_a_kernel_that_is_defined_again_says_so(seen):

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import abc
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
+from typing import ClassVar
 
 from tilewright.backends.code import Line
 from tilewright.backends.entry import Device
@@ -14,6 +16,10 @@ from tilewright.ir.index import Expr
 from tilewright.ir.ops import Fallible
 from tilewright.ir.program import Program
 from tilewright.passes import Limits
+
+# Settings of a target's knobs, by name. Users store these, so a name keeps its meaning for ever.
+Tuning = Mapping[str, int]
+UNTUNED: Tuning = MappingProxyType({})
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,28 @@ class Generated:
 class Target(abc.ABC):
     name: str
     device: Device
+    # The values that each knob can take.
+    knobs: ClassVar[Mapping[str, Container[int]]] = {}
+
+    def __init__(self, tuning: Tuning = UNTUNED) -> None:
+        """It drops the settings that it does not know, such as those of a later release."""
+        self.tuning: Tuning = {
+            knob: value
+            for knob, value in tuning.items()
+            if type(value) is int and value in self.knobs.get(knob, ())
+        }
+
+    @property
+    def machine(self) -> str:
+        """Names the hardware on which a tuning that was measured here applies."""
+        return self.name
+
+    def alternatives(self, program: Program) -> list[Tuning]:
+        """A short list that is worth trying for a staged program, the most promising first.
+
+        Winners with different knobs are also tried together. One that does not fit may raise an `Error`.
+        """
+        return []
 
     @abc.abstractmethod
     def limits(self, program: Program) -> Limits: ...

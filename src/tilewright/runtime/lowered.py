@@ -14,7 +14,7 @@ import tvm_ffi
 from tilewright.backends.cpu import CpuTarget
 from tilewright.backends.cuda import CudaTarget, architecture_of
 from tilewright.backends.entry import ENTRY_SYMBOL
-from tilewright.backends.target import Target
+from tilewright.backends.target import UNTUNED, Target, Tuning
 from tilewright.errors import ArgumentError, Error
 from tilewright.ir.index import Expr
 from tilewright.ir.printer import format_ir
@@ -23,12 +23,12 @@ from tilewright.passes import optimise
 from tilewright.runtime import cache
 
 
-def target_named(name: str) -> Target:
+def target_named(name: str, tuning: Tuning = UNTUNED) -> Target:
     """From "cpu", "cuda:sm_90", or a device such as "cuda:0"."""
     if name == "cpu":
-        return CpuTarget()
+        return CpuTarget(tuning)
     if found := re.fullmatch(r"cuda(?::(\d+)|:sm_(\d{2,3})a?)?", name if isinstance(name, str) else ""):
-        return CudaTarget(int(found[2]) if found[2] else architecture_of(int(found[1] or 0)))
+        return CudaTarget(int(found[2]) if found[2] else architecture_of(int(found[1] or 0)), tuning)
     raise ArgumentError(
         f"there is no target {name!r}", 'use "cpu", or a GPU architecture such as "cuda:sm_90"'
     )

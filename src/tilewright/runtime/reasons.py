@@ -11,7 +11,7 @@ from tilewright.ir.index import Expr
 from tilewright.ir.program import Field, Program
 from tilewright.runtime.arguments import Argument
 from tilewright.runtime.origin import Origin
-from tilewright.runtime.signature import Role, Specialisation, Staged
+from tilewright.runtime.signature import Change, Role, Specialisation, Staged
 from tilewright.runtime.source import Source
 
 
@@ -170,7 +170,7 @@ def _of_globals(staged: Staged) -> Iterator[Reason]:
     for condition in staged.outdated(source):
         test = [f"try: return bool({condition})", "except Exception: return True"]
         if source.function("changed", [], test)():
-            subject = getattr(condition, "subject", "")
+            subject = condition.subject if isinstance(condition, Change) else ""
             yield Reason(
                 Cause.GLOBAL, subject, f"{f'`{subject}`' if subject else 'a value that it reads'} has changed"
             )

@@ -132,6 +132,12 @@ class Returned:
     constant: Any = None
 
 
+class Change(str):
+    """A Python condition that tells of a change, and the user's name for what it watches."""
+
+    subject = ""
+
+
 @dataclass(frozen=True)
 class Staged:
     body: tuple[Op, ...]

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilewright.runtime.signature import Change
 from tilewright.runtime.source import Source
 from tilewright.staging.dialect import Tracked
 
@@ -35,13 +36,17 @@ class _Reading(NamedTuple):
     holder: Any
     value: Any
     # The attribute or global that `{name}` stands for.
-    name: str = ""
+    name: str
+    # What the user calls it.
+    subject: str
 
     def changed(self, source: Source) -> str:
         named = {"holder": self.holder, "value": self.value, "absent": _ABSENT, "differ": _items_differ}
         # A subclass of `str`, such as an enum, has a `repr` of its own.
         literal = str.__repr__(self.name)
-        return self.test.format(name=literal, **{key: source.name(value) for key, value in named.items()})
+        change = Change(self.test.format(name=literal, **{key: source.name(x) for key, x in named.items()}))
+        change.subject = self.subject
+        return change
 
 
 def watch(roots: Iterable[Any]) -> Callable[[], Callable[[Source], list[str]]]:
@@ -70,6 +75,8 @@ class _Search:
         self.own_package = package_of(roots[0])
         self.names = dict.fromkeys(_IMPLICIT)
         self.pending = list(roots)
+        # The path of names by which each value was first reached.
+        self.subjects: dict[int, str] = {}
         visited: dict[int, Any] = {}
         # Each object with attributes, and how many of the names have been looked up on it.
         holders: list[list[Any]] = []
@@ -87,10 +94,15 @@ class _Search:
 
     def _read(self, expression: str, holder: Any, value: Any, name: str = "") -> None:
         self._note(f"{expression} is not {{value}}", holder, value, name)
+        self.subjects.setdefault(id(value), self._subject(holder, name))
         self.pending.append(value)
 
     def _note(self, test: str, holder: Any, value: Any, name: str = "") -> None:
-        self.readings.setdefault((id(holder), test, name), _Reading(test, holder, value, name))
+        reading = _Reading(test, holder, value, name, self._subject(holder, name))
+        self.readings.setdefault((id(holder), test, name), reading)
+
+    def _subject(self, holder: Any, name: str) -> str:
+        return ".".join(filter(None, [self.subjects.get(id(holder)), name]))
 
     def _visit(self, value: Any) -> bool:
         """Returns whether its attributes are to be watched."""
@@ -147,9 +159,9 @@ class _Search:
         if gradients := getattr(function, "_gradients", None):  # a kernel may get a backward at any time
             self._note("{holder}.rule is not {value}", gradients, gradients.rule)
         namespace, code = function.__globals__, function.__code__
-        for cell in function.__closure__ or ():
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # not assigned yet
-                self._read("{holder}.cell_contents", cell, cell.cell_contents)
+                self._read("{holder}.cell_contents", cell, cell.cell_contents, name)
         if is_library(namespace.get("__name__"), self.own_package):
             return
         self._note("{holder}.__code__ is not {value}", function, code)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from tilewright.backends.cpu.host import PARALLEL_WORK
+from tilewright.backends.cpu.host import parallel_work
 from tilewright.backends.cpu.kernel import CpuKernel
-from tilewright.backends.cpu.traffic import PREFETCHING_BYTES, STREAMING_BYTES
 from tilewright.ir.index import Expr, total
 from tilewright.reporting.units import counted, format_bytes
 
@@ -37,7 +36,9 @@ def _threads(kernel: CpuKernel) -> str:
         return sharing
     if (whole := _value(kernel, kernel.tiles * work)) is None:
         return f"{sharing}, if a launch has enough work"
-    return sharing if whole >= PARALLEL_WORK else "one, as this call is over before others would start"
+    return (
+        sharing if whole >= parallel_work(kernel) else "one, as this call is over before others would start"
+    )
 
 
 def _vectors(kernel: CpuKernel) -> str:
@@ -66,6 +67,8 @@ def _scratch(kernel: CpuKernel) -> str:
 
 def _memory(kernel: CpuKernel) -> str:
     moved = _value(kernel, kernel.traffic.bytes) or 0
-    parts = ["prefetched"] * (bool(kernel.traffic.prefetches) and moved >= PREFETCHING_BYTES)
-    parts += ["aligned output bypasses the cache"] * (bool(kernel.stream_flags) and moved >= STREAMING_BYTES)
+    parts = ["prefetched"] * (bool(kernel.traffic.prefetches) and moved >= kernel.traffic.prefetching_bytes)
+    parts += ["aligned output bypasses the cache"] * (
+        bool(kernel.stream_flags) and moved >= kernel.traffic.streaming_bytes
+    )
     return ", ".join(parts)

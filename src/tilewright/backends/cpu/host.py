@@ -15,6 +15,10 @@ from tilewright.ir.ops import Op
 PARALLEL_WORK = 1 << 18
 
 
+def parallel_work(kernel: CpuKernel) -> int:
+    return kernel.tuning.get("parallel_work", PARALLEL_WORK)
+
+
 class CpuHost(BlockPrinter):
     def __init__(self, code: Code, kernels: Mapping[Op, CpuKernel], checks: list[ops.Fallible]) -> None:
         self.code = code
@@ -44,7 +48,9 @@ class CpuHost(BlockPrinter):
     def _launch(self, kernel: CpuKernel) -> None:
         tiles, work = self.code.index(kernel.tiles), kernel.work_per_tile()
         worthwhile = (
-            "1" if work is None else f"(double)({tiles}) * ({self.code.index(work)}) >= {PARALLEL_WORK}"
+            "1"
+            if work is None
+            else f"(double)({tiles}) * ({self.code.index(work)}) >= {parallel_work(kernel)}"
         )
         if kernel.prints:
             worthwhile = "0"

@@ -12,7 +12,7 @@ from tilewright.backends.cpu import routines
 from tilewright.backends.cpu.copies import row_copy
 from tilewright.backends.cpu.machine import InstructionSet
 from tilewright.backends.cpu.schedule import CORES
-from tilewright.backends.cpu.traffic import GROUP, PREFETCHING_BYTES, Traffic, row_loop
+from tilewright.backends.cpu.traffic import GROUP, Traffic, row_loop
 from tilewright.backends.lowering import (
     KernelPrinter,
     kept_index,
@@ -20,6 +20,7 @@ from tilewright.backends.lowering import (
 )
 from tilewright.backends.reuse import Room, keep_repeated
 from tilewright.backends.sweeps import Access, Domain, Sweep, cost, plan_sweeps
+from tilewright.backends.target import Tuning
 from tilewright.backends.vectors import ALL_LANES, Step, VectorPrinter
 from tilewright.ir import cores, dtypes, ops
 from tilewright.ir.assumptions import Assumptions
@@ -66,11 +67,18 @@ class CpuKernel(KernelPrinter):
     accumulators = GROUP
 
     def __init__(
-        self, name: str, grid: Grid, assumptions: Assumptions, isa: InstructionSet, checks: list[ops.Fallible]
+        self,
+        name: str,
+        grid: Grid,
+        assumptions: Assumptions,
+        isa: InstructionSet,
+        checks: list[ops.Fallible],
+        tuning: Tuning,
     ) -> None:
         plan = partial(plan_sweeps, save_broadcasts=True, transposed_bytes=TRANSPOSED_BYTES)
         super().__init__(name, grid, assumptions, VectorPrinter(Code(), isa.lanes), plan)
         self.isa = isa
+        self.tuning = tuning
         self.checks = checks
         self.kinds = {type(op) for op in ops.walk(grid.body)}
         self.prints = ops.Print in self.kinds
@@ -82,9 +90,9 @@ class CpuKernel(KernelPrinter):
         # Only a kernel that is one pass over its tile has a plain pattern to keep ahead of.
         streams = not self.is_uneven and len(self.segments) == 1 and ops.Scatter not in self.kinds
         streams = streams and not self.overlays
-        self.traffic = Traffic(grid, self.sweeps if streams else [], isa.lanes)
+        self.traffic = Traffic(grid, self.sweeps if streams else [], isa.lanes, tuning)
         if (loop := row_loop(grid)) and not self.overlays:
-            self.traffic = Traffic(grid, self.segments[next(steps(loop.body))[0]], isa.lanes, loop)
+            self.traffic = Traffic(grid, self.segments[next(steps(loop.body))[0]], isa.lanes, tuning, loop)
         self.stream_flags: dict[Access, str] = {}
         self.stack_bytes = ZERO
         self.workers = minimum(self.tiles, as_expr(cores.RESIDENT_TILES)) if self.is_crew else as_expr(CORES)
@@ -99,9 +107,8 @@ class CpuKernel(KernelPrinter):
             kind = element_type(buffer.dtype)
             self.code.add(f"{kind} *const {buffer.name} = ({kind} *){buffer.root.name};")
         if self.traffic.prefetches:
-            self.code.add(
-                f"const int prefetches = {self.code.index(self.traffic.bytes)} >= {PREFETCHING_BYTES};"
-            )
+            moved = self.code.index(self.traffic.bytes)
+            self.code.add(f"const int prefetches = {moved} >= {self.traffic.prefetching_bytes};")
         for store, condition in self.traffic.streaming_conditions(self.code):
             self.stream_flags[store] = self.code.fresh("streams")
             self.code.add(f"const int {self.stream_flags[store]} = {condition};")

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import os
+from functools import partial
 
+from tilewright.backends.target import UNTUNED, Tuning
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.index import ceil_divide
 from tilewright.passes import Limits, Product, Row
@@ -18,13 +21,15 @@ THIN_ROWS = 16
 PRODUCT_TILES = ((512, 256), (256, 256), (256, 128), (128, 128), (128, 64))
 
 
-def _rows_per_tile(row: Row) -> int:
-    rows = TILE_ELEMENTS // row.work.high if math.isfinite(row.work.high) else 1
+def _rows_per_tile(row: Row, elements: int = TILE_ELEMENTS) -> int:
+    rows = elements // row.work.high if math.isfinite(row.work.high) else 1
     return 1 << int(math.log2(max(rows, 1)))
 
 
-def _product_tile(product: Product, assumptions: Assumptions) -> tuple[int, int]:
+def _product_tile(product: Product, assumptions: Assumptions, tuning: Tuning = UNTUNED) -> tuple[int, int]:
     if assumptions.at_most(product.rows, THIN_ROWS):
+        if "thin_product_columns" in tuning:
+            return THIN_ROWS, tuning["thin_product_columns"]
         # Rows of `b` that run along the columns are best read in long pieces.
         along_depth = product.b_strides[0] == 1
         candidates = [
@@ -33,6 +38,11 @@ def _product_tile(product: Product, assumptions: Assumptions) -> tuple[int, int]
         wanted = CORES
     else:
         candidates, wanted = list(PRODUCT_TILES), 2 * CORES
+        if "product_rows" in tuning and "product_columns" in tuning:
+            # It takes the place of the largest, so a much smaller product still has a tile for each core.
+            chosen = tuning["product_rows"], tuning["product_columns"]
+            smaller = [tile for tile in candidates if math.prod(tile) < math.prod(chosen)]
+            candidates, wanted = [chosen, *smaller], CORES
     for height, width in candidates[:-1]:
         count = product.batch * ceil_divide(product.rows, height) * ceil_divide(product.columns, width)
         if not assumptions.at_most(count, wanted - 1):
@@ -56,3 +66,14 @@ LIMITS = Limits(
     busy_tiles=CORES,
     is_host=True,
 )
+
+
+def tuned(limits: Limits, tuning: Tuning) -> Limits:
+    if tuning:
+        limits = dataclasses.replace(limits, product_tile=partial(_product_tile, tuning=tuning))
+    if elements := tuning.get("tile_elements"):
+        rows_per_tile = partial(_rows_per_tile, elements=elements)
+        limits = dataclasses.replace(limits, rows_per_tile=rows_per_tile, elementwise_tile=2 * elements)
+    if columns := tuning.get("column_tile"):
+        limits = dataclasses.replace(limits, column_tile=columns, wide_column_tile=columns)
+    return limits

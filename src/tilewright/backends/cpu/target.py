@@ -8,13 +8,13 @@ from pathlib import Path
 
 from tilewright.backends.c_compiler import shared_library
 from tilewright.backends.code import header_text
-from tilewright.backends.cpu import machine
+from tilewright.backends.cpu import knobs, machine
 from tilewright.backends.cpu.description import describe_schedule
 from tilewright.backends.cpu.host import CpuHost
 from tilewright.backends.cpu.kernel import CpuKernel
-from tilewright.backends.cpu.schedule import LIMITS
+from tilewright.backends.cpu.schedule import CORES, LIMITS, tuned
 from tilewright.backends.entry import Device, EntryPrinter
-from tilewright.backends.target import Build, Generated, PrintedKernel, Target
+from tilewright.backends.target import UNTUNED, Build, Generated, PrintedKernel, Target, Tuning
 from tilewright.errors import Error, ToolchainError
 from tilewright.ir import ops
 from tilewright.ir.ops import WORKSPACE_ALIGNMENT
@@ -37,18 +37,29 @@ LONG_SOURCE_LINES = 4000
 class CpuTarget(Target):
     name = "cpu"
     device = Device(dlpack_type=1, number="-1", vector_alignment=1)
+    knobs = knobs.KNOBS
 
-    def __init__(self) -> None:
+    def __init__(self, tuning: Tuning = UNTUNED) -> None:
+        super().__init__(tuning)
         self.instruction_set = machine.instruction_set()
 
+    @property
+    def machine(self) -> str:
+        return f"cpu: {machine.processor_name()}, {self.instruction_set.name}, {CORES} cores"
+
+    def alternatives(self, program: Program) -> list[Tuning]:
+        return list(knobs.alternatives(program))
+
     def limits(self, program: Program) -> Limits:
-        return LIMITS
+        return tuned(LIMITS, self.tuning)
 
     def generate(self, program: Program) -> Generated:
         every_op = list(ops.walk(program.body))
         checks = [op for op in every_op if isinstance(op, ops.Fallible)]
         kernels: dict[ops.Op, CpuKernel] = {
-            grid: CpuKernel(f"kernel{number}", grid, program.assumptions, self.instruction_set, checks)
+            grid: CpuKernel(
+                f"kernel{number}", grid, program.assumptions, self.instruction_set, checks, self.tuning
+            )
             for number, grid in enumerate(op for op in every_op if isinstance(op, ops.Grid))
         }
         texts = [kernel.print() for kernel in kernels.values()]

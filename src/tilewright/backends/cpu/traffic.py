@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from tilewright.backends.code import Code
 from tilewright.backends.sweeps import Access, Domain, Sweep, cost
+from tilewright.backends.target import Tuning
 from tilewright.ir.bounds import capacity
 from tilewright.ir.index import Expr, product, total
 from tilewright.ir.ops import Grid, Loop, Store, has_effect, read_buffers, slots_of, walk
@@ -42,12 +43,16 @@ def row_loop(grid: Grid) -> Loop | None:
 
 
 class Traffic:
-    def __init__(self, grid: Grid, sweeps: Sequence[Sweep], lanes: int, loop: Loop | None = None) -> None:
+    def __init__(
+        self, grid: Grid, sweeps: Sequence[Sweep], lanes: int, tuning: Tuning, loop: Loop | None = None
+    ) -> None:
         """With a `loop`, the sweeps are its body's, and each turn counts as a tile."""
         self.read = read_buffers(grid.body)
         self.grid = grid = Grid((*grid.tilings, loop.tiling), loop.body) if loop else grid
         self.sweeps = sweeps
         self.lanes = lanes
+        self.prefetching_bytes = tuning.get("prefetching_bytes", PREFETCHING_BYTES)
+        self.streaming_bytes = tuning.get("streaming_bytes", STREAMING_BYTES)
         tiles = {tiling.name for tiling in ([loop.tiling] if loop else grid.tilings)}
         # An address that depends on what a tile reads says nothing of the next tile's.
         bound = {
@@ -98,7 +103,10 @@ class Traffic:
             buffer, lane = store.op.buffer, sweep.domain.lane
             if buffer in self.read or buffer.is_local or lane is None or store.step(lane) != 1:
                 continue
-            if self.bytes.high < STREAMING_BYTES or lane.extent.high * buffer.dtype.itemsize < LINE_BYTES:
+            if (
+                self.bytes.high < self.streaming_bytes
+                or lane.extent.high * buffer.dtype.itemsize < LINE_BYTES
+            ):
                 continue
             alignment = PIECE_BYTES
             if sum(isinstance(run.op, Store) and home is sweep for run, home in self.runs.items()) > 1:
@@ -119,7 +127,7 @@ class Traffic:
                 ]
                 tests += [
                     f"(uintptr_t){buffer.name} % {alignment} == 0",
-                    f"{code.index(self.bytes)} >= {STREAMING_BYTES}",
+                    f"{code.index(self.bytes)} >= {self.streaming_bytes}",
                 ]
                 yield store, " && ".join(tests)
 

@@ -14,7 +14,7 @@ from tilewright.backends.cuda.host import CudaHost, failure
 from tilewright.backends.cuda.kernel import CudaKernel, plan_kernel
 from tilewright.backends.cuda.schedule import ACCESS_BYTES, Schedule
 from tilewright.backends.entry import Device, EntryPrinter
-from tilewright.backends.target import Build, Generated, Target
+from tilewright.backends.target import UNTUNED, Build, Generated, Target, Tuning
 from tilewright.errors import Error, ToolchainError
 from tilewright.ir import ops
 from tilewright.ir.program import Program
@@ -50,7 +50,8 @@ class CudaGenerated(Generated):
 class CudaTarget(Target):
     device = Device(dlpack_type=2, number="state->device", vector_alignment=ACCESS_BYTES)
 
-    def __init__(self, architecture: int) -> None:
+    def __init__(self, architecture: int, tuning: Tuning = UNTUNED) -> None:
+        super().__init__(tuning)
         if architecture < OLDEST_ARCHITECTURE:
             raise ToolchainError(
                 f"sm_{architecture} is too old: Tilewright needs sm_{OLDEST_ARCHITECTURE} or later"
