@@ -1,12 +1,15 @@
-"""A file to which every process of a program adds a line for each launch, so that no exit loses one."""
+"""A private file to which each process of a program adds a line for each event, so that no exit loses one."""
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import json
 import os
+import pickle
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from tilewright.reporting.records import Record, Report
 
@@ -18,24 +21,42 @@ def create() -> str:
 
 
 def append(path: str, records: Iterable[Record]) -> bool:
-    """False if its reader has ended."""
+    """The findings of one launch. False if its reader has ended."""
+    return _append(path, [vars(record) for record in records])
+
+
+def consume(path: str) -> Report:
+    """Reads the findings, and removes it."""
+    report = Report()
+    for records in _consume(path):
+        report.add(map(Record.parsed, records))
+        report.launches += 1
+    return report
+
+
+def append_object(path: str, item: object) -> bool:
+    """For a process that its reader has forked, and which so has the same classes."""
+    return _append(path, base64.b64encode(pickle.dumps(item)).decode())
+
+
+def consume_objects(path: str) -> list[Any]:
+    return [pickle.loads(base64.b64decode(entry)) for entry in _consume(path)]
+
+
+def _append(path: str, entry: object) -> bool:
     try:
         descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)
     except FileNotFoundError:
         return False
     # One write, so that the lines of several processes do not mix.
     with open(descriptor, "wb", buffering=0) as file:
-        file.write(f"\n{json.dumps([vars(record) for record in records])}".encode())
+        file.write(f"\n{json.dumps(entry)}".encode())
     return True
 
 
-def consume(path: str) -> Report:
-    """Reads it, and removes it."""
-    report = Report()
+def _consume(path: str) -> Iterator[Any]:
     with open(path, encoding="ascii") as file:
         os.unlink(path)
         for line in file:
             with contextlib.suppress(json.JSONDecodeError):  # its writer was killed
-                report.add(map(Record.parsed, json.loads(line)))
-                report.launches += 1
-    return report
+                yield json.loads(line)

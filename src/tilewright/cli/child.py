@@ -1,0 +1,59 @@
+"""Runs a program in a child process, so that a command can report on it however it ends."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import typer
+
+# A terminal interrupts the program too, so an interrupt is passed on only if it still runs after this long.
+GRACE_SECONDS = 2.0
+_PR_SET_PDEATHSIG = 1
+
+
+def run_in_child(program: Callable[[], object]) -> int:
+    """Its exit status, or the negated number of the signal that ended it.
+
+    The child leaves through the caller by `typer.Exit`, so that it shuts down as Python does.
+    """
+    if child := os.fork():
+        return _wait_for(child)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    program()
+    raise typer.Exit
+
+
+def ending(status: int) -> str:
+    """A clause on how the program failed, if it did."""
+    if status < 0:
+        return f"the program was ended by a signal ({signal.strsignal(-status)})"
+    return f"the program failed with exit status {status}" if status else ""
+
+
+def end_likewise(status: int) -> NoReturn:
+    """With the program's own status. A shell stops its loop only if the command dies of the signal too."""
+    if -status in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL):
+        signal.raise_signal(-status)
+    raise typer.Exit(status if status >= 0 else 128 - status)
+
+
+def _wait_for(child: int) -> int:
+    def pass_on(number: int, frame: Any) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(child, signal.SIGINT if number == signal.SIGALRM else number)
+
+    for number in (signal.SIGALRM, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, pass_on)
+    signal.signal(signal.SIGINT, lambda *_: signal.setitimer(signal.ITIMER_REAL, GRACE_SECONDS))
+    _, status = os.waitpid(child, 0)
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+    return os.waitstatus_to_exitcode(status)
