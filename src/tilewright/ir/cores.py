@@ -46,6 +46,8 @@ class Instruction:
     is_blocking: bool = False
     # The line of the tile's own cache that it reaches arguments through, in bytes; 0 for none.
     cache_line: int = 0
+    # For the timeline: the number of simple instructions that a chip would make it of.
+    passes: int = 1
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -71,6 +73,8 @@ class Acquire(Mark):
 
     channel: tuple[Expr, ...]
     pipe: str
+    # For the timeline: it completes "waits for ...".
+    what: str
 
 
 @dataclass(frozen=True, eq=False, repr=False)

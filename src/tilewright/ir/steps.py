@@ -54,6 +54,24 @@ def cone(step: Iterable[Op], follows: Callable[[Value], bool] = lambda value: Tr
     return sorted(found, key=lambda op: op.serial)
 
 
+def feeding(body: Iterable[Op], buffers: Iterable[Buffer]) -> set[Value | Buffer]:
+    """All that can have an effect on `buffers` or on an unknown, those included."""
+    waiting: list[Value | Buffer] = list(buffers)
+    stored: dict[Value | Buffer, list[Value]] = defaultdict(list)
+    for op in ops.walk(body):
+        if isinstance(op, Store | Scatter):
+            stored[op.buffer] += op.operands
+        elif isinstance(op, ops.Bind):
+            waiting.append(op.source)
+    found: set[Value | Buffer] = set()
+    while waiting:
+        if (source := waiting.pop()) not in found:
+            found.add(source)
+            waiting += source.operands if isinstance(source, Value) else stored[source]
+            waiting += [source.buffer] if isinstance(source, Load | Scatter) else []
+    return found
+
+
 def users_in(body: Iterable[Op]) -> dict[Op, list[Op]]:
     users: dict[Op, list[Op]] = defaultdict(list)
     for op in ops.walk(body):

@@ -26,22 +26,22 @@ def finding(record: Record) -> str:
     if record.span:
         start, stop = record.span
         parts.append(f"  bytes: [{start}, {stop})" + f" of {record.memory}" * bool(record.memory))
-    return "\n".join([*parts, f"  seen: {_counted(record.count, 'time')}", f"  fix: {record.fix}", ""])
+    return "\n".join([*parts, f"  seen: {counted(record.count, 'time')}", f"  fix: {record.fix}", ""])
 
 
 def headline(record: Record) -> str:
-    place = "".join(f" at {_place(line)}" for line in record.lines[-1:])
-    return f"{_title(record)} in `{record.kernel}`{place}, {_counted(record.count, 'time')}"
+    where = "".join(f" at {place(line)}" for line in record.lines[-1:])
+    return f"{_title(record)} in `{record.kernel}`{where}, {counted(record.count, 'time')}"
 
 
 def summary(report: Report) -> str:
     if not report.launches:
         return "tilewright: no kernel ran, so nothing was checked"
     errors, warnings = (
-        _counted(report.errors, "error"),
-        _counted(len(report.records) - report.errors, "warning"),
+        counted(report.errors, "error"),
+        counted(len(report.records) - report.errors, "warning"),
     )
-    launches = _counted(report.launches, "kernel launch", "kernel launches")
+    launches = counted(report.launches, "kernel launch", "kernel launches")
     return f"tilewright: {errors} and {warnings} in {launches}"
 
 
@@ -79,12 +79,12 @@ def _title(record: Record) -> str:
 
 def _chain(lines: tuple[Line, ...], indent: str) -> Iterator[str]:
     for depth, line in enumerate(reversed(lines)):
-        yield f"{indent}{'called from ' * bool(depth)}{_place(line)}, in {line.function}"
+        yield f"{indent}{'called from ' * bool(depth)}{place(line)}, in {line.function}"
         if line.source:
             yield f"{indent}  {line.source}"
 
 
-def _place(line: Line) -> str:
+def place(line: Line) -> str:
     return f"{line.file.removeprefix(_start)}:{line.line}"
 
 
@@ -109,7 +109,7 @@ def _some(items: list[str], count: int) -> str:
     return ", ".join(items[:MOST_LISTED]) + f", ... ({count} in all)" * (len(items) > MOST_LISTED)
 
 
-def _counted(count: int, one: str, several: str = "") -> str:
+def counted(count: int, one: str, several: str = "") -> str:
     return f"{count} {one if count == 1 else several or one + 's'}"
 
 

@@ -112,6 +112,12 @@ class Arguments:
                 )
         self.key = tuple(key)
 
+    @property
+    def sizes(self) -> list[int]:
+        """Those of the arrays, and the integers."""
+        integers = [int(x) for dtype, x in self.numbers if not dtype.is_float()]
+        return [array.flat.size for array in self.arrays] + integers
+
     def plain_numbers(self) -> list[int | float]:
         return [float(x) if dtype.is_float() else wrapped(int(x)) for dtype, x in self.numbers]
 

@@ -86,6 +86,10 @@ class Launch:
         return _GROUPS.get(self.kernel_type, (0, 1))
 
     @property
+    def most_blocks_at_once(self) -> int:
+        return self.cube_cores * (1 if self.group[0] else 2)
+
+    @property
     def inserts_sync(self) -> bool:
         chosen = self.options["insert_sync"]
         return "automatic tensor" in self.uses if chosen is None else bool(chosen)

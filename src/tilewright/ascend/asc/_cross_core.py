@@ -76,7 +76,7 @@ def _arrive(
 
 def _require_all_at_once(name: str) -> None:
     here = core()
-    limit = here.launch.cube_cores * (1 if here.launch.group[0] else 2)
+    limit = here.launch.most_blocks_at_once
     message = f"the kernel would hang: `{name}` needs all {{}} blocks at once, and the chip runs {limit}"
     here.require(
         limit - here.groups, _rules.DEADLOCK, message, here.groups, fix="launch no more blocks than cores"

@@ -125,7 +125,8 @@ def wait_flag(event: Any, event_id: Any = 0) -> None:
     event, number = member(HardEvent, event), integer(event_id, "`event_id`")
     if not core().launch.inserts_sync:
         event_of(event).wait(number)
-        core().mark(cores.Acquire((FLAG_CHANNEL, as_expr(int(event)), number), event.name.split("_")[1]))
+        channel, pipe = (FLAG_CHANNEL, as_expr(int(event)), number), event.name.split("_")[1]
+        core().mark(cores.Acquire(channel, pipe, f"a flag of `{event.name}`"))
 
 
 def pipe_name(pipe: Any) -> str:

@@ -26,6 +26,7 @@ from tilewright.ascend.asc._scalars import Scalar, is_number, run_time
 from tilewright.ascend.asc.runtime import config
 from tilewright.ir.location import Frame, Location, format_definition
 from tilewright.ir.rules import Related
+from tilewright.runtime import timelines
 from tilewright.runtime.interpreted import is_set
 from tilewright.staging.hooks import rewritten
 from tilewright.staging.source import remember_source
@@ -200,6 +201,14 @@ class JITFunction:
                 key += (arguments.caller, *arguments.problems(None))
             if key not in self._plans:
                 self._plans.setdefault(key, Plan(self._function, self._staged, arguments, options, prints))
+            for listener in timelines.listeners:
+                listener.offer(
+                    self,
+                    (key, blocks, *arguments.sizes),
+                    lambda: Plan(self._function, self._staged, arguments, options, False).timeline(
+                        blocks, arguments
+                    ),
+                )
             overrun = self._plans[key].run(blocks, arguments)
         except errors.Error as error:
             error.where = error.where or format_definition(self._function)

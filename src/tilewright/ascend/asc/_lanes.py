@@ -42,6 +42,8 @@ from tilewright.ir.operators import OPERATORS
 from tilewright.ir.ops import Value
 
 REPEAT_BYTES, MOST_REPEATS = 256, 255
+# The timeline takes a function of `asc.adv` to be so many instructions.
+LIBRARY_PASSES = 8
 # More repeats than a card has are run, up to what fills the core's room.
 KEPT_REPEATS = ROOM // REPEAT_BYTES
 
@@ -287,6 +289,7 @@ def repeats(
     *,
     has_target: bool = True,
     in_rows: bool = False,
+    passes: int = 1,
 ) -> Iterator[Repeat]:
     """Issues an instruction, and runs the body for its repeats in order. A target is the first operand.
 
@@ -316,7 +319,7 @@ def repeats(
     shape = (count,) if rows == 1 else (rows, count)
     row, lane = (ZERO, *maps.coordinates(shape))[-2:]
     with (
-        instruction(name, "V", spans, lanes.active, overlap=overlap, repeat=lanes.width),
+        instruction(name, "V", spans, lanes.active, overlap=overlap, repeat=lanes.width, passes=passes),
         turns(times) as number,
     ):
         yield Repeat(lanes, shape, number + row, lane)

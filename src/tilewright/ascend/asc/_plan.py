@@ -22,14 +22,17 @@ from tilewright.ascend.asc._scalars import Scalar, converted
 from tilewright.ascend.asc._tensors import GlobalAddress
 from tilewright.ascend.asc._windows import Window
 from tilewright.ascend.asc.runtime import config
+from tilewright.interpreter.timing import pipe_timeline
 from tilewright.ir import dtypes, ops
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.index import as_expr
 from tilewright.ir.location import Location
 from tilewright.ir.program import FloatInput, Input, IntegerInput, TensorInput
+from tilewright.reporting.timeline import Timeline
 from tilewright.runtime.family import Family
 from tilewright.runtime.origin import Origin
 from tilewright.runtime.signature import Call, Returned, Role, Staged
+from tilewright.runtime.timelines import modelled
 from tilewright.staging.blocks import Block, Nesting
 from tilewright.staging.dependencies import watch
 from tilewright.staging.stage import stage, until_settled
@@ -77,6 +80,16 @@ class Plan:
         found: list[Location] = []
         npu.launch(lambda: found.append(self._run(blocks, arguments)))
         return found[0]
+
+    def timeline(self, blocks: int, arguments: Arguments) -> Timeline:
+        """Runs nothing, and changes no argument."""
+
+        def model(*program: Any) -> Timeline:
+            return pipe_timeline(*program, at_once=self._launch.most_blocks_at_once)
+
+        family, self._latest.arguments = self._family, arguments
+        describe = functools.partial(family.describe, self._leaves(blocks, arguments))
+        return modelled(family.name, describe, self._stage, model, is_checked=True)
 
     def _leaves(self, blocks: int, arguments: Arguments) -> list[Any]:
         return [

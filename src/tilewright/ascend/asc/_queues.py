@@ -60,6 +60,7 @@ _ENDS = {
     for position in positions.split()
 }
 _PRODUCERS = sorted({producer for producer, _ in _ENDS.values()})
+_AWAITED = {ENQUEUED: "a queued tensor", FREED: "a free buffer"}
 # A queue remembers this many tensors, whatever its depth.
 _RING = 64
 
@@ -259,7 +260,7 @@ class TQueBind(_Buffers):
         here, (source, target, channel) = core(), self._direction(kind, slot)
         if here.is_checked and not here.launch.inserts_sync:
             signals = here.part(_Signals)
-            here.mark(cores.Acquire(channel, target))
+            here.mark(cores.Acquire(channel, target, _AWAITED[kind]))
             held = signals.ids[slot]
             with when(within(held, 1, 8)):
                 here.part(Event, f"{source}_{target}").release_id(held - 1)
@@ -304,7 +305,7 @@ class TPipe(Partial):
             with turns(slots.count[0]) as slot:
                 here.part(_Signals).ids[slot] = 0
                 for producer in _PRODUCERS:
-                    here.mark(cores.Acquire(_freed_channel(producer, slot), producer))
+                    here.mark(cores.Acquire(_freed_channel(producer, slot), producer, _AWAITED[FREED]))
         slots.count[0] = 0
         here.part(Allocator).reset()
         here.part(resets)[0] = here.part(resets)[0] + 1

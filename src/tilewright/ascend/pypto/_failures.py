@@ -55,8 +55,13 @@ def operation(function: F) -> F:
             raise misuse(f"`{checked.__name__}` works only inside a kernel", "see `pypto.frontend.jit`")
         if not args and own and own[0] not in kwargs:
             args = tuple(kwargs.pop(name) for name in _FIRST_NAMES if name in kwargs and name not in own)
-        inspector = notes().inspector
-        return inspector(function, args, kwargs) if inspector else function(*args, **kwargs)
+        if not (inspector := (own_notes := notes()).inspector):
+            return function(*args, **kwargs)
+        own_notes.inspector = None  # it is not to see the operations that this one is made of
+        try:
+            return inspector(function, args, kwargs)
+        finally:
+            own_notes.inspector = inspector
 
     return checked  # type: ignore[return-value]
 

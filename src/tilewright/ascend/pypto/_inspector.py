@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -27,7 +28,6 @@ _INDEXED = ("gather", "index_select", "scatter", "scatter_")
 
 class Inspector:
     def __init__(self) -> None:
-        self._is_busy = False
         # By the numbers of tensors: views of an NZ one, and the locals that each derives from a view of.
         self._nz: set[int] = set()
         self._viewed: dict[int, set[tuple[Cell, Block | None]]] = {}
@@ -35,15 +35,8 @@ class Inspector:
         self._fills: dict[int, tuple[Shape, Location]] = {}
 
     def __call__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if self._is_busy:
-            return function(*args, **kwargs)
-        self._is_busy = True
-        try:
-            result = function(*args, **kwargs)
-        finally:
-            self._is_busy = False
-        arguments = inspect.signature(function).bind(*args, **kwargs).arguments
-        use = Use(function.__name__, arguments, [*_tensors(arguments)], [*_tensors(result)], self._is_nz)
+        result = function(*args, **kwargs)
+        use = dataclasses.replace(use_of(function, args, kwargs, result), is_nz=self._is_nz)
         for rule, message in breaches(use):
             report(rule, f"`{use.name}` {message}")
         if use.name in _INDEXED:
@@ -74,7 +67,7 @@ class Inspector:
             check_fill(read(source), *self._fills[source.id])
 
     def _is_nz(self, tensor: Tensor) -> bool:
-        return tensor.format is TileOpFormat.TILEOP_NZ or tensor.id in self._nz
+        return _has_nz_format(tensor) or tensor.id in self._nz
 
     def _follow_views(self, use: Use) -> None:
         loop = next((block for block in current().block.outwards() if block.repeats), None)
@@ -91,6 +84,15 @@ class Inspector:
         for result in (x for x in use.results if all(x is not given for given in use.inputs)):
             is_local = use.name in _WINDOWS and not use.inputs[0]._cell.root.is_parameter
             self._viewed[result.id] = viewed | {(use.inputs[0]._cell.root, loop)} if is_local else viewed
+
+
+def use_of(function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> Use:
+    arguments = inspect.signature(function).bind(*args, **kwargs).arguments
+    return Use(function.__name__, arguments, [*_tensors(arguments)], [*_tensors(result)], _has_nz_format)
+
+
+def _has_nz_format(tensor: Tensor) -> bool:
+    return tensor.format is TileOpFormat.TILEOP_NZ
 
 
 def _in_order(store: Use) -> list[Tensor]:

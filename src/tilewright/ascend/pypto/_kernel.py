@@ -20,6 +20,7 @@ from tilewright.ascend.pypto._plan import Plan
 from tilewright.ascend.pypto._tensor import Tensor
 from tilewright.ascend.pypto.error import FeError, PyptoError
 from tilewright.ir.location import format_definition
+from tilewright.runtime import timelines
 from tilewright.runtime.family import Family
 from tilewright.runtime.lowered import Lowered
 from tilewright.runtime.origin import Origin
@@ -69,7 +70,15 @@ class Kernel:
         plan, family, tensors = self._prepare(args, kwargs)
         given = (x._source if isinstance(x, Tensor) else x for x in (*args, *kwargs.values()))
         on_card = any(getattr(x, "is_npu", False) for x in given)
-        mode, start, before = self._run_mode(on_card), time.perf_counter(), plan.stagings
+        is_simulated = self._run_mode(on_card) == RunMode.SIM
+        listeners = timelines.listeners
+        if is_simulated and self._asks_for_timeline(plan):
+            listeners = [*listeners, _reports.own_simulation().listener]
+        if listeners:
+            make = functools.cache(lambda: plan.timeline(family, tensors))
+            for listener in listeners:
+                listener.offer(self, (family, *(x.shape for x in tensors)), make)
+        start, before = time.perf_counter(), plan.stagings
         if self._option("host_options", "compile_stage") not in (CompStage.ALL_COMPLETE, None):
             family.lower(tensors)
         elif on_card:
@@ -81,8 +90,13 @@ class Kernel:
             _run(family, *tensors)
         if plan.stagings != before:
             compile_seconds = time.perf_counter() - start
-            if mode == RunMode.SIM:
-                _reports.write_timeline(self._function.__name__, start, start + compile_seconds)
+            if is_simulated:
+                _reports.own_simulation().mention(self._function.__name__)
+
+    def _asks_for_timeline(self, plan: Plan) -> bool:
+        if self._option("debug_options", "runtime_debug_mode"):
+            return True
+        return not plan.stagings and self._option("runtime_options", "run_mode") is not None
 
     def _lower(self, *args: Any, target: str = "cpu", **kwargs: Any) -> Lowered:
         _, family, tensors = self._prepare(args, kwargs)

@@ -23,8 +23,9 @@ class Notes:
     has_loops: bool = False
     # Set while the body of `with function(...)` runs as plain Python.
     rehearsal: Any = None
-    # For the checker: what runs each operation, the review, and the `idx_name` of each loop's body.
+    # For the checker or the timeline: what runs each operation that the program itself calls.
     inspector: Callable[..., Any] | None = None
+    # For the checker: the review, and the `idx_name` of each loop's body.
     review: Any = None
     index_names: dict[Block, str] = field(default_factory=dict)
     # By its identity: a list that `.shape` gave, and the valid extents that were known of that tensor.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright import errors
-from tilewright.ascend.pypto import _hints
+from tilewright.ascend.pypto import _hints, _tasks
 from tilewright.ascend.pypto._cells import Alias, Cell, Variable
 from tilewright.ascend.pypto._dialect import Pypto
 from tilewright.ascend.pypto._enums import TileOpFormat
@@ -19,11 +20,15 @@ from tilewright.ascend.pypto._parameters import Parameter, is_dynamic
 from tilewright.ascend.pypto._review import Review
 from tilewright.ascend.pypto._tensor import Tensor, holding
 from tilewright.ascend.pypto.symbolic_scalar import NamedSize
+from tilewright.interpreter.timing import tile_timeline
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.ops import Buffer
 from tilewright.ir.program import Input, TensorInput
 from tilewright.language import values
+from tilewright.reporting.timeline import Timeline
+from tilewright.runtime.family import Family
 from tilewright.runtime.signature import Call, Returned, Staged
+from tilewright.runtime.timelines import modelled
 from tilewright.staging.dependencies import watch
 from tilewright.staging.hooks import callee
 from tilewright.staging.stage import stage, until_settled
@@ -41,6 +46,13 @@ class Plan:
     owners: tuple[int, ...]
     formats: tuple[TileOpFormat, ...]
     stagings: int = 0
+    marks_tasks: bool = False
+
+    def timeline(self, family: Family, tensors: Sequence[Any]) -> Timeline:
+        """Runs nothing, and changes no argument."""
+        stage = dataclasses.replace(self, marks_tasks=True).stage
+        model = functools.partial(tile_timeline, cores=_tasks.CORES)
+        return modelled(family.name, lambda: family.describe(tensors), stage, model, is_checked=False)
 
     def stage(self, call: Call, inputs: dict[int, Input], assumptions: Assumptions) -> Staged:
         buffers = [given.buffer for given in inputs.values() if isinstance(given, TensorInput)]
@@ -61,7 +73,9 @@ class Plan:
 
     def _run(self, trace: Trace, buffers: Sequence[Buffer]) -> None:
         trace.rewrites = True
-        if trace.assumptions.is_checked:
+        if self.marks_tasks:
+            notes().inspector = _tasks.marked
+        elif trace.assumptions.is_checked:
             notes().inspector, notes().review = Inspector(), Review()
             trace.on_rebinding = notes().review.note_rebinding
         arguments = {tensor.name: tensor for tensor in self._tensors(trace, buffers)} | self.constants

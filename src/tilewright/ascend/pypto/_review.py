@@ -18,6 +18,7 @@ from tilewright.ir import ops
 from tilewright.ir.index import ONE
 from tilewright.ir.ops import Buffer, Lint, Op, Space, Value
 from tilewright.ir.rewrite import with_blocks
+from tilewright.ir.steps import feeding
 from tilewright.passes.dependences import iterations_are_disjoint
 from tilewright.staging.trace import current
 
@@ -53,8 +54,9 @@ class Review:
             )
 
     def settled(self, body: tuple[Op, ...]) -> tuple[Op, ...]:
-        live = _live(body) if self._rebindings else set()
         used, written = set(ops.buffers(body)), ops.written_buffers(body)
+        arguments = [buffer for buffer in used if buffer.space is Space.ARGUMENT]
+        live = feeding(body, arguments) if self._rebindings else set()
         stores_nothing = all(buffer.space is not Space.ARGUMENT for buffer in written)
 
         def judged(lint: Lint, suspect: _Rebinding) -> Iterator[Op]:
@@ -92,21 +94,3 @@ def _only_shows(source: Source | None, parameter: Buffer) -> bool:
     while isinstance(source, ops.Reindex | ops.Cast):
         source = source.source
     return isinstance(source, ops.Load) and source.buffer == parameter
-
-
-def _live(body: tuple[Op, ...]) -> set[Source]:
-    """What can have an effect on an argument."""
-    waiting: list[Source] = [buffer for buffer in ops.buffers(body) if buffer.space is Space.ARGUMENT]
-    stored: dict[Source, list[Value]] = {}
-    for op in ops.walk(body):
-        if isinstance(op, ops.Store | ops.Scatter):
-            stored.setdefault(op.buffer, []).extend(op.operands)
-        elif isinstance(op, ops.Bind):
-            waiting.append(op.source)
-    live: set[Source] = set()
-    while waiting:
-        if (source := waiting.pop()) not in live:
-            live.add(source)
-            waiting += source.operands if isinstance(source, Value) else stored.get(source, ())
-            waiting += [source.buffer] if isinstance(source, ops.Load) else []
-    return live

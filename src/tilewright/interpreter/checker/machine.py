@@ -332,7 +332,7 @@ class Checker(Machine):
         assert tile
         tile.issued[instruction.pipe] += 1
         self.instruction, self.clock, self.touches = instruction, tile.known(instruction.pipe), []
-        yield from self.run(issue.body)
+        yield from self.run_instruction(issue)
         self.instruction = None
         if instruction.is_blocking:
             tile.learn(SCALAR_PIPE, tile.drained(instruction.pipe))
@@ -344,6 +344,9 @@ class Checker(Machine):
                     rules.OPERAND_OVERLAP, message, issue.location, None, shadow.label, shadow.span(granules)
                 )
             )
+
+    def run_instruction(self, issue: cores.Issue) -> Run:
+        return self.run(issue.body)
 
     def run_grid(self, grid: ops.Grid) -> None:
         self.execution = object()

@@ -11,7 +11,7 @@ from tilewright import language as tw
 from tilewright.ascend.asc._dtypes import KnownTypes
 from tilewright.ascend.asc._elementwise import FLOATS, Formula, named_functions, scalar_for
 from tilewright.ascend.asc._errors import WrongType
-from tilewright.ascend.asc._lanes import Operand, counted, repeats, same_dtype, width_of
+from tilewright.ascend.asc._lanes import LIBRARY_PASSES, Operand, counted, repeats, same_dtype, width_of
 from tilewright.ascend.asc._parameters import record
 from tilewright.ascend.asc._scalars import converted
 from tilewright.ascend.asc._tensors import in_ub
@@ -87,7 +87,7 @@ def _map(
     target, *sources = operands
     whole = list(tensors.values())[1].get_size()
     lanes = counted(width_of(*(operand.window for operand in operands)), whole if count is None else count)
-    with repeats(name, lanes, operands) as repeat:
+    with repeats(name, lanes, operands, passes=LIBRARY_PASSES) as repeat:
         repeat.write(target, function(*map(repeat.read, [*sources, *[target] * reads_dst])))
     use_scratch(name, temp_buffer, [operand.span(lanes) for operand in operands])
 

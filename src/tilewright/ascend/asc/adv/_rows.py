@@ -24,7 +24,7 @@ from tilewright.ascend.asc._integers import (
     turns,
     when,
 )
-from tilewright.ascend.asc._lanes import reduced, same_dtype
+from tilewright.ascend.asc._lanes import LIBRARY_PASSES, reduced, same_dtype
 from tilewright.ascend.asc._parameters import expected
 from tilewright.ascend.asc._records import Field, integer_struct
 from tilewright.ascend.asc._scalars import converted, integer, margin_of
@@ -125,7 +125,10 @@ def softmax(
         Span("max", peaks, count * BLOCK),
     ]
     _lint_in_place("softmax", target, source, size)
-    with instruction("softmax", "V", spans, all_of(count - 1, width - 1)), turns(count) as row:
+    with (
+        instruction("softmax", "V", spans, all_of(count - 1, width - 1), passes=LIBRARY_PASSES),
+        turns(count) as row,
+    ):
         x = _read(source, width, row * pitch)
         weights = tw.exp(x - (peak := _folded(x, "maximum")))
         total = _folded(weights, "add")
@@ -194,7 +197,10 @@ def rmsnorm(
             weights.address - target.address - size, target.address - weights.address - spans[2].size
         )
         here.lint(is_apart, OPERAND_OVERLAP, "`dst` of `rmsnorm` overlaps `gamma`")
-    with instruction("rmsnorm", "V", spans, size - 1), turns(rounds + bit_of(tail_rows - 1)) as number:
+    with (
+        instruction("rmsnorm", "V", spans, size - 1, passes=LIBRARY_PASSES),
+        turns(rounds + bit_of(tail_rows - 1)) as number,
+    ):
         is_tail = number - rounds
         first = choice(is_tail, tail_start, number * chunk)
         with turns(choice(is_tail, tail_rows, main_rows)) as row:

@@ -1,0 +1,60 @@
+"""Bounds what a timeline costs, however large its launch. It counts work, so that the result repeats."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from collections.abc import Set as AbstractSet
+
+import numpy as np
+
+from tilewright.errors import ArgumentError, FailedCheck
+from tilewright.ir.operators import Array
+
+MOST_SPANS, MOST_OPS, MOST_COPIED_BYTES = 10_000, 80_000, 1 << 30
+# So many elements take about as long to interpret as an op on none.
+ELEMENTS_IN_AN_OP = 1024
+
+
+class _Spent(Exception):
+    pass
+
+
+class Budget:
+    def __init__(self) -> None:
+        self.spans, self._ops = 0, 0
+
+    def spend_op(self, elements: int = 0) -> None:
+        self._ops += 1 + elements // ELEMENTS_IN_AN_OP
+        if self._ops > MOST_OPS:
+            raise _Spent
+
+    def spend_span(self) -> None:
+        if self.spans == MOST_SPANS:
+            raise _Spent
+        self.spans += 1
+
+    def run(self, model: Callable[[], None], cut: Callable[[], str]) -> tuple[str, ...]:
+        """Returns a note if it did not get to the end. If it is cut short, `cut` says what is kept."""
+        try:
+            model()
+        except _Spent:
+            return (f"The launch is too large to model whole, so this has only its first {cut()}.",)
+        except FailedCheck as error:
+            return (f"The launch failed, and this ends there: {error.message}.",)
+        return ()
+
+
+def private(
+    memory: Mapping[str, Array], written: AbstractSet[str], read: AbstractSet[str]
+) -> dict[str, Array]:
+    """The same arrays, but for those that a model writes. Fresh zeros cost nothing until they are touched."""
+    if sum(array.nbytes for name, array in memory.items() if name in written & read) > MOST_COPIED_BYTES:
+        raise ArgumentError(f"the arguments that it updates have more than {MOST_COPIED_BYTES >> 30} GiB")
+    return {
+        name: array
+        if name not in written
+        else array.copy()
+        if name in read
+        else np.zeros(array.shape, array.dtype)
+        for name, array in memory.items()
+    }

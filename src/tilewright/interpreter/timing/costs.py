@@ -1,0 +1,37 @@
+"""What work costs, in cycles. These are round guesses, which were not calibrated on hardware."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Cost(NamedTuple):
+    """A fixed number of cycles, and then one for each `width` bytes."""
+
+    start: int
+    width: int
+
+    def steps(self, size: int) -> int:
+        return -(-size // self.width)
+
+
+# Of the scalar pipe, to hand an instruction to another.
+ISSUE = 4
+_GLOBAL, _ON_CHIP = Cost(200, 32), Cost(20, 256)
+PIPES = {
+    "S": _ON_CHIP,
+    "MTE2": _GLOBAL,
+    "MTE1": _ON_CHIP,
+    "M": _GLOBAL,
+    "V": _ON_CHIP,
+    "FIX": _GLOBAL,
+    "MTE3": _GLOBAL,
+}
+# A tile of a whole-tensor operation goes from global memory to global memory.
+TILE = _GLOBAL
+PRODUCTS_IN_A_CYCLE = 16 * 16 * 16
+
+
+def cycles(cost: Cost, steps: int, products: int) -> int:
+    """Multiplying overlaps with moving the operands."""
+    return cost.start + max(steps, -(-products // PRODUCTS_IN_A_CYCLE))

@@ -1,0 +1,218 @@
+"""The timeline of cores that issue instructions to pipes. It gives times to the checker's own order."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from tilewright.interpreter.checker.findings import lines_of
+from tilewright.interpreter.checker.launch import Launch
+from tilewright.interpreter.checker.machine import Checker
+from tilewright.interpreter.checker.order import Clock, Tile
+from tilewright.interpreter.crew import Run
+from tilewright.interpreter.places import Place
+from tilewright.interpreter.timing import costs
+from tilewright.interpreter.timing.budget import Budget, private
+from tilewright.ir import cores, ops
+from tilewright.ir.cores import SCALAR_PIPE
+from tilewright.ir.location import Location
+from tilewright.ir.operators import Array
+from tilewright.ir.ops import Op, Value
+from tilewright.reporting.timeline import Lane, Span, Timeline
+
+_ISSUING = "issuing"
+# Setting up its memories takes about as long as an op on so many elements.
+_ELEMENTS_OF_A_CORE = 1 << 18
+
+
+def pipe_timeline(
+    kernel: str,
+    body: tuple[Op, ...],
+    memory: Mapping[str, Array],
+    scalars: Mapping[str, Any],
+    *,
+    at_once: int,
+) -> Timeline:
+    """Of a program that was staged for the checker. The chip runs `at_once` of its grid's outer tiles."""
+    written, read = (
+        {buffer.name for buffer in find(body)} for find in (ops.written_buffers, ops.read_buffers)
+    )
+    model = _Model(Launch(kernel, body, {}), private(memory, written, read), scalars, at_once)
+    model.watch(buffer for buffer in ops.buffers(body) if buffer.space is ops.Space.ARGUMENT)
+    notes = model.budget.run(lambda: model.start(body), model.cut)
+    return Timeline(kernel, tuple(model.lanes()), notes)
+
+
+class _Wait(NamedTuple):
+    """`pipe` can do no more until the end of `stall`, whose start is not known yet."""
+
+    pipe: str
+    stall: Span
+
+
+class _Core(Tile):
+    """Whatever a pipe learns to have ended, it has waited for, because of `cause`."""
+
+    def __init__(self, tile: Tile, start: int) -> None:
+        super().__init__(None, tile.execution, tile.label)
+        self.cause: tuple[str, Location] = ("", ())
+        self.free: dict[str, int] = defaultdict(lambda: start)
+        # One for each number of `issued`.
+        self._work: dict[str, list[Span]] = defaultdict(list)
+        self._stalls: dict[str, list[Span]] = defaultdict(list)
+        self._waits: list[_Wait] = []
+        self._waits_served: Counter[str] = Counter()
+
+    def learn(self, pipe: str, clock: Clock) -> None:
+        known = self._known[pipe]
+        ended = [
+            (core._work[other][count - 1], core, other)
+            for (core, other), count in clock.items()
+            if count > known.get((core, other), 0) and isinstance(core, _Core)
+        ]
+        super().learn(pipe, clock)
+        if ended:
+            last, core, other = max(ended, key=lambda entry: entry[0].end)
+            place = other if core is self else f"{other} of {core.label}"
+            blocker = place if last.name == _ISSUING else f"`{last.name}` on {place}"
+            why, location = self.cause
+            self._waits.append(_Wait(pipe, Span(why, 0, last.end, lines_of(location), blocker, last.lines)))
+
+    def catch_up(self, pipe: str) -> None:
+        """What holds up the scalar pipe holds up all that it has yet to issue."""
+        for waiter, stall in self._waits[self._waits_served[pipe] :]:
+            if waiter in (pipe, SCALAR_PIPE) and stall.end > self.free[pipe]:
+                stalls, start = self._stalls[pipe], self.free[pipe]
+                # A wait for several cores is one stall.
+                if stalls and (stalls[-1].end, stalls[-1].lines, stalls[-1].name) == (
+                    start,
+                    stall.lines,
+                    stall.name,
+                ):
+                    start = stalls.pop().start
+                stalls.append(stall._replace(start=start))
+                self.free[pipe] = stall.end
+        self._waits_served[pipe] = len(self._waits)
+
+    def perform(self, pipe: str, name: str, cycles: int, location: Location) -> None:
+        self.catch_up(pipe)
+        start = max(self.free[pipe], self.free[SCALAR_PIPE])
+        self.free[pipe] = start + cycles
+        self._work[pipe].append(Span(name, start, start + cycles, lines_of(location)))
+
+    def issue(self, location: Location) -> None:
+        self.issued[SCALAR_PIPE] += 1
+        self.perform(SCALAR_PIPE, _ISSUING, costs.ISSUE, location)
+
+    def lanes(self) -> Iterator[Lane]:
+        self.catch_up(SCALAR_PIPE)
+        for pipe in costs.PIPES:
+            work: list[Span] = []
+            for span in (span for span in self._work[pipe] if span.cycles):
+                if work and work[-1].name == span.name == _ISSUING and work[-1].end == span.start:
+                    span = Span(_ISSUING, work.pop().start, span.end)
+                work.append(span)
+            if work:
+                yield Lane(self.label, pipe, tuple(work), tuple(self._stalls[pipe]))
+
+
+class _Model(Checker):
+    core: _Core
+    blocks: int
+    is_crew: bool
+
+    def __init__(
+        self, launch: Launch, memory: Mapping[str, Array], scalars: Mapping[str, Any], at_once: int
+    ) -> None:
+        super().__init__(launch, memory, scalars)
+        self.at_once, self.budget = at_once, Budget()
+        # By the number of their block: the cores that have begun.
+        self.groups: dict[int, list[_Core]] = defaultdict(list)
+        # Of the instruction under way: the cycles that each of its loads and stores takes, and its products.
+        self.steps_taken: Counter[Op] = Counter()
+        self.products = 0
+
+    def cut(self) -> str:
+        """Blocks that run one after another are kept whole, if any has ended."""
+        if len(self.groups) == 1 or self.is_crew:
+            return f"{self.budget.spans} instructions"
+        del self.groups[max(self.groups)]
+        return f"{len(self.groups)} of {self.blocks} blocks"
+
+    def lanes(self) -> Iterator[Lane]:
+        """A block beyond those that the chip runs at once is on the cores of an earlier one."""
+        parts: dict[tuple[str, str], list[Lane]] = defaultdict(list)
+        for number, group in self.groups.items():
+            for core, first in zip(group, self.groups[number % self.at_once], strict=False):
+                for lane in core.lanes():
+                    parts[first.label, lane.pipe].append(lane)
+        for (label, pipe), lanes in parts.items():
+            work = tuple(span for lane in lanes for span in lane.work)
+            yield Lane(label, pipe, work, tuple(span for lane in lanes for span in lane.stalls))
+
+    def run_grid(self, grid: ops.Grid) -> None:
+        self.blocks, self.is_crew = self.integer(grid.tilings[0].count), cores.is_crew(grid)
+        super().run_grid(grid)
+
+    def fork(self, grid: ops.Grid, place: tuple[int, ...]) -> Self:
+        fork = super().fork(grid, place)
+        assert fork.tile
+        earlier = self.groups.get(place[0] - self.at_once, ())
+        start = max((time for core in earlier for time in core.free.values()), default=0)
+        fork.core = fork.tile = _Core(fork.tile, start)
+        self.groups[place[0]].append(fork.core)
+        self.budget.spend_op(_ELEMENTS_OF_A_CORE)
+        return fork
+
+    def control(self, op: Op) -> Run:
+        self.budget.spend_op()
+        if isinstance(op, cores.Issue):
+            self.core.cause = f"the operands of `{op.instruction.name}`", op.location
+            if op.instruction.pipe != SCALAR_PIPE:
+                self.core.issue(op.location)
+        elif isinstance(op, cores.Await):
+            self.core.cause = "other cores", op.location
+        return super().control(op)
+
+    def execute(self, op: Op, *operands: Array) -> None:
+        if isinstance(op, cores.Acquire | cores.Fence):
+            self.core.cause = op.what if isinstance(op, cores.Acquire) else "a barrier", op.location
+        elif isinstance(op, cores.Arrive):
+            self.core.issue(op.location)
+        if not isinstance(op, ops.Print):
+            super().execute(op, *operands)
+
+    def run_instruction(self, issue: cores.Issue) -> Run:
+        instruction = issue.instruction
+        self.steps_taken, self.products = Counter(), 0
+        yield from super().run_instruction(issue)
+        # The operands of a vector instruction move side by side; those of a product share one bus.
+        steps = self.steps_taken.total() if self.products else max(self.steps_taken.values(), default=0)
+        cycles = costs.cycles(costs.PIPES[instruction.pipe], steps * instruction.passes, self.products)
+        if steps:
+            self.budget.spend_span()
+        self.core.perform(instruction.pipe, instruction.name, cycles if steps else 0, issue.location)
+        self.core.cause = f"the end of `{instruction.name}`", issue.location
+
+    def define(self, op: Value) -> None:
+        elements = math.prod(self.sizes(op.shape))
+        self.budget.spend_op(elements)
+        if isinstance(op, ops.Matmul):
+            self.products += elements * self.integer(op.a.shape[-1])
+        super().define(op)
+
+    def place(self, op: ops.Load | ops.Store | ops.Scatter, array: Array) -> Place:
+        place = super().place(op, array)
+        if self.instruction and op.buffer.base and (elements := math.prod(place.shape)):
+            runs = place.shape[0] if place.shape[1:] and _has_gaps(place.flat(array.shape)) else 1
+            cost = costs.PIPES[self.instruction.pipe]
+            self.steps_taken[op] += runs * cost.steps(elements // runs * array.itemsize)
+        return place
+
+
+def _has_gaps(elements: slice | Array) -> bool:
+    return not isinstance(elements, slice) and bool(elements.size and np.ptp(elements) >= elements.size)
