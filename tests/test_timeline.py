@@ -1,6 +1,5 @@
 """The modelled timelines of asc and PyPTO kernels. Expected times are worked out from the cost table."""
 
-import dataclasses
 import io
 import itertools
 import json
@@ -23,7 +22,7 @@ from tilewright.ascend.pypto import _reports
 from tilewright.interpreter.timing import budget, costs
 from tilewright.reporting import text
 from tilewright.reporting.chrome_trace import ChromeTrace
-from tilewright.reporting.timeline import CAVEAT, Timeline
+from tilewright.reporting.timeline import CAVEAT
 from tilewright.reporting.timeline_text import drawing
 from tilewright.runtime import timelines
 
@@ -169,6 +168,22 @@ def test_blocks_beyond_the_cores_wait_for_one():
     assert [len(lane_of(timeline, "MTE2", f"vector core {n}").work) for n in (1, 2)] == [2, 1]
 
 
+def test_groups_that_wait_within_themselves_also_take_turns_on_the_chip():
+    @asc.jit(kernel_type=asc.runtime.config.KernelType.MIX_AIC_1_1)
+    def kernel():
+        if asc.ascend_is_aic():
+            asc.cross_core_wait_flag(0)
+        else:
+            asc.duplicate(buffer_of(asc.float32, TILE), 1.0, TILE)
+            asc.cross_core_set_flag(0, 2, asc.PipeID.PIPE_V)
+
+    timeline, one = timeline_of(kernel[25]), costs.ISSUE + VECTOR
+    assert [stall[1:3] for stall in lane_of(timeline, "S", "cube core 0").stalls] == [
+        (0, one),
+        (one, 2 * one),
+    ]
+
+
 @pytest.mark.parametrize(
     ("blocks", "tiles", "kept", "copies"), [(9, 2, "2 of 9 blocks", 4), (1, 20, "35 instructions", 5)]
 )
@@ -232,7 +247,6 @@ def test_markup_in_a_source_line_stays_text(tmp_path):
 
 def test_the_trace_has_a_lane_for_each_pipe_of_each_core():
     timeline, trace = incremented(2, 2, 1), ChromeTrace()
-    assert Timeline.parsed(json.loads(json.dumps(dataclasses.asdict(timeline)))) == timeline
     trace.add_timeline(timeline, 10.0)
     events = json.loads(trace.text())["traceEvents"]
     lanes = {event["args"]["name"]: event["tid"] for event in events if event["name"] == "thread_name"}

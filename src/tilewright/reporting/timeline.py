@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tilewright.reporting.records import Line
 
@@ -90,19 +89,3 @@ class Timeline:
             lost, longest = sum(stall.cycles for stall in stalls), max(stalls, key=lambda stall: stall.cycles)
             totals.append(StallTotal(kind, longest, len(stalls), lost, lost / room[kind]))
         return sorted(totals, key=lambda total: (total.kind != busiest, -total.share))
-
-    @staticmethod
-    def parsed(fields: dict[str, Any]) -> Timeline:
-        """From `dataclasses.asdict` of one, after that has been through JSON."""
-
-        def chain(lines: Iterable[Any]) -> tuple[Line, ...]:
-            return tuple(Line(*line) for line in lines)
-
-        def spans(items: Iterable[Any]) -> tuple[Span, ...]:
-            return tuple(
-                Span(name, start, end, chain(lines), blocker, chain(others))
-                for name, start, end, lines, blocker, others in items
-            )
-
-        lanes = (Lane(x["core"], x["pipe"], spans(x["work"]), spans(x["stalls"])) for x in fields["lanes"])
-        return Timeline(fields["kernel"], tuple(lanes), tuple(fields["notes"]))

@@ -57,10 +57,10 @@ class _Wait(NamedTuple):
 class _Core(Tile):
     """Whatever a pipe learns to have ended, it has waited for, because of `cause`."""
 
-    def __init__(self, tile: Tile, start: int) -> None:
+    def __init__(self, tile: Tile) -> None:
         super().__init__(None, tile.execution, tile.label)
         self.cause: tuple[str, Location] = ("", ())
-        self.free: dict[str, int] = defaultdict(lambda: start)
+        self.free: dict[str, int] = dict.fromkeys(costs.PIPES, 0)
         # One for each number of `issued`.
         self._work: dict[str, list[Span]] = defaultdict(list)
         self._stalls: dict[str, list[Span]] = defaultdict(list)
@@ -116,7 +116,7 @@ class _Core(Tile):
                 if work and work[-1].name == span.name == _ISSUING and work[-1].end == span.start:
                     span = Span(_ISSUING, work.pop().start, span.end)
                 work.append(span)
-            if work:
+            if work or self._stalls[pipe]:
                 yield Lane(self.label, pipe, tuple(work), tuple(self._stalls[pipe]))
 
 
@@ -145,14 +145,22 @@ class _Model(Checker):
 
     def lanes(self) -> Iterator[Lane]:
         """A block beyond those that the chip runs at once is on the cores of an earlier one."""
-        parts: dict[tuple[str, str], list[Lane]] = defaultdict(list)
+        spans: dict[tuple[str, str], tuple[list[Span], list[Span]]] = defaultdict(lambda: ([], []))
+        starts: Counter[int] = Counter()
         for number, group in self.groups.items():
-            for core, first in zip(group, self.groups[number % self.at_once], strict=False):
+            start = starts[place := number % self.at_once]
+            for core, first in zip(group, self.groups[place], strict=False):
                 for lane in core.lanes():
-                    parts[first.label, lane.pipe].append(lane)
-        for (label, pipe), lanes in parts.items():
-            work = tuple(span for lane in lanes for span in lane.work)
-            yield Lane(label, pipe, work, tuple(span for lane in lanes for span in lane.stalls))
+                    for kept, own in zip(
+                        spans[first.label, lane.pipe], (lane.work, lane.stalls), strict=True
+                    ):
+                        kept += (
+                            span._replace(start=start + span.start, end=start + span.end) for span in own
+                        )
+            starts[place] += max(time for core in group for time in core.free.values())
+        return (
+            Lane(label, pipe, tuple(work), tuple(stalls)) for (label, pipe), (work, stalls) in spans.items()
+        )
 
     def run_grid(self, grid: ops.Grid) -> None:
         self.blocks, self.is_crew = self.integer(grid.tilings[0].count), cores.is_crew(grid)
@@ -161,9 +169,7 @@ class _Model(Checker):
     def fork(self, grid: ops.Grid, place: tuple[int, ...]) -> Self:
         fork = super().fork(grid, place)
         assert fork.tile
-        earlier = self.groups.get(place[0] - self.at_once, ())
-        start = max((time for core in earlier for time in core.free.values()), default=0)
-        fork.core = fork.tile = _Core(fork.tile, start)
+        fork.core = fork.tile = _Core(fork.tile)
         self.groups[place[0]].append(fork.core)
         self.budget.spend_op(_ELEMENTS_OF_A_CORE)
         return fork
