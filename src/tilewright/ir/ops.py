@@ -27,6 +27,7 @@ from tilewright.ir.location import Location, format_location
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.numerics import printf_format
 from tilewright.ir.operators import Operator
+from tilewright.ir.remarks import Remark
 from tilewright.ir.rules import Related, Rule
 
 
@@ -53,6 +54,9 @@ class Buffer:
     base: Buffer | None = None
     # Of an overlay, for the checker: unless 0, it tells apart the views that a program takes to be separate.
     handle: Expr = ZERO
+    # For explanations: what the user calls it, such as "`x`", and why a pass made it.
+    label: str = field(default="", compare=False)
+    remark: Remark | None = field(default=None, compare=False)
 
     @property
     def root(self) -> Buffer:
@@ -522,6 +526,7 @@ class Grid(Op):
     REGIONS = ("body",)
     tilings: tuple[Tiling, ...]
     body: tuple[Op, ...]
+    remarks: tuple[Remark, ...] = ()
 
 
 # The extent of a loop that only a `Break` ends.
@@ -537,6 +542,7 @@ class Loop(Op):
     body: tuple[Op, ...]
     # The program's promise that no turn touches what another writes, scratch that it sets first apart.
     is_independent: bool = False
+    remarks: tuple[Remark, ...] = ()
 
 
 @dataclass(frozen=True, eq=False, repr=False)

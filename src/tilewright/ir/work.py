@@ -86,7 +86,7 @@ def _within(block: Iterable[Op], levels: Levels) -> Iterator[tuple[Op, Levels]]:
         if isinstance(op, ops.Bind):
             levels = (*levels, _binding(op))
         elif isinstance(op, ops.If):
-            doubt = Doubt("the outcome of the branch", op.location)
+            doubt = Doubt("the outcome of a test", op.location)
             for margin, side in zip((op.margin, -op.margin - 1), op.blocks, strict=True):
                 yield from _within(side, (*levels, branch(margin, doubt)))
         elif op.blocks:

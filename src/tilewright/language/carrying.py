@@ -11,7 +11,7 @@ from tilewright.ir import dtypes, maps
 from tilewright.ir.bounds import capacity
 from tilewright.ir.dtypes import DType, Kind
 from tilewright.ir.index import ONE, Expr, Shape, maximum, minimum
-from tilewright.ir.ops import Buffer, Check, Iota, Load, Store, Value, local_buffer
+from tilewright.ir.ops import Buffer, Check, Iota, Load, Store, Value
 from tilewright.language import arithmetic, promotion, sizes
 from tilewright.language.values import Scalar, Tensor, number_of, size_of, tensor_of
 from tilewright.staging.aliases import Event
@@ -74,7 +74,7 @@ def _axis(
 
 
 def _scalar_buffer(dtype: DType) -> Buffer:
-    return local_buffer(current().fresh("local"), dtype, (), current().block.space)
+    return current().new_buffer(dtype, (), current().block.space)
 
 
 def _load(buffer: Buffer) -> Value:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Annotated, Any, Protocol, TypeAlias, TypeVar, overload
@@ -13,6 +14,7 @@ from tilewright.ir.index import dense_strides
 from tilewright.ir.ops import Buffer, Parameter, Space, Store
 from tilewright.ir.program import Input, IntegerInput, TensorInput
 from tilewright.ir.rewrite import rewrite
+from tilewright.ir.steps import cone
 from tilewright.language import pytorch
 from tilewright.language.backward import Gradients
 from tilewright.language.dialect import Tensors
@@ -166,10 +168,13 @@ class _Results:
         )
         self.buffers.append(buffer)
         if local := self._local_buffer(item):
-            self.adopted[local] = buffer
+            self.adopted[local] = dataclasses.replace(buffer, label=local.label)
         else:
             value = item._read() if isinstance(item, Tensor) else item.read()
-            self.trace.builder.add(Store(buffer, maps.identity(shape), value))
+            # The function has returned. Only the checker tells that apart from the last line that is needed.
+            needed = [] if self.trace.assumptions.is_checked else cone([value])
+            location = next((op.location for op in reversed(needed) if op.location), ())
+            self.trace.builder.add(Store(buffer, maps.identity(shape), value, location=location))
         return Returned(number, item.__class__ if isinstance(item, Scalar) else None)
 
     def _local_buffer(self, item: Tensor | Scalar) -> Buffer | None:

@@ -6,6 +6,7 @@ tile takes a chunk's rows in turn and adds each to the chunk's sums, so the orde
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,9 +19,10 @@ from tilewright.ir.index import ONE, ZERO, Expr, Shape, position, product, unrav
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.operators import identity_of
 from tilewright.ir.ops import Buffer, Choose, Grid, Load, Loop, Op, Order, Reduce, Store, Tiling
+from tilewright.ir.remarks import Remark, Topic
 from tilewright.ir.rewrite import rewrite
 from tilewright.ir.steps import cone
-from tilewright.passes.grouping import Kernel, Member
+from tilewright.passes.grouping import Group, Kernel, Member
 from tilewright.passes.limits import Limits
 from tilewright.passes.roots import is_overused
 from tilewright.passes.tiling import tile, tile_body
@@ -51,7 +53,7 @@ class _Sum:
 
 def with_column_sums(
     body: Body,
-    group: Callable[[Body], list[Kernel]],
+    group: Callable[[Body], list[Group]],
     assumptions: Assumptions,
     limits: Limits,
     names: Iterator[str],
@@ -78,18 +80,24 @@ def with_column_sums(
     for op in reductions:
         builder.locate = lambda op=op: op.location  # type: ignore[misc]
         view = _unchunked(op, rows)
-        buffers = (ops.local_buffer(next(names), op.dtype, shape) for shape in (view.shape, op.shape))
-        sums.append(_Sum(op, *buffers))
+        terms, totals = (ops.local_buffer(next(names), op.dtype, shape) for shape in (view.shape, op.shape))
+        remark = Remark(Topic.STORED, op.location, "each tile reduces its own chunk of the rows")
+        sums.append(_Sum(op, terms, dataclasses.replace(totals, remark=remark)))
         builder.add(Store(sums[-1].terms, maps.identity(view.shape), builder.reindex(op.source, view)))
-    kernels = group(rewrite(cone([*first, *builder.ops])))
+    groups = group(rewrite(cone([*first, *builder.ops])))
     by_terms = {each.terms: each for each in sums}
-    holders = [kernel for kernel in kernels if any(member.root.store.buffer in by_terms for member in kernel)]
+    holders = [
+        kernel for kernel, _ in groups if any(member.root.store.buffer in by_terms for member in kernel)
+    ]
     shared = _by_rows(holders[0], rows, by_terms) if len(holders) == 1 else None
     if not shared:
         return None
     grids = [
-        _chunks(shared, rows, by_terms) if kernel is holders[0] else tile(kernel, assumptions, limits)
-        for kernel in kernels
+        dataclasses.replace(
+            _chunks(shared, rows, by_terms) if kernel is holders[0] else tile(kernel, assumptions, limits),
+            remarks=remarks,
+        )
+        for kernel, remarks in groups
     ]
     return grids, _reading(body, first, sums)
 

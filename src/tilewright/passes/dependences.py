@@ -19,17 +19,23 @@ Box = tuple[tuple[Expr, Expr], ...]
 
 def iterations_are_disjoint(loop: Loop, buffer: Buffer) -> bool:
     """Whether no iteration touches an element of `buffer` that another one writes."""
+    return next(conflicts(loop, buffer), None) is None
+
+
+def conflicts(loop: Loop, buffer: Buffer) -> Iterator[tuple[Access, Access]]:
+    """Accesses of an iteration and of a later one that may meet, of which at least one writes."""
     now = loop.tiling.counter
     later: dict[str, Expr] = {now.name: now.expr + 1 + Unknown("distance", 0).expr}
     for unknown in bound_in(loop.body):
         later[unknown.name] = _twin(unknown, later)
     accesses = [op for op in ops.walk(loop.body) if isinstance(op, Access) and op.buffer == buffer]
-    firsts = dict.fromkeys((_places(op, {}), isinstance(op, Load)) for op in accesses)
-    seconds = dict.fromkeys((_places(op, later), isinstance(op, Load)) for op in accesses)
-    return all(
-        (reads and also_reads) or any(_differ(x, y) for x, y in zip(first, second, strict=True))
-        for (first, reads), (second, also_reads) in itertools.product(firsts, seconds)
-    )
+    # A write and a later read come first, as they say best what holds a loop back.
+    accesses.sort(key=lambda op: isinstance(op, Load))
+    firsts = {(_places(op, {}), isinstance(op, Load)): op for op in accesses}
+    seconds = {(_places(op, later), isinstance(op, Load)): op for op in reversed(accesses)}
+    for (first, reads), (second, also_reads) in itertools.product(firsts, seconds):
+        if not (reads and also_reads) and not any(_differ(x, y) for x, y in zip(first, second, strict=True)):
+            yield firsts[first, reads], seconds[second, also_reads]
 
 
 def _twin(unknown: Unknown, renamed: dict[str, Expr]) -> Expr:

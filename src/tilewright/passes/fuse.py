@@ -6,17 +6,20 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from functools import partial
 
+from tilewright.ir import ops
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.bounds import capacity
 from tilewright.ir.index import product
 from tilewright.ir.ops import Grid, Op, Order, Reduce, Space, Store, buffers, overlays
+from tilewright.ir.remarks import Remark, Topic, on_loops
 from tilewright.ir.rewrite import rewrite, with_blocks
 from tilewright.ir.steps import cone, is_plain_store, steps
 from tilewright.passes.columns import with_column_sums
-from tilewright.passes.grouping import Grouper, Kernel, MustStore
+from tilewright.passes.grouping import Group, Grouper, MustStore
 from tilewright.passes.limits import Limits
 from tilewright.passes.memory import through_memory
 from tilewright.passes.roots import is_split, roots_of
+from tilewright.passes.routines import noun_for
 from tilewright.passes.tiling import tile
 
 
@@ -28,15 +31,45 @@ def fuse(
     within = dataclasses.replace(limits, many_tiles=0, largest_tile=1 << 62)
 
     def block(body: Iterable[Op], in_grid: bool) -> Iterator[Op]:
+        before = None
         for step in steps(body):
             needed = rewrite(cone(step)) if not step[0].blocks else tuple(step)
             if is_plain_store(step[0]) and (not in_grid or _is_unwieldy(needed, assumptions, limits)):
-                yield from _grids(needed, assumptions, within if in_grid else limits, names, in_grid)
+                grids = _grids(needed, assumptions, within if in_grid else limits, names, in_grid)
+                yield from _after(grids, _obstacle(before)) if before and not in_grid else grids
             else:
                 inside = in_grid or isinstance(step[0], Grid)
                 yield from (with_blocks(op, partial(block, in_grid=inside)) for op in needed)
+            before = step[0]
 
     return tuple(block(body, False))
+
+
+def _obstacle(step: Op) -> Remark:
+    """The step that has ended a run of stores."""
+    routine = next((op for op in ops.walk([step]) if isinstance(op, ops.Routine | ops.Scatter)), None)
+    if isinstance(step, ops.Check | ops.Bind):
+        text = (
+            f"the host has to {'check' if isinstance(step, ops.Check) else 'read'} a number for {{0}} first"
+        )
+    elif isinstance(step, Grid) and routine and not on_loops(step.remarks):
+        text = f"it follows the {noun_for(routine)} at {{0}}, and cannot be done in its tiles"
+    else:
+        noun = "branch" if isinstance(step, ops.If) else "print" if _is_print(step) else "loop"
+        text = f"nothing fuses with the {noun} at {{0}}, or across it"
+    return Remark(Topic.APART, step.location, text, (step.location,))
+
+
+def _is_print(step: Op) -> bool:
+    return (
+        isinstance(step, Grid)
+        and any(isinstance(op, ops.Print) for op in step.body)
+        and not on_loops(step.remarks)
+    )
+
+
+def _after(grids: list[Grid], obstacle: Remark) -> list[Grid]:
+    return [*(dataclasses.replace(first, remarks=(obstacle,)) for first in grids[:1]), *grids[1:]]
 
 
 def _is_unwieldy(segment: tuple[Op, ...], assumptions: Assumptions, limits: Limits) -> bool:
@@ -59,13 +92,17 @@ def _grids(
     group = partial(_kernels, assumptions=assumptions, limits=limits, names=names, in_grid=in_grid)
     if not in_grid and (shared := with_column_sums(body, group, assumptions, limits, names)):
         grids, rest = shared
-        return grids + _grids(rest, assumptions, limits, names, in_grid)
-    return [tile(kernel, assumptions, limits) for kernel in group(body)]
+        obstacle = Remark(Topic.APART, (), "it comes after the column reductions of every chunk of rows")
+        return grids + _after(_grids(rest, assumptions, limits, names, in_grid), obstacle)
+    return [
+        dataclasses.replace(tile(kernel, assumptions, limits), remarks=remarks)
+        for kernel, remarks in group(body)
+    ]
 
 
 def _kernels(
     body: tuple[Op, ...], assumptions: Assumptions, limits: Limits, names: Iterator[str], in_grid: bool
-) -> list[Kernel]:
+) -> list[Group]:
     """Everything is computed where it is used, until grouping names values for which that cannot work."""
     grouper = Grouper(assumptions, limits)
     while True:
@@ -74,4 +111,4 @@ def _kernels(
         try:
             return grouper.group(roots)
         except MustStore as demand:
-            body = through_memory(body, set(demand.values), names, in_grid)
+            body = through_memory(body, demand.values, names, in_grid)

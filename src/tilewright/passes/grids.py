@@ -11,6 +11,7 @@ from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import int64
 from tilewright.ir.index import ZERO, Unknown, as_expr, maximum, product, unravel
 from tilewright.ir.ops import Bind, Check, Grid, If, Loop, Op, Tiling
+from tilewright.ir.remarks import Remark, Topic, on_loops
 from tilewright.ir.rewrite import bound_in, rewrite, unknowns_of, with_blocks
 from tilewright.ir.steps import cone
 
@@ -38,16 +39,18 @@ def _merged(grid: Grid) -> Grid:
     tilings = (dataclasses.replace(t, extent=capacity(t.extent)) if t in ragged else t for t in inner.tilings)
     for tiling in ragged:
         body = (If(tiling.count - 1 - Unknown(tiling.name, 0).expr, body, location=inner.location),)
-    return _merged(Grid((*grid.tilings, *tilings), (*before, *body), location=grid.location))
+    remarks = (*grid.remarks, *on_loops(inner.remarks))
+    return _merged(Grid((*grid.tilings, *tilings), (*before, *body), remarks, location=grid.location))
 
 
 def _serial(block: Iterable[Op]) -> Iterator[Op]:
     for op in block:
         op = with_blocks(op, _serial)
         if isinstance(op, Grid):
-            nest = op.body
+            nest, text = op.body, "it is within a tile, and could not join the grid around it"
+            remarks = tuple(Remark(Topic.SERIAL, remark.subject, text) for remark in on_loops(op.remarks))
             for tiling in reversed(op.tilings):
-                nest = (Loop(tiling, nest, location=op.location),)
+                nest = (Loop(tiling, nest, remarks=remarks, location=op.location),)
             yield from nest
         else:
             yield op
@@ -92,7 +95,7 @@ def _with_fixed_grids(block: Iterable[Op], variable: Unknown) -> Iterator[Op]:
             for tiling, at in zip(op.tilings, unravel(workers.start + turns.start, counts), strict=True):
                 builder.add(Bind(tiling.counter, builder.add(ops.Iota(int64, (), at))))
             loop = Loop(turns, (*builder.ops, *op.body), location=op.location)
-            yield Grid((workers,), rewrite([loop]), location=op.location)
+            yield Grid((workers,), rewrite([loop]), op.remarks, location=op.location)
 
 
 def _with_branches_inside(block: Iterable[Op], name: str) -> Iterator[Op]:

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.elements import Element, axes_of, disjoint, fresh_positions, gap_between, reduction_index
 from tilewright.ir.index import ONE, Axis, Expr, Index, ceil_divide, nonnegative, position, product, unravel
-from tilewright.ir.ops import Load, Order, Reduce, Value
+from tilewright.ir.ops import Load, Order, Reduce, Store, Value
+from tilewright.ir.remarks import Remark, Topic
 from tilewright.passes.limits import Limits
-from tilewright.passes.roots import Root, is_overused
+from tilewright.passes.roots import MOST_USES, Root, is_overused
 
 
 class MustStore(Exception):
     """These values cannot be computed where they are used; they have to go through memory."""
 
-    def __init__(self, values: Sequence[Value]) -> None:
-        self.values = values
+    def __init__(self, values: Iterable[Value], reason: str = "") -> None:
+        self.values = dict.fromkeys(values, reason)
 
 
 @dataclass(frozen=True)
@@ -54,43 +56,51 @@ class Member:
 Kernel = list[Member]
 
 
+class Group(NamedTuple):
+    kernel: Kernel
+    # Why its first member did not join the kernel before it.
+    remarks: tuple[Remark, ...]
+
+
 class Grouper:
     def __init__(self, assumptions: Assumptions, limits: Limits) -> None:
         self.assumptions = assumptions
         self.limits = limits
 
-    def group(self, roots: Sequence[Root]) -> list[Kernel]:
+    def group(self, roots: Sequence[Root]) -> list[Group]:
         """Kernels in program order; each root joins the one before it if it can."""
         members: list[Member] = []
-        stored: list[Value] = []
+        demands = MustStore([])
         for root in roots:
             try:
                 members.append(self._widest_grid(root))
             except MustStore as demand:
-                stored.extend(demand.values)
-        if stored:
-            raise MustStore(stored)
-        kernels: list[Kernel] = []
+                demands.values |= demand.values
+        if demands.values:
+            raise demands
+        groups: list[Group] = []
         current: list[Member] = []
         for member in members:
-            if current and (joined := self._common_grid([*current, member])):
-                kernels[-1], current = joined, [*current, member]
-            elif alone := self._common_grid([member]):
-                kernels.append(alone)
+            joined = self._common_grid([*current, member]) if current else None
+            if isinstance(joined, list):
+                groups[-1], current = Group(joined, groups[-1].remarks), [*current, member]
+            elif isinstance(alone := self._common_grid([member]), list):
+                groups.append(Group(alone, (joined,) if joined else ()))
                 current = [member]
             else:
-                # It reads what another tile of it overwrites, as in `x[...] = x.mT`.
-                raise MustStore([member.root.store.value])
-        if overwritten := list(_overwritten_loads(kernels)):
-            raise MustStore(overwritten)
-        return kernels
+                # As in `x[...] = x.mT`.
+                raise MustStore([member.root.store.value], "its store overwrites what other tiles read")
+        if overwritten := list(_overwritten_loads([group.kernel for group in groups])):
+            raise MustStore(overwritten, "an earlier kernel overwrites it")
+        return groups
 
     def _widest_grid(self, root: Root) -> Member:
         """The root, parallel along every axis that none of its reductions would be repeated for."""
         uses = Counter(node.value for node in root.graph)
-        wasteful = [value for value, count in uses.items() if is_overused(value, count)]
-        if wasteful := wasteful or [node.value for node in root.reductions if self._is_repeated(node)]:
-            raise MustStore(wasteful)
+        if overused := [value for value, count in uses.items() if is_overused(value, count)]:
+            raise MustStore(overused, f"each element is needed in more than {MOST_USES} places")
+        if repeated := [node.value for node in root.reductions if self._is_repeated(node)]:
+            raise MustStore(repeated, "each use of an element would repeat the reduction")
 
         everything = frozenset(root.axes)
         grids = list(dict.fromkeys([*(node.axes & everything for node in root.reductions), everything]))
@@ -99,14 +109,16 @@ class Grouper:
         for grid in sorted(grids, key=lambda grid: (len(outside[grid]), -len(grid))):
             if outside[grid]:
                 if grid == everything or self._has_parallelism([_member(root, grid)], stores_only=True):
-                    raise MustStore(_outermost(root, outside[grid]))
+                    raise MustStore(_outermost(root, outside[grid]), "each tile would repeat the reduction")
                 continue
             member = _member(root, grid)
             if self._has_parallelism([member]):
                 return member
             # The chunks of a long reduction are parallel, even if nothing else is.
             if chunks := [node for node in root.reductions if node.axes - everything]:
-                raise MustStore(_outermost(root, chunks))
+                raise MustStore(
+                    _outermost(root, chunks), "the chunks of a long reduction are shared among tiles"
+                )
             if grid == everything:
                 return member
         raise AssertionError("the grid of all axes always decides")
@@ -131,13 +143,16 @@ class Grouper:
             self.assumptions.at_most(limits.many_tiles, count)
         )
 
-    def _common_grid(self, members: list[Member]) -> Kernel | None:
-        """The finest grid that all members share and that keeps every dependence within a tile."""
+    def _common_grid(self, members: list[Member]) -> Kernel | Remark:
+        """The finest grid that all members share and that keeps each dependence within a tile, or why not."""
+        obstacle = None
         for kernel in _grids(members):
             unchanged = len(kernel) == 1 and kernel[0] == members[0]
-            if _tiles_are_independent(kernel) and (unchanged or self._has_parallelism(kernel)):
+            if crossing := _dependence_between_tiles(kernel):
+                obstacle = obstacle or crossing
+            elif unchanged or self._has_parallelism(kernel):
                 return kernel
-        return None
+        return obstacle or _no_common_tiles(members)
 
 
 def _member(root: Root, grid: frozenset[Axis]) -> Member:
@@ -174,26 +189,54 @@ def _grids(members: list[Member]) -> Iterator[Kernel]:
             yield [choice[count] for choice in choices]
 
 
-def _tiles_are_independent(kernel: Kernel) -> bool:
+def _dependence_between_tiles(kernel: Kernel) -> Remark | None:
     written = Counter(member.root.store.buffer for member in kernel)
     read = {load.value.buffer for m in kernel for load in m.root.loads if isinstance(load.value, Load)}
     if not any(count > 1 or buffer in read for buffer, count in written.items()):
-        return True
+        return None
     first = kernel[0]
     row, column = (
         position("row", first.row_count),
         position("column", first.column.extent if first.column else ONE),
     )
     if not (grid := axes_of([row, column])):
-        return True
+        return None
     roots = [member.placed(row, column) for member in kernel]
     for writer, other in itertools.product(roots, roots):
-        accesses = [(other.store.buffer, other.index)]
-        accesses += [(n.value.buffer, n.buffer_index) for n in other.loads if isinstance(n.value, Load)]
-        for buffer, index in accesses:
-            if buffer == writer.store.buffer and not _meet_only_within_a_tile(writer.index, index, grid):
-                return False
-    return True
+        accesses: list[tuple[Load | Store, Index]] = [(other.store, other.index)]
+        accesses += [(n.value, n.buffer_index) for n in other.loads if isinstance(n.value, Load)]
+        for op, index in accesses:
+            if op.buffer == writer.store.buffer and not _meet_only_within_a_tile(writer.index, index, grid):
+                return _crossing(writer.store, op, other)
+    return None
+
+
+def _no_common_tiles(members: list[Member]) -> Remark:
+    *earlier, last = (member.root for member in members)
+    written = {root.store.buffer for root in earlier}
+    read = (node.value.buffer for node in last.loads if isinstance(node.value, Load))
+    if buffer := next((buffer for buffer in read if buffer in written), None):
+        text = "it reads {buffer} in tiles of another shape, and tiles that fit both would be too few"
+    else:
+        text = "it has another shape than the kernel before it, and tiles that fit both would be too few"
+    return Remark(Topic.APART, last.store.location, text, buffer=buffer)
+
+
+def _crossing(store: Store, access: Load | Store, root: Root) -> Remark:
+    if isinstance(access, Store):
+        text = "{0} and {1} write the same elements of {buffer} from different tiles"
+    elif access.serial < store.serial:
+        text = "{0} overwrites elements of {buffer} that {1} reads in other tiles"
+    elif store.buffer.remark:
+        # A load that a pass made has its value's line.
+        users = (
+            user.value for user, operands in root.graph.items() if any(n.value is access for n in operands)
+        )
+        reader = next(users, root.store).location
+        return Remark(Topic.APART, reader, "{0} needs {buffer} from other tiles", (reader,), store.buffer)
+    else:
+        text = "{1} reads elements of {buffer} that {0} writes in other tiles"
+    return Remark(Topic.APART, access.location, text, (store.location, access.location), store.buffer)
 
 
 def _meet_only_within_a_tile(write: Index, access: Index, grid: frozenset[Axis]) -> bool:

@@ -26,6 +26,13 @@ from tilewright.passes.windows import windowed
 
 # A value that costs this much (see `Operator.cost`) is not computed twice.
 WORTH_STORING = 8
+_READERS: dict[type, str] = {
+    Matmul: "a product",
+    ops.Scan: "a scan",
+    ops.Sort: "a sort",
+    ops.Bind: "an index, a loop or a branch",
+    ops.Print: "a print",
+}
 
 
 def isolate(body: tuple[Op, ...], names: Iterator[str]) -> tuple[Op, ...]:
@@ -68,7 +75,9 @@ def _anchored(body: tuple[Op, ...], names: Iterator[str]) -> tuple[Op, ...]:
         delayed.update([op] * (original in loose))
         return builder.add(op)
 
-    return through_memory(rewrite(body, rule), delayed, names)  # type: ignore[arg-type]
+    body = rewrite(body, rule)
+    reason = "a product, a scan, a sort or a scatter writes to memory"
+    return through_memory(body, {op: reason for op in delayed if isinstance(op, Value)}, names)
 
 
 def _computed_in_place(store: Store, users: dict[Op, list[Op]]) -> Routine | None:
@@ -136,34 +145,37 @@ class _Crossings:
             else:
                 self.place[op] = place = place or _Place(at, loops, self.stage)
 
-    def stored(self) -> set[Value]:
-        stored: set[Value] = set()
+    def stored(self) -> dict[Value, str]:
+        stored: dict[Value, str] = {}
         uses: dict[Op, set[_Place]] = defaultdict(set)
         for op in reversed(self.order):
             home = self.place[op]
             if ops.has_effect(op) or isinstance(op, Routine) or op in stored:
                 places = {home}
-            elif (places := uses[op]) and isinstance(op, Value) and self._must_store(op, places):
-                stored.add(op)
+            elif (places := uses[op]) and isinstance(op, Value) and (reason := self._must_store(op, places)):
+                stored[op] = reason
                 places = {home}
             operands = op.operands[:2] if isinstance(op, Matmul) else op.operands
             for operand in operands if places else ():
                 uses[operand] |= places
                 if isinstance(op, Routine | ops.Bind | ops.Print) and not _is_index(op, operand):
-                    stored.update(to_store_for_view(operand) or [operand] * self._is_clobbered(operand, home))
+                    views = to_store_for_view(operand) or [operand] * self._is_clobbered(operand, home)
+                    stored |= dict.fromkeys(views, f"{_READERS[type(op)]} reads it from memory")
         return stored
 
-    def _must_store(self, value: Value, places: set[_Place]) -> bool:
+    def _must_store(self, value: Value, places: set[_Place]) -> str | None:
         home = self.place[value]
         if isinstance(value, Reindex) or places == {home}:
-            return False
+            return None
         repeated = len(places) > 1 or any(len(place.loops) > len(home.loops) for place in places)
         if repeated and self.cost[value] >= WORTH_STORING:
-            return True
+            return "it is costly, and several steps or the turns of a loop use it"
         # A reduction is smaller than what it reads, which is at hand now.
         if isinstance(value, Reduce) and any(place.stage != home.stage for place in places):
-            return True
-        return any(self._is_clobbered(value, place) for place in places - {home})
+            return "it is a reduction that a later step uses"
+        if any(self._is_clobbered(value, place) for place in places - {home}):
+            return "what it is computed from is overwritten before its use"
+        return None
 
     def _is_clobbered(self, value: Value, use: _Place) -> bool:
         for buffer, read in self.reads[value].items():

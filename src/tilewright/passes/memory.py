@@ -2,33 +2,39 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from tilewright.ir import maps, ops
 from tilewright.ir.builder import Builder
 from tilewright.ir.elements import element
 from tilewright.ir.index import Axis, product
 from tilewright.ir.ops import Buffer, Gather, Grid, Load, Op, Reindex, Scatter, Space, Store, Value
+from tilewright.ir.remarks import Remark, Topic
 from tilewright.ir.rewrite import rewrite
 from tilewright.ir.steps import view_of
 
 
 def through_memory(
-    body: tuple[Op, ...], values: Collection[Value], names: Iterator[str], in_grid: bool = False
+    body: tuple[Op, ...], values: Mapping[Value, str], names: Iterator[str], in_grid: bool = False
 ) -> tuple[Op, ...]:
-    """Store each of `values` in a buffer of its own where it is defined, and have its users load it."""
+    """Store each of `values` in a buffer of its own where it is defined, and have its users load it.
+
+    Each comes with the reason, as a clause.
+    """
     originals = ops.walk_upwards(body)
     in_grids = {op for grid in ops.walk(body) if isinstance(grid, Grid) for op in ops.walk(grid.body)}
 
     def rule(builder: Builder, op: Op) -> Op:
         builder.add(op)
         original = next(originals)
-        if original not in values:
+        if not isinstance(original, Value) or original not in values:
             return op
         assert isinstance(op, Value)
         space = Space.SCRATCH if in_grid or original in in_grids else Space.WORKSPACE
         buffer = ops.local_buffer(next(names), op.dtype, op.shape, space)
+        buffer = dataclasses.replace(buffer, remark=Remark(Topic.STORED, op.location, values[original]))
         builder.add(Store(buffer, maps.identity(op.shape), op))
         return builder.add(Load(buffer, maps.identity(op.shape)))
 

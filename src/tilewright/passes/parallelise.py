@@ -14,6 +14,7 @@ from tilewright.ir import ops
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.index import ONE, ZERO, Expr, maximum, product
 from tilewright.ir.ops import Buffer, Grid, If, Loop, Op, Space
+from tilewright.ir.remarks import Remark, Topic
 from tilewright.ir.rewrite import rewrite, with_blocks
 from tilewright.ir.steps import breaks
 from tilewright.passes import dependences
@@ -22,6 +23,7 @@ from tilewright.passes.simplify import fold_branches
 
 # A product does this many multiplications in the time that other operations take for an element.
 PRODUCT_SPEED = 32
+_TOO_FEW = "its turns are independent, but not known to be enough for the whole processor"
 
 
 def parallelise(
@@ -53,36 +55,41 @@ class _Paralleliser:
 
     def _loop(self, loop: Loop, live: set[Buffer]) -> Iterator[Op]:
         private = self._private_buffers(loop, live)
-        if private is None and dependences.treats_first_apart(loop) and not _is_ordered(loop):
+        if isinstance(private, Remark) and dependences.treats_first_apart(loop) and not _order_of(loop):
             rest = with_blocks(dependences.later_iterations(loop), fold_branches)
-            if self._private_buffers(rest, live) is not None:
+            if not isinstance(self._private_buffers(rest, live), Remark):
                 tiling = dataclasses.replace(rest.tiling, extent=maximum(rest.tiling.extent, ZERO))
-                peeled = (*dependences.first_iteration(loop), dataclasses.replace(rest, tiling=tiling))
-                yield If(loop.tiling.count - 1, tuple(self.block(fold_branches(peeled), live)))
+                remarks = (Remark(Topic.PEELED, loop.location, "its first turn runs before the rest"),)
+                rest = dataclasses.replace(rest, tiling=tiling, remarks=remarks)
+                peeled = fold_branches((*dependences.first_iteration(loop), rest))
+                yield If(loop.tiling.count - 1, tuple(self.block(peeled, live)), location=loop.location)
                 return
         is_small = self._is_within(loop, self.limits.largest_tile // 4)
-        grid, count = (None, ZERO) if private is None else self._as_grid(loop, private, live)
+        grid, count = (None, ZERO) if isinstance(private, Remark) else self._as_grid(loop, private, live)
         if grid and self._has_enough_tiles(loop, count, is_small):
             yield grid
             return
         nested = with_blocks(loop, lambda body: self.block(body, live | self._exposed(loop.body)))
+        why = private if isinstance(private, Remark) else Remark(Topic.SERIAL, loop.location, _TOO_FEW)
         if not is_small or any(isinstance(op, Grid) and op.tilings for op in ops.walk(nested.body)):
-            yield nested
+            yield dataclasses.replace(nested, remarks=_decided(loop, why))
         else:
-            yield grid or Grid((), (loop,), location=loop.location)
+            serial = dataclasses.replace(loop, remarks=_decided(loop, why))
+            yield grid or Grid((), (serial,), (_apart(loop),), location=loop.location)
 
-    def _private_buffers(self, loop: Loop, live: set[Buffer]) -> list[Buffer] | None:
-        """The buffers that each iteration needs a copy of to run in parallel, or `None` if it cannot."""
-        if _is_ordered(loop):
-            return None
+    def _private_buffers(self, loop: Loop, live: set[Buffer]) -> list[Buffer] | Remark:
+        """The buffers that each iteration needs a copy of to run in parallel, or why it cannot."""
+        if order := _order_of(loop):
+            return order
         written, shared = ops.written_buffers(loop.body), live | self._exposed(loop.body)
         outer = [b for b in ops.buffers(loop.body) if b in written and b.space is not Space.SCRATCH]
         private = [buffer for buffer in outer if buffer.is_local and buffer not in shared]
         promised = {b for b in outer if loop.is_independent and (b in live or not b.is_local)}
-        independent = all(
-            b in private or b in promised or dependences.iterations_are_disjoint(loop, b) for b in outer
-        )
-        return private if independent else None
+        for buffer in outer:
+            if buffer not in private and buffer not in promised:
+                for earlier, later in dependences.conflicts(loop, buffer):
+                    return _dependence(loop, earlier, later)
+        return private
 
     def _has_enough_tiles(self, loop: Loop, count: Expr, is_small: bool) -> bool:
         """If the count cannot be known, one turn must not be left to do what could occupy every core."""
@@ -112,17 +119,48 @@ class _Paralleliser:
         match effects:
             case [Loop() as only]:
                 live = live | self._exposed(body)
-                if (own := self._private_buffers(only, live)) is not None:
-                    grid, more = self._as_grid(only, own, live)
-                    body = tuple(grid if op is only else op for op in body)
+                if isinstance(own := self._private_buffers(only, live), Remark):
+                    inner: Op = dataclasses.replace(only, remarks=_decided(only, own))
+                else:
+                    inner, more = self._as_grid(only, own, live)
                     count *= more if more.is_fixed else ONE
+                body = tuple(inner if op is only else op for op in body)
             case [Grid(tilings=tilings)]:
                 count *= product(tiling.count for tiling in tilings if tiling.count.is_fixed)
         copies = {b: ops.local_buffer(next(self.names), b.dtype, b.shape, Space.SCRATCH) for b in private}
         body = rewrite(body, change=lambda item: copies.get(item, item) if isinstance(item, Buffer) else item)
-        return Grid((loop.tiling,), body, location=loop.location), count
+        text = (
+            "the program says that its turns are independent"
+            if loop.is_independent
+            else "its turns are independent"
+        )
+        remarks = (_apart(loop), *_decided(loop, Remark(Topic.PARALLEL, loop.location, text)))
+        return Grid((loop.tiling,), body, remarks, location=loop.location), count
 
 
-def _is_ordered(loop: Loop) -> bool:
+def _order_of(loop: Loop) -> Remark | None:
     """Whether it prints, or may end early."""
-    return breaks(loop.body) or any(isinstance(op, ops.Print) for op in ops.walk(loop.body))
+    if breaks(loop.body):
+        return Remark(Topic.SERIAL, loop.location, "any turn may be the last")
+    for op in ops.walk(loop.body):
+        if isinstance(op, ops.Print):
+            return Remark(Topic.SERIAL, loop.location, "{0} prints", (op.location,))
+    return None
+
+
+def _dependence(loop: Loop, earlier: dependences.Access, later: dependences.Access) -> Remark:
+    if isinstance(later, ops.Load):
+        text = "{1} may read what {0} wrote to {buffer} in an earlier turn"
+    elif isinstance(earlier, ops.Load):
+        text = "{1} may overwrite what {0} read from {buffer} in an earlier turn"
+    else:
+        text = "{1} may overwrite what {0} wrote to {buffer} in an earlier turn"
+    return Remark(Topic.SERIAL, loop.location, text, (earlier.location, later.location), later.buffer)
+
+
+def _decided(loop: Loop, verdict: Remark) -> tuple[Remark, ...]:
+    return verdict, *(remark for remark in loop.remarks if remark.topic is Topic.PEELED)
+
+
+def _apart(loop: Loop) -> Remark:
+    return Remark(Topic.APART, loop.location, "a loop is not fused with what comes before it")

@@ -16,6 +16,7 @@ from tilewright.ir.builder import Builder
 from tilewright.ir.index import ZERO, Expr, Shape, product, unravel
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.ops import Grid, Load, Matmul, Op, Reindex, Routine, Scatter, Store, Tiling, Value
+from tilewright.ir.remarks import Remark, Topic
 from tilewright.ir.rewrite import copied, rewrite, with_blocks
 from tilewright.ir.steps import cone, users_in, view_of
 from tilewright.passes.limits import Limits, Product
@@ -32,8 +33,8 @@ def tile_routines(
         return body
     products = [op for block in _host_blocks(body) for op in block if isinstance(op, Matmul)]
     operands = {value for op in products for operand in op.operands for value in to_store_for_view(operand)}
-    body = through_memory(body, operands, names)
-    body = through_memory(body, set(_unstored_results(body)), names)
+    body = through_memory(body, dict.fromkeys(operands, "a product reads it from memory"), names)
+    body = through_memory(body, dict(_unstored_results(body)), names)
     return rewrite(_Tiler(users_in(body), assumptions, limits, names).block(body))
 
 
@@ -44,20 +45,22 @@ def _host_blocks(block: tuple[Op, ...]) -> Iterator[tuple[Op, ...]]:
             yield from _host_blocks(inner)
 
 
-def _unstored_results(body: tuple[Op, ...]) -> Iterator[Value]:
+def _unstored_results(body: tuple[Op, ...]) -> Iterator[tuple[Value, str]]:
     """The end of each routine's epilogue, unless it goes straight to a store that its tiles can make."""
     users = users_in(body)
     for block in _host_blocks(body):
         members = set(block)
         for op in block:
             if isinstance(op, Scatter) and users[op]:
-                yield op
+                yield op, "a scatter writes its result to memory"
             elif isinstance(op, Routine):
                 end = _epilogue_end(op, users, members)
                 store, *others = users[end]
                 direct = isinstance(store, Store) and not others and store in members
-                if not direct or ops.written_buffers([store]) & ops.read_buffers(cone([op])):
-                    yield end
+                if not direct:
+                    yield end, f"it is used outside the {noun_for(op)}'s tiles"
+                elif ops.written_buffers([store]) & ops.read_buffers(cone([op])):
+                    yield end, f"it overwrites what other tiles of the {noun_for(op)} read"
 
 
 def _epilogue_end(routine: Routine, users: Mapping[Op, list[Op]], block: set[Op]) -> Value:
@@ -93,7 +96,8 @@ class _Tiler:
             elif isinstance(op, Store) and op.value in inside:
                 yield self._store(op, inside, block)
             elif isinstance(op, ops.Print):
-                yield Grid((), (op,), location=op.location)
+                apart = Remark(Topic.APART, op.location, "a print is a kernel of its own")
+                yield Grid((), (op,), (apart,), location=op.location)
             elif not (isinstance(op, Store) and isinstance(op.value, Scatter)):
                 yield op if isinstance(op, Grid) else with_blocks(op, self.block)
 
@@ -213,4 +217,11 @@ def _joins_rows(op: Matmul, axis: int) -> bool:
 
 
 def _grid(tilings: Iterable[Tiling], builder: Builder, origin: Op) -> Grid:
-    return Grid(tuple(t for t in tilings if t.count != 1), tuple(builder.ops), location=origin.location)
+    apart = Remark(Topic.APART, origin.location, f"a {noun_for(origin)} has tiles of its own shape")
+    return Grid(
+        tuple(t for t in tilings if t.count != 1), tuple(builder.ops), (apart,), location=origin.location
+    )
+
+
+def noun_for(routine: Op) -> str:
+    return "product" if isinstance(routine, Matmul) else type(routine).__name__.lower()

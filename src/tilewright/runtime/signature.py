@@ -231,6 +231,7 @@ def _buffer(
         tuple(strides[::-1]),
         Space.ARGUMENT,
         alignment if aligned else itemsize,
+        label=f"`{tensor.name}`",
     )
 
 

@@ -9,6 +9,7 @@ from tilewright.ir import ops
 from tilewright.ir.index import ZERO
 from tilewright.ir.location import Location
 from tilewright.ir.ops import FOREVER, Tiling
+from tilewright.ir.remarks import written_grid, written_loop
 from tilewright.staging.aliases import check_aliases
 from tilewright.staging.blocks import Block, Nesting, Segment
 from tilewright.staging.dialect import Steps
@@ -50,8 +51,10 @@ class Attempt:
 
         def make(body: tuple[ops.Op, ...], location: Location) -> ops.Op:
             if self.is_grid:
-                return ops.Grid(tilings, body, location=location)
-            return ops.Loop(tilings[0], body, steps.is_independent(), location=location)
+                return ops.Grid(tilings, body, written_grid(location), location=location)
+            return ops.Loop(
+                tilings[0], body, steps.is_independent(), written_loop(location), location=location
+            )
 
         trace.open(make, self.body)
         place = trace.segment

@@ -12,7 +12,7 @@ from tilewright.errors import StagingError
 from tilewright.ir import dtypes, maps
 from tilewright.ir.index import ONE, ZERO, Expr
 from tilewright.ir.location import Location, format_location
-from tilewright.ir.ops import Check, Iota, Load, Store, local_buffer
+from tilewright.ir.ops import Check, Iota, Load, Store
 from tilewright.staging.aliases import Event
 from tilewright.staging.blocks import Block, Segment
 from tilewright.staging.dialect import Carrier, Form, Mismatch
@@ -73,7 +73,7 @@ class Flag:
     """A 0 or 1 in memory."""
 
     def __init__(self, block: Block) -> None:
-        self.buffer = local_buffer(current().fresh("local"), dtypes.int32, (), block.space)
+        self.buffer = current().new_buffer(dtypes.int32, (), block.space)
 
     def set(self, value: Expr, at: Segment) -> None:
         trace = current()
@@ -206,7 +206,9 @@ class Merged(Deferred):
             if self.leaves_grid and not isinstance(form, _Same):
                 raise self.grid_error()
             with trace.at(self.place):
+                trace.carrying = self.name
                 self.form, self._carrier = form, form.allocate(self._both_lines)
+                trace.carrying = ""
             if len({value is UNBOUND for _, value in samples}) == 2:
                 self._flag = Flag(self.place.block)
         with trace.at(self.place):
@@ -265,8 +267,13 @@ class Merged(Deferred):
         if self._flag:
             self._flag.set(assigned, edge.stores)
         if value is not UNBOUND:
+            staged = len(edge.stores.ops)
             with current().at(edge.loads):
                 self._carrier.put(value, edge)
+            # These stores come about at a later read, but belong to the assignment.
+            if origin := self._origin(source):
+                for store in (op for op in edge.stores.ops[staged:] if isinstance(op, Store)):
+                    object.__setattr__(store, "location", origin)
 
     def _form(self, samples: Sequence[Sample], depth: int = 0) -> Form:
         dialect = current().dialect

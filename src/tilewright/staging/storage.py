@@ -8,7 +8,7 @@ from tilewright.ir import maps
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import ZERO, Expr, Shape
 from tilewright.ir.maps import IndexMap
-from tilewright.ir.ops import Buffer, Forget, Load, Store, Undefined, Value, local_buffer
+from tilewright.ir.ops import Buffer, Forget, Load, Store, Undefined, Value
 from tilewright.ir.rewrite import map_exprs
 from tilewright.staging.aliases import Event
 from tilewright.staging.blocks import Block
@@ -113,7 +113,7 @@ class Local(Storage):
 
     def in_memory(self, *, to_write: bool = False) -> Buffer:
         if not self.memory:
-            buffer = local_buffer(self.trace.fresh("local"), self.dtype, self.shape, self.segment.block.space)
+            buffer = self.trace.new_buffer(self.dtype, self.shape, self.segment.block.space)
             self.memory = Memory(self.trace, buffer)
             if self.value:
                 with self.trace.at(self.segment):

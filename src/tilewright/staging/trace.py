@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import dataclasses
 import functools
 import itertools
 import re
@@ -18,9 +19,10 @@ from tilewright.errors import Error, StagingError
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.bounds import upper_bound
 from tilewright.ir.builder import Builder
+from tilewright.ir.dtypes import DType
 from tilewright.ir.index import Expr, Shape, Unknown
 from tilewright.ir.location import Frame, Location, format_location
-from tilewright.ir.ops import Bind, If, Loop, Op, Tiling, Value
+from tilewright.ir.ops import Bind, Buffer, If, Loop, Op, Space, Tiling, Value, local_buffer
 from tilewright.staging.blocks import Block, Nesting, Region, Segment
 from tilewright.staging.dialect import Dialect
 
@@ -76,6 +78,8 @@ class Trace:
         self._formatted: list[tuple[Any, str]] = []
         self.unprinted: set[int] = set()
         self._number_count = 0
+        # The variable that is being given memory, as messages name it.
+        self.carrying = ""
         # Where each unknown is defined.
         self.scopes: dict[str, Segment] = {}
         self._remembered: dict[Hashable, list[tuple[Segment, Any]]] = {}
@@ -182,6 +186,11 @@ class Trace:
 
     def fresh(self, prefix: str) -> str:
         return f"{prefix}{next(self._numbers)}"
+
+    def new_buffer(self, dtype: DType, shape: Shape, space: Space) -> Buffer:
+        return dataclasses.replace(
+            local_buffer(self.fresh("local"), dtype, shape, space), label=self.carrying
+        )
 
     def resolve(self, shape: Shape) -> Shape:
         return tuple(map(self.assumptions.resolve, shape))

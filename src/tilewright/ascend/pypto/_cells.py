@@ -16,7 +16,7 @@ from tilewright.ir import dtypes, maps
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import ZERO, Expr, Shape, minimum, nonnegative, product
 from tilewright.ir.location import Location
-from tilewright.ir.ops import Buffer, Forget, Iota, Load, Store, Value, local_buffer
+from tilewright.ir.ops import Buffer, Forget, Iota, Load, Store, Value
 from tilewright.language.values import Tensor, tensor_of
 from tilewright.staging.blocks import Block, Region, Segment
 from tilewright.staging.storage import Memory
@@ -242,7 +242,7 @@ class Variable(Cell):
 
 
 def new_buffer(dtype: DType, shape: Shape) -> Buffer:
-    return local_buffer(current().fresh("local"), dtype, shape, current().block.space)
+    return current().new_buffer(dtype, shape, current().block.space)
 
 
 def store_integer(buffer: Buffer, value: Expr) -> None:
