@@ -395,3 +395,15 @@ def test_scatter_update_of_a_paged_cache(both_ways):
     zero = torch.zeros(4)
     assert_same(cache.view(6, 4), torch.stack([third, zero, fourth, zero, first, zero]))
     assert_same(copy, torch.stack([third, zero, zero, zero, first, zero]) * 2)
+
+
+def test_directed_casts_see_the_bits_of_a_long_integer_that_float64_cannot_hold(both_ways):
+    modes = (CastMode.CAST_FLOOR, CastMode.CAST_CEIL, CastMode.CAST_TRUNC, CastMode.CAST_ROUND)
+    # Float32's spacing is `step` above `power`, and half that below it.
+    power, step = 2**60, 2**37
+    x = torch.tensor([power + 1, power - 1, -power - 1, power + step // 2 - 1, power])
+    lowered, raised, truncated, rounded = results(lambda x: [p.cast(x, p.DT_FP32, mode) for mode in modes], x)
+    assert lowered.tolist() == [power, power - step // 2, -power - step, power, power]
+    assert raised.tolist() == [power + step, power, -power, power + step, power]
+    assert truncated.tolist() == [power, power - step // 2, -power, power, power]
+    assert rounded.tolist() == [power, power, -power, power, power]

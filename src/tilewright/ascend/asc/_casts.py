@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tilewright import language as tw
+from tilewright.ascend._rounding import saturated, to_float, whole
 from tilewright.ascend.asc import _parameters, _rules
 from tilewright.ascend.asc._core import core
 from tilewright.ascend.asc._dtypes import KnownTypes
@@ -32,57 +32,16 @@ _PAIRS = {
 }
 
 
-def _away_from_zero(x: Any) -> Any:
-    whole = tw.trunc(x)
-    return tw.where(tw.abs(x - whole) >= 0.5, whole + tw.copysign(tw.ones_like(x), x), whole)
-
-
-_TO_INTEGER: dict[str, Any] = {
-    "FLOOR": tw.floor,
-    "CEIL": tw.ceil,
-    "ROUND": _away_from_zero,
-    "TRUNC": tw.trunc,
-}
-
-
-def saturated(x: Any, to: DType) -> Any:
-    """From one integer dtype to another."""
-    (low, high), (least, most) = to.limits, x.dtype.limits
-    return tw.clip(x, max(low, least), min(high, most)).astype(to)
-
-
-def _to_float(x: Any, to: DType, mode: str) -> Any:
-    """Rounds to nearest, and steps to the other neighbour where the mode wants that one."""
-    if mode in ("NONE", "RINT"):
-        return x.astype(to)
-    if x.dtype is dtypes.int64:
-        # Bits that float64 cannot hold only have to show that they are there.
-        coarse = (x & -2048) | tw.where((x & 2047) != 0, 2048, 0)
-        x = tw.where((x > 2**53) | (x < -(2**53)), coarse, x)
-    x = x.astype(dtypes.float32 if x.dtype.compute is dtypes.float32 else dtypes.float64)
-    nearest, bits = x.astype(to), dtypes.DTYPES[f"int{to.bits}"]
-    is_inexact = (nearest.astype(x.dtype) < x) | (nearest.astype(x.dtype) > x)
-    inner = nearest.view(bits) - (tw.abs(nearest.astype(x.dtype)) > tw.abs(x)).astype(bits)
-    inner, outer, odd = (
-        part.view(to) for part in (inner, inner + is_inexact.astype(bits), inner | is_inexact.astype(bits))
-    )
-    if mode == "ROUND":
-        is_tie = x - inner.astype(x.dtype) == outer.astype(x.dtype) - x
-        return tw.where(is_tie, outer, nearest)
-    goes_out = {"FLOOR": x < 0, "CEIL": x > 0}
-    return odd if mode == "ODD" else inner if mode == "TRUNC" else tw.where(goes_out[mode], outer, inner)
-
-
 def _converted(x: Any, to: DType, mode: str) -> Any:
     source = x.dtype
     if (source, to) == (dtypes.int32, dtypes.float16):
         scale = core().trace.builder.add(ops.Load(core().part(_deq_scale), maps.identity(())))
         return (x.astype(dtypes.float32) * tensor_of(scale)).astype(to)
     if source.kind is Kind.INTEGER:
-        return saturated(x, to) if to.kind is Kind.INTEGER else _to_float(x, to, mode)
+        return saturated(x, to) if to.kind is Kind.INTEGER else to_float(x, to, mode)
     if to.kind is Kind.INTEGER or (to is source and mode != "NONE"):
-        return _TO_INTEGER.get(mode, tw.round)(x.astype(source.compute)).astype(to)
-    return _to_float(x, to, mode if to.bits < source.bits else "NONE")
+        return whole(x.astype(source.compute), "RINT" if mode in ("NONE", "ODD") else mode).astype(to)
+    return to_float(x, to, mode)
 
 
 def cast(dst: Any, src: Any, round_mode: Any, *tail: Any, **named: Any) -> None:

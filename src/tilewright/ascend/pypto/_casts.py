@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tilewright import language as tw
+from tilewright.ascend import _rounding
 from tilewright.ascend.pypto import _views
 from tilewright.ascend.pypto._elementwise import mapped
 from tilewright.ascend.pypto._enums import CastMode, DataType, SaturationMode, native
@@ -12,7 +13,7 @@ from tilewright.ascend.pypto._failures import misuse, operation
 from tilewright.ascend.pypto._mistakes import check_wrapping
 from tilewright.ascend.pypto._reshape import reshape
 from tilewright.ascend.pypto._tensor import Tensor, axis_of, made, read
-from tilewright.ir.dtypes import UNSIGNED_OF_SIZE, DType, Kind
+from tilewright.ir.dtypes import DType, Kind
 from tilewright.ir.index import ONE
 
 
@@ -31,58 +32,28 @@ def cast(
     return mapped(lambda x: converted(x, to, mode, saturates=satmode is SaturationMode.ON), input)
 
 
-def converted(x: tw.Tensor, to: DType, mode: CastMode, *, saturates: bool) -> tw.Tensor:
-    source = x.dtype
-    if mode is CastMode.CAST_ODD and (source, to) != (tw.float32, tw.float16):
-        mode = CastMode.CAST_NONE
+def converted(x: tw.Tensor, to: DType, mode: CastMode, *, saturates: bool) -> Any:
+    source, rounding = x.dtype, mode.name.removeprefix("CAST_")
+    if rounding == "ODD" and (source, to) != (tw.float32, tw.float16):
+        rounding = "NONE"
+    if source is to is tw.float32:
+        return x if rounding == "NONE" else _rounding.whole(x, rounding)
     if to.kind is Kind.FLOAT:
-        if source is to is tw.float32:
-            return x if mode is CastMode.CAST_NONE else _whole(x, mode)
-        is_exact = source.bits < to.bits or source is to or source.kind is Kind.BOOL
-        if is_exact or mode in (CastMode.CAST_NONE, CastMode.CAST_RINT) or to.bits in (8, 64):
-            return x.astype(to)
-        return _narrowed(x, to, mode)
+        return _rounding.to_float(x, to, rounding)
     if to.kind is Kind.BOOL or source.kind is Kind.BOOL:
         return x.astype(to)
     if source.kind is Kind.INTEGER:
-        low, high = max(to.limits[0], source.limits[0]), min(to.limits[1], source.limits[1])
-        if not saturates:
-            check_wrapping(x, to)
-        return tw.astype(tw.clip(x, low, high) if saturates else x, to)
-    whole = _whole(x.astype(source.compute), mode)
+        if saturates:
+            return _rounding.saturated(x, to)
+        check_wrapping(x, to)
+        return x.astype(to)
+    whole = _rounding.whole(x.astype(source.compute), "TRUNC" if rounding == "NONE" else rounding)
     if not saturates:
         check_wrapping(whole, to)
     if saturates or to.bits == 64:
         return whole.astype(to)
     rest = whole - tw.round(whole * 2.0**-32) * 2.0**32
     return tw.astype(tw.where(rest == 2.0**31, -rest, rest).astype(tw.int32), to)
-
-
-def _whole(x: tw.Tensor, mode: CastMode) -> tw.Tensor:
-    if mode is CastMode.CAST_ROUND:
-        # Adding a half itself would round up the float just below it.
-        x = x + tw.copysign(0.5 - tw.finfo(x.dtype).eps / 4, x)
-    roundings = {CastMode.CAST_RINT: tw.round, CastMode.CAST_FLOOR: tw.floor, CastMode.CAST_CEIL: tw.ceil}
-    return tw.asarray(roundings.get(mode, tw.trunc)(x))
-
-
-def _narrowed(x: tw.Tensor, to: DType, mode: CastMode) -> tw.Tensor:
-    """Chooses between the two floats of `to` around `x`, whose bits are consecutive."""
-    is_narrow = x.dtype.bits <= 32 and (x.dtype.kind is Kind.FLOAT or to is tw.float16)
-    wide = tw.float32 if is_narrow else tw.float64
-    bits, nearest, size = UNSIGNED_OF_SIZE[to.itemsize], x.astype(to), abs(x.astype(wide))
-    inner = nearest.view(bits) - (abs(nearest.astype(wide)) > size).astype(bits)
-    below, above = (abs(candidate.view(to).astype(wide)) for candidate in (inner, inner + 1))
-    is_inexact = below < size
-    if mode is CastMode.CAST_ODD:
-        return tw.astype(inner | is_inexact.astype(bits), bits).view(to)
-    outwards = {
-        CastMode.CAST_TRUNC: False,
-        CastMode.CAST_FLOOR: x < 0,
-        CastMode.CAST_CEIL: x > 0,
-        CastMode.CAST_ROUND: (size - below >= above - size) | tw.isinf(nearest),
-    }[mode]
-    return tw.astype(inner + (is_inexact & outwards).astype(bits), bits).view(to)
 
 
 def _along(input: Tensor, factors: Tensor | None, axis: int) -> Any:
@@ -99,7 +70,7 @@ def _along(input: Tensor, factors: Tensor | None, axis: int) -> Any:
 def quantize(
     input: Tensor, scale: Tensor, otype: DataType, axis: int, zero_points: Tensor | None = None
 ) -> Tensor:
-    def quantised(x: Any, factor: Any, offset: Any) -> tw.Tensor:
+    def quantised(x: Any, factor: Any, offset: Any) -> Any:
         return converted(
             x.astype(tw.float32) * factor + offset, native(otype), CastMode.CAST_RINT, saturates=True
         )

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from tilewright import language as tw
+from tilewright.ascend._rounding import saturated
 from tilewright.ascend._scales import SCALE_MASK
 from tilewright.ascend.asc import _rules
 from tilewright.ascend.asc._access import Span, load, reaching, rows
 from tilewright.ascend.asc._atomics import COMBINERS, combine, modes
-from tilewright.ascend.asc._casts import saturated
 from tilewright.ascend.asc._core import ROOM, core
 from tilewright.ascend.asc._dialect import Loop
 from tilewright.ascend.asc._dtypes import KnownTypes
