@@ -11,6 +11,7 @@ from torch.nn import functional
 
 import tilewright as tw
 from tilewright import ops
+from tilewright.ops import _modules
 
 
 def everything(x, weight, bias):
@@ -140,3 +141,14 @@ def test_a_weight_of_another_dtype(run):
         got = run(ops.rmsnorm, x, weight)
         assert got.dtype == bfloat16
         assert_close(got, arrays.rmsnorm(x, weight))
+
+
+def test_each_silu_keeps_its_own_rounding(interpreted):
+    x = np.linspace(-20, 20, 256, dtype=np.float32)[:, None]
+    denominator = tw.jit(lambda x: 1 + tw.exp(-x))(x)
+    quotient, product = x / denominator, x * (1 / denominator)
+    assert (quotient != product).any()
+    one = np.ones_like(x)
+    np.testing.assert_array_equal(tw.ops.silu_and_mul(np.hstack([x, one])), quotient)
+    np.testing.assert_array_equal(tw.ops.linear(x, one[:1], None, "silu"), quotient)
+    np.testing.assert_array_equal(_modules.activated(x, "silu"), product)

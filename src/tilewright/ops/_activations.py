@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import tilewright.language as tw
 from tilewright.ops._arguments import deliver, halves, shift, widened
@@ -40,4 +42,19 @@ def gelu(x: tw.Tensor, approximate: str = "none") -> tw.Tensor:
 def silu_and_mul(x: tw.Tensor) -> tw.Tensor:
     """`silu(gate) * up`, where `gate` and `up` are the two halves of the last axis."""
     gate, up = halves(x)
-    return deliver(gate / (1 + tw.exp(-gate)) * up, x, None)
+    return deliver(_silu(gate) * up, x, None)
+
+
+def _silu(h: tw.Tensor) -> Any:
+    return h / (1 + tw.exp(-h))
+
+
+Activation = Callable[[tw.Tensor], tw.Tensor]
+# Those that `linear` and the patched modules both know by name. They take a widened tensor.
+ACTIVATIONS: dict[str, Activation] = {
+    # Unlike `maximum`, which would share the gradient at zero.
+    "relu": lambda h: tw.where(h <= 0, 0, h),
+    "gelu": gelu,
+    "gelu_tanh": lambda h: gelu(h, "tanh"),
+    "silu": _silu,
+}

@@ -2,22 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import tilewright.language as tw
-from tilewright.ops._activations import gelu
+from tilewright.ops._activations import ACTIVATIONS, Activation
 from tilewright.ops._arguments import check, compute_dtype, per_column, width
 
-Activation = Callable[[tw.Tensor], tw.Tensor]
-_ACTIVATIONS: dict[str, Activation] = {
-    # Unlike `maximum`, which would share the gradient at zero.
-    "relu": lambda h: tw.where(h <= 0, 0, h),
-    "gelu": gelu,
-    "gelu_tanh": lambda h: gelu(h, "tanh"),
-    "silu": lambda h: h / (1 + tw.exp(-h)),
-    "sigmoid": tw.sigmoid,
-    "tanh": tw.tanh,
-}
+_ACTIVATIONS: dict[str, Activation] = {**ACTIVATIONS, "sigmoid": tw.sigmoid, "tanh": tw.tanh}
 
 
 @tw.jit

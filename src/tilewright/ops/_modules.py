@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import tilewright.language as tw
-from tilewright.ops._activations import gelu
+from tilewright.ops._activations import ACTIVATIONS, Activation, gelu
 from tilewright.ops._arguments import compute_dtype, widened
 from tilewright.ops._attention import attention
 from tilewright.ops._linear import linear
 from tilewright.ops._norms import layernorm, rmsnorm
 
-ACTIVATIONS: dict[str, Callable[[tw.Tensor], tw.Tensor]] = {
-    "relu": lambda h: tw.where(h <= 0, 0, h),
+_ACTIVATIONS: dict[str, Activation] = {
+    **ACTIVATIONS,
+    # It can differ from the quotient in the last bit, and its gradient takes no further division.
     "silu": lambda h: h * tw.sigmoid(h),
-    "gelu": gelu,
-    "gelu_tanh": lambda h: gelu(h, "tanh"),
     "gelu_sigmoid": lambda h: gelu(h, "sigmoid"),
 }
 
@@ -80,7 +78,7 @@ def transposed_linear(x: tw.Tensor, weight: tw.Tensor, bias: tw.Tensor | None) -
 
 @tw.jit
 def activated(x: tw.Tensor, activation: str) -> Any:
-    return ACTIVATIONS[activation](widened(x)).astype(x.dtype)
+    return _ACTIVATIONS[activation](widened(x)).astype(x.dtype)
 
 
 @tw.jit
