@@ -14,7 +14,7 @@ import numpy as np
 
 from tilewright.errors import InternalError
 from tilewright.interpreter.crew import Crew, Run
-from tilewright.interpreter.integers import Step, evaluator, steps_of, wrapped
+from tilewright.interpreter.integers import Steps, evaluator, wrapped
 from tilewright.interpreter.places import Place, place_of, rounds_of, run_of
 from tilewright.ir import cores, ops
 from tilewright.ir.bounds import capacity
@@ -24,7 +24,6 @@ from tilewright.ir.maps import IndexMap, identity
 from tilewright.ir.numerics import cast_array, format_number
 from tilewright.ir.operators import Array, identity_of
 from tilewright.ir.ops import Buffer, Op, Value
-from tilewright.ir.steps import users_in
 
 # A loop that may hang gets this many times as long as in native code.
 SLOWNESS = 2
@@ -51,12 +50,9 @@ class Machine:
         # Of a member of a crew: what it prints, which comes out when all have ended.
         self.printed: list[str] | None = None
         self.loop_starts: dict[Op, float] = {}
-        # The steps of each block that has run, by its first op.
-        self.steps: dict[Op | None, list[Step]] = {}
-        self.users: Mapping[Op, list[Op]] = {}
 
     def start(self, body: tuple[Op, ...]) -> None:
-        self.users = users_in(body)
+        self.steps = _steps_of(body)
         self.allocate(buffer for buffer in ops.buffers(body) if buffer.space is ops.Space.WORKSPACE)
         with np.errstate(all="ignore"):
             for _ in self.run(body):
@@ -77,9 +73,7 @@ class Machine:
         return np.atleast_1d(self.memory[buffer.name][used])
 
     def run(self, body: tuple[Op, ...]) -> Run:
-        if (first := body[0] if body else None) not in self.steps:
-            self.steps[first] = list(steps_of(body, self.users))
-        for part, shortcut in self.steps[first]:
+        for part, shortcut in self.steps.of(body):
             if shortcut and self.takes_shortcuts:
                 shortcut(self.scalars, self.memory)
                 continue
@@ -327,4 +321,6 @@ class Machine:
         return place_of(index, self.sizes(map.shape), extents, valid)
 
 
+# Kept for the next launch of the same program.
+_steps_of = functools.lru_cache(maxsize=16)(Steps)
 _is_crew = functools.lru_cache(maxsize=16)(cores.is_crew)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from tilewright.ir import dtypes, ops
 from tilewright.ir.index import Atom, Binary, Expr
 from tilewright.ir.ops import Buffer, Op
+from tilewright.ir.steps import users_in
 
 
 def wrapped(value: Any) -> Any:
@@ -56,7 +57,22 @@ class Step(NamedTuple):
     shortcut: Callable[[dict[str, Any], Mapping[str, Any]], None] | None
 
 
-def steps_of(block: tuple[Op, ...], users: Mapping[Op, list[Op]]) -> Iterator[Step]:
+class Steps:
+    """Those of the blocks of one program, each made when it first runs."""
+
+    def __init__(self, body: tuple[Op, ...]) -> None:
+        self._users = users_in(body)
+        self._by_first_op: dict[Op, list[Step]] = {}
+
+    def of(self, block: tuple[Op, ...]) -> list[Step]:
+        if not block:
+            return []
+        if block[0] not in self._by_first_op:
+            self._by_first_op[block[0]] = list(_steps_of(block, self._users))
+        return self._by_first_op[block[0]]
+
+
+def _steps_of(block: tuple[Op, ...], users: Mapping[Op, list[Op]]) -> Iterator[Step]:
     lines = {
         op: line
         for value, op in itertools.pairwise(block)
