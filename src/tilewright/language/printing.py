@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 from tilewright.errors import StagingError
 from tilewright.ir import maps
-from tilewright.ir.ops import Loop, Print, Tiling, Value
+from tilewright.ir.ops import Print, Value
 from tilewright.language import conversion
 from tilewright.language.iteration import Tile
 from tilewright.language.values import Scalar, Tensor
-from tilewright.staging.blocks import Block, Nesting
 from tilewright.staging.trace import current
 
 
@@ -74,18 +72,15 @@ class _Line:
             self.texts[-1] += after
 
     def _tensor(self, tensor: Tensor) -> None:
-        trace, home = self.trace, self.trace.block
+        trace, (count, *rest) = self.trace, tensor._extents
         self.add("[")
         self.flush()
-        tiling = Tiling(trace.fresh("loop"), tensor._extents[0], 1)
-        trace.open(functools.partial(Loop, tiling), body := Block(Nesting.LOOP, home, is_entered=False))
-        trace.scopes[tiling.name] = trace.segment
-        trace.branch(tiling.start - 1)
-        self.add(", ")
-        self.flush()
-        trace.enter(body)
-        rest = tensor._extents[1:]
-        self.add(tensor._viewed(maps.IndexMap(rest, (tiling.start, *maps.coordinates(rest)))))
-        self.flush()
-        trace.enter(home)
+        with trace.looping(count) as turn:
+            body = trace.block
+            trace.branch(turn - 1)
+            self.add(", ")
+            self.flush()
+            trace.enter(body)
+            self.add(tensor._viewed(maps.IndexMap(tuple(rest), (turn, *maps.coordinates(tuple(rest))))))
+            self.flush()
         self.add("]")

@@ -12,8 +12,7 @@ from typing import Any
 
 from tilewright.errors import ArgumentError
 from tilewright.ir import maps
-from tilewright.ir.maps import IndexMap
-from tilewright.ir.ops import Buffer, Reindex, Value
+from tilewright.ir.ops import Reindex, Value
 from tilewright.language import values
 from tilewright.passes.differentiate import Opaque
 from tilewright.passes.speculation import Conditions
@@ -65,20 +64,6 @@ def contents(tensor: values.Tensor) -> Value:
     return held or tensor._read()
 
 
-class _Copy(Local):
-    """Stands for an argument, which is left as it is."""
-
-    is_written = False
-
-    def write(self, view: IndexMap, value: Value) -> None:
-        self.is_written = True
-        super().write(view, value)
-
-    def in_memory(self, *, to_write: bool = False) -> Buffer:
-        self.is_written |= to_write
-        return super().in_memory(to_write=to_write)
-
-
 def is_staged_tensor(item: Any) -> bool:
     return isinstance(item, values.Tensor)
 
@@ -118,14 +103,14 @@ class Invocation:
         self.arguments, self.given = arguments, tensors_in(arguments.arguments)
         self.firsts = [keys.index(key) for key in keys]
         self.inputs = [marked(tensor._read()) for tensor in self.given]
-        storages = [_Copy(current(), value.dtype, value.shape, value) for value in self.inputs]
+        storages = [Local(current(), value.dtype, value.shape, value) for value in self.inputs]
         copies = [values.Tensor(storage) for storage in storages]
         for copy, tensor in zip(copies, self.given, strict=True):
             copy._is_element, copy._writable = tensor._is_element, tensor._writable
         self.copies = [copies[first] for first in self.firsts]
         own = rebound(arguments, self.copies)
         self.returned = function(*own.args, **own.kwargs)
-        self.written = [number for number, storage in enumerate(storages) if storage.is_written]
+        self.written = [number for number, storage in enumerate(storages) if storage.writes]
         new = {id(tensor): tensor for tensor in tensors_in(self.returned)}
         self.results = [tensor for tensor in new.values() if all(tensor is not copy for copy in copies)]
         # The new results, and then the arguments that were written.

@@ -24,6 +24,7 @@ from tilewright.language import (
     manipulation,
     products,
     promotion,
+    reinterpretation,
 )
 from tilewright.staging.aliases import Event
 from tilewright.staging.storage import Local, Memory, Storage
@@ -271,7 +272,7 @@ class Tensor(_Arithmetic):
 
     def view(self, dtype: Any) -> Tensor:
         """The same bits as another dtype; the last axis grows or shrinks to fit."""
-        return conversion.reinterpret(self, dtype)
+        return reinterpretation.reinterpret(self, dtype)
 
     def reshape(self, *shape: Any) -> Tensor:
         return manipulation.reshape(self, shape[0] if len(shape) == 1 else shape)

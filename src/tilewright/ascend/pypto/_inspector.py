@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from tilewright.ascend.pypto import _rules
 from tilewright.ascend.pypto._cells import Cell
-from tilewright.ascend.pypto._enums import TileOpFormat
-from tilewright.ascend.pypto._limits import Unit, Use, breaches
+from tilewright.ascend.pypto._limits import breaches
 from tilewright.ascend.pypto._marks import report, require
 from tilewright.ascend.pypto._mistakes import check_fill
 from tilewright.ascend.pypto._notes import notes
 from tilewright.ascend.pypto._subscripts import is_bare
 from tilewright.ascend.pypto._tensor import Tensor, read
+from tilewright.ascend.pypto._uses import Unit, Use, has_nz_format, use_of
 from tilewright.ir.index import Shape
 from tilewright.ir.location import Location
 from tilewright.staging.blocks import Block
@@ -67,7 +66,7 @@ class Inspector:
             check_fill(read(source), *self._fills[source.id])
 
     def _is_nz(self, tensor: Tensor) -> bool:
-        return _has_nz_format(tensor) or tensor.id in self._nz
+        return has_nz_format(tensor) or tensor.id in self._nz
 
     def _follow_views(self, use: Use) -> None:
         loop = next((block for block in current().block.outwards() if block.repeats), None)
@@ -86,23 +85,6 @@ class Inspector:
             self._viewed[result.id] = viewed | {(use.inputs[0]._cell.root, loop)} if is_local else viewed
 
 
-def use_of(function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> Use:
-    arguments = inspect.signature(function).bind(*args, **kwargs).arguments
-    return Use(function.__name__, arguments, [*_tensors(arguments)], [*_tensors(result)], _has_nz_format)
-
-
-def _has_nz_format(tensor: Tensor) -> bool:
-    return tensor.format is TileOpFormat.TILEOP_NZ
-
-
 def _in_order(store: Use) -> list[Tensor]:
     """Its sources, and then its destination."""
     return store.inputs[::-1] if store.name == "assign" else store.inputs
-
-
-def _tensors(item: Any) -> Iterator[Tensor]:
-    if isinstance(item, Tensor):
-        yield item
-    elif isinstance(item, list | tuple | dict):
-        for part in item.values() if isinstance(item, dict) else item:
-            yield from _tensors(part)

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import enum
 import math
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from tilewright.ascend.pypto import _hints, _rules
 from tilewright.ascend.pypto._enums import DataType, ReLuType, TopKAlgo, TransMode, bytes_of
-from tilewright.ascend.pypto._tensor import Tensor
+from tilewright.ascend.pypto._uses import Unit, Use
 from tilewright.ir.rules import Rule
 
 KIB = 1024
@@ -53,53 +51,6 @@ CASTS_ON_910 = {
     "INT8": "FP16",
     "UINT8": "FP16",
 }
-
-
-class Unit(enum.Enum):
-    # It only names or moves memory, so it takes dynamic shapes and any format.
-    NONE = enum.auto()
-    VECTOR = enum.auto()
-    REDUCTION = enum.auto()
-    # A vector operation that picks from, or writes into, a first operand of any size.
-    INDEXING = enum.auto()
-    CUBE = enum.auto()
-
-
-UNITS = {
-    name: unit
-    for unit, names in {
-        Unit.NONE: "view reshape subscript assign assemble atomic_add unsqueeze pack unpack loop loop_unroll",
-        Unit.REDUCTION: "sum prod amax amin argmax argmin var softmax rms_norm",
-        Unit.INDEXING: "gather index_select gather_in_ub gather_in_l1 scatter scatter_ scatter_update "
-        "index_put_ index_add index_add_",
-        Unit.CUBE: "matmul transposed_batchmatmul",
-    }.items()
-    for name in names.split()
-}
-
-
-@dataclass(frozen=True)
-class Use:
-    """One call of an operation by the program."""
-
-    name: str
-    arguments: Mapping[str, Any]
-    inputs: list[Tensor]
-    results: list[Tensor]
-    is_nz: Callable[[Tensor], bool]
-
-    @property
-    def unit(self) -> Unit:
-        return UNITS.get(self.name, Unit.VECTOR)
-
-    @property
-    def tiled(self) -> list[Tensor]:
-        """The tensors that are cut into tiles."""
-        whole = self.inputs[:1] if self.unit is Unit.INDEXING else []
-        return [x for x in (*self.inputs, *self.results) if all(x is not other for other in whole)]
-
-    def axis(self, parameter: str = "dim") -> int:
-        return int(self.arguments[parameter]) % self.inputs[0].dim
 
 
 Breaches = Iterator[tuple[Rule, str]]

@@ -7,9 +7,8 @@ from typing import Any
 
 from tilewright.ascend.pypto import _hints
 from tilewright.ascend.pypto._enums import bytes_of
-from tilewright.ascend.pypto._inspector import use_of
-from tilewright.ascend.pypto._limits import UNITS, Unit, Use
 from tilewright.ascend.pypto._tensor import Tensor
+from tilewright.ascend.pypto._uses import UNITS, Unit, Use, use_of
 from tilewright.ir.index import ONE, ZERO, Expr, Shape, as_expr, ceil_divide, product
 from tilewright.ir.tasks import BeginTask, EndTask
 from tilewright.staging.trace import current
