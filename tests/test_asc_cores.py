@@ -4,9 +4,10 @@ import itertools
 
 import numpy as np
 import pytest
-from support.asc_harness import ALL, MIX, buffer_of, checking, errors, running
+from support.asc_harness import ALL, MIX, buffer_of, errors, running
 from support.asc_harness import global_tensor as gm
 from support.asc_kernels import tiling_for
+from support.findings import checking
 
 from tilewright.ascend import asc
 
@@ -337,3 +338,46 @@ def test_a_product_past_its_operands_is_reported_and_clipped():
     with checking() as found:
         ragged[1](*arguments, False, False, False)
     assert [error.split(":")[0] for error in errors(found)] == ["global-out-of-bounds"] * 2
+
+
+@ways
+def test_a_bias_can_be_turned_off_at_run_time(way):
+    @asc.jit(matmul_cube_only=True)
+    def kernel(a, b, c, bias, workspace, tiling):
+        product = matmul_of(a, b, c, workspace, tiling)
+        product.set_tensor_a(gm(a))
+        product.set_tensor_b(gm(b))
+        product.set_bias(gm(bias))
+        for turn in range(2):
+            product.iterate_all(gm(c + 256 * turn))
+            product.disable_bias()
+
+    a, b, bias = (small(*shape, dtype=np.float32) for shape in ((16, 16), (16, 16), (16,)))
+    c = np.zeros((2, 16, 16), np.float32)
+    with running(way):
+        kernel[1](a, b, c, bias, np.zeros(8, np.uint8), tiling_for(16, 16, 16, 1, has_bias=True))
+    np.testing.assert_array_equal(c, [a @ b + bias, a @ b])
+
+
+def test_the_tiler_keeps_to_its_buffer_space():
+    tiler, tiling, sums = host.MatmulApiTiling(), asc.adv.TCubeTiling(), []
+    tiler.set_shape(256, 256, 64)
+    for space in (-1, 16 << 10):
+        assert tiler.set_buffer_space(-1, space) == tiler.get_tiling(tiling) == 0
+        sums.append(4 * tiling.base_m * tiling.base_n)
+    assert sums == [64 << 10, 16 << 10]
+    assert tiler.set_buffer_space(-2) == -1
+    assert tiler.set_buffer_space(-1, 512) == 0 and tiler.get_tiling(tiling) == -1
+
+
+def test_the_tiler_passes_on_layouts_and_a_batch_which_takes_one_core():
+    tiler, tiling = host.MultiCoreMatmulTiling(), asc.adv.TCubeTiling()
+    tiler.set_shape(64, 64, 16)
+    assert tiler.set_batch_num(-3) == -1 and tiler.get_tiling(tiling) == 0
+    assert tiling.batch_num == 0 and tiling.used_core_num > 1
+    assert tiler.set_a_layout(1, 2, 3, 4, 5) == tiler.set_b_layout(6, 7, 8, 9, 10) == 0
+    assert tiler.set_c_layout(11, 12, 13, 14, 15) == tiler.set_batch_num(3) == tiler.get_tiling(tiling) == 0
+    sides = {"a": "b s n g d", "b": "b s n g d", "c": "b s1 n g s2"}
+    names = [f"{side}_layout_info_{axis}" for side, axes in sides.items() for axis in axes.split()]
+    assert [getattr(tiling, name) for name in names] == list(range(1, 16))
+    assert (tiling.batch_num, tiling.used_core_num) == (3, 1)

@@ -4,9 +4,10 @@ import contextlib
 
 import numpy as np
 import pytest
-from support.asc_harness import ALL, MIX, VECCALC, checking
+from support.asc_harness import ALL, MIX, VECCALC
 from support.asc_harness import global_tensor as gm
 from support.asc_kernels import tiling_for
+from support.findings import checking
 
 import tilewright as tw
 from tilewright.ascend import asc

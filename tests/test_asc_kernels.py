@@ -9,7 +9,8 @@ import re
 import numpy as np
 import pytest
 from support import asc_kernels
-from support.asc_harness import checking, errors, running
+from support.asc_harness import errors, running
+from support.findings import checking
 
 import tilewright as tw
 

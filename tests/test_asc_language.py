@@ -5,8 +5,9 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from support.asc_harness import ALL, VECCALC, buffer_of, checking, errors, running
+from support.asc_harness import ALL, VECCALC, buffer_of, errors, running
 from support.asc_harness import global_tensor as gm
+from support.findings import checking
 
 import tilewright as tw
 from tilewright.ascend import asc
@@ -411,3 +412,25 @@ def test_the_platform_decides_the_cores():
         ] == [20, 40]
     finally:
         config.set_platform(config.Backend.Model)
+
+
+@ways
+def test_event_ids_lengths_and_cache_hints(way):
+    @asc.jit
+    def kernel(out):
+        pipe, event, results = asc.TPipe(), asc.HardEvent.MTE2_V, gm(out)
+        results.set_l2_cache_hint(asc.CacheMode(0), asc.CacheRwMode(1))
+        first, second = pipe.alloc_event_id(event), pipe.alloc_event_id(event)
+        free = pipe.fetch_event_id(event)
+        pipe.release_event_id(first, event)
+        ids = (first, second, free, pipe.alloc_event_id(event), pipe.alloc_event_id(event))
+        data = buffer_of(asc.float32, 64)
+        other = data[0:]
+        data.set_buffer_len(96)
+        found = (*ids, data.get_length(), data.get_size(), other.get_size())
+        for at in asc.static_range(len(found)):
+            results.set_value(at, found[at])
+
+    with running(way):
+        kernel[1](out := np.full(8, -1, np.int32))
+    assert out.tolist() == [0, 1, 2, 0, 2, 96, 24, 64]

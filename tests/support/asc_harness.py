@@ -4,26 +4,12 @@ import contextlib
 from dataclasses import dataclass
 
 import numpy as np
-import pytest
 
+from support.findings import checking
 from tilewright.ascend import asc
-from tilewright.interpreter.checker.findings import collecting
 
 MIX = asc.runtime.config.KernelType
 VECCALC, ALL = asc.TPosition.VECCALC, asc.PipeID.PIPE_ALL
-
-
-@contextlib.contextmanager
-def checking():
-    """Yields a list, which has the findings afterwards."""
-    found = []
-    with pytest.MonkeyPatch.context() as monkeypatch, collecting() as findings:
-        monkeypatch.setenv("TILEWRIGHT_CHECK", "1")
-        try:
-            yield found
-        finally:
-            found += findings
-        assert findings.launches
 
 
 def errors(findings):

@@ -7,15 +7,22 @@ from unittest import mock
 from tilewright.interpreter.checker.findings import collecting
 
 
+@contextlib.contextmanager
+def checking(mode="1"):
+    """Yields a list, which has the findings afterwards."""
+    found = []
+    with mock.patch.dict(os.environ, TILEWRIGHT_CHECK=mode), collecting() as findings:
+        try:
+            yield found
+        finally:
+            found += findings
+        assert findings.launches
+
+
 def checked(kernel, *arguments, mode="1", raises=()):
     """The findings of one call, as records."""
-    with (
-        mock.patch.dict(os.environ, TILEWRIGHT_CHECK=mode),
-        collecting() as found,
-        contextlib.suppress(*raises),
-    ):
+    with checking(mode) as found, contextlib.suppress(*raises):
         kernel(*arguments)
-    assert found.launches
     return [finding.record() for finding in found]
 
 

@@ -132,8 +132,10 @@ class MatmulApiTiling(Partial):
         return 0
 
     def set_batch_num(self, batch: int) -> int:
+        if batch <= 0:
+            return -1
         self._fields["batch_num"] = batch
-        return 0 if batch > 0 else -1
+        return 0
 
     def get_tiling(self, tiling: Any) -> int:
         expected(TCubeTiling, tiling, "`tiling`")
