@@ -14,7 +14,20 @@ from tilewright.ir.location import Location
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.numerics import cast_array
 from tilewright.ir.operators import OPERATORS
-from tilewright.ir.ops import Apply, Bitcast, Cast, Choose, Constant, Op, Reindex, Select, Value
+from tilewright.ir.ops import (
+    Apply,
+    Bitcast,
+    Buffer,
+    Cast,
+    Choose,
+    Constant,
+    Load,
+    Op,
+    Reindex,
+    Select,
+    Store,
+    Value,
+)
 
 OpT = TypeVar("OpT", bound=Op)
 
@@ -37,6 +50,14 @@ class Builder:
             return self.add(Constant(dtype, (value - low) % (1 << dtype.bits) + low))
         exact = cast_array(np.array(value, np.float64), dtype)
         return self.add(Constant(dtype, cast_array(exact, dtype.compute).item()))
+
+    def load(self, buffer: Buffer) -> Value:
+        """All of it."""
+        return self.add(Load(buffer, maps.identity(buffer.shape)))
+
+    def store(self, buffer: Buffer, value: Value) -> None:
+        """To all of it."""
+        self.add(Store(buffer, maps.identity(buffer.shape), value))
 
     def apply(self, operator: str, *operands: Value) -> Value:
         return self.add(Apply(OPERATORS[operator], operands))

@@ -11,7 +11,7 @@ from tilewright.ir import dtypes, maps
 from tilewright.ir.bounds import capacity
 from tilewright.ir.dtypes import DType, Kind
 from tilewright.ir.index import ONE, Expr, Shape, maximum, minimum
-from tilewright.ir.ops import Buffer, Check, Iota, Load, Store, Value
+from tilewright.ir.ops import Buffer, Check, Iota, Store, Value
 from tilewright.language import arithmetic, promotion, sizes
 from tilewright.language.values import Scalar, Tensor, number_of, size_of, tensor_of
 from tilewright.staging.aliases import Event
@@ -77,10 +77,6 @@ def _scalar_buffer(dtype: DType) -> Buffer:
     return current().new_buffer(dtype, (), current().block.space)
 
 
-def _load(buffer: Buffer) -> Value:
-    return current().builder.add(Load(buffer, maps.identity(())))
-
-
 def _store(buffer: Buffer, value: Value, edge: Edge) -> None:
     trace = current()
     with trace.at(edge.stores):
@@ -106,8 +102,8 @@ class _NumberCarrier:
 
     def get(self) -> Any:
         if self.form.dtype.kind is Kind.INTEGER:
-            return size_of(current().bind(_load(self.buffer), is_data=self.form.is_data))
-        return number_of(_load(self.buffer), is_data=self.form.is_data)
+            return size_of(current().load_integer(self.buffer, is_data=self.form.is_data))
+        return number_of(current().builder.load(self.buffer), is_data=self.form.is_data)
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,5 +165,5 @@ class _TensorCarrier:
             self.storage.segment = trace.segment
         shape = list(self.form.shape)
         for axis, length in self.lengths.items():
-            shape[axis] = trace.bind(_load(length), low=0, limit=shape[axis], is_data=True)
+            shape[axis] = trace.load_integer(length, low=0, limit=shape[axis])
         return Tensor(self.storage, maps.identity(tuple(shape)))

@@ -17,7 +17,7 @@ from tilewright.language import arithmetic, carrying, integers, promotion, reduc
 from tilewright.language.iteration import Iteration, Range, Tile, count_of
 from tilewright.language.values import Scalar, Tensor, number_of, size_of
 from tilewright.staging.blocks import Segment
-from tilewright.staging.dialect import Form, Steps
+from tilewright.staging.dialect import Form, Steps, compared_items
 from tilewright.staging.trace import current
 
 
@@ -152,7 +152,7 @@ def _range(*bounds: Any) -> Any:
 
 
 def _extreme(name: str, *arguments: Any) -> Any:
-    items = arguments[0] if len(arguments) == 1 and isinstance(arguments[0], tuple | list) else arguments
+    items = compared_items(arguments)
     if len(items) == 1 and items is arguments and isinstance(items[0], Tensor) and items[0].ndim == 1:
         return (reductions.max if name == "maximum" else reductions.min)(items[0])
     if len(items) < 2 or not any(map(_is_run_time, items)):

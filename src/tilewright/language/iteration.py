@@ -12,7 +12,7 @@ from tilewright.ir.bounds import upper_bound
 from tilewright.ir.index import ONE, ZERO, Expr, as_expr, ceil_divide, maximum, minimum
 from tilewright.ir.ops import Check, Iota
 from tilewright.language import integers, sizes, values
-from tilewright.staging.dialect import Steps
+from tilewright.staging.dialect import Steps, range_bounds
 from tilewright.staging.trace import NotConstant, current
 
 
@@ -85,8 +85,7 @@ class Range(Iteration):
 
     def __init__(self, *bounds: Any) -> None:
         self._bounds = bounds
-        start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-        first, last, stride = (sizes.index_of(bound, "a bound of `range`") for bound in (start, stop, step))
+        first, last, stride = (sizes.index_of(bound, "a bound of `range`") for bound in range_bounds(bounds))
         assumptions = current().assumptions
         stride = assumptions.learn_signs(stride) if stride.is_fixed else stride
         if assumptions.at_most(1, stride) or assumptions.at_most(stride, -1):

@@ -91,3 +91,13 @@ class Dialect(Protocol):
 
     def form(self, values: Sequence[Any], at: Sequence[Segment], *, exact: bool) -> Form | None:
         """For use at each of `at`; `None` if there is none. Unless `exact`, ragged extents may vary."""
+
+
+def range_bounds(bounds: Sequence[Any], step: Any = 1) -> tuple[Any, ...]:
+    """The start, the stop and the step, from one to three arguments such as `range` takes."""
+    return (0, *bounds, step) if len(bounds) == 1 else (*bounds, step)[:3]
+
+
+def compared_items(arguments: Sequence[Any]) -> Sequence[Any]:
+    """What `min` or `max` chooses from, if it is given a list, a tuple or the items themselves."""
+    return arguments[0] if len(arguments) == 1 and isinstance(arguments[0], list | tuple) else arguments

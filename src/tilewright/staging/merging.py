@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tilewright.errors import StagingError
-from tilewright.ir import dtypes, maps
+from tilewright.ir import dtypes
 from tilewright.ir.index import ONE, ZERO, Expr
 from tilewright.ir.location import Location, format_location
-from tilewright.ir.ops import Check, Iota, Load, Store
+from tilewright.ir.ops import Check, Store
 from tilewright.staging.aliases import Event
 from tilewright.staging.blocks import Block, Segment
 from tilewright.staging.dialect import Carrier, Form, Mismatch
@@ -76,17 +76,11 @@ class Flag:
         self.buffer = current().new_buffer(dtypes.int32, (), block.space)
 
     def set(self, value: Expr, at: Segment) -> None:
-        trace = current()
-        with trace.at(at):
-            trace.builder.add(
-                Store(self.buffer, maps.identity(()), trace.builder.add(Iota(dtypes.int32, (), value)))
-            )
+        with current().at(at):
+            current().store_integer(self.buffer, value)
 
     def get(self) -> Expr:
-        trace = current()
-        return trace.bind(
-            trace.builder.add(Load(self.buffer, maps.identity(()))), low=0, limit=ONE, is_data=True
-        )
+        return current().load_integer(self.buffer, low=0, limit=ONE)
 
 
 class Sample(NamedTuple):

@@ -94,7 +94,7 @@ class Local(Storage):
     def read(self, view: IndexMap, *, guarded: bool = False) -> Value:
         if self.memory:
             return self.memory.read(view, guarded=guarded)
-        self._readers.update(self._loops())
+        self._readers.update(self.trace.loops_since(self.segment))
         if not self.value and self._origin is not None:
             return self._undefined(view.shape)
         return self.trace.builder.reindex(self._contents(), view)
@@ -123,13 +123,9 @@ class Local(Storage):
                     self.trace.builder.add(
                         Forget(buffer, maps.identity(self.shape), UNWRITTEN, location=self._origin)
                     )
-        for loop in self._readers.intersection(self._loops()) if to_write else ():
+        for loop in self._readers.intersection(self.trace.loops_since(self.segment)) if to_write else ():
             loop.is_stale = True
         return self.memory.in_memory(to_write=to_write)
-
-    def _loops(self) -> list[Block]:
-        """The outermost loop that is being staged and began after this was made, if there is one."""
-        return [block for block in self.trace.block.outwards(self.segment.block) if block.repeats][-1:]
 
     def _contents(self) -> Value:
         builder = self.trace.builder

@@ -22,7 +22,7 @@ from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import Expr, Shape, Unknown
 from tilewright.ir.location import Frame, Location, format_location
-from tilewright.ir.ops import Bind, Buffer, If, Loop, Op, Space, Tiling, Value, local_buffer
+from tilewright.ir.ops import Bind, Buffer, If, Iota, Loop, Op, Space, Tiling, Value, local_buffer
 from tilewright.staging.blocks import Block, Nesting, Region, Segment
 from tilewright.staging.dialect import Dialect
 
@@ -143,6 +143,16 @@ class Trace:
         self.scopes[variable.name] = self.segment
         self.builder.add(Bind(variable, source))
         return variable.expr
+
+    def store_integer(self, buffer: Buffer, value: Expr) -> None:
+        self.builder.store(buffer, self.builder.add(Iota(buffer.dtype, (), value)))
+
+    def load_integer(self, buffer: Buffer, *, is_data: bool = True, **bounds: Any) -> Expr:
+        return self.bind(self.builder.load(buffer), is_data=is_data, **bounds)
+
+    def loops_since(self, segment: Segment) -> list[Block]:
+        """The outermost loop that is being staged and began after `segment`, if there is one."""
+        return [block for block in self.block.outwards(segment.block) if block.repeats][-1:]
 
     def knows(self, exprs: Shape, at: Segment) -> bool:
         return all(at.sees(self.scopes[unknown.name]) for expr in exprs for unknown in expr.unknowns)

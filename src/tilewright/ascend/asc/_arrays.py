@@ -13,7 +13,7 @@ from tilewright.ascend.asc._enums import DataFormat
 from tilewright.ascend.asc._errors import WrongValue
 from tilewright.ascend.asc._integers import bit_of, equal, scratch, when, within
 from tilewright.ascend.asc._scalars import Scalar, converted, integer, is_number, of_integer, of_value
-from tilewright.ir import maps, ops
+from tilewright.ir import ops
 from tilewright.ir.index import Expr, as_expr, total
 from tilewright.ir.maps import IndexMap
 from tilewright.staging.dialect import Tracked
@@ -33,7 +33,7 @@ class Array:
         self._buffer = scratch("array", native(dtype), self._length)
         if fill_value is not None and not self._initial:
             fill = converted(fill_value, dtype)
-            builder.add(ops.Store(self._buffer, maps.identity(self._buffer.shape), fill._read()))
+            builder.store(self._buffer, fill._read())
             self._initial = [fill] * self._length
             return
         for number, value in enumerate(self._initial):

@@ -12,7 +12,7 @@ from tilewright.ascend.asc._dtypes import DataType, native
 from tilewright.ascend.asc._integers import iota, read_integer, scratch
 from tilewright.ascend.asc._scalars import Scalar, common_dtype, converted, is_number, of_value
 from tilewright.ascend.asc._windows import INTEGER_FIELDS, Window
-from tilewright.ir import dtypes, maps, ops
+from tilewright.ir import dtypes, ops
 from tilewright.ir.index import ZERO, Expr
 from tilewright.staging.blocks import Segment
 from tilewright.staging.dialect import Carrier, Form, Mismatch
@@ -34,13 +34,9 @@ def form_of(values: Sequence[Any], at: Sequence[Segment], *, is_variable: bool, 
     return _window_form(values, at) if all(isinstance(value, Window) for value in values) else None
 
 
-def _load(buffer: ops.Buffer) -> ops.Value:
-    return current().builder.add(ops.Load(buffer, maps.identity(())))
-
-
 def _store(buffer: ops.Buffer, value: ops.Value, edge: Edge) -> None:
     with current().at(edge.stores):
-        current().builder.add(ops.Store(buffer, maps.identity(()), value))
+        current().builder.store(buffer, value)
 
 
 @dataclass(frozen=True)
@@ -72,7 +68,7 @@ class _NumberCarrier:
         _store(self.buffer, iota(value._content) if self.dtype.is_int() else value._read(), edge)
 
     def get(self) -> Scalar:
-        return of_value(_load(self.buffer), self.dtype)
+        return of_value(current().builder.load(self.buffer), self.dtype)
 
 
 def _window_form(windows: Sequence[Window], at: Sequence[Segment]) -> Form:
@@ -130,7 +126,8 @@ class _WindowCarrier:
 
     def get(self) -> Window:
         found = [
-            x if isinstance(x, Expr) else read_integer(_load(x), -_FARTHEST, _FARTHEST) for x in self.places
+            x if isinstance(x, Expr) else read_integer(current().builder.load(x), -_FARTHEST, _FARTHEST)
+            for x in self.places
         ]
         sizes, rank = found[len(INTEGER_FIELDS) :], len(self.model.shape)
         fields = dict(zip(INTEGER_FIELDS, found, strict=False))

@@ -9,14 +9,15 @@ from tilewright.ascend.asc import _parameters, _rules
 from tilewright.ascend.asc._core import core
 from tilewright.ascend.asc._dtypes import KnownTypes
 from tilewright.ascend.asc._enums import RoundMode, member
-from tilewright.ascend.asc._integers import scratch
 from tilewright.ascend.asc._lanes import lanes_and_operands, repeats
+from tilewright.ascend.asc._registers import Register
 from tilewright.ascend.asc._scalars import converted
 from tilewright.ascend.asc._tensors import in_ub
-from tilewright.ir import dtypes, maps, ops
+from tilewright.ir import dtypes
 from tilewright.ir.dtypes import DType, Kind
 from tilewright.language.values import tensor_of
 
+_DEQ_SCALE = Register("scale", dtypes.float32, 1.0, "`set_deq_scale` has not been called")
 _ROUNDING = "RINT FLOOR CEIL ROUND TRUNC"
 _SHORT = {"f": "float", "i": "int", "u": "uint"}
 # The modes that a card has for each pair.
@@ -35,8 +36,7 @@ _PAIRS = {
 def _converted(x: Any, to: DType, mode: str) -> Any:
     source = x.dtype
     if (source, to) == (dtypes.int32, dtypes.float16):
-        scale = core().trace.builder.add(ops.Load(core().part(_deq_scale), maps.identity(())))
-        return (x.astype(dtypes.float32) * tensor_of(scale)).astype(to)
+        return (x.astype(dtypes.float32) * tensor_of(_DEQ_SCALE.read())).astype(to)
     if source.kind is Kind.INTEGER:
         return saturated(x, to) if to.kind is Kind.INTEGER else to_float(x, to, mode)
     if to.kind is Kind.INTEGER or (to is source and mode != "NONE"):
@@ -58,13 +58,5 @@ def cast(dst: Any, src: Any, round_mode: Any, *tail: Any, **named: Any) -> None:
         repeat.write(target, _converted(tensor_of(repeat.read(operand)), to, mode)._read())
 
 
-def _deq_scale() -> ops.Buffer:
-    builder, buffer = core().trace.builder, scratch("scale", dtypes.float32)
-    unset = builder.add(ops.Undefined(dtypes.float32, 1.0, "`set_deq_scale` has not been called"))
-    builder.add(ops.Store(buffer, maps.identity(()), unset))
-    return buffer
-
-
 def set_deq_scale(scale: Any) -> None:
-    value = converted(converted(scale, KnownTypes.float16), KnownTypes.float32)._read()
-    core().trace.builder.add(ops.Store(core().part(_deq_scale), maps.identity(()), value))
+    _DEQ_SCALE.write(converted(converted(scale, KnownTypes.float16), KnownTypes.float32)._read())

@@ -19,11 +19,11 @@ from tilewright.ascend.asc._integers import (
     cases,
     is_multiple,
     rounded_up,
-    scratch,
     when,
     within,
 )
 from tilewright.ascend.asc._lanes import ranged
+from tilewright.ascend.asc._registers import Register
 from tilewright.ascend.asc._scalars import converted, margin_of
 from tilewright.ascend.asc._tensors import window_of
 from tilewright.ascend.asc._windows import Window
@@ -33,6 +33,12 @@ from tilewright.ir.index import ONE, ZERO, Expr, Shape
 from tilewright.ir.rules import Related
 
 MOST_BURSTS, LARGEST_FIELD = 4095, 2**16 - 1
+_PADDING = Register(
+    "padding",
+    dtypes.float64,
+    0.0,
+    "it is padding with `is_pad=False`, and `set_pad_value` has not been called",
+)
 
 
 @dataclass(frozen=True)
@@ -206,17 +212,8 @@ def _padding(params: Any, target: Window, is_given: bool) -> ops.Value:
     builder, dtype = core().trace.builder, target.element
     if is_given:
         return converted(params.padding_value, DataType(dtype.name))._read()
-    stored = core().part(_set_padding)
-    return builder.cast(builder.add(ops.Load(stored, maps.identity(()))), dtype)
-
-
-def _set_padding() -> ops.Buffer:
-    builder, buffer = core().trace.builder, scratch("padding", dtypes.float64)
-    why = "it is padding with `is_pad=False`, and `set_pad_value` has not been called"
-    builder.add(ops.Store(buffer, maps.identity(()), builder.add(ops.Undefined(dtypes.float64, 0.0, why))))
-    return buffer
+    return builder.cast(_PADDING.read(), dtype)
 
 
 def set_pad_value(padding_value: Any, pos: Any = None) -> None:
-    value = converted(padding_value, KnownTypes.float64)._read()
-    core().trace.builder.add(ops.Store(core().part(_set_padding), maps.identity(()), value))
+    _PADDING.write(converted(padding_value, KnownTypes.float64)._read())

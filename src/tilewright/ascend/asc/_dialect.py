@@ -18,7 +18,7 @@ from tilewright.ir import cores
 from tilewright.ir.index import Expr, as_expr
 from tilewright.ir.ops import FOREVER
 from tilewright.staging.blocks import Segment
-from tilewright.staging.dialect import Form, Steps
+from tilewright.staging.dialect import Form, Steps, compared_items, range_bounds
 from tilewright.staging.joins import choose
 from tilewright.staging.state import is_same
 from tilewright.staging.trace import NotConstant, current
@@ -52,8 +52,7 @@ def static_range(*bounds: Any) -> tuple[int, ...]:
 
 
 def _counting(*bounds: Any) -> Loop:
-    given = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-    start, stop, step = (integer(value, "a loop's bound") for value in given)
+    start, stop, step = (integer(value, "a loop's bound") for value in range_bounds(bounds))
     if step.high < 0:
         core().remark(_rules.UNPORTABLE, "pyasc takes a loop's step to be positive")
         count = (start - stop - step - 1) // -step
@@ -182,7 +181,7 @@ def _cast(kind: type, dtype: Any, *arguments: Any) -> Any:
 
 def _extreme(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     core().remark(_rules.UNPORTABLE, f"pyasc has no `{function.__name__}`", "use a conditional expression")
-    items = arguments[0] if len(arguments) == 1 and isinstance(arguments[0], list | tuple) else arguments
+    items = compared_items(arguments)
     if options or not any(isinstance(item, Scalar) for item in items):
         return function(*arguments, **options)
     return functools.reduce(

@@ -30,7 +30,7 @@ from tilewright.ascend.asc._lanes import scatter as scatter_values
 from tilewright.ascend.asc._scalars import integer, margin_of
 from tilewright.ascend.asc._tensors import in_ub
 from tilewright.ascend.asc._windows import Window
-from tilewright.ir import dtypes, maps, ops
+from tilewright.ir import dtypes, maps
 from tilewright.ir.cores import Overlap
 from tilewright.ir.ops import Value
 from tilewright.language.values import tensor_of
@@ -164,8 +164,8 @@ def bilinear_interpolation(
     ]
     total, shape = scratch("total", dtype, lanes.count), (lanes.count,)
     with instruction(name, "V", spans, all_of(lanes.active, terms - 1)), turns(lanes.repeats) as row:
-        repeat, whole = Repeat(lanes, shape, row, maps.coordinates(shape)[0]), maps.identity(shape)
-        builder.add(ops.Store(total, whole, builder.constant(-0.0, dtype)))
+        repeat = Repeat(lanes, shape, row, maps.coordinates(shape)[0])
+        builder.store(total, builder.constant(-0.0, dtype))
         with turns(terms) as term:
             step = row * terms + term
             block = step * _BLOCKS + repeat.lane // each
@@ -174,10 +174,6 @@ def bilinear_interpolation(
                 product = tensor_of(gathered(source, places)) * tensor_of(
                     repeat.read_at(weights, block if has_own else step)
                 )
-                builder.add(
-                    ops.Store(
-                        total, whole, (tensor_of(builder.add(ops.Load(total, whole))) + product)._read()
-                    )
-                )
-        repeat.write(target, builder.add(ops.Load(total, whole)))
+                builder.store(total, (tensor_of(builder.load(total)) + product)._read())
+        repeat.write(target, builder.load(total))
     overwrite(name, scratch_span("shared_tmp_buffer", temporary))

@@ -25,7 +25,6 @@ from tilewright.ascend.asc._scalars import (
     of_value,
 )
 from tilewright.ascend.asc._windows import AUTOMATIC, BY_HAND, Window
-from tilewright.ir import maps, ops
 from tilewright.ir.index import ZERO, Expr, as_expr, product
 from tilewright.staging.dialect import Tracked
 
@@ -83,13 +82,13 @@ class _Tensor(Handle):
 
     def _get(self, index: Any) -> Scalar:
         builder, (window, access) = core().trace.builder, self._element("get_value", index)
-        found, whole = scratch("element", window.element), maps.identity(())
+        found = scratch("element", window.element)
         if not window.is_global:
-            builder.add(ops.Store(found, whole, builder.constant(0, window.element)))
+            builder.store(found, builder.constant(0, window.element))
         with access:
             for view in window.each_view():
-                builder.add(ops.Store(found, whole, load(window, (), 0, view)))
-        return of_value(builder.add(ops.Load(found, whole)), DataType(window.element.name))
+                builder.store(found, load(window, (), 0, view))
+        return of_value(builder.load(found), DataType(window.element.name))
 
     def _set(self, index: Any, value: Any) -> None:
         window, access = self._element("set_value", index)

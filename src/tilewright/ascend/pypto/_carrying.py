@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.ascend.pypto._boxes import are_equal
-from tilewright.ascend.pypto._cells import Alias, Variable, load_integer, new_buffer, store_integer
+from tilewright.ascend.pypto._cells import Alias, Variable, new_buffer
 from tilewright.ascend.pypto._marks import UNWRITTEN, undefined
 from tilewright.ascend.pypto._tensor import Tensor, made
 from tilewright.ascend.pypto.symbolic_scalar import SymbolicScalar, expr_of, is_scalar
@@ -74,10 +74,10 @@ class _IntegerCarrier:
 
     def put(self, value: Any, edge: Edge) -> None:
         with current().at(edge.stores):
-            store_integer(self.buffer, expr_of(value))
+            current().store_integer(self.buffer, expr_of(value))
 
     def get(self) -> SymbolicScalar:
-        return SymbolicScalar(load_integer(self.buffer))
+        return SymbolicScalar(current().load_integer(self.buffer))
 
 
 @dataclass(frozen=True)
@@ -110,13 +110,13 @@ class _TileCarrier:
             valid, data = contents.valid, contents.part(box)._read()
         with trace.at(edge.stores):
             for axis, length in self.lengths.items():
-                store_integer(length, valid[axis])
+                trace.store_integer(length, valid[axis])
             self.memory._write(data)
 
     def get(self) -> Tensor:
         valid = list(self.memory._extents)
         for axis, length in self.lengths.items():
-            valid[axis] = load_integer(length, low=0, limit=valid[axis])
+            valid[axis] = current().load_integer(length, low=0, limit=valid[axis])
         tensor = made(self.memory, self.form.shape, valid)
         tensor._is_detached = self.form.is_shared
         return tensor

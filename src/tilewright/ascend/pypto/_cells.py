@@ -5,7 +5,6 @@ from __future__ import annotations
 import abc
 import dataclasses
 from collections.abc import Hashable
-from typing import Any
 
 from tilewright.ascend.pypto._boxes import Contents, are_equal, reshaped, resized, snapshot
 from tilewright.ascend.pypto._failures import misuse
@@ -16,7 +15,7 @@ from tilewright.ir import dtypes, maps
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import ZERO, Expr, Shape, minimum, nonnegative, product
 from tilewright.ir.location import Location
-from tilewright.ir.ops import Buffer, Forget, Iota, Load, Store, Value
+from tilewright.ir.ops import Buffer, Forget, Value
 from tilewright.language.values import Tensor, tensor_of
 from tilewright.staging.blocks import Block, Region, Segment
 from tilewright.staging.storage import Memory
@@ -147,7 +146,7 @@ class Variable(Cell):
     def read(self) -> Contents:
         if self._memory is not None:
             return Contents(self.shape, self._valid(), self._memory)
-        self._readers.update(self._loops())
+        self._readers.update(self.trace.loops_since(self.segment))
         return self.contents or Contents(self.shape, self.shape, self._unwritten())
 
     def memory(self) -> Tensor:
@@ -156,7 +155,7 @@ class Variable(Cell):
                 data = Tensor(Memory(self.trace, new_buffer(self.dtype, self.shape)))
                 data._write((self.contents.part(self.shape) if self.contents else self._unwritten())._read())
                 self._adopt(data)
-        for loop in self._readers.intersection(self._loops()):
+        for loop in self._readers.intersection(self.trace.loops_since(self.segment)):
             loop.is_stale = True
         assert self._memory is not None
         return self._memory
@@ -196,13 +195,13 @@ class Variable(Cell):
 
     def _store_lengths(self, valid: Shape) -> None:
         for axis, buffer in self._lengths.items():
-            store_integer(buffer, valid[axis])
+            self.trace.store_integer(buffer, valid[axis])
 
     def _valid(self) -> Shape:
         trace, valid = self.trace, list(self._note(None))
         for axis, extent in enumerate(valid):
             if axis in self._lengths:
-                valid[axis] = load_integer(self._lengths[axis], low=0, limit=self.shape[axis])
+                valid[axis] = self.trace.load_integer(self._lengths[axis], low=0, limit=self.shape[axis])
             elif not trace.knows((extent,), trace.segment):
                 notes().varying.add((self._key, axis))
                 valid[axis] = self.shape[axis]
@@ -230,10 +229,6 @@ class Variable(Cell):
         counters = {name: ZERO for name in names if name.startswith("loop")}
         return all(block.margin is None or nonnegative(block.margin.substitute(counters)) for block in inner)
 
-    def _loops(self) -> list[Block]:
-        """The outermost loop that is being staged and began after this was made, if there is one."""
-        return [block for block in self.trace.block.outwards(self.segment.block) if block.repeats][-1:]
-
     def _unwritten(self) -> Tensor:
         builder = self.trace.builder
         return tensor_of(
@@ -243,16 +238,6 @@ class Variable(Cell):
 
 def new_buffer(dtype: DType, shape: Shape) -> Buffer:
     return current().new_buffer(dtype, shape, current().block.space)
-
-
-def store_integer(buffer: Buffer, value: Expr) -> None:
-    builder = current().builder
-    builder.add(Store(buffer, maps.identity(()), builder.add(Iota(dtypes.int64, (), value))))
-
-
-def load_integer(buffer: Buffer, **bounds: Any) -> Expr:
-    trace = current()
-    return trace.bind(trace.builder.add(Load(buffer, maps.identity(()))), is_data=True, **bounds)
 
 
 def _is_live(segment: Segment) -> bool:

@@ -15,7 +15,7 @@ from tilewright.ascend.pypto._tensor import Tensor
 from tilewright.ascend.pypto.symbolic_scalar import SymbolicScalar, cond, is_scalar
 from tilewright.ir.index import Expr, nonnegative
 from tilewright.staging.blocks import Segment
-from tilewright.staging.dialect import Form, Steps
+from tilewright.staging.dialect import Form, Steps, compared_items
 from tilewright.staging.trace import current
 
 
@@ -74,7 +74,7 @@ class Pypto:
 
 
 def _extreme(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    items = arguments[0] if len(arguments) == 1 and isinstance(arguments[0], list | tuple) else arguments
+    items = compared_items(arguments)
     if options or not any(isinstance(item, SymbolicScalar) for item in items):
         return function(*arguments, **options)
     return functools.reduce(getattr(SymbolicScalar, function.__name__), items[1:], cond(items[0]))

@@ -11,7 +11,7 @@ from tilewright.ascend.pypto._notes import notes
 from tilewright.ascend.pypto._rules import INDEX_NAME
 from tilewright.ascend.pypto.symbolic_scalar import SymbolicScalar, expr_of, truth_of
 from tilewright.ir.index import ONE, ZERO, Expr, ceil_divide, maximum
-from tilewright.staging.dialect import Steps
+from tilewright.staging.dialect import Steps, range_bounds
 from tilewright.staging.trace import NotConstant, current
 
 
@@ -30,8 +30,7 @@ def _bounds(bounds: Sequence[Any], step: Any) -> tuple[Expr, Expr, Expr]:
     """The start, the step and the number of turns."""
     if not 1 <= len(bounds) <= 3:
         raise misuse("a loop takes a stop; or a start, a stop and perhaps a step")
-    given = (0, *bounds, step) if len(bounds) == 1 else (*bounds, step)[:3]
-    start, stop, stride = (expr_of(bound, "a loop's bound") for bound in given)
+    start, stop, stride = (expr_of(bound, "a loop's bound") for bound in range_bounds(bounds, step))
     if stride == 0:
         raise misuse("a loop's step cannot be zero")
     length, distance = (start - stop, -stride) if stride.high < 0 else (stop - start, maximum(stride, ONE))

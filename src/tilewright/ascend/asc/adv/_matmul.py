@@ -192,13 +192,7 @@ class Matmul(MatmulSetup):
             self._reading("iterate", a, b, sizes, left),
             product_blocks(a, b, sizes, addends) as (row, column, block),
         ):
-            builder.add(
-                ops.Store(
-                    sums,
-                    place(row, column, block.shape),
-                    builder.add(ops.Load(block, maps.identity(block.shape))),
-                )
-            )
+            builder.add(ops.Store(sums, place(row, column, block.shape), builder.load(block)))
 
     def _multiply(self, name: str, a: Matrix, b: Matrix, c: Matrix, en_atomic: Any) -> None:
         sizes = tuple(self._settings[size] for size in "mnk")

@@ -47,8 +47,8 @@ class Matrix:
         for is_transposed in cases(self.is_transposed):
             index = column * self.pitch + row if is_transposed else row * self.pitch + column
             for view in self.window.each_view():
-                builder.add(ops.Store(panel, maps.identity(shape), load(self.window, shape, index, view)))
-        return builder.add(ops.Load(panel, maps.identity(shape)))
+                builder.store(panel, load(self.window, shape, index, view))
+        return builder.load(panel)
 
 
 def sum_dtype(operand: DType) -> DType:
@@ -77,14 +77,12 @@ def product_blocks(
     """
     builder, dtype = core().trace.builder, sum_dtype(a.window.element)
     with _blocks(sizes[0]) as (top, rows), _blocks(sizes[1]) as (left, columns):
-        sums, whole = scratch("sums", dtype, rows, columns), maps.identity((rows, columns))
+        sums = scratch("sums", dtype, rows, columns)
         with issuing("Matmul"):
-            for addend in itertools.chain([builder.constant(0, dtype)], addends(top, left, whole.shape)):
-                builder.add(ops.Store(sums, whole, builder.cast(addend, dtype)))
+            for addend in itertools.chain([builder.constant(0, dtype)], addends(top, left, sums.shape)):
+                builder.store(sums, builder.cast(addend, dtype))
             with _blocks(sizes[2]) as (start, terms):
                 panels = a.at(top, start).copied((rows, terms)), b.at(start, left).copied((terms, columns))
                 product = builder.add(ops.Matmul(*panels, dtype))
-                builder.add(
-                    ops.Store(sums, whole, builder.apply("add", builder.add(ops.Load(sums, whole)), product))
-                )
+                builder.store(sums, builder.apply("add", builder.load(sums), product))
         yield top, left, sums
