@@ -247,14 +247,14 @@ def test_markup_in_a_source_line_stays_text(tmp_path):
 
 def test_the_trace_has_a_lane_for_each_pipe_of_each_core():
     timeline, trace = incremented(2, 2, 1), ChromeTrace()
-    trace.add_timeline(timeline, 10.0)
+    trace.add_timeline(timeline, 10)
     events = json.loads(trace.text())["traceEvents"]
     lanes = {event["args"]["name"]: event["tid"] for event in events if event["name"] == "thread_name"}
     assert list(lanes) == [f"vector core {n} {pipe}" for n in (0, 1) for pipe in ("S", "MTE2", "V", "MTE3")]
     assert CAVEAT in events[0]["args"]["name"]
     _, stall, _ = (x for x in events if x["ph"] == "X" and x["tid"] == lanes["vector core 1 MTE2"])
     assert (stall["name"], stall["cat"]) == ("waits for a free buffer", "stall")
-    assert (stall["ts"], stall["dur"]) == pytest.approx((10 + (costs.ISSUE + COPY) / 1000, 5 * VECTOR / 1000))
+    assert (stall["ts"], stall["dur"]) == (10 + costs.ISSUE + COPY, 5 * VECTOR)
     assert stall["args"]["line"].endswith(": a = inputs.alloc_tensor(x.dtype)")
 
 

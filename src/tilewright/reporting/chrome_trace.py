@@ -11,8 +11,6 @@ from tilewright.reporting.timeline import CAVEAT, Span, Timeline
 
 # Of the categories and arguments that we put into it. It changes when one is removed or changes its meaning.
 VERSION = 1
-# The format has only real time, so a modelled cycle is drawn as a nanosecond.
-CYCLES_IN_A_MICROSECOND = 1000
 
 
 class ChromeTrace:
@@ -36,18 +34,20 @@ class ChromeTrace:
         """Times are in microseconds."""
         self._add(self._group(group, group), lane, name, start, duration, category, details or {})
 
-    def add_timeline(self, timeline: Timeline, start: float = 0.0) -> None:
-        """As a group of its own, from the microsecond `start` on."""
-        group = self._group(object(), f"{timeline.kernel} ({CAVEAT}; a cycle is drawn as 1 ns)")
+    def add_timeline(self, timeline: Timeline, start: int = 0) -> None:
+        """As a group of its own, from the microsecond `start` on.
+
+        A cycle is drawn as a microsecond, as fractions would let a viewer round neighbours into an overlap.
+        """
+        group = self._group(object(), f"{timeline.kernel} ({CAVEAT}; a cycle is drawn as 1 us)")
         if timeline.notes:
             self._describe("process_labels", group, 0, labels=" ".join(timeline.notes))
         for lane in timeline.lanes:
             spans = [(span, span.name, "work") for span in lane.work]
             spans += [(span, f"waits for {span.name}", "stall") for span in lane.stalls]
             for span, name, category in sorted(spans, key=lambda entry: entry[0].start):
-                begin, duration = span.start / CYCLES_IN_A_MICROSECOND, span.cycles / CYCLES_IN_A_MICROSECOND
                 label = f"{lane.core} {lane.pipe}".rstrip()
-                self._add(group, label, name, start + begin, duration, category, _details(span))
+                self._add(group, label, name, start + span.start, span.cycles, category, _details(span))
 
     def text(self) -> str:
         about = {"generator": "tilewright", "version": VERSION}
