@@ -434,3 +434,10 @@ def test_event_ids_lengths_and_cache_hints(way):
     with running(way):
         kernel[1](out := np.full(8, -1, np.int32))
     assert out.tolist() == [0, 1, 2, 0, 2, 96, 24, 64]
+
+
+@pytest.mark.parametrize("value", [1.5, float("inf"), float("nan")])
+def test_an_integer_field_names_itself_when_it_refuses_a_float(value):
+    with pytest.raises(tw.Error, match="the field `m` is int32, and cannot hold"):
+        asc.adv.TCubeTiling(m=value)
+    assert asc.adv.TCubeTiling(m=2.0, n=np.True_).m == 2

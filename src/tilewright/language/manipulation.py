@@ -7,7 +7,7 @@ from typing import Any
 
 from tilewright.errors import ShapeError
 from tilewright.ir import maps
-from tilewright.ir.index import ONE, ZERO, Expr, as_expr, maximum, product
+from tilewright.ir.index import ONE, ZERO, Expr, maximum, product
 from tilewright.language import conversion, integers, promotion, sizes, values
 from tilewright.staging.trace import current
 
@@ -205,11 +205,16 @@ def tile(x: values.Tensor, repetitions: Sequence[int], /) -> values.Tensor:
 
 
 def _triangle(x: values.Tensor, k: Any, side: int) -> values.Tensor:
-    x, builder = conversion.asarray(x), current().builder
+    x = conversion.asarray(x)
     if x.ndim < 2:
         raise ShapeError(f"{x!r} has no triangle, as it has fewer than two axes")
-    *_, row, column = maps.coordinates(x._extents)
-    margin = (column - row - sizes.index_of(k, "`k`")) * as_expr(side)
+    return beside_diagonal(x, sizes.index_of(k, "`k`"), side)
+
+
+def beside_diagonal(x: values.Tensor, diagonal: Expr, side: int) -> values.Tensor:
+    """It and what is above it if `side` is 1, or below it if that is -1; the rest is zero."""
+    builder, (*_, row, column) = current().builder, maps.coordinates(x._extents)
+    margin = (column - row - diagonal) * side
     return values.tensor_of(builder.choose(x._extents, margin, x._read(), builder.constant(0, x.dtype)))
 
 

@@ -29,7 +29,7 @@ class Field:
     def _checked(self, name: str, value: Any) -> Any:
         if is_staging():
             return converted(value, self.dtype, reports=True)
-        if not is_number(value) or (self.dtype.is_int() and value != int(value)):
+        if not is_number(value) or (self.dtype.is_int() and value % 1 != 0):
             raise WrongType(f"the field `{name}` is {self.dtype}, and cannot hold {value!r}")
         if self.dtype.is_float():
             return float(native(self.dtype).numpy.type(value))

@@ -26,6 +26,7 @@ from tilewright.ascend.pypto._tensor import (
 from tilewright.ascend.pypto.symbolic_scalar import SymbolicScalar, expr_of, size_of
 from tilewright.ir import maps
 from tilewright.ir.index import ONE, Shape, ceil_divide, minimum, total
+from tilewright.language.manipulation import beside_diagonal
 from tilewright.language.values import tensor_of
 from tilewright.staging.trace import current
 
@@ -171,13 +172,8 @@ def pad(x: Tensor, padding: Sequence[int], mode: str = "constant", value: Any = 
 
 
 def _triangle(input: Tensor, diagonal: Any, side: int) -> Tensor:
-    def kept(x: tw.Tensor) -> tw.Tensor:
-        builder, (*_, row, column) = current().builder, maps.coordinates(x._extents)
-        margin = (column - row - expr_of(diagonal, "`diagonal`")) * side
-        return tensor_of(builder.choose(x._extents, margin, x._read(), builder.constant(0, x.dtype)))
-
     axis_of(-2, len(read(input).shape))
-    return mapped(kept, input)
+    return mapped(beside_diagonal, input, expr_of(diagonal, "`diagonal`"), side)
 
 
 @operation
