@@ -14,7 +14,7 @@ from test_cuda import compiled
 
 import tilewright as tw
 from tilewright import ops
-from tilewright.backends.cuda import blas, target
+from tilewright.backends.cuda import blas, chips
 
 
 @pytest.fixture(params=["emulated-cuda", *GPU])
@@ -162,7 +162,7 @@ def test_a_loop_of_products_may_end_early_or_never_begin(run):
 
 
 def test_a_card_with_little_shared_memory(monkeypatch):
-    monkeypatch.setitem(target.SHARED_KILOBYTES, 90, 99)
+    monkeypatch.setitem(chips.SHARED_KILOBYTES, 90, 99)
     q, k = normal(1, 1, 9, 128), normal(1, 1, 70, 128)
     weights = np.exp(wide(q) @ k.mT / 128**0.5)
     close(

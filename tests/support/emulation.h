@@ -11,7 +11,9 @@
 #define TW_METHOD inline
 #define TW_KERNEL(threads) static void
 #define TW_SHARED alignas(16) static
+#define TW_ASSUME(condition) if (!(condition)) fault = ILLEGAL_ADDRESS
 #define TW_UNROLL
+#define TW_NO_UNROLL
 #define TW_UNROLL_SOME
 #define TW_UNROLL_ROWS
 
@@ -32,8 +34,8 @@ enum { MOST_THREADS = 1024, STACK_BYTES = 1 << 18, MOST_SHARED_BYTES = 228 << 10
 
 // What a thread gives to an instruction of its whole warp.
 struct Offer { uint32_t words[6]; };
-struct Copy { void *to; const void *from; uint32_t filled, bytes; };
-struct Fiber { ucontext_t context; Wait wait; Offer offer; int copy_count; Copy copies[MOST_COPIES]; };
+struct Copy { void *to; const void *from; uint32_t filled, bytes, batch; };
+struct Fiber { ucontext_t context; Wait wait; Offer offer; uint32_t batch; int copy_count; Copy copies[MOST_COPIES]; };
 static Fiber fibers[MOST_THREADS];
 static Offer offers[32];
 static bool offers_are_new;
@@ -62,7 +64,18 @@ TW_INLINE uint32_t tw_shuffle_xor(uint32_t word, int distance) {
   meet_warp(AT_SHUFFLE, {word});
   return offers[thread % 32 ^ distance].words[0];
 }
+TW_INLINE uint32_t tw_shuffle_down(uint32_t word) {
+  meet_warp(AT_SHUFFLE, {word});
+  return offers[thread % 32 + (thread % 32 < 31)].words[0];
+}
+TW_INLINE bool tw_for_warp(bool condition) {
+  if (tw_shuffle_down(condition) != condition) fault = DEADLOCK;
+  return condition;
+}
+TW_INLINE void tw_join_warp() { meet_warp(AT_SHUFFLE, {}); }
 TW_INLINE uint8_t *tw_shared_memory() { return shared_memory; }
+
+template <class T> TW_INLINE T tw_opaque(T value) { return value; }
 
 // The previous kernel's writes land at the last moment that the hardware would allow.
 TW_INLINE void tw_await_previous_kernel() {
@@ -120,22 +133,31 @@ static bool is_shared(const void *place, uint32_t bytes) {
 }
 
 // cp.async: the destination is undefined from the start, and is only sure to be written by the wait.
-template <int BYTES> TW_INLINE void tw_start_copy(void *to, const void *from, uint32_t filled) {
+template <int BYTES> TW_INLINE void tw_start_copy(void *to, const void *from, uint32_t filled = BYTES) {
   Fiber &self = fibers[thread];
   if ((uintptr_t)to % BYTES || (uintptr_t)from % BYTES) fault = MISALIGNED;
   if (!is_shared(to, BYTES) || is_shared(from, 1) || filled > BYTES || self.copy_count == MOST_COPIES)
     fault = ILLEGAL_ADDRESS;
   if (fault) return;
   __builtin_memset(to, 0xff, BYTES);
-  self.copies[self.copy_count++] = {to, from, filled, BYTES};
+  self.copies[self.copy_count++] = {to, from, filled, BYTES, self.batch};
 }
-TW_INLINE void tw_await_copies() {
-  for (Fiber &self = fibers[thread]; self.copy_count;) {
-    const Copy &copy = self.copies[--self.copy_count];
+TW_INLINE void tw_end_batch() { fibers[thread].batch++; }
+template <int LATEST> TW_INLINE void tw_await_batches_but() {
+  Fiber &self = fibers[thread];
+  int pending = 0;
+  for (int number = 0; number < self.copy_count; number++) {
+    const Copy copy = self.copies[number];
+    if (self.batch - copy.batch <= LATEST) {
+      self.copies[pending++] = copy;
+      continue;
+    }
     __builtin_memset(copy.to, 0, copy.bytes);
     __builtin_memcpy(copy.to, copy.from, copy.filled);
   }
+  self.copy_count = pending;
 }
+TW_INLINE void tw_await_copies() { tw_end_batch(), tw_await_batches_but<0>(); }
 
 // ldmatrix.m8n8.x4: threads 8m to 8m + 7 give the rows of matrix m, and thread t gets two elements of row
 // t / 4 of each, from column 2 * (t % 4). With .trans, rows and columns change places.

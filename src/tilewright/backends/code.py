@@ -139,6 +139,8 @@ class Code:
         if isinstance(atom, Axis | Unknown):
             return self._axis(atom).text
         assert isinstance(atom, Binary)
+        if known := self.recall(atom):
+            return known.text
         if atom.operator in ("min", "max"):
             function = f"tw_{atom.operator}"
         elif nonnegative(atom.left) and nonnegative(atom.right - 1):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
+from functools import cached_property
 
 from tilewright.backends.blocks import BlockPrinter
 from tilewright.backends.code import Code, Variable, element_type, splat, string_literal, suffix
@@ -143,6 +144,9 @@ class KernelPrinter(BlockPrinter):
         """A step whose vector may be the last of its row, and so a partial one."""
         if axis.extent.common_factor % self.vectors.lanes == 0:
             return Step(axis, number, ALL_LANES)
+        return self.masked_step(axis, number)
+
+    def masked_step(self, axis: Axis, number: Axis) -> Step:
         left = axis.extent - number.expr * self.vectors.lanes
         self.code.add(f"const tw_lanes tail = tw_first_lanes({self.code.index(left)});")
         return Step(axis, number, "tail")
@@ -245,7 +249,7 @@ class KernelPrinter(BlockPrinter):
         for node in sweep.keeps:
             if node not in sweep.takes:
                 with self.code.made_for(node.value.location):
-                    vector = self.code.recall(node) or self._load(node, guarded=False)
+                    vector = self.code.recall(node) or self._load(node, node in self._speculative)
                     self.save((sweep.domain, node), node, sweep.domain, vector.text)
 
     def _vector(self, statement: Statement, sweep: Sweep) -> Variable:
@@ -270,6 +274,11 @@ class KernelPrinter(BlockPrinter):
                 else:
                     code.remember(node, self.vectors.compute(node, [self._known(n) for n in graph[node]]))
         return self._known(statement.source)
+
+    @cached_property
+    def _speculative(self) -> set[Element]:
+        """What may be out of range, for a sweep that loads ahead and so does not see the choice."""
+        return {node for sweep in self.sweeps for s in sweep.statements for node in speculative(s.graph)}
 
     def _indirect(self, node: Element, operands: Sequence[Element]) -> Variable:
         sources = operands[isinstance(node.value, ops.Scatter) :]

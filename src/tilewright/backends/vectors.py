@@ -36,6 +36,8 @@ class VectorPrinter:
         self.floor = 0
         # A condition that every store is under, if some threads only mirror the work of others.
         self.store_condition = ""
+        # The names of the masks that have all lanes or none.
+        self.uniform_masks: set[str] = set()
 
     def vector_numbers(self, axis: Axis) -> Axis:
         return Axis("vector", ceil_divide(axis.extent, self.lanes))
@@ -63,7 +65,7 @@ class VectorPrinter:
             case ops.Choose():
                 mask = self._lanes_where(node.expr)
                 depth = max(depth, mask.depth)
-                text = f"tw_select_{suffix(op.dtype)}(tw_bool_from_lanes({mask.text}), {', '.join(names)})"
+                text = self.choose(op.dtype, mask.text, *names)
             case ops.Cast():
                 text = f"tw_{number_suffix(op.source.dtype)}_to_{number_suffix(op.to)}({names[0]})"
             case ops.Bitcast() if op.dtype.itemsize < 4:
@@ -74,6 +76,9 @@ class VectorPrinter:
                 raise InternalError(f"no vector form for {type(op).__name__}")
         return self.define(op.dtype, text, depth)
 
+    def choose(self, dtype: DType, mask: str, yes: str, no: str) -> str:
+        return f"tw_select_{suffix(dtype)}(tw_bool_from_lanes({mask}), {yes}, {no})"
+
     def apply(self, operator: str, dtype: DType, *operands: str) -> str:
         if dtype is dtypes.float32 and operator in INFIX:
             return f" {INFIX[operator]} ".join(operands)
@@ -83,7 +88,7 @@ class VectorPrinter:
         """It reads zero where one of `margins` is negative."""
         if stored := self.code.recall((buffer, index)):
             return stored
-        masks = self._masks([*margins, *(_bounds(buffer, index) if guarded else ())])
+        masks = self._masks([*margins, *(bounds_of(buffer, index) if guarded else ())])
         address = self._across_lanes(offset(index, buffer.strides))
         stride, start = address.linear_in(self.lane) or (None, address)
         if self.step and stride != 0:
@@ -106,7 +111,7 @@ class VectorPrinter:
     ) -> None:
         """With `odd_value`, the store has a stride of two and that vector fills its gaps."""
         address = self._across_lanes(offset(index, buffer.strides))
-        inside = [mask.text for mask in self._masks(_bounds(buffer, index) if guarded else ())]
+        inside = [mask.text for mask in self._masks(bounds_of(buffer, index) if guarded else ())]
         mask = _both([self.step.mask if self.step else "1", *inside])
         stride, start = address.linear_in(self.lane) or (None, address)
         if odd_value:
@@ -190,6 +195,7 @@ class VectorPrinter:
         name, depth = self.code.fresh("m"), self._depth(margin)
         if stride == 0:
             lines = [f"const tw_lanes {name} = {self.code.index(start)} >= 0 ? {ALL_LANES} : 0;"]
+            self.uniform_masks.add(name)
         elif stride == -1:
             lines = [f"const tw_lanes {name} = tw_first_lanes({self.code.index(start + 1)});"]
         elif stride == 1:
@@ -201,7 +207,8 @@ class VectorPrinter:
         return self.code.remember(("lanes", margin), Variable(name, depth))
 
 
-def _bounds(buffer: Buffer, index: Index) -> list[Expr]:
+def bounds_of(buffer: Buffer, index: Index) -> list[Expr]:
+    """Margins, none of which is negative if the index is in range."""
     return [margin for at, size in zip(index, buffer.shape, strict=True) for margin in (at, size - 1 - at)]
 
 

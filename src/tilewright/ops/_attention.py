@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +27,9 @@ def attention(
     (batch, heads, queries, size), (_, key_heads, keys, _) = _shapes(q, k, v)
     group, past, wide = heads // max(key_heads, 1), keys - queries, compute_dtype(q)
     factor, mask = _factor(scale, size), _broadcast_mask(mask, (batch, heads, queries, keys))
+    # Powers of two cost less, but an additive mask is often the lowest float, and must not be scaled.
+    is_additive = mask is not None and mask.dtype != tw.bool
+    exp, factor = (tw.exp, factor) if is_additive else (tw.exp2, factor * math.log2(math.e))
     # The scores and the output of a tile share a GPU's registers.
     key_tile = 128 if max(size, v.shape[-1]) <= 64 else 64
     out = tw.empty((batch, heads, queries, v.shape[-1]), dtype=q.dtype)
@@ -35,6 +39,8 @@ def attention(
         total = tw.zeros((rows.size, 1), dtype=wide)
         mixed = tw.zeros((rows.size, v.shape[-1]), dtype=wide)
         for columns in tw.tiles(rows.stop + past if causal else keys, tile=key_tile):
+            if mask is not None and not is_additive and not tw.any(mask[b, h, rows, columns]):
+                continue
             scores = tw.matmul(q[b, h, rows], k[b, shared, columns].mT, out_dtype=wide) * factor
             if mask is not None:
                 scores = _masked(scores, mask[b, h, rows, columns])
@@ -42,7 +48,7 @@ def attention(
                 scores = tw.where(columns.indices <= rows.indices[:, None] + past, scores, -tw.inf)
             new_top = tw.maximum(top, tw.max(scores, axis=1, keepdims=True))
             shift = tw.where(new_top == -tw.inf, 0, new_top)
-            weights, decay = tw.exp(scores - shift), tw.exp(top - shift)
+            weights, decay = exp(scores - shift), exp(top - shift)
             top, total = new_top, total * decay + tw.sum(weights, axis=1, keepdims=True)
             mixed = mixed * decay + tw.matmul(weights.astype(v.dtype), v[b, shared, columns], out_dtype=wide)
         out[b, h, rows] = mixed * tw.where(total == 0, 0, 1 / total)

@@ -59,3 +59,6 @@ class Limits:
     busy_tiles: int
     # Whether the host can read a tensor's memory and a kernel can raise an error, as on a CPU.
     is_host: bool
+    # Columns are reduced while a tile goes through their rows only if rows are this wide and hold this much.
+    narrowest_summed_row: int = 0
+    least_summed_elements: int = 0

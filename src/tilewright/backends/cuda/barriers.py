@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from tilewright.backends.code import Code
+from tilewright.backends.sweeps import Domain
 from tilewright.ir.elements import disjoint
-from tilewright.ir.index import Axis, Index
-from tilewright.ir.ops import Buffer
+from tilewright.ir.index import Index
+from tilewright.ir.ops import Buffer, Space
 
 
 class Touch(NamedTuple):
@@ -17,7 +18,7 @@ class Touch(NamedTuple):
     buffer: Buffer
     writes: bool
     at: Index | None = None
-    axes: tuple[Axis, ...] = ()
+    domain: Domain | None = None
 
 
 class Barriers:
@@ -58,4 +59,10 @@ class Barriers:
             return False
         if a.buffer != b.buffer:
             return self.alias(a.buffer, b.buffer)
-        return a.at is None or b.at is None or not disjoint(a.at, b.at, b.axes)
+        if a.at is None or b.at is None or b.domain is None:
+            return True
+        by_one_thread = (a.at, a.domain) == (b.at, b.domain) and b.domain.lane is not None
+        # Threads beyond the last row read it too. They drop what they get, but a sanitizer could not know.
+        if by_one_thread and a.buffer.space is not Space.SCRATCH:
+            return False
+        return not disjoint(a.at, b.at, b.domain.axes)

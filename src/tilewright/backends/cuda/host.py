@@ -34,7 +34,8 @@ class CudaHost(BlockPrinter):
     def print_work(self, step: list[Op]) -> None:
         [grid] = step
         kernel, number = self.kernels[grid], list(self.kernels).index(grid)
-        parameters = ", ".join(f"(void *)&{name}" for name in kernel.parameters()) or "0"
+        values = {name: f"(int64_t){{{self.code.index(at.expr)}}}" for name, at in kernel.quotients.items()}
+        parameters = ", ".join(f"(void *)&{values.get(name, name)}" for name in kernel.parameters()) or "0"
         sizes = f"{self.code.index(kernel.blocks)}, {kernel.threads}, {kernel.shared.bytes}"
         launch = f"TW_TRY(tw_launch(state, {number}, {sizes}, ((void *[]){{{parameters}}})))"
         if grid not in self.products:

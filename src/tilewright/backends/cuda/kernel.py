@@ -5,33 +5,45 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
-from tilewright.backends.code import element_type, suffix
+from tilewright.backends.code import Variable, element_type, suffix
 from tilewright.backends.cuda import routines
 from tilewright.backends.cuda.barriers import Touch
 from tilewright.backends.cuda.operands import ProductPrinter
-from tilewright.backends.cuda.products import products_in, subdivide
-from tilewright.backends.cuda.schedule import ACCESS_BYTES, WARP, Fragments, Schedule
+from tilewright.backends.cuda.products import MANY_THREADS, products_in, subdivide
+from tilewright.backends.cuda.schedule import ACCESS_BYTES, WARP, Schedule
 from tilewright.backends.cuda.segments import SegmentPrinter
 from tilewright.ir import dtypes, ops
 from tilewright.ir.bounds import upper_bound
 from tilewright.ir.index import Expr, as_expr, minimum
 from tilewright.ir.ops import Buffer, Grid, Op, Reduce, Space, Store, Value
+from tilewright.ir.rewrite import exprs_of
 from tilewright.ir.steps import View, cone
 
 # Scratch beyond this is in the workspace, so that a multiprocessor still has room for two blocks.
 SHARED_BYTES = 112 << 10
 TRANSPOSED_BYTES = 20 << 10
+LEAST_CACHED_BYTES = 8 << 10
 # A kernel whose scratch is in the workspace runs this many blocks, each of which takes many tiles.
 SPILLING_BLOCKS = 256
 # CUDA's `printf` takes no more.
 PRINTED_VALUES = 32
 
 
-def plan_kernel(name: str, grid: Grid, schedule: Schedule, shared_limit: int) -> CudaKernel:
+def plan_kernel(name: str, grid: Grid, schedule: Schedule) -> CudaKernel:
+    """Few warps share the most of what they read from shared memory, but each needs more registers."""
+    kernel = _plan(name, grid, schedule)
+    if kernel.all_fit or not kernel.schedule.fragments or schedule.knobs.product_warps:
+        return kernel
+    knobs = dataclasses.replace(schedule.knobs, product_warps=MANY_THREADS // WARP)
+    is_tall = any(rows.high > kernel.schedule.fragments.height for rows in kernel.schedule.fragments.rows)
+    return _plan(name, grid, dataclasses.replace(schedule, knobs=knobs)) if is_tall else kernel
+
+
+def _plan(name: str, grid: Grid, schedule: Schedule) -> CudaKernel:
     """A product whose destination turns out not to be in registers gets sums of its own."""
     in_memory: set[Buffer] = set()
     while True:
-        kernel = CudaKernel(name, *subdivide(grid, schedule, in_memory), shared_limit)
+        kernel = CudaKernel(name, *subdivide(grid, schedule, in_memory))
         missing = {store.buffer for store, _ in products_in([kernel.grid])} - kernel.held.keys()
         if not missing:
             return kernel
@@ -40,14 +52,24 @@ def plan_kernel(name: str, grid: Grid, schedule: Schedule, shared_limit: int) ->
 
 
 class CudaKernel(SegmentPrinter):
-    def __init__(self, name: str, grid: Grid, schedule: Schedule, shared_limit: int) -> None:
+    def __init__(self, name: str, grid: Grid, schedule: Schedule) -> None:
         super().__init__(name, grid, schedule, min(TRANSPOSED_BYTES, SHARED_BYTES // 2))
         # Each reduction and each binding may have a small array of its own beside what is planned.
         arrays = sum(isinstance(s.op, Reduce) for sweep in self.sweeps for s in sweep.statements)
         arrays += sum(isinstance(op, ops.Bind) for op in ops.walk(grid.body))
-        self.shared_limit = shared_limit - arrays * max(self.threads // WARP * 8, ACCESS_BYTES)
-        fragments = schedule.fragments or Fragments(self.threads)
-        self.products = ProductPrinter(grid, fragments, self.held, self.barriers)
+        self.shared_limit = schedule.chip.shared_bytes - arrays * self.threads // WARP * 16
+        self.products = ProductPrinter(grid, schedule, self.held, self.barriers)
+        for step in self.lifetimes.steps:
+            if (op := step[0]) in self.segments:
+                self.plan_segment(op)
+        # A GPU has no instruction for these, so the host divides once for all threads.
+        exprs = (self.tiles, *(expr for op in ops.walk([grid]) for expr in exprs_of(op)))
+        divisions = (
+            d for expr in exprs for d in expr.divisions if d.expr.is_fixed and d.right.constant is None
+        )
+        self.quotients = {self.code.fresh("quotient"): division for division in dict.fromkeys(divisions)}
+        for parameter, division in self.quotients.items():
+            self.code.remember(division, Variable(parameter))
         # The function of each scan and sort, and the room of those that need some.
         self.functions: dict[Op, str] = {}
         self.rooms: dict[Op, Buffer] = {}
@@ -61,16 +83,13 @@ class CudaKernel(SegmentPrinter):
     def print(self) -> str:
         code = self.code
         for step in self.lifetimes.steps:
-            if (op := step[0]) in self.segments:
-                self.plan_segment(op)
-            elif isinstance(op, Store) and isinstance(op.value, ops.Scan | ops.Sort):
+            if isinstance(op := step[0], Store) and isinstance(op.value, ops.Scan | ops.Sort):
                 self._plan_routine(op, op.value)
         self._place_scratch()
 
-        code.add("tw_await_previous_kernel();")
+        code.add(f"TW_ASSUME(tw_thread() < {self.threads});", "tw_await_previous_kernel();")
         loop = f"for (int64_t tile = tw_block(); tile < {code.index(self.tiles)}; tile += tw_blocks())"
         with code.block(loop if self.spills else ""):
-            code.add(*["const int64_t tile = tw_block();"] * (not self.spills))
             self.bind_tile()
             code.add(*["tw_let_next_kernel_start();"] * (self._first_step not in self.segments))
             self.print_block(self.grid.body)
@@ -78,6 +97,22 @@ class CudaKernel(SegmentPrinter):
         return self.code.text(
             f"TW_KERNEL({self.threads})", f"{self.name}({', '.join(self.parameters().values())})"
         )
+
+    def parameters(self) -> dict[str, str]:
+        return super().parameters() | {name: f"int64_t {name}" for name in self.quotients}
+
+    def bind_tile(self) -> None:
+        """A block's number has 32 bits, and dividing those is many times cheaper."""
+        if self.spills:
+            super().bind_tile()
+            return
+        rest, bindings = "tw_block()", []
+        for tiling in reversed(self.grid.tilings):
+            count = f"(uint32_t)({self.code.index(tiling.count)})"
+            bindings.append((tiling, rest if tiling is self.grid.tilings[0] else f"{rest} % {count}"))
+            rest += f" / {count}"
+        for tiling, value in reversed(bindings):
+            self.code.bind(tiling.counter, tiling.name, value)
 
     @property
     def _first_step(self) -> Op | None:
@@ -112,9 +147,22 @@ class CudaKernel(SegmentPrinter):
                 bound = self.assumptions.bound(size, limit)
                 if bound is None or not self.shared.place(buffer, bound, max(limit, self.shared.bytes)):
                     self.spill(buffer, workers, "(int64_t)tw_block()")
+        self._place_rows()
         for buffer, place in self.shared.places.items():
             kind = element_type(buffer.dtype)
             self.code.add(f"{kind} *const {buffer.name} = ({kind} *)(tw_shared_memory() + {place.start});")
+
+    def _place_rows(self) -> None:
+        """They share what is left."""
+        kilobytes = self.schedule.knobs.row_cache_kilobytes
+        limit = self.shared_limit if kilobytes is None else min(kilobytes << 10, self.shared_limit)
+        for rows in (plan.rows for plan in self.plans.values()):
+            for number, row in enumerate(rows):
+                share = (limit - self.shared.bytes) // (len(rows) - number) // ACCESS_BYTES * ACCESS_BYTES
+                if share >= LEAST_CACHED_BYTES:
+                    whole = self.assumptions.bound(row.wanted_bytes, share)
+                    row.bytes, row.is_whole = whole or share, bool(whole)
+                    self.shared.place(row.room, row.bytes, limit)
 
     def print_work(self, step: list[Op]) -> None:
         op, moment = step[0], self.lifetimes.moments[step[0]]
@@ -145,6 +193,9 @@ class CudaKernel(SegmentPrinter):
             super().print_loop(loop)
             barriers.note(self.exits.pop())
 
+    def begin_turn(self, loop: ops.Loop) -> None:
+        self.products.begin_turn(loop)
+
     def branches(self, condition: str, has_otherwise: bool) -> Iterator[bool]:
         return self.barriers.branches(condition, has_otherwise)
 
@@ -172,7 +223,7 @@ class CudaKernel(SegmentPrinter):
     def _touches(self, step: list[Op]) -> set[Touch]:
         """Everything in memory that a step may touch."""
         used, first = cone(step), step[0]
-        own = self.plans[first].scratch if first in self.plans else filter(None, [self.rooms.get(first)])
+        own = self.plans[first].memory if first in self.plans else filter(None, [self.rooms.get(first)])
         written = {*ops.written_buffers(used), *own}
         touches = [Touch(buffer, buffer in written) for buffer in (*ops.buffers(used), *written)]
         return {touch for touch in (*touches, *self.products.touches(first)) if touch.buffer not in self.held}

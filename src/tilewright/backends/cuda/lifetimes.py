@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from tilewright.backends.cuda.schedule import ACCESS_BYTES
 from tilewright.ir import ops
 from tilewright.ir.assumptions import Assumptions
-from tilewright.ir.ops import Buffer, Grid, Loop, Op, Space
-from tilewright.ir.steps import cone, steps
+from tilewright.ir.ops import Buffer, Grid, If, Loop, Op, Space
+from tilewright.ir.steps import cone, is_plain_store, steps
 from tilewright.passes.dependences import read_before_written
 
 
@@ -19,6 +19,12 @@ class Lifetimes:
         self.moments = {op: moment for moment, op in enumerate(ops.walk([grid]))}
         self.steps = [step for op in self.moments for block in op.blocks for step in steps(block)]
         self.in_loops = {op for loop in self.moments if isinstance(loop, Loop) for op in ops.walk(loop.body)}
+        self.choices = [
+            self.during(op)
+            for op in self.moments
+            if isinstance(op, If)
+            and all(is_plain_store(step[0]) for block in op.blocks for step in steps(block))
+        ]
         self.spans: dict[Buffer, range] = {}
         for step in self.steps:
             for buffer in () if step[0].blocks else ops.buffers(cone(step)):
@@ -30,6 +36,10 @@ class Lifetimes:
                 is_inside = span[0] in during and span[-1] in during
                 if overlap(span, during) and (buffer in carried or not is_inside):
                     self.extend(buffer, loop)
+
+    def stretch(self, moment: int) -> range:
+        """The moment, or all of the branch around it if that only computes element by element."""
+        return next((during for during in self.choices if moment in during), range(moment, moment + 1))
 
     def during(self, op: Op) -> range:
         return range(self.moments[op], self.moments[op] + len(list(ops.walk([op]))))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -11,25 +11,30 @@ from tilewright.backends.code import element_type, number_suffix
 from tilewright.backends.cuda.barriers import Barriers, Touch
 from tilewright.backends.cuda.lifetimes import SharedMemory
 from tilewright.backends.cuda.products import products_in, uses_tensor_cores
-from tilewright.backends.cuda.schedule import ACCESS_BYTES, SLAB, Fragments
+from tilewright.backends.cuda.schedule import ACCESS_BYTES, SLAB, Schedule
 from tilewright.backends.cuda.vectors import alignment_of
+from tilewright.backends.vectors import bounds_of
 from tilewright.errors import InternalError
-from tilewright.ir import ops
-from tilewright.ir.index import as_expr
-from tilewright.ir.ops import Buffer, Grid, Loop, Matmul, Op, Space, Store
+from tilewright.ir import maps, ops
+from tilewright.ir.elements import element
+from tilewright.ir.index import as_expr, nonnegative
+from tilewright.ir.ops import Buffer, Grid, Load, Loop, Matmul, Op, Space, Store, Value
 from tilewright.ir.rewrite import bound_in
 from tilewright.ir.steps import View, view_of
 
 # The depth that the tensor cores take at once.
 STEP_BYTES = 32
+BANKS_BYTES = 128
+# More would only take room from a second block.
+MOST_STAGES = 4
 
 
 class Timing(enum.Enum):
     AT_PRODUCT = enum.auto()
     # It is the same in every turn.
     BEFORE_LOOP = enum.auto()
-    # Into one of two slots, while the other is multiplied.
-    A_TURN_AHEAD = enum.auto()
+    # Into one of several slots, while another is multiplied.
+    TURNS_AHEAD = enum.auto()
 
 
 @dataclass
@@ -39,7 +44,9 @@ class Operand:
     name: str
     view: View
     side: int
+    on_tensor_cores: bool
     timing: Timing = Timing.AT_PRODUCT
+    slots: int = 1
 
     @property
     def along_depth(self) -> bool:
@@ -52,10 +59,16 @@ class Operand:
 
     @property
     def lines(self) -> tuple[int, int]:
-        """Their number and pitch. An odd count of 16 bytes spreads any eight of them over all banks."""
+        """Their number and pitch. Any eight lines must spread over all banks.
+
+        What `ldmatrix` reads is swizzled if its length allows. The rest gets an odd count of 16 bytes.
+        """
         count, length = (self.side, self.depth) if self.along_depth else (self.depth, self.side)
         size = self.view.buffer.dtype.itemsize
-        return count, (_round_up(length * size, STEP_BYTES) + ACCESS_BYTES) // size
+        line = _round_up(length * size, STEP_BYTES)
+        by_ldmatrix = self.on_tensor_cores and (self.along_depth or size == 2)
+        is_swizzled = by_ldmatrix and (line % BANKS_BYTES == 0 or BANKS_BYTES % line == 0)
+        return count, (line + ACCESS_BYTES * (not is_swizzled)) // size
 
     @property
     def piece_bytes(self) -> int:
@@ -71,7 +84,7 @@ class Operand:
 
     @property
     def buffer(self) -> Buffer:
-        shape = (1 + (self.timing is Timing.A_TURN_AHEAD), *self.lines)
+        shape = (self.slots, *self.lines)
         return ops.local_buffer(self.name, self.view.buffer.dtype, tuple(map(as_expr, shape)), Space.SCRATCH)
 
     @property
@@ -82,88 +95,120 @@ class Operand:
     def touches(self) -> list[Touch]:
         return [Touch(self.view.buffer, writes=False), Touch(self.buffer, writes=True)]
 
-    def tile(self, turn: str = "0") -> str:
-        kind, (count, pitch) = element_type(self.view.buffer.dtype), self.lines
-        slot = f" + ({turn}) % 2 * {count * pitch}" * (self.timing is Timing.A_TURN_AHEAD)
+    def tile(self, slot: str) -> str:
+        kind, pitch = element_type(self.view.buffer.dtype), self.lines[1]
         facts = f"{kind}, {self.side}, {self.depth}, {pitch}, {str(self.along_depth).lower()}"
-        return f"tw_staged<{facts}>{{{self.name}{slot}}}"
+        return f"tw_staged<{facts}>{{{self.name}, {slot if self.slots > 1 else 0}}}"
 
 
 class ProductPrinter:
-    def __init__(
-        self, grid: Grid, fragments: Fragments, held: Collection[Buffer], barriers: Barriers
-    ) -> None:
-        self.threads = fragments.threads
+    def __init__(self, grid: Grid, schedule: Schedule, held: Collection[Buffer], barriers: Barriers) -> None:
+        self.schedule = schedule
         self.barriers = barriers
         self.code = barriers.code
-        self.loops = {op: loop for loop in ops.walk([grid]) if isinstance(loop, Loop) for op in loop.body}
+        self.loops = dict(_innermost_loops(grid.body, None))
+        # For each loop with operands that are copied ahead, their number of slots.
+        self.stages: dict[Loop, int] = {}
+        # The variable that has the slot of the current turn.
+        self.slots: dict[Loop | None, str] = {}
         # Each product's `a`, unless that is in registers, and `b`.
-        self.operands: dict[Op, list[Operand]] = {}
+        self.operands: dict[Store, list[Operand]] = {}
+        self.threads = schedule.fragments.threads if schedule.fragments else 0
         for store, op in products_in([grid]):
-            a, b = view_of(op.a), view_of(op.b)
-            assert a and b
+            a, b, fragments = view_of(op.a), view_of(op.b), schedule.fragments
+            assert a and b and fragments
             b = b._replace(shape=b.shape[::-1], strides=b.strides[::-1])
             rows = _round_up(
                 a.shape[0].high, SLAB if a.shape[0].high <= fragments.height else fragments.height
             )
             self.operands[store] = [
-                Operand(self.code.fresh("staged"), view, side)
+                Operand(self.code.fresh("staged"), view, side, uses_tensor_cores(op))
                 for view, side in ((a, rows), (b, _round_up(b.shape[0].high, SLAB)))
                 if view.buffer not in held
             ]
 
     def place(self, shared: SharedMemory, limit: int) -> None:
         """An operand stays for a whole loop if that leaves room for those of any one product."""
-        early: list[tuple[Operand, Op]] = []
         for store, operands in self.operands.items():
             for operand in operands if store in self.loops else ():
-                operand.timing = _timing(operand, self.loops[store])
-                late = (
-                    sum(x.bytes for x in xs if x.timing is Timing.AT_PRODUCT) for xs in self.operands.values()
-                )
-                if sum(other.bytes for other, _ in early) + operand.bytes + max(late) > limit:
-                    operand.timing = Timing.AT_PRODUCT
-                if operand.timing is not Timing.AT_PRODUCT:
-                    early.append((operand, self.loops[store]))
-        rest = [
-            (x, store) for store, xs in self.operands.items() for x in xs if x.timing is Timing.AT_PRODUCT
-        ]
-        for operand, op in (*early, *rest):
-            shared.lifetimes.extend(operand.buffer, op)
+                operand.timing = _timing(operand, store, self.loops[store])
+                operand.slots = 1 + (operand.timing is Timing.TURNS_AHEAD)
+                if self._bytes() > limit:
+                    operand.timing, operand.slots = Timing.AT_PRODUCT, 1
+        for loop in dict.fromkeys(self.loops.values()):
+            self._deepen(loop, limit)
+        placed = [(x, store) for store, xs in self.operands.items() for x in xs]
+        for operand, store in sorted(placed, key=lambda pair: pair[0].timing is Timing.AT_PRODUCT):
+            shared.lifetimes.extend(
+                operand.buffer, store if operand.timing is Timing.AT_PRODUCT else self.loops[store]
+            )
             if not shared.place(operand.buffer, operand.bytes, limit):
                 raise InternalError("the operands of a product do not fit in shared memory")
 
+    def _deepen(self, loop: Loop, limit: int) -> None:
+        """By default as far as leaves room for two blocks on a multiprocessor."""
+        if not (ahead := self._of_loop(loop, Timing.TURNS_AHEAD)):
+            return
+        wanted = self.schedule.knobs.stages
+        room = limit if wanted else min(limit, self.schedule.chip.shared_bytes_of_two)
+        for stages in range(int(max(min(wanted or MOST_STAGES, loop.tiling.count.high), 2)), 1, -1):
+            self.stages[loop] = stages
+            for operand in ahead:
+                operand.slots = stages
+            if self._bytes() <= room:
+                break
+
+    def _bytes(self) -> int:
+        early = sum(x.bytes for xs in self.operands.values() for x in xs if x.timing is not Timing.AT_PRODUCT)
+        late = (sum(x.bytes for x in xs if x.timing is Timing.AT_PRODUCT) for xs in self.operands.values())
+        return early + max(late)
+
+    def _of_loop(self, loop: Loop, timing: Timing) -> list[Operand]:
+        own = (x for store, xs in self.operands.items() if self.loops.get(store) is loop for x in xs)
+        return [operand for operand in own if operand.timing is timing]
+
     def touches(self, store: Op) -> list[Touch]:
-        return [touch for operand in self.operands.get(store, ()) for touch in operand.touches]
+        operands = self.operands.get(store, ()) if isinstance(store, Store) else ()
+        return [touch for operand in operands for touch in operand.touches]
 
     @contextmanager
     def around(self, loop: Loop) -> Iterator[None]:
-        operands = [
-            x for op in loop.body for x in self.operands.get(op, ()) if x.timing is not Timing.AT_PRODUCT
-        ]
-        touches = [touch for operand in operands for touch in operand.touches]
+        """Each turn's copies are one batch, and the first batch has those that serve all turns too."""
+        fixed, ahead = self._of_loop(loop, Timing.BEFORE_LOOP), self._of_loop(loop, Timing.TURNS_AHEAD)
+        touches = [touch for operand in (*fixed, *ahead) for touch in operand.touches]
         self.barriers.before(touches)
-        self._stage_for_turn(operands, loop, "0")
+        self._stage_for_turn(fixed, loop, "0", "0")
+        if ahead:
+            last = self.stages[loop] - 1
+            self.code.add(f"uint32_t {(slot := self.code.fresh('slot'))} = {last};")
+            self.slots[loop] = slot
+            with self.code.block("TW_NO_UNROLL", f"for (uint32_t first = 0; first < {last}; first++)"):
+                self._stage_for_turn(ahead, loop, "first", "first")
+                self.code.add("tw_end_batch();")
+        elif fixed:
+            self._await(fixed)
         yield
-        if operands:  # a `break` may have left copies under way
-            self.code.add("tw_await_copies();")
-            self.barriers.note(touches)
+        self.code.add(*["tw_await_copies();"] * bool(ahead))  # a `break` may have left some under way
+        self.barriers.note(touches)
+
+    def begin_turn(self, loop: Loop) -> None:
+        if stages := self.stages.get(loop):
+            # After this, all have this turn's operands, and none still reads the slot that is filled next.
+            self.code.add(f"tw_await_batches_but<{stages - 2}>();")
+            self.barriers.wait()
+            ahead = self._of_loop(loop, Timing.TURNS_AHEAD)
+            slot = self.slots[loop]
+            self._stage_for_turn(ahead, loop, f"{loop.tiling.name} + {stages - 1}", slot)
+            self.code.add("tw_end_batch();", f"{slot} = {slot} == {stages - 1} ? 0 : {slot} + 1;")
 
     def print_product(self, store: Store, op: Matmul) -> None:
         code, operands, loop = self.code, self.operands[store], self.loops.get(store)
-        late = [operand for operand in operands if operand.timing is Timing.AT_PRODUCT]
-        self.barriers.before(touch for operand in late for touch in operand.touches)
-        for operand in late:
-            self._stage(operand, "0")
-        # After this, all have what the last turn sent for, and none still reads the slot that is filled next.
-        code.add("tw_await_copies();")
-        self.barriers.wait()
-        turn = loop.tiling.name if loop else "0"
-        if loop:
-            self._stage_for_turn(
-                [x for x in operands if x.timing is Timing.A_TURN_AHEAD], loop, f"{turn} + 1"
-            )
-        tiles = [operand.tile(turn) for operand in operands]
+        if late := [operand for operand in operands if operand.timing is Timing.AT_PRODUCT]:
+            self.barriers.before(touch for operand in late for touch in operand.touches)
+            for operand in late:
+                self._stage(operand, "0")
+            self._await(late)
+        tiles = [operand.tile(self.slots.get(loop, "0")) for operand in operands]
         if len(tiles) == 1:
             a = view_of(op.a)
             assert a
@@ -175,29 +220,50 @@ class ProductPrinter:
         code.add(f"{function}({store.buffer.name}, {', '.join(tiles)}, {code.index(op.shape[0])});")
         self.barriers.note(Touch(operand.buffer, writes=False) for operand in late)
 
-    def _stage_for_turn(self, operands: list[Operand], loop: Loop, turn: str) -> None:
+    def _await(self, operands: list[Operand]) -> None:
+        self.code.add(*["tw_await_copies();"] * any(operand.is_asynchronous for operand in operands))
+        self.barriers.wait()
+
+    def _stage_for_turn(self, operands: list[Operand], loop: Loop, turn: str, slot: str) -> None:
         if not operands:
             return
         with self.code.block(f"if ({turn} < {self.code.index(loop.tiling.count)})"):
             self.code.bind(loop.tiling.counter, "turn", turn)
             for operand in operands:
-                self._stage(operand, "turn")
+                self._stage(operand, slot)
 
-    def _stage(self, operand: Operand, turn: str) -> None:
+    def _stage(self, operand: Operand, slot: str) -> None:
         view, index = operand.view, self.code.index
         facts = f"{self.threads}, {operand.piece_bytes}, {str(operand.is_asynchronous).lower()}"
         source = [f"&{view.buffer.name}[{index(view.start)}]", *map(index, (*view.strides, *view.shape))]
-        self.code.add(f"tw_stage<{facts}>({operand.tile(turn)}, {', '.join(source)});")
+        self.code.add(f"tw_stage<{facts}>({operand.tile(slot)}, {', '.join(source)});")
 
 
-def _timing(operand: Operand, loop: Loop) -> Timing:
+def _innermost_loops(block: Iterable[Op], loop: Loop | None) -> Iterator[tuple[Op, Loop]]:
+    for op in block:
+        if loop:
+            yield op, loop
+        for inner in op.blocks:
+            yield from _innermost_loops(inner, op if isinstance(op, Loop) else loop)
+
+
+def _timing(operand: Operand, store: Store, loop: Loop) -> Timing:
     view = operand.view
     names = {unknown.name for expr in (view.start, *view.shape, *view.strides) for unknown in expr.unknowns}
     if view.buffer in ops.written_buffers(loop.body) or names & {u.name for u in bound_in(loop.body)}:
         return Timing.AT_PRODUCT
+    # A branch may be all that keeps it in range.
+    if store not in loop.body and not all(map(_is_in_range, store.value.operands[:2])):
+        return Timing.AT_PRODUCT
     if loop.tiling.name not in names:
         return Timing.BEFORE_LOOP
-    return Timing.A_TURN_AHEAD if operand.is_asynchronous else Timing.AT_PRODUCT
+    return Timing.TURNS_AHEAD if operand.is_asynchronous else Timing.AT_PRODUCT
+
+
+def _is_in_range(operand: Value) -> bool:
+    node = element(operand, maps.coordinates(operand.shape))
+    assert isinstance(node.value, Load)
+    return all(map(nonnegative, bounds_of(node.value.buffer, node.buffer_index)))
 
 
 def _round_up(count: float, unit: int) -> int:

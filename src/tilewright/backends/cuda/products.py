@@ -15,6 +15,7 @@ from tilewright.backends.cuda.schedule import (
     SLAB,
     TENSOR_CORE_DTYPES,
     THIN_ROWS,
+    WARP,
     WIDEST_FRAGMENTS,
     Fragments,
     Schedule,
@@ -35,8 +36,8 @@ from tilewright.passes.windows import windowed
 
 # Four warps, or eight where that halves what each thread holds.
 FEW_THREADS, MANY_THREADS = 128, 256
-# For the sums of one product, of the 255 that a thread can have.
-SUM_REGISTERS = 128
+# For the sums of one product and for all that a chain of them holds, of the 255 that a thread can have.
+SUM_REGISTERS, CHAIN_REGISTERS = 128, 224
 MOST_SLABS = 4
 # The columns of each piece of a product that is too large.
 PIECE_WIDTH = 64
@@ -72,11 +73,12 @@ def subdivide(grid: Grid, schedule: Schedule, in_memory: Collection[Buffer]) -> 
     """Afterwards each product fills a scratch buffer that is not one of those `in_memory`."""
     if not (products := [op for _, op in products_in([grid])]):
         return grid, schedule
-    fragments = Fragments(_threads([op for op in products if not _is_thin(op)]))
+    warps = schedule.knobs.product_warps
+    fragments = Fragments(warps * WARP if warps else _threads([op for op in products if not _is_thin(op)]))
     divider = _Divider(schedule, fragments, in_memory)
     grid = dataclasses.replace(grid, body=fold_branches(tuple(divider.block(grid.body))))
     if rows := frozenset(op.shape[0] for _, op in products_in([grid])):
-        schedule = Schedule(FRAGMENT_LANES, schedule.assumptions, Fragments(fragments.threads, rows))
+        schedule = schedule.with_fragments(Fragments(fragments.threads, rows))
     return grid, schedule
 
 
@@ -97,9 +99,15 @@ def _threads(products: list[Matmul]) -> int:
         for op in products
         if op.shape[0].high > few.height and _registers(many, op.shape, op.dtype) <= SUM_REGISTERS
     ]
+    sums = sum(_registers(few, op.shape, op.dtype) for op in tall)
     # Where there are several, one's result is likely to be held as the operand of the next.
-    room = SUM_REGISTERS // min(len(tall) or 1, 2)
-    return MANY_THREADS if sum(_registers(few, op.shape, op.dtype) for op in tall) > room else FEW_THREADS
+    held = sum(_registers(few, op.a.shape, op.a.dtype) for op in tall[1:] if is_whole_scratch(view_of(op.a)))
+    fits = sums + held <= (SUM_REGISTERS if len(tall) == 1 else CHAIN_REGISTERS)
+    return (
+        FEW_THREADS
+        if fits and all(_registers(few, op.shape, op.dtype) <= SUM_REGISTERS for op in tall)
+        else MANY_THREADS
+    )
 
 
 class _Divider:

@@ -38,8 +38,8 @@ def held_buffers(
     layouts: Mapping[Domain, Layout],
     schedule: Schedule,
     lifetimes: Lifetimes,
-) -> dict[Buffer, Holding]:
-    """The sums of products come first, and the rest as far as there is room."""
+) -> tuple[dict[Buffer, Holding], bool]:
+    """Sums of products first, and the rest as far as there is room; and whether there was room for all."""
     # How each use needs the buffer to be held; `None` stands for memory.
     needs: dict[Buffer, set[Holding | None]] = defaultdict(set)
     written = {buffer for buffer in ops.written_buffers([grid]) if buffer.space is not Space.SCRATCH}
@@ -66,16 +66,20 @@ def held_buffers(
 
     sums = [store.buffer for store, _ in products_in([grid])]
     held: dict[Buffer, Holding] = {}
+    all_fit = True
     for buffer in sorted(lifetimes.spans, key=lambda buffer: buffer not in sums):
         need = next(iter(needs[buffer])) if len(needs[buffer]) == 1 else None
         if need is None:
             continue
+        with_it = held | {buffer: need}
         busiest = max(
-            registers_held(held, lifetimes, moment, schedule.lanes) for moment in lifetimes.spans[buffer]
+            registers_held(with_it, lifetimes, at, schedule.lanes) for at in lifetimes.spans[buffer]
         )
-        if is_piece(buffer) or busiest + need.registers(buffer, schedule.lanes) <= register_budget(schedule):
-            held[buffer] = need
-    return held
+        if is_piece(buffer) or busiest <= register_budget(schedule):
+            held = with_it
+        else:
+            all_fit = False
+    return held, all_fit
 
 
 def register_budget(schedule: Schedule) -> int:
@@ -83,9 +87,16 @@ def register_budget(schedule: Schedule) -> int:
 
 
 def registers_held(held: Mapping[Buffer, Holding], lifetimes: Lifetimes, moment: int, lanes: int) -> int:
-    return sum(
-        need.registers(buffer, lanes) for buffer, need in held.items() if moment in lifetimes.spans[buffer]
-    )
+    """What a step reads for the last time gives way, element by element, to what it writes first."""
+    live = [
+        (lifetimes.spans[b], need.registers(b, lanes))
+        for b, need in held.items()
+        if moment in lifetimes.spans[b]
+    ]
+    now = lifetimes.stretch(moment)
+    ending = sum(count for span, count in live if span[0] not in now and span[-1] in now)
+    starting = sum(count for span, count in live if span[0] in now and span[-1] not in now)
+    return sum(count for _, count in live) - min(ending, starting)
 
 
 def _may_differ(store: Store, written: set[Buffer]) -> bool:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from dataclasses import dataclass
 
+from tilewright.backends.cuda.chips import Chip
+from tilewright.backends.cuda.knobs import Knobs
 from tilewright.backends.sweeps import Domain, Statement
 from tilewright.ir import dtypes
 from tilewright.ir.assumptions import Assumptions
@@ -17,7 +20,8 @@ from tilewright.passes import Limits, Product, Row
 
 WARP = 32
 ACCESS_BYTES = 16
-# (vectors in a row at most, threads for the row). It follows from the width alone, and so does the order
+MOST_LANES = 16
+# (accesses in a row at most, threads for the row). It follows from the width alone, and so does the order
 # of a sum. In bf16 this gives 16, 64, 256, 256 and 512 threads to widths of 128, 1024, 4096, 8192 and 16384.
 THREADS_BY_WIDTH = ((4, 4), (8, 8), (16, 16), (64, 32), (256, 64), (1024, 256))
 MOST_THREADS = 512
@@ -83,26 +87,41 @@ class Fragments:
 
 @dataclass(frozen=True)
 class Schedule:
-    # Elements in a thread's vector: 16 bytes of the program's narrowest dtype, except with fragments.
-    lanes: int
+    # Elements in 16 bytes of the program's narrowest dtype, except with fragments.
+    access_lanes: int
     assumptions: Assumptions
+    chip: Chip
+    knobs: Knobs
     fragments: Fragments | None = None
 
     @staticmethod
-    def of(program: Program) -> Schedule:
+    def of(program: Program, chip: Chip, knobs: Knobs) -> Schedule:
         inputs = (given.buffer for given in program.inputs if isinstance(given, TensorInput))
         sizes = {buffer.dtype.itemsize for buffer in (*inputs, *program.results)}
         # A byte-sized tensor beside wider ones is a mask or a quantised result, and the lesser traffic.
-        return Schedule(ACCESS_BYTES // min(sizes - {1}, default=1), program.assumptions)
+        return Schedule(ACCESS_BYTES // min(sizes - {1}, default=1), program.assumptions, chip, knobs)
+
+    def with_fragments(self, fragments: Fragments) -> Schedule:
+        return dataclasses.replace(self, access_lanes=FRAGMENT_LANES, fragments=fragments)
+
+    @property
+    def has_wide_accesses(self) -> bool:
+        return self.chip.has_wide_accesses and self.knobs.vector_bytes > ACCESS_BYTES
+
+    @property
+    def lanes(self) -> int:
+        """Elements in a thread's vector."""
+        is_double = self.has_wide_accesses and not self.fragments
+        return min(self.access_lanes << is_double, MOST_LANES)
 
     def limits(self) -> Limits:
         return Limits(
             longest_row=1 << 15,
-            row_chunk=1024 * self.lanes,
-            column_chunk=128,
+            row_chunk=1024 * self.access_lanes,
+            column_chunk=self.knobs.column_chunk,
             largest_tile=1 << 16,
             many_tiles=128,
-            elementwise_tile=512 * self.lanes,
+            elementwise_tile=512 * self.access_lanes,
             column_tile=WARP * self.lanes,
             wide_column_tile=WARP * self.lanes,
             enough_tiles=1,
@@ -111,16 +130,21 @@ class Schedule:
             product_tile=self._product_tile,
             busy_tiles=64,
             is_host=False,
+            # A block has one row in flight, and each multiprocessor needs about 4096 elements.
+            narrowest_summed_row=1024,
+            least_summed_elements=MULTIPROCESSORS * 4096 * self.knobs.column_chunk,
         )
 
     def block_threads(self, domains: list[Domain], least: int = WARP) -> int:
         if self.fragments:
             return self.fragments.threads
-        wanted = least
+        wanted, sharing = least, self.knobs.block_threads or MOST_SHARING_THREADS
         for domain in domains:
             threads = self._along(domain.lane.extent if domain.lane else None)[0]
-            rows = min(_outer_count(domain).high, MOST_SHARING_THREADS)
-            wanted = max(wanted, threads, min(threads * _power_of_two_from(rows), MOST_SHARING_THREADS))
+            # Long rows are the chunks of a longer one, whose block may be alone on its multiprocessor.
+            most = MOST_THREADS if threads >= MOST_SHARING_THREADS else sharing
+            rows = min(_outer_count(domain).high, most)
+            wanted = max(wanted, threads, min(threads * _power_of_two_from(rows), most))
         return wanted
 
     def layout(self, domain: Domain, block_threads: int) -> Layout:
@@ -132,7 +156,9 @@ class Schedule:
             lane_steps = lane_steps and lane_steps * threads // block_threads
             threads, lane_steps = block_threads, lane_steps if (lane_steps or 0) <= MOST_UNROLLED else None
         outer_steps = _outer_count(domain).high / (block_threads // threads)
-        if outer_steps > 1 and outer_steps * (lane_steps or math.inf) > MOST_UNROLLED:
+        # The chunks of a long row are read again from shared memory, and not kept in registers.
+        most = MOST_UNROLLED // 2 if threads >= MOST_SHARING_THREADS else MOST_UNROLLED
+        if outer_steps > 1 and outer_steps * (lane_steps or math.inf) > most:
             return Layout(threads, lane_steps, None)
         return Layout(threads, lane_steps, _steps(outer_steps, 1))
 
@@ -140,22 +166,27 @@ class Schedule:
         """Threads along a lane axis, and the steps that each one takes."""
         if extent is None:
             return 1, 1
-        vectors = ceil_divide(extent, self.lanes)
-        rungs = (
-            *THREADS_BY_WIDTH,
-            *((MOST_THREADS * steps, MOST_THREADS) for steps in (4, 8, MOST_UNROLLED)),
-        )
-        for most, threads in rungs:
-            if vectors.high <= most or (
-                not math.isfinite(vectors.high) and self.assumptions.at_most(vectors, most)
+        accesses, vectors = ceil_divide(extent, self.access_lanes), ceil_divide(extent, self.lanes)
+        for most, threads in self._rungs():
+            if accesses.high <= most or (
+                not math.isfinite(accesses.high) and self.assumptions.at_most(accesses, most)
             ):
-                return threads, _steps(min(vectors.high, most), threads)
+                most = most * self.access_lanes // self.lanes
+                return min(threads, most), _steps(min(vectors.high, most), min(threads, most))
         return MOST_THREADS, None
+
+    def _rungs(self) -> list[tuple[int, int]]:
+        longest = [(MOST_THREADS * steps, MOST_THREADS) for steps in (4, 8, MOST_UNROLLED)]
+        if not self.knobs.vectors_per_thread:
+            return [*THREADS_BY_WIDTH, *longest]
+        each = self.knobs.vectors_per_thread * self.lanes // self.access_lanes
+        counts = (1 << power for power in range(2, MOST_THREADS.bit_length()))
+        return [*((threads * each, threads) for threads in counts), *longest]
 
     def _rows_per_tile(self, row: Row) -> int:
         threads = self._along(row.lanes)[0] if row.lanes != 1 else 1
         groups = (row.breadth // row.lanes).high
-        wanted = MOST_SHARING_THREADS if threads <= WARP else BLOCK_THREADS
+        wanted = self.knobs.block_threads or (MOST_SHARING_THREADS if threads <= WARP else BLOCK_THREADS)
         return _power_of_two_from(wanted / (threads * groups))
 
     def _product_tile(self, product: Product, assumptions: Assumptions) -> tuple[int, int]:
@@ -167,6 +198,8 @@ class Schedule:
             return THIN_ROWS, 4 if along_depth else QUAD * self.lanes
         if on_tensor_cores and assumptions.at_most(product.rows, SLAB):
             return SLAB, 16 if along_depth else 32
+        if self.knobs.product_rows and self.knobs.product_columns:
+            return self.knobs.product_rows, self.knobs.product_columns
         for height, width in PRODUCT_TILES[not on_tensor_cores : -1]:
             count = product.batch * ceil_divide(product.rows, height) * ceil_divide(product.columns, width)
             if product.columns.high > width // 2 and not (

@@ -13,6 +13,7 @@ from tilewright.backends.cuda.barriers import Barriers, Touch
 from tilewright.backends.cuda.lifetimes import Lifetimes, SharedMemory
 from tilewright.backends.cuda.registers import KEPT_REGISTERS, held_buffers, register_budget, registers_held
 from tilewright.backends.cuda.routines import ROUTINE_THREADS
+from tilewright.backends.cuda.rows import CachedRow, rows_read_again
 from tilewright.backends.cuda.schedule import FRAGMENT_LANES, QUAD, WARP, Schedule, registers_for
 from tilewright.backends.cuda.vectors import CudaVectors
 from tilewright.backends.lowering import KernelPrinter, Read, Saved, read_elsewhere
@@ -34,6 +35,11 @@ class _Segment:
     loaders: list[Sweep] = dataclasses.field(default_factory=list)
     # The declarations of what it has in registers.
     arrays: list[str] = dataclasses.field(default_factory=list)
+    rows: list[CachedRow] = dataclasses.field(default_factory=list)
+
+    @property
+    def memory(self) -> list[Buffer]:
+        return [*self.scratch, *(row.room for row in self.rows)]
 
 
 class SegmentPrinter(KernelPrinter):
@@ -45,15 +51,15 @@ class SegmentPrinter(KernelPrinter):
         plan = partial(plan_sweeps, save_broadcasts=False, transposed_bytes=transposed_bytes)
         if schedule.fragments:
             plan = partial(plan, domain_of=schedule.fragments.domain_of)
-        super().__init__(name, grid, schedule.assumptions, CudaVectors(Code(), schedule.lanes), plan)
+        super().__init__(name, grid, schedule.assumptions, CudaVectors(Code(), schedule), plan)
         self.schedule = schedule
-        self.kinds = {type(op) for op in ops.walk(grid.body)}
+        self.kinds: set[type] = {type(op) for op in ops.walk(grid.body)}
         domains = [sweep.domain for sweep in self.sweeps]
         has_routines = not self.kinds.isdisjoint({ops.Scan, ops.Sort})
         self.threads = schedule.block_threads(domains, ROUTINE_THREADS if has_routines else WARP)
         self.layouts = {domain: schedule.layout(domain, self.threads) for domain in domains}
         self.lifetimes = Lifetimes(grid, self.assumptions)
-        self.held = held_buffers(grid, self.segments, self.layouts, schedule, self.lifetimes)
+        self.held, self.all_fit = held_buffers(grid, self.segments, self.layouts, schedule, self.lifetimes)
         self.vectors.held.update(self.held)
         self.shared = SharedMemory(self.lifetimes)
         self.barriers = Barriers(self.code, self.shared.alias)
@@ -65,6 +71,11 @@ class SegmentPrinter(KernelPrinter):
         self.full: set[Axis] = set()
         # What the sweep being printed must have read in every thread before one of them writes it.
         self.read_by_all: set[Buffer] = set()
+        self.warps_are_in_one_row = False
+
+    @property
+    def cached_rows(self) -> list[CachedRow]:
+        return [row for plan in self.plans.values() for row in plan.rows]
 
     def plan_segment(self, first: Op) -> None:
         sweeps, moment = self.segments[first], self.lifetimes.moments[first]
@@ -82,6 +93,10 @@ class SegmentPrinter(KernelPrinter):
         keep_repeated(sweeps, room, loads=True)
         if not self.schedule.fragments:
             plan.loaders = load_ahead(sweeps, room, self._is_worth_loading_ahead)
+            plan.rows = list(rows_read_again(sweeps, self.assumptions, self.code))
+        for row in plan.rows:
+            self.kinds.add(CachedRow)
+            self.lifetimes.extend(row.room, first)
         plan.arrays += [self._new_array((domain, node), node, domain) for domain, node in room.gaps]
 
     def _save_in_registers(self, plan: _Segment, statement: Statement, reads: list[Read]) -> bool:
@@ -137,8 +152,16 @@ class SegmentPrinter(KernelPrinter):
         code, plan, sweeps = self.code, self.plans[first], self.segments[first]
         self.is_repeated = first in self.lifetimes.in_loops
         code.add(*plan.arrays)
+        rows = [row for row in plan.rows if row.bytes]
+        for row in rows:
+            self.barriers.before([Touch(row.source, writes=False), Touch(row.room, writes=True)])
+            row.start_copy(code, self.threads)
         self._print_sweeps(plan.loaders, plan.saved)
         code.add(*["tw_let_next_kernel_start();"] * lets_next_kernel_start)
+        if rows:
+            code.add("tw_await_copies();")
+            self.barriers.wait()
+        self.vectors.cached = {row.source: row for row in rows}
         # All tiles but the last are full, and the many short steps over fragments are better off untested.
         ragged = {
             lane: int(lane.extent.high)
@@ -150,6 +173,8 @@ class SegmentPrinter(KernelPrinter):
         for is_full in self.barriers.branches(all_full, has_otherwise=True) if ragged else [False]:
             self.full = set(ragged) if is_full else set()
             self._print_sweeps(sweeps, plan.saved)
+        self.vectors.cached = {}
+        self.barriers.note(Touch(row.room, writes=False) for row in rows)
         self.barriers.forget_indices()
 
     def _print_sweeps(self, sweeps: Iterable[Sweep], saved: set[Value]) -> None:
@@ -161,6 +186,7 @@ class SegmentPrinter(KernelPrinter):
             )
             is_replicated = fills_registers and sweep.domain.lane is None
             self.read_by_all = {touch.buffer for touch in touches if is_replicated and not touch.writes}
+            self.warps_are_in_one_row = self.layouts[sweep.domain].threads >= WARP
             self.print_sweep(sweep, saved)
 
     def _sweep_touches(self, sweep: Sweep) -> Iterator[Touch]:
@@ -174,7 +200,7 @@ class SegmentPrinter(KernelPrinter):
                     yield Touch(self.scratch[value], writes=value is statement.op)
         for access in accesses:
             if access.op.buffer not in self.held:
-                yield Touch(access.op.buffer, isinstance(access.op, Store), access.index, sweep.domain.axes)
+                yield Touch(access.op.buffer, isinstance(access.op, Store), access.index, sweep.domain)
 
     @contextmanager
     def outer_loops(self, domain: Domain) -> Iterator[None]:
@@ -231,6 +257,11 @@ class SegmentPrinter(KernelPrinter):
             if layout.is_fragments and axis in self.full:
                 yield Step(axis, number, ALL_LANES)
                 return
+            if (
+                layout.is_fragments and axis.extent.constant is None
+            ):  # a branch for each would be slow to compile
+                yield self.masked_step(axis, number)
+                return
             if layout.lane_steps and number.extent != layout.lane_steps * layout.threads:
                 code.add(f"if ({name} >= {code.index(number.extent)}) continue;")
             yield self.step_with_tail(axis, number)
@@ -244,14 +275,18 @@ class SegmentPrinter(KernelPrinter):
         if layout.threads > WARP:
             arguments.append(self.code.fresh("partial"))
             kind = element_type(reduction.dtype) if reduction.dtype.itemsize > 1 else "int32_t"
-            self.code.add(f"TW_SHARED {kind} {arguments[-1]}[{self.threads // WARP}];", depth=0)
-            if layout.outer_steps != 1 or self.is_repeated:
-                self.code.add("tw_barrier();  // the step before has read its partial results")
+            takes_turns, warps = layout.outer_steps != 1 or self.is_repeated, self.threads // WARP
+            self.code.add(f"TW_SHARED {kind} {arguments[-1]}[{warps << takes_turns}];", depth=0)
+            if takes_turns:  # a slow warp may still be reading the half that the step before wrote
+                self.code.add(f"int {arguments[-1]}_half = 0;", depth=0)
+                arguments[-1] += f" + ({arguments[-1]}_half ^= {warps})"
         return f"tw_fold<{layout.threads}>({', '.join(arguments)})"
 
     def print_store(self, store: Access, vector: str) -> None:
         self.code.add(*["tw_barrier();"] * (store.op.buffer in self.read_by_all))
+        self.vectors.warps_are_in_one_row = self.warps_are_in_one_row
         super().print_store(store, vector)
+        self.vectors.warps_are_in_one_row = False
 
     def save(self, key: Saved, node: Element, domain: Domain, vector: str) -> None:
         if key in self.registers:

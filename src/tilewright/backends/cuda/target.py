@@ -10,31 +10,34 @@ from pathlib import Path
 from tilewright.backends.c_compiler import shared_library
 from tilewright.backends.code import header_text, identifier
 from tilewright.backends.cuda import blas, driver, nvrtc
+from tilewright.backends.cuda.chips import Chip
+from tilewright.backends.cuda.description import describe_schedule
 from tilewright.backends.cuda.host import CudaHost, failure
 from tilewright.backends.cuda.kernel import CudaKernel, plan_kernel
+from tilewright.backends.cuda.knobs import KNOBS, Knobs, alternatives
+from tilewright.backends.cuda.rows import CachedRow
 from tilewright.backends.cuda.schedule import ACCESS_BYTES, Schedule
 from tilewright.backends.entry import Device, EntryPrinter
-from tilewright.backends.target import UNTUNED, Build, Generated, Target, Tuning
-from tilewright.errors import Error, ToolchainError
+from tilewright.backends.target import UNTUNED, Build, Generated, PrintedKernel, Target, Tuning
+from tilewright.errors import Error
 from tilewright.ir import ops
 from tilewright.ir.program import Program
 from tilewright.passes import Limits
 
 HEADERS = Path(__file__).with_name("include")
-OLDEST_ARCHITECTURE = 80
-DEPENDENT_LAUNCH_FROM = 90
-# The most shared memory that a block can ask for. Every other architecture has 99 KB.
-SHARED_KILOBYTES = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
 
-VECTORS = ("vector.cuh", "convert.cuh", "arithmetic.cuh")
+VECTORS = ("vector.cuh", "memory.cuh", "convert.cuh", "arithmetic.cuh")
 # Each header costs compile time, and comes only with the ops that use it.
 INSTRUCTIONS: dict[str, set[type]] = {
     "device_atomic.cuh": {ops.Scatter, ops.Sort},
+    "device_copy.cuh": {ops.Matmul, CachedRow},
     "device_product.cuh": {ops.Matmul},
 }
 ROUTINES: dict[str, set[type]] = {
     "atomic.cuh": {ops.Scatter},
+    "operand.cuh": {ops.Matmul},
     "product.cuh": {ops.Matmul},
+    "rows.cuh": {CachedRow},
     "scan.cuh": {ops.Scan},
     "sort.cuh": {ops.Sort},
 }
@@ -49,24 +52,27 @@ class CudaGenerated(Generated):
 
 class CudaTarget(Target):
     device = Device(dlpack_type=2, number="state->device", vector_alignment=ACCESS_BYTES)
+    knobs = KNOBS
 
     def __init__(self, architecture: int, tuning: Tuning = UNTUNED) -> None:
         super().__init__(tuning)
-        if architecture < OLDEST_ARCHITECTURE:
-            raise ToolchainError(
-                f"sm_{architecture} is too old: Tilewright needs sm_{OLDEST_ARCHITECTURE} or later"
-            )
-        self.architecture = architecture
+        self.chip = Chip(architecture)
         self.name = f"cuda:sm_{architecture}"
 
+    def alternatives(self, program: Program) -> list[Tuning]:
+        return list(alternatives(program, self.chip))
+
     def limits(self, program: Program) -> Limits:
-        return Schedule.of(program).limits()
+        return self._schedule(program).limits()
+
+    def _schedule(self, program: Program) -> Schedule:
+        return Schedule.of(program, self.chip, Knobs(**self.tuning))
 
     def generate(self, program: Program) -> Generated:
-        schedule, limit = Schedule.of(program), SHARED_KILOBYTES.get(self.architecture, 99) << 10
+        schedule = self._schedule(program)
         grids = [op for op in ops.walk(program.body) if isinstance(op, ops.Grid)]
         kernels: dict[ops.Op, CudaKernel] = {
-            grid: plan_kernel(f"tilewright_{identifier(program.name)}_{number}", grid, schedule, limit)
+            grid: plan_kernel(f"tilewright_{identifier(program.name)}_{number}", grid, schedule)
             for number, grid in enumerate(grids)
         }
         source = _device_source(list(kernels.values()))
@@ -87,6 +93,10 @@ class CudaTarget(Target):
             host_source,
             list(shared_bytes),
             entry.workspace.size,
+            kernels=[
+                PrintedKernel(kernel.code.printed, describe_schedule(kernel, grid in products))
+                for grid, kernel in kernels.items()
+            ],
             shared_bytes=shared_bytes,
             uses_blas=bool(products),
         )
@@ -94,16 +104,18 @@ class CudaTarget(Target):
     def builds(self, generated: Generated) -> list[Build]:
         return [
             shared_library(generated.host_source, ["-O1"]),
-            nvrtc.cubin(generated.source, self.architecture),
+            nvrtc.cubin(generated.source, self.chip.architecture),
         ]
 
     def load(
         self, generated: Generated, device_code: Sequence[bytes], device_number: int
     ) -> ctypes.Structure:
         assert isinstance(generated, CudaGenerated)
-        early = self.architecture >= DEPENDENT_LAUNCH_FROM
         state = driver.load_kernels(
-            device_code[0], generated.shared_bytes, device_number, dependent_launch=early
+            device_code[0],
+            generated.shared_bytes,
+            device_number,
+            dependent_launch=self.chip.has_dependent_launch,
         )
         if generated.uses_blas and (library := blas.state(state.context)):
             state.blas = ctypes.addressof(library)

@@ -6,16 +6,23 @@ import math
 from collections.abc import Sequence
 
 from tilewright.backends.code import Code, Variable, suffix
-from tilewright.backends.cuda.schedule import ACCESS_BYTES
-from tilewright.backends.vectors import VectorPrinter
+from tilewright.backends.cuda.rows import CachedRow
+from tilewright.backends.cuda.schedule import ACCESS_BYTES, WARP, Schedule
+from tilewright.backends.vectors import ALL_LANES, VectorPrinter
+from tilewright.ir.dtypes import DType
 from tilewright.ir.elements import axes_of
 from tilewright.ir.index import Expr, Index
-from tilewright.ir.ops import Buffer
+from tilewright.ir.ops import Buffer, Space
 
 
 class CudaVectors(VectorPrinter):
-    def __init__(self, code: Code, lanes: int) -> None:
-        super().__init__(code, lanes)
+    def __init__(self, code: Code, schedule: Schedule) -> None:
+        super().__init__(code, schedule.lanes)
+        self.has_wide_accesses = schedule.has_wide_accesses
+        self.cached: dict[Buffer, CachedRow] = {}
+        # Whether a warp's threads come to the store being printed together, with vectors of one row.
+        self.warps_are_in_one_row = False
+        self.has_shifted = False
         # Scratch that is an array of vectors, indexed by outer step and lane step.
         self.held: set[Buffer] = set()
 
@@ -48,17 +55,72 @@ class CudaVectors(VectorPrinter):
             return Variable(f"{buffer.name}[0]", self.floor)
         return self.register(buffer.name, self.step is not None and self.step.axis in axes)
 
+    def choose(self, dtype: DType, mask: str, yes: str, no: str) -> str:
+        return (
+            f"{mask} ? {yes} : {no}" if mask in self.uniform_masks else super().choose(dtype, mask, yes, no)
+        )
+
     def function(self, action: str, buffer: Buffer, start: Expr) -> str:
         name = super().function(action, buffer, start)
-        return name if action.endswith("strided") else f"{name}<{alignment_of(buffer, start)}>"
+        return name if action.endswith("strided") else f"{name}<{self._how(buffer, start)}>"
 
     def access(self, action: str, buffer: Buffer, start: Expr, stride: Expr, *arguments: str) -> str:
+        if action == "load" and stride == 1:
+            return self._load_adjacent(buffer, start, *arguments)
         if action == "load" and stride == 2:
             for second in (0, 1):
-                if (alignment := alignment_of(buffer, start - second)) >= max(2 * buffer.dtype.itemsize, 4):
-                    function = f"tw_load_pairs_{suffix(buffer.dtype)}<{alignment}, {second}>"
+                if alignment_of(buffer, start - second) >= max(2 * buffer.dtype.itemsize, 4):
+                    function = (
+                        f"tw_load_pairs_{suffix(buffer.dtype)}<{self._how(buffer, start - second)}, {second}>"
+                    )
                     return f"{function}({self.pointer(buffer, start - second)}, {arguments[0]})"
-        return super().access(action, buffer, start, stride, *arguments)
+        plain = super().access(action, buffer, start, stride, *arguments)
+        if action == "store" and stride == 1 and (whole := self._whole_warp(buffer, start, arguments[-1])):
+            self.has_shifted = True
+            given = ", ".join([self.pointer(buffer, start), *arguments])
+            return f"{whole} ? tw_store_{suffix(buffer.dtype)}<tw_shifted>({given}) : {plain}"
+        return plain
+
+    def _load_adjacent(self, buffer: Buffer, start: Expr, mask: str) -> str:
+        is_shifted, function = self._gains_by_shifting(buffer, start), f"tw_load_{suffix(buffer.dtype)}"
+        self.has_shifted |= is_shifted
+        # The compiler would test each lane of these.
+        if not is_shifted and self.uniform_masks.issuperset(parts := mask.split(" & ")):
+            whole = self._load_adjacent(buffer, start, ALL_LANES)
+            return f"{' && '.join(parts)} ? ({whole}) : tw_{suffix(buffer.dtype)}{{}}"
+        far = f"{function}<{'tw_shifted' if is_shifted else self._how(buffer, start)}>"
+        far += f"({self.pointer(buffer, start)}, {mask})"
+        if not ((row := self.cached.get(buffer)) and row.holds(start)):
+            return far
+        near = f"{function}<{'tw_shifted' if is_shifted else _aligned(buffer, start)}>"
+        near += f"({row.pointer(self.code, start)}, {mask})"
+        return near if row.is_whole else f"{row.has(self.code, start, self.lanes)} ? {near} : {far}"
+
+    def _how(self, buffer: Buffer, start: Expr) -> str:
+        """The type in `memory.cuh` that makes the access."""
+        can_be_wide = self.has_wide_accesses and self.lanes * buffer.dtype.itemsize > ACCESS_BYTES
+        if can_be_wide and buffer.space is not Space.SCRATCH and alignment_of(buffer, start) == ACCESS_BYTES:
+            return "tw_wide"
+        return _aligned(buffer, start)
+
+    def _gains_by_shifting(self, buffer: Buffer, start: Expr) -> bool:
+        piece = min(self.lanes * buffer.dtype.itemsize, ACCESS_BYTES)
+        is_narrow = piece >= max(4 * alignment_of(buffer, start), 8)
+        return is_narrow and buffer.space is not Space.SCRATCH
+
+    def _whole_warp(self, buffer: Buffer, start: Expr, mask: str) -> str | None:
+        """If a store gains by shifting, the condition that its warp has consecutive full vectors."""
+        step = self.step
+        if not (step and self.warps_are_in_one_row and self._gains_by_shifting(buffer, start)):
+            return None
+        if mask != step.mask or start.slope(step.number) != self.lanes:
+            return None
+        full = self.code.index(step.axis.extent // self.lanes)
+        return f"({self.code.index(step.number.expr)} | {WARP - 1}) < {full}"
+
+
+def _aligned(buffer: Buffer, start: Expr) -> str:
+    return f"tw_aligned<{alignment_of(buffer, start)}>"
 
 
 def alignment_of(buffer: Buffer, *offsets: Expr) -> int:

@@ -11,6 +11,7 @@
   };                                                                              \
   TW_BINARY_TO(T, name, T, tw_combine_##name##_##T()(a[l], b[l]))
 
+using ::tw_larger, ::tw_smaller;  // else these would hide the instructions for float
 TW_INLINE double tw_larger(double a, double b) { return a > b || a != a ? a : b; }
 TW_INLINE double tw_smaller(double a, double b) { return a < b || a != a ? a : b; }
 

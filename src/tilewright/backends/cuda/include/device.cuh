@@ -16,7 +16,9 @@ typedef unsigned long long uint64_t;
 #define TW_METHOD __device__ __forceinline__
 #define TW_KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
 #define TW_SHARED __shared__ __align__(16)
+#define TW_ASSUME __builtin_assume
 #define TW_UNROLL _Pragma("unroll")
+#define TW_NO_UNROLL _Pragma("unroll 1")
 #define TW_UNROLL_SOME _Pragma("unroll 4")
 #define TW_UNROLL_ROWS _Pragma("unroll 8")
 
@@ -25,9 +27,24 @@ TW_INLINE uint32_t tw_block() { return blockIdx.x; }
 TW_INLINE uint32_t tw_blocks() { return gridDim.x; }
 TW_INLINE void tw_barrier() { __syncthreads(); }
 TW_INLINE uint32_t tw_shuffle_xor(uint32_t word, int distance) { return __shfl_xor_sync(~0u, word, distance); }
+TW_INLINE uint32_t tw_shuffle_down(uint32_t word) { return __shfl_down_sync(~0u, word, 1); }
+// Shows the compiler that all threads of the warp agree, so that it need not provide for their parting.
+TW_INLINE bool tw_for_warp(bool condition) { return __any_sync(~0u, condition); }
+TW_INLINE void tw_join_warp() { __syncwarp(); }
 TW_INLINE uint8_t *tw_shared_memory() {
   extern __shared__ __align__(16) uint8_t tw_dynamic_shared[];
   return tw_dynamic_shared;
+}
+
+// Hides how a value was made. The compiler would otherwise regroup the terms of an address, and compute each
+// access anew where one register and constant offsets do.
+TW_INLINE uint32_t tw_opaque(uint32_t value) {
+  asm("" : "+r"(value));
+  return value;
+}
+template <class E> TW_INLINE const E *tw_opaque(const E *pointer) {
+  asm("" : "+l"(pointer));
+  return pointer;
 }
 
 // Programmatic dependent launch: a kernel may start early, and must wait before it touches memory.
@@ -40,9 +57,13 @@ TW_INLINE void tw_await_previous_kernel() {}
 TW_INLINE void tw_let_next_kernel_start() {}
 #endif
 
-// One access of 4, 8 or 16 bytes, aligned to its size.
+// One access of 4, 8, 16 or, from sm_100, 32 bytes, aligned to its size.
+struct __align__(32) tw_eight_words { uint4 low, high; };
 template <int BYTES> TW_INLINE void tw_read_words(uint32_t *words, const void *from) {
-  if constexpr (BYTES == 16) {
+  if constexpr (BYTES == 32) {
+    const tw_eight_words all = *(const tw_eight_words *)from;
+    tw_read_words<16>(words, &all.low), tw_read_words<16>(words + 4, &all.high);
+  } else if constexpr (BYTES == 16) {
     const uint4 all = *(const uint4 *)from;
     words[0] = all.x, words[1] = all.y, words[2] = all.z, words[3] = all.w;
   } else if constexpr (BYTES == 8) {
@@ -53,7 +74,9 @@ template <int BYTES> TW_INLINE void tw_read_words(uint32_t *words, const void *f
   }
 }
 template <int BYTES> TW_INLINE void tw_write_words(void *to, const uint32_t *words) {
-  if constexpr (BYTES == 16) *(uint4 *)to = make_uint4(words[0], words[1], words[2], words[3]);
+  const auto four = [=](int w) { return make_uint4(words[w], words[w + 1], words[w + 2], words[w + 3]); };
+  if constexpr (BYTES == 32) *(tw_eight_words *)to = {four(0), four(4)};
+  else if constexpr (BYTES == 16) *(uint4 *)to = four(0);
   else if constexpr (BYTES == 8) *(uint2 *)to = make_uint2(words[0], words[1]);
   else *(uint32_t *)to = words[0];
 }

@@ -1,20 +1,6 @@
 // The GPU's instructions for products. Those on matrices need all threads of a warp.
 #ifndef TW_EMULATED
 
-// Starts to copy `filled` bytes from global to shared memory, and zeros after them up to BYTES.
-template <int BYTES> TW_INLINE void tw_start_copy(void *to, const void *from, uint32_t filled) {
-  const uint32_t place = __cvta_generic_to_shared(to);
-  const uint64_t source = __cvta_generic_to_global(from);
-  if constexpr (BYTES == 16)
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                 ::"r"(place), "l"(source), "r"(filled) : "memory");
-  else
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
-                 ::"r"(place), "l"(source), "n"(BYTES), "r"(filled) : "memory");
-}
-// For this thread's own copies.
-TW_INLINE void tw_await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
 // Four matrices of 8 lines of 16 bytes. Thread `t` of the warp names line `t % 8` of matrix `t / 8`.
 template <bool TRANSPOSES> TW_INLINE void tw_load_matrices(uint32_t *words, const void *line) {
 #define TW_LDMATRIX(how)                                                         \

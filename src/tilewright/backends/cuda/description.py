@@ -1,0 +1,53 @@
+"""A printed kernel's schedule in words, for the call that it was made for."""
+
+from __future__ import annotations
+
+from tilewright.backends.cuda.kernel import CudaKernel
+from tilewright.backends.cuda.products import products_in, uses_tensor_cores
+from tilewright.ir.index import total
+from tilewright.reporting.units import counted, format_bytes
+
+
+def describe_schedule(kernel: CudaKernel, is_offered: bool) -> list[tuple[str, str]]:
+    """It `is_offered` to cuBLASLt if it is a large plain product."""
+    described = {
+        "threads": _threads(kernel),
+        "vectors": _vectors(kernel),
+        "products": _products(kernel),
+        "scratch": _scratch(kernel),
+        "library": "cuBLASLt runs in its place, if that is installed and accepts it" * is_offered,
+    }
+    return [(label, value) for label, value in described.items() if value]
+
+
+def _threads(kernel: CudaKernel) -> str:
+    along = {layout.threads for domain, layout in kernel.layouts.items() if domain.lane}
+    return f"{kernel.threads} for each tile" + (f", {max(along)} along a row" if along else "")
+
+
+def _vectors(kernel: CudaKernel) -> str:
+    if kernel.schedule.fragments:
+        return "the tensor cores' fragments, of 16 rows for each warp"
+    parts = [f"{kernel.vectors.lanes} lanes for each thread"]
+    parts += ["unaligned ones shifted in registers"] * kernel.vectors.has_shifted
+    if any(row.bytes for row in kernel.cached_rows):
+        is_whole = all(row.is_whole for row in kernel.cached_rows)
+        parts.append(f"{'a row' if is_whole else 'the start of a row'} read again from shared memory")
+    return ", ".join(parts)
+
+
+def _products(kernel: CudaKernel) -> str:
+    kinds = {uses_tensor_cores(op) for _, op in products_in([kernel.grid])}
+    parts = [" and ".join("mma.sync" if kind else "multiply-adds" for kind in sorted(kinds))] * bool(kinds)
+    if stages := max(kernel.products.stages.values(), default=0):
+        parts.append(f"operands copied {counted(stages - 1, 'turn')} ahead")
+    return ", ".join(parts)
+
+
+def _scratch(kernel: CudaKernel) -> str:
+    spilled = total(spill.size_in_bytes for spill in kernel.spills)
+    sizes = {
+        "of shared memory": kernel.shared.bytes,
+        "spilled to the workspace": kernel.assumptions.value(spilled) if spilled.is_fixed else 0,
+    }
+    return ", ".join(f"{format_bytes(size)} {place}" for place, size in sizes.items() if size)

@@ -1,0 +1,130 @@
+// The operands of a product. An operand's side is the rows of a, or the columns of b. In fragments,
+// `sums[step][n]` has the row `tw_fragment_row(step)`, and the columns `8 * n + 2 * (thread % 4)` and the next.
+
+template <int THREADS> TW_INLINE int tw_slab_row(int slab) {
+  return (slab * (THREADS / 32) + tw_thread() / 32) * 16;
+}
+template <int THREADS> TW_INLINE int tw_fragment_row(int step) {
+  return tw_slab_row<THREADS>(step / 2) + step % 2 * 8 + tw_thread() % 32 / 4;
+}
+
+// An operand in shared memory, padded with zeros. Lines are PITCH apart. Either they end in 16 unused bytes, or
+// they are swizzled: the number of each piece of 16 bytes is XORed with bits of the number of its line.
+template <class E, int SIDE, int DEPTH, int PITCH, bool ALONG_DEPTH> struct tw_staged {
+  static constexpr int SIZE = sizeof(E), STEP = 32 / SIZE, STEPS = DEPTH / STEP, PIECE = STEP / 2;
+  static constexpr bool IS_SWIZZLED = PITCH % STEP == 0;
+  static constexpr int LENGTH = PITCH / STEP * STEP, SPAN = !IS_SWIZZLED ? PIECE : PITCH < 4 * STEP ? PITCH : 4 * STEP;
+  static constexpr int SLOT = (ALONG_DEPTH ? SIDE : DEPTH) * PITCH;
+  E *data;
+  uint32_t slot;
+
+  // `own_line` and `own_at` differ between threads, and share no bit with `line` and `at`. Kept apart from those
+  // constants, they cost a register or two and not one for each access.
+  TW_METHOD E *place(uint32_t line, uint32_t at, uint32_t own_line, uint32_t own_at) const {
+    const auto twist = [](uint32_t of) { return of % 8 * SPAN / (4 * STEP) * PIECE % SPAN; };
+    const uint32_t own = tw_opaque((own_line * PITCH + (own_at ^ twist(own_line))) * SIZE);
+    const uint32_t first = tw_opaque(slot * SLOT * SIZE + (own ^ (IS_SWIZZLED ? at % SPAN ^ twist(line) : 0) * SIZE));
+    return (E *)((char *)data + first) + line * PITCH + (IS_SWIZZLED ? at / SPAN * SPAN : at);
+  }
+  TW_METHOD const E &at(int side, int depth) const {
+    static_assert(!IS_SWIZZLED);
+    return data[slot * SLOT + (ALONG_DEPTH ? side * PITCH + depth : depth * PITCH + side)];
+  }
+
+  // A step of the depth for 16 places of the side, as quarters of 8 places and 16 bytes. Of each quarter, a
+  // thread gets word `thread % 4` of place `thread / 4`. The quarters of a go along the side first.
+  template <bool IS_A> TW_METHOD void load(uint32_t *words, int side, int step) const {
+    const int thread = tw_thread() % 32;
+    const auto side_of = [](int quarter) { return 8 * (IS_A ? quarter % 2 : quarter / 2); };
+    const auto depth_of = [](int quarter) { return PIECE * (IS_A ? quarter / 2 : quarter % 2); };
+    if constexpr (ALONG_DEPTH) {
+      tw_load_matrices<false>(words, place(side, STEP * step, side_of(thread / 8) + thread % 8, depth_of(thread / 8)));
+    } else if constexpr (sizeof(E) == 2) {
+      tw_load_matrices<true>(words, place(STEP * step, side, depth_of(thread / 8) + thread % 8, side_of(thread / 8)));
+    } else {
+      constexpr int PACKED = 4 / sizeof(E);
+      TW_UNROLL for (int quarter = 0; quarter < 4; quarter++) {
+        words[quarter] = 0;
+        TW_UNROLL for (int e = 0; e < PACKED; e++) {
+          const E element =
+              at(side + side_of(quarter) + thread / 4, STEP * step + depth_of(quarter) + thread % 4 * PACKED + e);
+          if constexpr (PACKED == 1) words[quarter] = tw_bits_of(element);
+          else words[quarter] |= (uint32_t)element << 8 * e;
+        }
+      }
+    }
+  }
+  template <int THREADS> TW_METHOD void load_slab(uint32_t *words, int slab, int step) const {
+    load<true>(words, tw_slab_row<THREADS>(slab), step);
+  }
+};
+
+// PIECE bytes of a line are contiguous and aligned at a time; 0 promises nothing.
+template <int THREADS, int PIECE, bool ASYNCHRONOUS, class E, int SIDE, int DEPTH, int PITCH,
+          bool ALONG_DEPTH>
+TW_INLINE void tw_stage(tw_staged<E, SIDE, DEPTH, PITCH, ALONG_DEPTH> tile, const E *from,
+                        int64_t side_stride, int64_t depth_stride, int side, int depth) {
+  constexpr int LINES = ALONG_DEPTH ? SIDE : DEPTH, LENGTH = decltype(tile)::LENGTH;
+  constexpr int EACH = PIECE ? PIECE / sizeof(E) : 1, PIECES = LENGTH / EACH;
+  // The threads form a rectangle, so that their places differ from turn to turn by constants.
+  constexpr int ACROSS = PIECES > 16 ? 32 : PIECES > 8 ? 16 : PIECES > 4 ? 8 : PIECES > 2 ? 4 : 2;
+  constexpr int DOWN = THREADS / ACROSS;
+  const int lines = ALONG_DEPTH ? side : depth, length = ALONG_DEPTH ? depth : side;
+  const int64_t line_stride = ALONG_DEPTH ? side_stride : depth_stride;
+  const int64_t stride = ALONG_DEPTH ? depth_stride : side_stride;
+  const int first_line = tw_thread() / ACROSS, first = tw_thread() % ACROSS * EACH;
+  const E *own = from + first_line * line_stride + first * stride;
+  if constexpr (ASYNCHRONOUS) own = tw_opaque(own);
+
+  const auto copy_line = [&](int down, bool is_whole) {
+    TW_UNROLL for (int across = 0; across < LENGTH; across += ACROSS * EACH) {
+      const int line = first_line + down, at = first + across;
+      if ((LINES % DOWN && line >= LINES) || (PIECES % ACROSS && at >= LENGTH)) continue;
+      const E *source = own + down * line_stride + across * stride;
+      E *place = tile.place(down, across, first_line, first);
+      const int left = is_whole ? EACH : line < lines && at < length ? length - at : 0;
+      if constexpr (ASYNCHRONOUS) {
+        if (is_whole) tw_start_copy<PIECE>(place, source);
+        else tw_start_copy<PIECE>(place, left ? source : from, (left < EACH ? left : EACH) * sizeof(E));
+      } else {
+        if constexpr (PIECE > 0) {
+          if (uint32_t words[PIECE / 4]; left >= EACH) {
+            tw_read_words<PIECE>(words, source), tw_write_words<PIECE>(place, words);
+            continue;
+          }
+        }
+        TW_UNROLL for (int e = 0; e < EACH; e++) place[e] = e < left ? source[e] : E(0);
+      }
+    }
+  };
+  if (PIECE == 16 && lines == LINES && length == LENGTH) {
+    TW_UNROLL for (int down = 0; down < LINES; down += DOWN) copy_line(down, true);
+  } else if constexpr (ASYNCHRONOUS) {
+    TW_NO_UNROLL for (int down = 0; down < LINES; down += DOWN) copy_line(down, false);
+  } else {
+    TW_UNROLL_SOME for (int down = 0; down < LINES; down += DOWN) copy_line(down, false);
+  }
+}
+
+// A 16-bit `a` that is in registers as fragments.
+template <int ROWS, int COLUMNS> struct tw_fragments {
+  const tw_b16 (&vectors)[ROWS][COLUMNS];
+
+  template <int THREADS> TW_METHOD void load_slab(uint32_t *words, int slab, int step) const {
+    TW_UNROLL for (int quarter = 0; quarter < 4; quarter++) {
+      const int n = 2 * step + quarter / 2;
+      words[quarter] = n < COLUMNS ? vectors[2 * slab + quarter % 2][n < COLUMNS ? n : 0].word[0] : 0;
+    }
+  }
+};
+// Clears what lies beyond `depth`, which may be anything, NaN included.
+template <int ROWS, int COLUMNS>
+TW_INLINE tw_fragments<ROWS, COLUMNS> tw_held(tw_b16 (&vectors)[ROWS][COLUMNS], int depth) {
+  if (depth < 8 * COLUMNS) {
+    TW_UNROLL for (int n = 0; n < COLUMNS; n++) {
+      const int left = depth - 8 * n - 2 * (int)(tw_thread() % 4);
+      TW_UNROLL for (int row = 0; row < ROWS; row++) vectors[row][n].word[0] &= left > 1 ? ~0u : left > 0 ? 0xffff : 0;
+    }
+  }
+  return {vectors};
+}

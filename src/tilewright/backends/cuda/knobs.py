@@ -1,0 +1,67 @@
+"""What tuning can change on a GPU, and which settings are worth trying."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+
+from tilewright.backends.cuda.chips import Chip
+from tilewright.backends.target import Tuning
+from tilewright.ir import ops
+from tilewright.ir.program import Program, TensorInput
+
+KNOBS: dict[str, Container[int]] = {
+    "vector_bytes": (16, 32),
+    "vectors_per_thread": (1, 2, 4, 8),
+    "block_threads": (32, 64, 128, 256, 512),
+    "row_cache_kilobytes": range(228),
+    "column_chunk": (16, 32, 64, 128, 256),
+    "stages": (2, 3, 4, 5, 6),
+    "product_warps": (4, 8),
+    "product_rows": (64, 128, 256),
+    "product_columns": (32, 64, 128, 256),
+}
+# A shorter row is still in the second-level cache when it is read again.
+CACHED_ROW_BYTES = 32 << 10
+
+
+@dataclass(frozen=True)
+class Knobs:
+    """`None` leaves a choice to the schedule."""
+
+    vector_bytes: int = 32
+    vectors_per_thread: int | None = None
+    # Short rows share a block until it has this many threads.
+    block_threads: int | None = None
+    row_cache_kilobytes: int | None = None
+    column_chunk: int = 32
+    # How many turns of a loop have their operands in shared memory, or on the way there.
+    stages: int | None = None
+    product_warps: int | None = None
+    product_rows: int | None = None
+    product_columns: int | None = None
+
+
+def alternatives(program: Program, chip: Chip) -> Iterator[Tuning]:
+    kinds = {type(op) for op in ops.walk(program.body)}
+    if ops.Matmul in kinds:
+        yield from ({"product_warps": warps} for warps in (4, 8))
+        yield from ({"stages": stages} for stages in (2, 3, 4))
+        if any(isinstance(op, ops.Matmul) for op in program.body):
+            tiles = (128, 128), (256, 128), (128, 64), (64, 64)
+            yield from ({"product_rows": rows, "product_columns": columns} for rows, columns in tiles)
+        return
+    yield from ({"vectors_per_thread": count} for count in (1, 2, 4, 8))
+    yield from ({"block_threads": threads} for threads in (32, 64, 128, 256, 512))
+    if chip.has_wide_accesses:
+        yield {"vector_bytes": 16}
+    if ops.Reduce in kinds:
+        yield from ({"column_chunk": rows} for rows in (16, 128))
+        if _longest_row_bytes(program) > CACHED_ROW_BYTES:
+            yield from ({"row_cache_kilobytes": size} for size in (0, (chip.shared_bytes_of_two >> 10) - 1))
+
+
+def _longest_row_bytes(program: Program) -> int:
+    given = (given.buffer for given in program.inputs if isinstance(given, TensorInput))
+    rows = (buffer.shape[-1] * buffer.dtype.itemsize for buffer in given if buffer.shape)
+    return max(map(program.assumptions.value, rows), default=0)
