@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from tilewright.backends.code import element_type, number_suffix
 from tilewright.backends.cuda.barriers import Barriers, Touch
 from tilewright.backends.cuda.lifetimes import SharedMemory
-from tilewright.backends.cuda.products import products_in, uses_tensor_cores
+from tilewright.backends.cuda.products import MANY_THREADS, products_in, uses_tensor_cores
 from tilewright.backends.cuda.schedule import ACCESS_BYTES, SLAB, Schedule
 from tilewright.backends.cuda.vectors import alignment_of
 from tilewright.backends.vectors import bounds_of
@@ -150,7 +150,8 @@ class ProductPrinter:
         if not (ahead := self._of_loop(loop, Timing.TURNS_AHEAD)):
             return
         wanted = self.schedule.knobs.stages
-        room = limit if wanted else min(limit, self.schedule.chip.shared_bytes_of_two)
+        is_alone = self.threads == MANY_THREADS  # by its registers
+        room = limit if wanted or is_alone else min(limit, self.schedule.chip.shared_bytes_of_two)
         for stages in range(int(max(min(wanted or MOST_STAGES, loop.tiling.count.high), 2)), 1, -1):
             self.stages[loop] = stages
             for operand in ahead:

@@ -37,7 +37,7 @@ from tilewright.passes.windows import windowed
 # Four warps, or eight where that halves what each thread holds.
 FEW_THREADS, MANY_THREADS = 128, 256
 # For the sums of one product and for all that a chain of them holds, of the 255 that a thread can have.
-SUM_REGISTERS, CHAIN_REGISTERS = 128, 224
+SUM_REGISTERS, CHAIN_REGISTERS = 128, 160
 MOST_SLABS = 4
 # The columns of each piece of a product that is too large.
 PIECE_WIDTH = 64
