@@ -15,10 +15,10 @@ from tilewright.ir import maps, ops
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.builder import Builder
 from tilewright.ir.elements import axes_of, element, trace
-from tilewright.ir.index import ONE, ZERO, Expr, Shape, position, product, unravel
+from tilewright.ir.index import ONE, ZERO, Expr, Index, Shape, position, product, unravel
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.operators import identity_of
-from tilewright.ir.ops import Buffer, Choose, Grid, Load, Loop, Op, Order, Reduce, Store, Tiling
+from tilewright.ir.ops import Buffer, Choose, Grid, Load, Loop, Op, Order, Reduce, Space, Store, Tiling
 from tilewright.ir.remarks import Remark, Topic
 from tilewright.ir.rewrite import rewrite
 from tilewright.ir.steps import cone
@@ -49,6 +49,8 @@ class _Sum:
     op: Reduce
     terms: Buffer
     sums: Buffer
+    # On a GPU, a tile has its sums in scratch until its last row, so that they can be in registers.
+    running: Buffer | None
 
 
 def with_column_sums(
@@ -61,7 +63,7 @@ def with_column_sums(
     """Grids for the chunks' sums and the stores beside them, and the rest; `None` if nothing is gained."""
     stores = [op for op in body if isinstance(op, Store)]
     found = {op: rows for op in body if isinstance(op, Reduce) and (rows := _rows_of(op, limits))}
-    if not found or not limits.is_host or not ops.read_buffers(body).isdisjoint(ops.written_buffers(body)):
+    if not found or not ops.read_buffers(body).isdisjoint(ops.written_buffers(body)):
         return None
     rows = next(iter(found.values()))
     reductions = [op for op in found if found[op] == rows and found.keys().isdisjoint(cone(op.operands))]
@@ -82,7 +84,11 @@ def with_column_sums(
         view = _unchunked(op, rows)
         terms, totals = (ops.local_buffer(next(names), op.dtype, shape) for shape in (view.shape, op.shape))
         remark = Remark(Topic.STORED, op.location, "each tile reduces its own chunk of the rows")
-        sums.append(_Sum(op, terms, dataclasses.replace(totals, remark=remark)))
+        own_shape = op.shape[len(rows.planes) + 1 :]
+        running = (
+            None if limits.is_host else ops.local_buffer(next(names), op.dtype, own_shape, Space.SCRATCH)
+        )
+        sums.append(_Sum(op, terms, dataclasses.replace(totals, remark=remark), running))
         builder.add(Store(sums[-1].terms, maps.identity(view.shape), builder.reindex(op.source, view)))
     groups = group(rewrite(cone([*first, *builder.ops])))
     by_terms = {each.terms: each for each in sums}
@@ -148,8 +154,11 @@ def _inputs(reductions: list[Reduce]) -> tuple[set[Buffer], bool]:
 
 def _fills_the_processor(op: Reduce, rows: _Rows, assumptions: Assumptions, limits: Limits) -> bool:
     width = product(op.shape[len(rows.planes) + 1 :])
-    return assumptions.at_most(width, limits.longest_row) and assumptions.at_most(
-        limits.busy_tiles * rows.chunk, rows.total
+    return (
+        assumptions.at_most(width, limits.longest_row)
+        and assumptions.at_most(limits.narrowest_summed_row, width)
+        and assumptions.at_most(limits.busy_tiles * rows.chunk, rows.total)
+        and assumptions.at_most(limits.least_summed_elements, rows.total * width)
     )
 
 
@@ -172,20 +181,29 @@ def _chunks(kernel: Kernel, rows: _Rows, sums: dict[Buffer, _Sum]) -> Grid:
     turns, location = Tiling("row", chunks.size, 1), kernel[-1].root.store.location
     place = (*unravel(planes.start, rows.planes), chunks.start // rows.chunk)
 
+    def running(own: _Sum, shape: Shape, index: Index) -> tuple[Buffer, IndexMap]:
+        return own.running or own.sums, IndexMap(shape, index if own.running else (*place, *index))
+
     def accumulate(builder: Builder, op: Op) -> Op:
         if not (isinstance(op, Store) and op.buffer in sums):
             return builder.add(op)
-        own, view = sums[op.buffer], IndexMap(op.map.shape, (*place, *op.map.index[len(place) :]))
-        total = builder.apply(own.op.combiner.name, builder.add(Load(own.sums, view)), op.value)
-        return builder.add(Store(own.sums, view, total))
+        own = sums[op.buffer]
+        where = running(own, op.map.shape, op.map.index[len(place) :])
+        total = builder.apply(own.op.combiner.name, builder.add(Load(*where)), op.value)
+        return builder.add(Store(*where, total))
 
     builder = Builder(lambda: location)
     for own in sums.values():
         shape = own.op.shape[len(place) :]
         start = builder.constant(identity_of(own.op.combiner, own.op.dtype), own.op.dtype)
-        builder.add(Store(own.sums, IndexMap(shape, (*place, *maps.coordinates(shape))), start))
+        builder.add(Store(*running(own, shape, maps.coordinates(shape)), start))
     row = planes.start * rows.length + chunks.start + turns.start
     builder.add(Loop(turns, rewrite(tile_body(kernel, row, ZERO), accumulate)))
+    for own in sums.values():
+        if own.running:
+            whole = maps.identity(own.running.shape)
+            total = builder.add(Load(own.running, whole))
+            builder.add(Store(own.sums, IndexMap(whole.shape, (*place, *whole.index)), total))
     return Grid(tuple(t for t in (planes, chunks) if t.count != ONE), tuple(builder.ops), location=location)
 
 

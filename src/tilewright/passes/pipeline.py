@@ -16,6 +16,7 @@ from tilewright.passes.grids import flatten_grids, sink_bindings
 from tilewright.passes.isolate import isolate
 from tilewright.passes.limits import Limits
 from tilewright.passes.liveness import drop_overwritten
+from tilewright.passes.masks import skip_masked_products
 from tilewright.passes.memory import forward_stores
 from tilewright.passes.order_reductions import order_reductions
 from tilewright.passes.parallelise import parallelise
@@ -35,6 +36,7 @@ def stages(body: tuple[Op, ...], assumptions: Assumptions, limits: Limits) -> It
         yield (body := simplify(parallelise(body, assumptions, limits, names)))
     yield (body := tile_routines(body, assumptions, limits, names))
     yield (body := isolate(body, names))
+    yield (body := skip_masked_products(body, assumptions))
     yield (body := flatten_grids(fuse(body, assumptions, limits, names)))
     if not limits.is_host:
         yield (body := sink_bindings(body))

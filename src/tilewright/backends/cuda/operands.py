@@ -16,8 +16,9 @@ from tilewright.backends.cuda.vectors import alignment_of
 from tilewright.backends.vectors import bounds_of
 from tilewright.errors import InternalError
 from tilewright.ir import maps, ops
+from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.elements import element
-from tilewright.ir.index import as_expr, nonnegative
+from tilewright.ir.index import as_expr
 from tilewright.ir.ops import Buffer, Grid, Load, Loop, Matmul, Op, Space, Store, Value
 from tilewright.ir.rewrite import bound_in
 from tilewright.ir.steps import View, view_of
@@ -131,7 +132,7 @@ class ProductPrinter:
         """An operand stays for a whole loop if that leaves room for those of any one product."""
         for store, operands in self.operands.items():
             for operand in operands if store in self.loops else ():
-                operand.timing = _timing(operand, store, self.loops[store])
+                operand.timing = _timing(operand, store, self.loops[store], self.schedule.assumptions)
                 operand.slots = 1 + (operand.timing is Timing.TURNS_AHEAD)
                 if self._bytes() > limit:
                     operand.timing, operand.slots = Timing.AT_PRODUCT, 1
@@ -248,23 +249,23 @@ def _innermost_loops(block: Iterable[Op], loop: Loop | None) -> Iterator[tuple[O
             yield from _innermost_loops(inner, op if isinstance(op, Loop) else loop)
 
 
-def _timing(operand: Operand, store: Store, loop: Loop) -> Timing:
+def _timing(operand: Operand, store: Store, loop: Loop, assumptions: Assumptions) -> Timing:
     view = operand.view
     names = {unknown.name for expr in (view.start, *view.shape, *view.strides) for unknown in expr.unknowns}
     if view.buffer in ops.written_buffers(loop.body) or names & {u.name for u in bound_in(loop.body)}:
         return Timing.AT_PRODUCT
     # A branch may be all that keeps it in range.
-    if store not in loop.body and not all(map(_is_in_range, store.value.operands[:2])):
+    if store not in loop.body and not all(_is_in_range(x, assumptions) for x in store.value.operands[:2]):
         return Timing.AT_PRODUCT
     if loop.tiling.name not in names:
         return Timing.BEFORE_LOOP
     return Timing.TURNS_AHEAD if operand.is_asynchronous else Timing.AT_PRODUCT
 
 
-def _is_in_range(operand: Value) -> bool:
+def _is_in_range(operand: Value, assumptions: Assumptions) -> bool:
     node = element(operand, maps.coordinates(operand.shape))
     assert isinstance(node.value, Load)
-    return all(map(nonnegative, bounds_of(node.value.buffer, node.buffer_index)))
+    return all(assumptions.at_most(0, margin) for margin in bounds_of(node.value.buffer, node.buffer_index))
 
 
 def _round_up(count: float, unit: int) -> int:

@@ -15,7 +15,7 @@ from tilewright.backends.vectors import bounds_of
 from tilewright.ir import ops
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.elements import Element, axes_of
-from tilewright.ir.index import ZERO, Expr, as_expr, minimum, nonnegative, offset
+from tilewright.ir.index import ZERO, Expr, as_expr, minimum, offset
 from tilewright.ir.ops import Buffer, Load, Scatter, Space, Store
 
 
@@ -75,20 +75,20 @@ def rows_read_again(sweeps: Sequence[Sweep], assumptions: Assumptions, code: Cod
         is_stale = any(write.buffer.root == buffer.root and write.serial < last_read for write in writes)
         if len(readers[buffer]) < 2 or is_stale or buffer.space is Space.SCRATCH:
             continue
-        if (window := _window(buffer, nodes)) and not assumptions.at_most(
+        if (window := _window(buffer, nodes, assumptions)) and not assumptions.at_most(
             window[1] * buffer.dtype.itemsize, CACHED_ROW_BYTES
         ):
             room = ops.local_buffer(code.fresh("cached"), buffer.dtype, (window[1],), Space.SCRATCH)
             yield CachedRow(buffer, *window, room)
 
 
-def _window(buffer: Buffer, loads: list[Element]) -> tuple[Expr, Expr] | None:
+def _window(buffer: Buffer, loads: list[Element], assumptions: Assumptions) -> tuple[Expr, Expr] | None:
     """The start and length of the part of one row that has every element of `loads`."""
     rows, along = {node.buffer_index[:-1] for node in loads}, [node.buffer_index[-1] for node in loads]
     row = next(iter(rows))
     if len(rows) > 1 or axes_of(row) or buffer.strides[-1] != 1 or any(at.unknowns for at in along):
         return None
-    is_inside = all(map(nonnegative, bounds_of(buffer, (*row, ZERO))))
+    is_inside = all(assumptions.at_most(0, margin) for margin in bounds_of(buffer, (*row, ZERO)))
     if not is_inside or not any(at.unknowns for at in row):
         return None
     first, last = max(min(at.low for at in along), 0), max(at.high for at in along)
