@@ -11,6 +11,7 @@ from support.backends import GPU, Backend
 from support.emulated_blas import NOT_SUPPORTED
 from support.emulated_gpu import DRIVER, DeviceArray
 from test_cuda import compiled
+from test_cuda_rows import tune
 
 import tilewright as tw
 from tilewright import ops
@@ -161,6 +162,15 @@ def test_a_loop_of_products_may_end_early_or_never_begin(run):
     close(got, np.stack([wide(a[:, :n]) @ wide(b[:n]) for n in (64, 0, 16, 32)]))
 
 
+@pytest.mark.parametrize(("stages", "warps", "depth"), [(2, 8, 16), (3, 4, 64), (6, 4, 32)])
+def test_any_number_of_stages_and_warps(run, monkeypatch, stages, warps, depth):
+    tune(monkeypatch, stages=stages, product_warps=warps)
+    a, b = normal(130, 7 * depth + 8, dtype=bfloat16), normal(7 * depth + 8, 72, dtype=bfloat16)
+    source = tw.jit(blocked).lower(a, b, 128, 64, depth, target="cuda:sm_90").source
+    assert f"tw_await_batches_but<{stages - 2}>();" in source and f"TW_KERNEL({32 * warps})" in source
+    close(run(blocked, a, b, 128, 64, depth), wide(a) @ wide(b))
+
+
 def test_a_card_with_little_shared_memory(monkeypatch):
     monkeypatch.setitem(chips.SHARED_KILOBYTES, 90, 99)
     q, k = normal(1, 1, 9, 128), normal(1, 1, 70, 128)
@@ -184,7 +194,13 @@ SQUARE, HEADS = np.empty((512, 512), bfloat16), np.empty((2, 2, 512, 128), bfloa
 )
 def test_sums_stay_in_registers(kernel, arguments, architecture):
     ptx, log = compiled(kernel, *arguments, architecture=architecture)
-    for instruction in ("mma.sync.aligned.m16n8k16", "ldmatrix", ".trans", "cp.async.cg"):
+    for instruction in (
+        "mma.sync.aligned.m16n8k16",
+        "ldmatrix",
+        ".trans",
+        "cp.async.cg",
+        "cp.async.wait_group",
+    ):
         assert instruction in ptx
     assert not re.search(r"(ld|st)\.(shared|local)", ptx)
     assert "0 bytes stack frame, 0 bytes spill stores" in log

@@ -28,7 +28,7 @@ extern "C" double fma(double, double, double);
 static inline float rsqrtf(float x) { return 1 / sqrt((double)x); }
 static inline double rsqrt(double x) { return 1 / sqrt(x); }
 
-enum Fault { NONE, ILLEGAL_ADDRESS = 700, DEADLOCK = 702, MISALIGNED = 716 };
+enum Fault { NONE, ILLEGAL_ADDRESS = 700, DEADLOCK = 702, MISALIGNED = 716, BANK_CONFLICT = 999 };
 enum Wait { READY, AT_SHUFFLE, AT_LOAD, AT_MMA, AT_BARRIER, DONE };
 enum { MOST_THREADS = 1024, STACK_BYTES = 1 << 18, MOST_SHARED_BYTES = 228 << 10, MOST_COPIES = 1024 };
 
@@ -161,12 +161,17 @@ TW_INLINE void tw_await_copies() { tw_end_batch(), tw_await_batches_but<0>(); }
 
 // ldmatrix.m8n8.x4: threads 8m to 8m + 7 give the rows of matrix m, and thread t gets two elements of row
 // t / 4 of each, from column 2 * (t % 4). With .trans, rows and columns change places.
+// A matrix whose rows share banks would only be slow, but no layout of ours should have one.
 template <bool TRANSPOSES> TW_INLINE void tw_load_matrices(uint32_t *words, const void *line) {
   Offer row = {};
   if ((uintptr_t)line % 16) fault = MISALIGNED;
   if (is_shared(line, 16)) __builtin_memcpy(row.words, line, 16);
   else fault = ILLEGAL_ADDRESS;
+  row.words[4] = 1 << (uintptr_t)line / 16 % 8;
   meet_warp(AT_LOAD, row);
+  uint32_t banks = 0;
+  for (int t = thread % 32 / 8 * 8, end = t + 8; t < end; t++) banks |= offers[t].words[4];
+  if (banks != 0xff && !fault) fault = BANK_CONFLICT;
   for (int matrix = 0; matrix < 4; matrix++) {
     uint16_t pair[2];
     for (int e = 0; e < 2; e++) {
