@@ -1,5 +1,10 @@
+import importlib
+import sys
+
 import pytest
 from support.backends import COMPILED, NARROWER_CPUS, Backend
+
+from tilewright import cli
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -7,6 +12,7 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         monkeypatch.delenv("TILEWRIGHT_INTERPRET", raising=False)
+        monkeypatch.delenv("TILEWRIGHT_TUNING", raising=False)
         yield
 
 
@@ -38,3 +44,18 @@ def both_ways(request):
     if request.param == "interpreted":
         request.getfixturevalue("interpreted")
     return request.param
+
+
+@pytest.fixture
+def tilewright(monkeypatch, capsys):
+    """The command in this process, with short turns for a benchmark."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["tilewright", *arguments])
+        with pytest.raises(SystemExit) as ending:
+            cli.main()
+        captured = capsys.readouterr()
+        return ending.value.code, captured.out, captured.err
+
+    monkeypatch.setattr(importlib.import_module("tilewright.cli.bench.timing"), "TURN_SECONDS", 1e-4)
+    return run

@@ -7,22 +7,7 @@ import sys
 
 import pytest
 
-from tilewright import cli
-from tilewright.cli.bench import command, measure, serving, timing, workloads
-
-
-@pytest.fixture
-def tilewright(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["tilewright", *arguments])
-        with pytest.raises(SystemExit) as ending:
-            cli.main()
-        captured = capsys.readouterr()
-        return ending.value.code, captured.out, captured.err
-
-    monkeypatch.setattr(timing, "TURN_SECONDS", 1e-4)
-    return run
-
+from tilewright.cli.bench import command, measure, serving, workloads
 
 QUICK = ["bench", "--shape", "3x256", "--rounds", "1", "--no-compile", "--no-overheads"]
 

@@ -9,6 +9,7 @@ import os
 import re
 import sys
 from collections.abc import Collection
+from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from rich.console import Console
 from rich.progress import track
 
 from tilewright.backends.cpu import machine
-from tilewright.cli.bench import report
+from tilewright.cli.bench import peers, report
 from tilewright.cli.bench.dialects import ASC, DIALECTS, PYPTO
 from tilewright.cli.bench.gradients import DEFAULT_SHAPES, DIFFERENTIATED, measure_training
 from tilewright.cli.bench.measure import WORKLOADS, Case, attention_memory, first_call, measure, warm_call
@@ -54,7 +55,11 @@ def bench(
     op: Annotated[Names, typer.Option(help=f"Any of {', '.join([*GROUPS, *WORKLOADS])}.")] = None,
     dtype: Annotated[Names, typer.Option(help="Any of fp16, bf16, fp32, fp64.")] = None,
     shape: Annotated[
-        Names, typer.Option(help="ROWSxWIDTH, such as 1024x4096; three sizes for a product.")
+        Names, typer.Option(help="ROWSxWIDTH, as in 1024x4096 or 16/512x128/4096; three sizes for a product.")
+    ] = None,
+    peer: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="A Python file with a function of your own for some workloads."),
     ] = None,
     backward: Annotated[
         bool, typer.Option(help="Time each forward with its backward, and report the peak of memory.")
@@ -81,14 +86,19 @@ def bench(
         raise ArgumentError("PyTorch sees no GPU, or is not installed", "see `tilewright doctor`")
     usual = DIFFERENTIATED if backward else ["suite"] if shape or dtype else ["suite", "products"]
     cases = _cases(device, op or usual, dtype, shape, DEFAULT_SHAPES if backward else SHAPES)
+    if peer and (backward or not cases):
+        raise ArgumentError("a peer is timed beside forwards only", "leave out `--peer`")
     generating = _dtypes(dtype or DTYPES[device]) if "generate" in _split(op or []) else []
 
     progress = Console(stderr=True)
     # What peers print must not end up in the JSON.
     with contextlib.redirect_stdout(sys.stderr):
+        further = peers.on_a_gpu() if device == "cuda" else []
+        for path in peer or ():
+            further.append(peers.from_file(path, dict.fromkeys(case.workload for case in cases), further))
         shown = track(cases, "Checking and timing", console=progress, transient=True, auto_refresh=False)
         trainings = [measure_training(case, rounds, compile) for case in shown] if backward else []
-        measurements = [] if backward else [measure(case, rounds, compile) for case in shown]
+        measurements = [] if backward else [measure(case, rounds, compile, further) for case in shown]
         generations = [measure_generation(model, name, device, rounds) for name in generating]
         overheads = overheads and bool(measurements)
         fixed = {"warm_call": warm_call(device, rounds), "first_call": first_call()} if overheads else {}
@@ -105,6 +115,12 @@ def bench(
 
 def _split(values: list[str]) -> list[str]:
     return [part for value in values for part in value.split(",")]
+
+
+def _grid(shapes: list[str]) -> list[str]:
+    """A size may have alternatives, with slashes between them."""
+    choices = ([size.split("/") for size in shape.split("x")] for shape in _split(shapes))
+    return ["x".join(sizes) for each in choices for sizes in itertools.product(*each)]
 
 
 def _chosen(option: str, values: list[str], known: Collection[str]) -> list[str]:
@@ -134,7 +150,7 @@ def _cases(
             pairs = list(itertools.product(DTYPES[device], usual[device]))
         if dtypes or shapes:
             chosen = _dtypes(dtypes or [dtype for dtype, _ in pairs])
-            pairs = list(itertools.product(chosen, _split(shapes or [shape for _, shape in pairs])))
+            pairs = list(itertools.product(chosen, _grid(shapes or [shape for _, shape in pairs])))
         cases += [
             Case(name, as_dtype(*_dtypes([dtype])), _sizes(name, shape), device) for dtype, shape in pairs
         ]

@@ -18,13 +18,14 @@ import tilewright.language as tw
 from tilewright import ops
 from tilewright.cli.bench import timing
 from tilewright.cli.bench.dialects import DIALECTS
-from tilewright.cli.bench.products import PRODUCTS
+from tilewright.cli.bench.peers import Peer
+from tilewright.cli.bench.products import PRODUCTS, TILE_KERNELS
 from tilewright.cli.bench.serving import SERVING
 from tilewright.cli.bench.workloads import FUSIONS, OPERATORS, Function, Sizes, Workload, torch
 from tilewright.errors import Error
 from tilewright.ir.dtypes import DType
 
-WORKLOADS = OPERATORS | SERVING | FUSIONS | PRODUCTS | DIALECTS
+WORKLOADS = OPERATORS | SERVING | FUSIONS | PRODUCTS | TILE_KERNELS | DIALECTS
 # Buffers rotate until they add up to this, which is several times any GPU's cache.
 ROTATED_BYTES = 512 << 20
 MOST_ROTATED = 64
@@ -57,10 +58,12 @@ class Measurement:
     @property
     def speedup(self) -> float:
         """Over the fastest peer."""
-        peers = (
-            seconds for name, seconds in self.seconds.items() if name not in ("tilewright", "copy", "read")
-        )
-        return min(peers) / self.seconds["tilewright"]
+        return min(self.speedups.values())
+
+    @property
+    def speedups(self) -> dict[str, float]:
+        peers = (name for name in self.seconds if name not in ("tilewright", "copy", "read"))
+        return {name: self.seconds[name] / self.seconds["tilewright"] for name in peers}
 
     @property
     def share_of_copy(self) -> float:
@@ -79,13 +82,13 @@ class Measurement:
         return count(*self.case.shape) if count else None
 
 
-def measure(case: Case, rounds: int, use_compile: bool) -> Measurement:
+def measure(case: Case, rounds: int, use_compile: bool, peers: Sequence[Peer] = ()) -> Measurement:
     workload = WORKLOADS[case.workload]
     arguments = arguments_for(case, workload)
     contenders = {"tilewright": workload.tilewright}
     contenders |= {"eager": workload.torch} if torch else {"numpy": workload.numpy}
     contenders |= {"tw.ops": workload.library} if workload.library else {}
-    skipped = {}
+    skipped: dict[str, str] = {}
     if torch and use_compile and not workload.library:
         # A fresh start, or it would give up on a function after a few shapes.
         torch.compiler.reset()
@@ -94,11 +97,22 @@ def measure(case: Case, rounds: int, use_compile: bool) -> Measurement:
             compiled(*map(_copy, arguments))
             contenders["compile"] = compiled
         except Exception as error:
-            skipped["compile"] = f"{type(error).__name__}: {error}".splitlines()[0]
-    outputs = _check(case, workload, contenders, arguments)
+            skipped["compile"] = _brief(error)
+    expected = _expected(workload, arguments)
+    # NumPy also sums in 16 bits, so only its speed can be compared.
+    for name in [name for name in contenders if name != "numpy"][::-1]:
+        outputs = _outputs(workload, contenders[name], list(map(_copy, arguments)))
+        _check(case, name, outputs, expected)
+    for peer in (peer for peer in peers if case.workload in peer.functions):
+        try:
+            _check(case, peer.name, _peer_outputs(case, peer, arguments), expected)
+            contenders[peer.name] = peer.functions[case.workload]
+        except Exception as error:
+            skipped[peer.name] = _brief(error)
+    contenders |= {"a@b": workload.bare_product} if workload.bare_product else {}
     inputs = [x for x, letter in zip(arguments, workload.arguments, strict=True) if letter != "o"]
     moved = sum(x.nbytes for x in (*inputs, *outputs))
-    del outputs
+    del outputs, expected
 
     on_gpu = case.device != "cpu"
     copies = min(math.ceil(ROTATED_BYTES / moved), MOST_ROTATED) if on_gpu else 1
@@ -167,34 +181,53 @@ def _widened(x: Any) -> Any:
     return x if x.itemsize > 1 else x.float() if torch else x.astype(np.float32)
 
 
-def _check(
-    case: Case, workload: Workload, contenders: dict[str, Function], arguments: list[Any]
-) -> list[Any]:
-    """Compare with the formula in float64; a wrong result is never timed. Returns Tilewright's outputs."""
+def _brief(error: Exception) -> str:
+    return (error.message if isinstance(error, Error) else f"{type(error).__name__}: {error}").splitlines()[0]
 
-    def wide(x: Any) -> Any:
-        if x.dtype == (torch or np).int64:
-            return x
-        return x.to(torch.float64, copy=True) if torch else x.astype(np.float64)
 
-    expected = _outputs(workload, workload.torch if torch else workload.numpy, list(map(wide, arguments)))
+def _peer_outputs(case: Case, peer: Peer, arguments: Sequence[Any]) -> list[Any]:
+    """It may return what ours updates in place. One that waits for a GPU would break the graph's capture."""
+    workload, function = WORKLOADS[case.workload], peer.functions[case.workload]
+    result = function(*(given := list(map(_copy, arguments))))
+    if case.device != "cpu":
+        mode = torch.cuda.get_sync_debug_mode()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            function(*map(_copy, arguments))
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+    if result is None:
+        return [given[number] for number in workload.updates]
+    return list(result) if isinstance(result, tuple | list) else [result]
+
+
+def _wide(x: Any) -> Any:
+    if x.dtype == (torch or np).int64:
+        return x
+    return x.to(torch.float64, copy=True) if torch else x.astype(np.float64)
+
+
+def _expected(workload: Workload, arguments: Sequence[Any]) -> list[Any]:
+    """The formula in float64."""
+    formula = (workload.reference or workload.torch) if torch else workload.numpy
+    return list(map(_widened, _outputs(workload, formula, list(map(_wide, arguments)))))
+
+
+def _check(case: Case, name: str, outputs: Sequence[Any], expected: Sequence[Any]) -> None:
+    """A wrong result is never timed."""
     tolerance = 4 * max(tw.finfo(case.dtype).eps, 1e-6)
     # A product rounds once for each term.
-    tolerance *= 4 if workload.operations and case.dtype.itemsize > 2 else 1
-    outputs = []
-    # NumPy also sums in 16 bits, so only its speed can be compared.
-    for name in [name for name in contenders if name != "numpy"][::-1]:
-        outputs = _outputs(workload, contenders[name], list(map(_copy, arguments)))
-        for got, want in zip(outputs, map(_widened, expected), strict=True):
-            scale = abs(want) + abs(want).mean() + tw.finfo(case.dtype).smallest_normal
-            error = float((abs(wide(got) - want) / scale).max())
-            # Near a tie, a float8 may round the other way.
-            error -= tw.finfo(got.dtype).eps if got.itemsize == 1 else 0
-            if got.shape != want.shape or not error <= tolerance * (1 if name == "tilewright" else 8):
-                raise Error(
-                    f"{name} gets {case.workload} wrong in {case.dtype} at {case.shape}: error {error:.3g}"
-                )
-    return outputs
+    tolerance *= 4 if WORKLOADS[case.workload].operations and case.dtype.itemsize > 2 else 1
+    wrong = f"{name} gets {case.workload} wrong in {case.dtype} at {case.shape}"
+    if [got.shape for got in outputs] != [want.shape for want in expected]:
+        raise Error(f"{wrong}: its results have other shapes")
+    for got, want in zip(outputs, expected, strict=True):
+        scale = abs(want) + abs(want).mean() + tw.finfo(case.dtype).smallest_normal
+        error = float((abs(_wide(got) - want) / scale).max())
+        # Near a tie, a float8 may round the other way.
+        error -= tw.finfo(got.dtype).eps if got.itemsize == 1 else 0
+        if not error <= tolerance * (1 if name == "tilewright" else 8):
+            raise Error(f"{wrong}: error {error:.3g}")
 
 
 def warm_call(device: str, rounds: int) -> dict[str, float]:

@@ -2,16 +2,36 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import numpy as np
 
+import tilewright.language as tw
 from tilewright import ops
 from tilewright.cli.bench.workloads import Sizes, Workload, torch
 
 
 def _torch_attention(q: Any, k: Any, v: Any) -> Any:
     return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+def _attention_by_heads(q: Any, k: Any, v: Any) -> Any:
+    return torch.cat(
+        [_torch_attention(*head) for head in zip(*(x.split(1, 1) for x in (q, k, v)), strict=True)], 1
+    )
+
+
+@tw.jit
+def blocked_matmul(a: Any, b: Any) -> Any:
+    """That of `examples/blocked_matmul.py`: a product that its author has tiled, with a ReLU."""
+    out = tw.empty((a.shape[0], b.shape[1]), dtype=a.dtype)
+    for rows, columns in tw.grid(*out.shape, tile=(128, 128)):
+        total = tw.zeros((rows.size, columns.size), dtype=tw.float32)
+        for depth in tw.tiles(a.shape[1], tile=64):
+            total += tw.matmul(a[rows, depth], b[depth, columns], out_dtype=tw.float32)
+        out[rows, columns] = tw.maximum(total, 0)
+    return out
 
 
 def _numpy_attention(q: Any, k: Any, v: Any) -> Any:
@@ -61,6 +81,16 @@ PRODUCTS = {
         shapes=lambda *sizes: [(1, *sizes)] * 3,
         # Two products, of which causality needs half.
         operations=lambda heads, length, size: 2 * heads * length * length * size,
-        cases={"cpu": _cases(("fp32 bf16", (8, 1024, 64))), "cuda": _cases(("bf16", (32, 4096, 128)))},
+        cases={"cpu": _cases(("fp32 bf16", (8, 1024, 64))), "cuda": _cases(("bf16", (128, 4096, 128)))},
+        reference=_attention_by_heads,
+    ),
+}
+TILE_KERNELS = {
+    "blocked_matmul": dataclasses.replace(
+        PRODUCTS["matmul"],
+        tilewright=blocked_matmul,
+        torch=lambda a, b: (a @ b).relu(),
+        numpy=lambda a, b: np.maximum(a @ b, 0),
+        bare_product=lambda a, b: a @ b,
     ),
 }

@@ -9,6 +9,7 @@ from typing import Any
 
 from rich import box
 from rich.console import Console
+from rich.markup import escape
 from rich.table import Table
 
 from tilewright.cli.bench.gradients import Training
@@ -21,6 +22,10 @@ SHORT_DTYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float
 
 def _microseconds(seconds: dict[str, float]) -> dict[str, float]:
     return {name: round(value * 1e6, 3) for name, value in seconds.items()}
+
+
+def _summary(speedups: Sequence[float]) -> dict[str, float]:
+    return {"geometric_mean": statistics.geometric_mean(speedups), "lowest": min(speedups)}
 
 
 def as_data(
@@ -48,13 +53,18 @@ def as_data(
     ]
     # Products are a different contest, so they count only where they are all that was run.
     speedups = [m.speedup for m in measurements if not m.operations] or [m.speedup for m in measurements]
+    by_peer: dict[str, dict[str, list[float]]] = {}
+    for m in measurements:
+        for peer, speedup in m.speedups.items():
+            by_peer.setdefault(m.case.workload, {}).setdefault(peer, []).append(speedup)
     return {
         "version": FORMAT_VERSION,
         "machine": machine,
         "results": results,
-        "speedup": {"geometric_mean": statistics.geometric_mean(speedups), "lowest": min(speedups)}
-        if speedups
-        else None,
+        "speedup": _summary(speedups) if speedups else None,
+        "speedup_by_peer": {
+            op: {peer: _summary(each) for peer, each in peers.items()} for op, peers in by_peer.items()
+        },
         "overhead_microseconds": {name: _microseconds(seconds) for name, seconds in overheads.items()},
         "attention_peak_bytes": attention_memory,
     }
@@ -106,6 +116,14 @@ def _generation_line(result: dict[str, Any]) -> str:
     )
 
 
+def _peers_line(op: str, peers: dict[str, dict[str, float]]) -> str:
+    parts = []
+    for peer, found in peers.items():
+        mean, lowest = f"{found['geometric_mean']:.2f}x", f"{found['lowest']:.2f}x"
+        parts.append(f"{peer} {mean}" + f" (lowest {lowest})" * (lowest != mean))
+    return f"{op} over {', '.join(parts)}"
+
+
 def _figure(value: float | None) -> str:
     return "-" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
@@ -120,7 +138,7 @@ def _table(results: list[dict[str, Any]]) -> Table:
     headings = ["dtype", "shape", *(f"{name}\nµs" for name in timed)]
     headings += ["GFLOP/s", "of\nmemory"] if multiplies else ["GB/s", "of a\ncopy"]
     for heading in [*headings, "over best\npeer", *(f"host µs\n{name}" for name in hosts)]:
-        table.add_column(heading, justify="right", no_wrap=True)
+        table.add_column(escape(heading), justify="right", no_wrap=True)
     for result in results:
         table.add_row(
             result["op"],
@@ -152,6 +170,7 @@ def show(report: dict[str, Any], console: Console) -> None:
 
     speedup, overheads = report["speedup"], report["overhead_microseconds"]
     lines = list(map(_generation_line, report["generate"]))
+    lines += (_peers_line(op, peers) for op, peers in report["speedup_by_peer"].items() if len(peers) > 1)
     if speedup:
         scope = ", products apart" * all(kinds)
         mean, lowest = speedup["geometric_mean"], speedup["lowest"]

@@ -46,6 +46,10 @@ class Workload:
     beside_blas: bool = False
     # For a program in another dialect, the same by `tw.ops`.
     library: Function | None = None
+    # For a product with an epilogue, the library's product alone, which is timed as a further peer.
+    bare_product: Function | None = None
+    # The formula, where `torch` would take too much memory in float64.
+    reference: Function | None = None
 
 
 def _torch_rmsnorm(x: Any, w: Any) -> Any:
