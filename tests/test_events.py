@@ -70,7 +70,7 @@ CHANGES = {
     "aliasing": ((SAME, SAME), "`out` is the same view as `x`"),
     "constant": ((ones(4, 8), ones(4, 8), True), "`negate` is True, not False"),
     "guard": ((ones(200, 8), ones(200, 8)), "`x.shape[0]` is 200, and the guard `x.shape[0] <= 100` fails"),
-    "type": ((torch.ones(4, 8), ones(4, 8)), "`x` is of type Tensor, not ndarray"),
+    "type": ((torch.ones(4, 8), ones(4, 8)), "`x` is of type Tensor, and was of type ndarray"),
 }
 
 

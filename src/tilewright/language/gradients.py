@@ -45,6 +45,7 @@ from tilewright.passes.differentiate import Derivative, NotDifferentiable
 from tilewright.passes.simplify import simplify
 from tilewright.passes.speculation import speculated
 from tilewright.passes.terms import Emitter
+from tilewright.runtime.dispatch import dispatcher_of
 from tilewright.runtime.signature import Specialisation, specialise
 from tilewright.runtime.tensors import library_of
 from tilewright.runtime.variant import outdated_test
@@ -243,7 +244,11 @@ def _backward(forward: Any, wanted: tuple[int, ...], firsts: tuple[int, ...]) ->
         names = [f"{name}_" for name in names]
     leading = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]
     signature = signature.replace(parameters=[*leading, *signature.parameters.values()])
-    return known.setdefault((wanted, firsts), kernel.jit(_standing_for(forward, backward, signature)))
+    dispatcher = dispatcher_of(forward)
+    tunes = bool(dispatcher and dispatcher.origin.tunes)
+    return known.setdefault(
+        (wanted, firsts), kernel.jit(_standing_for(forward, backward, signature), tune=tunes)
+    )
 
 
 class _Reverse:

@@ -53,22 +53,30 @@ class Kernel(Protocol):
 
 
 @overload
-def jit(function: Callable[..., Any], /) -> Kernel: ...
+def jit(function: Callable[..., Any], /, *, tune: bool = False) -> Kernel: ...
 @overload
-def jit() -> Callable[[Callable[..., Any]], Kernel]: ...
-def jit(function: Callable[..., Any] | None = None, /) -> Any:
-    """Compile a function of tensors into fused native kernels, when it is first called."""
+def jit(*, tune: bool = False) -> Callable[[Callable[..., Any]], Kernel]: ...
+def jit(function: Callable[..., Any] | None = None, /, *, tune: bool = False) -> Any:
+    """Compile a function of tensors into fused native kernels, when it is first called.
+
+    With `tune`, a call that has no stored tuning first spends some seconds on finding one, and stores it.
+    """
+    if not isinstance(tune, bool):
+        raise ArgumentError(f"`tune` is True or False, not {tune!r}")
     if function is None:
-        return jit
+        return functools.partial(jit, tune=True) if tune else jit
     if not callable(function):
         raise ArgumentError(f"`tw.jit` takes a function, not {function!r}", "write `@tw.jit` above a `def`")
-    return pytorch.traced_definition(function) if pytorch.is_traced() else _define(function)
+    return (
+        pytorch.traced_definition(function) if pytorch.is_traced() and not tune else _define(function, tune)
+    )
 
 
 @outside_graphs
-def _define(function: Callable[..., Any]) -> Any:
+def _define(function: Callable[..., Any], tune: bool) -> Any:
     gradients = Gradients(function)
     dispatcher = dispatcher_for(function, gradients)
+    dispatcher.origin = dataclasses.replace(dispatcher.origin, tunes=tune)
     dispatcher.parameters.function = gradients.inline
     remember_source(function)
     # A plain function, because Python calls one much faster than it calls an object.

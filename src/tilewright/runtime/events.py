@@ -52,6 +52,9 @@ class Compilation:
 
 
 class Observer:
+    # Whether it is going to tune the kernels, so that they need not tune themselves.
+    tunes = False
+
     def compiled(self, compilation: Compilation, lower_for: Callable[[str], Lowered]) -> None:
         """Before the variant first runs. Until this returns, `lower_for` stages the call for any target."""
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from tilewright.backends.entry import MISMATCH, overlapping_inputs
 from tilewright.errors import ArgumentError, Error, InternalError, StagingError
-from tilewright.runtime import arguments, events
+from tilewright.runtime import arguments, events, torch_profiler
 from tilewright.runtime.constants import PLAIN, freeze
 from tilewright.runtime.dynamo import hidden_from_dynamo
 from tilewright.runtime.interpreted import interpreted_entry, is_set
@@ -26,6 +26,8 @@ from tilewright.runtime.signature import Call, Role, Stage, specialise
 from tilewright.runtime.source import Source
 from tilewright.runtime.tensors import is_watched, library_of
 from tilewright.runtime.trees import flatten, unflatten
+from tilewright.runtime.tuning import first_call, lookup
+from tilewright.runtime.tuning.samples import Overlap
 from tilewright.runtime.variant import Refusal, Variant
 
 # After this many different widths, one variant serves all further ones.
@@ -99,6 +101,7 @@ class Family:
         self.latest: dict[Hashable, Callable[..., Any]] = {}
         self.switches = 0
         self.call = self._warm_path(roles, example)
+        torch_profiler.show(self.name, self.call)
 
     def _warm_path(self, roles: Sequence[Role], example: Sequence[Any]) -> Callable[..., Any]:
         source = Source()
@@ -143,7 +146,7 @@ class Family:
     def _lower(self, call: Call, any_width: bool, target: str) -> Lowered:
         chosen = target_named(target)
         staged = specialise(self.name, call, self.stage, chosen.device.vector_alignment, any_width=any_width)
-        return Lowered(staged.program, chosen)
+        return lookup.lower(self.origin, staged.program, chosen)
 
     def _switch(self, constants: Hashable, variant: Callable[..., Any]) -> None:
         self.switches += 1
@@ -174,7 +177,7 @@ class Family:
                     bounded(self.shortcuts)[key] = (variant.run, *others)
                 return _with_originals(result, call.values, values)
             if result.status != MISMATCH:
-                _separate(call, variant, result.status)
+                _separate(call, variant.written, result.status)
                 tried.clear()
             elif not is_new:
                 tried.append(variant)
@@ -218,7 +221,13 @@ class Family:
             # The function may need its width to be a real `int`.
             staged = specialise(self.name, call, self.stage, alignment, any_width=(any_width := False))
         _check_writable(call, staged.written)
-        native = load(lowered := Lowered(staged.program, target), call.device)
+        if key := first_call.wanted_key(self.origin, staged.program, target):
+            try:
+                staged = first_call.tuned(self.origin, key, call, staged)
+            except Overlap as overlap:
+                _separate(call, staged.written, overlap.status)
+                return self._compile(call, any_width)
+        native = load(lowered := lookup.lower(self.origin, staged.program, target), call.device)
         if events.OBSERVERS:
             seconds, lower_for = (
                 time.perf_counter() - started,
@@ -268,12 +277,12 @@ def not_writable(name: str, reason: str) -> Error:
     )
 
 
-def _separate(call: Call, variant: Variant, status: int) -> None:
+def _separate(call: Call, written: Sequence[int], status: int) -> None:
     """Copy the input that overlaps an output."""
     output, other = (call.input_leaves[number] for number in overlapping_inputs(status))
     name, tensor = call.tensors[output].name, call.tensors[other]
     if output == other:
         raise not_writable(name, "it is expanded, so that several of its elements share one place")
-    if tensor.view in {call.tensors[leaf].view for leaf in variant.written}:
+    if tensor.view in {call.tensors[leaf].view for leaf in written}:
         raise not_writable(name, f"it overlaps `{tensor.name}`, which is written too")
     call.replace(other, tensor.copied("it overlaps an output"))

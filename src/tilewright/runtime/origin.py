@@ -26,6 +26,8 @@ class Origin:
     route: str = field(default="directly", compare=False)
     # The function, which tells apart the kernels that one `def` has made.
     definition: Any = field(default=None, compare=False, repr=False)
+    # Whether it was defined with `tune=True`.
+    tunes: bool = field(default=False, compare=False)
 
     @classmethod
     def of(cls, function: Any, dialect: str = "tw", constants: Mapping[str, Any] | None = None) -> Origin:

@@ -95,7 +95,8 @@ def _difference(old: Argument, new: Argument) -> tuple[Cause, str] | None:
             return None
         return Cause.CONSTANT, "has changed" if old.value == new.value else f"is {new.value}, not {old.value}"
     if (old.role, old.type_name) != (new.role, new.type_name):
-        return Cause.TYPE, f"is of type {new.type_name}, not {old.type_name}"
+        was, now = ("None" if x.type_name == "NoneType" else f"of type {x.type_name}" for x in (old, new))
+        return Cause.TYPE, f"is {now}, and was {was}"
     if old.dtype != new.dtype:
         return Cause.DTYPE, f"is {new.dtype}, not {old.dtype}"
     if len(old.shape) != len(new.shape):

@@ -44,16 +44,25 @@ class TensorArgument:
         strides = tuple(stride * (size > 1) for size, stride in zip(self.shape, self.strides, strict=True))
         return self.address, self.dtype.name, self.shape, strides
 
+    @property
+    def span(self) -> tuple[int, int]:
+        """The addresses at which its memory starts and ends."""
+        if 0 in self.shape:
+            return self.address, self.address
+        pairs = zip(self.shape, self.strides, strict=True)
+        reach = [stride * (size - 1) * self.dtype.itemsize for size, stride in pairs]
+        start = self.address + sum(step for step in reach if step < 0)
+        return start, start + sum(map(abs, reach)) + self.dtype.itemsize
+
     def as_numpy(self) -> Array:
         """The same host memory."""
         if 0 in self.shape:
             return np.empty(self.shape, self.dtype.numpy)
         strides = [stride * self.dtype.itemsize for stride in self.strides]
-        reach = [stride * (size - 1) for size, stride in zip(self.shape, strides, strict=True)]
-        before = -sum(step for step in reach if step < 0)
-        span: Any = ctypes.c_char * (sum(map(abs, reach)) + self.dtype.itemsize)
+        start, end = self.span
+        memory: Any = ctypes.c_char * (end - start)
         return np.ndarray(
-            self.shape, self.dtype.numpy, span.from_address(self.address - before), before, strides
+            self.shape, self.dtype.numpy, memory.from_address(start), self.address - start, strides
         )
 
     def copied(self, protection: str) -> TensorArgument:
@@ -363,20 +372,26 @@ class _Exporter:
     """A NumPy array through DLPack, even if its dtype is one of `ml_dtypes`, which NumPy will not export."""
 
     # Of a `DLManagedTensor`: its data pointer, device and rank come first.
-    DTYPE_CODE_OFFSET = 20
+    DEVICE_OFFSET, DTYPE_CODE_OFFSET = 8, 20
 
-    def __init__(self, array: Array) -> None:
-        self.array = array
+    def __init__(self, array: Array, device: tuple[int, int] = (1, 0)) -> None:
+        self.array, self.device = array, device
 
     def __dlpack__(self, **options: Any) -> Any:
         dtype = dtypes.as_dtype(self.array.dtype)
         capsule = self.array.view(NUMPY.exported_as(dtype).numpy).__dlpack__()
         tensor = _tensor_address(capsule)
         ctypes.c_uint8.from_address(tensor + self.DTYPE_CODE_OFFSET).value = dtype.dlpack_code
+        (ctypes.c_int * 2).from_address(tensor + self.DEVICE_OFFSET)[:] = list(self.device)
         return capsule
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return 1, 0
+        return self.device
+
+
+def exported_memory(tensor: TensorArgument, device: tuple[int, int]) -> Any:
+    """What an entry point takes, for memory that no library owns. The host does not touch it."""
+    return tvm_ffi.from_dlpack(_Exporter(tensor.as_numpy(), device).__dlpack__())
 
 
 NUMPY, PYTORCH, DLPACK = NumPy(), PyTorch(), DLPack()

@@ -1,0 +1,102 @@
+"""`tilewright tune`."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tilewright import ascend
+from tilewright.ascend._imports import when_imported
+from tilewright.cli.run import Device
+from tilewright.cli.script import IsModule, Script, Words
+from tilewright.errors import ArgumentError
+from tilewright.reporting import text
+from tilewright.reporting.units import counted
+from tilewright.runtime.tuning import BUDGET_SECONDS, VARIABLE, file
+
+if TYPE_CHECKING:
+    from tilewright.backends.target import Tuning
+    from tilewright.runtime.origin import Origin
+    from tilewright.runtime.tuning.collector import Collector
+    from tilewright.runtime.tuning.search import Outcome
+
+
+def tune(
+    words: Words,
+    is_module: IsModule = False,
+    output: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Store all winners here, and not beside each kernel's source."),
+    ] = None,
+    seconds: Annotated[float, typer.Option(min=1, help="The time for each kernel.")] = BUDGET_SECONDS,
+    device: Annotated[Device, typer.Option(help="Where PyPTO kernels run.")] = Device.cpu,
+) -> None:
+    """Run a program like `run`, then find and store the fastest schedule for each kernel that it called."""
+    if output:
+        os.environ[VARIABLE] = str(output.absolute())
+    if os.environ.get(VARIABLE) == "0":
+        raise ArgumentError(f"{VARIABLE}=0 turns tuning off", "unset it, or pass `--output FILE`")
+    if chosen := file.chosen():
+        file.require_writable(chosen)
+    collectors: list[Collector] = []
+
+    def collect(_: object) -> None:
+        from tilewright.runtime import events
+        from tilewright.runtime.tuning.collector import Collector
+
+        collectors.append(Collector())
+        events.OBSERVERS.append(collectors[0])
+
+    # Not before the program asks for the compiler, as it may set variables for NumPy or PyTorch first.
+    when_imported("tilewright.runtime.family", collect)
+    ascend.install(device.value)
+    process, status = os.getpid(), Script(words, is_module).run()
+    if status != 128 + signal.SIGINT and os.getpid() == process:
+        _report(collectors[0] if collectors else None, seconds, is_chosen=bool(chosen))
+    raise typer.Exit(status)
+
+
+def _report(collector: Collector | None, seconds: float, *, is_chosen: bool) -> None:
+    if not collector or not (collector.cases or collector.left_out):
+        _say("Nothing to tune: this process ran no compiled kernel.")
+        return
+    paths: dict[Path, None] = {}
+    for case, outcome in collector.tune(seconds):
+        title = f"{_place(case.origin)}, {case.key.dtype} of width {case.key.width}"
+        if isinstance(outcome, str):
+            _say(f"{title}: not tuned, as {outcome}")
+            continue
+        paths[case.path] = None
+        _say(f"{title}: {_verdict(outcome)}")
+        for tuning in outcome.wrong:
+            _say(f"  left out {_settings(tuning)}, whose result differs from the default's")
+    for origin, reason in collector.left_out.items():
+        _say(f"{_place(origin)}: {reason}")
+    for path in paths:
+        _say(f"Stored in {path}" + f"; set {VARIABLE} to it when you run the program" * is_chosen)
+
+
+def _verdict(outcome: Outcome) -> str:
+    found = (
+        f"{outcome.speedup:.2f}x with {_settings(outcome.tuning)}" if outcome.tuning else "the default stays"
+    )
+    doubts = "; `--seconds` would allow more" * outcome.ran_out_of_time
+    doubts += "; the machine was busy, so try again when it is idle" * outcome.was_disturbed
+    return f"{found} ({counted(outcome.timed, 'schedule')} in {outcome.seconds:.1f} s{doubts})"
+
+
+def _settings(tuning: Tuning) -> str:
+    return ", ".join(f"{knob}={value}" for knob, value in tuning.items())
+
+
+def _place(origin: Origin) -> str:
+    return f"{origin.name} ({os.path.basename(origin.file)}:{origin.line})"
+
+
+def _say(line: str) -> None:
+    text.write(line + "\n", sys.stdout)

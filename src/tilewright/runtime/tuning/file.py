@@ -1,0 +1,137 @@
+"""The file of tunings. Users commit it, so every later release must read this version of it."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tilewright.errors import Error, ToolchainError
+from tilewright.runtime.tuning import VARIABLE
+
+# The command reads this module before the program runs, which is too early to import NumPy.
+if TYPE_CHECKING:
+    from tilewright.backends.target import Tuning
+
+VERSION = 1
+
+
+class Key(NamedTuple):
+    """It has nothing that depends on the number of rows, or the order of a row's sum would."""
+
+    kernel: str
+    machine: str
+    dtype: str
+    width: int
+
+
+def chosen() -> Path | None:
+    text = os.environ.get(VARIABLE, "")
+    return Path(os.path.expanduser(text)).absolute() if text not in ("", "0") else None
+
+
+def read(path: Path) -> dict[Key, Tuning]:
+    return dict(_entries(path, _document(path)))
+
+
+def save(path: Path, key: Key, tuning: Tuning, *, replace: bool) -> Tuning:
+    """Returns what the file has for the key afterwards."""
+    path = path.resolve()
+    try:
+        with _locked(path.parent):
+            document = _document(path)
+            known = dict(_entries(path, document)).get(key)
+            if known is not None and (known == tuning or not replace):
+                return known
+            by_dtype = document["kernels"].setdefault(key.kernel, {}).setdefault(key.machine, {})
+            by_dtype.setdefault(key.dtype, {})[str(key.width)] = dict(tuning)
+            _replace(path, json.dumps(document, indent=2, sort_keys=True) + "\n")
+    except OSError as error:
+        raise _unwritable(path, error.strerror or str(error)) from None
+    return tuning
+
+
+def require_writable(path: Path) -> None:
+    read(path)
+    folder = path.resolve().parent
+    if not folder.is_dir():
+        raise _unwritable(path, f"there is no folder {folder}")
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise _unwritable(path, "its folder is read-only")
+
+
+def _unwritable(path: Path, reason: str) -> Error:
+    return ToolchainError(
+        f"cannot write the tuning file {path}: {reason}", f"name another file in {VARIABLE}"
+    )
+
+
+def _damaged(path: Path, reason: str) -> Error:
+    hint = "mend it, restore it from version control, or delete it and tune again"
+    return ToolchainError(f"the tuning file {path} is damaged: {reason}", hint)
+
+
+def _document(path: Path) -> dict[str, Any]:
+    try:
+        document = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return {"version": VERSION, "kernels": {}}
+    except OSError as error:
+        raise ToolchainError(f"cannot read the tuning file {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise _damaged(path, f"it is not JSON ({error})") from None
+    version = document.get("version") if isinstance(document, dict) else None
+    if type(version) is not int or version < 1:
+        raise _damaged(path, 'it has no "version"')
+    if version > VERSION:
+        raise ToolchainError(
+            f"the tuning file {path} has version {version}, and this Tilewright reads up to {VERSION}",
+            f"upgrade Tilewright, or set {VARIABLE}=0 to run untuned",
+        )
+    return dict(document)
+
+
+def _entries(path: Path, document: dict[str, Any]) -> Iterator[tuple[Key, Tuning]]:
+    def below(table: Any, *names: str) -> Iterator[tuple[Key, Tuning]]:
+        place = " > ".join(map(json.dumps, ("kernels", *names)))
+        if not isinstance(table, dict):
+            raise _damaged(path, f"{place} is not an object")
+        if len(names) < len(Key._fields):
+            for name, inner in table.items():
+                yield from below(inner, *names, name)
+        elif names[3].isdecimal() and len(names[3]) < 20:
+            yield Key(names[0], names[1], names[2], int(names[3])), table
+        else:
+            raise _damaged(path, f"{place} is not a width")
+
+    return below(document.get("kernels"))
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """The folder, as the file itself is replaced, and a file for the lock would be left in a repository."""
+    handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(handle, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(handle)
+
+
+def _replace(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.{os.urandom(6).hex()}.partial")
+    try:
+        with open(partial, "x", encoding="ascii") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copymode(path, partial)
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)

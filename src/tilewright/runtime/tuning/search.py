@@ -1,0 +1,229 @@
+"""Finds the fastest of a target's alternatives for some samples, within a budget of seconds."""
+
+from __future__ import annotations
+
+import math
+import os
+import statistics
+import time
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from tilewright.backends.target import UNTUNED, Tuning
+from tilewright.errors import Error
+from tilewright.ir import ops
+from tilewright.ir.program import Program
+from tilewright.runtime.lowered import Lowered, Native, load, target_named
+from tilewright.runtime.tuning import BUDGET_SECONDS
+from tilewright.runtime.tuning.samples import Refused, Sample, agree
+
+# The shares of the budget by which compiling, checking and ranking end. The rest is for the duels.
+COMPILED_BY, CHECKED_BY, RANKED_BY = 0.4, 0.55, 0.75
+TURN_SECONDS, MOST_CALLS = 0.004, 500
+RANKING_ROUNDS = 9
+# A turn that lost more than this share of its time to other processes is void, and is taken again a few
+# times. Two threads that have to share a core can be hundreds of times slower than one, for a whole second.
+MOST_LOST, ATTEMPTS = 0.1, 4
+# A candidate that takes this much longer than the best after two rounds is timed no more.
+HOPELESS = 1.25
+# A winner is faster by this factor, and in so many rounds that luck has at most this chance to explain it.
+MARGIN, CHANCE, DUEL_ROUNDS = 1.03, 0.01, 25
+
+
+@dataclass(frozen=True)
+class Outcome:
+    tuning: Tuning
+    # Over the default schedule, in a duel apart from the rounds that chose it.
+    speedup: float
+    # Distinct schedules that were timed, the default among them.
+    timed: int
+    wrong: tuple[Tuning, ...]
+    ran_out_of_time: bool
+    # Whether other processes voided most of the turns.
+    was_disturbed: bool
+    seconds: float
+
+
+@dataclass(eq=False)
+class _Candidate:
+    tuning: Tuning
+    # One for each sample.
+    natives: list[Native]
+    scores: list[float] = field(default_factory=list)
+
+    @property
+    def score(self) -> float:
+        return statistics.median(self.scores) if self.scores else math.inf
+
+
+def obstacle(program: Program) -> str | None:
+    """Why the program may not be run many times over."""
+    return "it prints" if any(isinstance(op, ops.Print) for op in ops.walk(program.body)) else None
+
+
+def search(samples: Sequence[Sample], incumbent: Tuning = UNTUNED, budget: float = BUDGET_SECONDS) -> Outcome:
+    """Frees the samples. `incumbent` stays unless it is clearly beaten, so that files do not churn."""
+    try:
+        return _Search(samples, budget).run(incumbent)
+    finally:
+        for sample in samples:
+            sample.free()
+
+
+def is_clear_win(ratios: Sequence[float]) -> bool:
+    """From the rival's time over the challenger's in each round, by a sign test."""
+    rounds, wins = len(ratios), sum(ratio > 1 for ratio in ratios)
+    chance = sum(math.comb(rounds, count) for count in range(wins, rounds + 1)) / 2**rounds
+    return chance <= CHANCE and statistics.median(ratios) >= MARGIN
+
+
+class _Search:
+    def __init__(self, samples: Sequence[Sample], budget: float) -> None:
+        self.samples, self.budget, self.started = samples, budget, time.monotonic()
+        self.device = samples[0].device.name
+        self.sources: set[tuple[str, ...]] = set()
+        self.wrong: list[Tuning] = []
+        self.ran_out_of_time = False
+        self.valid_turns = self.void_turns = 0
+        [self.default] = self._build([UNTUNED], math.inf)
+        pairs = list(zip(samples, self.default.natives, strict=True))
+        self.expected = [sample.results(native) for sample, native in pairs]
+        # The least that a call of each sample has taken.
+        self.fastest = [sample.seconds(native, 1) for sample, native in pairs]
+
+    def run(self, incumbent: Tuning) -> Outcome:
+        target = target_named(self.device)
+        offers = [target.alternatives(sample.program()) for sample in self.samples]
+        tunings = [incumbent, *(tuning for offer in offers for tuning in offer)]
+        entrants = [self.default, *self._checked(self._build(tunings, COMPILED_BY), CHECKED_BY)]
+        holder = next((candidate for candidate in entrants if candidate.tuning is incumbent), self.default)
+        self._rank(entrants)
+        best = min(entrants, key=lambda candidate: candidate.score)
+        for union in self._checked(self._build(self._union(entrants), RANKED_BY), RANKED_BY):
+            entrants.append(union)
+            self._rank([best, union])
+            best = min(best, union, key=lambda candidate: candidate.score)
+        winner = best if best is not holder and is_clear_win(self._duel(best, holder, 0.9)) else holder
+        ratios = self._duel(winner, self.default, 1) if winner is not self.default else []
+        # A new winner has to win this second duel too, and an old one only not to lose it.
+        if not is_clear_win(ratios) and (winner is not holder or is_clear_win([1 / r for r in ratios])):
+            winner, ratios = self.default, []
+        return Outcome(
+            winner.tuning,
+            statistics.median(ratios or [1.0]),
+            len(entrants),
+            tuple(self.wrong),
+            self.ran_out_of_time,
+            self.void_turns > self.valid_turns,
+            time.monotonic() - self.started,
+        )
+
+    def _has_time(self, share: float) -> bool:
+        return time.monotonic() - self.started < share * self.budget
+
+    def _build(self, tunings: Iterable[Tuning], until: float) -> list[_Candidate]:
+        """Those whose source is new. Lowering holds Python's lock, and the compilers run meanwhile."""
+
+        def compile_all(lowered: list[Lowered]) -> bool:
+            return self._has_time(until) and all(each.compile() for each in lowered)
+
+        pending: list[tuple[Tuning, list[Lowered], Future[bool]]] = []
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as compilers:
+            for tuning in tunings:
+                if not self._has_time(until):
+                    self.ran_out_of_time = True
+                elif lowered := self._lowered(tuning):
+                    pending.append((tuning, lowered, compilers.submit(compile_all, lowered)))
+        built = []
+        for tuning, lowered, is_compiled in pending:
+            try:
+                if is_compiled.result():
+                    built.append(_Candidate(tuning, [load(each, self.device) for each in lowered]))
+                else:
+                    self.ran_out_of_time = True
+            except Error:
+                if not tuning:
+                    raise
+        return built
+
+    def _lowered(self, tuning: Tuning) -> list[Lowered]:
+        try:
+            lowered = [
+                Lowered(sample.program(), target_named(self.device, tuning)) for sample in self.samples
+            ]
+        except Error:
+            if not tuning:
+                raise
+            return []  # it does not fit this kernel
+        generated = [each._generated for each in lowered]
+        sources = tuple(text for each in generated for text in (each.source, each.host_source))
+        is_new = sources not in self.sources
+        self.sources.add(sources)
+        return lowered if is_new else []
+
+    def _checked(self, candidates: list[_Candidate], until: float) -> list[_Candidate]:
+        right = []
+        for candidate in candidates:
+            if not self._has_time(until):
+                self.ran_out_of_time = True
+                break
+            runs = zip(self.samples, candidate.natives, self.expected, strict=True)
+            try:
+                is_right = all(agree(sample.results(native), expected) for sample, native, expected in runs)
+            except (Error, Refused, MemoryError):
+                continue  # it cannot be launched
+            right += [candidate] * is_right
+            self.wrong += [candidate.tuning] * (not is_right)
+        return right
+
+    def _turn(self, candidate: _Candidate, until: float) -> float | None:
+        """The seconds that all the calls would take which the samples stand for."""
+        device = self.samples[0].device
+        for _ in range(ATTEMPTS):
+            if not self._has_time(until):
+                break
+            total, lost, started = 0.0, device.seconds_lost(), time.monotonic()
+            for number, (sample, native) in enumerate(zip(self.samples, candidate.natives, strict=True)):
+                calls = min(math.ceil(TURN_SECONDS / max(self.fastest[number], 1e-9)), MOST_CALLS)
+                seconds = sample.seconds(native, calls)
+                self.fastest[number] = min(self.fastest[number], seconds)
+                total += sample.weight * seconds
+            allowed = MOST_LOST * max(time.monotonic() - started, TURN_SECONDS)
+            if device.seconds_lost() - lost <= allowed:
+                self.valid_turns += 1
+                return max(total, 1e-12)
+            self.void_turns += 1
+        return None
+
+    def _rank(self, candidates: list[_Candidate]) -> None:
+        """They take turns, so that whatever else the machine is doing falls on all of them alike."""
+        for candidate in candidates:
+            candidate.scores.clear()
+        for number in range(RANKING_ROUNDS * (len(candidates) > 1)):
+            for candidate in candidates:
+                if score := self._turn(candidate, RANKED_BY):
+                    candidate.scores.append(score)
+            if number and all(candidate.scores for candidate in candidates):
+                limit = HOPELESS * min(candidate.score for candidate in candidates)
+                candidates = [candidate for candidate in candidates if min(candidate.scores) <= limit]
+            candidates = [*candidates[1:], candidates[0]]
+
+    def _union(self, ranked: list[_Candidate]) -> list[Tuning]:
+        """The winners with different knobs together, if there are several."""
+        winners = [candidate for candidate in ranked if candidate.score * MARGIN < self.default.score]
+        union: dict[str, int] = {}
+        for winner in sorted(winners, key=lambda candidate: candidate.score):
+            if union.keys().isdisjoint(winner.tuning):
+                union |= winner.tuning
+        return [union] if union and all(union != winner.tuning for winner in winners) else []
+
+    def _duel(self, challenger: _Candidate, rival: _Candidate, until: float) -> list[float]:
+        ratios: list[float] = []
+        for number in range(DUEL_ROUNDS):
+            order = (challenger, rival)[:: -1 if number % 2 else 1]
+            seconds = {candidate: self._turn(candidate, until) for candidate in order}
+            if (theirs := seconds[rival]) and (ours := seconds[challenger]):
+                ratios.append(theirs / ours)
+        self.ran_out_of_time |= 2.0 ** -len(ratios) > CHANCE and not self._has_time(until)
+        return ratios
