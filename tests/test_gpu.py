@@ -1,5 +1,9 @@
 """What only a card can show. On one, every test that takes `run` or `run_compiled` also runs there."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from torch.nn import functional
@@ -109,3 +113,25 @@ def test_attention_over_many_tiles(size):
     q, k, v = torch.randn(3, 2, 8, 2000, size, dtype=torch.bfloat16, device="cuda")
     want = functional.scaled_dot_product_attention(q.float(), k.float(), v.float(), is_causal=True)
     torch.testing.assert_close(ops.attention(q, k, v, causal=True).float(), want, atol=2e-2, rtol=2e-2)
+
+
+def output_of(*words):
+    return subprocess.check_output([sys.executable, "-m", "tilewright", *words], text=True)
+
+
+def test_the_pypto_example_runs_on_the_gpu():
+    example = Path(__file__).parents[1] / "examples" / "pypto_softmax.py"
+    assert "right for 1, 37 and 1000 rows" in output_of("run", "--device", "cuda", example)
+    assert "Limits measured on cuda:0" in output_of("profile", "--device", "cuda", example)
+
+
+def test_tuning_changes_the_data_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_TUNING", str(tmp_path / "tuning.json"))
+    x, weight = inputs(8192)
+    before = x.clone()
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        side.wait_stream(torch.cuda.default_stream())
+        tw.jit(lambda x, weight: ops.rmsnorm(x, weight, out=x), tune=True)(x, weight)
+    torch.cuda.synchronize()
+    assert_normalised(x, before, weight)
+    assert "cuda:sm_" in (tmp_path / "tuning.json").read_text()

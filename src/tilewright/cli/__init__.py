@@ -8,7 +8,9 @@ import typer
 
 from tilewright.cli import script
 from tilewright.cli.check import check
+from tilewright.cli.profile import profile
 from tilewright.cli.run import run
+from tilewright.cli.tune import tune
 from tilewright.errors import Error
 
 
@@ -17,10 +19,11 @@ def main() -> None:
     app.callback(help="Tilewright: a kernel language embedded in Python, with its own compiler.")(
         lambda: None
     )
-    app.command(context_settings=script.CONTEXT_SETTINGS)(run)
-    app.command(context_settings=script.CONTEXT_SETTINGS)(check)
+    with_a_script = (run, check, profile, tune)
+    for command in with_a_script:
+        app.command(context_settings=script.CONTEXT_SETTINGS)(command)
     # These import NumPy and PyTorch, and a script may have to set their variables first.
-    if sys.argv[1:2] not in (["run"], ["check"]):
+    if sys.argv[1:2] not in ([command.__name__] for command in with_a_script):
         from tilewright.cli.bench import bench
         from tilewright.cli.doctor import doctor
 

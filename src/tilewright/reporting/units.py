@@ -13,6 +13,10 @@ def format_flops(count: float) -> str:
     return _scaled(count, 1000, ["FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP"])
 
 
+def format_seconds(seconds: float) -> str:
+    return _scaled(seconds * 1e6, 1000, ["µs", "ms", "s"])
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith(('s', 'ch')) else 's'}"
 

@@ -1,0 +1,176 @@
+"""Measures what a device can do, with kernels that do nothing else, on raw memory."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import itertools
+import math
+import statistics
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import tilewright.language as tw
+from tilewright.backends.cpu import machine
+from tilewright.backends.cuda import driver
+from tilewright.errors import InternalError
+from tilewright.ir.dtypes import DTYPES, DType, Kind
+from tilewright.language.kernel import Kernel
+from tilewright.reporting.profile import Limits
+from tilewright.runtime.devices import HOST, Device, Memory, device_for
+from tilewright.runtime.lowered import load
+
+# For the host and for a GPU: the bytes that a call moves, from a first-level cache to beyond the last one.
+SIZES = {
+    True: [64 << 10, 512 << 10, 4 << 20, 16 << 20, 64 << 20, 512 << 20],
+    False: [4 << 20, 16 << 20, 64 << 20, 1 << 30],
+}
+# Likewise, the rows of the kernel of multiply-adds, and the side of the product.
+ARITHMETIC_ROWS, PRODUCT_SIDE = {True: 256, False: 16384}, {True: 1024, False: 8192}
+WIDTH = 1024
+# Independent sums, enough to hide the latency of two units, and the steps of each.
+CHAINS, STEPS = 10, 24
+# A limit is the best of so many turns, so that a disturbance lowers it only if it lasts.
+TURNS, TURN_SECONDS, MOST_CALLS = 5, 0.003, 200
+# Every float that is made of this byte is normal and below one.
+FILLING = 0x38
+
+
+@tw.jit
+def _copy(x: Any, out: Any) -> None:
+    out[...] = x
+
+
+@tw.jit
+def _read(x: Any, out: Any) -> None:
+    out[...] = tw.sum(x, axis=-1)
+
+
+@tw.jit
+def _multiply_add(x: Any, out: Any, chains: tw.Const[int]) -> None:
+    h = tw.asarray(x, copy=True)
+    sums = [h + chain for chain in range(1, chains + 1)]
+    for _ in range(STEPS):
+        sums = [tw.fma(total, h, h) for total in sums]
+    out[...] = sum(sums[1:], sums[0])
+
+
+@tw.jit
+def _product(a: Any, b: Any, precision: str | None) -> Any:
+    return tw.matmul(a, b, precision=precision)
+
+
+def measure(name: str, arithmetic: Iterable[str], products: Iterable[str]) -> Limits:
+    """Of the device `name`, with the rates for these dtypes."""
+    with contextlib.ExitStack() as cleanup:
+        return _measure(_Probe(device_for(name), cleanup), arithmetic, products)
+
+
+def _measure(probe: _Probe, arithmetic: Iterable[str], products: Iterable[str]) -> Limits:
+    device = probe.device
+    flops = {dtype: probe.flops(DTYPES[dtype]) for dtype in sorted({"float32", *arithmetic})}
+    product_flops = {}
+    for kind in sorted(products):
+        # No product is held to less than plain multiply-adds.
+        plain = (
+            flops.get(kind, flops["float32"])
+            if kind != "float64" or kind in flops
+            else probe.flops(tw.float64)
+        )
+        product_flops[kind] = max(probe.product_flops(kind), plain)
+    sizes = SIZES[device is HOST]
+    # What a larger size reaches, a smaller one lacks only for the cost of the launch.
+    rates = list(itertools.accumulate(map(probe.bandwidth, reversed(sizes)), max))[::-1]
+    title = machine.processor_name() if device is HOST else driver.device_name(device.dlpack[1])
+    return Limits(
+        device.name,
+        title,
+        tuple(zip(sizes, rates, strict=True)),
+        flops,
+        product_flops,
+        probe.launch_seconds(),
+    )
+
+
+class _Probe:
+    def __init__(self, device: Device, cleanup: contextlib.ExitStack) -> None:
+        self.device, self.is_host, self.cleanup = device, device is HOST, cleanup
+        self.memory = self._filled(SIZES[self.is_host][-1] * (WIDTH + 2) // WIDTH)
+
+    def bandwidth(self, size: int) -> float:
+        """Of a copy or of a plain read, whichever is higher."""
+        rows = size // (4 * WIDTH)
+        copying = self._timer(_copy, *self._tensors(tw.float32, *[(rows // 2, WIDTH)] * 2))
+        reading = self._timer(_read, *self._tensors(tw.float32, (rows, WIDTH), (rows,)))
+        return size / min(_best(copying), _best(reading))
+
+    def flops(self, dtype: DType) -> float:
+        shape = (ARITHMETIC_ROWS[self.is_host], WIDTH)
+        chains = CHAINS * 4 // dtype.itemsize  # a vector of doubles takes two registers
+        # The additions at both ends take an instruction each, as a multiply-add does.
+        operations = 2 * math.prod(shape) * chains * (STEPS + 2)
+        return operations / _best(self._timer(_multiply_add, *self._tensors(dtype, shape, shape), chains))
+
+    def product_flops(self, kind: str) -> float:
+        side, dtype = PRODUCT_SIDE[self.is_host], DTYPES.get(kind, tw.float32)
+        side //= 1 if dtype.kind is Kind.FLOAT and dtype.bits <= 32 else 2
+        a, b = self._tensors(dtype, *[(side, side)] * 2)
+        return 2 * side**3 / _best(self._timer(_product, a, b, "tf32" if kind == "tf32" else None))
+
+    def launch_seconds(self) -> float:
+        """One at a time, as a profile's are timed."""
+        timer = self._timer(_copy, *self._tensors(tw.float32, (1, 16), (1, 16)))
+        return statistics.median(timer(1) for _ in range(MOST_CALLS))
+
+    def _filled(self, size: int) -> Memory:
+        memory = self.device.allocate(size)
+        self.cleanup.callback(memory.free)
+        self.device.fill(memory.address, FILLING, size)
+        return memory
+
+    def _tensors(self, dtype: DType, *shapes: tuple[int, ...]) -> list[Any]:
+        """One after another."""
+        starts = list(
+            itertools.accumulate((math.prod(shape) * dtype.itemsize for shape in shapes), initial=0)
+        )
+        assert starts.pop() <= self.memory.size
+        return [
+            self.device.tensor(self.memory.address + at, dtype, shape)
+            for at, shape in zip(starts, shapes, strict=True)
+        ]
+
+    def _timer(self, kernel: Kernel, *arguments: Any) -> Callable[[int], float]:
+        """A function from a number of calls to the seconds for each."""
+        lowered, device = kernel.lower(*arguments), self.device
+        native, program = load(lowered, device.name), lowered._program
+        needs = [(b.dtype, tuple(map(program.assumptions.value, b.shape))) for b in program.results]
+        if native.workspace_bytes is not None:
+            needs.append((tw.uint8, (program.assumptions.value(native.workspace_bytes),)))
+        owned = [(self._filled(math.prod(shape) * dtype.itemsize), dtype, shape) for dtype, shape in needs]
+
+        def seconds(calls: int) -> float:
+            given = [
+                *arguments[: len(program.inputs)],
+                *(device.tensor(m.address, dtype, shape) for m, dtype, shape in owned),
+            ]
+            given.append(ctypes.addressof(native.state))
+            with device.launching():
+                start = device.mark()
+                for _ in range(calls):
+                    status = native.entry(*given)
+                end = device.mark()
+            if status:
+                raise (
+                    native.failure(-status)
+                    if status < 0 and native.failure
+                    else InternalError("a probe was refused")
+                )
+            return device.seconds(start, end) / calls
+
+        return seconds
+
+
+def _best(timer: Callable[[int], float]) -> float:
+    once = min(timer(1), timer(1))
+    calls = min(math.ceil(TURN_SECONDS / once), MOST_CALLS)
+    return min(once, *(timer(calls) for _ in range(TURNS)))

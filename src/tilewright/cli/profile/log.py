@@ -1,0 +1,74 @@
+"""How the program's processes tell the command what they do, at once, so that a crash loses nothing."""
+
+from __future__ import annotations
+
+import os
+import struct
+import tempfile
+from dataclasses import dataclass
+
+from tilewright.reporting import journal
+
+# A launch: its site, process, thread and start, the host's seconds and the device's. On a GPU the first
+# record has NaN for the device's, and a second, with NaN for the host's, follows when the work has ended.
+LAUNCH = struct.Struct("<qqqddd")
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """`kernel` is the name, dialect, file, line and device."""
+
+    kernel: tuple[str, str, str, int, str]
+    arguments: str
+    process: int
+    thread: int
+    start: float
+    seconds: float
+    reasons: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Site:
+    """A variant at one set of sizes, and the work of one call. A count with no bound is infinite."""
+
+    number: int
+    kernel: tuple[str, str, str, int, str]
+    arguments: str
+    launches: float
+    bytes: float
+    flops: float
+    product_flops: float
+    weighted_operations: float
+    doubts: tuple[str, ...]
+    # The widest float that it computes in, and its products' operands.
+    arithmetic: str
+    products: str | None
+
+
+class Log:
+    """Launches are many, and go in a file of their own."""
+
+    def __init__(self) -> None:
+        self._journal = journal.create()
+        descriptor, self._launches = tempfile.mkstemp(prefix="tilewright-launches-")
+        os.close(descriptor)
+
+    def add(self, item: object) -> None:
+        journal.append_object(self._journal, item)
+
+    def add_launch(self, *fields: float) -> None:
+        """It opens the file each time, as a program may close or reuse any descriptor."""
+        try:
+            descriptor = os.open(self._launches, os.O_WRONLY | os.O_APPEND)
+        except FileNotFoundError:  # the command has ended
+            return
+        try:
+            os.write(descriptor, LAUNCH.pack(*fields))
+        finally:
+            os.close(descriptor)
+
+    def consume(self) -> tuple[list[object], bytes]:
+        with open(self._launches, "rb") as file:
+            os.unlink(self._launches)
+            launches = file.read()
+        return journal.consume_objects(self._journal), launches[: len(launches) // LAUNCH.size * LAUNCH.size]

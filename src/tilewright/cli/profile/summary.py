@@ -1,0 +1,170 @@
+"""From what a program has logged to its profile and its trace."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilewright.cli.profile.log import Compiled, Log, Site
+from tilewright.errors import Error
+from tilewright.ir.operators import Array
+from tilewright.reporting.chrome_trace import ChromeTrace
+from tilewright.reporting.profile import Case, KernelProfile, Limits, Profile, Usage
+from tilewright.runtime.tuning import VARIABLE
+
+# As `log.LAUNCH`.
+LAUNCH = np.dtype(
+    [(name, "<i8") for name in ("site", "process", "lane")]
+    + [(name, "<f8") for name in ("start", "host", "device")]
+)
+# A bandwidth this many times that of memory is a cache's.
+CACHED = 1.5
+# Perfetto takes no more than some hundred megabytes of JSON.
+MOST_TRACED = 500_000
+
+
+@dataclass(frozen=True)
+class Recording:
+    compiled: list[Compiled]
+    sites: dict[int, Site]
+    launches: Array
+
+    @classmethod
+    def read(cls, log: Log) -> Recording:
+        items, launches = log.consume()
+        sites = {item.number: item for item in items if isinstance(item, Site)}
+        compiled = [item for item in items if isinstance(item, Compiled)]
+        return cls(compiled, sites, np.frombuffer(launches, LAUNCH))
+
+
+def summarise(recording: Recording, status: int) -> Profile:
+    limits, notes = _limits(list(recording.sites.values()))
+    cases = defaultdict(list)
+    for site, launches in _by_site(recording):
+        cases[site.kernel].append(_case(site, launches, limits.get(site.kernel[-1])))
+    kernels = []
+    for kernel in dict.fromkeys(compiled.kernel for compiled in recording.compiled):
+        own = [compiled for compiled in recording.compiled if compiled.kernel == kernel]
+        reasons = tuple(dict.fromkeys(reason for compiled in own for reason in compiled.reasons[:1]))
+        ranked = tuple(sorted(cases[kernel], key=lambda case: -case.usage.seconds))
+        kernels.append(KernelProfile(*kernel, len(own), sum(each.seconds for each in own), reasons, ranked))
+    for mode in ("TILEWRIGHT_CHECK", "TILEWRIGHT_INTERPRET"):
+        notes += [f"{mode} is set, so kernels are interpreted."] * (os.environ.get(mode, "") not in ("", "0"))
+    kernels.sort(key=lambda kernel: -kernel.usage.seconds)
+    return Profile(tuple(kernels), tuple(limits.values()), status, tuple(notes))
+
+
+def _by_site(recording: Recording) -> Iterator[tuple[Site, Array]]:
+    """Workers that were forked make sites of their own for the same calls."""
+    first: dict[tuple[object, ...], int] = {}
+    merged = {n: first.setdefault(tuple(vars(site).values())[1:], n) for n, site in recording.sites.items()}
+    numbers, places = np.unique(recording.launches["site"], return_inverse=True)
+    sites = np.array([merged[int(number)] for number in numbers], np.int64)[places]
+    order = np.argsort(sites, kind="stable")
+    numbers, starts = np.unique(sites[order], return_index=True)
+    for number, launches in zip(numbers, np.split(recording.launches[order], starts[1:]), strict=False):
+        yield recording.sites[int(number)], launches
+
+
+def _limits(sites: Sequence[Site]) -> tuple[dict[str, Limits], list[str]]:
+    found, notes = {}, []
+    for device in sorted({site.kernel[-1] for site in sites}):
+        # The probes are kernels too, but not the user's to tune.
+        os.environ[VARIABLE] = "0"
+        from tilewright.cli.profile.limits import measure
+
+        own = [site for site in sites if site.kernel[-1] == device]
+        try:
+            found[device] = measure(
+                device, {s.arithmetic for s in own}, {s.products for s in own if s.products}
+            )
+        except (Error, MemoryError, KeyboardInterrupt) as error:
+            notes.append(f"The limits of {device} could not be measured: {str(error) or 'interrupted'}.")
+    return found, notes
+
+
+def _case(site: Site, launches: Array, limits: Limits | None) -> Case:
+    times = launches["device"][np.isfinite(launches["device"])]
+    usage = Usage(
+        int(np.isfinite(launches["host"]).sum()), len(times), float(times.sum()), doubts=site.doubts
+    )
+    if not len(times):
+        return Case(site.arguments, usage, False)
+    each = {"typical_seconds": float(np.median(times)), "bytes": site.bytes, "flops": site.flops}
+    each |= _least_seconds(site, limits)
+    sums: dict[str, Any] = {name: len(times) * amount for name, amount in each.items()}
+    fits_cache = limits is not None and limits.bandwidth(site.bytes) > CACHED * limits.bandwidths[-1][1]
+    return Case(site.arguments, dataclasses.replace(usage, **sums), fits_cache)
+
+
+def _least_seconds(site: Site, limits: Limits | None) -> dict[str, float]:
+    """For one call, by each limit alone."""
+    if limits is None:
+        return dict.fromkeys(
+            ("memory_seconds", "flop_seconds", "compute_seconds", "launch_seconds"), math.inf
+        )
+    flops = limits.flops[site.arithmetic]
+    products = site.product_flops / limits.product_flops[site.products] if site.products else 0.0
+    others = site.flops - site.product_flops if site.flops > site.product_flops else 0.0
+    # A CPU runs all of a call's kernels from one entry.
+    launches = 1 if limits.device == "cpu" else max(site.launches, 1)
+    return {
+        "memory_seconds": site.bytes / limits.bandwidth(site.bytes),
+        "flop_seconds": products + others / flops,
+        # An instruction that is not a multiply-add does one operation in the time of two.
+        "compute_seconds": products + 2 * site.weighted_operations / flops,
+        "launch_seconds": launches * limits.launch_seconds,
+    }
+
+
+def trace_of(recording: Recording) -> ChromeTrace:
+    """A GPU's span has its measured length, and starts at its launch or when the one before it ends."""
+    trace, origin = ChromeTrace(), min((compiled.start for compiled in recording.compiled), default=0.0)
+
+    def add(
+        process: int, lane: str, name: str, start: float, seconds: float, kind: str, **details: object
+    ) -> None:
+        trace.add(f"process {process}", lane, name, (start - origin) * 1e6, seconds * 1e6, kind, details)
+
+    for each in recording.compiled:
+        lane, name = f"thread {each.thread}", f"compile {each.kernel[0]}"
+        add(
+            each.process,
+            lane,
+            name,
+            each.start,
+            each.seconds,
+            "compile",
+            arguments=each.arguments,
+            reasons=each.reasons,
+        )
+    ends: dict[tuple[int, str], float] = {}
+    for number, process, lane, start, host, device in recording.launches[:MOST_TRACED].tolist():
+        site = recording.sites[number]
+        name, _, file, line, where = site.kernel
+        details: dict[str, object] = {"arguments": site.arguments, "line": f"{file}:{line}"}
+        if not site.doubts:
+            details |= {"bytes": site.bytes, "flops": site.flops}
+        if np.isnan(host):
+            label = f"{where} stream {lane:#x}"
+            start = max(start, ends.get((process, label), start))
+            ends[process, label] = start + device
+            add(process, label, name, start, device, "kernel", **details)
+        else:
+            add(
+                process,
+                f"thread {lane}",
+                name,
+                start,
+                host,
+                "kernel" if where == "cpu" else "launch",
+                **details,
+            )
+    return trace

@@ -1,0 +1,121 @@
+"""A profile for people to read. It is plain text, so that a name can hold anything."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+
+from tilewright.reporting.profile import LAUNCH, MEMORY, Case, KernelProfile, Limits, Profile, Usage
+from tilewright.reporting.units import counted, format_bytes, format_seconds
+
+HEADINGS = (
+    "kernel",
+    "calls",
+    "compile",
+    "run",
+    "a call",
+    "GB/s",
+    "of limit",
+    "GFLOP/s",
+    "of limit",
+    "bound by",
+)
+MOST_CASES, MOST_REASONS, LONGEST_ARGUMENTS = 3, 3, 44
+# A kernel that reaches less than this of its nearest limit is held back by something else.
+FAR = 0.25
+
+
+def lines(profile: Profile) -> Iterator[str]:
+    several = len({kernel.device for kernel in profile.kernels}) > 1
+    rows = [row for kernel in profile.kernels for row in _rows(kernel, several)]
+    if rows:
+        yield from _table([HEADINGS, *rows])
+        yield ""
+    for kernel in profile.kernels:
+        yield from (f"`{kernel.name}` {remark}." for remark in _remarks(kernel))
+    yield from profile.notes
+    for limits in profile.limits:
+        yield from _limits(limits)
+
+
+def _rows(kernel: KernelProfile, with_device: bool) -> Iterator[Sequence[str]]:
+    title = (
+        f"{kernel.name} ({os.path.basename(kernel.file)}:{kernel.line})"
+        + f" on {kernel.device}" * with_device
+    )
+    yield title, *_cells(kernel.cases, format_seconds(kernel.compile_seconds))
+    if len(kernel.cases) > 1:
+        shown = kernel.cases[: MOST_CASES + (len(kernel.cases) == MOST_CASES + 1)]
+        for case in shown:
+            cut = len(case.arguments) > LONGEST_ARGUMENTS
+            yield f"  {case.arguments[: LONGEST_ARGUMENTS - 3 * cut]}{'...' * cut}", *_cells([case], "")
+        if others := kernel.cases[len(shown) :]:
+            yield f"  {len(others)} other sizes", *_cells(others, "")
+
+
+def _cells(cases: Sequence[Case], compiling: str) -> Sequence[str]:
+    usage = Usage.total(case.usage for case in cases)
+    at_most = "<=" * bool(usage.doubts)
+    bound = "-"
+    if usage.bound:
+        name, share = usage.bound
+        name += " (cache)" * (name == MEMORY and cases[0].fits_cache)
+        bound = f"{name}{'?' * bool(usage.doubts)}" + f", {share:.0%}" * (name != LAUNCH)
+    return (
+        f"{usage.calls:,}",
+        compiling,
+        format_seconds(usage.seconds) if usage.timed_calls else "-",
+        format_seconds(usage.typical_seconds / usage.timed_calls) if usage.timed_calls else "-",
+        *_rate(usage.bytes_per_second, usage.memory_share, at_most),
+        *_rate(usage.flops_per_second, usage.flop_share, at_most),
+        bound,
+    )
+
+
+def _rate(rate: float | None, share: float | None, prefix: str) -> tuple[str, str]:
+    return (
+        ("-", "-")
+        if rate is None or share is None
+        else (prefix + _billions(rate), "<1%" if 0 < share < 0.005 else f"{prefix}{share:.0%}")
+    )
+
+
+def _billions(rate: float) -> str:
+    return f"{rate / 1e9:,.{0 if rate >= 1e11 else 1 if rate >= 1e9 else 3}f}"
+
+
+def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    rows = [[" ".join(row[0].splitlines()), *row[1:]] for row in rows]
+    first, *widths, _ = (max(map(len, column)) for column in zip(*rows, strict=True))
+    for name, *figures, bound in rows:
+        yield "  ".join([name.ljust(first), *map(str.rjust, figures, widths), bound])
+
+
+def _remarks(kernel: KernelProfile) -> Iterator[str]:
+    usage = kernel.usage
+    if kernel.compilations > 1:
+        reasons = "; ".join(
+            [*kernel.reasons[:MOST_REASONS], *["and more"] * (len(kernel.reasons) > MOST_REASONS)]
+        )
+        yield f"was compiled {kernel.compilations} times" + f": {reasons}" * bool(reasons)
+    if untimed := usage.calls - usage.timed_calls:
+        yield f"has {counted(untimed, 'call')} with no time: captured in a graph, or unfinished at the end"
+    if usage.doubts:
+        yield f"may do less work than is counted, as {usage.doubts[0]} is known only at run time"
+    if usage.bound and usage.bound[0] != LAUNCH and usage.bound[1] < FAR:
+        few = " (few calls, so page faults and cold caches count)" * (usage.calls <= 2)
+        yield f"is far from every limit{few}; `tilewright explain` shows its schedule"
+
+
+def _limits(limits: Limits) -> Iterator[str]:
+    *cached, (_, memory) = limits.bandwidths
+    size, fastest = max(cached, key=lambda step: (step[1], step[0]), default=(0, memory))
+    rates = [f"{name} {_billions(rate)}" for name, rate in limits.flops.items()]
+    rates += [f"{name} products {_billions(rate)}" for name, rate in limits.product_flops.items()]
+    yield f"Limits measured on {limits.device} ({limits.name}):"
+    yield (
+        f"  GB/s: memory {_billions(memory)}"
+        + f", and {_billions(fastest)} for {format_bytes(size)} in cache" * (fastest > memory)
+    )
+    yield f"  GFLOP/s: {', '.join(rates)}"
+    yield f"  a launch: {format_seconds(limits.launch_seconds)}"

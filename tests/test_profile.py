@@ -1,0 +1,237 @@
+"""`tilewright profile`, and kernels in `torch.profiler`. No test depends on how fast anything is."""
+
+import json
+import math
+import signal
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+import pytest
+import torch
+from support.emulated_gpu import DRIVER, DeviceArray
+from support.emulated_streams import Streams
+
+import tilewright as tw
+from tilewright.ascend import asc, pypto
+from tilewright.backends.cuda import driver
+from tilewright.cli.profile import limits, summary
+from tilewright.cli.profile.log import Compiled, Log, Site
+from tilewright.cli.profile.recorder import Recorder
+from tilewright.reporting import profile_text
+from tilewright.reporting.profile import Limits
+from tilewright.runtime import events
+
+KERNEL = ("k", "tw", "/app.py", 3, "cpu")
+LIMITS = Limits(
+    "cpu",
+    "A Processor",
+    ((10**5, 8e10), (10**7, 2e10), (10**9, 1e10)),
+    {"float32": 1e11},
+    {"bfloat16": 1e12},
+    1e-6,
+)
+
+
+@pytest.fixture
+def given_limits(monkeypatch):
+    monkeypatch.setattr(limits, "measure", lambda *_: LIMITS)
+    monkeypatch.setenv("TILEWRIGHT_TUNING", "0")
+
+
+def profile_of(seconds, moved=0, flops=0, products=0, weighted=0, doubts=()):
+    """One site, with a first call that takes a second and two that take `seconds`."""
+    site = Site(
+        7,
+        KERNEL,
+        "x",
+        1,
+        moved,
+        flops,
+        products,
+        weighted,
+        doubts,
+        "float32",
+        "bfloat16" if products else None,
+    )
+    launches = np.array([(7, 1, 1, 0.0, time, time) for time in (1.0, seconds, seconds)], summary.LAUNCH)
+    return summary.summarise(
+        summary.Recording([Compiled(KERNEL, "x", 1, 1, 0.0, 0.25, ())], {7: site}, launches), 0
+    )
+
+
+@pytest.mark.parametrize(
+    ("work", "row"),
+    [
+        ({"seconds": 0.2, "moved": 10**9, "flops": 10**9}, "5.0 50% 5.0 5% memory, 50%"),
+        ({"seconds": 1e-4, "moved": 10**6}, "10.0 25% 0.000 0% memory (cache), 25%"),
+        ({"seconds": 1e-3, "flops": 2 * 10**6, "weighted": 3 * 10**7}, "2.0 2% compute, 60%"),
+        ({"seconds": 1e-3, "flops": 8 * 10**8, "products": 8 * 10**8}, "800 80% compute, 80%"),
+        ({"seconds": 2e-6, "moved": 64}, "<1% 0.000 0% launch overhead"),
+        ({"seconds": 0.2, "moved": 10**9, "doubts": ("the loop",)}, "<=5.0 <=50% <=0.000 <=0% memory?, 50%"),
+        (
+            {
+                "seconds": 0.2,
+                "moved": 10**9,
+                "flops": math.inf,
+                "weighted": math.inf,
+                "doubts": ("the loop",),
+            },
+            "<=50% - - -",
+        ),
+    ],
+)
+def test_rates_shares_and_what_bounds_a_kernel(given_limits, work, row):
+    found = profile_of(**work)
+    shown = " ".join(list(profile_text.lines(found))[1].split())
+    assert shown.startswith("k (app.py:3) 3 250 ms 1") and shown.endswith(row)
+    assert found.kernels[0].usage.seconds == pytest.approx(1 + 2 * work["seconds"])
+
+
+@pytest.fixture
+def small_probes(monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_TUNING", "0")
+    monkeypatch.setattr(limits, "SIZES", dict.fromkeys((True, False), [16 << 10, 32 << 10]))  # noqa: RUF024
+    for name, value in {"ARITHMETIC_ROWS": 1, "PRODUCT_SIDE": 32}.items():
+        monkeypatch.setattr(limits, name, dict.fromkeys((True, False), value))
+    for name in ("STEPS", "TURNS", "MOST_CALLS"):
+        monkeypatch.setattr(limits, name, 2)
+
+
+def test_a_gpu_is_timed_by_events_and_not_in_a_capture(monkeypatch, small_probes):
+    Streams(monkeypatch).cost = lambda launch: 2.0
+    monkeypatch.setattr(driver, "device_name", lambda number: "An Emulation")
+    kernel, log = tw.jit(lambda x: x + 1), Log()
+    with events.observing(Recorder(log)):
+        for rows, is_capturing in [(4, False), (4, False), (4, True), (2, False)]:
+            monkeypatch.setattr(DRIVER, "is_capturing", is_capturing)
+            kernel(DeviceArray(np.ones((rows, 1024), np.float32)))
+    recording = summary.Recording.read(log)
+    found = summary.summarise(recording, 0)
+    [profiled], [measured] = found.kernels, found.limits
+    usage = profiled.cases[0].usage
+    assert (profiled.device, usage.calls, usage.timed_calls, usage.bytes) == ("cuda:0", 3, 2, 2 * 32768)
+    assert usage.seconds == pytest.approx(4e-3) and measured.launch_seconds == pytest.approx(2e-3)
+    # The probe that moves as much takes as long.
+    assert usage.memory_share == pytest.approx(1)
+    assert "has 1 call with no time" in "\n".join(profile_text.lines(found))
+    spans = [
+        event for event in json.loads(summary.trace_of(recording).text())["traceEvents"] if event["ph"] == "X"
+    ]
+    assert sorted(span["cat"] for span in spans) == ["compile", *["kernel"] * 3, *["launch"] * 4]
+    assert not DRIVER.contexts
+
+
+def test_the_limits_of_the_host_are_measured(small_probes):
+    measured = limits.measure("cpu", [], ["bfloat16"])
+    rates = [*dict(measured.bandwidths).values(), *measured.flops.values(), *measured.product_flops.values()]
+    assert len(rates) == 4 and all(0 < rate < math.inf for rate in rates) and measured.launch_seconds > 0
+
+
+def test_the_probe_does_the_operations_that_it_is_credited_with():
+    x = np.ones((2, limits.WIDTH), np.float32)
+    source = limits._multiply_add.lower(x, x.copy(), limits.CHAINS).ir
+    assert source.count("fma") == limits.CHAINS * limits.STEPS
+
+
+# The command, with limits that are given. Without PyTorch, it starts sooner.
+COMMAND = """
+import sys
+sys.modules["torch"] = None
+from tilewright import cli
+from tilewright.ascend._imports import when_imported
+from tilewright.reporting.profile import Limits
+limits = Limits("cpu", "A Processor", ((1, 1e10),), dict(float32=1e11), dict(), 1e-6)
+when_imported("tilewright.cli.profile.limits", lambda module: setattr(module, "measure", lambda *_: limits))
+cli.main()
+"""
+
+
+def profile(folder, program, *options):
+    (folder / "app.py").write_text(textwrap.dedent(program))
+    command = [sys.executable, "-c", COMMAND, "profile", *options, "app.py"]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    return done.returncode, done.stdout, done.stderr
+
+
+def calls_in(output):
+    rows = (line.partition(" (app.py:") for line in output.splitlines())
+    return {name: int(rest.split()[1]) for name, found, rest in rows if found}
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [("os._exit(7)", 7), ("raise KeyboardInterrupt", -signal.SIGINT)],
+)
+def test_a_program_gets_its_report_however_it_ends(tmp_path, ending, status):
+    program = f"""
+        import os, numpy as np, tilewright as tw
+        def marked(x):
+            return x + 1
+        marked.__name__ = "[red]<b>\\x1b[2J"
+        kernel = tw.jit(marked)
+        for rows in (2, 2, 300):
+            kernel(np.ones((rows, 8), np.float32))
+        if not os.fork():
+            kernel(np.ones((2, 8), np.float32))
+            os._exit(0)
+        os.wait()
+        {ending}
+    """
+    ended, output, _ = profile(tmp_path, program, "--trace", "trace.json")
+    assert ended == status and calls_in(output) == {"[red]<b>\\x1b[2J": 4} and "\x1b" not in output
+    assert "x: float32[300, 8]" in output and "the program" in output.splitlines()[-1]
+    spans = [
+        e
+        for e in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+        if e.get("cat") == "kernel"
+    ]
+    assert [span["args"]["bytes"] for span in spans] == [128, 128, 19200, 128]
+    assert len({span["pid"] for span in spans}) == 2
+
+
+def test_pypto_and_asc_kernels_are_profiled(given_limits):
+    @pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU})
+    def doubled(x: pypto.Tensor(), out: pypto.Tensor()):
+        pypto.set_vec_tile_shapes(4, 8)
+        out[:] = x + x
+
+    @asc.jit
+    def copied(x: asc.GlobalAddress, out: asc.GlobalAddress):
+        source, target = asc.GlobalTensor(), asc.GlobalTensor()
+        source.set_global_buffer(x)
+        target.set_global_buffer(out)
+        target.set_value(0, source.get_value(0))
+
+    with events.observing(Recorder(log := Log())):
+        for _ in range(2):
+            doubled(torch.ones(4, 8), torch.empty(4, 8))
+        copied[1](np.ones(8, np.float32), np.ones(8, np.float32))
+    kernels = {kernel.dialect: kernel for kernel in summary.summarise(summary.Recording.read(log), 0).kernels}
+    assert (kernels["pypto"].usage.calls, kernels["pypto"].usage.bytes) == (2, 2 * 256)
+    assert (kernels["asc"].name, kernels["asc"].usage.calls) == ("copied", 1)
+
+
+def test_a_trace_that_cannot_be_written_is_refused_first(tmp_path):
+    status, output, errors = profile(tmp_path, "print('it ran')", "--trace", "absent/trace.json")
+    assert (status, output) == (1, "") and "there is no folder" in errors
+
+
+def test_kernels_appear_in_the_torch_profiler_and_leave_no_code_behind():
+    def squared(x):
+        return x * x
+
+    def counts(profiler):
+        return {event.key: event.count for event in profiler.key_averages() if "tilewright::" in event.key}
+
+    kernel, x = tw.jit(squared), torch.ones(4, 8)
+    kernel(x), kernel(x.double())
+    [family] = kernel.lower.__self__.families.values()
+    code = family.call.__code__
+    with torch.profiler.profile() as profiler:
+        # A variant that refuses a call does not count, nor does the way through autograd count twice.
+        kernel(x), kernel(x.double()), kernel(x)
+        kernel(x.clone().requires_grad_()).sum().backward()
+    assert counts(profiler) == {"tilewright::squared": 4, "tilewright::squared_backward": 1}
+    assert family.call.__code__ is code
