@@ -37,7 +37,17 @@ def test_page(path, tmp_path):
 
 
 def test_every_public_name_is_documented():
-    words = set(
-        re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", (ROOT / "docs/language.md").read_text())))
-    )
-    assert set(tw.__all__) | set(tw.ops.__all__) <= words
+    for page, names in (("language", tw.__all__), ("operators", tw.ops.__all__)):
+        quoted = re.findall(r"`[^`\n]+`", (ROOT / f"docs/{page}.md").read_text())
+        assert set(names) - {"ops"} <= set(re.findall(r"\w+", " ".join(quoted)))
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(path):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", path.read_text(), flags=re.S)
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = path.parent / file if file else path
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
