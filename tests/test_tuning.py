@@ -319,6 +319,14 @@ def test_a_variant_for_any_width_leaves_a_tuned_width_alone(path, monkeypatch):
         assert seen == expected
 
 
+def test_an_installed_command_is_no_place_for_the_file(tmp_path, monkeypatch):
+    (command := tmp_path / "bin" / "pytest").parent.mkdir()
+    command.touch()
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", str(command), raising=False)
+    monkeypatch.chdir(tmp_path)
+    assert lookup.files(ops.softmax.lower.__self__.origin)[0] == tmp_path / "tilewright-tuning.json"
+
+
 def test_saving_changes_only_its_own_lines(path):
     document = json.loads(FIXTURE.read_text()) | {"note": "kept"}
     path.write_text(before := json.dumps(document, indent=2, sort_keys=True) + "\n")

@@ -28,6 +28,8 @@ class Limits:
     product_flops: Mapping[str, float]
     # What the clock reads for a kernel that does next to nothing.
     launch_seconds: float
+    # Whether other processes took the cores, so that some limits are too low.
+    was_disturbed: bool = False
 
     def bandwidth(self, size: float) -> float:
         for (small, fast), (large, slow) in itertools.pairwise(self.bandwidths):

@@ -26,6 +26,9 @@ from tilewright.runtime.tensors import NUMPY, PYTORCH, Library, TensorArgument, 
 
 # Memory starts on a page, so that an offset into it fixes every alignment that can matter.
 PAGE_BYTES = 4096
+# A turn that loses more than this share of its time to other processes is void. Two threads that have to
+# share a core can be hundreds of times slower than one, for a whole second.
+MOST_LOST, SHORTEST_WATCH_SECONDS = 0.1, 0.004
 _NOT_READY = 600
 
 
@@ -77,6 +80,13 @@ class Device(abc.ABC):
     def seconds_lost(self) -> float:
         """A running total of the time for which others have kept its work from running."""
         return 0.0
+
+    def watched(self, turn: Callable[[], float]) -> tuple[float, bool]:
+        """What a turn of timing returns, and whether other processes left it in peace."""
+        lost, started = self.seconds_lost(), time.monotonic()
+        seconds = turn()
+        allowed = MOST_LOST * max(time.monotonic() - started, SHORTEST_WATCH_SECONDS)
+        return seconds, self.seconds_lost() - lost <= allowed
 
     def has_reached(self, mark: Any) -> bool:
         return True

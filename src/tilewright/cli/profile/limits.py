@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import itertools
 import math
 import statistics
@@ -30,8 +31,8 @@ ARITHMETIC_ROWS, PRODUCT_SIDE = {True: 256, False: 16384}, {True: 1024, False: 8
 WIDTH = 1024
 # Independent sums, enough to hide the latency of two units, and the steps of each.
 CHAINS, STEPS = 10, 24
-# A limit is the best of so many turns, so that a disturbance lowers it only if it lasts.
-TURNS, TURN_SECONDS, MOST_CALLS = 5, 0.003, 200
+# A limit is the best of so many turns, each of which has some attempts to go undisturbed.
+TURNS, ATTEMPTS, TURN_SECONDS, MOST_CALLS = 5, 3, 0.003, 200
 # Every float that is made of this byte is normal and below one.
 FILLING = 0x38
 
@@ -89,12 +90,14 @@ def _measure(probe: _Probe, arithmetic: Iterable[str], products: Iterable[str]) 
         flops,
         product_flops,
         probe.launch_seconds(),
+        probe.was_disturbed,
     )
 
 
 class _Probe:
     def __init__(self, device: Device, cleanup: contextlib.ExitStack) -> None:
         self.device, self.is_host, self.cleanup = device, device is HOST, cleanup
+        self.was_disturbed = False
         self.memory = self._filled(SIZES[self.is_host][-1] * (WIDTH + 2) // WIDTH)
 
     def bandwidth(self, size: int) -> float:
@@ -102,20 +105,22 @@ class _Probe:
         rows = size // (4 * WIDTH)
         copying = self._timer(_copy, *self._tensors(tw.float32, *[(rows // 2, WIDTH)] * 2))
         reading = self._timer(_read, *self._tensors(tw.float32, (rows, WIDTH), (rows,)))
-        return size / min(_best(copying), _best(reading))
+        return size / min(self._best(copying), self._best(reading))
 
     def flops(self, dtype: DType) -> float:
         shape = (ARITHMETIC_ROWS[self.is_host], WIDTH)
         chains = CHAINS * 4 // dtype.itemsize  # a vector of doubles takes two registers
         # The additions at both ends take an instruction each, as a multiply-add does.
         operations = 2 * math.prod(shape) * chains * (STEPS + 2)
-        return operations / _best(self._timer(_multiply_add, *self._tensors(dtype, shape, shape), chains))
+        return operations / self._best(
+            self._timer(_multiply_add, *self._tensors(dtype, shape, shape), chains)
+        )
 
     def product_flops(self, kind: str) -> float:
         side, dtype = PRODUCT_SIDE[self.is_host], DTYPES.get(kind, tw.float32)
         side //= 1 if dtype.kind is Kind.FLOAT and dtype.bits <= 32 else 2
         a, b = self._tensors(dtype, *[(side, side)] * 2)
-        return 2 * side**3 / _best(self._timer(_product, a, b, "tf32" if kind == "tf32" else None))
+        return 2 * side**3 / self._best(self._timer(_product, a, b, "tf32" if kind == "tf32" else None))
 
     def launch_seconds(self) -> float:
         """One at a time, as a profile's are timed."""
@@ -169,8 +174,13 @@ class _Probe:
 
         return seconds
 
-
-def _best(timer: Callable[[int], float]) -> float:
-    once = min(timer(1), timer(1))
-    calls = min(math.ceil(TURN_SECONDS / once), MOST_CALLS)
-    return min(once, *(timer(calls) for _ in range(TURNS)))
+    def _best(self, timer: Callable[[int], float]) -> float:
+        best, valid = min(timer(1), timer(1)), 0
+        for _ in range(ATTEMPTS * TURNS):
+            calls = min(math.ceil(TURN_SECONDS / best), MOST_CALLS)
+            seconds, is_valid = self.device.watched(functools.partial(timer, calls))
+            best, valid = min(best, seconds), valid + is_valid
+            if valid == TURNS:
+                break
+        self.was_disturbed |= not valid
+        return best

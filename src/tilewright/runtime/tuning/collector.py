@@ -14,6 +14,7 @@ from typing import Any
 from tilewright.backends.entry import MISMATCH
 from tilewright.backends.target import UNTUNED
 from tilewright.errors import Error
+from tilewright.ir.index import Expr
 from tilewright.runtime import events
 from tilewright.runtime.devices import device_for
 from tilewright.runtime.events import Compilation, Entry
@@ -61,15 +62,17 @@ class Collector(events.Observer):
     def wrap(self, compilation: Compilation, entry: Entry) -> Entry:
         origin, program = compilation.origin, compilation.program
         key, paths = lookup.key_of(origin, program, compilation.lowered._target), lookup.files(origin)
-        if key and paths and not obstacle(program):
-            return functools.partial(self._launch, compilation, Case(origin, key, paths[0]), entry)
+        if key and paths and (rows := lookup.rows_of(program)) and not obstacle(program):
+            return functools.partial(self._launch, compilation, Case(origin, key, paths[0]), rows[1], entry)
         self.left_out[origin] = "not tuned, as " + (
             obstacle(program)
             or ("its author has scheduled it" if origin.dialect == "asc" else "it takes no tensor")
         )
         return entry
 
-    def _launch(self, compilation: Compilation, first: Case, entry: Entry, *arguments: Any) -> Any:
+    def _launch(
+        self, compilation: Compilation, first: Case, width: Expr, entry: Entry, *arguments: Any
+    ) -> Any:
         tensors = inspected(compilation.program, arguments).values()
         addresses = [tensor.address for tensor in tensors]
         layouts = ((t.dtype.name, t.shape, t.strides, t.device, t.address % ALIGNMENT) for t in tensors)
@@ -81,9 +84,7 @@ class Collector(events.Observer):
             sizes = compilation.sizes(arguments)
         except IndexError:  # another rank, for the entry point to refuse
             return entry(*arguments)
-        rows = lookup.rows_of(compilation.program)
-        assert rows
-        key = first.key._replace(width=int(rows[1].evaluate(sizes)))
+        key = first.key._replace(width=int(width.evaluate(sizes)))
         size = sum(math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in tensors)
         kind, case = (compilation, size.bit_length() // 2), self.cases.get((first.path, key))
         # Before the launch, which may overwrite its input.

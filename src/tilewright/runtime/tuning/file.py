@@ -79,9 +79,10 @@ def _damaged(path: Path, reason: str) -> Error:
 def _document(path: Path) -> dict[str, Any]:
     try:
         document = json.loads(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
-        return {"version": VERSION, "kernels": {}}
     except OSError as error:
+        # Also in a folder that may not be entered, as the working folder can be after `sudo`.
+        if isinstance(error, FileNotFoundError) or not os.path.lexists(path):
+            return {"version": VERSION, "kernels": {}}
         raise ToolchainError(f"cannot read the tuning file {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
         raise _damaged(path, f"it is not JSON ({error})") from None

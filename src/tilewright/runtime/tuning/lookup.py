@@ -53,6 +53,7 @@ def _is_installed(source: Path) -> bool:
     return (
         source.is_relative_to(_OWN_FOLDER)
         or source.is_relative_to(Path(os.__file__).resolve().parent)
+        or (source.parent.name == "bin" and not source.suffix)  # a command, such as pytest
         or any(part.endswith("-packages") for part in source.parts)
     )
 

@@ -22,9 +22,8 @@ from tilewright.runtime.tuning.samples import Refused, Sample, agree
 COMPILED_BY, CHECKED_BY, RANKED_BY = 0.4, 0.55, 0.75
 TURN_SECONDS, MOST_CALLS = 0.004, 500
 RANKING_ROUNDS = 9
-# A turn that lost more than this share of its time to other processes is void, and is taken again a few
-# times. Two threads that have to share a core can be hundreds of times slower than one, for a whole second.
-MOST_LOST, ATTEMPTS = 0.1, 4
+# At a turn, if other processes disturb it.
+ATTEMPTS = 4
 # A candidate that takes this much longer than the best after two rounds is timed no more.
 HOPELESS = 1.25
 # A winner is faster by this factor, and in so many rounds that luck has at most this chance to explain it.
@@ -178,23 +177,25 @@ class _Search:
         return right
 
     def _turn(self, candidate: _Candidate, until: float) -> float | None:
-        """The seconds that all the calls would take which the samples stand for."""
-        device = self.samples[0].device
         for _ in range(ATTEMPTS):
             if not self._has_time(until):
                 break
-            total, lost, started = 0.0, device.seconds_lost(), time.monotonic()
-            for number, (sample, native) in enumerate(zip(self.samples, candidate.natives, strict=True)):
-                calls = min(math.ceil(TURN_SECONDS / max(self.fastest[number], 1e-9)), MOST_CALLS)
-                seconds = sample.seconds(native, calls)
-                self.fastest[number] = min(self.fastest[number], seconds)
-                total += sample.weight * seconds
-            allowed = MOST_LOST * max(time.monotonic() - started, TURN_SECONDS)
-            if device.seconds_lost() - lost <= allowed:
+            seconds, is_valid = self.samples[0].device.watched(lambda: self._seconds(candidate))
+            if is_valid:
                 self.valid_turns += 1
-                return max(total, 1e-12)
+                return max(seconds, 1e-12)
             self.void_turns += 1
         return None
+
+    def _seconds(self, candidate: _Candidate) -> float:
+        """For all the calls that the samples stand for."""
+        total = 0.0
+        for number, (sample, native) in enumerate(zip(self.samples, candidate.natives, strict=True)):
+            calls = min(math.ceil(TURN_SECONDS / max(self.fastest[number], 1e-9)), MOST_CALLS)
+            seconds = sample.seconds(native, calls)
+            self.fastest[number] = min(self.fastest[number], seconds)
+            total += sample.weight * seconds
+        return total
 
     def _rank(self, candidates: list[_Candidate]) -> None:
         """They take turns, so that whatever else the machine is doing falls on all of them alike."""
