@@ -130,20 +130,24 @@ class EntryPrinter:
             not_wider = [f"!tw_aligned(t{number}, {wide})"] * (buffer.alignment < wide)
             self._require([f"tw_aligned(t{number}, {buffer.alignment})", *not_wider])
 
-        written, used = ops.written_buffers(self.program.body), ops.buffers(self.program.body)
-        for buffer, number in first.items():
-            if buffer not in written:
-                continue
-            checks = {
-                f"tw_overlap(t{number}, t{other})": other
-                for candidate, other in first.items()
-                if candidate in used and other != number and (candidate not in written or other > number)
-            }
-            if buffer.strides != dense_strides(buffer.shape):
-                checks = {f"tw_overlaps_itself(t{number})": number} | checks
-            for check, other in checks.items():
+        self._check_overlap(first)
+
+    def _check_overlap(self, numbers: Mapping[Buffer, int]) -> None:
+        """Pairs are gone through by a loop, since a kernel may update hundreds of tensors."""
+        written, used = ops.written_buffers(self.program.body), set(ops.buffers(self.program.body))
+        outputs = [number for buffer, number in numbers.items() if buffer in written]
+        others = [number for buffer, number in numbers.items() if buffer in used and buffer not in written]
+        for buffer, number in numbers.items():
+            if buffer in written and buffer.strides != dense_strides(buffer.shape):
                 self.checks_overlap = True
-                self._require([f"!{check}"], overlap_status(number, other))
+                self._require([f"!tw_overlaps_itself(t{number})"], overlap_status(number, number))
+        if outputs and len(listed := outputs + others) > 1:
+            self.checks_overlap = True
+            self.code.add(
+                f"static const int numbers[] = {{{', '.join(map(str, listed))}}};",
+                f"const int64_t pair = tw_overlapping_pair(args, numbers, {len(outputs)}, {len(listed)});",
+                f"if (pair >= 0) return tw_answer(result, {OVERLAP} + pair);",
+            )
 
     def _declare_buffers(self) -> None:
         program = self.program

@@ -14,11 +14,14 @@ from tilewright.ir import maps
 from tilewright.ir.elements import Element, Graph, axes_of, disjoint, element, fresh_positions, trace
 from tilewright.ir.index import Atom, Axis, Expr, Index, offset, product
 from tilewright.ir.ops import Apply, Buffer, Load, Op, Order, Reduce, Reindex, Scatter, Store, Value
+from tilewright.ir.sharing import widely_shared
 
 # An axis this short is not worth the vector lanes if there is another.
 SHORT_AXIS = 4
 # A value that costs this much (see `Operator.cost`) is saved when it is needed again.
 WORTH_SAVING = 8
+# Statements are ordered this many at a time, as each is compared with the others.
+MOST_STATEMENTS = 64
 
 
 @dataclass(frozen=True)
@@ -123,12 +126,18 @@ def plan_sweeps(
     With `domain_of`, a target can overrule the lane axis that suits a statement's accesses.
     """
     saved: set[Op] = {op for op in body if isinstance(op, Reduce | Scatter)}
+    saved |= widely_shared(body, saved)
     if save_broadcasts:
         _add_costly_broadcasts(body, saved)
     statements = _statements(body, saved, domain_of)
     if early := {*_overwritten_loads(statements), *_transposed_loads(statements, transposed_bytes)}:
         statements = _statements(body, saved | early, domain_of)
+    starts = range(0, len(statements), MOST_STATEMENTS)
+    return [sweep for start in starts for sweep in _merged(statements[start : start + MOST_STATEMENTS])]
 
+
+def _merged(statements: list[Statement]) -> list[Sweep]:
+    """Each statement joins the first sweep over its domain that its dependences allow."""
     sweeps: list[Sweep] = []
     for statement in statements:
         first = 0
@@ -228,12 +237,14 @@ def _overwritten_loads(statements: list[Statement]) -> Iterator[Value]:
         if isinstance(reader.op, Store):
             writers.setdefault(reader.op.buffer.root, []).append(reader)
         for read in reader.accesses:
-            for writer in writers.get(read.op.buffer.root, ()) if isinstance(read.op, Load) else ():
+            for writer in reversed(writers.get(read.op.buffer.root, ())):
+                if not isinstance(read.op, Load) or writer.op.serial < read.op.serial:
+                    break
                 write = writer.accesses[-1]
                 in_place = writer is reader and (read.index == write.index or bool(read.op.buffer.base))
-                if read.op.serial < writer.op.serial and not in_place and _may_meet(write, read, reader):
-                    assert isinstance(read.op, Load)
+                if not in_place and _may_meet(write, read, reader):
                     yield read.op
+                    break
 
 
 def _transposed_loads(statements: list[Statement], most_bytes: int) -> Iterator[Value]:

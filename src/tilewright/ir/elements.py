@@ -139,6 +139,8 @@ def gap_between(a: Expr, b: Expr, varying: Collection[Axis]) -> Expr:
 def disjoint(a: Index, b: Index, varying: Collection[Axis]) -> bool:
     """Whether two accesses to a buffer never meet, wherever each one's `varying` axes stand."""
     for left, right in zip(a, b, strict=True):
+        if left.constant is not None and right.constant not in (None, left.constant):
+            return True
         gap = gap_between(left, right, varying)
         constant = gap.terms.get((), 0)
         step = (gap - constant).common_factor

@@ -14,6 +14,10 @@ from typing import Any, Self
 import numpy as np
 
 Interval = tuple[float, float]
+# Beyond these, proofs about an expression take too long, and its text is too long to print.
+MOST_NESTING, MOST_OPERATIONS = 24, 400
+# A product of more symbols than this is not multiplied out one symbol at a time.
+MOST_FACTORS = 6
 
 
 class Atom(str):
@@ -148,6 +152,22 @@ class Expr:
     @cached_property
     def depth(self) -> int:
         return max((atom.depth for atom in self.atoms), default=0)
+
+    @cached_property
+    def complexity(self) -> tuple[int, int]:
+        """How deeply the operations that are not polynomial nest, and how many of them its text has."""
+        inner = [
+            (*a.left.complexity, *a.right.complexity) for m in self.terms for a in m if isinstance(a, Binary)
+        ]
+        return (
+            max((1 + max(left, right) for left, _, right, _ in inner), default=0),
+            sum(1 + left + right for _, left, _, right in inner),
+        )
+
+    @property
+    def is_unwieldy(self) -> bool:
+        """Whether a dialect should compute it as a value, and go on from a name for that."""
+        return self.complexity[0] > MOST_NESTING or self.complexity[1] > MOST_OPERATIONS
 
     @cached_property
     def interval(self) -> Interval:
@@ -356,6 +376,7 @@ def nonnegative(expr: Expr) -> bool:
     atom = max((atom for monomial in expr.terms for atom in monomial), key=lambda atom: atom.depth)
     if isinstance(atom, Symbol):
         # Counted from its lower bound, each symbol is at least 0, so that `a * b - a` shows its sign.
+        expr = _with_products_named(expr) if max(map(len, expr.terms)) > MOST_FACTORS else expr
         known = [symbol for symbol in expr.symbols if math.isfinite(symbol.interval[0])]
         shifted = {
             symbol: Symbol(symbol.name, 0, symbol.interval[1] - symbol.interval[0]).expr
@@ -368,6 +389,19 @@ def nonnegative(expr: Expr) -> bool:
     if not rising and not nonnegative(-slope):
         return False
     return any(all(map(nonnegative, claims)) for claims in _sufficient_claims(atom, slope, rest, rising))
+
+
+def _with_products_named(expr: Expr) -> Expr:
+    """One symbol stands for each set of sizes that always occur together, as a tensor's leading axes do."""
+    together: dict[tuple[int, ...], list[Symbol]] = {}
+    for symbol in expr.symbols:
+        if symbol.interval[0] >= 0:
+            together.setdefault(tuple(monomial.count(symbol) for monomial in expr.terms), []).append(symbol)
+    values: dict[Symbol, Expr] = {}
+    for first, *others in together.values():
+        whole = product(symbol.expr for symbol in (first, *others))
+        values |= {first: Symbol(first.name, *whole.interval).expr} | dict.fromkeys(others, ONE)
+    return _expand(expr, values)
 
 
 def in_range(expr: Expr, extent: Expr) -> bool:

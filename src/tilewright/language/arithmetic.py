@@ -132,7 +132,7 @@ def _on_numbers(name: str, operands: Sequence[Any]) -> Any:
     if dtype is dtypes.int64 and all(scalar.expr is not None for scalar in scalars):
         exprs = [trace.assumptions.resolve(as_expr(getattr(x, "expr", x) + 0)) for x in operands]
         expr = _on_indices(name, exprs, is_fixed=fix is not None)
-        if expr is not None and integers.has_small_factors(expr):
+        if expr is not None and integers.has_small_factors(expr) and not expr.is_unwieldy:
             return values.size_of(expr)
         if operator.compares and fix:
             fix = _comparison(name, *exprs)
@@ -148,7 +148,12 @@ def _on_numbers(name: str, operands: Sequence[Any]) -> Any:
 
     is_data = any(scalar.is_data for scalar in scalars)
     return values.Scalar(
-        dtypes.bool_ if operator.compares else dtype, make, fix, margin=margin, is_data=is_data
+        dtypes.bool_ if operator.compares else dtype,
+        make,
+        fix,
+        margin=margin,
+        is_data=is_data,
+        sources=scalars,
     )
 
 
@@ -231,7 +236,7 @@ def _select_number(condition: Any, sides: list[Any]) -> Any:
 
     is_data = any(getattr(x, "is_data", False) for x in (condition, *sides))
     is_fixed = all(getattr(x, "fix", True) for x in (condition, *sides))
-    return values.Scalar(dtype, make, fix if is_fixed else None, is_data=is_data)
+    return values.Scalar(dtype, make, fix if is_fixed else None, is_data=is_data, sources=(condition, *sides))
 
 
 def _is_negative(number: Any) -> bool:

@@ -104,7 +104,7 @@ def _recovered(value: Value, from_tensor: bool, depth: int, *, may_multiply: boo
                     _recovered(x, from_tensor, depth - 1, may_multiply=inner) for x in value.arguments
                 )
                 expr = ON_INDICES[operator.name](*operands)
-    if expr is not None and has_small_factors(expr):
+    if expr is not None and has_small_factors(expr) and not expr.is_unwieldy:
         return expr
     trace, dtype = current(), value.dtype
     low, limit = (dtype.limits[0], as_expr(dtype.limits[1])) if dtype.itemsize < 4 else (-math.inf, None)

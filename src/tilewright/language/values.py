@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -29,6 +29,8 @@ from tilewright.language import (
 from tilewright.staging.aliases import Event
 from tilewright.staging.storage import Local, Memory, Storage
 from tilewright.staging.trace import NotConstant, current
+
+MOST_UNREAD = 24
 
 Operand: TypeAlias = "Tensor | Scalar | float"
 
@@ -92,6 +94,7 @@ class Scalar(_Arithmetic):
         *,
         margin: Expr | None = None,
         is_data: bool = False,
+        sources: Iterable[Any] = (),
     ) -> None:
         self.dtype = dtype
         self.fix = fix
@@ -102,6 +105,11 @@ class Scalar(_Arithmetic):
         self._trace = current()
         self.segment = self._trace.segment
         self._key = self._trace.fresh_number()
+        # Reading a number recurses into its sources, so a long chain is read a part at a time.
+        self._depth: int = 1 + max((x._depth for x in sources if isinstance(x, Scalar)), default=0)
+        if self._depth > MOST_UNREAD:
+            self._depth = 0
+            self.read()
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

@@ -33,6 +33,11 @@ def conflicts(loop: Loop, buffer: Buffer) -> Iterator[tuple[Access, Access]]:
     accesses.sort(key=lambda op: isinstance(op, Load))
     firsts = {(_places(op, {}), isinstance(op, Load)): op for op in accesses}
     seconds = {(_places(op, later), isinstance(op, Load)): op for op in reversed(accesses)}
+    # Many accesses mostly agree along the axis that tells iterations apart, which saves comparing each pair.
+    for axis in range(len(buffer.shape)):
+        own, others = ({places[axis] for places, _ in side} for side in (firsts, seconds))
+        if len(own) == len(others) == 1 and _differ(*own, *others):
+            return
     for (first, reads), (second, also_reads) in itertools.product(firsts, seconds):
         if not (reads and also_reads) and not any(_differ(x, y) for x, y in zip(first, second, strict=True)):
             yield firsts[first, reads], seconds[second, also_reads]
@@ -109,7 +114,7 @@ class _Coverage:
             if isinstance(op, Store):
                 written |= {(op.buffer, box) for box in _boxes(op) if op.buffer.is_local}
             elif isinstance(op, Load | Scatter) and op.buffer.is_local:
-                if not any(buffer == op.buffer and _holds(box, op) for buffer, box in written):
+                if op.buffer not in self.exposed and not _is_covered(op, written):
                     self.exposed.add(op.buffer)
             elif isinstance(op, If):
                 taken = {True: op.blocks[:1], False: op.blocks[1:], None: op.blocks}[_outcome(op.margin)]
@@ -133,17 +138,24 @@ class _Coverage:
         return _outside(after, [op]) if runs and not ends_early else frozenset()
 
 
-def _boxes(store: Store) -> Iterator[Box]:
-    """The box that it writes, if it is one."""
+def _is_covered(op: Load | Scatter, written: Written) -> bool:
+    """Most reads are of just what one store wrote, which is found without a search."""
+    if any((op.buffer, box) in written and _holds(box, op) for box in _boxes(op)):
+        return True
+    return any(buffer == op.buffer and _holds(box, op) for buffer, box in written)
+
+
+def _boxes(access: Access) -> Iterator[Box]:
+    """The box that it touches, if it is one."""
     box, seen = [], set[Axis]()
-    for entry in store.map.index:
+    for entry in access.map.index:
         axis, *others = entry.axes or [None]
         if others or axis in seen or (axis and entry.slope(axis) != 1):
             return
         seen |= entry.axes
         box.append((entry - axis.expr, axis.extent) if axis else (entry, ONE))
     if all(
-        nonnegative(extent - 1) or any(extent == axis.extent for axis in seen) for extent in store.map.shape
+        nonnegative(extent - 1) or any(extent == axis.extent for axis in seen) for extent in access.map.shape
     ):
         yield tuple(box)
 

@@ -13,6 +13,7 @@ from tilewright.ir.index import product
 from tilewright.ir.ops import Grid, Op, Order, Reduce, Space, Store, buffers, overlays
 from tilewright.ir.remarks import Remark, Topic, on_loops
 from tilewright.ir.rewrite import rewrite, with_blocks
+from tilewright.ir.sharing import widely_shared
 from tilewright.ir.steps import cone, is_plain_store, steps
 from tilewright.passes.columns import with_column_sums
 from tilewright.passes.grouping import Group, Grouper, MustStore
@@ -105,6 +106,8 @@ def _kernels(
 ) -> list[Group]:
     """Everything is computed where it is used, until grouping names values for which that cannot work."""
     grouper = Grouper(assumptions, limits)
+    shared = dict.fromkeys(widely_shared(body), "it takes many operations, and many stores need it")
+    body = through_memory(body, shared, names, in_grid)
     while True:
         stores = (op for op in body if isinstance(op, Store))
         roots = [root for store in stores for root in roots_of(store, assumptions, limits)]

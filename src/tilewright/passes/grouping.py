@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,10 +10,13 @@ from typing import NamedTuple
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.elements import Element, axes_of, disjoint, fresh_positions, gap_between, reduction_index
 from tilewright.ir.index import ONE, Axis, Expr, Index, ceil_divide, nonnegative, position, product, unravel
-from tilewright.ir.ops import Load, Order, Reduce, Store, Value
+from tilewright.ir.ops import Buffer, Load, Order, Reduce, Store, Value
 from tilewright.ir.remarks import Remark, Topic
 from tilewright.passes.limits import Limits
 from tilewright.passes.roots import MOST_USES, Root, is_overused
+
+# The stores of a kernel are compared in pairs, and C compilers slow down on long functions.
+MOST_MEMBERS, FEW_MEMBERS = 64, 8
 
 
 class MustStore(Exception):
@@ -79,6 +81,20 @@ class Grouper:
         if demands.values:
             raise demands
         groups: list[Group] = []
+        for start in range(0, len(members), MOST_MEMBERS):
+            batch = members[start : start + MOST_MEMBERS]
+            # Where they all fit, asking once saves comparing each with the others again and again.
+            whole = self._common_grid(batch) if len(batch) > FEW_MEMBERS else None
+            first, *others = [Group(whole, ())] if isinstance(whole, list) else self._in_turn(batch)
+            text = f"stores are fused {MOST_MEMBERS} at a time, which keeps compilation quick"
+            full = Remark(Topic.APART, batch[0].root.store.location, text)
+            groups += [first._replace(remarks=(full,)) if start else first, *others]
+        if overwritten := list(_overwritten_loads([group.kernel for group in groups])):
+            raise MustStore(overwritten, "an earlier kernel overwrites it")
+        return groups
+
+    def _in_turn(self, members: list[Member]) -> list[Group]:
+        groups: list[Group] = []
         current: list[Member] = []
         for member in members:
             joined = self._common_grid([*current, member]) if current else None
@@ -90,8 +106,6 @@ class Grouper:
             else:
                 # As in `x[...] = x.mT`.
                 raise MustStore([member.root.store.value], "its store overwrites what other tiles read")
-        if overwritten := list(_overwritten_loads([group.kernel for group in groups])):
-            raise MustStore(overwritten, "an earlier kernel overwrites it")
         return groups
 
     def _widest_grid(self, root: Root) -> Member:
@@ -202,11 +216,15 @@ def _dependence_between_tiles(kernel: Kernel) -> Remark | None:
     if not (grid := axes_of([row, column])):
         return None
     roots = [member.placed(row, column) for member in kernel]
-    for writer, other in itertools.product(roots, roots):
-        accesses: list[tuple[Load | Store, Index]] = [(other.store, other.index)]
-        accesses += [(n.value, n.buffer_index) for n in other.loads if isinstance(n.value, Load)]
-        for op, index in accesses:
-            if op.buffer == writer.store.buffer and not _meet_only_within_a_tile(writer.index, index, grid):
+    accesses: dict[Buffer, list[tuple[Load | Store, Index, Root]]] = defaultdict(list)
+    for root in roots:
+        accesses[root.store.buffer].append((root.store, root.index, root))
+        for node in root.loads:
+            assert isinstance(node.value, Load)
+            accesses[node.value.buffer].append((node.value, node.buffer_index, root))
+    for writer in roots:
+        for op, index, other in accesses[writer.store.buffer]:
+            if not _meet_only_within_a_tile(writer.index, index, grid):
                 return _crossing(writer.store, op, other)
     return None
 
@@ -258,12 +276,16 @@ def _meet_only_within_a_tile(write: Index, access: Index, grid: frozenset[Axis])
 
 def _overwritten_loads(kernels: list[Kernel]) -> Iterator[Value]:
     """Loads whose memory an earlier kernel changes, although the program reads it first."""
-    earlier: list[Root] = []
+    earlier: dict[Buffer, list[Root]] = defaultdict(list)
     for kernel in kernels:
-        for load, writer in itertools.product((n for m in kernel for n in m.root.loads), earlier):
+        for load in dict.fromkeys(node for member in kernel for node in member.root.loads):
             op, index = load.value, load.buffer_index
             assert isinstance(op, Load)
-            hazard = op.buffer == writer.store.buffer and op.serial < writer.store.serial
-            if hazard and not disjoint(writer.index, index, axes_of(index)):
-                yield op
-        earlier.extend(member.root for member in kernel)
+            for writer in reversed(earlier[op.buffer]):
+                if writer.store.serial < op.serial:
+                    break
+                if not disjoint(writer.index, index, axes_of(index)):
+                    yield op
+                    break
+        for member in kernel:
+            earlier[member.root.store.buffer].append(member.root)

@@ -47,11 +47,12 @@ def _anchored(body: tuple[Op, ...], names: Iterator[str]) -> tuple[Op, ...]:
     """Give each routine, and each scatter that has users, a store that directly follows it."""
     users, in_place = users_in(body), dict[Op, Routine]()
     for block in [body, *(block for op in ops.walk(body) for block in op.blocks)]:
+        members = set(block)
         for store in block:
             if (
                 isinstance(store, Store)
                 and (routine := _computed_in_place(store, users))
-                and routine in block
+                and routine in members
             ):
                 in_place[store] = routine
     moved = {*in_place.values(), *(store.operands[0] for store in in_place)}

@@ -5,14 +5,19 @@ A variable that a loop sets in its first turn then owes nothing to what came bef
 
 from __future__ import annotations
 
+import bisect
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from tilewright.ir import ops
+from tilewright.ir import maps, ops
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.ops import Buffer, If, Load, Op, Store
 from tilewright.ir.rewrite import with_blocks
 from tilewright.ir.steps import cone
 from tilewright.passes.dependences import read_before_written
+
+# After this many uses of a buffer, the rest are taken to read all of it.
+LOOKAHEAD = 16
 
 
 def drop_overwritten(body: tuple[Op, ...], assumptions: Assumptions) -> tuple[Op, ...]:
@@ -32,8 +37,9 @@ def drop_overwritten(body: tuple[Op, ...], assumptions: Assumptions) -> tuple[Op
 
 def _copied(store: Store) -> list[Op]:
     """What it reads, if it computes nothing."""
-    sources = cone([store])
-    return [] if any(isinstance(op, ops.Apply | ops.Reduce | ops.Routine) for op in sources) else sources
+    computing = ops.Apply | ops.Reduce | ops.Routine
+    sources = cone([store], lambda value: not isinstance(value, computing))
+    return [] if any(isinstance(value, computing) for op in sources for value in op.operands) else sources
 
 
 def _without(block: Iterable[Op], dropped: set[Op] | set[Store]) -> tuple[Op, ...]:
@@ -47,12 +53,24 @@ class _Liveness:
 
     def needed(self, block: tuple[Op, ...], live: set[Buffer]) -> Iterator[Op]:
         """`live` has the buffers whose contents matter after the block."""
+        places: dict[Buffer, list[int]] = defaultdict(list)
+        for number, op in enumerate(block):
+            for buffer in ops.buffers([op] * (op not in self.ignored)):
+                places[buffer].append(number)
+
+        def read_after(number: int, buffer: Buffer) -> bool:
+            start = bisect.bisect(places[buffer], number)
+            later = [block[place] for place in places[buffer][start : start + LOOKAHEAD]]
+            if start + LOOKAHEAD < len(places[buffer]):
+                later.append(Load(buffer, maps.identity(buffer.shape)))
+            return buffer in self._exposed(tuple(later), {buffer})
+
         for number, op in enumerate(block):
             if isinstance(op, Store) and op.buffer.is_local:
-                if op.buffer in live or op.buffer in self._exposed(block[number + 1 :], {op.buffer}):
+                if op.buffer in live or read_after(number, op.buffer):
                     yield op
             elif written := {buffer for buffer in ops.written_buffers([op]) if buffer.is_local and op.blocks}:
-                after = live | self._exposed(block[number + 1 :], written)
+                after = live | {buffer for buffer in written - live if read_after(number, buffer)}
                 for inner in op.blocks:
                     yield from self.needed(
                         inner, after if isinstance(op, If) else after | self._exposed(inner, written)

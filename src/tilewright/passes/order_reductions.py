@@ -29,6 +29,8 @@ SHORT_ROW = 256
 MOST_LEVELS = 3
 # Stands for every symbolic size when strides are compared.
 LARGE = 1 << 20
+# The layout of a value follows from no more than this many ops before it.
+MOST_TRACED = 128
 
 
 def order_reductions(body: tuple[Op, ...], assumptions: Assumptions, limits: Limits) -> tuple[Op, ...]:
@@ -105,11 +107,17 @@ class _Reducer:
 def _dense_addresses(value: Value) -> list[Expr]:
     """Where an element of `value` reads, if every buffer and every earlier reduction were contiguous."""
     root = element(value, maps.coordinates(value.shape))
-    addresses = []
-    for leaf in trace([root], lambda op, uses: isinstance(op, Reduce) or uses > 8):
+    addresses, traced, beyond = [], itertools.count(), set[Value]()
+
+    def is_leaf(op: Value, uses: int) -> bool:
+        if next(traced) >= MOST_TRACED and op.operands:
+            beyond.add(op)
+        return isinstance(op, Reduce) or uses > 8 or op in beyond
+
+    for leaf in trace([root], is_leaf):
         if isinstance(leaf.value, Load):
             addresses.append(offset(leaf.buffer_index, _dense(leaf.value.buffer.shape)))
-        elif isinstance(leaf.value, Reduce | Routine):
+        elif isinstance(leaf.value, Reduce | Routine) or leaf.value in beyond:
             addresses.append(offset(leaf.at, _dense(leaf.value.shape)))
     return addresses
 

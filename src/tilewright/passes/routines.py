@@ -122,17 +122,17 @@ class _Tiler:
             tilings, window, tiles = self._products(
                 builder, [op for op in routines if isinstance(op, Matmul)]
             )
-        writes = (
-            op for op in block if op.serial < store.serial and store.buffer in ops.written_buffers([op])
-        )
-        last_write = max((op.serial for op in writes), default=-1)
+
+        def is_fresh(load: Load) -> bool:
+            between = (op for op in block if load.serial < op.serial < store.serial)
+            return load in block and store.buffer not in ops.written_buffers(between)
 
         def leaf(value: Value, view: IndexMap) -> Value:
             if value in tiles:
                 return tiles[value]
             # What an update in place reads needs no copy, since each tile reads only what it writes.
             if type(value) is Load and (value.buffer, value.map) == (store.buffer, store.map):  # noqa: SIM102
-                if view == window and value in block and value.serial > last_write:
+                if view == window and is_fresh(value):
                     return builder.add(Load(value.buffer, value.map.then(view), value.guarded))
             return self._tile(builder, value, view)
 

@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from tilewright.backends.entry import overlap_status
+from tilewright.backends.workspace import plan_workspace
 from tilewright.interpreter import interpret
 from tilewright.interpreter.checker import check
 from tilewright.ir import ops
 from tilewright.ir.operators import Array
 from tilewright.ir.program import FloatInput, Program, TensorInput
+from tilewright.runtime.limits import check_workspace
 from tilewright.runtime.tensors import library_of
 
 
@@ -25,6 +27,7 @@ def is_set(variable: str) -> bool:
 def interpreted_entry(program: Program, names: Sequence[str]) -> Callable[..., int | None]:
     """Serves calls with the sizes that `program` was staged for, so only overlap is left to check."""
     written, used = ops.written_buffers(program.body), ops.buffers(program.body)
+    check_workspace(program, plan_workspace(program.body, {}, program.assumptions).size)
 
     def entry(*arguments: Any) -> int | None:
         scalars: dict[str, Any] = dict(program.assumptions.example)

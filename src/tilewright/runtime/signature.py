@@ -19,6 +19,7 @@ from tilewright.ir.ops import Buffer, Op, Space
 from tilewright.ir.program import FloatInput, Input, IntegerInput, Program, TensorInput
 from tilewright.ir.rewrite import map_exprs, rewrite
 from tilewright.runtime.constants import NotConstant, freeze
+from tilewright.runtime.limits import MOST_AXES, RANK_HINT
 from tilewright.runtime.source import Source
 from tilewright.runtime.tensors import TensorArgument, library_of, symbolic_type
 from tilewright.runtime.trees import Tree
@@ -87,6 +88,11 @@ class Call:
                     f"argument `{name}` does not fit in a signed 64 bits", "annotate it `tw.Const`"
                 )
         for tensor in self.tensors.values():
+            if len(tensor.shape) > MOST_AXES:
+                raise ArgumentError(
+                    f"argument `{tensor.name}` has {len(tensor.shape)} axes, and the limit is {MOST_AXES}",
+                    RANK_HINT,
+                )
             if tensor.device != self.device:
                 first = next(iter(self.tensors.values()))
                 raise different_devices(tensor.name, tensor.device, first.name, first.device)

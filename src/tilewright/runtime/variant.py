@@ -12,6 +12,7 @@ from tilewright.ir import dtypes, ops
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import Shape, dense_strides
 from tilewright.ir.program import TensorInput
+from tilewright.runtime.limits import MOST_WORKSPACE_BYTES, check_workspace
 from tilewright.runtime.lowered import Native
 from tilewright.runtime.signature import Call, Role, Specialisation, Staged
 from tilewright.runtime.source import Source
@@ -37,6 +38,7 @@ class Variant:
         native: Native,
         intercept: Callable[..., Any] | None = None,
     ) -> None:
+        check_workspace(specialisation.program, native.workspace_bytes)
         self.written = specialisation.written
         self.aliases = specialisation.aliases
         self.run = _Writer(call, specialisation, native).function(intercept)
@@ -98,9 +100,13 @@ class _Writer:
                 raise native.failure(-status)
             return Refusal(status)
 
+        # The slow path then says why.
+        too_large = f"if {native.workspace_bytes} > {MOST_WORKSPACE_BYTES}: return {refusal}()"
+        can_grow = native.workspace_bytes is not None and native.workspace_bytes.high > MOST_WORKSPACE_BYTES
         attempt = [
             f"if {' or '.join(conditions) or False}: return {refusal}()",
             *(f"{name} = {value}" for name, value in self.symbols.items()),
+            *[too_large] * can_grow,
             *allocations,
             f"status = {source.name(native.entry)}({', '.join(arguments)})",
         ]

@@ -27,30 +27,48 @@ class Event(enum.Enum):
 
 @dataclass
 class _Facts:
-    twins: set[frozenset[Any]] = field(default_factory=set)
+    # A set of storages is an int with a bit for each, as a long chain of copies makes all of them twins.
+    bits: dict[Any, int] = field(default_factory=dict)
+    twins: dict[Any, int] = field(default_factory=dict)
     # With the write that made each so.
     stale: dict[Any, Location] = field(default_factory=dict)
 
-    def twins_of(self, storage: Any) -> set[Any]:
-        return {other for pair in self.twins if storage in pair for other in pair} - {storage}
+    def bit(self, storage: Any) -> int:
+        return self.bits.setdefault(storage, 1 << len(self.bits))
+
+    def members(self, storages: int) -> list[Any]:
+        return [storage for storage, bit in self.bits.items() if bit & storages] if storages else []
 
     def forget(self, storage: Any) -> None:
-        self.twins = {pair for pair in self.twins if storage not in pair}
+        if twins := self.twins.pop(storage, 0):
+            keep = ~self.bit(storage)
+            for twin in self.members(twins):
+                self.twins[twin] &= keep
         self.stale.pop(storage, None)
 
     def copy(self, sources: dict[Any, Any]) -> None:
-        families = {to: self.twins_of(source) | {source} for to, source in sources.items() if source}
+        families = {
+            to: self.twins.get(source, 0) | self.bit(source) for to, source in sources.items() if source
+        }
         for target in sources:
             self.forget(target)
+        replaced = sum(map(self.bit, sources))
         for target, family in families.items():
-            others = (family - sources.keys()) | {other for other in families if sources[other] in family}
-            self.twins |= {frozenset((target, other)) for other in others - {target}}
+            fellows = sum(self.bit(other) for other in families if self.bit(sources[other]) & family)
+            own = self.bit(target)
+            others = (family & ~replaced | fellows) & ~own
+            self.twins[target] = self.twins.get(target, 0) | others
+            for other in self.members(others):
+                self.twins[other] = self.twins.get(other, 0) | own
 
 
 def _joined(paths: Iterable[_Facts | None]) -> _Facts | None:
-    live = [facts for facts in paths if facts]
-    stale = {storage: where for facts in live for storage, where in facts.stale.items()}
-    return _Facts({pair for facts in live for pair in facts.twins}, stale) if live else None
+    if not (live := [facts for facts in paths if facts]):
+        return None
+    twins = dict(live[0].twins)
+    for facts in live[1:]:
+        twins |= {storage: own | twins.get(storage, 0) for storage, own in facts.twins.items() if own}
+    return _Facts(live[0].bits, twins, {storage: at for facts in live for storage, at in facts.stale.items()})
 
 
 def check_aliases(items: Iterable[Segment | Region]) -> None:
@@ -90,7 +108,7 @@ def _apply(events: list[Any], facts: _Facts, breaks: list[_Facts]) -> _Facts | N
         elif event is Event.READ and subject in facts.stale:
             raise _error(facts.stale[subject])
         elif event is Event.WRITTEN:
-            twins = facts.twins_of(subject)
+            twins = facts.members(facts.twins.get(subject, 0))
             if any(getattr(twin, "argument", "") for twin in twins):
                 raise _error(where[0])
             facts.stale |= dict.fromkeys(twins, where[0])

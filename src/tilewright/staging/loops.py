@@ -49,6 +49,7 @@ class _Checkpoint:
         trace = self.trace = current()
         self.block, self.items, self.edges = trace.block, len(trace.block.items), len(trace.edges)
         self.state, self.failure = capture(), trace.failure
+        self.op_count = trace.builder.count
         self.unbroken = [block for block in self.block.outwards() if not block.is_left]
         trace.enter(self.block)
 
@@ -66,7 +67,7 @@ class _Checkpoint:
         for block in self.unbroken:
             block.is_left = False
         del self.block.items[self.items :], self.trace.edges[self.edges :]
-        self.trace.failure = self.failure
+        self.trace.failure, self.trace.builder.count = self.failure, self.op_count
         self.trace.enter(self.block)
 
 

@@ -18,11 +18,11 @@ from typing import Any, TypeVar
 from tilewright.errors import Error, StagingError
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.bounds import upper_bound
-from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import Expr, Shape, Unknown
 from tilewright.ir.location import Frame, Location, format_location
 from tilewright.ir.ops import Bind, Buffer, If, Iota, Loop, Op, Space, Tiling, Value, local_buffer
+from tilewright.staging import limits
 from tilewright.staging.blocks import Block, Nesting, Region, Segment
 from tilewright.staging.dialect import Dialect
 
@@ -53,7 +53,7 @@ class Trace:
         self.dialect = dialect
         # The kernel's own, whose functions are helpers even if it is installed.
         self.package = package
-        self.builder = Builder(self.locate)
+        self.builder = limits.LimitedBuilder(self.locate)
         # Whether functions run with their control flow rewritten, and the names of those that could not.
         self.rewrites = False
         # Whether a plain function that it calls is rewritten too, or is just Python.
@@ -117,6 +117,7 @@ class Trace:
 
     def open(self, make: Callable[..., Op], *blocks: Block) -> None:
         """Append a region, and enter its first block."""
+        limits.check_regions(len(list(self.block.outwards())))
         self.block.items.append(Region(make, blocks, self.locate()))
         self.enter(blocks[0])
 
@@ -224,7 +225,8 @@ class Trace:
             if self._is_user[code]:
                 frames.append(Frame(code, frame.f_lasti))
             frame = frame.f_back
-        return tuple(reversed(frames))
+        limits.check_calls(chain := tuple(reversed(frames)))
+        return chain
 
 
 def is_staging() -> bool:
@@ -247,6 +249,13 @@ def tracing(trace: Trace) -> Iterator[None]:
     except Error as error:
         error.where = error.where or _user_lines(error)
         raise
+    except limits.Exceeded as exceeded:
+        exceeded.error.where = _user_lines(exceeded)
+        raise exceeded.error from None
+    except RecursionError as cause:
+        deep = StagingError("calls nest too deeply for Python in this kernel", limits.RECURSION_HINT)
+        deep.where = _user_lines(cause)
+        raise deep from None
     except Exception as cause:
         wrapped = StagingError(
             f"{type(cause).__name__}: {cause}",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -10,6 +11,7 @@ from tilewright.ascend.pypto._failures import misuse
 from tilewright.ascend.pypto._notes import notes
 from tilewright.errors import ShapeError
 from tilewright.ir.index import ONE, ZERO, Expr, as_expr, maximum, minimum, nonnegative
+from tilewright.language.integers import bound
 from tilewright.staging.trace import is_staging
 
 
@@ -64,6 +66,8 @@ class SymbolicScalar:
         """A name alone makes a symbol that nothing binds, which reads as zero."""
         value = (named_value or 0) if isinstance(value, str) else value
         self._expr: Expr = value if isinstance(value, Expr) else expr_of(value, "a SymbolicScalar's value")
+        if self._expr.is_unwieldy and is_staging():
+            self._expr = bound(self._expr, self._expr.low if self._expr.low > -(2**63) else -math.inf)
         self._comparison: Expr | None = None
         # Of a loop's index: margins that are not negative in its first turn, and in its last.
         self._ends: tuple[Expr, Expr] | None = None

@@ -32,6 +32,15 @@ THRIFTY_GCC = (
     "-fno-schedule-insns2",
 )
 LONG_SOURCE_LINES = 4000
+# These analyses grow with the square of a function's length.
+LINEAR_GCC = (
+    "-fno-tree-pta",
+    "-fno-tree-vrp",
+    "-fno-code-hoisting",
+    "--param=max-combine-insns=2",
+    "--param=max-cselib-memory-locations=32",
+)
+LONG_FUNCTION_LINES = 3000
 
 
 class CpuTarget(Target):
@@ -109,6 +118,8 @@ class CpuTarget(Target):
     def builds(self, generated: Generated) -> list[Build]:
         flags = ["-O2", "-fopenmp", *self.instruction_set.flags]
         thrift = THRIFTY_GCC * (generated.host_source.count("\n") > LONG_SOURCE_LINES)
+        longest = max(function.count("\n") for function in generated.host_source.split("\n}\n"))
+        thrift += LINEAR_GCC * (longest > LONG_FUNCTION_LINES)
         return [shared_library(generated.host_source, flags, machine.fingerprint(), thrift)]
 
     def load(

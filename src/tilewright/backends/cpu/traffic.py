@@ -7,6 +7,7 @@ writes would take turns.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 
 from tilewright.backends.code import Code
 from tilewright.backends.sweeps import Access, Domain, Sweep, cost
@@ -71,6 +72,7 @@ class Traffic:
                     self.runs[access] = sweep
         count = product(t.count if t.count.is_fixed or not loop else capacity(t.count) for t in grid.tilings)
         self.bytes = count * total(_bytes(access, sweep.domain) for access, sweep in self.runs.items())
+        self._cost = cache(lambda sweep: cost(sweep.evaluated()))
         self.prefetches: dict[Sweep, list[tuple[Access, Expr]]] = {}
         for access, sweep in self.runs.items():
             host, address = self._prefetch(access, sweep)
@@ -95,7 +97,7 @@ class Traffic:
         step = access.step(next(counters, self.grid.tilings[-1].counter))
         if step is None or step == 0 or _bytes(access, domain).low > LARGEST_FETCHED_TILE_BYTES:
             return home, access.address + AHEAD_BYTES // itemsize
-        return max(after, key=lambda sweep: cost(sweep.evaluated()), default=home), access.address + step
+        return max(after, key=self._cost, default=home), access.address + step
 
     def streaming_conditions(self, code: Code) -> Iterator[tuple[Access, str]]:
         """C for whether each store that could bypass the cache should, in this call."""

@@ -59,6 +59,16 @@ __attribute__((noinline)) static int tw_overlap(const tw_tensor *a, const tw_ten
   return tw_reaches(&terms, 0, first[1] - first[0] + second[1] - second[0], second[1] - first[0], &budget);
 }
 
+// Of the arguments with these `numbers`, the first `written` may overlap no other. Gives the first two that do,
+// the written one in the upper 16 bits, or else -1.
+static int64_t tw_overlapping_pair(const tw_any *args, const int *numbers, int written, int count) {
+  for (int a = 0; a < written; a++)
+    for (int b = a + 1; b < count; b++)
+      if (tw_overlap(tw_as_tensor(&args[numbers[a]]), tw_as_tensor(&args[numbers[b]])))
+        return ((int64_t)numbers[a] << 16) + numbers[b];
+  return -1;
+}
+
 // Whether two elements of one tensor may be the same: some axis does not clear all the smaller ones.
 __attribute__((noinline)) static int tw_overlaps_itself(const tw_tensor *t) {
   for (int axis = 0; axis < t->rank; axis++) {

@@ -1,0 +1,68 @@
+"""A pytest plugin that runs the tests' CPU kernels, and only those, for one kind of processor.
+
+pytest -p support.processors --processor sse2 tests/test_ops.py
+"""
+
+import contextlib
+import copy
+import dataclasses
+
+import pytest
+
+from support import aarch64
+from tilewright.backends.cpu import machine
+from tilewright.backends.cpu.target import CpuTarget
+
+AVX512 = dataclasses.replace(machine.X86[0], flags=("-march=skylake-avx512",))
+# The parameters with which a test runs elsewhere, or for another processor.
+ELSEWHERE = {"interpreter", "interpreted", "checked", "emulated-cuda", "cuda", "cpu-avx2", "cpu-sse2"}
+
+
+@contextlib.contextmanager
+def also_compiled_for_avx512():
+    """Few machines can run it, and qemu cannot. Yields the binaries so far."""
+    generate, binaries = CpuTarget.generate, {}
+
+    def generate_both(target, program, *rest):
+        wide = copy.copy(target)
+        wide.instruction_set = AVX512
+        [build] = wide.builds(generate(wide, program, *rest))
+        binaries[build.key] = binaries.get(build.key) or build.run()
+        return generate(target, program, *rest)
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(CpuTarget, "generate", generate_both)
+        yield binaries
+
+
+def pytest_addoption(parser):
+    parser.addoption("--processor", choices=["sse2", "avx2", "avx512", "aarch64"], required=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    def runs_elsewhere(item):
+        parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        names = {value for value in parameters if isinstance(value, str)}
+        return bool(names & ELSEWHERE or {"interpreted", "interpret"} & set(item.fixturenames))
+
+    config.hook.pytest_deselected(items=list(filter(runs_elsewhere, items)))
+    items[:] = [item for item in items if not runs_elsewhere(item)]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def processor(request):
+    name = request.config.getoption("processor")
+    if name == "aarch64":
+        with aarch64.emulated() as emulator:
+            yield
+        assert emulator.calls
+    elif name == "avx512":
+        with also_compiled_for_avx512() as binaries:
+            yield
+        assert binaries
+    else:
+        chosen = [isa for isa in machine.available_instruction_sets() if isa.name == name]
+        assert chosen, f"this processor has no {name}"
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            monkeypatch.setattr(machine, "available_instruction_sets", lambda: chosen)
+            yield
