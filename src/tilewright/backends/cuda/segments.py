@@ -23,7 +23,7 @@ from tilewright.backends.vectors import ALL_LANES, Step
 from tilewright.ir import ops
 from tilewright.ir.elements import Element
 from tilewright.ir.index import Axis, Expr, as_expr, nonnegative, product, unravel
-from tilewright.ir.ops import Buffer, Grid, Load, Op, Reduce, Store, Value
+from tilewright.ir.ops import Buffer, Choose, Grid, Load, Op, Reduce, Store, Value
 
 
 @dataclasses.dataclass
@@ -241,6 +241,14 @@ class SegmentPrinter(KernelPrinter):
             yield
 
     def lane_loop(self, sweep: Sweep, axis: Axis) -> Iterator[Step]:
+        """Only the last chunk of a reduction is padded, so the others get a loop without its masks."""
+        padding = {} if self.layouts[sweep.domain].is_fragments else dict(_padding(sweep))
+        test = " && ".join(f"{self.code.index(least)} >= 0" for least in padding.values())
+        for is_unpadded in self.code.branches(test, has_otherwise=True) if padding else [False]:
+            self.vectors.satisfied = set(padding) if is_unpadded else set()
+            yield from self._lane_steps(sweep, axis)
+
+    def _lane_steps(self, sweep: Sweep, axis: Axis) -> Iterator[Step]:
         code, layout = self.code, self.layouts[sweep.domain]
         number, name = self.vectors.vector_numbers(axis), code.fresh("j")
         thread = f"tw_thread() % {layout.threads}"
@@ -257,9 +265,8 @@ class SegmentPrinter(KernelPrinter):
             if layout.is_fragments and axis in self.full:
                 yield Step(axis, number, ALL_LANES)
                 return
-            if (
-                layout.is_fragments and axis.extent.constant is None
-            ):  # a branch for each would be slow to compile
+            # A branch for each of so many steps would be slow to compile.
+            if layout.is_fragments and axis.extent.constant is None:
                 yield self.masked_step(axis, number)
                 return
             if layout.lane_steps and number.extent != layout.lane_steps * layout.threads:
@@ -303,3 +310,13 @@ class SegmentPrinter(KernelPrinter):
         if key not in self.registers:
             return super().restore(key, node, guarded)
         return self.vectors.register(*self.registers[key])
+
+
+def _padding(sweep: Sweep) -> Iterator[tuple[Expr, Expr]]:
+    """The margins that fall along what a sweep reduces, and the least that each is within one reduction."""
+    folded = sweep.domain.serial or sweep.domain.lane
+    if folded and any(isinstance(statement.op, Reduce) for statement in sweep.statements):
+        for margin in (node.expr for node in sweep.evaluated() if isinstance(node.value, Choose)):
+            least = margin.substitute({folded: folded.extent - 1})
+            if margin.slope(folded) == -1 and not least.is_fixed and least.axes <= set(sweep.domain.outer):
+                yield margin, least

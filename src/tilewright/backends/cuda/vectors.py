@@ -23,6 +23,8 @@ class CudaVectors(VectorPrinter):
         # Whether a warp's threads come to the store being printed together, with vectors of one row.
         self.warps_are_in_one_row = False
         self.has_shifted = False
+        # Margins that a branch has shown not to be negative.
+        self.satisfied: set[Expr] = set()
         # Scratch that is an array of vectors, indexed by outer step and lane step.
         self.held: set[Buffer] = set()
 
@@ -55,10 +57,15 @@ class CudaVectors(VectorPrinter):
             return Variable(f"{buffer.name}[0]", self.floor)
         return self.register(buffer.name, self.step is not None and self.step.axis in axes)
 
-    def choose(self, dtype: DType, mask: str, yes: str, no: str) -> str:
+    def _lanes_where(self, margin: Expr) -> Variable:
         return (
-            f"{mask} ? {yes} : {no}" if mask in self.uniform_masks else super().choose(dtype, mask, yes, no)
+            Variable(ALL_LANES, self.code.depth) if margin in self.satisfied else super()._lanes_where(margin)
         )
+
+    def choose(self, dtype: DType, mask: str, yes: str, no: str) -> str:
+        if mask == ALL_LANES or mask in self.uniform_masks:
+            return f"{mask} ? {yes} : {no}"
+        return super().choose(dtype, mask, yes, no)
 
     def function(self, action: str, buffer: Buffer, start: Expr) -> str:
         name = super().function(action, buffer, start)
