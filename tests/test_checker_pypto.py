@@ -261,5 +261,5 @@ def test_native_code_has_no_marks():
         out[0:4] = p.tensor([8, 16], DT_FP32) + x[0:8].reshape([8, 16])
 
     assert errors(found(kernel))
-    text = jit(kernel)._lower(random(20, 16), torch.zeros(20, 16)).ir.lower()
+    text = jit(kernel).lower(random(20, 16), torch.zeros(20, 16)).ir.lower()
     assert not any(word in text for word in ("lint", "forget", "undefined"))

@@ -251,7 +251,7 @@ def test_a_cache_is_not_copied():
         same_cache[:] = p.scatter_update(cache, -2, index, taken + rows)
 
     cache, index = X.clone(), torch.tensor([[4, 1]])
-    ir = kernel._lower(cache, index, X[:2], cache).ir
+    ir = kernel.lower(cache, index, X[:2], cache).ir
     assert "gather arg0_cache" in ir
     assert "load arg0_cache" not in ir
     kernel(cache, index, X[:2], cache)
@@ -284,7 +284,7 @@ def test_containers_that_nothing_reads_later_are_not_carried():
     out = torch.zeros_like(X)
     kernel(X, torch.tensor([5, 1]), out)
     assert_same(out, patched(5, 0) * 2)
-    assert "local" not in kernel._lower(X, torch.tensor([5, 1]), out).ir
+    assert "local" not in kernel.lower(X, torch.tensor([5, 1]), out).ir
 
 
 @pytest.mark.parametrize("counts", [[3, 2], [1, 4], [2, 0]])

@@ -47,7 +47,7 @@ def results(function, *tensors):
         for x, out in zip(apply(given[: len(tensors)]), given[len(tensors) :], strict=True):
             pypto.assemble(x, [0] * x.dim, out)
 
-    kernel_of(describe, len(tensors))._lower(*tensors)
+    kernel_of(describe, len(tensors)).lower(*tensors)
     outs = [torch.full(shape, UNTOUCHED).to(dtype) for shape, dtype in found]
     kernel_of(store, len(tensors) + len(outs))(*tensors, *outs)
     return outs

@@ -31,6 +31,10 @@ class Amount:
     value: float
     doubts: tuple[Doubt, ...] = ()
 
+    @property
+    def count(self) -> int | None:
+        return round(self.value) if math.isfinite(self.value) else None
+
     def __add__(self, other: Amount) -> Amount:
         return Amount(self.value + other.value, tuple(dict.fromkeys(self.doubts + other.doubts)))
 

@@ -136,9 +136,15 @@ class _Counter:
             sum((self._bytes(accesses, len(host), launches) for accesses in table.values()), Amount(0))
             for table in (reads, writes)
         )
-        amounts = (launches, read, written, flops + products, products, weighted)
-        a, b, c, d, e, f = (round(n.value) if math.isfinite(n.value) else None for n in amounts)
-        return Work(a, b, c, d, e, f, sum(amounts, Amount(0)).doubts)
+        return Work(
+            launches.count,
+            read.count,
+            written.count,
+            (flops + products).count,
+            products.count,
+            weighted.count,
+            (launches + read + written + flops + products + weighted).doubts,
+        )
 
     def _bytes(self, accesses: Sequence[tuple[Access, Levels]], host_depth: int, launches: Amount) -> Amount:
         """Of one buffer: what its accesses touch, but no more than the box around them all."""

@@ -63,9 +63,18 @@ def tiles(labels: Iterable[str]) -> str:
     return "; ".join(listed + [_some(others, len(others))] * bool(others))
 
 
+def printable(text: str) -> str:
+    """Without what a terminal would obey."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
 def write(text: str, stream: TextIO | None) -> None:
-    """Source text may hold what a terminal would obey, or what the stream cannot encode."""
-    text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)
+    """Source text may hold terminal controls, or what the stream cannot encode."""
+    write_trusted(printable(text), stream)
+
+
+def write_trusted(text: str, stream: TextIO | None) -> None:
+    """Its controls are ours, and the user's text in it has been made `printable`."""
     if stream is not None:
         encoding = getattr(stream, "encoding", None) or "utf-8"
         with contextlib.suppress(BrokenPipeError, ValueError):  # nobody reads it any more
@@ -85,7 +94,11 @@ def _chain(lines: tuple[Line, ...], indent: str) -> Iterator[str]:
 
 
 def place(line: Line) -> str:
-    return f"{line.file.removeprefix(_start)}:{line.line}"
+    return f"{short_path(line.file)}:{line.line}"
+
+
+def short_path(file: str) -> str:
+    return file.removeprefix(_start)
 
 
 def _runs(numbers: list[int]) -> Iterator[str]:

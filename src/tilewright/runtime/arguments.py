@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,6 +57,11 @@ def describe(origin: Origin, call: Call, specialisation: Specialisation) -> tupl
         else:
             arguments.append(_plain(name, role, value))
     return *arguments, *(_plain(name, Role.CONSTANT, value) for name, value in origin.constants.items())
+
+
+def shown(origin: Origin, arguments: Sequence[Argument]) -> tuple[str, ...]:
+    """As the user has passed them."""
+    return tuple(map(str, arguments[origin.hidden :]))
 
 
 def _plain(name: str, role: Role, value: Any) -> Argument:

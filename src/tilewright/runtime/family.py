@@ -146,7 +146,9 @@ class Family:
     def _lower(self, call: Call, any_width: bool, target: str) -> Lowered:
         chosen = target_named(target)
         staged = specialise(self.name, call, self.stage, chosen.device.vector_alignment, any_width=any_width)
-        return lookup.lower(self.origin, staged.program, chosen)
+        lowered = lookup.lower(self.origin, staged.program, chosen)
+        lowered._arguments = arguments.shown(self.origin, arguments.describe(self.origin, call, staged))
+        return lowered
 
     def _switch(self, constants: Hashable, variant: Callable[..., Any]) -> None:
         self.switches += 1

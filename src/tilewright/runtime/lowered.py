@@ -20,7 +20,9 @@ from tilewright.ir.index import Expr
 from tilewright.ir.printer import format_ir
 from tilewright.ir.program import Program
 from tilewright.passes import optimise
+from tilewright.reporting.explanation import Explanation
 from tilewright.runtime import cache
+from tilewright.runtime.explain import explain
 
 
 def target_named(name: str, tuning: Tuning = UNTUNED) -> Target:
@@ -35,10 +37,12 @@ def target_named(name: str, tuning: Tuning = UNTUNED) -> Target:
 
 
 class Lowered:
-    """What `kernel.lower(...)` returns."""
+    """What `kernel.lower(...)` returns. Printed, it explains what the compiler has made, and why."""
 
     def __init__(self, program: Program, target: Target) -> None:
         self._target = target
+        # Of the call that it was made for, where that is to be shown.
+        self._arguments: tuple[str, ...] = ()
         self._program = dataclasses.replace(
             program, body=optimise(program.body, program.assumptions, target.limits(program))
         )
@@ -62,6 +66,15 @@ class Lowered:
     def compile(self) -> bytes:
         """Build into the cache, and return the binary: a shared library, or a cubin. Needs no GPU."""
         return [cache.fetch(build, cache.read) for build in self._target.builds(self._generated)][-1]
+
+    def _explanation(self) -> Explanation:
+        return explain(self._program, self._generated, self._target, self._arguments)
+
+    def __str__(self) -> str:
+        # Rich takes a while to import, and most programs never get here.
+        from tilewright.reporting.explanation_text import plain_text
+
+        return plain_text(self._explanation())
 
     def __repr__(self) -> str:
         return f"<{self._program.name} lowered for {self._target.name}, launches={self.launches}>"

@@ -28,6 +28,8 @@ class Origin:
     definition: Any = field(default=None, compare=False, repr=False)
     # Whether it was defined with `tune=True`.
     tunes: bool = field(default=False, compare=False)
+    # How many of the family's first arguments the dialect has added, which the user never sees.
+    hidden: int = field(default=0, compare=False)
 
     @classmethod
     def of(cls, function: Any, dialect: str = "tw", constants: Mapping[str, Any] | None = None) -> Origin:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import abc
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from tilewright.ir import maps
 from tilewright.ir.dtypes import DType
@@ -10,13 +12,26 @@ from tilewright.ir.index import ZERO, Expr, Shape
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.ops import Buffer, Forget, Load, Store, Undefined, Value
 from tilewright.ir.rewrite import map_exprs
+from tilewright.ir.steps import cone
 from tilewright.staging.aliases import Event
-from tilewright.staging.blocks import Block
+from tilewright.staging.blocks import Block, Segment
 from tilewright.staging.trace import Trace
 
 # After this many assignments to parts of it, a local tensor is cheaper to keep in memory.
 MOST_PATCHES = 16
 UNWRITTEN = "nothing has written it since its tensor was made"
+
+
+@contextmanager
+def belatedly(trace: Trace, segment: Segment) -> Iterator[None]:
+    """Add to an earlier segment. A store there belongs to the line that made its value, not to this one."""
+    before = len(segment.ops)
+    with trace.at(segment):
+        yield
+    added = [] if trace.assumptions.is_checked else segment.ops[before:]
+    for store in (op for op in added if isinstance(op, Store)):
+        lines = (op.location for op in reversed(cone([store])) if op.location and op not in added)
+        object.__setattr__(store, "location", next(lines, store.location))
 
 
 class Storage(abc.ABC):
@@ -116,7 +131,7 @@ class Local(Storage):
             buffer = self.trace.new_buffer(self.dtype, self.shape, self.segment.block.space)
             self.memory = Memory(self.trace, buffer)
             if self.value:
-                with self.trace.at(self.segment):
+                with belatedly(self.trace, self.segment):
                     self.memory.write(maps.identity(self.shape), self.value)
             elif self._origin is not None:
                 with self.trace.at(self.segment):

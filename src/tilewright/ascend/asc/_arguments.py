@@ -88,6 +88,7 @@ class Arguments:
         self.values, self.constants, self.caller = values, constants, caller
         self.arrays: list[HostArray] = []
         self.numbers: list[tuple[DataType, Any]] = []
+        self.number_names: list[str] = []
         key: list[Any] = []
         for name, value in values.items():
             if name in constants:
@@ -97,6 +98,7 @@ class Arguments:
                 key.append((np.ndarray, array.flat.dtype))
             elif isinstance(value, Struct):
                 self.numbers += value._leaves()
+                self.number_names += [name] * (len(self.numbers) - len(self.number_names))
                 key.append(type(value))
             elif is_number(value):
                 if isinstance(value, int) and dtype_of(value).sizeof() > INT32.sizeof():
@@ -104,6 +106,7 @@ class Arguments:
                         f"argument `{name}` is {value}, which int32 cannot hold", "pass a NumPy integer"
                     )
                 self.numbers.append((dtype_of(value), value))
+                self.number_names.append(name)
                 key.append(dtype_of(value).name)
             else:
                 raise WrongType(

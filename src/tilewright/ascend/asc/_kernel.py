@@ -28,6 +28,7 @@ from tilewright.ir.location import Frame, Location, format_definition
 from tilewright.ir.rules import Related
 from tilewright.runtime import timelines
 from tilewright.runtime.interpreted import is_set
+from tilewright.runtime.lowered import Lowered
 from tilewright.staging.hooks import rewritten
 from tilewright.staging.source import remember_source
 from tilewright.staging.trace import is_staging
@@ -111,11 +112,29 @@ class JITFunction:
         return self if instance is None else functools.partial(self, instance)
 
     def __getitem__(self, launch: Any) -> Callable[..., None]:
+        return functools.partial(self._launch, self._blocks(launch))
+
+    def lower(self, /, *args: Any, core_num: int = 1, target: str = "cpu", **kwargs: Any) -> Lowered:
+        """Specialise for `kernel[core_num](...)` and run nothing. pyasc has no such method."""
+        if target != "cpu":
+            raise errors.ArgumentError(f"an asc kernel runs only on the CPU, not on {target!r}")
+        options, caller = self._options_of(kwargs), sys._getframe(1)
+        arguments = Arguments(self._bind(args, kwargs), self._constants, Frame(caller.f_code, caller.f_lasti))
+        plan = Plan(self._function, self._staged, arguments, options, _prints())
+        return plan.lower(self._blocks(core_num), arguments)
+
+    def _options_of(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Takes them out of a launch's keywords."""
+        given = {name: kwargs.pop(name) for name in kwargs.keys() - self._signature.parameters.keys()}
+        _check_options(given)
+        return {name: given.get(name, default) for name, default in self._options.items()}
+
+    def _blocks(self, launch: Any) -> int:
         blocks, *rest = launch if isinstance(launch, tuple) else (launch,)
         if rest[1:] or not hasattr(blocks, "__index__") or not 0 < blocks.__index__() <= MOST_BLOCKS:
             hint = f"write `kernel[blocks]` or `kernel[blocks, stream]`, with 1 to {MOST_BLOCKS} blocks"
             raise WrongValue(f"`{self._function.__name__}` cannot be launched on {blocks!r} blocks", hint)
-        return functools.partial(self._launch, blocks.__index__())
+        return int(blocks.__index__())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """As a device function. On the host it is plain Python."""
@@ -179,17 +198,13 @@ class JITFunction:
             raise errors.StagingError("a kernel cannot launch another", "call it without `[...]`")
         if kernel_device() != "cpu":
             raise errors.ArgumentError("an asc kernel runs only on the CPU", "run it without `--device cuda`")
-        options = self._options
-        if kwargs:
-            given = {name: kwargs.pop(name) for name in kwargs.keys() - self._signature.parameters.keys()}
-            _check_options(given)
-            options = {name: given.get(name, default) for name, default in options.items()}
+        options = self._options_of(kwargs) if kwargs else self._options
         caller = sys._getframe(1)
         try:
             arguments = Arguments(
                 self._bind(args, kwargs), self._constants, Frame(caller.f_code, caller.f_lasti)
             )
-            prints = os.environ.get("ASCENDC_DUMP", "").lower() not in ("false", "0")
+            prints = _prints()
             key = (
                 arguments.key,
                 *options.values(),
@@ -227,6 +242,10 @@ class JITFunction:
                 RuntimeWarning,
                 stacklevel=2,
             )
+
+
+def _prints() -> bool:
+    return os.environ.get("ASCENDC_DUMP", "").lower() not in ("false", "0")
 
 
 def _first_calls() -> dict[str, tuple[dict[str, Any], Location]]:

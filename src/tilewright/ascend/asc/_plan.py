@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import sys
@@ -30,6 +31,7 @@ from tilewright.ir.location import Location
 from tilewright.ir.program import FloatInput, Input, IntegerInput, TensorInput
 from tilewright.reporting.timeline import Timeline
 from tilewright.runtime.family import Family
+from tilewright.runtime.lowered import Lowered
 from tilewright.runtime.origin import Origin
 from tilewright.runtime.signature import Call, Returned, Role, Staged
 from tilewright.runtime.timelines import modelled
@@ -63,12 +65,13 @@ class Plan:
             "status",
             "blocks",
             *(array.name for array in example.arrays),
-            *["number"] * len(example.numbers),
+            *example.number_names,
         ]
         roles = [
             {np.ndarray: Role.TENSOR, int: Role.INTEGER, float: Role.FLOAT}[type(leaf)] for leaf in leaves
         ]
         origin = Origin.of(function, "asc", {name: example.values[name] for name in example.constants})
+        origin = dataclasses.replace(origin, hidden=1)
         self._family = Family(origin, self._stage, names, roles, leaves, tuple, any_width=True)
 
     def run(self, blocks: int, arguments: Arguments) -> Location:
@@ -80,6 +83,13 @@ class Plan:
         found: list[Location] = []
         npu.launch(lambda: found.append(self._run(blocks, arguments)))
         return found[0]
+
+    def lower(self, blocks: int, arguments: Arguments) -> Lowered:
+        self._latest.arguments = arguments
+        try:
+            return self._family.lower(self._leaves(blocks, arguments))
+        finally:
+            del self._latest.arguments
 
     def timeline(self, blocks: int, arguments: Arguments) -> Timeline:
         """Runs nothing, and changes no argument."""

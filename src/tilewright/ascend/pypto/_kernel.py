@@ -98,7 +98,8 @@ class Kernel:
             return True
         return not plan.stagings and self._option("runtime_options", "run_mode") is not None
 
-    def _lower(self, *args: Any, target: str = "cpu", **kwargs: Any) -> Lowered:
+    def lower(self, /, *args: Any, target: str = "cpu", **kwargs: Any) -> Lowered:
+        """Specialise for these arguments and run nothing, as for `tw.jit`. PyPTO has no such method."""
         _, family, tensors = self._prepare(args, kwargs)
         return family.lower(tensors, target)
 

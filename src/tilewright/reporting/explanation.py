@@ -1,0 +1,82 @@
+"""What the compiler made of one variant of a function, as plain data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tilewright.reporting.records import Line
+
+# Inlined calls, outermost first.
+Chain = tuple[Line, ...]
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """Of one call. `doubts` name what is known only at run time; with any, these are bounds, or `None`."""
+
+    launches: int | None
+    bytes_read: int | None
+    bytes_written: int | None
+    flops: int | None
+    doubts: tuple[str, ...]
+
+
+class LoopVerdict(NamedTuple):
+    line: Line
+    is_parallel: bool
+    reason: str
+
+
+class StoredValue(NamedTuple):
+    """Something in the workspace. `reason` is empty if the program itself needs it in memory."""
+
+    what: str
+    size: int
+    reason: str
+
+
+class CodeLine(NamedTuple):
+    text: str
+    origin: Chain
+
+
+@dataclass(frozen=True)
+class FusedKernel:
+    # As in the generated source.
+    name: str
+    lines: tuple[Chain, ...]
+    # Why it is not part of the kernel before it.
+    apart: str
+    # The host's loop or branch that it is in, as "in the loop at line 4".
+    context: str
+    # Labels and values.
+    schedule: tuple[tuple[str, str], ...]
+    traffic: Traffic
+    stored: tuple[StoredValue, ...]
+    code: tuple[CodeLine, ...]
+
+
+@dataclass(frozen=True)
+class Explanation:
+    name: str
+    # Where the function begins; lines of that file go by their number alone. Empty if it does nothing.
+    file: str
+    line: int
+    # Such as "x: float32[8, 4096]".
+    arguments: tuple[str, ...]
+    target: str
+    kernels: tuple[FusedKernel, ...]
+    loops: tuple[LoopVerdict, ...]
+    traffic: Traffic
+    workspace_bytes: int
+    ir: str
+    # All lines of the functions that it was staged from, those of its own file first.
+    source: tuple[Line, ...]
+    # Why no earlier variant would do.
+    recompiled: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def language(self) -> str:
+        return "c" if self.target == "cpu" else "cuda"

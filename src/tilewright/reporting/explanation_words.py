@@ -1,0 +1,90 @@
+"""The phrases of an explanation, which its text and its page share."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+
+from tilewright.reporting.explanation import Explanation, FusedKernel, LoopVerdict, Traffic
+from tilewright.reporting.records import Line
+from tilewright.reporting.units import counted, format_bytes, format_flops
+
+
+def headline(explanation: Explanation) -> str:
+    traffic, workspace = explanation.traffic, explanation.workspace_bytes
+    parts = [f"{counted(len(explanation.kernels), 'kernel')} for {explanation.target}"]
+    if explanation.kernels:
+        known = traffic.bytes_read is not None and traffic.bytes_written is not None
+        moved = (traffic.bytes_read or 0) + (traffic.bytes_written or 0)
+        parts += [f"{_bound(traffic)}{format_bytes(moved)} moved"] * known
+        parts += [f"{_bound(traffic)}{format_flops(traffic.flops)}"] if traffic.flops else []
+    return ", ".join([*parts, f"{format_bytes(workspace)} of workspace" if workspace else "no workspace"])
+
+
+def facts(kernel: FusedKernel) -> Iterator[tuple[str, str]]:
+    """Labels and values."""
+    traffic = kernel.traffic
+    if kernel.context or traffic.launches != 1:
+        times = (
+            "repeatedly" if traffic.launches is None else _bound(traffic) + counted(traffic.launches, "time")
+        )
+        yield "runs", ", ".join(filter(None, [times, kernel.context]))
+    yield from kernel.schedule
+    yield "work", _work(traffic)
+    if traffic.doubts:
+        yield "unknown", f"until it runs: {'; '.join(traffic.doubts)}"
+    for what, size, reason in kernel.stored:
+        yield "stores", f"{what} in the workspace ({format_bytes(size)})" + f": {reason}" * bool(reason)
+
+
+def verdicts(loops: Iterable[LoopVerdict]) -> Iterator[tuple[list[Line], bool, str]]:
+    """Neighbouring loops with the same verdict go together."""
+    for (is_parallel, reason), group in itertools.groupby(loops, lambda loop: loop[1:]):
+        yield [loop.line for loop in group], is_parallel, reason
+
+
+def line_label(line: Line, home: str) -> str:
+    return str(line.line) if line.file == home else f"{os.path.basename(line.file)}:{line.line}"
+
+
+def lines_of(kernel: FusedKernel, home: str) -> str:
+    lines = {line for chain in kernel.lines for line in chain}
+    return f"line{'s' * (len(lines) > 1)} {_ranges(lines, home)}" if lines else ""
+
+
+def _ranges(lines: Iterable[Line], home: str) -> str:
+    """As "7-12, 15; helpers.py:3-4"."""
+    parts = []
+    for file, own in itertools.groupby(
+        sorted({(x.file != home, x.file, x.line) for x in lines}), lambda x: x[1]
+    ):
+        numbers = enumerate(number for _, _, number in own)
+        runs = ([n for _, n in run] for _, run in itertools.groupby(numbers, lambda pair: pair[1] - pair[0]))
+        listed = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+        parts.append(listed if file == home else f"{os.path.basename(file)}:{listed}")
+    return "; ".join(parts)
+
+
+def _bound(traffic: Traffic) -> str:
+    return "at most " * bool(traffic.doubts)
+
+
+def _amount(size: int | None, traffic: Traffic) -> str:
+    if size is None:
+        return "an unknown amount"
+    return _bound(traffic) + format_bytes(size) if size else "nothing"
+
+
+def _work(traffic: Traffic) -> str:
+    sizes = {"reads": traffic.bytes_read, "writes": traffic.bytes_written}
+    parts = [f"{verb} {_amount(size, traffic)}" for verb, size in sizes.items()]
+    if traffic.flops is None:
+        parts.append("an unknown number of FLOP")
+    elif traffic.flops:
+        parts.append(_bound(traffic) + format_flops(traffic.flops))
+        if not traffic.doubts and (moved := sum(filter(None, sizes.values()))):
+            parts[-1] += (
+                f" ({traffic.flops / moved:,.{2 if traffic.flops < 10 * moved else 0}f} for each byte)"
+            )
+    return ", ".join(parts)

@@ -1,0 +1,202 @@
+"""Gathers an explanation from a lowered program: its lines, the passes' remarks and the printed kernels."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import math
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from tilewright.backends.target import Generated, PrintedKernel, Target
+from tilewright.ir import ops
+from tilewright.ir.bounds import upper_bound
+from tilewright.ir.location import Frame, Location
+from tilewright.ir.ops import Buffer, Grid, Op, Space
+from tilewright.ir.printer import format_ir
+from tilewright.ir.program import Program
+from tilewright.ir.remarks import Remark, Topic, on_loops
+from tilewright.ir.work import Work, count_work, total_work
+from tilewright.reporting.explanation import (
+    Chain,
+    CodeLine,
+    Explanation,
+    FusedKernel,
+    LoopVerdict,
+    StoredValue,
+    Traffic,
+)
+from tilewright.reporting.records import Line
+from tilewright.reporting.units import counted
+
+_LIBRARY = f"{Path(__file__).parent.parent}/ops/"
+# Equal ones are merged whatever their lines, so they do not show that a line is in a kernel.
+_INCIDENTAL = (ops.Constant, ops.Parameter, ops.Iota, ops.Reindex, ops.Load)
+# By the names that fusion gives to the axes of its grids.
+_UNITS = {"row": "row", "chunk": "row", "column": "column"}
+
+
+def explain(
+    program: Program, generated: Generated, target: Target, arguments: tuple[str, ...]
+) -> Explanation:
+    """Of a program that has been through the passes, at the sizes of the call that it was made for."""
+    reader, work = _Reader(program), count_work(program)
+    parts = zip(_grids(program.body, None), generated.kernel_names, generated.kernels, work, strict=True)
+    value = program.assumptions.value
+    settings = ", ".join(f"{knob}={setting}" for knob, setting in target.tuning.items())
+    return Explanation(
+        program.name,
+        reader.file,
+        reader.frames[0].code.co_firstlineno if reader.frames else 0,
+        arguments,
+        target.name,
+        tuple(reader.kernel(grid, around, name, text, own) for (grid, around), name, text, own in parts),
+        tuple(dict.fromkeys(reader.loops())),
+        reader.traffic(total_work(work)),
+        0 if generated.workspace_bytes is None else value(generated.workspace_bytes),
+        format_ir(program.body),
+        reader.source(),
+        notes=(f"tuned: {settings}",) if settings else (),
+    )
+
+
+def _grids(block: Iterable[Op], around: Op | None) -> Iterator[tuple[Grid, Op | None]]:
+    """Each kernel, and the host's innermost loop or else branch that it is in."""
+    for op in block:
+        if isinstance(op, Grid):
+            yield op, around
+        else:
+            for inner in op.blocks:
+                keeps_loop = isinstance(around, ops.Loop) and not isinstance(op, ops.Loop)
+                yield from _grids(inner, around if keeps_loop else op)
+
+
+def _shown(location: Location) -> Location:
+    """To a function that calls one of the library's operators, that is one line."""
+    inside = [frame.code.co_filename.startswith(_LIBRARY) for frame in location]
+    return (
+        location
+        if all(inside)
+        else tuple(f for f, hidden in zip(location, inside, strict=True) if not hidden)
+    )
+
+
+def _line(frame: Frame) -> Line:
+    """With its indentation."""
+    summary = frame.summary()
+    file, number = summary.filename, summary.lineno or 0
+    return Line(file, number, summary.name, linecache.getline(file, number).rstrip())
+
+
+class _Reader:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.line = functools.cache(_line)
+        self.frames = list(dict.fromkeys(f for op in ops.walk(program.body) for f in _shown(op.location)))
+        self.file = self.frames[0].code.co_filename if self.frames else ""
+        self.stored: set[Buffer] = set()
+
+    def chain(self, location: Location) -> Chain:
+        return tuple(map(self.line, _shown(location)))
+
+    def place(self, location: Location) -> str:
+        if not location:
+            return "the return"
+        line = self.chain(location)[-1]
+        return f"line {line.line}" if line.file == self.file else f"{os.path.basename(line.file)}:{line.line}"
+
+    def name(self, buffer: Buffer) -> str:
+        buffer = buffer.root
+        if buffer.remark:
+            return f"a result of {self.place(buffer.remark.subject)}"
+        return buffer.label or ("the result" if buffer.space is Space.RESULT else "a local tensor")
+
+    def words(self, remark: Remark) -> str:
+        buffer = self.name(remark.buffer) if remark.buffer else ""
+        return remark.text.format(*map(self.place, remark.lines), buffer=buffer)
+
+    def kernel(
+        self, grid: Grid, around: Op | None, name: str, printed: PrintedKernel, work: Work
+    ) -> FusedKernel:
+        located = (op for op in ops.walk(grid.body) if type(op) not in _INCIDENTAL)
+        chains = {self.chain(op.location) for op in located}
+        chains |= {self.chain(remark.subject) for remark in on_loops(grid.remarks)}
+        kind = "loop" if isinstance(around, ops.Loop) else "branch"
+        return FusedKernel(
+            name,
+            tuple(sorted(chains - {()})),
+            "; ".join(self.words(remark) for remark in grid.remarks if remark.topic is Topic.APART),
+            f"in the {kind} at {self.place(around.location)}" if around and around.location else "",
+            (("tiles", self._tiles(grid)), *printed.schedule),
+            self.traffic(work),
+            tuple(self._stored(grid)),
+            tuple(CodeLine(str(line), self.chain(line.origin)) for line in printed.lines),
+        )
+
+    def loops(self) -> Iterator[LoopVerdict]:
+        for op in ops.walk(self.program.body):
+            remarks = op.remarks if isinstance(op, Grid | ops.Loop) else ()
+            for verdict in (remark for remark in on_loops(remarks) if remark.subject):
+                peeled = (r for r in remarks if r.topic is Topic.PEELED and r.subject == verdict.subject)
+                reason = "; ".join(map(self.words, [verdict, *peeled]))
+                yield LoopVerdict(self.chain(verdict.subject)[-1], verdict.topic is Topic.PARALLEL, reason)
+
+    def traffic(self, work: Work) -> Traffic:
+        places: dict[str, dict[str, None]] = {}
+        for what, at in work.doubts:
+            places.setdefault(what, {}).update({self.place(at): None} if at else {})
+        doubts = tuple(
+            what + "".join(f" at {first}" for first in list(own)[:1]) + " and elsewhere" * (len(own) > 1)
+            for what, own in places.items()
+        )
+        return Traffic(work.launches, work.bytes_read, work.bytes_written, work.flops, doubts)
+
+    def source(self) -> tuple[Line, ...]:
+        files: dict[str, dict[int, str]] = {}
+        for code in dict.fromkeys(frame.code for frame in self.frames):
+            last = max(end or 0 for _, end, _, _ in code.co_positions())
+            numbers = range(code.co_firstlineno, last + 1)
+            files.setdefault(code.co_filename, {}).update(dict.fromkeys(numbers, code.co_name))
+        return tuple(
+            Line(file, number, functions[number], linecache.getline(file, number).rstrip())
+            for file, functions in files.items()
+            for number in sorted(functions)
+        )
+
+    def _stored(self, grid: Grid) -> Iterator[StoredValue]:
+        """What this kernel is the first to put into the workspace."""
+        written = ops.written_buffers([grid]) - self.stored
+        self.stored |= written
+        for buffer in ops.buffers([grid]):
+            if buffer in written and buffer.space is Space.WORKSPACE:
+                size = self.program.assumptions.value(buffer.size_in_bytes)
+                yield StoredValue(self.name(buffer), size, self.words(buffer.remark) if buffer.remark else "")
+
+    def _tiles(self, grid: Grid) -> str:
+        if not all(tiling.count.is_fixed for tiling in grid.tilings):
+            return "their number is known only at run time"
+        counts = [self.program.assumptions.value(tiling.count) for tiling in grid.tilings]
+        if (count := math.prod(counts)) <= 1:
+            return str(count)
+        several = [f"{n:,}" for n in counts if n > 1]
+        layout, shape = f" ({' x '.join(several)})" * (len(several) > 1), " x ".join(self._sides(grid))
+        return f"{count:,}{layout}" + f", each making {shape}" * bool(shape)
+
+    def _sides(self, grid: Grid) -> list[str]:
+        """Of what a full tile makes: in fusion's own units, or else by the shape of its last store."""
+        value, names = self.program.assumptions.value, [tiling.name for tiling in grid.tilings]
+        if units := {
+            name: "element" if names == ["column"] else _UNITS[name] for name in names if name in _UNITS
+        }:
+            return [
+                counted(min(t.tile, value(t.extent)), units[t.name]) for t in grid.tilings if t.name in units
+            ]
+        stores = [
+            op for op in grid.body if isinstance(op, ops.Store) and op.buffer.space is not Space.SCRATCH
+        ]
+        bounds = [upper_bound(extent) for store in stores[-1:] for extent in store.map.shape if extent != 1]
+        sizes = [value(bound) for bound in bounds if bound is not None]
+        if len(sizes) < len(bounds):
+            return []
+        return [counted(sizes[0], "element")] if len(sizes) == 1 else [f"{size:,}" for size in sizes]
