@@ -8,6 +8,7 @@ import typer
 
 from tilewright.cli import script
 from tilewright.cli.check import check
+from tilewright.cli.explain import explain
 from tilewright.cli.profile import profile
 from tilewright.cli.run import run
 from tilewright.cli.tune import tune
@@ -19,7 +20,7 @@ def main() -> None:
     app.callback(help="Tilewright: a kernel language embedded in Python, with its own compiler.")(
         lambda: None
     )
-    with_a_script = (run, check, profile, tune)
+    with_a_script = (run, check, explain, profile, tune)
     for command in with_a_script:
         app.command(context_settings=script.CONTEXT_SETTINGS)(command)
     # These import NumPy and PyTorch, and a script may have to set their variables first.

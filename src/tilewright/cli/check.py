@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 import os
+import shlex
 import sys
 from typing import Annotated
 
 import typer
 
 from tilewright.cli.child import ending, run_in_child
+from tilewright.cli.pages import Html, page_file
 from tilewright.cli.run import run
 from tilewright.cli.script import IsModule, Words
 from tilewright.reporting import journal, text
@@ -26,8 +28,10 @@ def check(
     nan: Annotated[
         bool, typer.Option("--nan", help="Also find where each NaN in an output was made.")
     ] = False,
+    html: Html = None,
 ) -> None:
     """Run a program like `run`, and report races, undefined values and bad accesses in its kernels."""
+    output = page_file(html, words)
     traces_nan = nan or os.environ.get("TILEWRIGHT_CHECK") == "nan"
     os.environ["TILEWRIGHT_CHECK"] = "nan" if traces_nan else "1"
     report_to(path := journal.create())
@@ -39,10 +43,14 @@ def check(
 
     status = run_in_child(program)
     report = journal.consume(path)
+    summary = "; ".join(filter(None, [text.summary(report), ending(status)]))
     if as_json:
         text.write(json.dumps(document(report, status), indent=2) + "\n", sys.stdout)
     else:
-        summary = "; ".join(filter(None, [text.summary(report), ending(status)]))
         lines = ["", *map(text.finding, report.records), summary, ""]
         text.write("\n".join(lines), sys.stdout)
+    if output:
+        from tilewright.cli.pages.check import page
+
+        output.write(page(shlex.join(words), summary.removeprefix("tilewright: "), report, status))
     raise typer.Exit(1 if report.errors or status else 0)

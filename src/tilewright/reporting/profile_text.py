@@ -26,16 +26,25 @@ FAR = 0.25
 
 
 def lines(profile: Profile) -> Iterator[str]:
-    several = len({kernel.device for kernel in profile.kernels}) > 1
-    rows = [row for kernel in profile.kernels for row in _rows(kernel, several)]
-    if rows:
-        yield from _table([HEADINGS, *rows])
+    if table := rows(profile):
+        yield from _table(table)
         yield ""
+    yield from remarks(profile)
+    for limits in profile.limits:
+        yield from limit_lines(limits)
+
+
+def rows(profile: Profile) -> list[Sequence[str]]:
+    """The headings first, unless there are no others."""
+    several = len({kernel.device for kernel in profile.kernels}) > 1
+    found = [row for kernel in profile.kernels for row in _rows(kernel, several)]
+    return [HEADINGS, *found] if found else []
+
+
+def remarks(profile: Profile) -> Iterator[str]:
     for kernel in profile.kernels:
         yield from (f"`{kernel.name}` {remark}." for remark in _remarks(kernel))
     yield from profile.notes
-    for limits in profile.limits:
-        yield from _limits(limits)
 
 
 def _rows(kernel: KernelProfile, with_device: bool) -> Iterator[Sequence[str]]:
@@ -107,7 +116,7 @@ def _remarks(kernel: KernelProfile) -> Iterator[str]:
         yield f"is far from every limit{few}; `tilewright explain` shows its schedule"
 
 
-def _limits(limits: Limits) -> Iterator[str]:
+def limit_lines(limits: Limits) -> Iterator[str]:
     *cached, (_, memory) = limits.bandwidths
     size, fastest = max(cached, key=lambda step: (step[1], step[0]), default=(0, memory))
     rates = [f"{name} {_billions(rate)}" for name, rate in limits.flops.items()]

@@ -27,6 +27,7 @@ from tilewright.cli.bench.products import PRODUCTS
 from tilewright.cli.bench.serving import SERVING
 from tilewright.cli.bench.workloads import FUSIONS, OPERATORS, torch
 from tilewright.cli.doctor import thread_count
+from tilewright.cli.pages import Html, page_file
 from tilewright.errors import ArgumentError
 from tilewright.ir.dtypes import as_dtype
 
@@ -75,11 +76,13 @@ def bench(
     model: Annotated[
         str, typer.Option(help="The Hugging Face name or the folder of the model for --op generate.")
     ] = DEFAULT_MODEL,
+    html: Html = None,
 ) -> None:
     """Time the operators beside a copy, PyTorch eager and torch.compile (or NumPy), values checked first.
 
     Repeat --op, --dtype and --shape, or separate their values with commas.
     """
+    output = page_file(html)
     has_gpu = bool(torch and torch.cuda.is_available())
     [device] = _chosen("device", [device or ("cuda" if has_gpu else "cpu")], SHAPES)[:1]
     if device == "cuda" and not has_gpu:
@@ -111,6 +114,10 @@ def bench(
         print(json.dumps(data, indent=2))
     else:
         report.show(data, Console())
+    if output:
+        from tilewright.cli.pages.bench import page
+
+        output.write(page(data))
 
 
 def _split(values: list[str]) -> list[str]:

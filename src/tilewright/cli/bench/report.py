@@ -154,28 +154,42 @@ def _table(results: list[dict[str, Any]]) -> Table:
 
 
 def show(report: dict[str, Any], console: Console) -> None:
-    results = report["results"]
-    kinds = [
-        [result for result in results if (result["gflops"] is None) == of_rows] for of_rows in (True, False)
-    ]
-    tables = [_table(kind) for kind in kinds if kind]
-    tables += [_training_table(report["backward"])] if report["backward"] else []
+    shown = tables(report)
     # A narrow terminal wraps the lines, which is better than figures cut short.
     roomy = console.options.update_width(1000)
-    console.width = max([console.width, *(console.measure(table, options=roomy).maximum for table in tables)])
-    lines = [", ".join(f"{name}: {value}" for name, value in report["machine"].items())]
-    console.print(*lines, markup=False, highlight=False)
-    for table in tables:
+    console.width = max([console.width, *(console.measure(table, options=roomy).maximum for table in shown)])
+    console.print(machine_line(report), markup=False, highlight=False)
+    for table in shown:
         console.print(table, "")
+    console.print(*remarks(report), sep="\n", markup=False, highlight=False)
 
+
+def machine_line(report: dict[str, Any]) -> str:
+    return ", ".join(f"{name}: {value}" for name, value in report["machine"].items())
+
+
+def kinds(report: dict[str, Any]) -> list[list[dict[str, Any]]]:
+    """The results that are bound by memory, and the products."""
+    results = report["results"]
+    return [
+        [result for result in results if (result["gflops"] is None) == of_rows] for of_rows in (True, False)
+    ]
+
+
+def tables(report: dict[str, Any]) -> list[Table]:
+    training = [_training_table(report["backward"])] if report["backward"] else []
+    return [*(_table(kind) for kind in kinds(report) if kind), *training]
+
+
+def remarks(report: dict[str, Any]) -> list[str]:
     speedup, overheads = report["speedup"], report["overhead_microseconds"]
     lines = list(map(_generation_line, report["generate"]))
     lines += (_peers_line(op, peers) for op, peers in report["speedup_by_peer"].items() if len(peers) > 1)
     if speedup:
-        scope = ", products apart" * all(kinds)
+        scope = ", products apart" * all(kinds(report))
         mean, lowest = speedup["geometric_mean"], speedup["lowest"]
         lines.append(f"Over best peer{scope}: geometric mean {mean:.2f}x, lowest {lowest:.2f}x")
-    skipped = (result["skipped"].items() for result in (*results, *report["backward"]))
+    skipped = (result["skipped"].items() for result in (*report["results"], *report["backward"]))
     lines += dict.fromkeys(f"Not timed: {name}: {why}" for reasons in skipped for name, why in reasons)
     if warm := overheads.get("warm_call"):
         ours, add = warm["tilewright"], warm["add"]
@@ -186,4 +200,4 @@ def show(report: dict[str, Any], console: Console) -> None:
     if peaks := report["attention_peak_bytes"]:
         sizes = (f"{size / 2**20:.1f} MB at length {length}" for length, size in peaks.items())
         lines.append(f"Attention's peak memory, with its result: {', '.join(sizes)}")
-    console.print(*lines, sep="\n", markup=False, highlight=False)
+    return lines

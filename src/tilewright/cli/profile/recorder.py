@@ -40,7 +40,7 @@ class Recorder(events.Observer):
 
     def compiled(self, compilation: Compilation, lower_for: Callable[[str], Lowered]) -> None:
         reasons = tuple(reason.text for reason in compilation.reasons)
-        arguments = ", ".join(map(str, compilation.arguments))
+        arguments = ", ".join(map(str, compilation.arguments[compilation.origin.hidden :]))
         place = os.getpid(), threading.get_native_id()
         self.log.add(
             Compiled(
@@ -121,7 +121,7 @@ def _arguments(compilation: Compilation, launch: Sequence[Any]) -> str:
     """The tensors and integers of this call, which are what its work depends on."""
     inputs = [argument for argument in compilation.arguments if argument.role is not Role.CONSTANT]
     shown = []
-    for argument, given in zip(inputs, launch, strict=False):
+    for argument, given in list(zip(inputs, launch, strict=False))[compilation.origin.hidden :]:
         if argument.role is Role.TENSOR:
             shown.append(dataclasses.replace(argument, shape=shape_of(given)))
         elif argument.role is Role.INTEGER:

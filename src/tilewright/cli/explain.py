@@ -1,0 +1,107 @@
+"""`tilewright explain`. The program runs in a child, so that there is a report however it ends."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import shlex
+import sys
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import typer
+
+from tilewright.ascend._imports import when_imported
+from tilewright.cli.child import end_likewise, ending, run_in_child
+from tilewright.cli.pages import Html, page_file
+from tilewright.cli.run import run
+from tilewright.cli.script import IsModule, Words
+from tilewright.reporting import journal, text
+from tilewright.reporting.explanation import Explanation
+from tilewright.reporting.units import counted
+
+
+def explain(
+    words: Words,
+    is_module: IsModule = False,
+    ir: Annotated[bool, typer.Option("--ir", help="Also show the IR after the passes.")] = False,
+    source: Annotated[bool, typer.Option("--source", help="Also show each kernel's C or CUDA.")] = False,
+    target: Annotated[
+        str | None,
+        typer.Option(
+            help="Explain for this target, such as cuda:sm_90. It needs no GPU, and runs nothing there."
+        ),
+    ] = None,
+    html: Html = None,
+) -> None:
+    """Run a program like `run`, and say what the compiler made of each of its kernels, and why."""
+    output = page_file(html, words)
+    if target is not None:
+        _check_target(target)
+    path = journal.create()
+
+    def program() -> None:
+        explain_into(path, target)
+        run(words, is_module)
+
+    status = run_in_child(program)
+    explanations = journal.consume_objects(path)
+    _show(explanations, ir, source)
+    summary = _summary(explanations, status)
+    text.write(f"\ntilewright: {summary}\n", sys.stdout)
+    if output:
+        from tilewright.cli.pages.explain import page
+
+        output.write(page(shlex.join(words), summary, explanations), status)
+    end_likewise(status)
+
+
+def _check_target(name: str) -> None:
+    """In a process of its own, since it imports the compiler."""
+
+    def check() -> None:
+        sys.modules["torch"] = None  # type: ignore[assignment]  # it would take seconds to import
+        importlib.import_module("tilewright.runtime.lowered").target_named(name)
+
+    if status := run_in_child(check):
+        end_likewise(status)
+
+
+def explain_into(journal_path: str, target: str | None = None) -> None:
+    """Each compilation of this process from now on."""
+
+    def observe(events: Any) -> None:
+        from tilewright.cli.explainer import Explainer
+
+        events.OBSERVERS.append(Explainer(journal_path, target))
+
+    # Not before the program does, which may set variables that NumPy and PyTorch read on import.
+    when_imported("tilewright.runtime.events", observe)
+
+
+def _show(explanations: Sequence[Explanation], with_ir: bool, with_source: bool) -> None:
+    from rich.console import Console
+
+    from tilewright.reporting.explanation_text import styled_lines
+
+    console = Console(soft_wrap=True)
+    for explanation in explanations:
+        with console.capture() as captured:
+            console.print("", *styled_lines(explanation, with_ir=with_ir, with_source=with_source), sep="\n")
+        text.write_trusted(captured.get(), sys.stdout)
+
+
+def _summary(explanations: Sequence[Explanation], status: int) -> str:
+    if explanations:
+        again = sum(bool(explanation.recompiled) for explanation in explanations)
+        kernels = counted(sum(len(explanation.kernels) for explanation in explanations), "kernel")
+        found = f"{kernels} from {counted(len(explanations), 'compilation')}"
+        found += f", {again} of them of a function that was compiled before" * bool(again)
+    else:
+        modes = [
+            name
+            for name in ("TILEWRIGHT_CHECK", "TILEWRIGHT_INTERPRET")
+            if os.environ.get(name, "") not in ("", "0")
+        ]
+        found = "nothing was compiled" + "".join(f", as {name} is set" for name in modes[:1])
+    return "; ".join(filter(None, [found, ending(status)]))

@@ -1,0 +1,101 @@
+"""Code as highlighted lines, and the links between a function's lines and those that were made from them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pygments.lexers import get_lexer_by_name
+from pygments.token import Token
+
+from tilewright.reporting.explanation import Explanation
+from tilewright.reporting.records import Line
+from tilewright.reporting.text import printable
+
+# The style sheet's class, or nothing, and the text.
+Tokens = list[tuple[str, str]]
+# The style sheet has this many tints.
+TINTS = 8
+_CLASSES = {
+    Token.Comment: "c",
+    Token.Keyword: "k",
+    Token.String: "s",
+    Token.Number: "n",
+    Token.Name.Decorator: "k",
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    number: int
+    tokens: Tokens
+    # Rows with a key in common light up together. A generated row has those of its inlined calls too.
+    keys: tuple[int, ...] = ()
+    tint: int | None = None
+    # Of a source row: the kernels that it is in, from one.
+    kernels: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Block:
+    """Adjacent rows of one file, or one kernel's."""
+
+    title: str
+    rows: list[Row]
+
+
+def highlighted(lines: Sequence[str], language: str) -> list[Tokens]:
+    rows: list[Tokens] = [[]]
+    lexer = get_lexer_by_name(language, stripnl=False)
+    for kind, text in lexer.get_tokens(printable("\n".join(lines)) + "\n"):
+        style = next((name for family, name in _CLASSES.items() if kind in family), "")
+        for number, piece in enumerate(text.split("\n")):
+            rows += [[] for _ in range(number > 0)]
+            if rows[-1] and rows[-1][-1][0] == style:
+                piece = rows[-1].pop()[1] + piece
+            rows[-1].append((style, piece))
+    return rows[: len(lines)]
+
+
+def side_by_side(explanation: Explanation) -> tuple[list[Block], list[Block]]:
+    """The source, and the generated code."""
+    keys = {line[:2]: key for key, line in enumerate(explanation.source)}
+
+    def keys_of(chain: Sequence[Line]) -> tuple[int, ...]:
+        return tuple(keys[line[:2]] for line in chain if line[:2] in keys)
+
+    origins = [[keys_of(line.origin) for line in kernel.code] for kernel in explanation.kernels]
+    used = sorted({chain[-1] for kernel in origins for chain in kernel if chain})
+    tints = dict(zip(used, itertools.cycle(range(TINTS))))
+    members = [{key for chain in kernel.lines for key in keys_of(chain)} for kernel in explanation.kernels]
+
+    source = []
+    for (file, _), run in itertools.groupby(
+        enumerate(explanation.source), lambda x: (x[1].file, x[1].line - x[0])
+    ):
+        own = list(run)
+        rows = [
+            Row(
+                line.line,
+                tokens,
+                (key,),
+                tints.get(key),
+                tuple(n for n, has in enumerate(members, 1) if key in has),
+            )
+            for (key, line), tokens in zip(
+                own, highlighted([line.source for _, line in own], "python"), strict=True
+            )
+        ]
+        source.append(Block(file, rows))
+    generated = []
+    for number, (kernel, chains) in enumerate(zip(explanation.kernels, origins, strict=True), 1):
+        lines = zip(
+            highlighted([line.text for line in kernel.code], explanation.language), chains, strict=True
+        )
+        rows = [
+            Row(n, tokens, chain, tints[chain[-1]] if chain else None)
+            for n, (tokens, chain) in enumerate(lines, 1)
+        ]
+        generated.append(Block(f"Kernel {number}", rows))
+    return source, generated
