@@ -6,7 +6,7 @@ import runpy
 
 import numpy as np
 import pytest
-from support import asc_kernels
+from support import asc_kernels, random_tile_programs
 
 import tilewright as tw
 from tilewright.ascend import pypto
@@ -113,6 +113,27 @@ def test_a_tensor_that_a_later_line_moves_to_memory_keeps_its_own_line():
         return y
 
     assert Explained(decay, X).lines == [[2], [3, 4]]
+
+
+def test_a_kernel_in_a_loop_of_the_host_says_so():
+    def smooth(x, steps):
+        x[...] = 1
+        for _ in range(steps):
+            x[...] = x * 0.5
+
+    explained = Explained(smooth, X, 5)
+    assert explained.apart == ["nothing fuses into or out of the loop at line 3"]
+    assert "runs      5 times, in the loop at line 3" in explained.words(str(explained.lowered))
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda:sm_90"])
+def test_every_further_kernel_of_a_random_program_has_a_reason(target, tmp_path):
+    for seed in range(3):
+        function, arguments = random_tile_programs.load(seed, tmp_path), random_tile_programs.arguments(seed)
+        explained = Explained(function, *arguments, target=target)
+        assert (
+            all(explained.apart) and str(explained.lowered).count("\n  kernel ") == explained.lowered.launches
+        )
 
 
 def test_the_reasons_follow_the_decision_and_not_the_source():

@@ -22,6 +22,7 @@ import tilewright.language as tw
 from tilewright.backends.c_compiler import find_compiler
 from tilewright.backends.cpu import machine
 from tilewright.backends.cuda import driver, nvrtc
+from tilewright.cli import pages
 from tilewright.errors import Error, ToolchainError
 from tilewright.runtime import cache, folders
 
@@ -105,6 +106,11 @@ def _torch() -> str:
         raise ToolchainError("only NumPy and DLPack tensors can be passed", "`pip install torch`") from None
 
 
+def _pages() -> str:
+    pages.require_extra()
+    return ", ".join(f"{name} {importlib.metadata.version(name)}" for name in pages.LIBRARIES)
+
+
 @contextlib.contextmanager
 def _cache_folder() -> Iterator[tuple[Path, Path]]:
     """Its name, and the way into it."""
@@ -141,6 +147,7 @@ CHECKS: list[tuple[str, bool, Callable[[], str]]] = [
     ("Threads", False, _threads),
     ("Cache", False, _cache),
     ("PyTorch", False, _torch),
+    ("HTML pages", False, _pages),
     ("GPU", False, _gpus),
     ("NVRTC", False, nvrtc.version),
 ]

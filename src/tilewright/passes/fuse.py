@@ -31,8 +31,8 @@ def fuse(
     # A tile's work is already shared out, so no value is stored for the sake of parallelism.
     within = dataclasses.replace(limits, many_tiles=0, largest_tile=1 << 62)
 
-    def block(body: Iterable[Op], in_grid: bool) -> Iterator[Op]:
-        before = None
+    def block(body: Iterable[Op], in_grid: bool, before: Op | None = None) -> Iterator[Op]:
+        """`before` is the last step so far, or at first the region that this block is in."""
         for step in steps(body):
             needed = rewrite(cone(step)) if not step[0].blocks else tuple(step)
             if is_plain_store(step[0]) and (not in_grid or _is_unwieldy(needed, assumptions, limits)):
@@ -40,7 +40,7 @@ def fuse(
                 yield from _after(grids, _obstacle(before)) if before and not in_grid else grids
             else:
                 inside = in_grid or isinstance(step[0], Grid)
-                yield from (with_blocks(op, partial(block, in_grid=inside)) for op in needed)
+                yield from (with_blocks(op, partial(block, in_grid=inside, before=op)) for op in needed)
             before = step[0]
 
     return tuple(block(body, False))
@@ -55,18 +55,12 @@ def _obstacle(step: Op) -> Remark:
         )
     elif isinstance(step, Grid) and routine and not on_loops(step.remarks):
         text = f"it follows the {noun_for(routine)} at {{0}}, and cannot be done in its tiles"
+    elif isinstance(step, Grid):
+        prints = not on_loops(step.remarks) and any(isinstance(op, ops.Print) for op in step.body)
+        text = f"nothing fuses with the {'print' if prints else 'loop'} at {{0}}, or across it"
     else:
-        noun = "branch" if isinstance(step, ops.If) else "print" if _is_print(step) else "loop"
-        text = f"nothing fuses with the {noun} at {{0}}, or across it"
+        text = f"nothing fuses into or out of the {'branch' if isinstance(step, ops.If) else 'loop'} at {{0}}"
     return Remark(Topic.APART, step.location, text, (step.location,))
-
-
-def _is_print(step: Op) -> bool:
-    return (
-        isinstance(step, Grid)
-        and any(isinstance(op, ops.Print) for op in step.body)
-        and not on_loops(step.remarks)
-    )
 
 
 def _after(grids: list[Grid], obstacle: Remark) -> list[Grid]:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 
 from tilewright.reporting.profile import LAUNCH, MEMORY, Case, KernelProfile, Limits, Profile, Usage
-from tilewright.reporting.units import counted, format_bytes, format_seconds
+from tilewright.reporting.units import counted, format_bytes, format_seconds, format_share
 
 HEADINGS = (
     "kernel",
@@ -85,7 +85,7 @@ def _rate(rate: float | None, share: float | None, prefix: str) -> tuple[str, st
     return (
         ("-", "-")
         if rate is None or share is None
-        else (prefix + _billions(rate), "<1%" if 0 < share < 0.005 else f"{prefix}{share:.0%}")
+        else (prefix + _billions(rate), format_share(share, prefix))
     )
 
 

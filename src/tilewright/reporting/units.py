@@ -17,6 +17,10 @@ def format_seconds(seconds: float) -> str:
     return _scaled(seconds * 1e6, 1000, ["µs", "ms", "s"])
 
 
+def format_share(share: float, prefix: str = "") -> str:
+    return "<1%" if 0 < share < 0.005 else f"{prefix}{share:.0%}"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith(('s', 'ch')) else 's'}"
 

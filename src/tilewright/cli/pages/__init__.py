@@ -12,6 +12,7 @@ import typer
 from tilewright.cli.outputs import OutputFile
 from tilewright.errors import ToolchainError
 
+LIBRARIES = ("jinja2", "matplotlib", "pygments")
 Html = Annotated[
     Path | None,
     typer.Option(metavar="FILE", readable=False, help="Also write the report as one self-contained page."),
@@ -19,12 +20,15 @@ Html = Annotated[
 
 
 def page_file(path: Path | None, words: Sequence[str] = ()) -> OutputFile | None:
-    """Raises if a page could not be written there. It imports nothing, as the program is yet to run."""
+    """Raises if a page could not be written there."""
     if path is None:
         return None
-    if missing := [
-        name for name in ("jinja2", "matplotlib", "pygments") if not importlib.util.find_spec(name)
-    ]:
+    require_extra()
+    return OutputFile.checked(path, "the page", words)
+
+
+def require_extra() -> None:
+    """It imports nothing, as a program may be yet to run."""
+    if missing := [name for name in LIBRARIES if not importlib.util.find_spec(name)]:
         hint = 'install the extra: `pip install ".[report]"` in a clone of Tilewright'
         raise ToolchainError(f"`--html` needs {' and '.join(missing)}", hint)
-    return OutputFile.checked(path, "the page", words)

@@ -14,7 +14,7 @@ from matplotlib.ticker import FuncFormatter, NullFormatter, PercentFormatter
 
 from tilewright.cli.pages import charts
 from tilewright.reporting.profile import KernelProfile, Limits
-from tilewright.reporting.units import format_seconds
+from tilewright.reporting.units import format_seconds, format_share
 
 MOST_BARS, MOST_POINTS_OF_A_KERNEL = 16, 12
 BILLION = 1e9
@@ -85,7 +85,7 @@ def times(kernels: Sequence[KernelProfile]) -> Markup | None:
         first.set(ylim=(len(shown) - 0.5, -0.5), xticks=[], xlim=(0, max(seconds) * 1.25 or 1))
         for axes, (title, own) in zip(others, shares.items(), strict=True):
             texts = [
-                "unknown" if share is None else _percent(share, bool(usage.doubts))
+                "unknown" if share is None else format_share(share, "≤" * bool(usage.doubts))
                 for share, usage in zip(own, usages, strict=True)
             ]
             _draw_bars(axes, title, [share or 0 for share in own], texts, colours)
@@ -93,10 +93,6 @@ def times(kernels: Sequence[KernelProfile]) -> Markup | None:
             axes.xaxis.set_major_formatter(PercentFormatter(1))
             axes.grid(axis="x")
         return charts.inline(figure)
-
-
-def _percent(share: float, is_bound: bool) -> str:
-    return "<1%" if 0 < share < 0.005 else f"{'≤' * is_bound}{share:.0%}"
 
 
 def _coloured(kernels: Sequence[KernelProfile]) -> list[tuple[KernelProfile, str]]:

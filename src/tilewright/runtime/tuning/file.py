@@ -6,12 +6,12 @@ import contextlib
 import fcntl
 import json
 import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tilewright.errors import Error, ToolchainError
+from tilewright.reporting.files import replace_whole
 from tilewright.runtime.tuning import VARIABLE
 
 # The command reads this module before the program runs, which is too early to import NumPy.
@@ -50,7 +50,7 @@ def save(path: Path, key: Key, tuning: Tuning, *, replace: bool) -> Tuning:
                 return known
             by_dtype = document["kernels"].setdefault(key.kernel, {}).setdefault(key.machine, {})
             by_dtype.setdefault(key.dtype, {})[str(key.width)] = dict(tuning)
-            _replace(path, json.dumps(document, indent=2, sort_keys=True) + "\n")
+            replace_whole(path, f"{json.dumps(document, indent=2, sort_keys=True)}\n".encode())
     except OSError as error:
         raise _unwritable(path, error.strerror or str(error)) from None
     return tuning
@@ -122,17 +122,3 @@ def _locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         os.close(handle)
-
-
-def _replace(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.{os.urandom(6).hex()}.partial")
-    try:
-        with open(partial, "x", encoding="ascii") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        with contextlib.suppress(FileNotFoundError):
-            shutil.copymode(path, partial)
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
