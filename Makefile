@@ -1,8 +1,9 @@
 PYTHON ?= python3
 DEV := .venv/bin
 DEMO := .venv-demo/bin
+FUZZ := PYTHONPATH=tests $(DEV)/python -m fuzzing --seed $(or $(SEED),0)
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test fuzz sanitize lint bench clean
 
 # Its own environment, which is small because it has no PyTorch.
 demo: .venv-demo/ready
@@ -10,6 +11,12 @@ demo: .venv-demo/ready
 
 test: .venv/ready
 	$(DEV)/python -m pytest -q -n auto --maxprocesses 8
+
+fuzz: .venv/ready
+	$(FUZZ) --count $(or $(COUNT),5000) --spaces $(or $(COUNT),5000) $(OPTIONS)
+
+sanitize: .venv/ready
+	$(FUZZ) --count $(or $(COUNT),500) --ways sanitized $(OPTIONS)
 
 lint: .venv/ready
 	$(DEV)/ruff check .

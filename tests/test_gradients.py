@@ -8,7 +8,6 @@ import pytest
 import torch
 from support.arrays import bfloat16, normal
 from support.gradients import Gradients
-from support.random_programs import RandomProgram
 
 import tilewright as tw
 from tilewright.ir.dtypes import Kind
@@ -214,30 +213,6 @@ def test_second_derivatives_of_products_with_zeros():
 def test_a_view_needs_no_scatter(name):
     found = Gradients(PROGRAMS[name], data(4, 6), data(6))
     assert "scatter" not in found.plan.backward.lower(found.grads, found.results, *found.tensors).ir.lower()
-
-
-def random_gradients(seed, **options):
-    program = RandomProgram(seed, most_elements=600)
-    given = program.arguments()
-    arrays = {id(x): data(*x.shape, seed=number) for number, x in enumerate(given)}
-    plain = program.function(np)
-    print(program.text)
-    return Gradients(
-        program.function(tw),
-        *(arrays[id(x)] for x in given),
-        forward=lambda *args: [np.array(y) for y in plain(*args)],
-        **options,
-    )
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_random_programs(seed):
-    random_gradients(seed).check_differences()
-
-
-@pytest.mark.parametrize("seed", [31, 32])
-def test_random_programs_compiled(run_compiled, seed):
-    random_gradients(seed, run=run_compiled).check_differences()
 
 
 def test_narrow_floats_are_rounded_once():

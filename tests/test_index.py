@@ -1,50 +1,15 @@
-"""Index arithmetic against brute force."""
+"""Index arithmetic against brute force. `make fuzz` draws many more expressions."""
 
-import itertools
-import operator
-import random
+from fuzzing import index_arithmetic
 
-import pytest
-
-from tilewright.ir.index import Axis, Symbol, as_expr, maximum, minimum, nonnegative, offset, unravel
+from tilewright.ir.index import Axis, Symbol, as_expr, minimum, nonnegative, offset, unravel
 
 N, M = Symbol("n", 1).expr, Symbol("m", 1).expr
 I, J, K = Axis("i", N).expr, Axis("j", as_expr(4)).expr, Axis("k", M).expr  # noqa: E741
-OPERATIONS = [
-    *[(operator.add, operator.add), (operator.mul, operator.mul)] * 2,
-    (operator.sub, operator.sub),
-    (operator.floordiv, lambda a, b: a // b if b else 0),
-    (operator.mod, lambda a, b: a % b if b else 0),
-    (minimum, min),
-    (maximum, max),
-]
-POINTS = [
-    {"n": n, "m": m, "i": i, "j": j, "k": k}
-    for n, m in itertools.product((1, 2, 7), (1, 3, 4))
-    for i, j, k in itertools.product(range(n), range(4), range(m))
-]
 
 
-def random_expression(rng, depth):
-    """An expression, and its value at each point as Python computes it."""
-    if depth == 0 or rng.random() < 0.15:
-        leaf = rng.choice([N, M, I, J, K, *(as_expr(c) for c in (-3, 1, 2, 4, 8))])
-        return leaf, [leaf.evaluate(point) for point in POINTS]
-    symbolic, plain = rng.choice(OPERATIONS)
-    (a, left), (b, right) = random_expression(rng, depth - 1), random_expression(rng, rng.randrange(depth))
-    return symbolic(a, b), list(map(plain, left, right))
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_values_ranges_and_proofs_agree_with_brute_force(seed):
-    rng = random.Random(seed)
-    for _ in range(150):
-        expr, values = random_expression(rng, 4)
-        assert [expr.recombined().evaluate(point) for point in POINTS] == values, expr
-        assert expr.low <= min(values) and max(values) <= expr.high, expr
-        assert all(value % (expr.common_factor or 1) == 0 for value in values), expr
-        assert not nonnegative(expr - min(values) - 1), expr
-        assert not nonnegative(max(values) - 1 - expr), expr
+def test_values_ranges_and_proofs_agree_with_brute_force():
+    assert index_arithmetic.fuzz(40, seed=0) > 500
 
 
 def test_a_reshape_and_its_inverse_cancel():

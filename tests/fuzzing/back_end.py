@@ -1,0 +1,28 @@
+"""Calls a kernel on NumPy arrays. It loads no PyTorch, as `support.backends` does, which takes seconds."""
+
+import numpy as np
+from support.emulated_gpu import DRIVER, DeviceArray
+
+import tilewright as tw
+
+
+class BackEnd:
+    """`name` is "interpreter", "cpu" or "emulated-cuda"."""
+
+    def __init__(self, name, patch):
+        # Kernels are made anew for each back end, since a warm one would keep its variants.
+        self.name, self.kernels = name, {}
+        patch.setenv("TILEWRIGHT_INTERPRET", str(int(name == "interpreter")))
+        DRIVER.install(patch)
+
+    def __call__(self, function, *arguments):
+        kernel = self.kernels.setdefault(function, tw.jit(getattr(function, "__wrapped__", function)))
+        if self.name != "emulated-cuda":
+            return kernel(*arguments)
+        return [result.array for result in kernel(*map(_on_device, arguments))]
+
+
+def _on_device(x):
+    if isinstance(x, tuple):
+        return tuple(map(_on_device, x))
+    return DeviceArray(x) if isinstance(x, np.ndarray) else x

@@ -1,0 +1,63 @@
+"""A case is the text of a Python program: a kernel, the arguments of its calls, and how to compile it."""
+
+import importlib.util
+import itertools
+
+TEMPLATE = """\
+{imports}
+
+KIND, SETTINGS = {kind!r}, {settings!r}
+
+
+def kernel({parameters}):
+{body}
+
+
+def calls(array):
+{calls}
+
+
+if __name__ == "__main__":  # with tests/ on PYTHONPATH
+    from fuzzing.campaign import replay
+
+    replay(__file__)
+"""
+_numbers = itertools.count()
+
+
+def draw_settings(choices):
+    """See `comparison.configure`."""
+    percents = {"tiny": 40, "any width": 30, "narrow vectors": 20, "unaligned": 40, "passes for a device": 40}
+    return [name for name, percent in percents.items() if choices.chance(percent)]
+
+
+def case_text(kind, imports, settings, parameters, lines, calls):
+    return TEMPLATE.format(
+        kind=kind,
+        imports=imports,
+        settings=settings,
+        parameters=parameters,
+        body="\n".join(f"    {line}" for line in lines),
+        calls="\n".join(
+            "    yield [\n" + "".join(f"        {x},\n" for x in call) + "    ]" for call in calls
+        ),
+    )
+
+
+def array_text(shape, dtype, layout="dense", values="small", seed=0):
+    return f"array({tuple(shape)}, {dtype!r}, {layout!r}, {values!r}, seed={seed})"
+
+
+def load(text, folder, **replaced):
+    """As a module, and from a file, since run-time control flow needs the source."""
+    path = folder / f"case{next(_numbers)}.py"
+    path.write_text(text)
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    vars(module).update(replaced)
+    return module
+
+
+class Unsettled(Exception):
+    """A model's answer to a program that is refused by design, or whose result is left open."""

@@ -1,0 +1,132 @@
+"""Runs a case in one way, and compares what it gives with the model's answer."""
+
+import dataclasses
+import functools
+import importlib
+
+import numpy as np
+import pytest
+from support.emulated_gpu import host_build
+from support.guarded_memory import GuardedMemory
+
+from fuzzing.back_end import BackEnd
+from fuzzing.cases import Unsettled, load
+from fuzzing.data import assert_output
+from tilewright.backends.cpu import host, machine, traffic
+from tilewright.backends.cpu import kernel as cpu_kernel
+from tilewright.backends.cpu import target as cpu_target
+from tilewright.backends.cuda import kernel as cuda_kernel
+from tilewright.backends.cuda import nvrtc
+from tilewright.backends.cuda.schedule import Schedule
+from tilewright.interpreter.checker.findings import collecting
+from tilewright.ir.verifier import verify
+from tilewright.passes.pipeline import stages
+from tilewright.runtime import family, interpreted
+
+# The module that judges each kind of case, if it is not that of `tw`.
+JUDGES = {"gradients": "gradient", "pypto": "pypto", "asc": "asc"}
+# The interpreter takes seconds over more, once they are cut into tiles.
+MOST_INTERPRETED_ELEMENTS = 25_000
+# Small enough for small tensors to be cut into chunks and tiles.
+TINY = {
+    "longest_row": 64,
+    "row_chunk": 32,
+    "column_chunk": 8,
+    "largest_tile": 512,
+    "many_tiles": 4,
+    "elementwise_tile": 64,
+    "column_tile": 32,
+}
+
+
+def configure(settings, patch):
+    if "tiny" in settings:
+        limits = Schedule.limits
+        patch.setattr(Schedule, "limits", lambda schedule: dataclasses.replace(limits(schedule), **TINY))
+        patch.setattr(cpu_target, "LIMITS", dataclasses.replace(cpu_target.LIMITS, **TINY))
+        patch.setattr(cpu_kernel, "STACK_BYTES", 512)
+        patch.setattr(host, "PARALLEL_WORK", 0)
+        patch.setattr(traffic, "STREAMING_BYTES", 0)
+        patch.setattr(traffic, "PREFETCHING_BYTES", 0)
+        patch.setattr(cuda_kernel, "SHARED_BYTES", 256)
+        patch.setattr(cuda_kernel, "SPILLING_BLOCKS", 2)
+    if "narrow vectors" in settings:
+        patch.setenv("TILEWRIGHT_ISA", machine.available_instruction_sets()[-1].name)
+    if "any width" in settings:
+        patch.setattr(family, "STATIC_WIDTHS", 0)
+
+
+def interpret_after_each_pass(settings, patch):
+    """The program must verify after every pass, and give the same results as before the first."""
+    limits = dataclasses.replace(cpu_target.LIMITS, is_host="passes for a device" not in settings)
+
+    def after_each_pass(program, names):
+        def entry(*arguments):
+            buffers = [interpreted._as_numpy(x) for x in arguments if hasattr(x, "shape")]
+            if sum(buffer.size for buffer in buffers) > MOST_INTERPRETED_ELEMENTS:
+                raise Unsettled
+            written = [(buffer, buffer.copy()) for buffer in buffers]
+            outcomes = []
+            for body in [*stages(program.body, program.assumptions, limits), program.body]:
+                verify(body)
+                for buffer, before in written:
+                    buffer[...] = before
+                if status := interpreted.interpreted_entry(dataclasses.replace(program, body=body), names)(
+                    *arguments
+                ):
+                    return status
+                outcomes.append([buffer.copy() for buffer in buffers])
+            for number, outcome in enumerate(outcomes):
+                for got, want in zip(outcome, outcomes[-1], strict=True):
+                    # Passes choose the order of a sum, which only gradients are not exact in.
+                    if got.dtype != np.float64 or not np.allclose(got, want, 1e-9, 1e-9, equal_nan=True):
+                        assert_output(f"after pass {number}", got, want)
+            return None
+
+        return entry
+
+    patch.setattr(family, "interpreted_entry", after_each_pass)
+
+
+def _compiled_twice(source, architecture, cubin=nvrtc.cubin):
+    cubin(source, architecture).run()
+    return host_build(source, architecture)
+
+
+@functools.lru_cache(maxsize=1)
+def _judge(text, folder):
+    module = load(text, folder)
+    judge = importlib.import_module(f"fuzzing.{JUDGES.get(module.KIND, 'tw')}_judge").Judge
+    return module.SETTINGS, judge(module, functools.partial(load, text, folder))
+
+
+def compare(text, way, folder):
+    """Raises `Unsettled` if the model has no answer, and anything else for a fault."""
+    settings, judge = _judge(text, folder)
+    with pytest.MonkeyPatch.context() as patch:
+        configure(settings, patch)
+        if hasattr(judge.module, "plant"):  # a fault, for the tests of the fuzzer itself
+            judge.module.plant(patch)
+        name = {
+            "checker": "interpreter",
+            "passes": "interpreter",
+            "sanitized": "cpu",
+            "nvrtc": "emulated-cuda",
+        }.get(way, way)
+        if way == "passes":
+            interpret_after_each_pass(settings, patch)
+        backend = BackEnd(name, patch)
+        if way == "nvrtc":
+            patch.setattr(nvrtc, "cubin", _compiled_twice)
+        # On the CPU one variant serves both sides. An array that ends at a page is seldom aligned.
+        sides = ["end" if "unaligned" in settings else "start"] if name != "cpu" else ["end", "start"]
+        memory = GuardedMemory(sides[0])
+        memory.serve_kernels(patch)
+        patch.setenv("TILEWRIGHT_CHECK", str(int(way == "checker")))
+        with collecting() as findings:
+            for memory.side in sides:
+                judge.check(backend, memory)
+                memory.assert_intact()
+        # Only the `tw` programs are free of races and of undefined values.
+        errors = [finding for finding in findings if finding.rule.severity == "error"]
+        assert not (errors and hasattr(judge.module, "tw")), errors[0].message

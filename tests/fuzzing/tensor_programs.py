@@ -1,0 +1,375 @@
+"""Random `tw` programs on whole tensors. Each line is tried on the model, and kept if that settles it."""
+
+import ast
+import math
+import re
+
+import numpy as np
+
+from fuzzing import tensor_model as model
+from fuzzing.cases import Unsettled, array_text, case_text, draw_settings
+from fuzzing.data import LAYOUTS, array_maker
+
+# On both sides of the widths of vectors, warps and tiles.
+SIZES = (
+    3,
+    1,
+    2,
+    4,
+    5,
+    6,
+    7,
+    8,
+    12,
+    16,
+    17,
+    24,
+    31,
+    32,
+    33,
+    40,
+    64,
+    65,
+    96,
+    130,
+    255,
+    256,
+    300,
+    1024,
+    1027,
+    2056,
+)
+COMMON_DTYPES = (*["float32"] * 5, *["int32"] * 3, "bfloat16", "bfloat16", "float16", *model.DTYPES)
+
+
+class TensorProgram:
+    kind = "tensors"
+    most_lines = 14
+
+    def __init__(self, choices):
+        self.choices, self.pick = choices, choices.pick
+        self.settings = draw_settings(choices)
+        self.most_elements = self.draw_size()
+        self.shape = self._draw_shape()
+        self.arguments = self._draw_arguments()
+        self.lines = []
+        self._replay()
+        choices.repeat(self._add_line, 3, self.most_lines, 90)
+
+    def text(self):
+        made = [name for name in self.values if name.startswith("v")]
+        unused = [name for name in made if len(re.findall(rf"\b{name}\b", " ".join(self.lines))) == 1]
+        results = {
+            *unused[-3:],
+            *made[-1:],
+            *([self.pick(*made)] if made and self.choices.chance(25) else []),
+        }
+        lines = [*self.lines, f"return [{', '.join(sorted(results))}]"]
+        calls = [self._call(shape) for shape in self.shapes_of_calls()]
+        return case_text(self.kind, "import tilewright as tw", self.settings, "a, b, c, at, n", lines, calls)
+
+    def draw_size(self):
+        return self.pick(*[600] * 3, *[5000] * 6, 20_000, 80_000)
+
+    def draw_contents(self, dtype):
+        """The dtype and the values of an argument, given the dtype of most."""
+        own = self.pick(*COMMON_DTYPES) if self.choices.chance(25) else dtype
+        return own, "extreme" if self.choices.chance(20) else "small"
+
+    def shapes_of_calls(self):
+        """No variant may take a call that its guards should keep out, and what NumPy refuses is refused."""
+        shapes = [self.shape]
+        if self.choices.chance(25):
+            other, axis = list(self.shape), self.choices.below(len(self.shape))
+            other[axis] = max(self.pick(other[axis] + 1, other[axis] - 1, other[axis] * 2, 1, 0), 0)
+            shapes.append(tuple(other))
+        return shapes
+
+    def _draw_shape(self):
+        shape = []
+        for _ in range(self.pick(1, 2, 2, 2, 2, 3, 3, 4)):
+            room = self.most_elements // max(math.prod(shape), 1)
+            sizes = [size for size in (*SIZES, 4100, 9000, 33_000, 70_000) if size <= room]
+            shape.append(0 if self.choices.chance(2) else self.pick(*sizes))
+        return tuple(self.choices.shuffled(shape))
+
+    def _draw_arguments(self):
+        """For each, the function from the call's shape to its text."""
+        dtype, seed = self.pick(*COMMON_DTYPES), self.choices.below(100)
+
+        def tensor(number, cut):
+            own, values = self.draw_contents(dtype)
+            layout = self.pick(*["dense"] * 7, *LAYOUTS)
+            return lambda shape: array_text(cut(shape), own, layout, values, seed + number)
+
+        cuts = [
+            *[lambda shape: shape] * 5,
+            lambda shape: shape[-1:],
+            lambda shape: (*shape[:-1], 1),
+            lambda shape: shape[::-1],
+            lambda shape: (shape[-1], shape[0]),
+        ]
+        first, second, third = tensor(0, cuts[0]), tensor(1, self.pick(*cuts)), tensor(2, self.pick(*cuts))
+        alias = self.pick("a", "a", "a[::-1]", "a[..., :1]", "a[1:]") if self.choices.chance(15) else None
+        places = array_text((self.pick(5, 1, 16, 37),), self.pick("int64", "int32", "uint8"), values=(0, 50))
+        number = self.pick(2, 0, 1, 5, 17)
+        return [
+            lambda shape: f"a := {first(shape)}",
+            (lambda _: alias) if alias else second,
+            third,
+            lambda _: places,
+            lambda _: str(number),
+        ]
+
+    def _call(self, shape):
+        return [argument(shape) for argument in self.arguments]
+
+    def _replay(self):
+        arguments = eval(f"[{', '.join(self._call(self.shape))}]", {"array": array_maker()})
+        self.values = dict(zip(("a", "b", "c", "at", "n"), model.tensors_for(arguments), strict=True))
+        self._run(self.lines)
+
+    def _run(self, lines):
+        with np.errstate(all="ignore"):
+            exec("\n".join(lines), {"tw": model}, self.values)
+
+    def _add_line(self):
+        names = [name for name in self.values if name not in ("at", "n", "i")]
+        self.x = self.pick(*names[-1:] * 8, *names[-2:] * 2, *names)
+        self.value = self.values[self.x]
+        if not self.value.ndim and not self.choices.chance(30):
+            self.x, self.value = "a", self.values["a"]
+        self.y = self.pick(*(name for name in names if _broadcast(self.values[name].shape, self.value.shape)))
+        self.axis = self.pick(-1, self.choices.below(self.value.ndim), 0)
+        self.name = f"v{len(self.lines)}"
+        line = self.choices.call(*self.statements()) if self.value.ndim else self._arithmetic()
+        is_value = isinstance(ast.parse(line).body[0], ast.Expr) and not line.startswith("tw.atomic_add")
+        lines = [f"{self.name} = {line}"] if is_value else line.split("\n")
+        try:
+            # Staging also sees what is not reached with these arguments.
+            if lines[1:]:
+                self._run(["i = 1", *(line.strip() for line in lines if not line.endswith(":"))])
+                self._replay()
+            self._run(lines)
+            if max(getattr(value, "size", 0) for value in self.values.values()) > 3 * self.most_elements:
+                raise Unsettled
+            self.lines += lines
+        except (Unsettled, ValueError, IndexError):
+            self._replay()
+
+    def statements(self):
+        weights = {self._arithmetic: 5, self._reduction: 5, self._view: 4, self._copy: 3, self._write: 5}
+        weights |= {
+            self._conversion: 3,
+            self._product: 2,
+            self._order: 2,
+            self._indirect: 2,
+            self._control: 1,
+        }
+        return [function for function, weight in weights.items() for _ in range(weight)]
+
+    def _arithmetic(self):
+        x, y, pick = self.x, self.y, self.pick
+        return pick(
+            *[f"{x} {pick('+', '-', '*')} {y}"] * 5,
+            f"{x} * {pick(2, 0, 1, -1, 0.5, 'n')} - {pick(1, 0, 'n', f'{x}.size', 'a.shape[0]')}",
+            f"tw.where({x} {pick('>', '<=', '==', '!=')} {y}, {x}, {pick(2, y, f'-{y}')})",
+            f"tw.{pick('maximum', 'minimum')}({x}, {pick(y, 1)})",
+            f"tw.{pick('abs', 'sign', 'square', 'floor', 'ceil', 'round', 'trunc')}({x})",
+            f"tw.clip({x}, {pick(-2, 0)}, 3)",
+            self.special(),
+        )
+
+    def special(self):
+        x, y, pick = self.x, self.y, self.pick
+        return pick(
+            f"{x} {pick('%', '//')} {pick(5, 4, -3, y, 'n')}",
+            f"{x} / (tw.abs({y}) + 1)",
+            f"{x} {pick('^', '&', '|', '<<', '>>')} {pick(y, 3, 'n')}",
+            f"~({x} < {y}) {pick('&', '|', '^')} ({y} > 0)",
+            # At these seven points none of the functions is near a tie.
+            f"tw.round(tw.{pick('exp', 'log1p', 'tanh', 'sin', 'erf', 'sigmoid', 'sqrt')}"
+            f"({x}.astype(tw.int32) % 7) * 8)",
+        )
+
+    def _conversion(self):
+        x, dtype = self.x, self.pick(*COMMON_DTYPES)
+        bits = self.pick("int32", "uint8", "int16", "int64")
+        return self.pick(*[f"{x}.astype(tw.{dtype})"] * 4, f"({x} + 0).view(tw.{bits})", f"{x} > {self.y}")
+
+    def _reduction(self):
+        x, pick, rank = self.x, self.pick, self.value.ndim
+        axes = pick(*[self.axis] * 4, None, tuple(self.choices.shuffled(range(rank))[:2]))
+        own, other = f"tw.sum({x}, {axes}, dtype={x}.dtype", f"tw.{pick('sum', 'max', 'min')}({x}, {axes}"
+        start = other if self.value.dtype == bool else pick(other, own)
+        rare = pick("prod", "mean", "any", "all", "count_nonzero")
+        return pick(
+            *[f"{pick(x, self.y)} - {start}, keepdims=True)"] * 3,
+            *[f"{start}, keepdims={pick(False, True)})"] * 3,
+            f"tw.{pick('argmax', 'argmin')}({x}, {pick(self.axis, self.axis, None)}, keepdims=True)",
+            f"tw.{rare}({x}, {axes}, keepdims=True)",
+        )
+
+    def _slices(self, shape):
+        def one(size):
+            low, high = sorted(self.pick(0, 1, size // 2, size - 1, size + 2) for _ in range(2))
+            cuts = [f"{low}:{high}", f":{size // 2}", f"{size // 2}:", "::2", "1::2", "::-1", "1:", ":-1"]
+            rare = ["n:", ":n", "2::3", "-2::-2", *[str(self.choices.below(size) - 1)] * 3]
+            return self.pick(*[":"] * 12, *cuts, *cuts, *rare)
+
+        return ", ".join([*map(one, shape), "..."])
+
+    def _reshaped(self):
+        shape, axis = list(self.value.shape), self.choices.below(self.value.ndim)
+        if axis and self.choices.chance(50):
+            shape[axis - 1 : axis + 1] = [-1]
+        else:
+            factor = self.pick(*(n for n in (1, 2, 3, 4, 5, 8, 16, 32) if shape[axis] % n == 0))
+            shape[axis : axis + 1] = self.pick([-1, factor], [factor, -1])
+        if axis and shape[0] != -1:
+            shape[0] = f"{self.x}.shape[0]"
+        return f"tw.reshape({self.x}, ({', '.join(map(str, shape))},))"
+
+    def _view(self):
+        x, value = self.x, self.value
+        return self.choices.call(
+            *[lambda: f"{x}[{self._slices(value.shape)}]"] * 4,
+            *[self._reshaped] * 3,
+            *[lambda: f"tw.permute_dims({x}, {tuple(self.choices.shuffled(range(value.ndim)))})"] * 2,
+            lambda: f"tw.reshape({x}, {self.pick('a', 'c', x)}.shape[::-1])",
+            lambda: f"tw.flip({x}, axis={self.axis})",
+            lambda: f"tw.expand_dims({x}, axis={self.axis})",
+            lambda: f"tw.broadcast_to({x}, ({self.pick(2, 5)}, *{x}.shape))",
+        )
+
+    def _copy(self):
+        x, y, axis, pick, reshaped = self.x, self.y, self.axis, self.pick, self._reshaped()
+        return pick(
+            *[f"tw.concat([{x}, {pick(x, y, f'{y}[..., :1], {x}')}], axis={axis})"] * 3,
+            f"tw.reshape(tw.stack([{x}, {pick(y, f'{x} * 2')}], axis=-1), (*{x}.shape[:-1], -1))",
+            *[f"tw.reshape({reshaped} - tw.max({reshaped}, {pick(-1, 0)}, keepdims=True), {x}.shape)"] * 2,
+            f"tw.roll({x}, {pick(1, -3, 16, 'n')}, axis={axis})",
+            f"tw.repeat({x}, {pick(2, 3, 16)}, axis={axis})",
+            f"tw.tile({x}, {pick((2,), (3, 1))})",
+            f"{x} * tw.arange({x}.shape[-1], dtype=tw.int32)",
+            f"tw.{pick('tril', 'triu')}({x}, k={pick(0, -1, 2)})" if self.value.ndim > 1 else f"+{x}",
+        )
+
+    def _write(self):
+        x, y, part = self.x, self.y, self._slices(self.value.shape)
+        return self.pick(
+            f"{x}[...] = {y}",
+            f"{y}[...] = {x}",
+            f"{self.pick('a', y)} {self.pick('+', '-', '*')}= {x}",
+            f"{x}[...] = tw.flip({x}, axis={self.axis})",
+            f"{x}[...] = tw.reshape({y}.mT, {x}.shape)",
+            f"{x}[..., 1:] = {y}[..., :-1]",
+            f"{x}[:-1] += {y}[1:]",
+            *[f"{x}[{part}] = {y}[{self.pick(part, part, self._slices(self.values[y].shape))}]"] * 3,
+            f"{x}[{part}] {self.pick('*', '', '+')}= {self.pick(2, 'n')}",
+        )
+
+    def _product(self):
+        x, y, pick = self.x, self.y, self.pick
+        if self.value.size * max(self.value.shape) > 400 * self.most_elements:
+            return f"{x}[..., :40] @ {x}.reshape(-1)[:{min(self.value.shape[-1], 40)}]"
+        other = f"{y}.astype({x}.dtype)" if self.values[y].dtype != self.value.dtype else y
+        operands = pick(
+            f"{x}, {other}.mT",
+            f"{x}.mT, {other}",
+            f"{x}, {pick('b', 'c')}",
+            f"{x}[..., :1, :], {other}.mT",
+            f"{x}, {x}.mT[..., 1:]",
+        )
+        product = f"tw.matmul({operands}{pick('', '', ', out_dtype=tw.float32')})"
+        return pick(product, product, f"{product} + {pick(x, 1)}", f"tw.maximum({product}, 0)")
+
+    def _order(self):
+        x, axis, pick = self.x, self.axis, self.pick
+        return pick(
+            f"tw.cumulative_sum({x}, axis={axis}, include_initial={pick(False, True)})",
+            f"tw.cumulative_{pick('sum', 'prod')}({x}, axis={axis})",
+            f"tw.{pick('sort', 'argsort')}({x}, axis={axis}, descending={pick(False, True)})",
+            f"tw.topk({x}, {pick(1, 2, 5, 20)}, axis={axis}, largest={pick(True, False)})[{pick(0, 1)}]",
+        )
+
+    def _indirect(self):
+        x, y, axis, pick = self.x, self.y, self.axis % self.value.ndim, self.pick
+        size, lead = f"{x}.shape[{axis}]", ":, " * axis
+        places, distinct = f"at.astype(tw.int64) % {size}", f"(tw.arange({size}) + at[0]) % {size}"
+        return pick(
+            f"{x}[{lead}{places}]",
+            f"{x}[{lead}at[0].astype(tw.int64) % {size}]",
+            f"tw.sum({x}[{lead}at[0] // 8 : at[-1]], {axis}, keepdims=True)",
+            f"{x}[{lead}at[0] // 8 : at[0] // 8 + {pick(1, 5, 40)}] {pick('', '*')}= 2",
+            f"{x}[at.astype(tw.int64) % {x}.shape[0], ..., (at.astype(tw.int64) + 1) % {x}.shape[-1]]",
+            f"tw.take({x}, at.astype(tw.int32) - 3, axis={axis}, fill_value=1)",
+            f"tw.take_along_axis({x}, tw.argsort({y}, axis={axis}), {axis})",
+            f"tw.take_along_axis({x}, tw.argmax({y}, axis={axis}, keepdims=True), {axis})",
+            f"{x}[{lead}{distinct}] {pick('', '+')}= {y}",
+            f"tw.atomic_add({x}, ({'slice(None), ' * axis}tw.arange({size}) // {pick(2, 100)},), {y})",
+        )
+
+    def _control(self):
+        x, y, pick = self.x, self.y, self.pick
+        test = pick(f"tw.max({y}) > {pick(2, 4)}", "at[0] % 2 == 0", f"{x}.shape[0] > n")
+        return pick(
+            f"if {test}:\n    {self._write()}",
+            f"if {test}:\n    {self.name} = +{x}\nelse:\n    {self.name} = tw.flip({x}, axis=0) * 2",
+            *self.loops(),
+        )
+
+    def loops(self):
+        x, y, name, count = self.x, self.y, self.name, self.pick("at[0] % 4", "n")
+        rows = f"for i in range(1, min({x}.shape[0], 40)):"
+        return [
+            f"for i in range({count}):\n    {self._write()}",
+            f"{rows}\n    {x}[i, ...] += {self.pick(x, y)}[i - {self.pick(1, 0)}, ...]",
+            f"{name} = {x} + 0\nfor i in range({count}):\n"
+            f"    {name} = tw.roll({name}, 1, axis={self.axis}) + {x}",
+        ]
+
+
+class GradientProgram(TensorProgram):
+    """Smooth almost everywhere and in float64, so that finite differences can judge its backward."""
+
+    kind = "gradients"
+    most_lines = 9
+
+    def __init__(self, choices):
+        token = model.allows_rounding.set(True)
+        try:
+            super().__init__(choices)
+        finally:
+            model.allows_rounding.reset(token)
+
+    def draw_size(self):
+        return self.pick(200, 600, 2500)
+
+    def draw_contents(self, dtype):
+        return "float64", "normal"
+
+    def shapes_of_calls(self):
+        return [self.shape]
+
+    def special(self):
+        x, function = self.x, self.pick("tanh", "sin", "erf", "sigmoid")
+        return self.pick(f"tw.{function}({x})", f"{x} / (tw.abs({self.y}) + 1)", f"tw.sqrt({x} * {x} + 1)")
+
+    def _conversion(self):
+        return self.special()
+
+    def loops(self):
+        return [f"for i in range(3):\n    {self._write()}"]
+
+    def _run(self, lines):
+        super()._run(lines)
+        for value in self.values.values():
+            if isinstance(value, model.Tensor) and (
+                value.dtype == np.float32 or not (np.abs(value.memory) < 1e4).all()
+            ):
+                raise Unsettled
+
+
+def _broadcast(a, b):
+    return all(x == y or 1 in (x, y) for x, y in zip(a[::-1], b[::-1], strict=False))

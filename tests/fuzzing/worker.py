@@ -1,0 +1,111 @@
+"""The process that runs cases, so that a crash or a hang is a failure like any other."""
+
+import faulthandler
+import json
+import os
+import resource
+import select
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+from fuzzing.cases import Unsettled
+from tilewright.backends.c_compiler import find_compiler
+
+SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
+HANG_SECONDS = 300
+PASSED, UNSETTLED = "passed", "unsettled"
+
+
+def _sanitizer_environment(compiler):
+    def library(name):
+        found = subprocess.run([*compiler, f"-print-file-name={name}"], capture_output=True, text=True)
+        return found.stdout.strip()
+
+    return {
+        # PyTorch throws C++ exceptions, which the sanitizer can intercept only if their library is there.
+        "LD_PRELOAD": f"{library('libasan.so')} {library('libstdc++.so')}",
+        "ASAN_OPTIONS": "detect_leaks=0:abort_on_error=1:allocator_may_return_null=1:symbolize=0",
+    }
+
+
+class Worker:
+    """`flags` go to the C compiler."""
+
+    def __init__(self, flags="", *, sanitized=False):
+        self._folder = tempfile.TemporaryDirectory(prefix="tilewright-fuzz-")
+        self._log, self._process = Path(self._folder.name, "log"), None
+        compiler = find_compiler()
+        self._environment = os.environ | {
+            "CC": f"{shlex.join(compiler)} {flags} {SANITIZERS * sanitized}",
+            "OMP_NUM_THREADS": "3",
+            "OMP_WAIT_POLICY": "passive",
+            "OPENBLAS_NUM_THREADS": "1",
+            "PYTHONPATH": os.pathsep.join(sys.path),
+            "TILEWRIGHT_CACHE_DIR": self._folder.name,
+            **(_sanitizer_environment(compiler) if sanitized else {}),
+        }
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._stop()
+        self._folder.cleanup()
+
+    def run(self, text, way):
+        """`PASSED`, `UNSETTLED`, or what went wrong."""
+        if self._process is None:
+            with self._log.open("w") as log:
+                command = [sys.executable, "-m", __name__, self._folder.name]
+                pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
+                self._process = subprocess.Popen(command, env=self._environment, text=True, **pipes)
+        print(json.dumps([text, way]), file=self._process.stdin, flush=True)
+        has_answered = select.select([self._process.stdout], [], [], HANG_SECONDS)[0]
+        if has_answered and (answer := self._process.stdout.readline()):
+            return json.loads(answer)
+        status = self._process.wait() if has_answered else None
+        self._stop()
+        ending = (
+            "hung" if status is None else f"died of {signal.Signals(-status).name if status < 0 else status}"
+        )
+        return f"{self._log.read_text(errors='replace')[:4000]}\nThe process {ending}"
+
+    def _stop(self):
+        if self._process:
+            self._process.kill()
+            self._process.communicate()
+            self._process = None
+
+
+def _serve(folder):
+    # These would load PyTorch, which takes seconds at each restart and which only PyPTO needs.
+    sys.modules["torch"] = None
+    import tilewright.language  # noqa: F401
+    from fuzzing.comparison import compare
+
+    del sys.modules["torch"]
+    # tvm-ffi's own handler takes seconds to print a backtrace.
+    signal.signal(signal.SIGSEGV, signal.SIG_DFL)
+    faulthandler.enable()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.environ.pop("LD_PRELOAD", None)  # the compiler has no need of it
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    for request in sys.stdin:
+        try:
+            compare(*json.loads(request), folder)
+            answer = PASSED
+        except Unsettled:
+            answer = UNSETTLED
+        except BaseException:  # pytest's failures are no `Exception`
+            answer = traceback.format_exc(limit=-8)
+        print(json.dumps(answer), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    _serve(Path(sys.argv[1]))
