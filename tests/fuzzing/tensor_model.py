@@ -325,9 +325,8 @@ def matmul(a, b, out_dtype=None):
         _require_exact(cast(sizes[0] @ sizes[1], _wide(a.dtype))[None], 0)
         sums = cast(left @ right, _wide(a.dtype))
     else:
-        sums = cast(
-            cast(a.values, INT64) @ cast(b.values, INT64), a.dtype if a.dtype.itemsize >= 4 else INT32
-        )
+        sums = cast(a.values, INT64) @ cast(b.values, INT64)
+        sums = cast(sums, f"{a.dtype.kind}{builtins.max(a.dtype.itemsize, 4)}")
     result = Tensor.of(cast(sums, out_dtype or default))
     result.is_product = True
     return result

@@ -63,7 +63,10 @@ def matmul(
     builder, accumulator = current().builder, _accumulator(a.dtype)
     result = builder.add(Matmul(*operands, accumulator, precision == "tf32" and a.dtype is dtypes.float32))
     default = accumulator if a.dtype.itemsize == 1 else a.dtype
-    tensor = values.tensor_of(builder.cast(result, default if out_dtype is None else as_dtype(out_dtype)))
+    to = default if out_dtype is None else as_dtype(out_dtype)
+    if not a.dtype.signed and (to.kind is Kind.FLOAT or to.itemsize > accumulator.itemsize):
+        result = builder.cast(result, dtypes.UNSIGNED_OF_SIZE[accumulator.itemsize])
+    tensor = values.tensor_of(builder.cast(result, to))
     return tensor[..., 0 if a.ndim == 1 else slice(None), 0 if b.ndim == 1 else slice(None)]
 
 

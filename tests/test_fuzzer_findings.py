@@ -1,0 +1,34 @@
+"""The smallest form of each fault that the fuzzer has found."""
+
+import numpy as np
+import pytest
+from support.arrays import assert_same
+from support.guarded_memory import GuardedMemory
+
+import tilewright as tw
+
+
+def guarded(array, side):
+    placed = GuardedMemory(side).empty(array.shape, array.dtype)
+    placed[...] = array
+    return placed
+
+
+@pytest.mark.parametrize("side", ["start", "end"])
+def test_a_load_that_goes_ahead_of_its_join_stays_inside(run_compiled, side):
+    def rotated(x, out):
+        for rows in tw.grid(x.shape[0], tile=16):
+            out[rows] = tw.concat([x[rows, 2:], x[rows, :2]], axis=1)
+
+    x = np.arange(18 * 16, dtype=np.int32).reshape(18, 16)
+    run_compiled(rotated, guarded(x, side), out := np.zeros_like(x))
+    assert_same(out, np.roll(x, -2, 1))
+
+
+@pytest.mark.parametrize("dtype", [np.uint16, np.uint32, np.uint64])
+def test_the_sums_of_an_unsigned_product_are_unsigned(run, dtype):
+    a = np.array([[np.iinfo(dtype).max, 1]], dtype)
+    b = np.array([[65535 if dtype is np.uint16 else 1], [0]], dtype)
+    exact = int(a[0, 0]) * int(b[0, 0])
+    found = run(lambda a, b: [tw.matmul(a, b, out_dtype=to) for to in (tw.float64, tw.uint64)], a, b)
+    assert [x.item() for x in found] == [float(exact), exact]
