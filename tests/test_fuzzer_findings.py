@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+from fuzzing.cases import array_text, case_text
+from fuzzing.worker import PASSED, Worker
 from support.arrays import assert_same
 from support.guarded_memory import GuardedMemory
 
@@ -32,3 +34,14 @@ def test_the_sums_of_an_unsigned_product_are_unsigned(run, dtype):
     exact = int(a[0, 0]) * int(b[0, 0])
     found = run(lambda a, b: [tw.matmul(a, b, out_dtype=to) for to in (tw.float64, tw.uint64)], a, b)
     assert [x.item() for x in found] == [float(exact), exact]
+
+
+def test_lanes_that_are_off_take_no_subscript_outside_an_array():
+    lines = [
+        "for row in tw.grid(x.shape[0]):",
+        "    x[row] += tw.concat([x[row, 2:], tw.cumulative_sum(x[row])[:2]])",
+        "return []",
+    ]
+    text = case_text("tiles", "import tilewright as tw", [], "x", lines, [[array_text((2, 32), "float32")]])
+    with Worker("-O0", sanitized=True) as worker:
+        assert worker.run(text, "sanitized") == PASSED

@@ -39,7 +39,8 @@ class Worker:
     def __init__(self, flags="", *, sanitized=False):
         self._folder = tempfile.TemporaryDirectory(prefix="tilewright-fuzz-")
         self._log, self._process = Path(self._folder.name, "log"), None
-        compiler = find_compiler()
+        # GCC's sanitizers come as libraries that a Python process can load.
+        compiler = ["gcc"] if sanitized else find_compiler()
         self._environment = os.environ | {
             "CC": f"{shlex.join(compiler)} {flags} {SANITIZERS * sanitized}",
             "OMP_NUM_THREADS": "3",

@@ -93,4 +93,4 @@ class BlockPrinter(abc.ABC):
         return view
 
     def pointer_and_strides(self, view: View) -> list[str]:
-        return [f"&{view.buffer.name}[{self.code.index(view.start)}]", *map(self.code.index, view.strides)]
+        return [self.code.pointer(view.buffer, view.start), *map(self.code.index, view.strides)]

@@ -18,6 +18,7 @@ from tilewright.ir import dtypes
 from tilewright.ir.dtypes import DType, Kind
 from tilewright.ir.index import Atom, Axis, Binary, Expr, Symbol, Unknown, nonnegative
 from tilewright.ir.location import Location
+from tilewright.ir.ops import Buffer, Space
 
 SHARED_HEADERS = Path(__file__).with_name("include")
 
@@ -122,6 +123,14 @@ class Code:
 
     def index(self, expr: Expr) -> str:
         return expr.format(self._atom)
+
+    def pointer(self, buffer: Buffer, start: Expr) -> str:
+        """`start` may lie outside the buffer, if the lanes there are off or the access is empty."""
+        if start == 0:
+            return buffer.name
+        # Scratch is an array, whose subscript a compiler may take to be in range.
+        form = "{} + ({})" if buffer.space is Space.SCRATCH else "&{}[{}]"
+        return form.format(buffer.name, self.index(start))
 
     def text(self, *header: str) -> str:
         opening = (Line(line, ()) for line in (*header, "{"))

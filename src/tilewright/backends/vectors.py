@@ -134,7 +134,7 @@ class VectorPrinter:
         return f"tw_{action}_{suffix(buffer.dtype)}"
 
     def pointer(self, buffer: Buffer, start: Expr) -> str:
-        return buffer.name if start == 0 else f"&{buffer.name}[{self.code.index(start)}]"
+        return self.code.pointer(buffer, start)
 
     def access(self, action: str, buffer: Buffer, start: Expr, stride: Expr, *arguments: str) -> str:
         if stride != 1:
