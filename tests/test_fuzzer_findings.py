@@ -8,6 +8,8 @@ from support.arrays import assert_same
 from support.guarded_memory import GuardedMemory
 
 import tilewright as tw
+from tilewright.ir.bounds import upper_bound
+from tilewright.ir.index import Symbol, Unknown, counter
 
 
 def guarded(array, side):
@@ -45,3 +47,12 @@ def test_lanes_that_are_off_take_no_subscript_outside_an_array():
     text = case_text("tiles", "import tilewright as tw", [], "x", lines, [[array_text((2, 32), "float32")]])
     with Worker("-O0", sanitized=True) as worker:
         assert worker.run(text, "sanitized") == PASSED
+
+
+def test_a_product_of_extents_has_a_bound_whatever_the_sign_of_an_int():
+    """As in `tw.sum(x[i::-1, at[i]:])`, where `i` counts from an int argument."""
+    rows, first = Symbol("rows", 1).expr, Symbol("first").expr
+    width = Unknown("width", 0, rows - 5, is_data=True).expr
+    bound = upper_bound((counter("turn", rows).expr + first + 1) * width)
+    assert bound.evaluate({"rows": 8, "first": 2}) == 30
+    assert bound.evaluate({"rows": 8, "first": -20}) == 0

@@ -34,19 +34,22 @@ def upper_bound(expr: Expr) -> Expr | None:
     slope, rest = long_division(expr, atom.expr)
     rising = nonnegative(slope)
     static = as_expr(int(expr.high)) if math.isfinite(expr.high) else None
-    if not rising and not nonnegative(-slope):
-        return static
 
     def given(value: Expr | None) -> Expr | None:
         return None if value is None else upper_bound(slope * value + rest)
 
-    if isinstance(atom, Axis | Unknown):
+    def given_either(*values: Expr | None) -> list[Expr | None]:
+        one, other = map(given, values)
+        return [] if one is None or other is None else [maximum(one, other)]
+
+    if not rising and not nonnegative(-slope):
+        # Whatever the slope's sign, the largest value is at one of the ends.
+        bounds = given_either(lower_bound(atom.expr), upper_bound(atom.expr))
+    elif isinstance(atom, Axis | Unknown):
         bounds = [given(end_of(atom, upper=rising))]
     elif isinstance(atom, Binary) and atom.operator in ("min", "max"):
-        bounds = [given(atom.left), given(atom.right)]
-        if rising == (atom.operator == "max"):
-            left, right = bounds
-            bounds = [] if left is None or right is None else [maximum(left, right)]
+        sides = atom.left, atom.right
+        bounds = given_either(*sides) if rising == (atom.operator == "max") else list(map(given, sides))
     elif not isinstance(atom, Binary) or not nonnegative(atom.right - 1):
         bounds = []
     elif atom.operator == "%":
