@@ -56,3 +56,11 @@ def test_a_product_of_extents_has_a_bound_whatever_the_sign_of_an_int():
     bound = upper_bound((counter("turn", rows).expr + first + 1) * width)
     assert bound.evaluate({"rows": 8, "first": 2}) == 30
     assert bound.evaluate({"rows": 8, "first": -20}) == 0
+
+
+def test_a_kernel_takes_the_sizes_that_only_its_bounds_have(run):
+    def total(x, ends):
+        return tw.sum(x[ends[0] : ends[1]], 0)
+
+    x = np.ones((1000, 600), np.float32)
+    assert_same(run(total, x, np.array([3, 900])), np.full(600, 897, np.float32))

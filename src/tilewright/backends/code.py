@@ -56,6 +56,8 @@ class Code:
     def __init__(self) -> None:
         self.scopes = [Scope()]
         self.counts: Counter[str] = Counter()
+        # The names of those that have been printed, in order.
+        self.symbols: dict[str, None] = {}
         self.origin: Location = ()
         # The function's lines, once `text` has put them together.
         self.printed: list[Line] = []
@@ -144,6 +146,7 @@ class Code:
 
     def _atom(self, atom: Atom) -> str:
         if isinstance(atom, Symbol):
+            self.symbols[atom.name] = None
             return atom.name
         if isinstance(atom, Axis | Unknown):
             return self._axis(atom).text

@@ -116,7 +116,7 @@ class KernelPrinter(BlockPrinter):
     # What they share.
 
     def parameters(self) -> dict[str, str]:
-        """The C declaration of everything that the kernel takes from the host, by name."""
+        """The C declaration of everything that the printed kernel takes from the host, by name."""
         written = ops.written_buffers([self.grid])
         declared = {
             buffer.name: f"{'' if buffer in written else 'const '}{element_type(buffer.dtype)} *{buffer.name}"
@@ -129,8 +129,8 @@ class KernelPrinter(BlockPrinter):
             declared |= {s.name: f"int64_t {s.name}" for expr in exprs_of(op) for s in expr.symbols}
             if isinstance(op, ops.Parameter):
                 declared[op.name] = f"double {op.name}"
-        sizes = self.scratch_sizes.values()
-        return declared | {s.name: f"int64_t {s.name}" for size in sizes for s in size.symbols}
+        # A bound, such as a size of scratch, can have symbols that no op has.
+        return declared | {name: f"int64_t {name}" for name in self.code.symbols}
 
     def bind_tile(self) -> None:
         """Derive the grid's axes from the C variable `tile`."""
