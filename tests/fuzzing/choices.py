@@ -1,7 +1,6 @@
 """The decisions of a program's writer, drawn from Hypothesis. The first option is always the simplest."""
 
 import functools
-import operator
 
 import hypothesis
 from hypothesis import strategies as st
@@ -27,8 +26,10 @@ def _below(count):
     return st.integers(0, count - 1)
 
 
-def _span(function):
-    return st.just(function).map(operator.call)
+@st.composite
+def _unit(draw, function):
+    """The choices that `function` makes, which shrinking can delete as one."""
+    return function(Choices(draw))
 
 
 class Choices:
@@ -47,22 +48,22 @@ class Choices:
         return self.below(100) >= 100 - percent
 
     def call(self, *functions):
-        """Calls one of them, as a unit that shrinking can delete or replace by a part of itself."""
-        return self._draw(_span(lambda: self.pick(*functions)()))
+        """Calls one of them."""
+        return self._draw(_unit(lambda own: own.pick(*functions)()))
 
     def shuffled(self, items):
         left = list(items)
         return [left.pop(self.below(len(left))) for _ in range(len(left))]
 
     def repeat(self, function, least, most, percent=85):
-        def step():
-            goes_on = count < least or self.chance(percent)
+        def step(own):
+            goes_on = own.chance(percent) or count < least
             if goes_on:
                 function()
             return goes_on
 
         for count in range(most):  # noqa: B007
-            if not self._draw(_span(step)):
+            if not self._draw(_unit(step)):
                 break
 
 

@@ -353,6 +353,8 @@ def topk(x, k, axis=-1, *, largest=True):
 
 
 def take_along_axis(x, indices, axis):
+    if indices.ndim != x.ndim:
+        raise ValueError
     _require_room(indices.shape, (*x.shape[:axis], 1, *x.shape[axis:][1:]))
     return Tensor.of(np.take_along_axis(x.values, *_entries(indices), axis))
 
