@@ -100,6 +100,7 @@ class LoopProgram:
             lambda: f"tw.sum({self._array()}[{self._window('m')}], 0, dtype=a.dtype)",
             lambda: f"tw.roll({self._row()}, {self._integer()}, axis=0)",
             lambda: f"{self._row()}[::-1]",
+            lambda: f"tw.sum({self._row()}[None][{self._integer()} % 2 :], 0, dtype=a.dtype)",
         )
 
     def _combined(self, part):
@@ -119,6 +120,7 @@ class LoopProgram:
             * 3,
             *[lambda: f"spare[{self.pick(':', ':', ':', '1:', self._window('n'))}] = {self._element()}"],
             *[lambda: f"spare[...] {sign} {self._combined(self._row)}"] * 2,
+            lambda: f"{self.pick('spare', f'{array}[0]')}[None][{self._integer()} % 2 :] = {self._row()}",
             lambda: f"{array}[{self._window('m')}] {sign} {self._row()}",
             lambda: f"{array}[{self._window('m')}, {self._window('n')}] {sign} {self._element()}",
             lambda: f"{array}[:, {self._index('n')}] {sign} {self._array()}[:, {self._index('n')}] % 64",

@@ -257,7 +257,10 @@ class TensorProgram:
 
     def _write(self):
         x, y, part = self.x, self.y, self._slices(self.value.shape)
+        ends = f"at[0] % 3 : {self.pick('', 'at[-1]', -1)}"
+        window = f"{self.pick(x, x, f'{x}[None]')}[{self.pick('', '..., ')}{ends}]"
         return self.pick(
+            *[f"{window} {self.pick('', '+')}= {self.pick(2, f'tw.max({y})', f'{window} * 2')}"] * 2,
             f"{x}[...] = {y}",
             f"{y}[...] = {x}",
             f"{self.pick('a', y)} {self.pick('+', '-', '*')}= {x}",
