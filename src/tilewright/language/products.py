@@ -12,7 +12,7 @@ from tilewright.errors import ArgumentError, DTypeError, ShapeError
 from tilewright.ir import dtypes
 from tilewright.ir.dtypes import DType, Kind, as_dtype
 from tilewright.ir.operators import OPERATORS
-from tilewright.ir.ops import Matmul, Reduce
+from tilewright.ir.ops import Matmul, Reduce, Value
 from tilewright.language import conversion, manipulation, promotion, sizes, values
 from tilewright.staging.trace import current
 
@@ -61,7 +61,8 @@ def matmul(
         promotion.spread(right._read(), current().resolve((*batch, depth, right._extents[-1]))),
     )
     builder, accumulator = current().builder, _accumulator(a.dtype)
-    result = builder.add(Matmul(*operands, accumulator, precision == "tf32" and a.dtype is dtypes.float32))
+    is_tf32 = precision == "tf32" and a.dtype is dtypes.float32
+    result: Value = builder.add(Matmul(*operands, accumulator, is_tf32))
     default = accumulator if a.dtype.itemsize == 1 else a.dtype
     to = default if out_dtype is None else as_dtype(out_dtype)
     if not a.dtype.signed and (to.kind is Kind.FLOAT or to.itemsize > accumulator.itemsize):
