@@ -64,3 +64,18 @@ def test_a_kernel_takes_the_sizes_that_only_its_bounds_have(run):
 
     x = np.ones((1000, 600), np.float32)
     assert_same(run(total, x, np.array([3, 900])), np.full(600, 897, np.float32))
+
+
+@pytest.mark.parametrize("start", [0, 1])
+def test_a_write_through_a_new_axis_that_is_sliced_to_nothing(run, start):
+    def overwrite(x, out, at):
+        local = x + 1
+        out[...] = 5
+        for target in (local, out):
+            target[None][at[0] :] = 7
+        return local, out + 1
+
+    x, out = np.arange(4), np.zeros(4, np.int64)
+    local, seen = run(overwrite, x, out, np.array([start]))
+    assert_same(local, x + 1 if start else np.full(4, 7))
+    assert (out == (5 if start else 7)).all() and (seen == out + 1).all()

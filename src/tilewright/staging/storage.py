@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from tilewright.ir import maps
 from tilewright.ir.dtypes import DType
+from tilewright.ir.elements import axes_of
 from tilewright.ir.index import ZERO, Expr, Shape
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.ops import Buffer, Forget, Load, Store, Undefined, Value
@@ -159,7 +160,9 @@ class Local(Storage):
         shape, builder = self.trace.resolve(self.shape), self.trace.builder
         own = maps.coordinates(view.shape)
         index = [ZERO] * len(own)
-        margins: list[Expr] = []
+        # An axis that the storage does not have, as `x[None]` adds one, can still be sliced to nothing.
+        unused = {axis for at in own for axis in at.axes} - axes_of(view.index)
+        margins = [axis.extent - 1 for axis in sorted(unused)]
         for here, entry in zip(maps.coordinates(shape), view.index, strict=True):
             if not entry.axes:
                 margins += [here - entry, entry - here]
