@@ -17,10 +17,12 @@ def campaign():
 @pytest.mark.parametrize(
     ("kind", "count", "ways"),
     [
-        ("tensors", 16, USUAL_WAYS),
+        ("tensors", 14, USUAL_WAYS),
         ("tensors", 20, CHEAP_WAYS),
         ("tensors", 3, ["sanitized"]),
-        ("tiles", 5, USUAL_WAYS),
+        ("rows", 3, USUAL_WAYS),
+        ("blocks", 2, USUAL_WAYS),
+        ("tiles", 4, USUAL_WAYS),
         ("tiles", 8, CHEAP_WAYS),
         ("tiles", 1, ["sanitized"]),
         ("loops", 2, USUAL_WAYS),

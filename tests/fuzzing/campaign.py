@@ -19,7 +19,9 @@ from fuzzing.worker import PASSED, UNSETTLED, Worker
 # For each kind of case, its writer and its share of a long run.
 KINDS = {
     "tensors": ("tensor_programs.TensorProgram", 5),
+    "rows": ("tensor_programs.RowProgram", 3),
     "tiles": ("tile_programs.TileProgram", 2),
+    "blocks": ("tile_programs.BlockProgram", 2),
     "loops": ("loop_programs.LoopProgram", 2),
     "gradients": ("tensor_programs.GradientProgram", 1),
     "pypto": ("pypto_programs.PyptoProgram", 2),

@@ -3,6 +3,9 @@
 import importlib.util
 import itertools
 
+from tilewright.backends.cpu import knobs as cpu_knobs
+from tilewright.backends.cuda import knobs as cuda_knobs
+
 TEMPLATE = """\
 {imports}
 
@@ -22,13 +25,28 @@ if __name__ == "__main__":  # with tests/ on PYTHONPATH
 
     replay(__file__)
 """
+# With the percentage of cases that have each.
+SWITCHES = {
+    "tiny tiles": 40,
+    "little scratch": 20,
+    "any width": 30,
+    "narrow vectors": 20,
+    "wide accesses": 35,
+    "unaligned": 40,
+    "passes for a device": 40,
+}
+KNOB_VALUES = (*range(7), *(1 << power for power in range(3, 14)))
 _numbers = itertools.count()
 
 
 def draw_settings(choices):
     """See `comparison.configure`."""
-    percents = {"tiny": 40, "any width": 30, "narrow vectors": 20, "unaligned": 40, "passes for a device": 40}
-    return [name for name, percent in percents.items() if choices.chance(percent)]
+    settings = [name for name, percent in SWITCHES.items() if choices.chance(percent)]
+    for knobs in (cpu_knobs.KNOBS, cuda_knobs.KNOBS) * choices.chance(40):
+        for knob, values in knobs.items():
+            allowed = [value for value in KNOB_VALUES if value in values]
+            settings += [f"{knob}={choices.pick(*allowed)}"] * choices.chance(40)
+    return settings
 
 
 def case_text(kind, imports, settings, parameters, lines, calls):

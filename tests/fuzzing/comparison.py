@@ -16,8 +16,10 @@ from tilewright.backends.cpu import host, machine, traffic
 from tilewright.backends.cpu import kernel as cpu_kernel
 from tilewright.backends.cpu import target as cpu_target
 from tilewright.backends.cuda import kernel as cuda_kernel
-from tilewright.backends.cuda import nvrtc
+from tilewright.backends.cuda import nvrtc, rows
+from tilewright.backends.cuda.chips import Chip
 from tilewright.backends.cuda.schedule import Schedule
+from tilewright.backends.target import Target
 from tilewright.interpreter.checker.findings import collecting
 from tilewright.ir.verifier import verify
 from tilewright.passes.pipeline import stages
@@ -36,20 +38,30 @@ TINY = {
     "many_tiles": 4,
     "elementwise_tile": 64,
     "column_tile": 32,
+    "busy_tiles": 2,
+    "narrowest_summed_row": 8,
+    "least_summed_elements": 0,
 }
 
 
 def configure(settings, patch):
-    if "tiny" in settings:
+    tuning = {knob: int(value) for knob, _, value in (text.partition("=") for text in settings) if value}
+    patch.setattr(Target, "__init__", lambda target, _=None, init=Target.__init__: init(target, tuning))
+    if "tiny tiles" in settings:
         limits = Schedule.limits
         patch.setattr(Schedule, "limits", lambda schedule: dataclasses.replace(limits(schedule), **TINY))
         patch.setattr(cpu_target, "LIMITS", dataclasses.replace(cpu_target.LIMITS, **TINY))
-        patch.setattr(cpu_kernel, "STACK_BYTES", 512)
         patch.setattr(host, "PARALLEL_WORK", 0)
         patch.setattr(traffic, "STREAMING_BYTES", 0)
         patch.setattr(traffic, "PREFETCHING_BYTES", 0)
+        patch.setattr(rows, "CACHED_ROW_BYTES", 64)
+        patch.setattr(cuda_kernel, "LEAST_CACHED_BYTES", 64)
+    if "little scratch" in settings:
+        patch.setattr(cpu_kernel, "STACK_BYTES", 512)
         patch.setattr(cuda_kernel, "SHARED_BYTES", 256)
         patch.setattr(cuda_kernel, "SPILLING_BLOCKS", 2)
+    if "wide accesses" in settings:
+        patch.setattr(Chip, "has_wide_accesses", True)
     if "narrow vectors" in settings:
         patch.setenv("TILEWRIGHT_ISA", machine.available_instruction_sets()[-1].name)
     if "any width" in settings:

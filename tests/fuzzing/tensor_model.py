@@ -39,6 +39,8 @@ def _wide(dtype):
 
 def cast(values, to):
     values, to = np.asarray(values), np.dtype(to)
+    if values.dtype == to:
+        return values
     values = values.astype(_wide(values.dtype))
     if _kind(to) == 1 and is_float(values.dtype):
         info, whole = np.iinfo(to), np.nan_to_num(values.astype(np.float64))
@@ -286,7 +288,11 @@ def mean(x, axis=None, *, keepdims=False):
 
 def where(condition, a, b):
     dtype = _common_dtype([a, b])
-    return Tensor.of(cast(np.where(condition.values, _operand(a, dtype), _operand(b, dtype)), dtype))
+    sides = (
+        x.values if isinstance(x, Tensor) and x.dtype == dtype else cast(_operand(x, dtype), dtype)
+        for x in (a, b)
+    )
+    return Tensor.of(np.where(condition.values, *sides))
 
 
 def clip(x, low, high):

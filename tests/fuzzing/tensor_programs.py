@@ -318,7 +318,7 @@ class TensorProgram:
         test = pick(f"tw.max({y}) > {pick(2, 4)}", "at[0] % 2 == 0", f"{x}.shape[0] > n")
         return pick(
             f"if {test}:\n    {self._write()}",
-            f"if {test}:\n    {self.name} = +{x}\nelse:\n    {self.name} = tw.flip({x}, axis=0) * 2",
+            f"if {test}:\n    {self.name} = {x} + 1\nelse:\n    {self.name} = tw.flip({x}, axis=0) * 2",
             *self.loops(),
         )
 
@@ -331,6 +331,36 @@ class TensorProgram:
             f"{name} = {x} + 0\nfor i in range({count}):\n"
             f"    {name} = tw.roll({name}, 1, axis={self.axis}) + {x}",
         ]
+
+
+class RowProgram(TensorProgram):
+    """As norms and their backwards are: a few steps on a matrix, with sums along its rows and across them."""
+
+    kind = "rows"
+    most_lines = 6
+
+    def draw_size(self):
+        return 150_000
+
+    def _draw_shape(self):
+        wide = (self.pick(3, 1, 2, 5), self.pick(300, 517, 1037, 1024, 2056, 4100, 8200))
+        tall = (self.pick(17, 40, 70, 300), self.pick(8, 33, 40, 64))
+        return self.pick(*[wide] * 5, *[tall] * 3, (2, self.pick(16_400, 33_001, 66_000)))
+
+    def statements(self):
+        return [*[self._along_rows] * 5, self._arithmetic, self._conversion, self._write, self._copy]
+
+    def _along_rows(self):
+        x, y, pick = self.x, self.y, self.pick
+        cut = pick("1:", "3:-2", ":-1", "4:", "8:-8", "::2", "1::2")
+        return pick(
+            *[f"{y} - tw.{pick('sum', 'max')}({x}, -1, keepdims=True)"] * 4,
+            *[f"tw.sum({x} * {y}, 0)"] * 3,
+            f"{x} - tw.max({x} - tw.min({x}, -1, keepdims=True), -1, keepdims=True)",
+            f"{x}[..., {cut}]",
+            f"{pick('a', 'b', 'c')}[...] {pick('', '+')}= {x}",
+            f"{y}[..., {cut}] = {x}[..., {cut}] + 1",
+        )
 
 
 class GradientProgram(TensorProgram):

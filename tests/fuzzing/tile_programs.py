@@ -31,18 +31,23 @@ DTYPES = (
 
 
 class TileProgram:
+    kind, dtypes = "tiles", DTYPES
+
     def __init__(self, choices):
         self.choices, self.pick, self.call = choices, choices.pick, choices.call
-        self.narrow, self.wide = self.pick(*DTYPES)
+        self.narrow, self.wide = self.pick(*self.dtypes)
         self.lines, self.count, self.level = ["m, n = x.shape"], 0, 0
         self.spans, self.locals = list(WHOLE), {}
         # Indices that are in range, for each size, and run-time integers that are not negative.
         self.indices, self.numbers = {"m": ["0", "rows[0]"], "n": ["0", "columns[0]"]}, ["rows[1]"]
         # Inside a grid, only what is made there may change.
         self.grid, self.frozen, self.can_leave = None, (), False
-        choices.repeat(self._assignment, 0, 2, 50)
+        self.write()
+
+    def write(self):
+        self.choices.repeat(self._assignment, 0, 2, 50)
         self._region()
-        choices.repeat(self._statement, 0, 2, 25)
+        self.choices.repeat(self._statement, 0, 2, 25)
 
     def text(self):
         results = ", ".join(f"+{name}" for name in self.locals)
@@ -54,7 +59,7 @@ class TileProgram:
         calls = [self._arguments({"m": m, "n": n}, layouts, seed) for m, n in sizes]
         parameters, lines = f"{', '.join(MATRICES)}, rows, columns", [*self.lines, f"return [{results}]"]
         return case_text(
-            "tiles", "import tilewright as tw", draw_settings(self.choices), parameters, lines, calls
+            self.kind, "import tilewright as tw", draw_settings(self.choices), parameters, lines, calls
         )
 
     def _arguments(self, sizes, layouts, seed):
@@ -330,3 +335,66 @@ class TileProgram:
     def _statement(self):
         regions = [self._region] * (3 if self.level < 2 else self.level < 3)
         self.call(*[self._assignment] * 4, self._store, *regions, *[self._leave] * self.can_leave)
+
+
+class BlockProgram(TileProgram):
+    """As attention is: a grid whose tiles add up products in a loop, with masks, row sums and early exits."""
+
+    kind, dtypes = "blocks", (*DTYPES[2:4] * 3, DTYPES[1], ("int8", "int32"))
+
+    def write(self):
+        pick, wide = self.pick, f"tw.{self.wide}"
+        rows, columns, depth = Span("m", "r"), Span("n", pick(":", "c")), Span(pick("m", "m", "n"), "k")
+        self.spans += [rows, columns]
+        self.grid, height = {"m": rows, "n": columns}, pick(16, 32, 64, 20, 128)
+        if columns.text == ":":
+            self._emit(f"for r in tw.grid(m, tile={height}):")
+        else:
+            self._emit(f"for r, c in tw.grid(m, n, tile=({height}, {pick(16, 32, 64, 24)})):")
+        self.level, self.locals = 1, {"total": (rows, columns), "top": (rows,)}
+        self._emit(f"total = tw.zeros((r.size, {columns.extent}), dtype={wide})")
+        self._emit(f"top = tw.zeros((r.size,), dtype={wide})")
+        size = depth.size
+        extent = pick(
+            size, size, f"min(r.stop, {size})", f"slice(rows[0] % 4, {size})", f"min(rows[1], {size})"
+        )
+        self._emit(f"for k in tw.tiles({extent}, tile={pick(16, 16, 32, 8, 64)}):")
+        self.level, self.numbers = 2, ["k.start // 8", "r.start + k.start", "rows[k.start % m]"]
+        self.spans.append(depth)
+        self.choices.repeat(lambda: self._turn(rows, columns, depth), 1, 3, 45)
+        self.level, self.numbers = 1, ["r.start"]
+        self.spans.pop()
+        self._emit(
+            f"z[r, {columns.text}] = {pick('total', 'total - top[:, None]', self._value((rows, columns), 1))}"
+        )
+        self.locals = {}
+
+    def _turn(self, rows, columns, depth):
+        pick, level, out = self.pick, self.level, f"out_dtype=tw.{self.wide}"
+        if self.choices.chance(20):
+            self._leave()
+        if self.choices.chance(20):
+            self._emit(f"if {self._condition()}:")
+            self.level += 1
+        left = self._stored((rows, depth))
+        if self.choices.chance(60):
+            inner, known = Span(pick("n", "n", "m")), dict(self.locals)
+            scores = f"tw.matmul({self._stored((rows, inner))}, {self._stored((inner, depth))}, {out})"
+            test = f"r.indices[:, None] {pick('>=', '<', '>')} k.indices + {pick(0, 5, -20, 'n - m')}"
+            mask = pick(test, test, f"({test}) & (k.indices > r.indices[:, None] - 9)", f"~({test})")
+            masked = pick(f"tw.where({mask}, {scores}, -1)", f"tw.where({mask}, 2, {scores})", scores)
+            self._emit(f"scores = {masked}")
+            summed = f"top + tw.sum(scores, 1, dtype=tw.{self.wide})"
+            self._emit(f"top = {pick('tw.maximum(top, tw.max(scores, 1))', summed)}")
+            self.locals["scores"] = (rows, depth)
+            weights = pick("scores", "(scores - top[:, None])", self._value((rows, depth), 1))
+            left, self.locals = self._small(weights, self.narrow), known
+        product = f"tw.matmul({left}, {self._stored((depth, columns))}, {out})"
+        self._emit(
+            pick(
+                f"total += {product}", f"total = total * -1 + {product}", f"total = {product} + top[:, None]"
+            )
+        )
+        if self.choices.chance(15):
+            self._emit(f"total += {self._value((rows, columns), 1)}")
+        self.level = level

@@ -30,6 +30,7 @@ ERROR_NAMES = {
     700: b"ILLEGAL_ADDRESS",
     702: b"DEADLOCK",
     716: b"MISALIGNED",
+    999: b"BANK_CONFLICT",
 }
 Hook = CFUNCTYPE(None)
 
