@@ -1,10 +1,13 @@
 """The static count of bytes and operations, against counts made by hand."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 
 import tilewright as tw
-from tilewright.ir import iterations
+from tilewright.interpreter.evaluate import Machine
+from tilewright.ir import iterations, ops
 from tilewright.ir.work import count_work, sizes_of, total_work
 from tilewright.runtime.tensors import library_of
 
@@ -120,3 +123,62 @@ def test_a_loop_that_may_end_early_has_an_upper_bound():
 
     work = work_of(until, floats(8, 64))
     assert work.flops == 8 * 65 and work.doubts
+
+
+class Tally(Machine):
+    """Counts what the kernels really touch and compute, as the interpreter runs them."""
+
+    takes_shortcuts = False
+
+    def run_grid(self, grid):
+        self.touched = {}
+        super().run_grid(grid)
+        self.counts["bytes"] += sum(int(marks.sum()) * size for marks, size in self.touched.values())
+
+    def mark(self, op, array, place):
+        if self.in_grid and op.buffer.space is not ops.Space.SCRATCH:
+            new = np.zeros(array.shape, bool), array.itemsize
+            self.touched.setdefault((op.buffer, isinstance(op, ops.Load)), new)[0][place.index] = True
+
+    def load(self, op, source, place):
+        self.mark(op, source, place)
+        return super().load(op, source, place)
+
+    def store(self, op, target, place, value):
+        self.mark(op, target, place)
+        super().store(op, target, place, value)
+
+    def define(self, op):
+        super().define(op)
+        if isinstance(op, ops.Apply | ops.Reduce) and self.values[op.operands[0]].dtype.kind == "f":
+            self.counts["flops"] += self.values[op.source if isinstance(op, ops.Reduce) else op].size
+
+
+def stencil(x, y):
+    y[1:-1] = x[2:] + x[:-2] - 2 * x[1:-1]
+    return x / tw.sum(tw.exp(y))
+
+
+def blocks(x, y):
+    for rows, columns in tw.grid(*x.shape, tile=(7, 48)):
+        if columns.start <= rows.start * 3:
+            y[rows, columns] = x[rows, columns] - tw.max(x[rows, columns], axis=0)
+
+
+@pytest.mark.parametrize("function", [stencil, blocks, triangle])
+@pytest.mark.parametrize("shape", [(3, 5), (41, 4100)])
+def test_the_interpreter_does_what_is_counted(function, shape):
+    arguments = floats(*shape), floats(*shape)
+    program = program_of(function, *arguments)
+    memory = {given.buffer.name: x for given, x in zip(program.inputs, arguments, strict=True)}
+    tally = Tally(
+        memory | {result.name: floats(*shape) for result in program.results}, program.assumptions.example
+    )
+    tally.counts = Counter()
+    tally.start(program.body)
+    work = total_work(count_work(program))
+    assert work.flops == tally.counts["flops"] and not work.doubts
+    # Turns that read the same rows again are counted by the box around them.
+    assert work.bytes_moved == tally.counts["bytes"] or (
+        function is triangle and work.bytes_moved == 2 * arguments[0].nbytes
+    )
