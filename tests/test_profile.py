@@ -235,3 +235,33 @@ def test_kernels_appear_in_the_torch_profiler_and_leave_no_code_behind():
         kernel(x.clone().requires_grad_()).sum().backward()
     assert counts(profiler) == {"tilewright::squared": 4, "tilewright::squared_backward": 1}
     assert family.call.__code__ is code
+
+
+def test_an_asc_kernel_gets_its_timeline_even_if_the_program_then_fails(tmp_path):
+    program = """
+        import asc, numpy as np
+
+        @asc.jit
+        def bump(x):
+            data, tile = asc.GlobalTensor(), asc.LocalTensor(x.dtype, asc.TPosition.VECIN, 0, 64)
+            data.set_global_buffer(x + 64 * asc.get_block_idx())
+            asc.data_copy(tile, data, 64)
+            asc.pipe_barrier(asc.PipeID.PIPE_ALL)  # [bold]
+            asc.adds(tile, tile, 1, 64)
+            asc.pipe_barrier(asc.PipeID.PIPE_ALL)
+            asc.data_copy(data, tile, 64)
+
+        x = np.zeros(128, np.float32)
+        for _ in range(3):
+            bump[2](x)
+        raise SystemExit(int(x[-1]))
+    """
+    status, output, _ = profile(tmp_path, program, "--trace", "trace.json")
+    assert status == 3 and calls_in(output) == {"bump": 3}
+    assert output.count("timeline of `bump`") == 1 and "not calibrated on hardware" in output
+    assert "app.py:9: asc.pipe_barrier(asc.PipeID.PIPE_ALL)  # [bold]" in output
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert "vector core 1 MTE3" in [event["args"].get("name") for event in events]
+    assert {event.get("cat") for event in events} == {None, "compile", "kernel", "work", "stall"}
+    status, output, _ = profile(tmp_path, program, "--no-timelines")
+    assert status == 3 and "timeline" not in output

@@ -1,11 +1,13 @@
 """The modelled timelines of asc and PyPTO kernels. Expected times are worked out from the cost table."""
 
+import contextlib
 import io
 import itertools
 import json
 import os
 import re
 import runpy
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -99,6 +101,7 @@ def test_double_buffering_hides_what_single_buffering_waits_for():
     rows = [re.search(r"MTE2 \|(.*)\|", drawing(timeline))[1].strip() for timeline in (single, double)]
     assert "#+..." in rows[0] and "." not in rows[1]
     assert "a = inputs.alloc_tensor(x.dtype)" in drawing(single) and CAVEAT in drawing(single)
+    assert double.launch == "blocks=2, x: float32[12288], tiles=6, buffers=2"
     assert "vector cores 0-1\n" in drawing(double) and "MTE2, never stalls" in drawing(double)
 
 
@@ -215,6 +218,25 @@ def test_the_model_prints_nothing_and_bounds_a_loop_that_never_ends(monkeypatch,
         kernel[1](np.zeros(1, np.int32))
     assert "too large" in found[0].notes[0]
     assert capfd.readouterr().out == "staged\nrunning\n"
+
+
+def test_the_program_does_not_notice_that_its_kernel_is_staged_once_more(capsys):
+    def staged_values(context):
+        staged, out = [], np.zeros(1, np.int32)
+
+        @asc.jit
+        def kernel(out):
+            staged.append(len(staged) + 7)
+            global_tensor(out).set_value(0, staged[-1])
+            (other := threading.Thread(target=print, args=["from another thread"])).start()
+            other.join()
+
+        with context:
+            kernel[1](out)
+        return staged, out.item(), capsys.readouterr().out.count("from another thread")
+
+    assert staged_values(contextlib.nullcontext()) == ([7], 7, 1)
+    assert staged_values(timelines.collecting()) == ([7], 7, 2)
 
 
 def test_a_launch_that_fails_keeps_its_error_and_says_so_in_its_timeline():

@@ -40,8 +40,8 @@ class ChromeTrace:
         A cycle is drawn as a microsecond, as fractions would let a viewer round neighbours into an overlap.
         """
         group = self._group(object(), f"{timeline.kernel} ({CAVEAT}; a cycle is drawn as 1 us)")
-        if timeline.notes:
-            self._describe("process_labels", group, 0, labels=" ".join(timeline.notes))
+        if labels := "; ".join(filter(None, [timeline.launch, *timeline.notes])):
+            self._describe("process_labels", group, 0, labels=labels)
         for lane in timeline.lanes:
             spans = [(span, span.name, "work") for span in lane.work]
             spans += [(span, f"waits for {span.name}", "stall") for span in lane.stalls]

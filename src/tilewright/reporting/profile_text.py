@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 
 from tilewright.reporting.profile import LAUNCH, MEMORY, Case, KernelProfile, Limits, Profile, Usage
+from tilewright.reporting.timeline_text import drawing
 from tilewright.reporting.units import counted, format_bytes, format_seconds, format_share
 
 HEADINGS = (
@@ -32,6 +33,10 @@ def lines(profile: Profile) -> Iterator[str]:
     yield from remarks(profile)
     for limits in profile.limits:
         yield from limit_lines(limits)
+    for timeline in profile.timelines:
+        yield ""
+        yield drawing(timeline).rstrip("\n")
+    yield from [""] * bool(profile.timelines)
 
 
 def rows(profile: Profile) -> list[Sequence[str]]:

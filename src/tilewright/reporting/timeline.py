@@ -64,6 +64,8 @@ class Timeline:
     lanes: tuple[Lane, ...]
     # Sentences on what is left out.
     notes: tuple[str, ...] = ()
+    # Its arguments, which tell it from the kernel's other timelines.
+    launch: str = ""
 
     @property
     def cycles(self) -> int:

@@ -15,9 +15,12 @@ _KEY = "# works   + works part of the time   . stalls"
 def drawing(timeline: Timeline) -> str:
     """It holds the user's own text, so it is for `text.write`."""
     cycles, notes = timeline.cycles, [f"  {note}" for note in timeline.notes]
+    launch = [f"  for {timeline.launch}"] * bool(timeline.launch)
     if not cycles:
-        return "\n".join([f"`{timeline.kernel}` has no timeline", *(notes or ["  It issues no work."]), ""])
-    lines = [f"timeline of `{timeline.kernel}`: {cycles:,} cycles ({CAVEAT})", *notes]
+        return "\n".join(
+            [f"`{timeline.kernel}` has no timeline", *launch, *(notes or ["  It issues no work."]), ""]
+        )
+    lines = [f"timeline of `{timeline.kernel}`: {cycles:,} cycles ({CAVEAT})", *launch, *notes]
     lines += _pipes(timeline) if timeline.lanes[0].pipe else _cores(timeline)
     return "\n".join([*lines, f"  {_KEY}", *_stalls(timeline), ""])
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from tilewright import errors
+from tilewright.ascend._modelling import modelled
 from tilewright.ascend.asc._arguments import Arguments
 from tilewright.ascend.asc._core import Core, Launch, Memory
 from tilewright.ascend.asc._dialect import Asc
@@ -34,7 +35,6 @@ from tilewright.runtime.family import Family
 from tilewright.runtime.lowered import Lowered
 from tilewright.runtime.origin import Origin
 from tilewright.runtime.signature import Call, Returned, Role, Staged
-from tilewright.runtime.timelines import modelled
 from tilewright.staging.blocks import Block, Nesting
 from tilewright.staging.dependencies import watch
 from tilewright.staging.stage import stage, until_settled
@@ -97,9 +97,9 @@ class Plan:
         def model(*program: Any) -> Timeline:
             return pipe_timeline(*program, at_once=self._launch.most_blocks_at_once)
 
-        family, self._latest.arguments = self._family, arguments
-        describe = functools.partial(family.describe, self._leaves(blocks, arguments))
-        return modelled(family.name, describe, self._stage, model, is_checked=True)
+        leaves, self._latest.arguments = self._leaves(blocks, arguments), arguments
+        constants = [arguments.values[name] for name in arguments.constants]
+        return modelled(self._family, leaves, constants, self._stage, model, is_checked=True)
 
     def _leaves(self, blocks: int, arguments: Arguments) -> list[Any]:
         return [

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright import errors
+from tilewright.ascend._modelling import modelled
 from tilewright.ascend.pypto import _hints, _tasks
 from tilewright.ascend.pypto._cells import Alias, Cell, Variable
 from tilewright.ascend.pypto._dialect import Pypto
@@ -28,7 +29,6 @@ from tilewright.language import values
 from tilewright.reporting.timeline import Timeline
 from tilewright.runtime.family import Family
 from tilewright.runtime.signature import Call, Returned, Staged
-from tilewright.runtime.timelines import modelled
 from tilewright.staging.dependencies import watch
 from tilewright.staging.hooks import callee
 from tilewright.staging.stage import stage, until_settled
@@ -52,7 +52,7 @@ class Plan:
         """Runs nothing, and changes no argument."""
         stage = dataclasses.replace(self, marks_tasks=True).stage
         model = functools.partial(tile_timeline, cores=_tasks.CORES)
-        return modelled(family.name, lambda: family.describe(tensors), stage, model, is_checked=False)
+        return modelled(family, tensors, self.constants.values(), stage, model, is_checked=False)
 
     def stage(self, call: Call, inputs: dict[int, Input], assumptions: Assumptions) -> Staged:
         buffers = [given.buffer for given in inputs.values() if isinstance(given, TensorInput)]

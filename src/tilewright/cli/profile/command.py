@@ -31,6 +31,9 @@ def profile(
     ] = None,
     device: Annotated[Device, typer.Option(help="Where PyPTO kernels run.")] = Device.cpu,
     html: Html = None,
+    timelines: Annotated[
+        bool, typer.Option(help="Model the timelines of asc and PyPTO kernels, which can take seconds.")
+    ] = True,
 ) -> None:
     """Run a program like `run`, and report each kernel's time, its rates, and what bounds it."""
     trace_file, page_output = trace and OutputFile.checked(trace, "the trace", words), page_file(html, words)
@@ -40,8 +43,11 @@ def profile(
 
     def record(_: object) -> None:
         from tilewright.cli.profile.recorder import Recorder
+        from tilewright.runtime.timelines import Listener, listeners
 
         Recorder(log).start()
+        if timelines:
+            listeners.append(Listener(log.add))
 
     def program() -> None:
         # Not before the program asks for the compiler, as it may set variables for NumPy or PyTorch first.

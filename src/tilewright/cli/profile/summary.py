@@ -17,6 +17,7 @@ from tilewright.errors import Error
 from tilewright.ir.operators import Array
 from tilewright.reporting.chrome_trace import ChromeTrace
 from tilewright.reporting.profile import Case, KernelProfile, Limits, Profile, Usage
+from tilewright.reporting.timeline import Timeline
 from tilewright.runtime.tuning import VARIABLE
 
 # As `log.LAUNCH`.
@@ -35,13 +36,16 @@ class Recording:
     compiled: list[Compiled]
     sites: dict[int, Site]
     launches: Array
+    timelines: tuple[Timeline, ...] = ()
 
     @classmethod
     def read(cls, log: Log) -> Recording:
         items, launches = log.consume()
         sites = {item.number: item for item in items if isinstance(item, Site)}
         compiled = [item for item in items if isinstance(item, Compiled)]
-        return cls(compiled, sites, np.frombuffer(launches, LAUNCH))
+        # Forked workers each model the same launches.
+        timelines = tuple(dict.fromkeys(item for item in items if isinstance(item, Timeline)))
+        return cls(compiled, sites, np.frombuffer(launches, LAUNCH), timelines)
 
 
 def summarise(recording: Recording, status: int) -> Profile:
@@ -58,7 +62,7 @@ def summarise(recording: Recording, status: int) -> Profile:
     for mode in ("TILEWRIGHT_CHECK", "TILEWRIGHT_INTERPRET"):
         notes += [f"{mode} is set, so kernels are interpreted."] * (os.environ.get(mode, "") not in ("", "0"))
     kernels.sort(key=lambda kernel: -kernel.usage.seconds)
-    return Profile(tuple(kernels), tuple(limits.values()), status, tuple(notes))
+    return Profile(tuple(kernels), tuple(limits.values()), status, tuple(notes), recording.timelines)
 
 
 def _by_site(recording: Recording) -> Iterator[tuple[Site, Array]]:
@@ -167,4 +171,6 @@ def trace_of(recording: Recording) -> ChromeTrace:
                 "kernel" if where == "cpu" else "launch",
                 **details,
             )
+    for timeline in recording.timelines:
+        trace.add_timeline(timeline)
     return trace

@@ -1,0 +1,49 @@
+"""Makes the timeline of a launch, from a staging of its own that the program does not notice."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from tilewright.errors import Error
+from tilewright.ir.operators import Array
+from tilewright.ir.ops import Op
+from tilewright.ir.program import FloatInput, TensorInput
+from tilewright.reporting.timeline import Timeline
+from tilewright.runtime import arguments
+from tilewright.runtime.family import Family
+from tilewright.runtime.signature import Stage, specialise
+from tilewright.staging.unnoticed import unnoticed
+
+# Given the kernel's name, its body, its memory and its scalars. It writes to none of that memory.
+Model = Callable[[str, tuple[Op, ...], Mapping[str, Array], Mapping[str, Any]], Timeline]
+
+
+def modelled(
+    family: Family,
+    leaves: Sequence[Any],
+    constants: Iterable[Any],
+    stage: Stage,
+    model: Model,
+    *,
+    is_checked: bool,
+) -> Timeline:
+    """A launch that cannot be modelled gets a timeline that says why, and is left to fail by itself."""
+    origin = family.origin
+    try:
+        call = family.describe(leaves)
+        with unnoticed([origin.definition, *constants]):
+            staged = specialise(origin.name, call, stage, 1, any_width=True, is_checked=is_checked)
+        memory: dict[str, Array] = {}
+        scalars: dict[str, Any] = dict(staged.program.assumptions.example)
+        for leaf, given in zip(call.input_leaves, staged.program.inputs, strict=True):
+            if isinstance(given, FloatInput):
+                scalars[given.name] = call.values[leaf]
+            elif isinstance(given, TensorInput):
+                memory[given.buffer.name] = call.tensors[leaf].as_numpy()
+        launch = ", ".join(map(str, arguments.describe(origin, call, staged)[origin.hidden :]))
+        return dataclasses.replace(model(origin.name, staged.program.body, memory, scalars), launch=launch)
+    except Exception as error:
+        why = error.message if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+        return Timeline(origin.name, (), (f"It could not be modelled: {why}.",))
