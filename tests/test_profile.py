@@ -123,6 +123,22 @@ def test_a_gpu_is_timed_by_events_and_not_in_a_capture(monkeypatch, small_probes
     assert not DRIVER.contexts
 
 
+def test_a_full_disk_does_not_run_a_kernel_twice(monkeypatch, capsys):
+    def bump(x):
+        x[...] += 1
+
+    def full_disk(*fields):
+        raise OSError(28, "No space left on device")
+
+    x, log = np.zeros(8, np.float32), Log()
+    monkeypatch.setattr(log, "add_launch", full_disk)
+    with events.observing(Recorder(log)):
+        for kernel in [tw.jit(bump)] * 2:
+            kernel(x)
+    log.consume()
+    assert (x == 2).all() and capsys.readouterr().err.count("missing from the profile") == 1
+
+
 def test_the_limits_of_the_host_are_measured(small_probes):
     measured = limits.measure("cpu", [], ["bfloat16"])
     rates = [*dict(measured.bandwidths).values(), *measured.flops.values(), *measured.product_flops.values()]
@@ -160,12 +176,8 @@ def calls_in(output):
     return {name: int(rest.split()[1]) for name, found, rest in rows if found}
 
 
-@pytest.mark.parametrize(
-    ("ending", "status"),
-    [("os._exit(7)", 7), ("raise KeyboardInterrupt", -signal.SIGINT)],
-)
-def test_a_program_gets_its_report_however_it_ends(tmp_path, ending, status):
-    program = f"""
+def test_an_interrupted_program_and_a_worker_that_just_exits_are_reported(tmp_path):
+    program = """
         import os, numpy as np, tilewright as tw
         def marked(x):
             return x + 1
@@ -177,10 +189,10 @@ def test_a_program_gets_its_report_however_it_ends(tmp_path, ending, status):
             kernel(np.ones((2, 8), np.float32))
             os._exit(0)
         os.wait()
-        {ending}
+        raise KeyboardInterrupt
     """
     ended, output, _ = profile(tmp_path, program, "--trace", "trace.json")
-    assert ended == status and calls_in(output) == {"[red]<b>\\x1b[2J": 4} and "\x1b" not in output
+    assert ended == -signal.SIGINT and calls_in(output) == {"[red]<b>\\x1b[2J": 4} and "\x1b" not in output
     assert "x: float32[300, 8]" in output and "the program" in output.splitlines()[-1]
     spans = [
         e

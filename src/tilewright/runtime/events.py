@@ -59,7 +59,10 @@ class Observer:
         """Before the variant first runs. Until this returns, `lower_for` stages the call for any target."""
 
     def wrap(self, compilation: Compilation, entry: Entry) -> Entry:
-        """What the variant is to call from now on. It is also given calls that `entry` refuses."""
+        """What the variant is to call from now on. It is also given calls that `entry` refuses.
+
+        It must not raise once `entry` has run, as that counts as a refusal.
+        """
         return entry
 
 

@@ -30,6 +30,8 @@ from tilewright.cli.doctor import thread_count
 from tilewright.cli.pages import Html, page_file
 from tilewright.errors import ArgumentError
 from tilewright.ir.dtypes import as_dtype
+from tilewright.runtime.origin import Origin
+from tilewright.runtime.tuning import lookup
 
 GROUPS = {
     "suite": ["rmsnorm", "layernorm", "softmax", "silu_and_mul"],
@@ -177,6 +179,10 @@ def _sizes(name: str, shape: str) -> tuple[int, ...]:
 
 def _machine(device: str) -> dict[str, Any]:
     peer = {"torch": torch.__version__} if torch else {"numpy": np.__version__}
+    if tunings := [
+        str(path) for path in lookup.files(Origin.of(OPERATORS["rmsnorm"].tilewright)) if path.exists()
+    ]:
+        peer["tuning"] = ", ".join(tunings)
     if device == "cuda":
         return {"device": torch.cuda.get_device_name(), **peer}
     vectors = machine.instruction_set().name

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import math
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ from tilewright.errors import Error
 from tilewright.ir import dtypes, ops
 from tilewright.ir.iterations import Doubt
 from tilewright.ir.work import count_work, total_work
+from tilewright.reporting import text
 from tilewright.runtime import events
 from tilewright.runtime.devices import HOST, Device, device_for
 from tilewright.runtime.events import Compilation, Entry
@@ -32,6 +34,7 @@ class Recorder(events.Observer):
         # Launches on a GPU whose time is not known yet: the site, the start, the device and its two marks.
         self.pending: collections.deque[tuple[int, float, Device, Any, Any]] = collections.deque()
         self.collecting = threading.Lock()
+        self.problems: set[str] = set()
 
     def start(self) -> None:
         events.OBSERVERS.append(self)
@@ -64,16 +67,27 @@ class Recorder(events.Observer):
             is_timed = device is not HOST and not device.is_capturing()
             before, start = is_timed and device.mark(), time.perf_counter()
             status = entry(*arguments)
-            seconds, after = time.perf_counter() - start, is_timed and device.mark()
-            if not status:
+            seconds = time.perf_counter() - start
+            if status:
+                return status
+            try:
+                after = is_timed and device.mark()
                 site, on_device = site_of(arguments), seconds if device is HOST else math.nan
                 self.log.add_launch(site, os.getpid(), threading.get_native_id(), start, seconds, on_device)
                 if is_timed:
                     self.pending.append((site, start, device, before, after))
                     self.collect(wait=False)
+            except Exception as error:
+                # Raised from here it would pass for a refusal, and the kernel would run a second time.
+                self._complain(f"calls of `{compilation.origin.name}` are missing from the profile: {error}")
             return status
 
         return launch
+
+    def _complain(self, problem: str) -> None:
+        if problem not in self.problems:
+            self.problems.add(problem)
+            text.write(f"tilewright: {problem}\n", sys.stderr)
 
     def collect(self, *, wait: bool) -> None:
         """An error of the device is for the program's own next call to report."""

@@ -91,7 +91,10 @@ def _limits(sites: Sequence[Site]) -> tuple[dict[str, Limits], list[str]]:
             )
         except (Error, MemoryError, KeyboardInterrupt) as error:
             notes.append(f"The limits of {device} could not be measured: {str(error) or 'interrupted'}.")
-    return found, notes
+    busy = (device for device, limits in found.items() if limits.was_disturbed)
+    return found, notes + [
+        f"Other processes kept {device} busy, so its limits are too low." for device in busy
+    ]
 
 
 def _case(site: Site, launches: Array, limits: Limits | None) -> Case:
