@@ -6,7 +6,7 @@ import runpy
 
 import numpy as np
 import pytest
-from support import asc_kernels, random_tile_programs
+from support import asc_kernels
 
 import tilewright as tw
 from tilewright.ascend import pypto
@@ -127,13 +127,19 @@ def test_a_kernel_in_a_loop_of_the_host_says_so():
 
 
 @pytest.mark.parametrize("target", ["cpu", "cuda:sm_90"])
-def test_every_further_kernel_of_a_random_program_has_a_reason(target, tmp_path):
-    for seed in range(3):
-        function, arguments = random_tile_programs.load(seed, tmp_path), random_tile_programs.arguments(seed)
-        explained = Explained(function, *arguments, target=target)
-        assert (
-            all(explained.apart) and str(explained.lowered).count("\n  kernel ") == explained.lowered.launches
-        )
+def test_no_kind_of_step_starts_a_kernel_without_a_reason(target):
+    def everything(x, y, rows):
+        y[rows] = tw.cumulative_sum(x[rows], axis=1)
+        if x[0, 0] > 0:
+            x[...] = tw.sort(y, axis=1)
+        else:
+            x[...] = y - tw.mean(y, axis=0)
+        tw.print(x[0, 0])
+        return x * 2, tw.sum(x * 3, axis=0)
+
+    explained = Explained(everything, X, X.copy(), np.arange(5), target=target)
+    assert len(explained.apart) >= 8 and all(explained.apart) and all(explained.lines)
+    assert "nothing fuses with the print at line 7, or across it" in explained.apart
 
 
 def test_the_reasons_follow_the_decision_and_not_the_source():

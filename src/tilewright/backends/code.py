@@ -33,6 +33,7 @@ class Variable(NamedTuple):
 class Line(str):
     """A line of C that knows the user's code behind it. That is never in the text, which keys the cache."""
 
+    __slots__ = ("origin",)
     origin: Location
 
     def __new__(cls, text: str, origin: Location) -> Self:

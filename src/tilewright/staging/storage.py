@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from tilewright.ir import maps
 from tilewright.ir.dtypes import DType
 from tilewright.ir.elements import axes_of
-from tilewright.ir.index import ZERO, Expr, Shape
+from tilewright.ir.index import ZERO, Shape
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.ops import Buffer, Forget, Load, Store, Undefined, Value
 from tilewright.ir.rewrite import map_exprs

@@ -62,7 +62,7 @@ def speed_chart(
         handles = [Patch(color=colour, label=_DTYPES[name]) for name, colour in colours.items()]
         figure.legend(handles=handles, loc="outside upper right", ncols=len(handles), handlelength=1)
         if title:
-            figure.suptitle(title, x=0.006, ha="left", size=10)
+            figure.suptitle(title, x=0.006, y=1 - 0.08 / height, ha="left", size=10)
         if note:
             figure.supxlabel(note, x=0.006, ha="left", size=8, color=charts.FAINT)
         return finish(figure)
