@@ -2,21 +2,44 @@ PYTHON ?= python3
 DEV := .venv/bin
 DEMO := .venv-demo/bin
 FUZZ := PYTHONPATH=tests $(DEV)/python -m fuzzing --seed $(or $(SEED),0)
+PYTEST := $(DEV)/python -m pytest -q -n auto --maxprocesses 8
+# Between them, these generate C for every dtype, function and routine, and for cores that wait for each other.
+C_TESTS := $(patsubst %,tests/test_%.py,elementwise reductions gathering products ordering asc_cores)
+TOOLCHAINS := gcc-avx2 gcc-sse2 clang-avx2 clang-sse2 gcc-aarch64 gcc-avx512 clang-avx512
 
-.PHONY: demo test fuzz sanitize lint bench clean
+.PHONY: demo test fuzz sanitize portability installs leaks scaling lint bench clean
 
 # Its own environment, which is small because it has no PyTorch.
 demo: .venv-demo/ready
 	$(DEMO)/python examples/quickstart.py
 
 test: .venv/ready
-	$(DEV)/python -m pytest -q -n auto --maxprocesses 8
+	$(PYTEST)
 
 fuzz: .venv/ready
 	$(FUZZ) --count $(or $(COUNT),5000) --spaces $(or $(COUNT),5000) $(OPTIONS)
 
 sanitize: .venv/ready
 	$(FUZZ) --count $(or $(COUNT),500) --ways sanitized $(OPTIONS)
+
+# The tests of the prelude go through each width by themselves.
+portability: $(TOOLCHAINS:%=portability-%)
+	CC=clang $(PYTEST) tests/test_cpu_prelude.py
+	CC=aarch64-linux-gnu-gcc PRELUDE_EMULATOR="qemu-aarch64 -L /usr/aarch64-linux-gnu" \
+		$(PYTEST) tests/test_cpu_prelude.py
+
+portability-%: .venv/ready
+	CC=$(word 1,$(subst -, ,$*)) $(PYTEST) -p support.processors --processor $(word 2,$(subst -, ,$*)) $(C_TESTS)
+
+installs:
+	PYTHON=$(PYTHON) tools/check_installs.sh
+
+leaks: .venv/ready
+	LEAK_CALLS=1000000 $(PYTEST) tests/test_leaks.py
+
+scaling: .venv/ready
+	$(DEV)/python tools/scaling.py
+	$(DEV)/python tools/scaling.py --run-time
 
 lint: .venv/ready
 	$(DEV)/ruff check .

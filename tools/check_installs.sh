@@ -11,9 +11,9 @@ unset PYTHONPATH
 awk '/^```python/ { inside = 1; next } inside && /^```/ { exit } inside' "$root/README.md" > example.py
 grep -q assert example.py
 # PyTorch is large, so it is installed once, and put on the path of each environment.
-"$python" -m venv torch
-torch/bin/pip install --quiet --no-compile "$(grep '^torch==' "$root/requirements-dev.txt")"
-torch/bin/pip wheel --quiet --no-deps --wheel-dir dist "$root"
+"$python" -m venv with-torch
+with-torch/bin/pip install --quiet --no-compile "$(grep '^torch==' "$root/requirements-dev.txt")"
+with-torch/bin/pip wheel --quiet --no-deps --wheel-dir dist "$root"
 
 packages() { "$1/bin/python" -c 'import site; print(site.getsitepackages()[0])'; }
 
@@ -32,7 +32,7 @@ for source in dist/*.whl "git+file://$root"; do
   env/bin/pip install --quiet --no-compile "$source"
   run_example False
   env/bin/tilewright doctor > /dev/null
-  packages torch > "$(packages env)/torch.pth"
+  packages with-torch > "$(packages env)/torch.pth"
   run_example True
   echo "$source: the example runs without PyTorch and with it"
 done
