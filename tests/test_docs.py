@@ -51,3 +51,23 @@ def test_links_lead_somewhere(path):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+@pytest.mark.parametrize("command", ["check", "explain", "profile"])
+def test_the_tutorials_commands_print_its_excerpts(command, tmp_path):
+    page = (ROOT / "docs/tutorial.md").read_text()
+    program = "\n".join(re.findall(r"```python\n(.*?)```", page, re.S))
+    [excerpt] = re.findall(rf"```console\n\$ tilewright {command} tutorial.py\n(.*?)```", page, re.S)
+    (tmp_path / "torch.py").write_text("raise ImportError('the tutorial does without')")
+
+    def run(text):
+        (tmp_path / "tutorial.py").write_text(text)
+        words = [sys.executable, "-m", "tilewright", command, "tutorial.py"]
+        return subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, timeout=600)
+
+    ended = run(program)
+    assert ended.returncode == (command == "check")
+    assert all(line.strip() in ended.stdout + ended.stderr for line in excerpt.splitlines())
+    if command == "check":
+        [mended] = re.findall(r"Write `(.*?)` in its place", page)
+        assert run(program.replace(excerpt.splitlines()[-1].strip(), mended)).returncode == 0

@@ -34,7 +34,7 @@ class Knobs:
     # Short rows share a block until it has this many threads.
     block_threads: int | None = None
     row_cache_kilobytes: int | None = None
-    column_chunk: int = 32
+    column_chunk: int | None = None
     # How many turns of a loop have their operands in shared memory, or on the way there.
     stages: int | None = None
     product_warps: int | None = None
@@ -56,7 +56,7 @@ def alternatives(program: Program, chip: Chip) -> Iterator[Tuning]:
     if chip.has_wide_accesses:
         yield {"vector_bytes": 16}
     if ops.Reduce in kinds:
-        yield from ({"column_chunk": rows} for rows in (16, 128))
+        yield from ({"column_chunk": rows} for rows in (16, 32, 128))
         if _longest_row_bytes(program) > CACHED_ROW_BYTES:
             yield from ({"row_cache_kilobytes": size} for size in (0, (chip.shared_bytes_of_two >> 10) - 1))
 

@@ -30,6 +30,8 @@ MOST_UNROLLED = 16
 # Short rows share a block until it has this many threads.
 BLOCK_THREADS = 128
 MOST_SHARING_THREADS = 256
+# The rows that are summed by columns at a time. If a block is to reduce each of them too, it takes fewer.
+COLUMN_CHUNK, CHUNK_BESIDE_ROWS = 128, 32
 
 # Fragments are the layout of the tensor cores' accumulators. A warp has slabs of 16 rows, and of those a quad
 # of threads has two rows that are 8 apart. A thread's vector is two neighbouring columns.
@@ -98,6 +100,11 @@ class Schedule:
     def of(program: Program, chip: Chip, knobs: Knobs) -> Schedule:
         inputs = (given.buffer for given in program.inputs if isinstance(given, TensorInput))
         sizes = {buffer.dtype.itemsize for buffer in (*inputs, *program.results)}
+        reductions = (op for op in program.body if isinstance(op, Reduce))
+        if not knobs.column_chunk and any(
+            len(op.source.shape) - 1 in op.axes and op.shape for op in reductions
+        ):
+            knobs = dataclasses.replace(knobs, column_chunk=CHUNK_BESIDE_ROWS)
         # A byte-sized tensor beside wider ones is a mask or a quantised result, and the lesser traffic.
         return Schedule(ACCESS_BYTES // min(sizes - {1}, default=1), program.assumptions, chip, knobs)
 
@@ -115,10 +122,11 @@ class Schedule:
         return min(self.access_lanes << is_double, MOST_LANES)
 
     def limits(self) -> Limits:
+        column_chunk = self.knobs.column_chunk or COLUMN_CHUNK
         return Limits(
             longest_row=1 << 15,
             row_chunk=1024 * self.access_lanes,
-            column_chunk=self.knobs.column_chunk,
+            column_chunk=column_chunk,
             largest_tile=1 << 16,
             many_tiles=128,
             elementwise_tile=512 * self.access_lanes,
@@ -132,7 +140,7 @@ class Schedule:
             is_host=False,
             # A block has one row in flight, and each multiprocessor needs about 4096 elements.
             narrowest_summed_row=1024,
-            least_summed_elements=MULTIPROCESSORS * 4096 * self.knobs.column_chunk,
+            least_summed_elements=MULTIPROCESSORS * 4096 * column_chunk,
         )
 
     def block_threads(self, domains: list[Domain], least: int = WARP) -> int:
