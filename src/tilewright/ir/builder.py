@@ -9,7 +9,7 @@ import numpy as np
 
 from tilewright.ir import dtypes, maps
 from tilewright.ir.dtypes import DType, Kind
-from tilewright.ir.index import Expr, Shape, nonnegative
+from tilewright.ir.index import Expr, Shape, outcome
 from tilewright.ir.location import Location
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.numerics import cast_array
@@ -66,8 +66,8 @@ class Builder:
         return self.add(Select(condition, yes, no))
 
     def choose(self, shape: Shape, margin: Expr, yes: Value, no: Value) -> Value:
-        if nonnegative(margin) or nonnegative(-margin - 1):
-            return self.broadcast(yes if nonnegative(margin) else no, shape)
+        if (holds := outcome(margin)) is not None:
+            return self.broadcast(yes if holds else no, shape)
         return self.add(Choose(shape, margin, yes, no))
 
     def reindex(self, source: Value, map: IndexMap) -> Value:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from tilewright.ir import maps
-from tilewright.ir.index import Axis, Expr, Index, nonnegative, offset, position
+from tilewright.ir.index import Axis, Expr, Index, nonnegative, nonzero, offset, position
 from tilewright.ir.ops import Choose, Iota, Load, Reduce, Reindex, Routine, Value
 
 
@@ -144,6 +144,6 @@ def disjoint(a: Index, b: Index, varying: Collection[Axis]) -> bool:
         gap = gap_between(left, right, varying)
         constant = gap.terms.get((), 0)
         step = (gap - constant).common_factor
-        if (step and constant % step) or nonnegative(gap - 1) or nonnegative(-gap - 1):
+        if (step and constant % step) or nonzero(gap):
             return True
     return False

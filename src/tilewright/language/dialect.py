@@ -11,7 +11,7 @@ from typing import Any
 from tilewright.errors import ShapeError
 from tilewright.ir import dtypes
 from tilewright.ir.dtypes import DType, Kind
-from tilewright.ir.index import Expr, as_expr, minimum, nonnegative
+from tilewright.ir.index import Expr, as_expr, minimum, outcome
 from tilewright.ir.ops import Value
 from tilewright.language import arithmetic, carrying, integers, promotion, reductions, sizes
 from tilewright.language.iteration import Iteration, Range, Tile, count_of
@@ -47,7 +47,7 @@ class Tensors:
         if truth.margin is None:
             return integers.margin_of(truth.read())
         margin: Expr = current().assumptions.resolve(truth.margin)
-        return nonnegative(margin) or (False if nonnegative(-margin - 1) else margin)
+        return margin if (holds := outcome(margin)) is None else holds
 
     def truth(self, value: Any) -> Any:
         if isinstance(value, Tensor):

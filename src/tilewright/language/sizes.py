@@ -19,7 +19,7 @@ from tilewright.ir.index import (
     exact_quotient,
     maximum,
     minimum,
-    nonnegative,
+    nonzero,
 )
 from tilewright.ir.ops import Check
 from tilewright.language import integers, values
@@ -122,7 +122,7 @@ def are_unequal(a: Expr, b: Expr) -> bool:
     """Of two that are not sure to be equal: whether this call is sure to come here while they differ."""
     trace = current()
     gap = trace.assumptions.resolve(a - b)
-    if gap.is_fixed or nonnegative(gap - 1) or nonnegative(-gap - 1):
+    if gap.is_fixed or nonzero(gap):
         return True
     return trace.is_certain and any(_in_turn(gap, last=last) not in (None, 0) for last in (False, True))
 

@@ -10,12 +10,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from tilewright.errors import ArgumentError
 from tilewright.ir import maps
 from tilewright.ir.ops import Reindex, Value
 from tilewright.language import values
 from tilewright.passes.differentiate import Opaque
 from tilewright.passes.speculation import Conditions
+from tilewright.runtime.parameters import bound_arguments
 from tilewright.runtime.trees import contains, flatten, unflatten
 from tilewright.staging.blocks import Block
 from tilewright.staging.storage import Local
@@ -84,12 +84,8 @@ def with_tensors(
 
 
 def bound(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> inspect.BoundArguments:
-    try:
-        arguments = inspect.signature(function, follow_wrapped=False).bind(*args, **kwargs)
-    except TypeError as error:
-        raise ArgumentError(f"`{getattr(function, '__name__', 'kernel')}`: {error}") from None
-    arguments.apply_defaults()
-    return arguments
+    signature = inspect.signature(function, follow_wrapped=False)
+    return bound_arguments(getattr(function, "__name__", "kernel"), signature, args, kwargs)
 
 
 def rebound(arguments: inspect.BoundArguments, *how: Any) -> inspect.BoundArguments:

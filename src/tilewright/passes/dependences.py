@@ -8,7 +8,19 @@ from dataclasses import dataclass, field
 
 from tilewright.ir import ops
 from tilewright.ir.assumptions import Assumptions
-from tilewright.ir.index import ONE, ZERO, Axis, Expr, Index, Unknown, dense_strides, nonnegative, offset
+from tilewright.ir.index import (
+    ONE,
+    ZERO,
+    Axis,
+    Expr,
+    Index,
+    Unknown,
+    dense_strides,
+    nonnegative,
+    nonzero,
+    offset,
+    outcome,
+)
 from tilewright.ir.ops import Buffer, If, Load, Loop, Op, Scatter, Store, Tiling
 from tilewright.ir.rewrite import bound_in, substituted
 
@@ -63,7 +75,7 @@ def _differ(a: Expr, b: Expr) -> bool:
     gap = a - b
     constant = gap.terms.get((), 0)
     step = (gap - constant).common_factor
-    return bool(step and constant % step) or nonnegative(gap - 1) or nonnegative(-gap - 1)
+    return bool(step and constant % step) or nonzero(gap)
 
 
 def first_iteration(loop: Loop) -> tuple[Op, ...]:
@@ -84,13 +96,9 @@ def treats_first_apart(loop: Loop) -> bool:
     for op in ops.walk(loop.body):
         if isinstance(op, If) and any(unknown.name == name for unknown in op.margin.unknowns):
             first, later = (op.margin.substitute({name: at}) for at in (ZERO, Unknown(name, 1).expr))
-            if {_outcome(first), _outcome(later)} == {True, False}:
+            if {outcome(first), outcome(later)} == {True, False}:
                 return True
     return False
-
-
-def _outcome(margin: Expr) -> bool | None:
-    return True if nonnegative(margin) else False if nonnegative(-margin - 1) else None
 
 
 def read_before_written(body: Iterable[Op], assumptions: Assumptions) -> set[Buffer]:
@@ -117,7 +125,7 @@ class _Coverage:
                 if op.buffer not in self.exposed and not _is_covered(op, written):
                     self.exposed.add(op.buffer)
             elif isinstance(op, If):
-                taken = {True: op.blocks[:1], False: op.blocks[1:], None: op.blocks}[_outcome(op.margin)]
+                taken = {True: op.blocks[:1], False: op.blocks[1:], None: op.blocks}[outcome(op.margin)]
                 sides = [_outside(self.follow(side, written), side) for side in taken]
                 written |= frozenset.intersection(*sides)
             elif op.blocks:

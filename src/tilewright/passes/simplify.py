@@ -8,7 +8,7 @@ from typing import Any
 from tilewright.ir import dtypes, maps, ops
 from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import Kind
-from tilewright.ir.index import ZERO, nonnegative
+from tilewright.ir.index import ZERO, nonnegative, outcome
 from tilewright.ir.operators import identity_of
 from tilewright.ir.ops import Buffer, Op, Value
 from tilewright.ir.rewrite import attributes, rewrite, unknowns_of, with_blocks
@@ -55,7 +55,7 @@ class _Simplifier:
                 return None
         if isinstance(op, ops.Store | ops.Scatter):
             self.last_store[op.buffer.root] = op
-        if isinstance(op, ops.If) and (nonnegative(op.margin) or nonnegative(-op.margin - 1)):
+        if isinstance(op, ops.If) and outcome(op.margin) is not None:
             builder.ops += op.body if nonnegative(op.margin) else op.otherwise
             return None
         never_runs = any(tiling.count == 0 for tiling in ops.tilings_of(op))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from inspect import Parameter
 from typing import Any
 
-from tilewright.errors import ArgumentError
+from tilewright.errors import ArgumentError, Error
 from tilewright.runtime.source import Source
 from tilewright.runtime.trees import Tree, leaf_names
 
@@ -20,6 +20,22 @@ _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 def is_const(parameter: Parameter) -> bool:
     """The annotation may be a string."""
     return re.search(r"\bConst\b", str(parameter.annotation)) is not None
+
+
+def bound_arguments(
+    name: str,
+    signature: inspect.Signature,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    refusal: type[Error] = ArgumentError,
+) -> inspect.BoundArguments:
+    """With the defaults."""
+    try:
+        bound = signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise refusal(f"`{name}`: {error}") from None
+    bound.apply_defaults()
+    return bound
 
 
 class Parameters:
@@ -69,12 +85,7 @@ class Parameters:
                 raise ArgumentError(f"`{self.name}` is missing its argument `{parameter.name}`")
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-        try:
-            bound = self.signature.bind(*args, **kwargs)
-        except TypeError as error:
-            raise ArgumentError(f"`{self.name}`: {error}") from None
-        bound.apply_defaults()
-        return list(bound.arguments.values())
+        return list(bound_arguments(self.name, self.signature, args, kwargs).arguments.values())
 
     def invoke(self, values: Sequence[Any]) -> Any:
         bound = inspect.BoundArguments(

@@ -29,6 +29,7 @@ from tilewright.ir.rules import Related
 from tilewright.runtime import timelines
 from tilewright.runtime.interpreted import is_set
 from tilewright.runtime.lowered import Lowered
+from tilewright.runtime.parameters import bound_arguments
 from tilewright.staging.hooks import rewritten
 from tilewright.staging.source import remember_source
 from tilewright.staging.trace import is_staging
@@ -158,11 +159,7 @@ class JITFunction:
         if not kwargs and len(args) == len(self._positional) == len(self._signature.parameters):
             values = dict(zip(self._positional, args, strict=True))
         else:
-            try:
-                bound = self._signature.bind(*args, **kwargs)
-            except TypeError as error:
-                raise WrongType(f"`{self._function.__name__}`: {error}") from None
-            bound.apply_defaults()
+            bound = bound_arguments(self._function.__name__, self._signature, args, kwargs, WrongType)
             values = dict(bound.arguments)
         for name, kind in self._constants.items():
             if isinstance(value := values[name], Scalar):

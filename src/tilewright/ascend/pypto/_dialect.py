@@ -13,7 +13,7 @@ from tilewright.ascend.pypto._loops import Loop
 from tilewright.ascend.pypto._notes import Notes
 from tilewright.ascend.pypto._tensor import Tensor
 from tilewright.ascend.pypto.symbolic_scalar import SymbolicScalar, cond, is_scalar
-from tilewright.ir.index import Expr, nonnegative
+from tilewright.ir.index import Expr, outcome
 from tilewright.staging.blocks import Segment
 from tilewright.staging.dialect import Form, Steps, compared_items
 from tilewright.staging.trace import current
@@ -26,7 +26,7 @@ class Pypto:
     def condition(self, value: Any, *, guards: bool = True) -> Expr | bool:
         if not isinstance(value, SymbolicScalar):
             return bool(value)
-        return nonnegative(value._margin) or (False if nonnegative(-value._margin - 1) else value._margin)
+        return value._margin if (holds := outcome(value._margin)) is None else holds
 
     def truth(self, value: Any) -> Any:
         return ~~value if isinstance(value, SymbolicScalar) else bool(value)

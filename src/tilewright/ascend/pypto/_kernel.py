@@ -24,6 +24,7 @@ from tilewright.runtime import timelines
 from tilewright.runtime.family import Family
 from tilewright.runtime.lowered import Lowered
 from tilewright.runtime.origin import Origin
+from tilewright.runtime.parameters import bound_arguments
 from tilewright.runtime.signature import Role
 from tilewright.staging.hooks import callee
 from tilewright.staging.source import remember_source
@@ -117,12 +118,7 @@ class Kernel:
     def _bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         if not kwargs and len(args) == len(self._signature.parameters):
             return dict(zip(self._signature.parameters, args, strict=True))
-        try:
-            bound = self._signature.bind(*args, **kwargs)
-        except TypeError as error:
-            raise errors.ArgumentError(f"`{self._function.__name__}`: {error}") from None
-        bound.apply_defaults()
-        return dict(bound.arguments)
+        return dict(bound_arguments(self._function.__name__, self._signature, args, kwargs).arguments)
 
     def _prepare(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Plan, Family, list[Any]]:
         parameters, constants = self._parameters, self._bind(args, kwargs)

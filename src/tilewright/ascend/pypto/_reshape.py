@@ -13,7 +13,7 @@ from tilewright.ascend.pypto._tensor import Tensor, defaulted, exposed, holding,
 from tilewright.ascend.pypto._views import valid_within
 from tilewright.ascend.pypto.symbolic_scalar import SymbolicScalar, expr_of
 from tilewright.ir import maps
-from tilewright.ir.index import ONE, ZERO, Expr, Shape, exact_quotient, minimum, nonnegative, product
+from tilewright.ir.index import ONE, ZERO, Expr, Shape, exact_quotient, minimum, nonzero, product
 from tilewright.ir.maps import IndexMap
 from tilewright.language.values import tensor_of
 from tilewright.staging.trace import current
@@ -38,7 +38,7 @@ def reshape(input: Tensor, shape: Any, *, valid_shape: Any = None, inplace: bool
         keeping_positions(exposed(source, "reshape", valid_shape).data, source.shape, to),
     )
     gap = product(source.valid) - product(valid)
-    if not valid_shape or nonnegative(gap - 1) or nonnegative(-gap - 1) or _stays_put(source, to, valid):
+    if not valid_shape or nonzero(gap) or _stays_put(source, to, valid):
         return made(
             kept, to, valid, defaulted=None if source.valid == source.shape else defaulted(valid_shape)
         )

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from tilewright.ascend.pypto._failures import misuse
 from tilewright.ascend.pypto._notes import notes
 from tilewright.errors import ShapeError
-from tilewright.ir.index import ONE, ZERO, Expr, as_expr, maximum, minimum, nonnegative
+from tilewright.ir.index import ONE, ZERO, Expr, as_expr, maximum, minimum, outcome
 from tilewright.language.integers import bound
 from tilewright.staging.trace import is_staging
 
@@ -38,9 +38,9 @@ def size_of(expr: Expr) -> Any:
 
 def truth_of(margin: Expr) -> SymbolicScalar:
     """1 where `margin >= 0`, and else 0."""
-    is_known = nonnegative(margin) or nonnegative(-margin - 1)
-    truth = SymbolicScalar(nonnegative(margin) if is_known else minimum(maximum(margin + 1, ZERO), ONE))
-    truth._comparison = None if is_known else margin
+    holds = outcome(margin)
+    truth = SymbolicScalar(minimum(maximum(margin + 1, ZERO), ONE) if holds is None else holds)
+    truth._comparison = margin if holds is None else None
     return truth
 
 
