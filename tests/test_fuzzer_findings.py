@@ -79,3 +79,11 @@ def test_a_write_through_a_new_axis_that_is_sliced_to_nothing(run, start):
     local, seen = run(overwrite, x, out, np.array([start]))
     assert_same(local, x + 1 if start else np.full(4, 7))
     assert (out == (5 if start else 7)).all() and (seen == out + 1).all()
+
+
+def test_a_run_time_slice_of_an_empty_axis(run):
+    def fill(x, at):
+        x[:, at[0] : at[0] + 5] = 2
+        return tw.sum(x[:, at[0] :], axis=1)
+
+    assert_same(run(fill, np.zeros((3, 0)), np.array([1])), np.zeros(3))

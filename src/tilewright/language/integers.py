@@ -66,6 +66,9 @@ def has_small_factors(expr: Expr) -> bool:
 def bound(expr: Expr, low: float = -math.inf, limit: Expr | None = None) -> Expr:
     """An unknown that has the value of `expr`, clamped. Its range holds whatever has overflowed."""
     trace = current()
+    # Passes take an extent that is always zero to be the constant.
+    if limit is not None and trace.assumptions.resolve(limit).high <= low:
+        return as_expr(int(low))
 
     def bind() -> Expr:
         source = trace.builder.add(Iota(dtypes.int64, (), expr))
