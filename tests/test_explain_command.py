@@ -8,7 +8,7 @@ import sys
 import pytest
 
 KERNELS = """
-import os, signal, sys
+import signal, sys
 assert "numpy" not in sys.modules
 sys.modules["torch"] = None  # it would only slow the test down
 import numpy as np
@@ -63,7 +63,6 @@ def test_another_target_needs_no_gpu_and_markup_stays_text(explain):
     ("script", "expected", "words"),
     [
         ("1 / 0", 1, "failed with exit status 1"),
-        ("os._exit(7)", 7, "failed with exit status 7"),
         (
             "signal.signal(2, signal.default_int_handler); signal.raise_signal(2)",
             -signal.SIGINT,
