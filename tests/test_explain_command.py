@@ -76,6 +76,18 @@ def test_a_program_that_fails_gets_its_report_and_its_own_status(explain, script
     assert status == expected and "1 kernel for cpu" in out and words in out
 
 
+def test_the_program_gets_the_signal_handlers_that_python_would_give_it(explain):
+    script = (
+        "print([signal.getsignal(n) for n in (1, 2, 14, 15)], signal.pthread_sigmask(signal.SIG_BLOCK, []))"
+    )
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        expected = subprocess.check_output([sys.executable, "-c", f"import signal; {script}"], text=True)
+        assert explain(script, "--target", "cpu", "main.py")[1].startswith(expected)
+    finally:
+        signal.signal(signal.SIGHUP, inherited)
+
+
 def test_a_wrong_target_is_refused_before_the_program_runs(explain):
     status, out, err = explain("print('ran')", "--target", "cuda:sm_60", "main.py")
     assert (status, out) == (1, "") and "sm_60 is too old" in err and "Traceback" not in err

@@ -7,7 +7,7 @@ import ctypes
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import typer
@@ -15,6 +15,7 @@ import typer
 # A terminal interrupts the program too, so an interrupt is passed on only if it still runs after this long.
 GRACE_SECONDS = 2.0
 _PR_SET_PDEATHSIG = 1
+_PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def run_in_child(program: Callable[[], object]) -> int:
@@ -22,8 +23,11 @@ def run_in_child(program: Callable[[], object]) -> int:
 
     The child leaves through the caller by `typer.Exit`, so that it shuts down as Python does.
     """
+    # Or one could end this process before it is ready to pass it on.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)
     if child := os.fork():
-        return _wait_for(child)
+        return _wait_for(child, mask)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
     program()
@@ -39,21 +43,24 @@ def ending(status: int) -> str:
 
 def end_likewise(status: int) -> NoReturn:
     """With the program's own status. A shell stops its loop only if the command dies of the signal too."""
-    if -status in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL):
+    if -status in _PASSED_ON:
+        signal.signal(-status, signal.SIG_DFL)
         signal.raise_signal(-status)
     raise typer.Exit(status if status >= 0 else 128 - status)
 
 
-def _wait_for(child: int) -> int:
+def _wait_for(child: int, mask: Iterable[int]) -> int:
     def pass_on(number: int, frame: Any) -> None:
         with contextlib.suppress(ProcessLookupError):
             os.kill(child, signal.SIGINT if number == signal.SIGALRM else number)
 
+    before = {number: signal.getsignal(number) for number in (*_PASSED_ON, signal.SIGALRM)}
     for number in (signal.SIGALRM, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, pass_on)
     signal.signal(signal.SIGINT, lambda *_: signal.setitimer(signal.ITIMER_REAL, GRACE_SECONDS))
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     _, status = os.waitpid(child, 0)
     signal.setitimer(signal.ITIMER_REAL, 0)
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_DFL)
+    for number, handler in before.items():
+        signal.signal(number, handler)
     return os.waitstatus_to_exitcode(status)
