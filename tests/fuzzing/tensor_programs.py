@@ -390,7 +390,8 @@ class GradientProgram(TensorProgram):
         return self.pick(f"tw.{function}({x})", f"{x} / (tw.abs({self.y}) + 1)", f"tw.sqrt({x} * {x} + 1)")
 
     def _conversion(self):
-        return self.special()
+        """In its place, more writes, whose gradients are the harder."""
+        return self._write()
 
     def loops(self):
         return [f"for i in range(3):\n    {self._write()}"]
