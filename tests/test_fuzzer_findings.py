@@ -20,13 +20,14 @@ def guarded(array, side):
 
 @pytest.mark.parametrize("side", ["start", "end"])
 def test_a_load_that_goes_ahead_of_its_join_stays_inside(run_compiled, side):
-    def rotated(x, out):
+    def totals(x, y, out):
         for rows in tw.grid(x.shape[0], tile=16):
-            out[rows] = tw.concat([x[rows, 2:], x[rows, :2]], axis=1)
+            joined = tw.concat([x[rows, 2:], y[rows, :2]], axis=1)
+            out[rows] = tw.cumulative_sum(joined, axis=1, dtype=x.dtype)
 
     x = np.arange(18 * 16, dtype=np.int32).reshape(18, 16)
-    run_compiled(rotated, guarded(x, side), out := np.zeros_like(x))
-    assert_same(out, np.roll(x, -2, 1))
+    run_compiled(totals, guarded(x, side), guarded(x, side), out := np.zeros_like(x))
+    assert_same(out, np.roll(x, -2, 1).cumsum(1, np.int32))
 
 
 @pytest.mark.parametrize("dtype", [np.uint16, np.uint32, np.uint64])

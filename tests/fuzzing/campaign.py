@@ -4,7 +4,6 @@ import collections
 import contextlib
 import hashlib
 import importlib
-import itertools
 import math
 import sys
 import tempfile
@@ -66,12 +65,15 @@ class Campaign(contextlib.ExitStack):
         ways = [way for way in ways if kind != "asc" or way not in ON_CUDA]
         module, _, writer = KINDS[kind][0].partition(".")
         strategy = programs(getattr(importlib.import_module(f"fuzzing.{module}"), writer))
-        seeds, done = (f"{kind} {seed} {number}" for number in itertools.count()), set()
-        while ways and len(done) < count and time.monotonic() < deadline:
+        done = set()
+        # Few are unsettled, so this is plenty.
+        for number in range(2 * count + 10 if ways else 0):
+            if len(done) == count or time.monotonic() > deadline:
+                break
             trial = _Trial(self, kind, ways)
             test = _QUIETLY(hypothesis.given(text=strategy)(trial.attempt))
             with contextlib.suppress(Fault, OutOfTime):
-                hypothesis.seed(next(seeds))(test)()
+                hypothesis.seed(f"{kind} {seed} {number}")(test)()
             done |= trial.settled
             if trial.failures:
                 text = min(trial.failures, key=len)
@@ -93,6 +95,7 @@ class _Trial:
         self.campaign, self.kind, self.ways = campaign, kind, ways
         self.seen, self.settled, self.failures = set(), set(), {}
         self.failing_way, self.stop = None, math.inf
+        # Hypothesis takes a method for a test of a class.
         self.attempt = lambda text: self._attempt(text)
 
     def _attempt(self, text):
@@ -130,6 +133,5 @@ def replay(path):
     with tempfile.TemporaryDirectory() as folder, Campaign() as campaign:
         for way in sys.argv[1:] or [way for way in USUAL_WAYS if "cuda" not in way or "'asc'" not in text]:
             print(way, end=": ", flush=True)
-            print(
-                campaign.run(text, way) if way == "sanitized" else compare(text, way, Path(folder)) or PASSED
-            )
+            verdict = campaign.run(text, way) if way == "sanitized" else compare(text, way, Path(folder))
+            print(verdict or PASSED)

@@ -27,6 +27,8 @@ from tilewright.runtime import family, interpreted
 
 # The module that judges each kind of case, if it is not that of `tw`.
 JUDGES = {"gradients": "gradient", "pypto": "pypto", "asc": "asc"}
+# That of each way which is not named after one.
+BACK_ENDS = {"checker": "interpreter", "passes": "interpreter", "sanitized": "cpu", "nvrtc": "emulated-cuda"}
 # The interpreter takes seconds over more, once they are cut into tiles.
 MOST_INTERPRETED_ELEMENTS = 25_000
 # Small enough for small tensors to be cut into chunks and tiles.
@@ -83,9 +85,8 @@ def interpret_after_each_pass(settings, patch):
                 verify(body)
                 for buffer, before in written:
                     buffer[...] = before
-                if status := interpreted.interpreted_entry(dataclasses.replace(program, body=body), names)(
-                    *arguments
-                ):
+                run = interpreted.interpreted_entry(dataclasses.replace(program, body=body), names)
+                if status := run(*arguments):
                     return status
                 outcomes.append([buffer.copy() for buffer in buffers])
             for number, outcome in enumerate(outcomes):
@@ -101,7 +102,7 @@ def interpret_after_each_pass(settings, patch):
 
 
 def _compiled_twice(source, architecture, cubin=nvrtc.cubin):
-    cubin(source, architecture).run()
+    cubin(source, 100 if Chip(architecture).has_wide_accesses else architecture).run()
     return host_build(source, architecture)
 
 
@@ -119,12 +120,7 @@ def compare(text, way, folder):
         configure(settings, patch)
         if hasattr(judge.module, "plant"):  # a fault, for the tests of the fuzzer itself
             judge.module.plant(patch)
-        name = {
-            "checker": "interpreter",
-            "passes": "interpreter",
-            "sanitized": "cpu",
-            "nvrtc": "emulated-cuda",
-        }.get(way, way)
+        name = BACK_ENDS.get(way, way)
         if way == "passes":
             interpret_after_each_pass(settings, patch)
         backend = BackEnd(name, patch)

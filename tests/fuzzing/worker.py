@@ -1,6 +1,7 @@
 """The process that runs cases, so that a crash or a hang is a failure like any other."""
 
 import faulthandler
+import itertools
 import json
 import os
 import resource
@@ -18,6 +19,8 @@ from tilewright.backends.c_compiler import find_compiler
 
 SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
 HANG_SECONDS = 300
+# Kernels are never unloaded, and an emulated one keeps megabytes of stacks.
+REQUESTS_PER_PROCESS = 300
 PASSED, UNSETTLED = "passed", "unsettled"
 
 
@@ -39,6 +42,7 @@ class Worker:
     def __init__(self, flags="", *, sanitized=False):
         self._folder = tempfile.TemporaryDirectory(prefix="tilewright-fuzz-")
         self._log, self._process = Path(self._folder.name, "log"), None
+        self._requests = itertools.count()
         # GCC's sanitizers come as libraries that a Python process can load.
         compiler = ["gcc"] if sanitized else find_compiler()
         self._environment = os.environ | {
@@ -60,6 +64,8 @@ class Worker:
 
     def run(self, text, way):
         """`PASSED`, `UNSETTLED`, or what went wrong."""
+        if next(self._requests) % REQUESTS_PER_PROCESS == 0:
+            self._stop()
         if self._process is None:
             with self._log.open("w") as log:
                 command = [sys.executable, "-m", __name__, self._folder.name]
