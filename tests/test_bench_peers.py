@@ -9,8 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from torch.nn import functional
 
+import tilewright as tw
 from tilewright.cli.bench import measure, peers, products
 from tilewright.ir.dtypes import bfloat16, float32
 
@@ -71,6 +73,24 @@ def test_attention_has_a_peer_for_each_back_end(tilewright):
     found = measure.measure(case, 1, False, [flash, cudnn])
     # A CPU has a flash back end, and no cuDNN.
     assert "flash" in found.speedups and list(found.skipped) == ["cudnn"]
+
+
+def test_the_first_rows_of_a_long_attention_may_round_as_their_size_allows():
+    """Tensor cores take the weights in 16 bits. Late rows are averages, and far smaller than the first."""
+    q, k, v = torch.randn(3, 128, 8, 128, generator=torch.Generator().manual_seed(0)).bfloat16().double()
+    scores = (q @ k.mT / 128**0.5).masked_fill(torch.ones(8, 8).triu(1).bool(), -torch.inf)
+    weights, late = (scores - scores.amax(-1, keepdim=True)).exp(), torch.full((40_000, 128), 0.03).double()
+    want, got = (
+        torch.cat([(w @ v / weights.sum(-1, keepdim=True)).flatten(0, 1), late])
+        for w in (weights, weights.bfloat16().double())
+    )
+    case = measure.Case("attention", bfloat16, (128, 4096, 128), "cuda")
+    measure._check(case, "tilewright", [got.bfloat16()], [want])
+    for row in (1, -1):
+        wrong = got.clone()
+        wrong[row] *= 1.1
+        with pytest.raises(tw.Error, match="gets attention wrong"):
+            measure._check(case, "tilewright", [wrong], [want])
 
 
 def test_a_peer_of_ones_own_over_a_grid_of_shapes(tilewright, tmp_path):

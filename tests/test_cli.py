@@ -9,7 +9,7 @@ import pytest
 
 from tilewright.cli.bench import command, measure, serving, workloads
 
-QUICK = ["bench", "--shape", "3x256", "--rounds", "1", "--no-compile", "--no-overheads"]
+QUICK = ["bench", "--device", "cpu", "--shape", "3x256", "--rounds", "1", "--no-compile", "--no-overheads"]
 
 
 def test_every_workload_is_checked_and_timed(tilewright):
@@ -34,6 +34,7 @@ def test_products_are_checked_and_timed(tilewright, monkeypatch):
     monkeypatch.setattr(command, "first_call", dict)
     monkeypatch.setattr(measure, "POOL_PAUSE_SECONDS", 0)
     options = ["--op", "products", "--shape", "2x40x16", "--dtype", "fp32", "--rounds", "1", "--no-compile"]
+    options += ["--device", "cpu"]
     status, output, _ = tilewright("bench", *options, "--json")
     report = json.loads(output)
     matmul, linear, attention = report["results"]
@@ -49,7 +50,7 @@ def test_products_are_checked_and_timed(tilewright, monkeypatch):
 
 def test_asc_kernels_are_timed_beside_their_peers(tilewright, monkeypatch):
     monkeypatch.setattr(measure, "POOL_PAUSE_SECONDS", 0)
-    status, output, _ = tilewright(*QUICK, "--device", "cpu", "--op", "asc", "--json")
+    status, output, _ = tilewright(*QUICK, "--op", "asc", "--json")
     softmax, add = (result["microseconds"] for result in json.loads(output)["results"])
     assert status == 0 and "tw.ops" in softmax and "numpy" in add
 
@@ -73,7 +74,7 @@ def test_pypto_programs_are_timed_beside_the_library():
 
 
 def test_backwards_are_checked_timed_and_weighed(tilewright, monkeypatch):
-    options = [*QUICK, "--device", "cpu", "--backward", "--op", "silu_and_mul", "--dtype", "fp32"]
+    options = [*QUICK, "--backward", "--op", "silu_and_mul", "--dtype", "fp32"]
     [result] = json.loads(tilewright(*options, "--json")[1])["backward"]
     # The result and the argument's gradient, and nothing else.
     assert result["peak_bytes"]["tilewright"] == 4 * 3 * (128 + 256) < result["peak_bytes"]["eager"]

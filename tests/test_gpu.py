@@ -1,5 +1,6 @@
 """What only a card can show. On one, every test that takes `run` or `run_compiled` also runs there."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +12,7 @@ from torch.nn import functional
 import tilewright as tw
 from tilewright import ops
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
 
 def inputs(rows=64, device="cuda"):
@@ -123,6 +124,14 @@ def test_the_pypto_example_runs_on_the_gpu():
     example = Path(__file__).parents[1] / "examples" / "pypto_softmax.py"
     assert "right for 1, 37 and 1000 rows" in output_of("run", "--device", "cuda", example)
     assert "Limits measured on cuda:0" in output_of("profile", "--device", "cuda", example)
+
+
+def test_the_benchmark_times_graphs(tilewright):
+    options = "--device cuda --op suite --shape 3x256 --rounds 1 --no-compile --no-overheads --json"
+    status, output, _ = tilewright("bench", *options.split())
+    assert status == 0
+    for result in json.loads(output)["results"]:
+        assert set(result["host_microseconds"]) >= {"tilewright", "eager"} and result["speedup"] > 0
 
 
 def test_tuning_changes_the_data_once(tmp_path, monkeypatch):

@@ -224,6 +224,15 @@ def test_winners_are_combined_and_an_old_winner_stays_unless_it_is_beaten(rig, p
     assert again().tuning == {} and file.read(path) == {key("normalised", 64): {}}
 
 
+def test_a_lack_of_time_keeps_the_entry_that_was_there(rig, path, monkeypatch):
+    file.save(path, key("normalised", 64), SMALL, replace=True)
+    monkeypatch.setattr(search._Search, "_has_time", lambda self, share: share > 1)
+    [outcome], _ = collected(lambda: tw.jit(normalised)(random(40, 64)))
+    assert outcome.ran_out_of_time and file.read(path) == {key("normalised", 64): SMALL}
+    with pytest.warns(RuntimeWarning, match="keeps its default schedule, as time ran out"):
+        tw.jit(normalised, tune=True)(random(40, 32))
+
+
 def test_the_command_weighs_each_size_by_its_calls(path):
     kernel = tw.jit(normalised)
     with events.observing(collector := Collector()):
@@ -411,6 +420,20 @@ def test_a_gpu_is_timed_by_events_on_the_current_stream(gpu, path):
     assert {(launch.device, launch.stream) for launch in DRIVER.launches[first:]} == {(1, 77)}
     assert gpu.streams == {77} and DRIVER.launches[-1].threads == 512
     assert not gpu.allocations and not DRIVER.contexts
+
+
+def test_the_host_never_copies_the_memory_of_a_gpu(gpu, monkeypatch):
+    class Anywhere(DeviceArray):
+        def __dlpack_device__(self):
+            return (1, 0) if self.device is None else (2, self.device)
+
+    sources, copy = [], devices.Host.copy
+    monkeypatch.setattr(devices.Host, "copy", lambda *given: sources.append(given[2]) or copy(*given))
+    kernel, here, there = tw.jit(doubled_in_place), random(4, 64), random(40, 64)
+    with events.observing(collector := Collector()):
+        kernel(Anywhere(here, device=None)), kernel(Anywhere(there))
+    assert sources == [here.ctypes.data]
+    assert [case.key.machine for case in collector.cases.values()] == [MACHINE, "cuda:sm_90"]
 
 
 def test_tuning_waits_for_the_end_of_a_capture(gpu, path, monkeypatch):

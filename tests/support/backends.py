@@ -9,7 +9,7 @@ from support.emulated_gpu import DRIVER, DeviceArray
 from tilewright.backends.cpu.machine import available_instruction_sets
 from tilewright.runtime.trees import flatten, unflatten
 
-GPU = ["cuda"] * torch.cuda.is_available()
+GPU = [pytest.param("cuda", marks=pytest.mark.gpu)] * torch.cuda.is_available()
 COMPILED = ["cpu", "emulated-cuda", *GPU]
 NARROWER_CPUS = [f"cpu-{isa.name}" for isa in available_instruction_sets()[1:]]
 

@@ -213,6 +213,12 @@ def _expected(workload: Workload, arguments: Sequence[Any]) -> list[Any]:
     return list(map(_widened, _outputs(workload, formula, list(map(_wide, arguments)))))
 
 
+def _usual_size(x: Any) -> Any:
+    """What an element near zero is left over from. Causal attention's first rows are far above the rest."""
+    overall = abs(x).mean()
+    return (torch or np).maximum(abs(x).mean(axis=-1, keepdims=True), overall) if x.ndim else overall
+
+
 def _check(case: Case, name: str, outputs: Sequence[Any], expected: Sequence[Any]) -> None:
     """A wrong result is never timed."""
     tolerance = 4 * max(tw.finfo(case.dtype).eps, 1e-6)
@@ -222,7 +228,7 @@ def _check(case: Case, name: str, outputs: Sequence[Any], expected: Sequence[Any
     if [got.shape for got in outputs] != [want.shape for want in expected]:
         raise Error(f"{wrong}: its results have other shapes")
     for got, want in zip(outputs, expected, strict=True):
-        scale = abs(want) + abs(want).mean() + tw.finfo(case.dtype).smallest_normal
+        scale = abs(want) + _usual_size(want) + tw.finfo(case.dtype).smallest_normal
         error = float((abs(_wide(got) - want) / scale).max())
         # Near a tie, a float8 may round the other way.
         error -= tw.finfo(got.dtype).eps if got.itemsize == 1 else 0

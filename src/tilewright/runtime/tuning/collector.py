@@ -74,8 +74,11 @@ class Collector(events.Observer):
         self, compilation: Compilation, first: Case, width: Expr, entry: Entry, *arguments: Any
     ) -> Any:
         tensors = inspected(compilation.program, arguments).values()
+        # A variant is offered calls on other devices too, whose memory its own cannot even copy.
+        if any(tensor.device != compilation.device for tensor in tensors):
+            return entry(*arguments)
         addresses = [tensor.address for tensor in tensors]
-        layouts = ((t.dtype.name, t.shape, t.strides, t.device, t.address % ALIGNMENT) for t in tensors)
+        layouts = ((t.dtype.name, t.shape, t.strides, t.address % ALIGNMENT) for t in tensors)
         integers = (x for x in arguments if type(x) is int)
         signature = (compilation, *layouts, *map(addresses.index, addresses), *integers)
         if signature in self._refused:

@@ -75,6 +75,9 @@ def _tune(origin: Origin, key: Key, call: Call, staged: Specialisation) -> None:
         return
     for tuning in outcome.wrong:
         _warn(f"`{origin.name}` gives another result with {tuning}, which was therefore not timed")
+    if not outcome.tuning and (outcome.was_disturbed or (outcome.ran_out_of_time and outcome.timed == 1)):
+        cause = "the machine was busy" if outcome.was_disturbed else "time ran out"
+        _warn(f"`{origin.name}` keeps its default schedule, as {cause}; `tilewright tune` would try again")
     lookup.entries(path)[key] = outcome.tuning
     try:
         # Another process may have been quicker, and then both are to run alike.

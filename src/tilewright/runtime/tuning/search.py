@@ -94,9 +94,10 @@ class _Search:
     def run(self, incumbent: Tuning) -> Outcome:
         target = target_named(self.device)
         offers = [target.alternatives(sample.program()) for sample in self.samples]
-        tunings = [incumbent, *(tuning for offer in offers for tuning in offer)]
-        entrants = [self.default, *self._checked(self._build(tunings, COMPILED_BY), CHECKED_BY)]
-        holder = next((candidate for candidate in entrants if candidate.tuning is incumbent), self.default)
+        # However short the time is, or the lack of it would cost the file its entry.
+        entrants = [self.default, *self._checked(self._build(filter(None, [incumbent]), math.inf), math.inf)]
+        holder, tunings = entrants[-1], (tuning for offer in offers for tuning in offer)
+        entrants += self._checked(self._build(tunings, COMPILED_BY), CHECKED_BY)
         self._rank(entrants)
         best = min(entrants, key=lambda candidate: candidate.score)
         for union in self._checked(self._build(self._union(entrants), RANKED_BY), RANKED_BY):
