@@ -215,6 +215,8 @@ static void mma(S *sums, const uint32_t *a, const uint32_t *b, double value(E)) 
     double sum = sums[i];
     for (int k = 0; k < K; k++) sum += left[row][k] * right[k][column];
     sums[i] = K == 32 ? (S)(int64_t)sum : (S)sum;
+    // Tensor cores round towards zero.
+    if (K < 32 && fabs(sums[i]) > fabs(sum)) sums[i] = nextafterf(sums[i], 0);
   }
 }
 #define MMA(name, K, E, S, value)                                                         \
