@@ -31,6 +31,9 @@ class PyptoProgram:
         choices.call(self._region, self._region, self._region, self._store)
         choices.repeat(self._statement, 0, 2, 30)
         self._expose(self.locals)
+        # Last, as it changes the parameter's valid shape, which the model leaves whole.
+        if choices.chance(10):
+            self._emit(f"y[:] = {self._value((2 * self.tile[0], self.width))}")
 
     def text(self):
         seed, heights = self.choices.below(100), [self.pick(7, 1, 8, 19, 33, 50)]
@@ -237,7 +240,6 @@ class PyptoProgram:
             f"out[:] = {one} - {other}",
             f"out[:] = pypto.maximum({one}, pypto.amax({other}, 1, True) - 2)",
             f"y[:] = {one} - pypto.sum(pypto.clip({other}, -1, 1), 0, True)",
-            f"out[:] = {self._value((2 * self.tile[0], self.width))}",
         )
 
     def _expose(self, names):

@@ -35,8 +35,10 @@ class GuardedMemory:
         start = 0 if self.side == "start" else (pages.size - used) // alignment * alignment
         first = start - sum(step for step in reach if step < 0) if used else 0
         layout = {"offset": first, "strides": [stride * size for stride in strides]}
+        # A variant that is about to refuse a call may ask for a negative size, and expects an error.
+        array = np.ndarray(shape, dtype, pages, **layout)
         self._blocks.append((pages, shape, size, layout))
-        return np.ndarray(shape, dtype, pages, **layout)
+        return array
 
     def assert_intact(self):
         """Nothing but the arrays' own elements has been written."""
