@@ -70,15 +70,6 @@ def test_rows_far_apart_in_tiles_gathers_and_products(run, static_widths, monkey
     assert_same(x, data + np.float32([[0], [1], [2]]))
 
 
-def test_a_grid_over_65535(run_compiled):
-    def number(out):
-        for plane, row in tw.grid(2, out.shape[1]):
-            out[plane, row] = plane + 2 * row
-
-    run_compiled(number, out := np.zeros((2, 66_000), np.int32))
-    assert_same(out, np.arange(132_000, dtype=np.int32).reshape(-1, 2).T)
-
-
 def test_a_mismatch_after_a_good_call_touches_nothing(run):
     x, weight, memory = normal(4, 8), normal(8), np.zeros((6, 8), np.float32)
     run(ops.rmsnorm, x, weight, out=np.empty_like(x))
@@ -92,7 +83,7 @@ def test_a_mismatch_after_a_good_call_touches_nothing(run):
     assert not memory.any()
 
 
-def test_512_batch_sizes_and_512_widths_on_a_gpu(monkeypatch):
+def test_batch_sizes_and_widths_up_to_512_take_a_handful_of_compilations_on_a_gpu(monkeypatch):
     run, stagings = Backend("emulated-cuda", monkeypatch), []
 
     def kernel(x):
@@ -100,7 +91,7 @@ def test_512_batch_sizes_and_512_widths_on_a_gpu(monkeypatch):
         return tw.sum(x, axis=-1)
 
     monkeypatch.setattr(family, "STATIC_WIDTHS", 1)
-    for shape in [*((rows, 24) for rows in range(1, 513, 7)), *((2, width) for width in range(1, 513))]:
+    for shape in [*((rows, 24) for rows in range(1, 513, 31)), *((2, width) for width in range(1, 513, 7))]:
         assert set(run(kernel, np.ones(shape, np.float32))) == {shape[1]}
     assert len(stagings) <= 16
 

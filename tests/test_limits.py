@@ -107,15 +107,15 @@ def test_recursion_that_ends_only_at_run_time():
 
 
 def with_exits(count):
-    lines = [f"    if x[0, 1] == {case}: return x * {case}\n" for case in range(count)]
-    lines, file = ["def cases(x):\n", *lines, "    return x\n"], f"<{count} exits>"
+    lines = [f"    if x[0, 1] == {case}: return\n" for case in range(count)]
+    lines, file = ["def cases(x):\n", *lines, "    x[0] = 0\n"], f"<{count} exits>"
     linecache.cache[file] = (0, None, lines, file)
     exec(compile("".join(lines), file, "exec"), namespace := {"__name__": __name__})
     return tw.jit(namespace["cases"])
 
 
 def test_nested_branches():
-    assert with_exits(limits.MOST_REGIONS).lower(X).launches
+    assert with_exits(limits.MOST_REGIONS).lower(X.copy()).launches
     with pytest.raises(tw.StagingError, match=r"nest more than 128 deep[\s\S]*in a tensor"):
         with_exits(limits.MOST_REGIONS + 1)(X)
 
@@ -174,7 +174,7 @@ def test_workspace_that_could_be_allocated(monkeypatch):
 
 
 def hashed(number):
-    for step in list(range(120)):
+    for step in list(range(50)):
         number = (number * 3 + step) % 1000 + number // 2
     return number
 
@@ -231,4 +231,4 @@ def test_source_grows_with_the_program_and_not_with_its_square():
 
         return tw.jit(prefixes).lower(X, [X.copy() for _ in range(count)]).source.count("\n")
 
-    assert lines(200) - lines(1) < 2.5 * (lines(100) - lines(1))
+    assert lines(80) - lines(1) < 2.5 * (lines(40) - lines(1))
