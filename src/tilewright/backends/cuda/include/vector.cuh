@@ -47,11 +47,19 @@ typedef tw_vector<uint8_t> tw_b8;
 typedef tw_i32 tw_bool;
 
 // The body of a function whose result, of type R, has `expression` in lane `l`.
-#define TW_BUILD(R, expression)                \
-  {                                            \
-    R result = {};                             \
-    TW_EACH_LANE result.set(l, expression);    \
-    return result;                             \
+// Lanes are spelled out, as the time that NVRTC takes to unroll loops grows with the square of their number.
+#define TW_SET_1(first, ...) { [[maybe_unused]] const int l = first; result.set(first, __VA_ARGS__); }
+#define TW_SET_2(first, ...) TW_SET_1(first, __VA_ARGS__) TW_SET_1(first + 1, __VA_ARGS__)
+#define TW_SET_4(first, ...) TW_SET_2(first, __VA_ARGS__) TW_SET_2(first + 2, __VA_ARGS__)
+#define TW_SET_8(first, ...) TW_SET_4(first, __VA_ARGS__) TW_SET_4(first + 4, __VA_ARGS__)
+#define TW_SET_16(first, ...) TW_SET_8(first, __VA_ARGS__) TW_SET_8(first + 8, __VA_ARGS__)
+#define TW_SETTER(lanes) TW_SET_##lanes
+#define TW_SET_ALL(lanes, ...) TW_SETTER(lanes)(0, __VA_ARGS__)
+#define TW_BUILD(R, expression)      \
+  {                                  \
+    R result = {};                   \
+    TW_SET_ALL(TW_LANES, expression) \
+    return result;                   \
   }
 
 template <class E> TW_INLINE tw_vector<E> tw_splat(E value) TW_BUILD(tw_vector<E>, value)
