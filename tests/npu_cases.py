@@ -6,8 +6,10 @@ import io
 import itertools
 import pickle
 import threading
+import tracemalloc
 import weakref
 
+import asc
 import pytest
 import torch
 import torch.nn.functional as F
@@ -411,6 +413,31 @@ def test_a_launch_is_one_step():
     graph.reset()
     with pytest.raises(RuntimeError, match="no finished capture"):
         graph.replay()
+
+
+def test_replays_of_an_asc_kernel_keep_no_memory():
+    @asc.jit
+    def count(address):
+        calls = asc.GlobalTensor()
+        calls.set_global_buffer(address)
+        calls.set_value(0, calls.get_value(0) + 1)
+
+    def held_after_replays():
+        for _ in range(400):
+            graph.replay()
+        gc.collect()
+        traces = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/ascend/asc/*")])
+        return sum(trace.size for trace in traces.traces)
+
+    calls, graph = npu([0.0]), torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        count[1](calls)
+    tracemalloc.start()
+    try:
+        first, second = held_after_replays(), held_after_replays()
+    finally:
+        tracemalloc.stop()
+    assert calls.item() == 800 and second - first < 800
 
 
 def test_a_graph_cannot_depend_on_values():

@@ -80,9 +80,14 @@ class Plan:
             return self._run(blocks, arguments)
         from tilewright.ascend import npu
 
-        found: list[Location] = []
-        npu.launch(lambda: found.append(self._run(blocks, arguments)))
-        return found[0]
+        overrun: Location = ()
+
+        def run() -> None:
+            nonlocal overrun
+            overrun = self._run(blocks, arguments)
+
+        npu.launch(run)
+        return overrun
 
     def lower(self, blocks: int, arguments: Arguments) -> Lowered:
         self._latest.arguments = arguments
