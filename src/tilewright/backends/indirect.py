@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from tilewright.backends.code import Variable, element_type, number_suffix, splat, suffix
-from tilewright.backends.vectors import ALL_LANES, VectorPrinter
+from tilewright.backends.vectors import ALL_LANES, VectorPrinter, bounds_of
 from tilewright.ir import dtypes, ops
 from tilewright.ir.dtypes import DType
 from tilewright.ir.elements import Element
@@ -99,7 +99,7 @@ class IndirectPrinter:
         """Opens a block for each lane that is in range, and yields its element of the buffer."""
         code, vectors, buffer = self.code, self.vectors, self.op.buffer
         arrays = [self._array(dtypes.int64, index) for index in self.indices]
-        bounds = (m for at, size in zip(self.index, buffer.shape, strict=True) for m in (at, size - 1 - at))
+        bounds = bounds_of(buffer, self.index)
         with code.block(f"TW_FOR_LANES({vectors.step.mask if vectors.step else 1})"):
             for entry, array in zip(self.entries, arrays, strict=True):
                 code.bind(entry, entry.name, f"{array}[lane]")

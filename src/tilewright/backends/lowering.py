@@ -59,6 +59,7 @@ class KernelPrinter(BlockPrinter):
         self.vectors = vectors
         self.code: Code = vectors.code
         self.tiles = product(tiling.count for tiling in grid.tilings)
+        self.kinds: set[type] = {type(op) for op in ops.walk(grid.body)}
         # The sweeps of each segment, by its first op. Segments get their own copies of the values they share.
         self.segments = {
             step[0]: plan(rewrite(cone(step)))

@@ -51,6 +51,11 @@ class Program:
     body: tuple[Op, ...]
     assumptions: Assumptions
 
+    @property
+    def tensors(self) -> dict[int, Buffer]:
+        """The buffer of each input that is a tensor, by the input's number."""
+        return {n: given.buffer for n, given in enumerate(self.inputs) if isinstance(given, TensorInput)}
+
     @cached_property
     def fields(self) -> list[Field]:
         """Strides come last and innermost first: no symbol is derived from a stride that repeats it."""

@@ -4,27 +4,24 @@ from __future__ import annotations
 
 from tilewright.backends.cpu.host import parallel_work
 from tilewright.backends.cpu.kernel import CpuKernel
-from tilewright.ir.index import Expr, total
-from tilewright.reporting.units import counted, format_bytes
+from tilewright.backends.description import described, scratch, value_in_call
+from tilewright.backends.target import PrintedKernel
+from tilewright.reporting.units import counted
 
 
-def describe_schedule(kernel: CpuKernel) -> list[tuple[str, str]]:
-    described = {
+def describe(kernel: CpuKernel) -> PrintedKernel:
+    schedule = {
         "threads": _threads(kernel),
         "vectors": _vectors(kernel),
-        "scratch": _scratch(kernel),
+        "scratch": scratch(kernel, value_in_call(kernel, kernel.stack_bytes), "on each thread's stack"),
         "memory": _memory(kernel),
     }
-    return [(label, value) for label, value in described.items() if value]
-
-
-def _value(kernel: CpuKernel, expr: Expr) -> int | None:
-    return kernel.assumptions.value(expr) if expr.is_fixed else None
+    return described(kernel, schedule)
 
 
 def _threads(kernel: CpuKernel) -> str:
     """As `CpuHost` launches it."""
-    tiles, work = _value(kernel, kernel.tiles), kernel.work_per_tile()
+    tiles, work = value_in_call(kernel, kernel.tiles), kernel.work_per_tile()
     if kernel.is_crew:
         return "one for each tile, as tiles wait for each other"
     if kernel.prints:
@@ -34,7 +31,7 @@ def _threads(kernel: CpuKernel) -> str:
     sharing = "all, taking tiles as they come" if kernel.is_uneven else "all, with equal shares of the tiles"
     if work is None:
         return sharing
-    if (whole := _value(kernel, kernel.tiles * work)) is None:
+    if (whole := value_in_call(kernel, kernel.tiles * work)) is None:
         return f"{sharing}, if a launch has enough work"
     return (
         sharing if whole >= parallel_work(kernel) else "one, as this call is over before others would start"
@@ -58,15 +55,8 @@ def _vectors(kernel: CpuKernel) -> str:
     return ", ".join(parts) if any(sweep.domain.lane for sweep in kernel.sweeps) else parts[0]
 
 
-def _scratch(kernel: CpuKernel) -> str:
-    spilled = total(spill.size_in_bytes for spill in kernel.spills)
-    places = {"on each thread's stack": kernel.stack_bytes, "spilled to the workspace": spilled}
-    sizes = {place: _value(kernel, size) for place, size in places.items()}
-    return ", ".join(f"{format_bytes(size)} {place}" for place, size in sizes.items() if size)
-
-
 def _memory(kernel: CpuKernel) -> str:
-    moved = _value(kernel, kernel.traffic.bytes) or 0
+    moved = value_in_call(kernel, kernel.traffic.bytes) or 0
     parts = ["prefetched"] * (bool(kernel.traffic.prefetches) and moved >= kernel.traffic.prefetching_bytes)
     parts += ["aligned output bypasses the cache"] * (
         bool(kernel.stream_flags) and moved >= kernel.traffic.streaming_bytes

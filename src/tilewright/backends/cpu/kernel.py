@@ -10,7 +10,7 @@ from functools import partial
 from tilewright.backends.code import Code, element_type, suffix
 from tilewright.backends.cpu import routines
 from tilewright.backends.cpu.copies import row_copy
-from tilewright.backends.cpu.machine import InstructionSet
+from tilewright.backends.cpu.machine import CACHE_LINE, InstructionSet
 from tilewright.backends.cpu.schedule import CORES
 from tilewright.backends.cpu.traffic import GROUP, Traffic, row_loop
 from tilewright.backends.lowering import (
@@ -31,7 +31,6 @@ from tilewright.ir.index import ONE, ZERO, Axis, Expr, Index, as_expr, maximum, 
 from tilewright.ir.ops import Buffer, Grid, Load, Op
 from tilewright.ir.steps import steps
 
-CACHE_LINE = 64
 # Scratch goes on the stack up to this many bytes, which even a small thread stack has room for.
 STACK_BYTES = 288 << 10
 # Sixteen of the longest rows.
@@ -80,7 +79,6 @@ class CpuKernel(KernelPrinter):
         self.isa = isa
         self.tuning = tuning
         self.checks = checks
-        self.kinds = {type(op) for op in ops.walk(grid.body)}
         self.prints = ops.Print in self.kinds
         self.overlays = ops.overlays(grid.body)
         self.is_crew = cores.is_crew(grid)

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Container, Iterator
 
 from tilewright.backends.cpu.host import PARALLEL_WORK
-from tilewright.backends.cpu.schedule import PRODUCT_TILES, THIN_ROWS
+from tilewright.backends.cpu.routines import THIN_ROWS
+from tilewright.backends.cpu.schedule import PRODUCT_TILES
 from tilewright.backends.cpu.traffic import PREFETCHING_BYTES, STREAMING_BYTES
 from tilewright.backends.target import Tuning
 from tilewright.ir import ops
-from tilewright.ir.program import Program, TensorInput
+from tilewright.ir.program import Program
 
 # As a threshold, more than any call has.
 NEVER = 1 << 50
@@ -50,5 +51,5 @@ def alternatives(program: Program) -> Iterator[Tuning]:
 
 
 def _bytes(program: Program) -> int:
-    given = {given.buffer for given in program.inputs if isinstance(given, TensorInput)}
+    given = set(program.tensors.values())
     return sum(program.assumptions.value(buffer.size_in_bytes) for buffer in (*given, *program.results))

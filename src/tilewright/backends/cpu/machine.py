@@ -11,6 +11,8 @@ from pathlib import Path
 
 from tilewright.errors import ToolchainError
 
+CACHE_LINE = 64
+
 
 @dataclass(frozen=True)
 class InstructionSet:

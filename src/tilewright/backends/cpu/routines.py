@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tilewright.backends.code import element_type, header_text, number_suffix, suffix
-from tilewright.backends.cpu.machine import X86, InstructionSet
+from tilewright.backends.cpu.machine import CACHE_LINE, X86, InstructionSet
 from tilewright.ir import dtypes
 from tilewright.ir.dtypes import DType, Kind
 
-_HEADERS = Path(__file__).with_name("include")
-_CACHE_LINE = 64
+HEADERS = Path(__file__).with_name("include")
 
 # A packed block of b has this many rows of this many bytes, and stays in the second-level cache.
 _DEPTH = 256
@@ -20,7 +19,7 @@ _BLOCK_BYTES = 1024
 _STRIP = 48
 # A product of at most this many rows reads b where it lies: as dot products of a bounded number of
 # vectors, or row by row into a bounded number of sums.
-_THIN = 16
+THIN_ROWS = 16
 _DOT_VECTORS = 512
 _THIN_SUMS = 1 << 14
 # A deeper product is summed in parts, a bounded number of sums at a time.
@@ -55,7 +54,7 @@ def product(
         BLOCK_BYTES=_BLOCK_BYTES,
         DEPTH=_DEPTH,
         STRIP=_STRIP,
-        THIN=_THIN,
+        THIN=THIN_ROWS,
         SHORTEST_DOT=32,
         DOT_DEPTH=_DOT_VECTORS * instruction_set.lanes,
         THIN_SUMS=_THIN_SUMS,
@@ -78,11 +77,11 @@ def product(
         "LOAD": f"tw_load_strided_{stored}",
         "WIDEN": _conversion(operand, operand.compute),
     }
-    shared = [sizes + header_text("product.h", _HEADERS), _instance("product_registers.h", sums)]
+    shared = [sizes + header_text("product.h", HEADERS), _instance("product_registers.h", sums)]
     # x86 multiplies pairs of 16-bit integers and adds the two products in one instruction.
     if operand in (dtypes.int8, dtypes.uint8, dtypes.int16) and instruction_set in X86:
         pairs = {"SUMS(name)": "name##_pairs", "ADD_PRODUCT": "TW_ADD_PRODUCT_pairs"}
-        shared += [_instance("product_registers.h", sums | pairs), header_text("product_pairs.h", _HEADERS)]
+        shared += [_instance("product_registers.h", sums | pairs), header_text("product_pairs.h", HEADERS)]
         own["IN_PAIRS"] = "1"
     support = (*shared, _instance("product_operand.h", sums | own))
 
@@ -90,7 +89,7 @@ def product(
     room = _product_room(total.itemsize, instruction_set.lanes, panel, rows, columns, depth)
     if total.kind is not Kind.FLOAT or depth <= _LONG_DEPTH:
         return Routine(f"tw_product_{number_suffix(operand)}", support, room)
-    part = _round_up(min(max(rows, 1) * max(columns, 1), _PART_SUMS) * total.itemsize, _CACHE_LINE)
+    part = _round_up(min(max(rows, 1) * max(columns, 1), _PART_SUMS) * total.itemsize, CACHE_LINE)
     return Routine(f"tw_long_product_{number_suffix(operand)}", support, part + room)
 
 
@@ -123,11 +122,11 @@ def sort(dtype: DType) -> Routine:
 
 def _product_room(itemsize: int, lanes: int, panel: int, rows: float, columns: float, depth: float) -> int:
     """The most that any path takes. Each pads its rows by a line, which spreads them over a cache's sets."""
-    line = _CACHE_LINE // itemsize
+    line = CACHE_LINE // itemsize
     pitch = _round_up(min(depth, _DEPTH), panel) + line
     blocks = pitch * (_STRIP + _round_up(min(columns, _BLOCK_BYTES // itemsize), panel))
-    dots = _THIN * (_round_up(min(depth, _DOT_VECTORS * lanes), panel) + line)
-    by_rows = _THIN * (pitch + line) + _round_up(min(_THIN * max(rows, columns), _THIN_SUMS), line)
+    dots = THIN_ROWS * (_round_up(min(depth, _DOT_VECTORS * lanes), panel) + line)
+    by_rows = THIN_ROWS * (pitch + line) + _round_up(min(THIN_ROWS * max(rows, columns), _THIN_SUMS), line)
     return max(blocks, dots, by_rows) * itemsize
 
 
@@ -149,4 +148,4 @@ def _defines(**macros: object) -> str:
 
 def _instance(template: str, parameters: dict[str, str]) -> str:
     forget = "".join(f"#undef TW_{name.partition('(')[0]}\n" for name in parameters)
-    return _defines(**parameters) + header_text(template, _HEADERS) + forget
+    return _defines(**parameters) + header_text(template, HEADERS) + forget

@@ -7,6 +7,7 @@ import math
 import os
 from functools import partial
 
+from tilewright.backends.cpu.routines import THIN_ROWS
 from tilewright.backends.target import UNTUNED, Tuning
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.index import ceil_divide
@@ -15,8 +16,6 @@ from tilewright.passes import Limits, Product, Row
 CORES = os.cpu_count() or 1
 # A tile of this many float32 elements stays in the first-level cache, together with its scratch.
 TILE_ELEMENTS = 2048
-# A product of so few rows streams `b`; see `routines.py`.
-THIN_ROWS = 16
 # Each tile packs its own operands, so a larger one does less of that, until its sums leave the cache.
 PRODUCT_TILES = ((512, 256), (256, 256), (256, 128), (128, 128), (128, 64))
 

@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
-from pathlib import Path
 
 from tilewright.backends.c_compiler import shared_library
 from tilewright.backends.code import header_text
 from tilewright.backends.cpu import knobs, machine
-from tilewright.backends.cpu.description import describe_schedule
+from tilewright.backends.cpu.description import describe
 from tilewright.backends.cpu.host import CpuHost
 from tilewright.backends.cpu.kernel import CpuKernel
+from tilewright.backends.cpu.routines import HEADERS
 from tilewright.backends.cpu.schedule import CORES, LIMITS, tuned
 from tilewright.backends.entry import Device, EntryPrinter
-from tilewright.backends.target import UNTUNED, Build, Generated, PrintedKernel, Target, Tuning
+from tilewright.backends.target import UNTUNED, Build, Generated, Target, Tuning
 from tilewright.errors import Error, ToolchainError
 from tilewright.ir import ops
 from tilewright.ir.ops import WORKSPACE_ALIGNMENT
 from tilewright.ir.program import Program
 from tilewright.passes import Limits
-
-HEADERS = Path(__file__).with_name("include")
 
 # Leaving out these passes takes a third off the time that a long kernel takes to compile.
 THRIFTY_GCC = (
@@ -110,9 +108,7 @@ class CpuTarget(Target):
             ]
         )
         names = [kernel.name for kernel in kernels.values()]
-        printed = [
-            PrintedKernel(kernel.code.printed, describe_schedule(kernel)) for kernel in kernels.values()
-        ]
+        printed = [describe(kernel) for kernel in kernels.values()]
         return Generated(source, source, names, entry.workspace.size, checks, printed)
 
     def builds(self, generated: Generated) -> list[Build]:

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 from tilewright.backends.cuda.kernel import CudaKernel
 from tilewright.backends.cuda.products import products_in, uses_tensor_cores
-from tilewright.ir.index import total
-from tilewright.reporting.units import counted, format_bytes
+from tilewright.backends.description import described, scratch
+from tilewright.backends.target import PrintedKernel
+from tilewright.reporting.units import counted
 
 
-def describe_schedule(kernel: CudaKernel, is_offered: bool) -> list[tuple[str, str]]:
+def describe(kernel: CudaKernel, is_offered: bool) -> PrintedKernel:
     """It `is_offered` to cuBLASLt if it is a large plain product."""
-    described = {
+    schedule = {
         "threads": _threads(kernel),
         "vectors": _vectors(kernel),
         "products": _products(kernel),
-        "scratch": _scratch(kernel),
+        "scratch": scratch(kernel, kernel.shared.bytes, "of shared memory"),
         "library": "cuBLASLt runs in its place, if that is installed and accepts it" * is_offered,
     }
-    return [(label, value) for label, value in described.items() if value]
+    return described(kernel, schedule)
 
 
 def _threads(kernel: CudaKernel) -> str:
@@ -42,12 +43,3 @@ def _products(kernel: CudaKernel) -> str:
     if stages := max(kernel.products.stages.values(), default=0):
         parts.append(f"operands copied {counted(stages - 1, 'turn')} ahead")
     return ", ".join(parts)
-
-
-def _scratch(kernel: CudaKernel) -> str:
-    spilled = total(spill.size_in_bytes for spill in kernel.spills)
-    sizes = {
-        "of shared memory": kernel.shared.bytes,
-        "spilled to the workspace": kernel.assumptions.value(spilled) if spilled.is_fixed else 0,
-    }
-    return ", ".join(f"{format_bytes(size)} {place}" for place, size in sizes.items() if size)

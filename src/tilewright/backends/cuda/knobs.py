@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tilewright.backends.cuda.chips import Chip
 from tilewright.backends.target import Tuning
 from tilewright.ir import ops
-from tilewright.ir.program import Program, TensorInput
+from tilewright.ir.program import Program
 
 KNOBS: dict[str, Container[int]] = {
     "vector_bytes": (16, 32),
@@ -62,6 +62,5 @@ def alternatives(program: Program, chip: Chip) -> Iterator[Tuning]:
 
 
 def _longest_row_bytes(program: Program) -> int:
-    given = (given.buffer for given in program.inputs if isinstance(given, TensorInput))
-    rows = (buffer.shape[-1] * buffer.dtype.itemsize for buffer in given if buffer.shape)
+    rows = (buffer.shape[-1] * buffer.dtype.itemsize for buffer in program.tensors.values() if buffer.shape)
     return max(map(program.assumptions.value, rows), default=0)

@@ -15,7 +15,7 @@ from tilewright.ir.dtypes import DType
 from tilewright.ir.elements import axes_of
 from tilewright.ir.index import Axis, Expr, ceil_divide, product
 from tilewright.ir.ops import Order, Reduce, Scatter
-from tilewright.ir.program import Program, TensorInput
+from tilewright.ir.program import Program
 from tilewright.passes import Limits, Product, Row
 
 WARP = 32
@@ -98,8 +98,7 @@ class Schedule:
 
     @staticmethod
     def of(program: Program, chip: Chip, knobs: Knobs) -> Schedule:
-        inputs = (given.buffer for given in program.inputs if isinstance(given, TensorInput))
-        sizes = {buffer.dtype.itemsize for buffer in (*inputs, *program.results)}
+        sizes = {buffer.dtype.itemsize for buffer in (*program.tensors.values(), *program.results)}
         reductions = (op for op in program.body if isinstance(op, Reduce))
         if not knobs.column_chunk and any(
             len(op.source.shape) - 1 in op.axes and op.shape for op in reductions

@@ -53,7 +53,6 @@ class SegmentPrinter(KernelPrinter):
             plan = partial(plan, domain_of=schedule.fragments.domain_of)
         super().__init__(name, grid, schedule.assumptions, CudaVectors(Code(), schedule), plan)
         self.schedule = schedule
-        self.kinds: set[type] = {type(op) for op in ops.walk(grid.body)}
         domains = [sweep.domain for sweep in self.sweeps]
         has_routines = not self.kinds.isdisjoint({ops.Scan, ops.Sort})
         self.threads = schedule.block_threads(domains, ROUTINE_THREADS if has_routines else WARP)

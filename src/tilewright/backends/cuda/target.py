@@ -11,14 +11,14 @@ from tilewright.backends.c_compiler import shared_library
 from tilewright.backends.code import header_text, identifier
 from tilewright.backends.cuda import blas, driver, nvrtc
 from tilewright.backends.cuda.chips import Chip
-from tilewright.backends.cuda.description import describe_schedule
+from tilewright.backends.cuda.description import describe
 from tilewright.backends.cuda.host import CudaHost, failure
 from tilewright.backends.cuda.kernel import CudaKernel, plan_kernel
 from tilewright.backends.cuda.knobs import KNOBS, Knobs, alternatives
 from tilewright.backends.cuda.rows import CachedRow
 from tilewright.backends.cuda.schedule import ACCESS_BYTES, Schedule
 from tilewright.backends.entry import Device, EntryPrinter
-from tilewright.backends.target import UNTUNED, Build, Generated, PrintedKernel, Target, Tuning
+from tilewright.backends.target import UNTUNED, Build, Generated, Target, Tuning
 from tilewright.errors import Error
 from tilewright.ir import ops
 from tilewright.ir.program import Program
@@ -93,10 +93,7 @@ class CudaTarget(Target):
             host_source,
             list(shared_bytes),
             entry.workspace.size,
-            kernels=[
-                PrintedKernel(kernel.code.printed, describe_schedule(kernel, grid in products))
-                for grid, kernel in kernels.items()
-            ],
+            kernels=[describe(kernel, grid in products) for grid, kernel in kernels.items()],
             shared_bytes=shared_bytes,
             uses_blas=bool(products),
         )

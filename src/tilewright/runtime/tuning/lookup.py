@@ -13,7 +13,7 @@ from tilewright.errors import Error
 from tilewright.ir import ops
 from tilewright.ir.assumptions import Guard
 from tilewright.ir.index import ONE, Expr
-from tilewright.ir.program import Program, TensorInput
+from tilewright.ir.program import Program
 from tilewright.runtime import events
 from tilewright.runtime.lowered import Lowered, target_named
 from tilewright.runtime.origin import Origin
@@ -73,7 +73,7 @@ def rows_of(program: Program) -> tuple[str, Expr] | None:
     """The dtype and width of the first tensor of the highest rank, among those whose rows are reduced."""
     reductions = (op for op in ops.walk(program.body) if isinstance(op, ops.Reduce))
     reduced = {op.source.shape[-1] for op in reductions if op.axes == (len(op.shape),) and op.shape}
-    buffers = [given.buffer for given in program.inputs if isinstance(given, TensorInput)]
+    buffers = list(program.tensors.values())
     buffers = [buffer for buffer in buffers if buffer.shape and buffer.shape[-1] in reduced] or buffers
     if not buffers:
         return None

@@ -17,7 +17,7 @@ from tilewright.backends.entry import MISMATCH
 from tilewright.ir import dtypes, ops
 from tilewright.ir.dtypes import DType, Kind
 from tilewright.ir.operators import Array
-from tilewright.ir.program import Program, TensorInput
+from tilewright.ir.program import Program
 from tilewright.ir.work import sizes_of
 from tilewright.runtime.devices import PAGE_BYTES, Device, Memory
 from tilewright.runtime.lowered import Native
@@ -70,10 +70,7 @@ class Sample:
             program, [tensors.get(n, launch[n]) for n in range(inputs)]
         )
         self._program = program
-        buffers = {
-            n: given.buffer for n, given in enumerate(program.inputs) if isinstance(given, TensorInput)
-        }
-        buffers |= dict(enumerate(program.results, inputs))
+        buffers = program.tensors | dict(enumerate(program.results, inputs))
         written, read = ops.written_buffers(program.body), ops.read_buffers(program.body)
         # The memory that a run changes, with what it held before, and the tensors there to compare.
         self._outputs: list[tuple[Memory, Memory | None, list[TensorArgument]]] = []

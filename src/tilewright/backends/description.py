@@ -1,0 +1,26 @@
+"""What the targets share in putting a kernel's schedule into words."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from tilewright.backends.lowering import KernelPrinter
+from tilewright.backends.target import PrintedKernel
+from tilewright.ir.index import Expr, total
+from tilewright.reporting.units import format_bytes
+
+
+def described(kernel: KernelPrinter, schedule: Mapping[str, str]) -> PrintedKernel:
+    """Labels that have nothing to say are left out."""
+    return PrintedKernel(kernel.code.printed, [(label, text) for label, text in schedule.items() if text])
+
+
+def value_in_call(kernel: KernelPrinter, expr: Expr) -> int | None:
+    """`None` if only the running kernel knows it."""
+    return kernel.assumptions.value(expr) if expr.is_fixed else None
+
+
+def scratch(kernel: KernelPrinter, on_chip: int | None, where: str) -> str:
+    spilled = value_in_call(kernel, total(spill.size_in_bytes for spill in kernel.spills))
+    sizes = {where: on_chip, "spilled to the workspace": spilled}
+    return ", ".join(f"{format_bytes(size)} {place}" for place, size in sizes.items() if size)
