@@ -9,7 +9,7 @@ import math
 import sys
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from ctypes import byref, c_float, c_int, c_size_t, c_void_p
 from functools import cache
 from pathlib import Path
@@ -144,20 +144,12 @@ class Gpu(Device):
     def __init__(self, number: int, stream: int) -> None:
         self.name, self.dlpack, self.stream = f"cuda:{number}", (2, number), c_void_p(stream)
         self.stream_number = stream
-        self._context = driver._query("cuDevicePrimaryCtxRetain", c_void_p, driver._device(number))
+        self._context = driver.primary_context(number)
         self._idle_events: list[c_void_p] = []
 
-    @contextlib.contextmanager
-    def _current(self) -> Iterator[None]:
-        driver._call("cuCtxPushCurrent_v2", self._context)
-        try:
-            yield
-        finally:
-            driver._query("cuCtxPopCurrent_v2", c_void_p)
-
     def _call(self, function: str, *arguments: Any) -> None:
-        with self._current():
-            driver._call(function, *arguments)
+        with driver.current(self._context):
+            driver.call(function, *arguments)
 
     def allocate(self, size: int) -> Memory:
         start = c_void_p()
@@ -169,7 +161,7 @@ class Gpu(Device):
 
     def _free(self, start: c_void_p) -> None:
         with driver.loading(self._context):
-            driver._call("cuMemFree_v2", start)
+            driver.call("cuMemFree_v2", start)
 
     def copy(self, to: int, source: int, size: int) -> None:
         self._call("cuMemcpyDtoDAsync_v2", c_void_p(to), c_void_p(source), c_size_t(size), self.stream)
@@ -186,19 +178,19 @@ class Gpu(Device):
         return copy
 
     def mark(self) -> _Event:
-        with self._current():
+        with driver.current(self._context):
             try:
                 handle = self._idle_events.pop()
             except IndexError:
-                handle = driver._query("cuEventCreate", c_void_p, 0)
+                handle = driver.query("cuEventCreate", c_void_p, 0)
             weakref.finalize(event := _Event(handle), self._idle_events.append, handle)
-            driver._call("cuEventRecord", handle, self.stream)
+            driver.call("cuEventRecord", handle, self.stream)
         return event
 
     def seconds(self, start: _Event, end: _Event) -> float:
-        with self._current():
-            driver._call("cuEventSynchronize", end.handle)
-            return float(driver._query("cuEventElapsedTime", c_float, start.handle, end.handle).value) / 1e3
+        with driver.current(self._context):
+            driver.call("cuEventSynchronize", end.handle)
+            return float(driver.query("cuEventElapsedTime", c_float, start.handle, end.handle).value) / 1e3
 
     def has_reached(self, mark: _Event) -> bool:
         with driver.loading(self._context):  # another thread may be capturing a graph
@@ -206,7 +198,7 @@ class Gpu(Device):
 
     def is_capturing(self) -> bool:
         status = c_int()
-        with self._current():
+        with driver.current(self._context):
             # The default stream answers with an error while another one captures.
             return bool(driver.library().cuStreamIsCapturing(self.stream, byref(status)) or status.value)
 

@@ -53,7 +53,7 @@ def error_name(code: int) -> str:
     return name.value.decode() if name.value else f"CUDA error {code}"
 
 
-def _call(function: str, *arguments: Any) -> None:
+def call(function: str, *arguments: Any) -> None:
     if code := getattr(library(), function)(*arguments):
         needs_driver = function in ("cuInit", "cuModuleLoadData")
         raise ToolchainError(
@@ -61,64 +61,76 @@ def _call(function: str, *arguments: Any) -> None:
         )
 
 
-def _query(function: str, kind: Any, *arguments: Any) -> Any:
+def query(function: str, kind: Any, *arguments: Any) -> Any:
     """Call a function that answers through its first argument."""
     answer = kind()
-    _call(function, byref(answer), *arguments)
+    call(function, byref(answer), *arguments)
     return answer
 
 
 def device_count() -> int:
-    _call("cuInit", 0)
-    return int(_query("cuDeviceGetCount", c_int).value)
+    call("cuInit", 0)
+    return int(query("cuDeviceGetCount", c_int).value)
 
 
 def _device(number: int) -> c_int:
-    _call("cuInit", 0)
-    device: c_int = _query("cuDeviceGet", c_int, number)
+    call("cuInit", 0)
+    device: c_int = query("cuDeviceGet", c_int, number)
     return device
 
 
 def device_name(number: int) -> str:
     name = ctypes.create_string_buffer(256)
-    _call("cuDeviceGetName", name, len(name), _device(number))
+    call("cuDeviceGetName", name, len(name), _device(number))
     return name.value.decode()
 
 
 def architecture_of(number: int) -> int:
     """90 for sm_90."""
     major, minor = (
-        _query("cuDeviceGetAttribute", c_int, attribute, _device(number)).value
+        query("cuDeviceGetAttribute", c_int, attribute, _device(number)).value
         for attribute in (_COMPUTE_CAPABILITY_MAJOR, _COMPUTE_CAPABILITY_MINOR)
     )
     return int(10 * major + minor)
+
+
+def primary_context(number: int) -> c_void_p:
+    """The one that PyTorch uses too."""
+    context: c_void_p = query("cuDevicePrimaryCtxRetain", c_void_p, _device(number))
+    return context
+
+
+@contextmanager
+def current(context: c_void_p) -> Iterator[None]:
+    call("cuCtxPushCurrent_v2", context)
+    try:
+        yield
+    finally:
+        query("cuCtxPopCurrent_v2", c_void_p)
 
 
 @contextmanager
 def loading(context: c_void_p) -> Iterator[None]:
     """The first call may come while a graph is captured, which must not stop a module from loading."""
     mode = c_int(_CAPTURE_MODE_RELAXED)
-    _call("cuCtxPushCurrent_v2", context)
-    try:
-        _call("cuThreadExchangeStreamCaptureMode", byref(mode))
+    with current(context):
+        call("cuThreadExchangeStreamCaptureMode", byref(mode))
         try:
             yield
         finally:
-            _call("cuThreadExchangeStreamCaptureMode", byref(mode))
-    finally:
-        _query("cuCtxPopCurrent_v2", c_void_p)
+            call("cuThreadExchangeStreamCaptureMode", byref(mode))
 
 
 def load_kernels(
     cubin: bytes, shared_bytes: Mapping[str, int], number: int, *, dependent_launch: bool
 ) -> State:
-    """The kernels named in `shared_bytes`, into the device's primary context, which PyTorch uses too."""
-    context = _query("cuDevicePrimaryCtxRetain", c_void_p, _device(number))
+    """The kernels named in `shared_bytes`, into the device's primary context."""
+    context = primary_context(number)
     with loading(context):
-        module = _query("cuModuleLoadData", c_void_p, cubin)
-        handles = [_query("cuModuleGetFunction", c_void_p, module, name.encode()) for name in shared_bytes]
+        module = query("cuModuleLoadData", c_void_p, cubin)
+        handles = [query("cuModuleGetFunction", c_void_p, module, name.encode()) for name in shared_bytes]
         for handle, size in zip(handles, shared_bytes.values(), strict=True):
             if size:  # a block gets more than 48 KB only by asking
-                _call("cuFuncSetAttribute", handle, _MAX_DYNAMIC_SHARED_SIZE_BYTES, size)
+                call("cuFuncSetAttribute", handle, _MAX_DYNAMIC_SHARED_SIZE_BYTES, size)
     addresses = tuple(ctypes.cast(library()[name], c_void_p) for name in _LAUNCH_FUNCTIONS)
     return State(addresses, context, (c_void_p * len(handles))(*handles), None, number, dependent_launch)
