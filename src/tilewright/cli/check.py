@@ -17,6 +17,7 @@ from tilewright.cli.script import IsModule, Words
 from tilewright.reporting import journal, text
 from tilewright.reporting.document import document
 from tilewright.reporting.process import report_to
+from tilewright.runtime import modes
 
 
 def check(
@@ -32,8 +33,7 @@ def check(
 ) -> None:
     """Run a program like `run`, and report races, undefined values and bad accesses in its kernels."""
     output = page_file(html, words)
-    traces_nan = nan or os.environ.get("TILEWRIGHT_CHECK") == "nan"
-    os.environ["TILEWRIGHT_CHECK"] = "nan" if traces_nan else "1"
+    os.environ[modes.CHECK] = "nan" if nan or modes.traces_nans() else "1"
     report_to(path := journal.create())
 
     def program() -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import os
 import shlex
 import sys
 from collections.abc import Sequence
@@ -19,6 +18,7 @@ from tilewright.cli.script import IsModule, Words
 from tilewright.reporting import journal, text
 from tilewright.reporting.explanation import Explanation
 from tilewright.reporting.units import counted
+from tilewright.runtime import modes
 
 
 def explain(
@@ -98,10 +98,5 @@ def _summary(explanations: Sequence[Explanation], status: int) -> str:
         found = f"{kernels} from {counted(len(explanations), 'compilation')}"
         found += f", {again} of them of a function that was compiled before" * bool(again)
     else:
-        modes = [
-            name
-            for name in ("TILEWRIGHT_CHECK", "TILEWRIGHT_INTERPRET")
-            if os.environ.get(name, "") not in ("", "0")
-        ]
-        found = "nothing was compiled" + "".join(f", as {name} is set" for name in modes[:1])
+        found = "nothing was compiled" + "".join(f", as {name} is set" for name in modes.active()[:1])
     return "; ".join(filter(None, [found, ending(status)]))

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import bisect
 import math
+import operator
 from dataclasses import dataclass, field
 from typing import Literal
 
 from tilewright.ir.bounds import lower_bound, upper_bound
 from tilewright.ir.index import Expr, Symbol, as_expr, exact_quotient, nonnegative
+
+RELATIONS = {">=": operator.ge, "==": operator.eq, "!=": operator.ne}
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,10 @@ from typing import Any
 
 from tilewright.backends.entry import MISMATCH, overlapping_inputs
 from tilewright.errors import ArgumentError, Error, InternalError, StagingError
-from tilewright.runtime import arguments, events, torch_profiler
+from tilewright.runtime import arguments, events, modes, torch_profiler
 from tilewright.runtime.constants import PLAIN, freeze
 from tilewright.runtime.dynamo import hidden_from_dynamo
-from tilewright.runtime.interpreted import interpreted_entry, is_set
+from tilewright.runtime.interpreted import interpreted_entry
 from tilewright.runtime.lowered import Lowered, Native, load, target_named
 from tilewright.runtime.origin import Origin
 from tilewright.runtime.reasons import Made
@@ -165,7 +165,7 @@ class Family:
             return result
         call = self.describe(values)
         kind = call.kind()
-        interpreting = is_set("TILEWRIGHT_INTERPRET") or is_set("TILEWRIGHT_CHECK")
+        interpreting = bool(modes.active())
         tried: list[Variant] = []
         attempts = itertools.count(1)
         while True:
@@ -241,7 +241,7 @@ class Family:
         return Variant(call, staged, native, self.intercept)
 
     def _interpreted(self, call: Call, kind: Hashable) -> Variant:
-        is_checked = is_set("TILEWRIGHT_CHECK")
+        is_checked = modes.is_set(modes.CHECK)
         if call.device != "cpu":
             what = "checker" if is_checked else "interpreter"
             raise ArgumentError(f"the {what} cannot run on {call.device}", "move the tensors to the CPU")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,12 +15,9 @@ from tilewright.interpreter.checker import check
 from tilewright.ir import ops
 from tilewright.ir.operators import Array
 from tilewright.ir.program import FloatInput, Program, TensorInput
+from tilewright.runtime import modes
 from tilewright.runtime.limits import check_workspace
 from tilewright.runtime.tensors import library_of
-
-
-def is_set(variable: str) -> bool:
-    return os.environ.get(variable, "0") not in ("", "0")
 
 
 def interpreted_entry(program: Program, names: Sequence[str]) -> Callable[..., int | None]:
@@ -45,9 +41,13 @@ def interpreted_entry(program: Program, names: Sequence[str]) -> Callable[..., i
                     return overlap_status(output, other)
         memory = {buffers[number].name: array for number, array in arrays.items()}
         if program.assumptions.is_checked:
-            traces_nans = os.environ.get("TILEWRIGHT_CHECK") == "nan"
             check(
-                program.name, program.body, memory, scalars, _labels(program, names), traces_nans=traces_nans
+                program.name,
+                program.body,
+                memory,
+                scalars,
+                _labels(program, names),
+                traces_nans=modes.traces_nans(),
             )
         else:
             interpret(program.body, memory, scalars)

@@ -11,7 +11,8 @@ from tilewright.ir.program import Program
 # Half of NumPy's, which leaves room for the axes that passes add.
 MOST_AXES = 32
 RANK_HINT = "reshape it, so that neighbouring axes which the kernel treats alike are one"
-MOST_WORKSPACE_BYTES = max(64 << 30, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+HOST_MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+MOST_WORKSPACE_BYTES = max(64 << 30, HOST_MEMORY_BYTES)
 
 
 def check_workspace(program: Program, size: Expr | None) -> None:

@@ -89,6 +89,11 @@ class Native:
     workspace_bytes: Expr | None
     failure: Callable[[int], Error] | None
 
+    def raise_if_failed(self, status: int) -> None:
+        """A negative answer means that it ran and failed; a positive one, that it did not run."""
+        if status < 0 and self.failure:
+            raise self.failure(-status)
+
 
 def load(lowered: Lowered, device: str) -> Native:
     target, generated = lowered._target, lowered._generated

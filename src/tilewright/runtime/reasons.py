@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from tilewright.ir.assumptions import RELATIONS
 from tilewright.ir.index import Expr
 from tilewright.ir.program import Field, Program
 from tilewright.runtime.arguments import Argument
@@ -149,8 +150,7 @@ def _of_guards(old: Made, new: Made) -> Iterator[Reason]:
     ]
     tests += [(program.assumptions.resolve(g.expr), g.relation) for g in program.assumptions.guards]
     for expr, relation in tests:
-        value = expr.evaluate(values)
-        if expr.symbols and not {">=": value >= 0, "==": value == 0, "!=": value != 0}[relation]:
+        if expr.symbols and not RELATIONS[relation](expr.evaluate(values), 0):
             fields = (program.sources[symbol][0] for symbol in expr.symbols)
             field = min(fields, key=lambda field: field.part != "strides")
             claims.append((field, _comparison(expr, relation, program, inputs)))

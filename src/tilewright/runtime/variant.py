@@ -96,8 +96,7 @@ class _Writer:
         source.name(native.state)  # keeps it alive
 
         def refuse(status: int) -> Refusal:
-            if status < 0 and native.failure:
-                raise native.failure(-status)
+            native.raise_if_failed(status)
             return Refusal(status)
 
         # The slow path then says why.

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tilewright.ir.assumptions import Assumptions, Guard
+from tilewright.ir.assumptions import RELATIONS, Assumptions, Guard
 from tilewright.ir.index import Atom, Binary, Expr, Symbol, as_expr, exact_quotient, nonnegative
 from tilewright.ir.printer import format_ir
 from tilewright.ir.program import TensorInput
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
 # The value of each size and integer input, by name. They may be symbolic.
 Sizes = dict[str, Any]
-RELATIONS = {">=": operator.ge, "==": operator.eq, "!=": operator.ne}
 _BINARY: dict[str, Callable[[Any, Any], Any]] = {
     "min": torch.sym_min,
     "max": torch.sym_max,

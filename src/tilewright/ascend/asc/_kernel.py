@@ -26,8 +26,7 @@ from tilewright.ascend.asc._scalars import Scalar, is_number, run_time
 from tilewright.ascend.asc.runtime import config
 from tilewright.ir.location import Frame, Location, format_definition
 from tilewright.ir.rules import Related
-from tilewright.runtime import timelines
-from tilewright.runtime.interpreted import is_set
+from tilewright.runtime import modes, timelines
 from tilewright.runtime.lowered import Lowered
 from tilewright.runtime.parameters import bound_arguments
 from tilewright.staging.hooks import rewritten
@@ -35,7 +34,6 @@ from tilewright.staging.source import remember_source
 from tilewright.staging.trace import is_staging
 
 _OPTIONS = {"kernel_type": None, "matmul_cube_only": False, "insert_sync": None, "auto_sync": True}
-_MODES = ("TILEWRIGHT_CHECK", "TILEWRIGHT_INTERPRET")
 # These only steer the vendor's compiler.
 _IGNORED = {
     "always_compile",
@@ -207,9 +205,9 @@ class JITFunction:
                 *options.values(),
                 config._cube_cores(),
                 prints,
-                *map(os.environ.get, _MODES),
+                *map(os.environ.get, modes.VARIABLES),
             )
-            if is_set("TILEWRIGHT_CHECK"):  # what it says of the arrays is part of what is staged
+            if modes.is_set(modes.CHECK):  # what it says of the arrays is part of what is staged
                 key += (arguments.caller, *arguments.problems(None))
             if key not in self._plans:
                 self._plans.setdefault(key, Plan(self._function, self._staged, arguments, options, prints))

@@ -165,11 +165,8 @@ class _Probe:
                     status = native.entry(*given)
                 end = device.mark()
             if status:
-                raise (
-                    native.failure(-status)
-                    if status < 0 and native.failure
-                    else InternalError("a probe was refused")
-                )
+                native.raise_if_failed(status)
+                raise InternalError("a probe was refused")
             return device.seconds(start, end) / calls
 
         return seconds

@@ -18,6 +18,7 @@ from tilewright.ir.operators import Array
 from tilewright.reporting.chrome_trace import ChromeTrace
 from tilewright.reporting.profile import Case, KernelProfile, Limits, Profile, Usage
 from tilewright.reporting.timeline import Timeline
+from tilewright.runtime import modes
 from tilewright.runtime.tuning import VARIABLE
 
 # As `log.LAUNCH`.
@@ -59,8 +60,7 @@ def summarise(recording: Recording, status: int) -> Profile:
         reasons = tuple(dict.fromkeys(reason for compiled in own for reason in compiled.reasons[:1]))
         ranked = tuple(sorted(cases[kernel], key=lambda case: -case.usage.seconds))
         kernels.append(KernelProfile(*kernel, len(own), sum(each.seconds for each in own), reasons, ranked))
-    for mode in ("TILEWRIGHT_CHECK", "TILEWRIGHT_INTERPRET"):
-        notes += [f"{mode} is set, so kernels are interpreted."] * (os.environ.get(mode, "") not in ("", "0"))
+    notes += [f"{mode} is set, so kernels are interpreted." for mode in modes.active()]
     kernels.sort(key=lambda kernel: -kernel.usage.seconds)
     return Profile(tuple(kernels), tuple(limits.values()), status, tuple(notes), recording.timelines)
 

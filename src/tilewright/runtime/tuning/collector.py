@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import os
 import threading
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +17,7 @@ from tilewright.ir.index import Expr
 from tilewright.runtime import events
 from tilewright.runtime.devices import device_for
 from tilewright.runtime.events import Compilation, Entry
+from tilewright.runtime.limits import HOST_MEMORY_BYTES
 from tilewright.runtime.origin import Origin
 from tilewright.runtime.tensors import library_of
 from tilewright.runtime.tuning import file, lookup
@@ -55,7 +55,7 @@ class Collector(events.Observer):
         self.cases: dict[tuple[Path, Key], Case] = {}
         # Why a kernel, or some of its calls, could not be tuned.
         self.left_out: dict[Origin, str] = {}
-        self._room = MEMORY_SHARE * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        self._room = MEMORY_SHARE * HOST_MEMORY_BYTES
         self._refused: set[Hashable] = set()
         self._lock = threading.Lock()
 

@@ -124,8 +124,7 @@ class Sample:
         self._reset()
         with self.device.launching():
             if status := native.entry(*arguments):
-                if status < 0 and native.failure:
-                    raise native.failure(-status)
+                native.raise_if_failed(status)
                 raise Refused("the kernel refuses them") if status == MISMATCH else Overlap(status)
         found = []
         for memory, _, tensors in self._outputs:
