@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tilewright.backends.entry import MISMATCH, overlapping_inputs
+from tilewright.backends.entry import MISMATCH
 from tilewright.errors import ArgumentError, Error, InternalError, StagingError
 from tilewright.runtime import arguments, events, modes, torch_profiler
 from tilewright.runtime.constants import PLAIN, freeze
@@ -29,6 +29,7 @@ from tilewright.runtime.trees import flatten, unflatten
 from tilewright.runtime.tuning import first_call, lookup
 from tilewright.runtime.tuning.samples import Overlap
 from tilewright.runtime.variant import Refusal, Variant
+from tilewright.runtime.writing import check_writable, separate
 
 # After this many different widths, one variant serves all further ones.
 STATIC_WIDTHS = 8
@@ -179,7 +180,7 @@ class Family:
                     bounded(self.shortcuts)[key] = (variant.run, *others)
                 return _with_originals(result, call.values, values)
             if result.status != MISMATCH:
-                _separate(call, variant.written, result.status)
+                separate(call, variant.written, result.status)
                 tried.clear()
             elif not is_new:
                 tried.append(variant)
@@ -222,12 +223,12 @@ class Family:
                 raise
             # The function may need its width to be a real `int`.
             staged = specialise(self.name, call, self.stage, alignment, any_width=(any_width := False))
-        _check_writable(call, staged.written)
+        check_writable(call, staged.written)
         if key := first_call.wanted_key(self.origin, staged.program, target):
             try:
                 staged = first_call.tuned(self.origin, key, call, staged)
             except Overlap as overlap:
-                _separate(call, staged.written, overlap.status)
+                separate(call, staged.written, overlap.status)
                 return self._compile(call, any_width)
         native = load(lowered := lookup.lower(self.origin, staged.program, target), call.device)
         if events.OBSERVERS:
@@ -252,7 +253,7 @@ class Family:
         if (known := self.interpreted.get(key)) and not known.is_outdated():
             return known
         staged = specialise(self.name, call, self.stage, 1, any_width=self.any_width, is_checked=is_checked)
-        _check_writable(call, staged.written)
+        check_writable(call, staged.written)
         entry = interpreted_entry(staged.program, [call.names[leaf] for leaf in call.input_leaves])
         variant = bounded(self.interpreted)[key] = Variant(
             call, staged, Native(entry, ctypes.c_int(), None, None)
@@ -265,26 +266,3 @@ def _with_originals(result: Any, used: Sequence[Any], given: Sequence[Any]) -> A
     originals, leaves = dict(zip(map(id, used), given, strict=True)), list[Any]()
     tree = flatten(result, leaves, lambda container: True)
     return unflatten(tree, (originals.get(id(leaf), leaf) for leaf in leaves))
-
-
-def _check_writable(call: Call, written: Sequence[int]) -> None:
-    for tensor in (call.tensors[leaf] for leaf in written):
-        if tensor.protection:
-            raise not_writable(tensor.name, tensor.protection)
-
-
-def not_writable(name: str, reason: str) -> Error:
-    return ArgumentError(
-        f"cannot write to argument `{name}`: {reason}", "pass a tensor with memory of its own"
-    )
-
-
-def _separate(call: Call, written: Sequence[int], status: int) -> None:
-    """Copy the input that overlaps an output."""
-    output, other = (call.input_leaves[number] for number in overlapping_inputs(status))
-    name, tensor = call.tensors[output].name, call.tensors[other]
-    if output == other:
-        raise not_writable(name, "it is expanded, so that several of its elements share one place")
-    if tensor.view in {call.tensors[leaf].view for leaf in written}:
-        raise not_writable(name, f"it overlaps `{tensor.name}`, which is written too")
-    call.replace(other, tensor.copied("it overlaps an output"))

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from tilewright.errors import ArgumentError
-from tilewright.runtime.family import not_writable
 from tilewright.runtime.tensors import PYTORCH
+from tilewright.runtime.writing import both_written, expanded, not_writable
 from tilewright.torch._outlines import Outline
 
 
@@ -81,12 +81,10 @@ def check_recordable(outline: Outline, inputs: Sequence[Any]) -> None:
         if PYTORCH.is_wrapper(tensor) or tensor.is_meta:
             continue
         if any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)):
-            raise not_writable(
-                names[number], "it is expanded, so that several of its elements share one place"
-            )
+            raise expanded(names[number])
         for other in outline.written:
             if other < number and shares_storage(tensor, inputs[other]):
                 # Only addresses are compared, so the memory may be a GPU's.
                 a, b = (PYTORCH.outline(names[n], inputs[n]).as_numpy() for n in (other, number))
                 if np.shares_memory(a, b):
-                    raise not_writable(names[other], f"it overlaps `{names[number]}`, which is written too")
+                    raise both_written(names[other], names[number])
