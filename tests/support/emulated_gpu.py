@@ -20,7 +20,8 @@ from support.emulated_blas import Blas
 from tilewright.backends.cuda import blas, driver, nvrtc
 from tilewright.backends.target import Build
 from tilewright.ir.dtypes import DTYPES
-from tilewright.runtime.tensors import NUMPY, _Exporter, _tensor_address
+from tilewright.runtime.tensors import NUMPY
+from tilewright.runtime.tensors.dlpack import Exporter, tensor_address
 
 EMULATION = Path(__file__).with_name("emulation.h")
 INVALID_VALUE, INVALID_CONTEXT = 1, 201
@@ -196,8 +197,8 @@ class DeviceArray:
     def __dlpack__(self, **options):
         if not self.array.flags.writeable and not options:
             raise BufferError("read-only")
-        capsule = _Exporter(NUMPY.inspect("", self.array).as_numpy()).__dlpack__()
-        (c_int * 2).from_address(_tensor_address(capsule) + 8)[:] = self.__dlpack_device__()
+        capsule = Exporter(NUMPY.inspect("", self.array).as_numpy()).__dlpack__()
+        (c_int * 2).from_address(tensor_address(capsule) + 8)[:] = self.__dlpack_device__()
         return capsule
 
     def __dlpack_device__(self):

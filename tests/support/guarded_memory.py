@@ -7,7 +7,8 @@ import sys
 import numpy as np
 
 from support.emulated_gpu import NAMESPACE, DeviceArray
-from tilewright.runtime import tensors
+from tilewright.runtime.tensors.numpy_arrays import NumPy
+from tilewright.runtime.tensors.pytorch import PyTorch
 
 GUARD_BYTES = 1 << 20
 # NaN in every float dtype, so that a value that was never written shows.
@@ -57,8 +58,8 @@ class GuardedMemory:
                 + f"({shape or f'{name}.shape'})"
             )
 
-        monkeypatch.setattr(tensors.NumPy, "allocation", allocation(lambda array: array))
-        monkeypatch.setattr(tensors.PyTorch, "allocation", allocation(shared_with_torch))
+        monkeypatch.setattr(NumPy, "allocation", allocation(lambda array: array))
+        monkeypatch.setattr(PyTorch, "allocation", allocation(shared_with_torch))
         monkeypatch.setattr(
             NAMESPACE,
             "empty",
