@@ -19,6 +19,7 @@ from tilewright.backends.cuda import driver
 from tilewright.cli.profile import limits, summary
 from tilewright.cli.profile.log import Compiled, Log, Site
 from tilewright.cli.profile.recorder import Recorder
+from tilewright.cli.profile.trace import trace_of
 from tilewright.reporting import profile_text
 from tilewright.reporting.profile import Limits
 from tilewright.runtime import events
@@ -116,9 +117,7 @@ def test_a_gpu_is_timed_by_events_and_not_in_a_capture(monkeypatch, small_probes
     # The probe that moves as much takes as long.
     assert usage.memory_share == pytest.approx(1)
     assert "has 1 call with no time" in "\n".join(profile_text.lines(found))
-    spans = [
-        event for event in json.loads(summary.trace_of(recording).text())["traceEvents"] if event["ph"] == "X"
-    ]
+    spans = [event for event in json.loads(trace_of(recording).text())["traceEvents"] if event["ph"] == "X"]
     assert sorted(span["cat"] for span in spans) == ["compile", *["kernel"] * 3, *["launch"] * 4]
     assert not DRIVER.contexts
 

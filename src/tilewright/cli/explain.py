@@ -6,12 +6,12 @@ import importlib
 import shlex
 import sys
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from tilewright.ascend._imports import when_imported
 from tilewright.cli.child import end_likewise, ending, run_in_child
+from tilewright.cli.observers import explain_into
 from tilewright.cli.pages import Html, page_file
 from tilewright.cli.run import run
 from tilewright.cli.script import IsModule, Words
@@ -65,18 +65,6 @@ def _check_target(name: str) -> None:
 
     if status := run_in_child(check):
         end_likewise(status)
-
-
-def explain_into(journal_path: str, target: str | None = None) -> None:
-    """Each compilation of this process from now on."""
-
-    def observe(events: Any) -> None:
-        from tilewright.cli.explainer import Explainer
-
-        events.OBSERVERS.append(Explainer(journal_path, target))
-
-    # Not before the program does, which may set variables that NumPy and PyTorch read on import.
-    when_imported("tilewright.runtime.events", observe)
 
 
 def _show(explanations: Sequence[Explanation], with_ir: bool, with_source: bool) -> None:

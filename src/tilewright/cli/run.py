@@ -16,10 +16,13 @@ class Device(enum.StrEnum):
     cuda = "cuda"
 
 
+DeviceOption = Annotated[Device, typer.Option(help="Where PyPTO kernels run.")]
+
+
 def run(
     words: Words,
     is_module: IsModule = False,
-    device: Annotated[Device, typer.Option(help="Where PyPTO kernels run.")] = Device.cpu,
+    device: DeviceOption = Device.cpu,
 ) -> None:
     """Run a program as python would, with pypto, asc, torch_npu and the npu device available."""
     ascend.install(device.value)

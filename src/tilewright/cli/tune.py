@@ -11,16 +11,15 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tilewright import ascend
-from tilewright.ascend._imports import when_imported
-from tilewright.cli.run import Device
+from tilewright.cli.observers import with_the_compiler
+from tilewright.cli.run import Device, DeviceOption
 from tilewright.cli.script import IsModule, Script, Words
 from tilewright.errors import ArgumentError
 from tilewright.reporting import text
-from tilewright.reporting.units import counted
+from tilewright.reporting.units import counted, format_settings
 from tilewright.runtime.tuning import BUDGET_SECONDS, VARIABLE, file
 
 if TYPE_CHECKING:
-    from tilewright.backends.target import Tuning
     from tilewright.runtime.origin import Origin
     from tilewright.runtime.tuning.collector import Collector
     from tilewright.runtime.tuning.search import Outcome
@@ -34,7 +33,7 @@ def tune(
         typer.Option(metavar="FILE", help="Store all winners here, and not beside each kernel's source."),
     ] = None,
     seconds: Annotated[float, typer.Option(min=1, help="The time for each kernel.")] = BUDGET_SECONDS,
-    device: Annotated[Device, typer.Option(help="Where PyPTO kernels run.")] = Device.cpu,
+    device: DeviceOption = Device.cpu,
 ) -> None:
     """Run a program like `run`, then find and store the fastest schedule for each kernel that it called."""
     if output:
@@ -45,15 +44,14 @@ def tune(
         file.require_writable(chosen)
     collectors: list[Collector] = []
 
-    def collect(_: object) -> None:
+    def collect() -> None:
         from tilewright.runtime import events
         from tilewright.runtime.tuning.collector import Collector
 
         collectors.append(Collector())
         events.OBSERVERS.append(collectors[0])
 
-    # Not before the program asks for the compiler, as it may set variables for NumPy or PyTorch first.
-    when_imported("tilewright.runtime.family", collect)
+    with_the_compiler(collect)
     ascend.install(device.value)
     process, status = os.getpid(), Script(words, is_module).run()
     if status != 128 + signal.SIGINT and os.getpid() == process:
@@ -74,7 +72,7 @@ def _report(collector: Collector | None, seconds: float, *, is_chosen: bool) -> 
         paths[case.path] = None
         _say(f"{title}: {_verdict(outcome)}")
         for tuning in outcome.wrong:
-            _say(f"  left out {_settings(tuning)}, whose result differs from the default's")
+            _say(f"  left out {format_settings(tuning)}, whose result differs from the default's")
     for origin, reason in collector.left_out.items():
         _say(f"{_place(origin)}: {reason}")
     for path in paths:
@@ -83,15 +81,13 @@ def _report(collector: Collector | None, seconds: float, *, is_chosen: bool) -> 
 
 def _verdict(outcome: Outcome) -> str:
     found = (
-        f"{outcome.speedup:.2f}x with {_settings(outcome.tuning)}" if outcome.tuning else "the default stays"
+        f"{outcome.speedup:.2f}x with {format_settings(outcome.tuning)}"
+        if outcome.tuning
+        else "the default stays"
     )
     doubts = "; `--seconds` would allow more" * outcome.ran_out_of_time
     doubts += "; the machine was busy, so try again when it is idle" * outcome.was_disturbed
     return f"{found} ({counted(outcome.timed, 'schedule')} in {outcome.seconds:.1f} s{doubts})"
-
-
-def _settings(tuning: Tuning) -> str:
-    return ", ".join(f"{knob}={value}" for knob, value in tuning.items())
 
 
 def _place(origin: Origin) -> str:

@@ -1,1 +1,1 @@
-"""Gathers the checker's findings from all processes of a program, and shows them. It needs no NumPy."""
+"""Findings, explanations, profiles and timelines, as plain records and as text. It needs no NumPy."""

@@ -14,8 +14,8 @@ from typing import Any
 from tilewright.reporting.records import Record, Report
 
 
-def create() -> str:
-    descriptor, path = tempfile.mkstemp(prefix="tilewright-findings-")
+def create(kind: str = "findings") -> str:
+    descriptor, path = tempfile.mkstemp(prefix=f"tilewright-{kind}-")
     os.close(descriptor)
     return path
 
@@ -43,15 +43,22 @@ def consume_objects(path: str) -> list[Any]:
     return [pickle.loads(base64.b64decode(entry)) for entry in _consume(path)]
 
 
-def _append(path: str, entry: object) -> bool:
+def append_bytes(path: str, data: bytes) -> bool:
+    """It opens the file each time, as a program may close or reuse any descriptor."""
     try:
         descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)
     except FileNotFoundError:
         return False
-    # One write, so that the lines of several processes do not mix.
-    with open(descriptor, "wb", buffering=0) as file:
-        file.write(f"\n{json.dumps(entry)}".encode())
+    try:
+        # One write, so that the entries of several processes do not mix.
+        os.write(descriptor, data)
+    finally:
+        os.close(descriptor)
     return True
+
+
+def _append(path: str, entry: object) -> bool:
+    return append_bytes(path, f"\n{json.dumps(entry)}".encode())
 
 
 def _consume(path: str) -> Iterator[Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 
 def format_bytes(count: float) -> str:
@@ -19,6 +19,10 @@ def format_seconds(seconds: float) -> str:
 
 def format_share(share: float, prefix: str = "") -> str:
     return "<1%" if 0 < share < 0.005 else f"{prefix}{share:.0%}"
+
+
+def format_settings(tuning: Mapping[str, int]) -> str:
+    return ", ".join(f"{knob}={value}" for knob, value in tuning.items())
 
 
 def counted(count: int, noun: str) -> str:

@@ -28,7 +28,7 @@ from tilewright.reporting.explanation import (
     Traffic,
 )
 from tilewright.reporting.records import Line
-from tilewright.reporting.units import counted
+from tilewright.reporting.units import counted, format_settings
 
 _LIBRARY = f"{Path(__file__).parent.parent}/ops/"
 # Equal ones are merged whatever their lines, so they do not show that a line is in a kernel.
@@ -44,7 +44,6 @@ def explain(
     reader, work = _Reader(program), count_work(program)
     parts = zip(_grids(program.body, None), generated.kernel_names, generated.kernels, work, strict=True)
     value = program.assumptions.value
-    settings = ", ".join(f"{knob}={setting}" for knob, setting in target.tuning.items())
     return Explanation(
         program.name,
         reader.file,
@@ -57,7 +56,7 @@ def explain(
         0 if generated.workspace_bytes is None else value(generated.workspace_bytes),
         format_ir(program.body),
         reader.source(),
-        notes=(f"tuned: {settings}",) if settings else (),
+        notes=(f"tuned: {format_settings(target.tuning)}",) if target.tuning else (),
     )
 
 

@@ -9,13 +9,12 @@ from typing import Annotated
 
 import typer
 
-from tilewright.ascend._imports import when_imported
 from tilewright.cli.child import end_likewise, ending, run_in_child
-from tilewright.cli.explain import explain_into
+from tilewright.cli.observers import explain_into, with_the_compiler
 from tilewright.cli.outputs import OutputFile
 from tilewright.cli.pages import Html, page_file
 from tilewright.cli.profile.log import Log
-from tilewright.cli.run import Device, run
+from tilewright.cli.run import Device, DeviceOption, run
 from tilewright.cli.script import IsModule, Words
 from tilewright.errors import ArgumentError
 from tilewright.reporting import journal, profile_text, text
@@ -29,7 +28,7 @@ def profile(
     trace: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write a Chrome trace, which Perfetto opens.")
     ] = None,
-    device: Annotated[Device, typer.Option(help="Where PyPTO kernels run.")] = Device.cpu,
+    device: DeviceOption = Device.cpu,
     html: Html = None,
     timelines: Annotated[
         bool, typer.Option(help="Model the timelines of asc and PyPTO kernels, which can take seconds.")
@@ -41,7 +40,7 @@ def profile(
         raise ArgumentError(f"the trace and the page would both be {html}", "name two files")
     log, explained = Log(), page_output and journal.create()
 
-    def record(_: object) -> None:
+    def record() -> None:
         from tilewright.cli.profile.recorder import Recorder
         from tilewright.runtime.timelines import Listener, listeners
 
@@ -50,8 +49,7 @@ def profile(
             listeners.append(Listener(log.add))
 
     def program() -> None:
-        # Not before the program asks for the compiler, as it may set variables for NumPy or PyTorch first.
-        when_imported("tilewright.runtime.family", record)
+        with_the_compiler(record)
         if explained:
             explain_into(explained)
         run(words, is_module, device)
@@ -60,6 +58,7 @@ def profile(
     explanations = journal.consume_objects(explained) if explained else []
     # Only now, since the child must not inherit NumPy or a GPU's context.
     from tilewright.cli.profile import summary
+    from tilewright.cli.profile.trace import trace_of
 
     recording = summary.Recording.read(log)
     found = summary.summarise(recording, status)
@@ -67,7 +66,7 @@ def profile(
         "\n".join(["", *profile_text.lines(found), f"tilewright: {_last_line(found)}", ""]), sys.stdout
     )
     if trace_file:
-        trace_file.write(summary.trace_of(recording).text(), status)
+        trace_file.write(trace_of(recording).text(), status)
     if page_output:
         from tilewright.cli.pages.profile import page
 

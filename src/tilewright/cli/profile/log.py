@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import struct
-import tempfile
 from dataclasses import dataclass
 
 from tilewright.reporting import journal
@@ -50,22 +49,13 @@ class Log:
 
     def __init__(self) -> None:
         self._journal = journal.create()
-        descriptor, self._launches = tempfile.mkstemp(prefix="tilewright-launches-")
-        os.close(descriptor)
+        self._launches = journal.create("launches")
 
     def add(self, item: object) -> None:
         journal.append_object(self._journal, item)
 
     def add_launch(self, *fields: float) -> None:
-        """It opens the file each time, as a program may close or reuse any descriptor."""
-        try:
-            descriptor = os.open(self._launches, os.O_WRONLY | os.O_APPEND)
-        except FileNotFoundError:  # the command has ended
-            return
-        try:
-            os.write(descriptor, LAUNCH.pack(*fields))
-        finally:
-            os.close(descriptor)
+        journal.append_bytes(self._launches, LAUNCH.pack(*fields))
 
     def consume(self) -> tuple[list[object], bytes]:
         with open(self._launches, "rb") as file:

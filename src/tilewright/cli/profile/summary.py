@@ -1,4 +1,4 @@
-"""From what a program has logged to its profile and its trace."""
+"""From what a program has logged to its profile."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ import numpy as np
 from tilewright.cli.profile.log import Compiled, Log, Site
 from tilewright.errors import Error
 from tilewright.ir.operators import Array
-from tilewright.reporting.chrome_trace import ChromeTrace
 from tilewright.reporting.profile import Case, KernelProfile, Limits, Profile, Usage
 from tilewright.reporting.timeline import Timeline
 from tilewright.runtime import modes
@@ -28,8 +27,6 @@ LAUNCH = np.dtype(
 )
 # A bandwidth this many times that of memory is a cache's.
 CACHED = 1.5
-# Perfetto takes no more than some hundred megabytes of JSON.
-MOST_TRACED = 500_000
 
 
 @dataclass(frozen=True)
@@ -129,51 +126,3 @@ def _least_seconds(site: Site, limits: Limits | None) -> dict[str, float]:
         "compute_seconds": products + 2 * site.weighted_operations / flops,
         "launch_seconds": launches * limits.launch_seconds,
     }
-
-
-def trace_of(recording: Recording) -> ChromeTrace:
-    """A GPU's span has its measured length, and starts at its launch or when the one before it ends."""
-    trace, origin = ChromeTrace(), min((compiled.start for compiled in recording.compiled), default=0.0)
-
-    def add(
-        process: int, lane: str, name: str, start: float, seconds: float, kind: str, **details: object
-    ) -> None:
-        trace.add(f"process {process}", lane, name, (start - origin) * 1e6, seconds * 1e6, kind, details)
-
-    for each in recording.compiled:
-        lane, name = f"thread {each.thread}", f"compile {each.kernel[0]}"
-        add(
-            each.process,
-            lane,
-            name,
-            each.start,
-            each.seconds,
-            "compile",
-            arguments=each.arguments,
-            reasons=each.reasons,
-        )
-    ends: dict[tuple[int, str], float] = {}
-    for number, process, lane, start, host, device in recording.launches[:MOST_TRACED].tolist():
-        site = recording.sites[number]
-        name, _, file, line, where = site.kernel
-        details: dict[str, object] = {"arguments": site.arguments, "line": f"{file}:{line}"}
-        if not site.doubts:
-            details |= {"bytes": site.bytes, "flops": site.flops}
-        if np.isnan(host):
-            label = f"{where} stream {lane:#x}"
-            start = max(start, ends.get((process, label), start))
-            ends[process, label] = start + device
-            add(process, label, name, start, device, "kernel", **details)
-        else:
-            add(
-                process,
-                f"thread {lane}",
-                name,
-                start,
-                host,
-                "kernel" if where == "cpu" else "launch",
-                **details,
-            )
-    for timeline in recording.timelines:
-        trace.add_timeline(timeline)
-    return trace

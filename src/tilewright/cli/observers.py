@@ -1,0 +1,24 @@
+"""Puts a command's observer into the program that it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tilewright.ascend._imports import when_imported
+
+
+def with_the_compiler(start: Callable[[], None]) -> None:
+    """Calls `start` when the program imports that, as it may set variables for NumPy or PyTorch first."""
+    when_imported("tilewright.runtime.family", lambda _: start())
+
+
+def explain_into(journal_path: str, target: str | None = None) -> None:
+    """Each compilation of this process from now on."""
+
+    def observe() -> None:
+        from tilewright.cli.explainer import Explainer
+        from tilewright.runtime import events
+
+        events.OBSERVERS.append(Explainer(journal_path, target))
+
+    with_the_compiler(observe)
