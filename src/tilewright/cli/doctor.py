@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import importlib.metadata
 import os
 import platform
@@ -80,18 +79,9 @@ def _trial_kernel() -> str:
     return "a kernel compiled and gave the right result"
 
 
-def thread_count() -> int:
-    """As the OpenMP runtime that kernels have loaded reports it."""
-    for name in ("libgomp.so.1", "libomp.so.5", "libomp.so", "libomp.dylib"):
-        try:
-            return int(ctypes.CDLL(name, os.RTLD_NOLOAD).omp_get_max_threads())
-        except OSError:
-            continue
-    raise ToolchainError("no OpenMP runtime is loaded", "GCC brings libgomp; for Clang, install libomp")
-
-
 def _threads() -> str:
-    return f"{thread_count()} of OpenMP's; set OMP_NUM_THREADS or call torch.set_num_threads to change that"
+    count = machine.thread_count()
+    return f"{count} of OpenMP's; set OMP_NUM_THREADS or call torch.set_num_threads to change that"
 
 
 def _gpus() -> str:

@@ -72,6 +72,16 @@ def instruction_set() -> InstructionSet:
     return available[wanted]
 
 
+def thread_count() -> int:
+    """As the OpenMP runtime that kernels have loaded reports it."""
+    for name in ("libgomp.so.1", "libomp.so.5", "libomp.so", "libomp.dylib"):
+        try:
+            return int(ctypes.CDLL(name, os.RTLD_NOLOAD).omp_get_max_threads())
+        except OSError:
+            continue
+    raise ToolchainError("no OpenMP runtime is loaded", "GCC brings libgomp; for Clang, install libomp")
+
+
 _Print = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 
 

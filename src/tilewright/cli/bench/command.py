@@ -21,12 +21,12 @@ from tilewright.backends.cpu import machine
 from tilewright.cli.bench import peers, report
 from tilewright.cli.bench.dialects import ASC, DIALECTS, PYPTO
 from tilewright.cli.bench.gradients import DEFAULT_SHAPES, DIFFERENTIATED, measure_training
-from tilewright.cli.bench.measure import WORKLOADS, Case, attention_memory, first_call, measure, warm_call
+from tilewright.cli.bench.measure import WORKLOADS, Case, measure
 from tilewright.cli.bench.models import DEFAULT_MODEL, measure_generation
+from tilewright.cli.bench.overheads import attention_memory, first_call, warm_call
 from tilewright.cli.bench.products import PRODUCTS
 from tilewright.cli.bench.serving import SERVING
 from tilewright.cli.bench.workloads import FUSIONS, OPERATORS, torch
-from tilewright.cli.doctor import thread_count
 from tilewright.cli.pages import Html, page_file
 from tilewright.errors import ArgumentError
 from tilewright.ir.dtypes import as_dtype
@@ -190,4 +190,4 @@ def _machine(device: str) -> dict[str, Any]:
     peer |= {
         name: os.environ[name] for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE") if name in os.environ
     }
-    return {"device": machine.processor_name(), "vectors": vectors, "threads": thread_count(), **peer}
+    return {"device": machine.processor_name(), "vectors": vectors, "threads": machine.thread_count(), **peer}

@@ -1,13 +1,8 @@
-"""Checks and times one case, and the fixed costs of a call."""
+"""Checks and times one case."""
 
 from __future__ import annotations
 
-import json
 import math
-import os
-import subprocess
-import sys
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +10,6 @@ from typing import Any
 import numpy as np
 
 import tilewright.language as tw
-from tilewright import ops
 from tilewright.cli.bench import timing
 from tilewright.cli.bench.dialects import DIALECTS
 from tilewright.cli.bench.peers import Peer
@@ -234,35 +228,3 @@ def _check(case: Case, name: str, outputs: Sequence[Any], expected: Sequence[Any
         error -= tw.finfo(got.dtype).eps if got.itemsize == 1 else 0
         if not error <= tolerance * (1 if name == "tilewright" else 8):
             raise Error(f"{wrong}: error {error:.3g}")
-
-
-def warm_call(device: str, rounds: int) -> dict[str, float]:
-    """Seconds for rmsnorm with `out=` on tiny tensors, and for the host library's own `add`."""
-    x, w, out = arguments_for(Case("", tw.float32, (2, 16), device), WORKLOADS["rmsnorm_out"])
-    add, rmsnorm = (torch or np).add, ops.rmsnorm
-    contenders = {"tilewright": lambda: rmsnorm(x, w, out=out), "add": lambda: add(x, x, out=out)}
-    contenders["tilewright"]()
-    timer = timing.cpu_timer if device == "cpu" else timing.host_timer
-    return timing.medians({name: timer(function, ()) for name, function in contenders.items()}, rounds)
-
-
-def attention_memory(lengths: Sequence[int]) -> dict[str, int]:
-    """For each length, the bytes by which a call raises the peak of a process, its result included."""
-    command = [sys.executable, "-m", "tilewright.cli.bench.peak_memory"]
-    return {
-        str(n): int(subprocess.run([*command, str(n)], stdout=subprocess.PIPE, check=True).stdout)
-        for n in lengths
-    }
-
-
-def first_call() -> dict[str, float]:
-    """Seconds for the first rmsnorm of a new process on the CPU, imports apart."""
-    with tempfile.TemporaryDirectory() as cache:
-        command = [sys.executable, "-m", "tilewright.cli.bench.first_call"]
-        environment = os.environ | {"TILEWRIGHT_CACHE_DIR": cache}
-        return {
-            state: json.loads(
-                subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
-            )
-            for state in ("empty_cache", "full_cache")
-        }

@@ -8,14 +8,10 @@ import numpy as np
 
 import tilewright.language as tw
 from tilewright import ops
-from tilewright.cli.bench.workloads import OPERATORS, Function, Workload, torch
+from tilewright.cli.bench.workloads import OPERATORS, Function, Workload, gated, torch
 
 HEAD_SIZE = 64
 _RMSNORM, _GELU = OPERATORS["rmsnorm"], OPERATORS["gelu"]
-
-
-def _gated(activation: Function) -> Function:
-    return lambda x: activation(x[..., : x.shape[-1] // 2]) * x[..., x.shape[-1] // 2 :]
 
 
 def _q_and_k(qkv: Any) -> tuple[Any, Any]:
@@ -51,7 +47,7 @@ def _numpy_cross_entropy(x: Any, target: Any) -> Any:
 
 SERVING = {
     "gelu_and_mul": Workload(
-        "x", lambda x: ops.gelu_and_mul(x, "tanh"), _gated(_GELU.torch), _gated(_GELU.numpy), width_multiple=2
+        "x", lambda x: ops.gelu_and_mul(x, "tanh"), gated(_GELU.torch), gated(_GELU.numpy), width_multiple=2
     ),
     "qk_norm": Workload(
         "xww",

@@ -74,7 +74,7 @@ def _halves(x: Any) -> tuple[Any, Any]:
     return x[..., : x.shape[-1] // 2], x[..., x.shape[-1] // 2 :]
 
 
-def _gated(activation: Function) -> Function:
+def gated(activation: Function) -> Function:
     return lambda x: activation(_halves(x)[0]) * _halves(x)[1]
 
 
@@ -106,8 +106,8 @@ OPERATORS = {
     "silu_and_mul": Workload(
         "x",
         ops.silu_and_mul,
-        _gated(lambda gate: functional.silu(gate)),
-        _gated(lambda gate: gate / (1 + np.exp(-gate))),
+        gated(lambda gate: functional.silu(gate)),
+        gated(lambda gate: gate / (1 + np.exp(-gate))),
         width_multiple=2,
     ),
     "rmsnorm_out": Workload(

@@ -1,0 +1,50 @@
+"""The fixed costs: a warm call, a first call, and the peak of attention's memory."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+
+import numpy as np
+
+import tilewright.language as tw
+from tilewright import ops
+from tilewright.cli.bench import timing
+from tilewright.cli.bench.measure import WORKLOADS, Case, arguments_for
+from tilewright.cli.bench.workloads import torch
+
+
+def warm_call(device: str, rounds: int) -> dict[str, float]:
+    """Seconds for rmsnorm with `out=` on tiny tensors, and for the host library's own `add`."""
+    x, w, out = arguments_for(Case("", tw.float32, (2, 16), device), WORKLOADS["rmsnorm_out"])
+    add, rmsnorm = (torch or np).add, ops.rmsnorm
+    contenders = {"tilewright": lambda: rmsnorm(x, w, out=out), "add": lambda: add(x, x, out=out)}
+    contenders["tilewright"]()
+    timer = timing.cpu_timer if device == "cpu" else timing.host_timer
+    return timing.medians({name: timer(function, ()) for name, function in contenders.items()}, rounds)
+
+
+def attention_memory(lengths: Sequence[int]) -> dict[str, int]:
+    """For each length, the bytes by which a call raises the peak of a process, its result included."""
+    command = [sys.executable, "-m", "tilewright.cli.bench.peak_memory"]
+    return {
+        str(n): int(subprocess.run([*command, str(n)], stdout=subprocess.PIPE, check=True).stdout)
+        for n in lengths
+    }
+
+
+def first_call() -> dict[str, float]:
+    """Seconds for the first rmsnorm of a new process on the CPU, imports apart."""
+    with tempfile.TemporaryDirectory() as cache:
+        command = [sys.executable, "-m", "tilewright.cli.bench.first_call"]
+        environment = os.environ | {"TILEWRIGHT_CACHE_DIR": cache}
+        return {
+            state: json.loads(
+                subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
+            )
+            for state in ("empty_cache", "full_cache")
+        }
