@@ -113,8 +113,8 @@ class PyptoProgram:
 
         def product():
             inner, swaps = self.pick(self.width, *self.tile), [self.choices.chance(25) for _ in range(2)]
-            # Valid depths that are known to differ are refused, outside loops and branches.
-            pads = not self.level or self.choices.chance(40)
+            # Valid depths that are known to differ are refused, outside loops.
+            pads = not self.loops or self.choices.chance(40)
             a, b = operand((rows, inner), swaps[0], pads), operand((inner, columns), swaps[1], pads)
             to = self.dtype_text if self.dtype == "int32" else self.pick(self.dtype_text, "pypto.DT_FP32")
             return converted(f"pypto.matmul({a}, {b}, {to}, a_trans={swaps[0]}, b_trans={swaps[1]})")
