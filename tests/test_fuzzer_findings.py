@@ -88,3 +88,16 @@ def test_a_run_time_slice_of_an_empty_axis(run):
         return tw.sum(x[:, at[0] :], axis=1)
 
     assert_same(run(fill, np.zeros((3, 0)), np.array([1])), np.zeros(3))
+
+
+def test_a_reduction_that_has_one_element_once_its_turn_is_peeled(run):
+    def shifted(x, out):
+        total = tw.zeros(x.shape[1:], dtype=x.dtype)
+        for i in range(x.shape[0]):
+            if i == 0:
+                total[...] = tw.sum(x[: i + 1], axis=0)
+            out[i] = x[i] - total
+
+    x = np.arange(40 * 3000, dtype=np.int32).reshape(40, 3000)
+    run(shifted, x, out := np.zeros_like(x))
+    assert_same(out, x - x[0])

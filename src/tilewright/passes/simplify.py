@@ -83,6 +83,15 @@ def _rewritten(builder: Builder, op: Value) -> Value:
             return ops.Reindex(builder.constant(0, op.dtype), maps.broadcast((), op.shape))
         case ops.Reduce(source=source) if ZERO in source.shape:
             return builder.broadcast(builder.constant(identity_of(op.combiner, op.dtype), op.dtype), op.shape)
+        case ops.Reduce(source=source, axes=(axis,)) if (
+            source.shape[axis] == 1 and op.order is not ops.Order.OPEN
+        ):
+            # Its extent came to one after it was ordered, as in a peeled turn, and so it has no axis to fold.
+            at = maps.coordinates(op.shape)
+            only = builder.reindex(source, maps.IndexMap(op.shape, (*at[:axis], ZERO, *at[axis:])))
+            return builder.apply(
+                op.combiner.name, builder.constant(identity_of(op.combiner, op.dtype), op.dtype), only
+            )
         case ops.Cast(source=ops.Cast(source=source, to=wide), to=back) if _round_trips(source, wide, back):
             return source
         case ops.Cast(source=ops.Iota(expr=expr) as iota, to=to) if iota.dtype is dtypes.int64:
