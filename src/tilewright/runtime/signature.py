@@ -191,6 +191,10 @@ def specialise(
     for buffer, earlier in merged.items():
         for own, shared in zip(buffer.shape + buffer.strides, earlier.shape + earlier.strides, strict=True):
             assumptions.equal(own, shared)
+            # The merged buffer's own symbols are read from no argument, so none may be left.
+            if assumptions.resolve(own - shared) != 0:
+                assumptions.specialise(own)
+                assumptions.specialise(shared)
 
     def settle(item: Any) -> Any:
         if isinstance(item, TensorInput):
