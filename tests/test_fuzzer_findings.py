@@ -10,6 +10,7 @@ from support.guarded_memory import GuardedMemory
 import tilewright as tw
 from tilewright.ir.bounds import upper_bound
 from tilewright.ir.index import Symbol, Unknown, counter
+from tilewright.runtime import family
 
 
 def guarded(array, side):
@@ -101,3 +102,29 @@ def test_a_reduction_that_has_one_element_once_its_turn_is_peeled(run):
     x = np.arange(40 * 3000, dtype=np.int32).reshape(40, 3000)
     run(shifted, x, out := np.zeros_like(x))
     assert_same(out, x - x[0])
+
+
+def test_a_peeled_turn_and_the_rest_each_read_their_own_integer(run):
+    def shifted(x, out):
+        first = tw.zeros(x.shape[1:], dtype=x.dtype)
+        for i in range(x.shape[0]):
+            if x[i, 0] % 2 == 0:
+                out[i] += 1
+            if i == 0:
+                first[...] = x[i]
+            out[i] += first
+
+    x = np.arange(200 * 9, dtype=np.int32).reshape(200, 9)
+    run(shifted, x, out := np.zeros_like(x))
+    assert_same(out, x[0] + (x[:, :1] % 2 == 0))
+
+
+def test_one_tensor_passed_twice_whose_sizes_were_learnt_apart(run, monkeypatch):
+    def bump(x, y):
+        x.reshape(-1, 2)[:, 1] += 1
+        y.reshape(-1, 3)[:, 0] += 10
+
+    monkeypatch.setattr(family, "STATIC_WIDTHS", 0)
+    for size in (42, 66):
+        run(bump, x := np.zeros(size, np.int32), x)
+        assert x.tolist() == [10, 1, 0, 11, 0, 1] * (size // 6)

@@ -119,3 +119,19 @@ def rewrite(
 
 def substituted(body: Iterable[Op], values: Mapping[Any, Expr]) -> tuple[Op, ...]:
     return rewrite(body, change=lambda item: map_exprs(item, lambda expr: expr.substitute(values)))
+
+
+def with_own_names(body: tuple[Op, ...], suffix: str) -> tuple[Op, ...]:
+    """For a copy of a block that is to stand beside the original, since an unknown's name must be unique."""
+    values: dict[str, Expr] = {}
+    for unknown in bound_in(body):
+        limit = None if unknown.limit is None else unknown.limit.substitute(values)
+        renamed = Unknown(f"{unknown.name}_{suffix}", unknown.interval[0], limit, unknown.is_data)
+        values[unknown.name] = renamed.expr
+
+    def rename(item: Any) -> Any:
+        if isinstance(item, Tiling):
+            return dataclasses.replace(item, name=f"{item.name}_{suffix}")
+        return tuple(map(rename, item)) if type(item) is tuple else item
+
+    return rewrite(substituted(body, values), change=rename)

@@ -7,6 +7,7 @@ Any other stays on the host, where each of its operations is a parallel kernel.
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -15,7 +16,7 @@ from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.index import ONE, ZERO, Expr, maximum, product
 from tilewright.ir.ops import Buffer, Grid, If, Loop, Op, Space
 from tilewright.ir.remarks import Remark, Topic
-from tilewright.ir.rewrite import rewrite, with_blocks
+from tilewright.ir.rewrite import rewrite, with_blocks, with_own_names
 from tilewright.ir.steps import breaks
 from tilewright.passes import dependences
 from tilewright.passes.limits import Limits
@@ -37,6 +38,7 @@ class _Paralleliser:
     assumptions: Assumptions
     limits: Limits
     names: Iterator[str]
+    peelings: Iterator[int] = dataclasses.field(default_factory=itertools.count)
 
     def block(self, block: tuple[Op, ...], live: set[Buffer]) -> Iterator[Op]:
         """`live` has the local buffers whose contents matter after the block."""
@@ -61,7 +63,8 @@ class _Paralleliser:
                 tiling = dataclasses.replace(rest.tiling, extent=maximum(rest.tiling.extent, ZERO))
                 remarks = (Remark(Topic.PEELED, loop.location, "its first turn runs before the rest"),)
                 rest = dataclasses.replace(rest, tiling=tiling, remarks=remarks)
-                peeled = fold_branches((*dependences.first_iteration(loop), rest))
+                first = with_own_names(dependences.first_iteration(loop), f"peeled{next(self.peelings)}")
+                peeled = fold_branches((*first, rest))
                 yield If(loop.tiling.count - 1, tuple(self.block(peeled, live)), location=loop.location)
                 return
         is_small = self._is_within(loop, self.limits.largest_tile // 4)
