@@ -2,7 +2,7 @@ PYTHON ?= python3
 DEV := .venv/bin
 DEMO := .venv-demo/bin
 FUZZ := PYTHONPATH=tests $(DEV)/python -m fuzzing --seed $(or $(SEED),0)
-PYTEST := $(DEV)/python -m pytest -q -n auto --maxprocesses 8
+PYTEST := $(DEV)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 # Between them, these generate C for every dtype, function and routine, and for cores that wait for each other.
 C_TESTS := $(patsubst %,tests/test_%.py,elementwise reductions gathering products ordering asc_cores)
 TOOLCHAINS := gcc-avx2 gcc-sse2 clang-avx2 clang-sse2 gcc-aarch64 gcc-avx512 clang-avx512
@@ -13,7 +13,9 @@ TOOLCHAINS := gcc-avx2 gcc-sse2 clang-avx2 clang-sse2 gcc-aarch64 gcc-avx512 cla
 demo: .venv-demo/ready
 	$(DEMO)/python examples/quickstart.py
 
+# Many tests start a Python, which would compile the sources again wherever it may not write bytecode.
 test: .venv/ready
+	$(DEV)/python -m compileall -q -j 0 src tests/support tests/fuzzing
 	$(PYTEST)
 
 fuzz: .venv/ready

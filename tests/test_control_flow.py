@@ -648,5 +648,6 @@ def test_a_file_that_was_edited_is_not_trusted(interpret, tmp_path):
 
 def test_a_command_line_is_source_too(monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_INTERPRET", "1")
-    text = "import numpy, tilewright as tw\nprint(tw.jit(lambda x: x if x[0] else -x)(numpy.arange(2)))"
+    text = "import sys; sys.modules['torch'] = None  # it would only slow the test down\n"
+    text += "import numpy, tilewright as tw\nprint(tw.jit(lambda x: x if x[0] else -x)(numpy.arange(2)))"
     assert subprocess.check_output([sys.executable, "-c", text], text=True) == "[ 0 -1]\n"

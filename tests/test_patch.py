@@ -38,7 +38,8 @@ def operators(function, *args, **kwargs):
     """The names of those that PyTorch ran."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         function(*args, **kwargs)
-    return {event.name.removeprefix("aten::") for event in profile.events()}
+    names = {event.name for event in profile.events()}
+    return {name.removeprefix("aten::") for name in names if not name.startswith("tilewright::")}
 
 
 def decoded(model, **options):

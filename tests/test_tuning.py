@@ -1,6 +1,7 @@
 """Tuning: the search, the file, and how a kernel finds its entry. Clocks are rigged, so nothing is timed."""
 
 import dataclasses
+import gc
 import itertools
 import json
 import os
@@ -404,7 +405,8 @@ def gpu(path, monkeypatch):
     monkeypatch.setattr(search._Search, "_has_time", lambda self, share: True)
     streams = Streams(monkeypatch)
     streams.cost = lambda launch: 4.0 if launch.threads == 512 else 8.0
-    return streams
+    yield streams
+    gc.collect()  # device memory is freed while its driver is still there
 
 
 def doubled_in_place(x):
@@ -516,7 +518,7 @@ def test_the_command_tunes_pypto_kernels(rig, path):
         key("test_the_command_tunes_pypto_kernels.doubled", 64): EAGER
     }
     lookup.entries.cache_clear()
-    assert doubled._lower(x, out)._target.tuning == EAGER
+    assert doubled.lower(x, out)._target.tuning == EAGER
 
 
 @pytest.mark.parametrize(("output", "problem"), [("absent/t.json", "no folder"), ("app.py", "is damaged")])
