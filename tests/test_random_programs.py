@@ -23,7 +23,7 @@ def campaign():
         ("rows", 3, USUAL_WAYS),
         ("blocks", 2, USUAL_WAYS),
         ("tiles", 3, USUAL_WAYS),
-        ("tiles", 5, CHEAP_WAYS),
+        ("tiles", 4, CHEAP_WAYS[::-1]),
         ("tiles", 1, ["sanitized"]),
         ("loops", 2, USUAL_WAYS),
         ("loops", 6, CHEAP_WAYS),
