@@ -1,5 +1,7 @@
 """Slices, reshapes and joins, and writing through them. NumPy runs the same function for the answer."""
 
+import inspect
+
 import numpy as np
 import pytest
 from support.arrays import assert_same, bfloat16, normal
@@ -150,6 +152,15 @@ def test_as_in_numpy(run, program):
     for got, want in zip(run(program, tw, ours), program(np, theirs), strict=True):
         assert_same(got, np.asarray(want))
     assert_same(ours, theirs)
+
+
+def test_every_axis_can_be_given_by_position():
+    signatures = {name: inspect.signature(f) for name, f in vars(tw).items() if inspect.isfunction(f)}
+    kinds = {name: s.parameters["axis"].kind for name, s in signatures.items() if "axis" in s.parameters}
+    assert {"concat", "sum"} < kinds.keys()
+    assert [name for name, kind in kinds.items() if kind is not inspect.Parameter.POSITIONAL_OR_KEYWORD] == []
+    x = normal(2, 3)
+    assert_same(tw.jit(lambda x: tw.stack([x, -x], -1))(x), np.stack([x, -x], -1))
 
 
 def test_a_large_transpose_in_place(run):

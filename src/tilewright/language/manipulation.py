@@ -95,7 +95,7 @@ def squeeze(x: values.Tensor, /, axis: Any) -> values.Tensor:
     return x[*(0 if number in dropped else slice(None) for number in range(x.ndim)), ...]
 
 
-def flip(x: values.Tensor, /, *, axis: Any = None) -> values.Tensor:
+def flip(x: values.Tensor, /, axis: Any = None) -> values.Tensor:
     x = conversion.asarray(x)
     flipped = sizes.axes_of(axis, x.ndim)
     return x[*(slice(None, None, -1 if number in flipped else 1) for number in range(x.ndim)), ...]
@@ -124,7 +124,7 @@ def broadcast_arrays(*arrays: values.Tensor) -> list[values.Tensor]:
     return [broadcast_to(tensor, shape) for tensor in tensors]
 
 
-def concat(arrays: Sequence[values.Tensor], /, *, axis: int | None = 0) -> values.Tensor:
+def concat(arrays: Sequence[values.Tensor], /, axis: int | None = 0) -> values.Tensor:
     trace = current()
     tensors = [conversion.asarray(x) if axis is not None else reshape(x, -1) for x in arrays]
     if not tensors:
@@ -151,16 +151,16 @@ def concat(arrays: Sequence[values.Tensor], /, *, axis: int | None = 0) -> value
     return values.tensor_of(trace.builder.concatenate(parts, along))
 
 
-def stack(arrays: Sequence[values.Tensor], /, *, axis: int = 0) -> values.Tensor:
+def stack(arrays: Sequence[values.Tensor], /, axis: int = 0) -> values.Tensor:
     return concat([expand_dims(x, axis) for x in arrays], axis=axis)
 
 
-def unstack(x: values.Tensor, /, *, axis: int = 0) -> tuple[values.Tensor, ...]:
+def unstack(x: values.Tensor, /, axis: int = 0) -> tuple[values.Tensor, ...]:
     x = moveaxis(x, axis, 0)
     return tuple(x[number, ...] for number in range(len(x)))
 
 
-def roll(x: values.Tensor, /, shift: Any, *, axis: Any = None) -> values.Tensor:
+def roll(x: values.Tensor, /, shift: Any, axis: Any = None) -> values.Tensor:
     x = conversion.asarray(x, copy=True)
     if axis is None:
         return reshape(roll(reshape(x, -1), shift, axis=0), x.shape)
@@ -191,7 +191,7 @@ def _repeated(x: values.Tensor, axis: int, count: Any, *, each: bool) -> values.
     return reshape(copies, (*x.shape[:axis], x.shape[axis] * count, *x.shape[axis + 1 :]), copy=True)
 
 
-def repeat(x: values.Tensor, repeats: int, /, *, axis: int | None = None) -> values.Tensor:
+def repeat(x: values.Tensor, repeats: int, /, axis: int | None = None) -> values.Tensor:
     x = conversion.asarray(x) if axis is not None else reshape(x, -1)
     return _repeated(x, sizes.axis_of(axis or 0, x.ndim), sizes.integer(repeats, "`repeats`"), each=True)
 

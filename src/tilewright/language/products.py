@@ -84,7 +84,7 @@ def _accumulator(dtype: DType) -> DType:
     return dtypes.int64 if dtype.itemsize == 8 else dtypes.int32
 
 
-def vecdot(a: values.Tensor, b: values.Tensor, /, *, axis: int = -1) -> values.Tensor:
+def vecdot(a: values.Tensor, b: values.Tensor, /, axis: int = -1) -> values.Tensor:
     a, b = (manipulation.moveaxis(x, axis, -1) for x in (a, b))
     if promotion.common_extent(a._extents[-1], b._extents[-1]) is None:
         raise ShapeError(f"{a!r} and {b!r} have different lengths along their last axes")
