@@ -258,6 +258,23 @@ def test_two_softmax_states_merge(interpreted):
     assert_close(output, total, rtol=1e-2, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.int16, torch.int32])
+def test_fmod_and_gcd_of_the_least_integer(both_ways, dtype):
+    least = torch.iinfo(dtype).min
+    pairs = [(least, 3), (least, -6), (5, least), (-6, least), (-7, 2), (7, -2), (-8, 4)]
+    rests, divisors = results(
+        lambda a, b: [p.fmod(a, b), p.gcd(a, b)], *torch.tensor(pairs, dtype=dtype).T.contiguous()
+    )
+    assert_same(rests, [int(math.fmod(*pair)) for pair in pairs])
+    assert_same(divisors, [math.gcd(*pair) for pair in pairs])
+
+
+def test_fmod_of_floats_has_the_sign_of_the_dividend(interpreted):
+    a, b = torch.tensor([-0.0, -4.0, -1e-9, 5.5]), torch.tensor([2.0, 2.0, 3.0, -math.inf])
+    [rests] = results(lambda a, b: [p.fmod(a, b)], a, b)
+    assert_same(rests.view(torch.int32), a.fmod(b).view(torch.int32))
+
+
 def test_narrow_floats_round_to_nearest_even_and_sum_in_fp32(both_ways):
     x, y = random(4, 4096, dtype=torch.bfloat16), random(4, 4096, dtype=torch.bfloat16, seed=1)
     added, scaled, summed = results(lambda x, y: [x + y, x * 0.3, p.sum(x * 0 + 1, -1)], x, y)

@@ -136,12 +136,15 @@ def _gcd(a: Any, b: Any) -> Any:
     dtype, a, b = a.dtype, abs(a.astype(a.dtype.compute)), abs(b.astype(b.dtype.compute))
     for _ in range(dtype.bits * 3 // 2):
         a, b = tw.where(b == 0, a, b), a % b
-    return a.astype(dtype)
+    # The least integer has no `abs`, and leaves negative remainders.
+    return abs(a).astype(dtype)
 
 
 def _fmod(a: Any, b: Any) -> Any:
-    rest = abs(a) % abs(b)
-    return tw.where(a < 0, -rest, rest)
+    if a.dtype.kind is Kind.FLOAT:
+        return tw.copysign(abs(a) % abs(b), a)
+    rest = a % b
+    return tw.where((rest != 0) & ((a < 0) != (b < 0)), rest - b, rest)
 
 
 def _identical(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
