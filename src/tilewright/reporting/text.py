@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from typing import TextIO
 
 from tilewright.reporting.records import Line, Record, Report
+from tilewright.reporting.units import counted
 
 # Of runs of numbers, and of labels that are not numbered.
 MOST_LISTED = 8
@@ -41,7 +42,7 @@ def summary(report: Report) -> str:
         counted(report.errors, "error"),
         counted(len(report.records) - report.errors, "warning"),
     )
-    launches = counted(report.launches, "kernel launch", "kernel launches")
+    launches = counted(report.launches, "kernel launch")
     return f"tilewright: {errors} and {warnings} in {launches}"
 
 
@@ -120,10 +121,6 @@ def _boxes(places: list[str]) -> list[str]:
 
 def _some(items: list[str], count: int) -> str:
     return ", ".join(items[:MOST_LISTED]) + f", ... ({count} in all)" * (len(items) > MOST_LISTED)
-
-
-def counted(count: int, one: str, several: str = "") -> str:
-    return f"{count} {one if count == 1 else several or one + 's'}"
 
 
 # Paths are shown from the directory that the user was in, wherever the program has gone since.

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from tilewright.reporting import text
 from tilewright.reporting.timeline import CAVEAT, Lane, Span, Timeline
+from tilewright.reporting.units import counted
 
 WIDTH, MOST_KINDS_OF_CORES, MOST_CORES, MOST_STALLS = 64, 3, 8, 5
 _KEY = "# works   + works part of the time   . stalls"
@@ -84,7 +85,7 @@ def _stalls(timeline: Timeline) -> Iterator[str]:
     else:
         yield f"  the worst stalls, first those of the busiest lane, {busiest}:"
     for total in worst:
-        stall, times = total.longest, text.counted(total.count, "time")
+        stall, times = total.longest, counted(total.count, "time")
         behind = "".join(f" at line {line.line}" for line in stall.blocker_lines[-1:])
         what = f"{total.kind} waits for {stall.name}, {times}, behind {stall.blocker}{behind}"
         yield f"    {total.share:4.0%}  {what}"
