@@ -148,6 +148,47 @@ def test_casts_between_all_dtypes(run, source):
         )
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16, np.uint16])
+def test_narrow_integers_wrap_between_operations(run, dtype):
+    def chains(xp, x, y):
+        steps = [x + y, x - y, x & 15, x >> 4, (x & 15) - 8, (x & 15) - (y & 127), x << 3, x >> y, x & y]
+        joined = xp.concat([x & 7, x * y])
+        return [xp.astype(step, xp.float32) for step in (*steps, xp.maximum(x >> 1, 3), joined)]
+
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    edges = np.array([low, low + 1, 0, 1, 3, 7, 15, 100, high - 1, high], dtype)
+    x, y = np.repeat(edges, len(edges)), np.tile(edges, len(edges))
+    for got, want in zip(run(chains, tw, x, y), chains(np, x, y), strict=True):
+        assert_same(got, want)
+
+
+def test_only_needless_wraps_and_clamps_are_dropped(run):
+    def quantise(x):
+        clipped = [
+            tw.clip(x, -128, 127),
+            tw.clip(x, -129, 127.5),
+            tw.clip(x, 1, 128),
+            tw.round(tw.clip(x, 0, 127.5)),
+        ]
+        return [tw.maximum(each.astype(tw.int8), 1) for each in clipped[2:]] + [
+            c.astype(tw.int8) for c in clipped
+        ]
+
+    x = np.float32([-1e9, -128.5, 127.4, 127.6, 1e9, math.nan])
+    assert [result.tolist() for result in run(quantise, x)] == [
+        [1, 1, 127, 127, 127, 1],
+        [1, 1, 127, 127, 127, 1],
+        [-128, -128, 127, 127, 127, 0],
+        [-128, -128, 127, 127, 127, 0],
+        [1, 1, 127, 127, 127, 0],
+        [0, 0, 127, 127, 127, 0],
+    ]
+    clipped = tw.jit(lambda x: tw.clip(x, -128, 127).astype(tw.int8)).lower(x).ir
+    assert clipped.count("maximum") == clipped.count("minimum") == 1
+    unpacked = tw.jit(lambda q: ((q >> 4) + (q & 15)).astype(tw.float32)).lower(np.zeros(9, np.uint8)).ir
+    assert "uint8[9] = cast" not in unpacked and unpacked.count("= cast") == 2
+
+
 def test_a_written_cast_is_never_optimised_away(run_everywhere):
     x = normal(100)
     got = run_everywhere(lambda x: [x.astype(d).astype(tw.float32) * 3 for d in (tw.bfloat16, tw.float16)], x)

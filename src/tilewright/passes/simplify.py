@@ -12,6 +12,7 @@ from tilewright.ir.index import ZERO, nonnegative, outcome
 from tilewright.ir.operators import identity_of
 from tilewright.ir.ops import Buffer, Op, Value
 from tilewright.ir.rewrite import attributes, rewrite, unknowns_of, with_blocks
+from tilewright.passes.ranges import is_idle_clamp, is_narrowed, widened
 
 
 def simplify(body: tuple[Op, ...]) -> tuple[Op, ...]:
@@ -94,6 +95,10 @@ def _rewritten(builder: Builder, op: Value) -> Value:
             )
         case ops.Cast(source=ops.Cast(source=source, to=wide), to=back) if _round_trips(source, wide, back):
             return source
+        case ops.Cast(source=narrow, to=dtypes.int32) if is_narrowed(narrow):
+            return widened(builder, narrow)
+        case ops.Apply() if is_idle_clamp(op):
+            return op.arguments[0]
         case ops.Cast(source=ops.Iota(expr=expr) as iota, to=to) if iota.dtype is dtypes.int64:
             # Few processors convert vectors of 64-bit integers.
             if to is not dtypes.int32 and expr.low >= -(2**31) and expr.high < 2**31:
