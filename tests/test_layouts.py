@@ -179,6 +179,16 @@ def test_transposed_tiles(run_compiled, shape):
     assert_same(run_compiled(ops.softmax, x), run_compiled(ops.softmax, x.copy()))
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32, np.int64])
+def test_elements_of_every_size_are_transposed_in_blocks(dtype):
+    x = (normal(2, 83, 301) * 30).astype(dtype).mT
+    # The maximum goes in chunks of 256 rows, of which the last overhangs.
+    for function, want in [(lambda x: -x, -x), (lambda x: tw.max(x, axis=1), x.max(axis=1))]:
+        kernel = tw.jit(function)
+        assert "tw_transposed_copy" in kernel.lower(x).source
+        assert_same(kernel(x), want)
+
+
 def test_a_batch_over_65535(run_compiled):
     x = normal(70_000, 2, 2)
     assert_same(

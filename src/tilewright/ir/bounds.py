@@ -68,6 +68,15 @@ def lower_bound(expr: Expr) -> Expr | None:
     return None if bound is None else -bound
 
 
+def at_corner(expr: Expr, *, highest: bool) -> Expr | None:
+    """Its extreme over all of its axes, if it has a constant slope along each."""
+    slopes = {axis: None if (slope := expr.slope(axis)) is None else slope.constant for axis in expr.axes}
+    if not all(slopes.values()):
+        return None
+    ends = {axis: bool(slope and slope > 0) == highest for axis, slope in slopes.items()}
+    return expr.substitute({axis: axis.extent - 1 if is_last else ZERO for axis, is_last in ends.items()})
+
+
 def capacity(extent: Expr) -> Expr:
     """What memory must hold of an axis: its static bound if that is small, or else a fixed expression."""
     if extent.high <= LARGEST_STATIC_CAPACITY:

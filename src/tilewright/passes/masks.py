@@ -12,10 +12,11 @@ from collections.abc import Callable, Iterable, Iterator
 
 from tilewright.ir import maps, ops
 from tilewright.ir.assumptions import Assumptions
+from tilewright.ir.bounds import at_corner
 from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import bool_, int64
 from tilewright.ir.elements import Element, element
-from tilewright.ir.index import ZERO, Expr, as_expr, minimum, nonnegative
+from tilewright.ir.index import Expr, as_expr, minimum, nonnegative
 from tilewright.ir.ops import Apply, Buffer, If, Load, Matmul, Op, Scatter, Select, Space, Store
 from tilewright.ir.rewrite import bound_in, with_blocks
 
@@ -92,12 +93,8 @@ class _Condition:
         """Margins that are not negative if the condition has that outcome for any element."""
         condition = element(select.operands[0], maps.coordinates(select.operands[0].shape))
         for margin in self._margins(condition, outcome, MOST_DEPTH):
-            slopes = {axis: None if (s := margin.slope(axis)) is None else s.constant for axis in margin.axes}
-            if all(slopes.values()):
-                best = {
-                    axis: axis.extent - 1 if slope and slope > 0 else ZERO for axis, slope in slopes.items()
-                }
-                yield margin.substitute(best)
+            if (best := at_corner(margin, highest=True)) is not None:
+                yield best
 
     def _margins(self, node: Element, outcome: bool, depth: int) -> Iterable[Expr]:
         op = node.value

@@ -83,7 +83,9 @@ def _tilings(kernel: Kernel, assumptions: Assumptions, limits: Limits) -> tuple[
         height, columns = TRANSPOSE_TILE, Tiling("column", first.column.extent, TRANSPOSE_TILE)
     else:
         width = limits.elementwise_tile if work == 1 else limits.column_tile
-        if work != 1 and all(map(_streams_columns, kernel)):
+        if limits.is_host and any(map(_reads_columns_along, kernel)):
+            width = TRANSPOSE_TILE
+        elif work != 1 and all(map(_streams_columns, kernel)):
             count = first.row_count * ceil_divide(first.column.extent, limits.wide_column_tile)
             width = limits.wide_column_tile if assumptions.at_most(limits.enough_tiles, count) else width
         columns = Tiling("column", first.column.extent, width)
@@ -100,6 +102,15 @@ def _step(address: Expr, axis: Axis | None) -> Expr:
 def _streams_columns(member: Member) -> bool:
     """Whether it reads contiguous rows once, and only to reduce them."""
     return not member.inner and all(_step(at, member.column) in (0, 1) for at in member.root.addresses)
+
+
+def _reads_columns_along(member: Member) -> bool:
+    """Whether it reduces columns that are contiguous, so that a tile has to transpose them."""
+    return any(
+        _step(address, member.column).high > 4 and _step(address, axis) == 1
+        for address in member.root.addresses
+        for axis in address.axes - set(member.root.axes)
+    )
 
 
 def _transposes(member: Member) -> bool:

@@ -13,6 +13,7 @@ from tilewright.backends.cpu.copies import row_copy
 from tilewright.backends.cpu.machine import CACHE_LINE, InstructionSet
 from tilewright.backends.cpu.schedule import CORES
 from tilewright.backends.cpu.traffic import GROUP, Traffic, row_loop
+from tilewright.backends.cpu.transpositions import transposition
 from tilewright.backends.lowering import (
     KernelPrinter,
     kept_index,
@@ -200,6 +201,21 @@ class CpuKernel(KernelPrinter):
         for sweep in sweeps:
             self.print_sweep(sweep, {statement.result.value for statement in readers})
 
+    def print_sweep(self, sweep: Sweep, saved: set[ops.Value]) -> None:
+        kept = [statement for statement in sweep.statements if statement.op in saved]
+        moves = [move for s in kept if (move := transposition(s, self.scratch[s.result.value]))]
+        if sweep.keeps or len(moves) < len(sweep.statements):
+            super().print_sweep(sweep, saved)
+            return
+        tests = [f"{self.code.index(margin)} >= 0" for move in moves for margin in move.margins]
+        for is_in_range in self.code.branches(" && ".join(tests), True) if tests else [True]:
+            if not is_in_range:
+                super().print_sweep(sweep, saved)
+                continue
+            for statement, move in zip(kept, moves, strict=True):
+                with self.code.made_for(statement.op.location), self.outer_loops(move.planes):
+                    self._call(routines.transposed_copy(move.source.buffer.dtype), move.arguments(self.code))
+
     def _print_routine(self, store: ops.Store) -> None:
         op, index = store.value, self.code.index
         first, out = self.view(op.operands[0]), self.pointer_and_strides(self.view(store))
@@ -217,9 +233,12 @@ class CpuKernel(KernelPrinter):
             assert isinstance(op, ops.Scan)
             routine, room = routines.scan(op.dtype), ZERO
             arguments = [*map(index, first.shape), *source, *out, str(int(op.combiner.name == "multiply"))]
-        self.support += routine.support
         if "room" in arguments:
             self.room = maximum(room, ONE if self.room is None else self.room)
+        self._call(routine, arguments)
+
+    def _call(self, routine: routines.Routine, arguments: list[str]) -> None:
+        self.support += routine.support
         self.code.add(f"{routine.name}({', '.join(arguments)});")
 
     def work_per_tile(self) -> Expr | None:

@@ -1,4 +1,4 @@
-"""The routines that a kernel calls on one tile, on one thread: matrix product, scan and sort."""
+"""The routines that a kernel calls on one tile, on one thread: product, scan, sort and transposition."""
 
 from __future__ import annotations
 
@@ -118,6 +118,13 @@ def sort(dtype: DType) -> Routine:
     assert dtype in (dtypes.uint32, dtypes.uint64), dtype
     item = dtype.itemsize + dtypes.int64.itemsize
     return Routine(f"tw_sort_{suffix(dtype)}", (_instance("sort.h", _element(dtype)),), 2 * item)
+
+
+def transposed_copy(dtype: DType) -> Routine:
+    """The arguments are `rows, columns, source, source_pitch, target, target_pitch`."""
+    bits, side = dtypes.UNSIGNED_OF_SIZE[dtype.itemsize], 16 // dtype.itemsize
+    parameters = {**_element(bits), "SIDE": str(side), "EACH_OF_SIDE": f"TW_EACH_{side}"}
+    return Routine(f"tw_transposed_copy_{number_suffix(bits)}", (_instance("transpose.h", parameters),), 0)
 
 
 def _product_room(itemsize: int, lanes: int, panel: int, rows: float, columns: float, depth: float) -> int:

@@ -43,9 +43,10 @@ typedef TW_VECTOR(char, TW_LANES) tw_chars;
 #define TW_EACH_2(F, x) F(0, x), F(1, x)
 #define TW_EACH_4(F, x) TW_EACH_2(F, x), F(2, x), F(3, x)
 #define TW_EACH_8(F, x) TW_EACH_4(F, x), F(4, x), F(5, x), F(6, x), F(7, x)
-#if TW_LANES == 16
-#define TW_EACH(F, x) \
+#define TW_EACH_16(F, x) \
   TW_EACH_8(F, x), F(8, x), F(9, x), F(10, x), F(11, x), F(12, x), F(13, x), F(14, x), F(15, x)
+#if TW_LANES == 16
+#define TW_EACH TW_EACH_16
 #define TW_EACH_HALF TW_EACH_8
 #elif TW_LANES == 8
 #define TW_EACH TW_EACH_8

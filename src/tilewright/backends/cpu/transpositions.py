@@ -1,0 +1,63 @@
+"""A load that is saved across its rows, which a routine moves faster than stores of single lanes do."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tilewright.backends.code import Code
+from tilewright.backends.sweeps import Domain, Statement
+from tilewright.backends.vectors import bounds_of
+from tilewright.ir.bounds import at_corner
+from tilewright.ir.index import ZERO, Axis, Expr, nonnegative, offset
+from tilewright.ir.ops import Buffer, Load
+
+
+class Matrix(NamedTuple):
+    """Contiguous rows."""
+
+    buffer: Buffer
+    start: Expr
+    pitch: Expr
+
+
+class Transposition(NamedTuple):
+    # The loops around it.
+    planes: Domain
+    rows: Expr
+    columns: Expr
+    source: Matrix
+    target: Matrix
+    # None of these is negative if all of the source is in range.
+    margins: list[Expr]
+
+    def arguments(self, code: Code) -> list[str]:
+        texts = [code.index(self.rows), code.index(self.columns)]
+        for matrix in (self.source, self.target):
+            texts += [code.pointer(matrix.buffer, matrix.start), code.index(matrix.pitch)]
+        return texts
+
+
+def transposition(statement: Statement, scratch: Buffer) -> Transposition | None:
+    """`scratch` is where the statement's result is saved."""
+    load, domain, lane = statement.op, statement.domain, statement.domain.lane
+    if type(load) is not Load or lane is None:
+        return None
+    bounds = bounds_of(load.buffer, statement.result.buffer_index) if load.guarded else []
+    lowest = [at_corner(bound, highest=False) for bound in bounds if not nonnegative(bound)]
+    margins = [margin for margin in lowest if margin is not None]
+    if len(margins) < len(lowest):
+        return None
+    saved = offset(statement.at, scratch.strides)
+    for across in domain.outer:
+        source = _matrix(load.buffer, statement.result.address, across, lane)
+        if source and (target := _matrix(scratch, saved, lane, across)):
+            planes = Domain(tuple(axis for axis in domain.outer if axis != across), None)
+            return Transposition(planes, across.extent, lane.extent, source, target, margins)
+    return None
+
+
+def _matrix(buffer: Buffer, address: Expr, row: Axis, column: Axis) -> Matrix | None:
+    pitch = address.slope(row)
+    if pitch is None or pitch.axes or address.slope(column) != 1:
+        return None
+    return Matrix(buffer, address.substitute({row: ZERO, column: ZERO}), pitch)
