@@ -57,6 +57,16 @@ def test_a_gather_fuses_with_its_users():
     assert tw.jit(embed).lower(table, tokens, target="cuda:sm_90").launches == 1
 
 
+@pytest.mark.parametrize("target", ["cpu", "cuda:sm_90"])
+def test_a_sum_of_gathered_rows_reads_along_them(target):
+    mixture = tw.jit(lambda rows, chosen, shares: tw.sum(rows[chosen] * shares[..., None], axis=1))
+    given = np.ones((50, 256), np.float32), np.zeros((30, 8), np.int64), np.ones((30, 8), np.float32)
+    [reduction] = [
+        line for line in mixture.lower(*given, target=target).ir.splitlines() if "reduce add" in line
+    ]
+    assert reduction.endswith("sequential")
+
+
 def test_fill_value_stands_in_for_what_is_out_of_range(run):
     def taken(x, i, j):
         return tw.take(x[1:4], i, axis=0, fill_value=-1), tw.take_along_axis(x, j, fill_value=tw.nan)

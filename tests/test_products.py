@@ -126,6 +126,53 @@ def test_operands_that_are_not_strided_views(run):
     close(plain, heads @ w[3:])
 
 
+def packed_by_rows(xp, x, words, scales):
+    """Two weights to a byte, and a scale for each 32 of them."""
+    nibbles = xp.stack([words & 15, words >> 4], axis=-1).reshape(words.shape[0], -1, 32)
+    return x @ ((xp.astype(nibbles, x.dtype) - 8) * scales[..., None]).reshape(words.shape[0], -1).T
+
+
+def packed_by_columns(xp, x, words, scales):
+    nibbles = (words.T[:, None] >> xp.arange(0, 8, 4, dtype=xp.uint8)[:, None]) & 15
+    weights = xp.astype(nibbles.reshape(-1, 32, words.shape[0]), x.dtype) * scales.T[:, None]
+    return xp.maximum(x @ weights.reshape(-1, words.shape[0]), 0)
+
+
+@pytest.mark.parametrize("program", [packed_by_rows, packed_by_columns])
+@pytest.mark.parametrize("rows", [(1,), (2, 20)])
+def test_weights_are_unpacked_in_the_tile_that_multiplies_them(program, rows):
+    x, words, scales = (
+        normal(*rows, 1120),
+        RANDOM.integers(256, size=(530, 560), dtype=np.uint8),
+        normal(530, 35),
+    )
+    kernel = tw.jit(program)
+    close(kernel(tw, x, words, scales), program(np, x.astype(np.float64), words, scales))
+    lowered = kernel.lower(tw, x, words, scales)
+    assert lowered.launches == 1 and "workspace" not in lowered.ir
+
+
+def test_repeated_gathered_and_joined_right_operands(run):
+    def attend(xp, q, pages, table, more):
+        keys = xp.concat([pages[table].reshape(2, -1, 8), more * 2], axis=1)
+        return q @ xp.repeat(keys, 3, axis=0).mT
+
+    given = normal(6, 2, 8), normal(9, 5, 8), np.array([[8, 0, 3], [2, 2, 7]], np.int32), normal(2, 4, 8)
+    close(run(attend, tw, *given), attend(np, given[0].astype(np.float64), *given[1:]))
+
+
+def test_a_computed_operand_is_taken_before_its_source_changes(run):
+    def update(x, w):
+        doubled = w * 2
+        w[...] = 0
+        w[:3] = x @ doubled
+
+    x, w = normal(3, 100), normal(100, 200)
+    want = np.concatenate([x.astype(np.float64) @ (w * 2), np.zeros((97, 200))])
+    run(update, x, w)
+    close(w, want)
+
+
 def test_vecdot_and_tensordot(run):
     def both(a, b):
         return tw.vecdot(a, a[0], axis=-2), tw.tensordot(a, b, axes=((0, 2), (2, 0)))

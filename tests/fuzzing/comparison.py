@@ -22,6 +22,7 @@ from tilewright.backends.cuda.schedule import Schedule
 from tilewright.backends.target import Target
 from tilewright.interpreter.checker.findings import collecting
 from tilewright.ir.verifier import verify
+from tilewright.passes import operands
 from tilewright.passes.pipeline import stages
 from tilewright.runtime import family, interpreted
 
@@ -52,7 +53,8 @@ def configure(settings, patch):
     if "tiny tiles" in settings:
         limits = Schedule.limits
         patch.setattr(Schedule, "limits", lambda schedule: dataclasses.replace(limits(schedule), **TINY))
-        patch.setattr(cpu_target, "LIMITS", dataclasses.replace(cpu_target.LIMITS, **TINY))
+        patch.setattr(cpu_target, "LIMITS", dataclasses.replace(cpu_target.LIMITS, **TINY, operand_block=64))
+        patch.setattr(operands, "SHALLOWEST_BLOCK", 4)
         patch.setattr(host, "PARALLEL_WORK", 0)
         patch.setattr(traffic, "STREAMING_BYTES", 0)
         patch.setattr(traffic, "PREFETCHING_BYTES", 0)

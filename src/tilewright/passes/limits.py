@@ -62,3 +62,5 @@ class Limits:
     # Columns are reduced while a tile goes through their rows only if rows are this wide and hold this much.
     narrowest_summed_row: int = 0
     least_summed_elements: int = 0
+    # A product's tile computes this much of its right operand at a time. With 0, that is stored whole.
+    operand_block: int = 0

@@ -6,19 +6,16 @@ contiguous here, so that no layout changes a result.
 
 from __future__ import annotations
 
-import itertools
-from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from tilewright.ir import maps
 from tilewright.ir.assumptions import Assumptions
-from tilewright.ir.bounds import capacity
 from tilewright.ir.builder import Builder
-from tilewright.ir.elements import element, trace
-from tilewright.ir.index import ZERO, Expr, Shape, as_expr, ceil_divide, dense_strides, offset
+from tilewright.ir.index import ZERO, as_expr, ceil_divide
 from tilewright.ir.operators import Operator, identity_of
-from tilewright.ir.ops import Load, Op, Order, Reduce, Routine, Value
+from tilewright.ir.ops import Op, Order, Reduce, Value
 from tilewright.ir.rewrite import rewrite
+from tilewright.passes.layouts import addresses_of, fastest_axis
 from tilewright.passes.limits import Limits
 
 # A reduction this short is spelled out, which leaves the vector lanes to another axis.
@@ -27,10 +24,6 @@ UNROLLED = 4
 SHORT_ROW = 256
 # Chunks of chunks stop here, if no size class says when.
 MOST_LEVELS = 3
-# Stands for every symbolic size when strides are compared.
-LARGE = 1 << 20
-# The layout of a value follows from no more than this many ops before it.
-MOST_TRACED = 128
 
 
 def order_reductions(body: tuple[Op, ...], assumptions: Assumptions, limits: Limits) -> tuple[Op, ...]:
@@ -56,7 +49,7 @@ class _Reducer:
             axis = remaining.pop()
             while remaining and remaining[-1] == axis - 1 and (merged := self._merged(value, axis)):
                 value, axis = merged, remaining.pop()
-            along = _fastest_axis(value) in (axis, None)
+            along = fastest_axis(value) in (axis, None)
             value = self._along(value, axis, Order.INTERLEAVED if along else Order.SEQUENTIAL)
         return value
 
@@ -65,9 +58,9 @@ class _Reducer:
         shape = value.shape
         joined = (*shape[: axis - 1], shape[axis - 1] * shape[axis], *shape[axis + 1 :])
         merged = self.builder.reindex(value, maps.reshape(shape, joined))
-        if any(address.divisions for address in _dense_addresses(merged)):
+        if any(address.divisions for address in addresses_of(merged)):
             return None
-        is_row = _fastest_axis(value) == axis
+        is_row = fastest_axis(value) == axis
         return None if is_row and self.assumptions.at_most(SHORT_ROW, shape[axis]) else merged
 
     def _along(self, value: Value, axis: int, order: Order, levels: int = MOST_LEVELS) -> Value:
@@ -102,42 +95,3 @@ class _Reducer:
 
     def _identity(self, value: Value) -> Value:
         return self.builder.constant(identity_of(self.combiner, value.dtype), value.dtype)
-
-
-def _dense_addresses(value: Value) -> list[Expr]:
-    """Where an element of `value` reads, if every buffer and every earlier reduction were contiguous."""
-    root = element(value, maps.coordinates(value.shape))
-    addresses, traced, beyond = [], itertools.count(), set[Value]()
-
-    def is_leaf(op: Value, uses: int) -> bool:
-        if next(traced) >= MOST_TRACED and op.operands:
-            beyond.add(op)
-        return isinstance(op, Reduce) or uses > 8 or op in beyond
-
-    for leaf in trace([root], is_leaf):
-        if isinstance(leaf.value, Load):
-            addresses.append(offset(leaf.buffer_index, _dense(leaf.value.buffer.shape)))
-        elif isinstance(leaf.value, Reduce | Routine) or leaf.value in beyond:
-            addresses.append(offset(leaf.at, _dense(leaf.value.shape)))
-    return addresses
-
-
-def _dense(shape: Shape) -> Shape:
-    """A ragged extent counts as its bound; at the sizes that strides are compared at, it might be zero."""
-    return dense_strides([extent if extent.low > 0 else capacity(extent) for extent in shape])
-
-
-def _fastest_axis(value: Value) -> int | None:
-    """The axis along which the largest inputs of `value` lie in memory."""
-    addresses = sorted(_dense_addresses(value), key=lambda address: -len(address.axes))
-    votes: Counter[int] = Counter()
-    for address in itertools.takewhile(lambda a: len(a.axes) == len(addresses[0].axes), addresses):
-        origin = defaultdict(lambda: LARGE, {axis.name: 0 for axis in address.axes})
-        steps = {
-            number: abs(address.evaluate(origin | {at.atom.name: 1}) - address.evaluate(origin))  # type: ignore[attr-defined]
-            for number, at in enumerate(maps.coordinates(value.shape))
-            if at.atom in address.axes
-        }
-        if steps:
-            votes[min(reversed(steps), key=steps.__getitem__)] += 1
-    return max(sorted(votes, reverse=True), key=votes.__getitem__, default=None)

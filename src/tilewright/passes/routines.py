@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from tilewright.ir import maps, ops
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.builder import Builder
+from tilewright.ir.elements import element
 from tilewright.ir.index import ZERO, Expr, Shape, product, unravel
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.ops import Grid, Load, Matmul, Op, Reindex, Routine, Scatter, Store, Tiling, Value
@@ -21,6 +22,7 @@ from tilewright.ir.rewrite import copied, rewrite, with_blocks
 from tilewright.ir.steps import cone, users_in, view_of
 from tilewright.passes.limits import Limits, Product
 from tilewright.passes.memory import through_memory, to_store_for_view
+from tilewright.passes.operands import block_strides, by_blocks, is_computed_in_tiles, widest_block
 from tilewright.passes.windows import windowed
 
 ELEMENTWISE = (ops.Apply, ops.Cast, ops.Bitcast, ops.Select)
@@ -31,8 +33,7 @@ def tile_routines(
 ) -> tuple[Op, ...]:
     if not any(isinstance(op, Routine | Scatter | ops.Print) for block in _host_blocks(body) for op in block):
         return body
-    products = [op for block in _host_blocks(body) for op in block if isinstance(op, Matmul)]
-    operands = {value for op in products for operand in op.operands for value in to_store_for_view(operand)}
+    operands = {value for operand in _viewed_operands(body, limits) for value in to_store_for_view(operand)}
     body = through_memory(body, dict.fromkeys(operands, "a product reads it from memory"), names)
     body = through_memory(body, dict(_unstored_results(body)), names)
     return rewrite(_Tiler(users_in(body), assumptions, limits, names).block(body))
@@ -43,6 +44,13 @@ def _host_blocks(block: tuple[Op, ...]) -> Iterator[tuple[Op, ...]]:
     for op in block:
         for inner in () if isinstance(op, Grid) else op.blocks:
             yield from _host_blocks(inner)
+
+
+def _viewed_operands(body: tuple[Op, ...], limits: Limits) -> Iterator[Value]:
+    for block in _host_blocks(body):
+        for op in block:
+            if isinstance(op, Matmul):
+                yield from [op.a] if is_computed_in_tiles(op, block, limits) else op.operands
 
 
 def _unstored_results(body: tuple[Op, ...]) -> Iterator[tuple[Value, str]]:
@@ -149,12 +157,11 @@ class _Tiler:
         while split and all(_joins_rows(op, split - 1) for op in products):
             split -= 1
         batch, row_axes = shape[:split], shape[split:-1]
-        b = view_of(first.b)
-        assert b
+        strides = b.strides[-2:] if (b := view_of(first.b)) else block_strides(first.b)
         sizes = (product(batch), product(row_axes), shape[-1], first.a.shape[-1])
-        height, width = self.limits.product_tile(
-            Product(first.a.dtype, *sizes, b.strides[-2:]), self.assumptions
-        )
+        height, width = self.limits.product_tile(Product(first.a.dtype, *sizes, strides), self.assumptions)
+        if not all(view_of(op.b) for op in products):
+            width = min(width, widest_block(self.limits))
         planes = [Tiling(next(self.names), extent, 1) for extent in batch]
         rows, columns = Tiling(next(self.names), sizes[1], height), Tiling(next(self.names), sizes[2], width)
         plane = tuple(tiling.start for tiling in planes)
@@ -167,9 +174,12 @@ class _Tiler:
 
         tiles: dict[Op, Value] = {}
         for op in products:
-            depth = op.a.shape[-1]
+            depth, of_b = op.a.shape[-1], (*plane, *[ZERO] * (len(row_axes) - 1))
+            if not view_of(op.b):
+                tiles[op] = by_blocks(builder, op, by_rows, of_b, columns, self.limits, self.names)
+                continue
             along, column = maps.coordinates((depth, columns.size))
-            index = (*plane, *[ZERO] * (len(row_axes) - 1), along, columns.start + column)
+            index = (*of_b, along, columns.start + column)
             a = builder.reindex(op.a, by_rows(depth, ZERO))
             b_tile = builder.reindex(op.b, IndexMap((depth, columns.size), index))
             tiles[op] = builder.add(dataclasses.replace(op, a=a, b=b_tile))
@@ -211,9 +221,10 @@ def _with_whole(window: IndexMap, axis: int, source: Shape) -> IndexMap:
 
 
 def _joins_rows(op: Matmul, axis: int) -> bool:
-    a, b = op.a.shape, view_of(op.b)
+    a, at = op.a.shape, maps.coordinates(op.b.shape)
+    is_shared = b.strides[axis] == 0 if (b := view_of(op.b)) else at[axis].atom not in element(op.b, at).axes
     joined = (*a[:axis], product(a[axis:-1]), a[-1])
-    return bool(b and b.strides[axis] == 0 and view_of(Reindex(op.a, maps.reshape(a, joined))))
+    return is_shared and bool(view_of(Reindex(op.a, maps.reshape(a, joined))))
 
 
 def _grid(tilings: Iterable[Tiling], builder: Builder, origin: Op) -> Grid:

@@ -64,6 +64,7 @@ LIMITS = Limits(
     product_tile=_product_tile,
     busy_tiles=CORES,
     is_host=True,
+    operand_block=48 << 10,
 )
 
 
