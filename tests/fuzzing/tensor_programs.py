@@ -225,8 +225,14 @@ class TensorProgram:
             shape[axis - 1 : axis + 1] = [-1]
         else:
             factor = self.pick(*(n for n in (1, 2, 3, 4, 5, 8, 16, 32) if shape[axis] % n == 0))
-            shape[axis : axis + 1] = self.pick([-1, factor], [factor, -1])
-        if axis and shape[0] != -1:
+            sizes = {f"{t}.shape[{k}]": n for t in "abc" for k, n in enumerate(self.values[t].shape)}
+            named = [
+                text for text, n in (sizes | {"n": self.values["n"]}).items() if n and shape[axis] % n == 0
+            ]
+            factor = self.pick(*named) if named and self.choices.chance(40) else factor
+            rest = self.pick(-1, -1, f"{self.x}.shape[{axis}] // max({factor}, 1)")
+            shape[axis : axis + 1] = self.pick([rest, factor], [factor, rest])
+        if axis and isinstance(shape[0], int) and shape[0] != -1:
             shape[0] = f"{self.x}.shape[0]"
         return f"tw.reshape({self.x}, ({', '.join(map(str, shape))},))"
 
@@ -283,6 +289,8 @@ class TensorProgram:
             f"{x}, {pick('b', 'c')}",
             f"{x}[..., :1, :], {other}.mT",
             f"{x}, {x}.mT[..., 1:]",
+            f"{x}, tw.{pick('concat', 'stack')}([{other}, {x}], axis={pick(0, -2)}).mT",
+            f"{x}.mT, tw.{pick('maximum', 'minimum')}({other}, {x})",
         )
         product = f"tw.matmul({operands}{pick('', '', ', out_dtype=tw.float32')})"
         return pick(product, product, f"{product} + {pick(x, 1)}", f"tw.maximum({product}, 0)")

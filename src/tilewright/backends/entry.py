@@ -95,10 +95,13 @@ class EntryPrinter:
     def _check_sizes(self) -> None:
         index, sources = self.code.index, self.program.sources
         for symbol, (field, factor) in sources.items():
-            value = {1: "{}", -1: "-{}"}.get(factor, f"{{}} / {factor}").format(_field(field))
+            form = {1: "{}", -1: "-{}"}.get(factor.constant or 0, f"{{}} / {factor}")
+            # The symbols of a divisor have not been checked yet.
+            form = form if factor.constant else f"tw_scalar_floor_divide_i64({{}}, {index(factor)})"
+            value = form.format(_field(field))
             self.code.add(f"const int64_t {symbol.name} = {value};")
         self._require(f"{s.name} >= {int(s.interval[0])}" for s in sources if math.isfinite(s.interval[0]))
-        exact = {field for field, factor in sources.values() if abs(factor) == 1}
+        exact = {field for field, factor in sources.values() if factor in (1, -1)}
         for number in range(len(self.program.inputs)):
             conditions = []
             for field in self.program.fields:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import bisect
 import math
 import operator
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
 from tilewright.ir.bounds import lower_bound, upper_bound
-from tilewright.ir.index import Expr, Symbol, as_expr, exact_quotient, nonnegative
+from tilewright.ir.index import ONE, Expr, Symbol, as_expr, exact_quotient, nonnegative
 
 RELATIONS = {">=": operator.ge, "==": operator.eq, "!=": operator.ne}
 
@@ -34,6 +35,9 @@ class Assumptions:
     arguments: set[str] = field(default_factory=set)
     # The names of symbols for which one variant is to serve every value, so that `at_most` does not ask.
     unguarded: set[str] = field(default_factory=set)
+    # The names of symbols that a call supplies only as one size over others, and those other sizes.
+    quotients: set[str] = field(default_factory=set)
+    divisors: list[Expr] = field(default_factory=list)
     # Whether the checker is to run the variant, so that staging adds its marks.
     is_checked: bool = False
 
@@ -97,7 +101,11 @@ class Assumptions:
         for symbol in reversed(difference.symbols):
             slope, rest = difference.linear_in(symbol) or (as_expr(0), difference)
             solution = exact_quotient(-rest, slope) if slope.low > 0 or slope.high < 0 else None
-            if solution is not None and solution.low >= symbol.interval[0]:
+            if (
+                solution is not None
+                and solution.low >= symbol.interval[0]
+                and not self._is_circular(symbol, solution)
+            ):
                 self._replace(symbol, solution)
                 return True
         if difference != 0:
@@ -107,17 +115,39 @@ class Assumptions:
     def divide(self, a: Expr, b: Expr) -> Expr:
         """`a // b`; a size that `b` happens to divide is taken to be a multiple, which keeps shapes exact."""
         a, b = self.resolve(a), self.resolve(b)
-        if (
-            b.constant
-            and len(a.terms) == 1
-            and (needed := b.constant // math.gcd(a.common_factor, b.constant)) > 1
-        ):
+        if len(a.terms) == 1 and (needed := self._lacking_factor(a, b)) != 1:
             for symbol in a.symbols:
-                value = self.example[symbol.name]
-                if value % needed == 0 and value > 0:
-                    self._replace(symbol, self._successor(symbol, value // needed, low=1) * needed)
+                value, part = self.example[symbol.name], self.value(needed)
+                if value % part == 0 and value > 0 and (needed.constant or self._can_split(symbol, needed)):
+                    successor = self._successor(symbol, value // part, low=1)
+                    if not needed.constant:
+                        self.quotients.update(new.name for new in successor.symbols)
+                        self.divisors.append(needed)
+                    self._replace(symbol, successor * needed)
                     break
-        return self.resolve(a) // b
+        return self.resolve(a) // self.resolve(b)
+
+    def _lacking_factor(self, a: Expr, b: Expr) -> Expr:
+        """What `a`, which is one term, has to be multiplied by for `b` to divide it; or else one."""
+        if len(b.terms) != 1 or b.low < 1:
+            return ONE
+        [own], [(atoms, factor)] = a.terms, b.terms.items()
+        rest = tuple((Counter(atoms) - Counter(own)).elements())
+        if rest and not all(isinstance(atom, Symbol) and atom.interval[0] >= 1 for atom in (*own, *rest)):
+            return ONE
+        return Expr({rest: factor // math.gcd(a.common_factor, factor)})
+
+    def _can_split(self, symbol: Symbol, divisor: Expr) -> bool:
+        """A call has to supply the divisor, so that the quotient can be worked out from it."""
+        names = {other.name for other in divisor.symbols}
+        is_free = names.isdisjoint({symbol.name, *self.quotients, *self.unguarded})
+        return is_free and symbol.name not in self.unguarded and not self._is_divisor(symbol)
+
+    def _is_divisor(self, symbol: Symbol) -> bool:
+        return any(symbol in self.resolve(divisor).symbols for divisor in self.divisors)
+
+    def _is_circular(self, symbol: Symbol, expr: Expr) -> bool:
+        return any(other.name in self.quotients for other in expr.symbols) and self._is_divisor(symbol)
 
     def is_one(self, extent: Expr) -> bool:
         """If so, the extent resolves to the constant from now on, which tells index maps to broadcast."""
@@ -152,8 +182,9 @@ class Assumptions:
 
     def _successor(self, symbol: Symbol, example: int, low: int) -> Expr:
         successor = self.symbol(example, low, is_argument=symbol.name in self.arguments)
-        if symbol.name in self.unguarded:
-            self.unguarded.update(new.name for new in successor.symbols)
+        for names in (self.unguarded, self.quotients):
+            if symbol.name in names:
+                names.update(new.name for new in successor.symbols)
         return successor
 
     def _replace(self, symbol: Symbol, expr: Expr) -> None:

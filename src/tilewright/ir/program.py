@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.dtypes import DType
-from tilewright.ir.index import Expr, Symbol
+from tilewright.ir.index import Expr, Symbol, as_expr, exact_quotient
 from tilewright.ir.ops import Buffer, Op
 
 
@@ -71,11 +72,26 @@ class Program:
         return sorted(fields, key=lambda field: field.part == "strides")
 
     @cached_property
-    def sources(self) -> dict[Symbol, tuple[Field, int]]:
-        """For each symbol, a field that is a known multiple of it, and the factor."""
-        found: dict[Symbol, tuple[Field, int]] = {}
+    def sources(self) -> dict[Symbol, tuple[Field, Expr]]:
+        """For each symbol, a field that is a multiple of it, and the factor, in terms of earlier ones."""
+        found: dict[Symbol, tuple[Field, Expr]] = {}
         for field in self.fields:
             match list(field.expr.terms.items()):
                 case [((Symbol() as symbol,), factor)]:
-                    found.setdefault(symbol, (field, factor))
+                    found.setdefault(symbol, (field, as_expr(factor)))
+        given = set(found)
+        for field in self.fields:
+            match [symbol for symbol in field.expr.symbols if symbol not in given]:
+                case [quotient] if (divisor := exact_quotient(field.expr, quotient.expr)) is not None:
+                    if quotient not in divisor.symbols:
+                        found.setdefault(quotient, (field, divisor))
         return found
+
+    def symbol_values(self, read: Callable[[Field], int | None]) -> dict[str, int]:
+        """In a call whose fields are `read`. One that it does not know is as it was when compiled."""
+        values: dict[str, int] = {}
+        for symbol, (field, factor) in self.sources.items():
+            given = read(field)
+            known = self.assumptions.example[symbol.name]
+            values[symbol.name] = known if given is None else given // (factor.evaluate(values) or 1)
+        return values

@@ -19,7 +19,7 @@ from tilewright.ir.index import ONE, Expr, Shape, as_expr, maximum, minimum, off
 from tilewright.ir.iterations import Amount, Doubt, Level, branch, names_in, sum_over
 from tilewright.ir.maps import coordinates
 from tilewright.ir.ops import Grid, Load, Op, Scatter, Space, Store
-from tilewright.ir.program import Program
+from tilewright.ir.program import Field, Program
 from tilewright.ir.steps import breaks
 
 Access = Load | Store | Scatter
@@ -65,13 +65,12 @@ def total_work(kernels: Sequence[Work]) -> Work:
 
 def sizes_of(program: Program, inputs: Sequence[Any]) -> dict[str, int]:
     """Each symbol's value, from an integer or something with `shape` and `strides` for each input."""
-    sizes = {}
-    for symbol, (field, factor) in program.sources.items():
+
+    def read(field: Field) -> int:
         given = inputs[field.input]
-        sizes[symbol.name] = (
-            int(given if field.part == "value" else getattr(given, field.part)[field.axis]) // factor
-        )
-    return sizes
+        return int(given if field.part == "value" else getattr(given, field.part)[field.axis])
+
+    return program.symbol_values(read)
 
 
 def _sum(counts: Iterable[int | None]) -> int | None:

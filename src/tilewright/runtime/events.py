@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.ir.program import Program
+from tilewright.ir.program import Field, Program
 from tilewright.runtime.arguments import Argument
 from tilewright.runtime.lowered import Lowered
 from tilewright.runtime.origin import Origin
@@ -41,14 +41,18 @@ class Compilation:
 
     def sizes(self, launch: Sequence[Any]) -> dict[str, int]:
         """The program's symbols, from the arguments of an entry that has run. Strides stay as compiled."""
-        sizes = dict(self.program.assumptions.example)
-        for symbol, (field, factor) in self.program.sources.items():
-            if field.part != "strides":
-                given = launch[field.input]
-                sizes[symbol.name] = (
-                    given if field.part == "value" else shape_of(given)[field.axis]
-                ) // factor
-        return sizes
+
+        def read(field: Field) -> int | None:
+            given = launch[field.input]
+            return (
+                None
+                if field.part == "strides"
+                else given
+                if field.part == "value"
+                else shape_of(given)[field.axis]
+            )
+
+        return self.program.assumptions.example | self.program.symbol_values(read)
 
 
 class Observer:

@@ -137,7 +137,7 @@ def _of_sizes(old: Made, new: Made) -> Iterator[Reason]:
 def _of_guards(old: Made, new: Made) -> Iterator[Reason]:
     """The tests of the old entry point, on the new arguments."""
     program, inputs = old.specialisation.program, new.inputs
-    values = {s.name: _value(f, inputs[f.input]) // factor for s, (f, factor) in program.sources.items()}
+    values = program.symbol_values(lambda field: _value(field, inputs[field.input]))
     claims: list[tuple[Field, str]] = []
     for field in program.fields:
         argument = inputs[field.input]
@@ -194,8 +194,15 @@ def _comparison(expr: Expr, relation: str, program: Program, inputs: Sequence[Ar
 
 
 def _spelled(expr: Expr, program: Program, inputs: Sequence[Argument]) -> str:
-    names = {}
+    names: dict[str, str] = {}
+
+    def renamed(text: str) -> str:
+        return re.sub(r"\bn\d+\b", lambda name: names.get(name[0], name[0]), text)
+
     for symbol, (field, factor) in program.sources.items():
         label = _label(field, inputs[field.input])
-        names[symbol.name] = {1: label, -1: f"(-{label})"}.get(factor, f"({label} // {factor})")
-    return re.sub(r"\bn\d+\b", lambda name: names.get(name[0], name[0]), repr(expr))
+        divisor = renamed(f"{factor}" if factor.atom or factor.constant else f"({factor})")
+        names[symbol.name] = {1: label, -1: f"(-{label})"}.get(
+            factor.constant or 0, f"({label} // {divisor})"
+        )
+    return renamed(repr(expr))

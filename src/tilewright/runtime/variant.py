@@ -10,7 +10,7 @@ from typing import Any
 from tilewright.backends.entry import MISMATCH
 from tilewright.ir import dtypes, ops
 from tilewright.ir.dtypes import DType
-from tilewright.ir.index import Shape, dense_strides
+from tilewright.ir.index import Expr, Shape, dense_strides
 from tilewright.ir.program import TensorInput
 from tilewright.runtime.limits import MOST_WORKSPACE_BYTES, check_workspace
 from tilewright.runtime.lowered import Native
@@ -138,15 +138,20 @@ class _Writer:
                 buffer = given.buffer
                 if (buffer.dtype, buffer.shape, buffer.strides) == (dtype, shape, dense_strides(shape)):
                     return self.library.allocation(self.source, self.first, f"a{leaf}", None, dtype)
-        for symbol in (symbol for extent in shape for symbol in extent.symbols):
+        for extent in shape:
+            self._read_symbols(extent)
+        sizes = f"({''.join(f'{extent}, ' for extent in shape)})"
+        return self.library.allocation(self.source, self.first, f"a{self.first_leaf}", sizes, dtype)
+
+    def _read_symbols(self, expr: Expr) -> None:
+        for symbol in expr.symbols:
             field, factor = self.program.sources[symbol]
+            self._read_symbols(factor)
             leaf = self.call.input_leaves[field.input]
             value = self._argument(leaf)
             if field.part == "shape":
                 value = f"{self.call.tensors[leaf].library.shape(self.source, f'a{leaf}')}[{field.axis}]"
-            self.symbols[symbol.name] = value if factor == 1 else f"{value} // {factor}"
-        sizes = f"({''.join(f'{extent}, ' for extent in shape)})"
-        return self.library.allocation(self.source, self.first, f"a{self.first_leaf}", sizes, dtype)
+            self.symbols[symbol.name] = value if factor == 1 else f"{value} // ({factor})"
 
     def _by_library(self, leaves: Iterable[int]) -> dict[Library, dict[str, DType]]:
         groups: dict[Library, dict[str, DType]] = {}

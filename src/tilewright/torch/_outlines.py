@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from tilewright.ir.assumptions import RELATIONS, Assumptions, Guard
-from tilewright.ir.index import Atom, Binary, Expr, Symbol, as_expr, exact_quotient, nonnegative
+from tilewright.ir.index import ONE, Atom, Binary, Expr, Symbol, as_expr, exact_quotient, nonnegative
 from tilewright.ir.printer import format_ir
 from tilewright.ir.program import TensorInput
 from tilewright.runtime.constants import freeze
@@ -91,7 +91,7 @@ class Outline:
         # The sizes that follow from others, and what is assumed of the rest.
         self.derived: dict[str, Expr] = {}
         self.guards: list[Guard] = []
-        self._sources: dict[Symbol, tuple[Expr, int]] = {}
+        self._sources: dict[Symbol, tuple[Expr, Expr]] = {}
         names = {
             field: size_name(number, field.axis if field.part == "shape" else None)
             for field in self.program.fields
@@ -99,12 +99,14 @@ class Outline:
         }
         for symbol, (field, factor) in self.program.sources.items():
             if field not in names:  # an integer that is not an input has one value
-                self._sources[symbol] = as_expr(self.program.assumptions.value(symbol.expr)), 1
+                self._sources[symbol] = as_expr(self.program.assumptions.value(symbol.expr)), ONE
                 continue
-            self._sources[symbol] = (size := Symbol(names[field]).expr), factor
-            self.guards.append(Guard(size % abs(factor), "=="))
+            sign = -1 if factor.high < 0 else 1
+            size, unit = Symbol(names[field]).expr, self._renamed(factor * sign)
+            self._sources[symbol] = size * sign, factor * sign
+            self.guards.append(Guard(size % unit, "=="))
             if math.isfinite(low := symbol.interval[0]):
-                self.guards.append(Guard(size * (factor // abs(factor)) - int(low) * abs(factor), ">="))
+                self.guards.append(Guard(size * sign - unit * int(low), ">="))
         for field, name in names.items():
             if (expr := self._renamed(field.expr)) != Symbol(name).expr:
                 self.derived[name] = expr
@@ -116,14 +118,16 @@ class Outline:
         self.shapes = [tuple(map(self._renamed, buffer.shape)) for buffer in self.program.results]
 
     def _renamed(self, expr: Expr) -> Expr:
-        for symbol in expr.symbols:
-            size, factor = self._sources[symbol]
+        # A quotient comes before the symbols of its divisor.
+        for symbol, (size, factor) in reversed(self._sources.items()):
+            if symbol not in expr.symbols:
+                continue
             # A size that staging took for a multiple stays whole, so that the formula holds for others too.
             slope, rest = expr.linear_in(symbol) or (None, expr)
-            if slope is not None and (whole := exact_quotient(slope, as_expr(factor))) is not None:
+            if slope is not None and (whole := exact_quotient(slope, factor)) is not None:
                 expr = whole * size + rest
             else:
-                expr = expr.substitute({symbol: size * (factor // abs(factor)) // abs(factor)})
+                expr = expr.substitute({symbol: size // factor})
         return expr
 
     def sizes(self, inputs: Sequence[Any]) -> Sizes:
