@@ -54,7 +54,9 @@ class Scope:
 class Code:
     """A function body under construction. Lines can go to any open scope, which hoists them out of loops."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, hoists_divisions: bool = False) -> None:
+        # A C compiler leaves a division in a loop if that is under a condition, since it might trap.
+        self.hoists_divisions = hoists_divisions
         self.scopes = [Scope()]
         self.counts: Counter[str] = Counter()
         # The names of those that have been printed, in order.
@@ -160,7 +162,15 @@ class Code:
             function = "tw_quotient" if atom.operator == "//" else "tw_rest"
         else:
             function = "tw_scalar_floor_divide_i64" if atom.operator == "//" else "tw_scalar_remainder_i64"
-        return f"{function}({self.index(atom.left)}, {self.index(atom.right)})"
+        text = f"{function}({self.index(atom.left)}, {self.index(atom.right)})"
+        if not (self.hoists_divisions and atom.operator in ("//", "%") and atom.right.constant is None):
+            return text
+        if known := self.recall(text):
+            return known.text
+        if (depth := self.depth_of(atom.expr)) == self.depth:
+            return text
+        self.add(f"const int64_t {(name := self.fresh('q'))} = {text};", depth=depth)
+        return self.remember(text, Variable(name, depth)).text
 
 
 def _key(atom: Atom) -> Hashable:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from tilewright.backends.code import Code, Variable, element_type, number_suffix, splat, suffix
 from tilewright.errors import InternalError
 from tilewright.ir import dtypes, ops
+from tilewright.ir.bounds import without_quotient
 from tilewright.ir.dtypes import DType
 from tilewright.ir.elements import Element
 from tilewright.ir.index import ZERO, Axis, Expr, Index, as_expr, ceil_divide, nonnegative, offset
@@ -156,7 +157,8 @@ class VectorPrinter:
         return self.code.depth_of(*(atom.expr for atom in (*expr.axes - {self.lane}, *expr.unknowns)))
 
     def _with_lane(self, expr: Expr) -> str:
-        self.code.remember(self.lane, Variable("lane"))
+        # It is declared in the very line that uses it, so nothing that has it can be hoisted.
+        self.code.remember(self.lane, Variable("lane", self.code.depth))
         return self.code.index(expr)
 
     def _for_each_lane(self, dtype: DType, expr: Expr, template: str, mask: str, depth: int) -> str:
@@ -209,7 +211,8 @@ class VectorPrinter:
 
 def bounds_of(buffer: Buffer, index: Index) -> list[Expr]:
     """Margins, none of which is negative if the index is in range."""
-    return [margin for at, size in zip(index, buffer.shape, strict=True) for margin in (at, size - 1 - at)]
+    margins = (margin for at, size in zip(index, buffer.shape, strict=True) for margin in (at, size - 1 - at))
+    return [margin if nonnegative(margin) else without_quotient(margin) for margin in margins]
 
 
 def _both(masks: Iterable[str]) -> str:

@@ -18,6 +18,8 @@ Interval = tuple[float, float]
 MOST_NESTING, MOST_OPERATIONS = 24, 400
 # A product of more symbols than this is not multiplied out one symbol at a time.
 MOST_FACTORS = 6
+# Remainders within divisions are undone only this deep, as each level doubles the work.
+MOST_RECOMBINED_NESTING = 4
 
 
 class Atom(str):
@@ -224,6 +226,10 @@ class Expr:
             undone = _expand(best, {a: a.left - a.left // a.right * a.right for a in chosen})
             if len(undone.divisions) < len(best.divisions):
                 best = undone
+        # Axes that were merged one after another leave digits such as `i % (m * n) // n`.
+        if remainders and len(best.terms) > 1 and 1 < best.complexity[0] <= MOST_RECOMBINED_NESTING:
+            undone = _in_quotients(best)
+            return undone if set(undone.divisions) < set(best.divisions) else best
         return best
 
     def evaluate(self, values: Mapping[str, Any], fit: Callable[[Any], Any] = lambda exact: exact) -> Any:
@@ -536,6 +542,33 @@ def _shared_factors(a: Expr, b: Expr) -> Iterator[Expr]:
         common = Expr({shared: math.gcd(factor, divisor_factor)})
         if monomial and common != 1:
             yield common
+
+
+@lru_cache(maxsize=1 << 12)
+def _in_quotients(expr: Expr) -> Expr:
+    """With no remainder, and no quotient of a quotient, so that the digits of one number cancel."""
+    values = {}
+    for atom in (atom for monomial in expr.terms for atom in monomial):
+        if atom in expr.divisions and isinstance(atom, Binary) and atom.right.low > 0:
+            left = _in_quotients(atom.left)
+            quotient = _unnested(left // atom.right)
+            values[atom] = quotient if atom.operator == "//" else left - quotient * atom.right
+    return _expand(expr, values)
+
+
+def _unnested(expr: Expr) -> Expr:
+    """With `(k + i // m) // n` as `(k * m + i) // (m * n)`."""
+    values = {}
+    for outer in filter(_is_quotient, expr.divisions):
+        for inner in filter(_is_quotient, outer.left.divisions):
+            if outer.left.terms.get((inner,)) == 1:
+                whole = (outer.left - inner.expr) * inner.right + inner.left
+                values[outer] = whole // (inner.right * outer.right)
+    return _expand(expr, values)
+
+
+def _is_quotient(atom: Binary) -> bool:
+    return atom.operator == "//" and atom.right.low > 0
 
 
 def _expand(expr: Expr, values: Mapping[Any, Expr]) -> Expr:

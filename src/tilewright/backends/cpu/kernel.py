@@ -40,6 +40,8 @@ TRANSPOSED_BYTES = 2 << 20
 UNROLLED_COST = 40
 # In a longer kernel no loop is, as that would take seconds to compile.
 MOST_UNROLLED_SWEEPS = 32
+# Rows that are added to their columns' sums at once. More would not fit one set of the cache.
+SUMMED_ROWS = 8
 # For each key, in the same units.
 SORT_COST = 64
 # The longest that a number prints, as a double does without an exponent.
@@ -76,7 +78,7 @@ class CpuKernel(KernelPrinter):
         tuning: Tuning,
     ) -> None:
         plan = partial(plan_sweeps, save_broadcasts=True, transposed_bytes=TRANSPOSED_BYTES)
-        super().__init__(name, grid, assumptions, VectorPrinter(Code(), isa.lanes), plan)
+        super().__init__(name, grid, assumptions, VectorPrinter(Code(hoists_divisions=True), isa.lanes), plan)
         self.isa = isa
         self.tuning = tuning
         self.checks = checks
@@ -342,9 +344,9 @@ class CpuKernel(KernelPrinter):
         return self.vectors.pointer(buffer, address.substitute({axis: start}))
 
     def serial_block(self, domain: Domain) -> int | None:
-        """Long rows are best read one after another, and sums of very short ones stay in registers."""
+        """The sums of very short rows stay in registers."""
         width = domain.lane.extent.high if domain.lane else 1
-        return None if width <= GROUP * self.vectors.lanes else 1 if width >= 1024 else GROUP
+        return None if width <= GROUP * self.vectors.lanes else SUMMED_ROWS
 
     def _keep_repeated(self, sweeps: list[Sweep]) -> None:
         """A kept element takes over the array of a like one that is no longer needed."""
