@@ -1,5 +1,7 @@
 """What fuses into one kernel, and that every pass keeps a program's meaning."""
 
+import math
+
 import numpy as np
 import pytest
 from support.arrays import assert_close, normal, wide
@@ -128,6 +130,13 @@ def test_long_reductions_are_parallel_and_need_only_small_temporaries(target, sh
     assert lowered.ir.partition("\ngrid")[2].startswith(" row in tiles(")
     workspace = lowered._generated.workspace_bytes
     assert workspace is None or lowered._program.assumptions.value(workspace) < x.nbytes / 100
+
+
+@pytest.mark.parametrize("shape", [(16, 2048, 4096), (256, 2048, 80)], ids=str)
+def test_a_few_long_columns_still_fill_a_gpu(shape):
+    lowered = tw.jit(lambda x: tw.sum(x, axis=1)).lower(np.empty(shape, np.float16), target="cuda:sm_90")
+    first = lowered._program.body[0]
+    assert math.prod(lowered._program.assumptions.value(tiling.count) for tiling in first.tilings) >= 128
 
 
 def test_rows_and_columns_of_one_matrix(run):

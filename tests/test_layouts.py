@@ -181,9 +181,9 @@ def test_transposed_tiles(run_compiled, shape):
 
 @pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32, np.int64])
 def test_elements_of_every_size_are_transposed_in_blocks(dtype):
-    x = (normal(2, 83, 301) * 30).astype(dtype).mT
+    x = (normal(583, 2101) * 30).astype(dtype).T
     # The maximum goes in chunks of 256 rows, of which the last overhangs.
-    for function, want in [(lambda x: -x, -x), (lambda x: tw.max(x, axis=1), x.max(axis=1))]:
+    for function, want in [(lambda x: -x, -x), (lambda x: tw.max(x, axis=0), x.max(axis=0))]:
         kernel = tw.jit(function)
         assert "tw_transposed_copy" in kernel.lower(x).source
         assert_same(kernel(x), want)

@@ -12,7 +12,7 @@ from tilewright.ir.elements import Element, axes_of, disjoint, fresh_positions, 
 from tilewright.ir.index import ONE, Axis, Expr, Index, ceil_divide, nonnegative, position, product, unravel
 from tilewright.ir.ops import Buffer, Load, Order, Reduce, Store, Value
 from tilewright.ir.remarks import Remark, Topic
-from tilewright.passes.limits import Limits
+from tilewright.passes.limits import Limits, Row
 from tilewright.passes.roots import MOST_USES, Root, is_overused
 
 # The stores of a kernel are compared in pairs, and C compilers slow down on long functions.
@@ -145,17 +145,19 @@ class Grouper:
     def _has_parallelism(self, kernel: Kernel, *, stores_only: bool = False) -> bool:
         """Whether tiles are small or else many. `stores_only` is for a kernel that is to lose reductions."""
         limits, first = self.limits, kernel[0]
-        width, count = ONE, first.row_count
-        if first.column:
-            width *= int(min(first.column.extent.high, limits.column_tile))
-            count *= ceil_divide(first.column.extent, limits.column_tile)
+        width = ONE * int(min(first.column.extent.high, limits.column_tile)) if first.column else ONE
         loops = [first.inner] if stores_only else [loop for member in kernel for loop in member.loops()]
         works = sorted({product(axis.extent for axis in loop) * width for loop in loops}, key=repr)
         if all(work.high <= limits.largest_tile for work in works):
             return True
-        return all(self.assumptions.at_most(work, limits.largest_tile) for work in works) or (
-            self.assumptions.at_most(limits.many_tiles, count)
-        )
+        if all(self.assumptions.at_most(work, limits.largest_tile) for work in works):
+            return True
+        count = first.row_count
+        if first.column:
+            # On a GPU a tile takes several rows however long their columns are, to have threads enough.
+            height = limits.rows_per_tile(Row(max(works, key=lambda work: work.high), width, width))
+            count = ceil_divide(count, height) * ceil_divide(first.column.extent, limits.column_tile)
+        return self.assumptions.at_most(limits.many_tiles, count)
 
     def _common_grid(self, members: list[Member]) -> Kernel | Remark:
         """The finest grid that all members share and that keeps each dependence within a tile, or why not."""

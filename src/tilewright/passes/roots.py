@@ -16,13 +16,14 @@ from tilewright.ir.index import (
     Axis,
     Expr,
     Index,
+    dense_strides,
     exact_quotient,
     nonnegative,
     offset,
     position,
     product,
 )
-from tilewright.ir.ops import Choose, Iota, Load, Reduce, Store, Value
+from tilewright.ir.ops import Choose, Iota, Load, Order, Reduce, Store, Value
 from tilewright.passes.limits import Limits
 
 # A value needed at more indices than this is stored and read back; chained stencils would otherwise explode.
@@ -67,12 +68,14 @@ class Root:
     def addresses(self) -> list[Expr]:
         return [offset(self.index, self.store.buffer.strides), *(load.address for load in self.loads)]
 
-    @cached_property
-    def exprs(self) -> list[Expr]:
-        """All the index arithmetic that runs for an element."""
+    def exprs(self, *, flat_columns: bool = False) -> list[Expr]:
+        """All the index arithmetic that runs for an element.
+
+        With `flat_columns`, the results of a sequential reduction count as one row.
+        """
         return [
             *self.addresses,
-            *(entry for reduced in self.reductions for entry in reduced.at),
+            *(entry for node in self.reductions for entry in (_flat(node) if flat_columns else node.at)),
             *(node.expr for node in self.graph if isinstance(node.value, Iota | Choose)),
         ]
 
@@ -82,14 +85,20 @@ class Root:
         axes = dict.fromkeys(atom for group in groups for atom in group if isinstance(atom, Axis))
         return Root(self.store, tuple(axes), tuple(entry.substitute(values) for entry in self.at))
 
-    def merged(self, outer: Axis, inner: Axis) -> Root | None:
+    def merged(self, outer: Axis, inner: Axis, *, flat_columns: bool = False) -> Root | None:
         """With two axes as one, unless that would put a division into an inner loop."""
         both = position(f"{outer.name}{inner.name}", outer.extent * inner.extent)
         values = {outer: both // inner.extent, inner: both % inner.extent}
-        for expr in self.exprs:
+        for expr in self.exprs(flat_columns=flat_columns):
             if any(both.atom in division.left.axes for division in expr.substitute(values).divisions):
                 return None
         return self.changed(values)
+
+
+def _flat(reduced: Element) -> Index:
+    op = reduced.value
+    assert isinstance(op, Reduce)
+    return (offset(reduced.at, dense_strides(op.shape)),) if op.order is Order.SEQUENTIAL else reduced.at
 
 
 def _whole(store: Store) -> Root:
@@ -122,7 +131,7 @@ def roots_of(store: Store, assumptions: Assumptions, limits: Limits) -> list[Roo
 
 def _axis_splits(root: Root) -> Iterator[list[Root]]:
     """Ways to undo a reshape: an axis that is divided by `n` becomes two, the inner of extent `n`."""
-    for division, axis in itertools.product((d for expr in root.exprs for d in expr.divisions), root.axes):
+    for division, axis in itertools.product((d for expr in root.exprs() for d in expr.divisions), root.axes):
         slope, _ = division.left.linear_in(axis) or (ZERO, ZERO)
         inner = exact_quotient(division.right, -slope if slope.high < 0 else slope)
         outer = None if inner is None or inner.low < 1 else exact_quotient(axis.extent, inner)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Hashable
 from typing import Any
 
 from tilewright.ir import dtypes, maps, ops
 from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import Kind
-from tilewright.ir.index import ZERO, nonnegative, outcome
+from tilewright.ir.index import ZERO, maximum, minimum, nonnegative, outcome
 from tilewright.ir.operators import identity_of
 from tilewright.ir.ops import Buffer, Op, Value
 from tilewright.ir.rewrite import attributes, rewrite, unknowns_of, with_blocks
@@ -93,6 +94,9 @@ def _rewritten(builder: Builder, op: Value) -> Value:
             return builder.apply(
                 op.combiner.name, builder.constant(identity_of(op.combiner, op.dtype), op.dtype), only
             )
+        case ops.Reduce(source=ops.Choose() as padded, order=ops.Order.SEQUENTIAL):
+            if (window := _without_padding(op, padded)) is not None:
+                return dataclasses.replace(op, source=builder.add(ops.Reindex(padded, window)))
         case ops.Cast(source=ops.Cast(source=source, to=wide), to=back) if _round_trips(source, wide, back):
             return source
         case ops.Cast(source=narrow, to=dtypes.int32) if is_narrowed(narrow):
@@ -106,6 +110,16 @@ def _rewritten(builder: Builder, op: Value) -> Value:
         case ops.Bitcast(source=ops.Bitcast(source=source), to=to):
             return source if source.dtype is to else ops.Bitcast(source, to)
     return op
+
+
+def _without_padding(op: ops.Reduce, padded: ops.Choose) -> maps.IndexMap | None:
+    """The rows that a tile's chunk really has, so that its loop ends there and tests nothing."""
+    [axis], neutral = op.axes, identity_of(op.combiner, op.dtype)
+    count = padded.margin + maps.coordinates(padded.shape)[axis] + 1
+    is_neutral = isinstance(padded.no, ops.Constant) and padded.no.value == neutral
+    if not is_neutral or count.axes or count.is_fixed or any(unknown.is_data for unknown in count.unknowns):
+        return None
+    return maps.window(padded.shape, axis, ZERO, maximum(minimum(padded.shape[axis], count), ZERO))
 
 
 def _round_trips(source: Value, wide: dtypes.DType, back: dtypes.DType) -> bool:

@@ -44,7 +44,7 @@ def tile_body(kernel: Kernel, row: Expr, column: Expr) -> tuple[Op, ...]:
 def _flattened(kernel: Kernel) -> Kernel:
     """Rows that follow each other in memory are one long row."""
     while all(member.rows and member.column for member in kernel):
-        roots = [m.root.merged(m.rows[-1], m.column) for m in kernel if m.column]
+        roots = [m.root.merged(m.rows[-1], m.column, flat_columns=True) for m in kernel if m.column]
         merged = [
             Member(root, member.rows[:-1], root.axes[-1])
             for root, member in zip(roots, kernel, strict=True)
