@@ -70,6 +70,27 @@ def test_one_variant_splits_a_size_by_any_other(run_compiled):
         run_compiled(counted, *heads(4, 0))
 
 
+@pytest.mark.parametrize(
+    "split",
+    [
+        lambda x, k, size: x.reshape(*x.shape[:-1], -1, size),
+        lambda x, k, size: x.reshape(-1, size),
+        lambda x, k, size: x.reshape(*x.shape[:-1], size, 2, -1),
+        lambda x, k, size: x.reshape(*x.shape[:-1], k.shape[0], -1),
+    ],
+)
+def test_what_splits_a_width_is_known_while_compiling(split):
+    def centred(xp, x, k, size):
+        parts = split(x, k, size)
+        return (parts - xp.max(parts, axis=-1, keepdims=True)).reshape(x.shape)
+
+    kernel = tw.jit(centred)
+    for size in (8, 12):
+        given = normal(3, 5, 192), normal(size, 2), size
+        assert_same(kernel(tw, *given), centred(np, *given))
+        assert divided_addresses(kernel.lower(tw, *given)) == []
+
+
 def test_sizes_that_are_split_by_each_other(run):
     def entangled(xp, x, y, z):
         parts = x.reshape(y.shape[0], -1, 4)

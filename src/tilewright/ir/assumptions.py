@@ -125,7 +125,15 @@ class Assumptions:
                         self.divisors.append(needed)
                     self._replace(symbol, successor * needed)
                     break
+            else:
+                self._specialise_divisor(a, b, needed)
         return self.resolve(a) // self.resolve(b)
+
+    def _specialise_divisor(self, a: Expr, b: Expr, needed: Expr) -> None:
+        """A width has few divisors, so each can have a variant, whose rows are whole vectors."""
+        is_width = set(a.symbols) <= set(b.symbols) and self.value(a) % self.value(b) == 0
+        if is_width and self.unguarded.isdisjoint(symbol.name for symbol in needed.symbols):
+            self.specialise(needed)
 
     def _lacking_factor(self, a: Expr, b: Expr) -> Expr:
         """What `a`, which is one term, has to be multiplied by for `b` to divide it; or else one."""

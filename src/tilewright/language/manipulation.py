@@ -22,8 +22,8 @@ def reshape(x: values.Tensor, /, shape: Any, *, copy: bool | None = None) -> val
     ]
     given = sizes.shape_of([1 if axis in inferred else size for axis, size in enumerate(wanted)])
     count = product(x._extents)
-    if given and inferred in ([], [len(given) - 1]) and len(given) > 1:
-        _specialise_arguments(given[-2] if inferred else given[-1])
+    if len(given) > 1:
+        _specialise_arguments(given[-2] if inferred == [len(given) - 1] else given[-1])
     extents = list(trace.resolve(given))
     if len(inferred) == 1 and ZERO not in extents:
         extents[inferred[0]] = sizes.extent_of(sizes.quotient(count, product(extents)))
