@@ -36,6 +36,14 @@ def test_a_transposition_of_leading_axes_does_divide():
     assert divided_addresses(tw.jit(lambda x: tw.permute_dims(x, (0, 2, 1, 3))).lower(normal(3, 5, 7, 64)))
 
 
+def test_stores_of_equally_many_elements_are_not_fused_by_dividing():
+    kernel, x = tw.jit(lambda x: (x[..., :64] * 2, x[..., 64:].mT * 2)), normal(3, 50, 128)
+    source = kernel.lower(x).source
+    assert "TW_FOR_LANES" not in source[source.index("static void kernel0") :]
+    for got, want in zip(kernel(x), kernel.__wrapped__(x), strict=True):
+        assert_same(got, want)
+
+
 def test_the_chunks_of_a_long_row_are_masked_by_vectors():
     source = tw.jit(tw.sum).lower(normal(2, 500, 100)).source
     assert "TW_FOR_LANES" not in source[source.index("static void kernel0") :]

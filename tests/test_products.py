@@ -126,6 +126,16 @@ def test_operands_that_are_not_strided_views(run):
     close(plain, heads @ w[3:])
 
 
+def test_the_heads_of_a_product_are_multiplied_where_they_lie(run):
+    def scores(xp, x, w):
+        q, k = xp.permute_dims((x @ w).reshape(*x.shape[:2], 2, 3, 8), (2, 0, 3, 1, 4))
+        return q @ k.mT
+
+    x, w = normal(2, 9, 16), normal(16, 48)
+    close(run(scores, tw, x, w), scores(np, x.astype(np.float64), w))
+    assert tw.jit(scores).lower(tw, x, w).launches == 2
+
+
 def packed_by_rows(xp, x, words, scales):
     """Two weights to a byte, and a scale for each 32 of them."""
     nibbles = xp.stack([words & 15, words >> 4], axis=-1).reshape(words.shape[0], -1, 32)

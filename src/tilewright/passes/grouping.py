@@ -198,11 +198,21 @@ def _grids(members: list[Member]) -> Iterator[Kernel]:
     choices = []
     for member in members:
         axes = (*member.rows, *([member.column] if member.column else []))
-        prefixes = (Member(member.root, axes[:length], None) for length in range(len(axes), -1, -1))
+        longest = len(axes) if _column_joins_rows(member) else len(member.rows)
+        prefixes = (Member(member.root, axes[:length], None) for length in range(longest, -1, -1))
         choices.append({prefix.row_count: prefix for prefix in prefixes})
     for count in choices[0]:
         if all(count in choice for choice in choices):
             yield [choice[count] for choice in choices]
+
+
+def _column_joins_rows(member: Member) -> bool:
+    """Whether its addresses need no division then, which would be done for each vector or each lane."""
+    if not (member.rows and member.column):
+        return True
+    whole = Member(member.root, (*member.rows, member.column), None)
+    row = position("row", whole.row_count)
+    return not any(row.atom in d.left.axes for at in whole.placed(row, ONE).addresses for d in at.divisions)
 
 
 def _dependence_between_tiles(kernel: Kernel) -> Remark | None:

@@ -33,9 +33,11 @@ def tile_routines(
 ) -> tuple[Op, ...]:
     if not any(isinstance(op, Routine | Scatter | ops.Print) for block in _host_blocks(body) for op in block):
         return body
+    # These first, as a part of one is then a view that the next product can read.
+    body = through_memory(body, dict(_unstored_results(body, overwriting=False)), names)
     operands = {value for operand in _viewed_operands(body, limits) for value in to_store_for_view(operand)}
     body = through_memory(body, dict.fromkeys(operands, "a product reads it from memory"), names)
-    body = through_memory(body, dict(_unstored_results(body)), names)
+    body = through_memory(body, dict(_unstored_results(body, overwriting=True)), names)
     return rewrite(_Tiler(users_in(body), assumptions, limits, names).block(body))
 
 
@@ -53,7 +55,7 @@ def _viewed_operands(body: tuple[Op, ...], limits: Limits) -> Iterator[Value]:
                 yield from [op.a] if is_computed_in_tiles(op, block, limits) else op.operands
 
 
-def _unstored_results(body: tuple[Op, ...]) -> Iterator[tuple[Value, str]]:
+def _unstored_results(body: tuple[Op, ...], *, overwriting: bool) -> Iterator[tuple[Value, str]]:
     """The end of each routine's epilogue, unless it goes straight to a store that its tiles can make."""
     users = users_in(body)
     for block in _host_blocks(body):
@@ -67,7 +69,7 @@ def _unstored_results(body: tuple[Op, ...]) -> Iterator[tuple[Value, str]]:
                 direct = isinstance(store, Store) and not others and store in members
                 if not direct:
                     yield end, f"it is used outside the {noun_for(op)}'s tiles"
-                elif ops.written_buffers([store]) & ops.read_buffers(cone([op])):
+                elif overwriting and ops.written_buffers([store]) & ops.read_buffers(cone([op])):
                     yield end, f"it overwrites what other tiles of the {noun_for(op)} read"
 
 
