@@ -16,6 +16,7 @@ from test_cuda_rows import tune
 import tilewright as tw
 from tilewright import ops
 from tilewright.backends.cuda import blas, chips
+from tilewright.backends.cuda.kernel import CudaKernel
 
 
 @pytest.fixture(params=["emulated-cuda", *GPU])
@@ -280,3 +281,23 @@ def test_a_failure_of_the_library_is_reported(library, monkeypatch):
     monkeypatch.setattr(library, "search_status", 14)
     with pytest.raises(tw.ToolchainError, match="cuBLASLt failed with status 14"):
         on_device(lambda a, b: a @ b, normal(40, 30), normal(30, 50))
+
+
+def test_the_static_arrays_of_full_and_ragged_tiles_fit_in_the_room_that_is_left_for_them(monkeypatch):
+    def peaks(a, b, out):
+        for rows, columns in tw.grid(*out.shape, tile=(64, 64)):
+            for depth in tw.tiles(a.shape[1], tile=32):
+                product = a[rows, depth] @ b[depth, columns]
+                out[rows, columns] += product - tw.max(product)
+
+    rooms, print_kernel = [], CudaKernel.print
+
+    def noting_room(kernel):
+        rooms.append(kernel.schedule.chip.shared_bytes - kernel.shared_limit)
+        return print_kernel(kernel)
+
+    monkeypatch.setattr(CudaKernel, "print", noting_room)
+    given = np.zeros((100, 64)), np.zeros((64, 100)), np.zeros((100, 100))
+    source = tw.jit(peaks).lower(*given, target="cuda:sm_90").source
+    lengths = re.findall(r"TW_SHARED double \w+\[(\d+)\]", source)
+    assert len(lengths) == 2 and 8 * sum(map(int, lengths)) <= rooms[-1]

@@ -56,6 +56,7 @@ class CudaKernel(SegmentPrinter):
         super().__init__(name, grid, schedule, min(TRANSPOSED_BYTES, SHARED_BYTES // 2))
         # Each reduction and each binding may have a small array of its own beside what is planned.
         arrays = sum(isinstance(s.op, Reduce) for sweep in self.sweeps for s in sweep.statements)
+        arrays *= 2 if schedule.fragments else 1  # those sweeps are printed for full and for ragged tiles
         arrays += sum(isinstance(op, ops.Bind) for op in ops.walk(grid.body))
         self.shared_limit = schedule.chip.shared_bytes - arrays * self.threads // WARP * 16
         self.products = ProductPrinter(grid, schedule, self.held, self.barriers)
