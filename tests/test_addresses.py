@@ -119,3 +119,10 @@ def test_a_split_size_in_a_graph_with_gradients(interpreted):
         found = [(*f(q, k), *torch.autograd.grad(f(q, k)[0].sum(), (q, k))) for f in (function, grouped)]
         for got, want in zip(*found, strict=True):
             assert_close(got.detach().numpy(), want.detach().numpy())
+
+
+@pytest.mark.parametrize(("inputs", "rows"), [(1, 8), (2, 4), (3, 2), (9, 1)])
+def test_a_column_sum_reads_few_rows_at_once_however_many_inputs_it_has(inputs, rows):
+    kernel = tw.jit(lambda scale, *xs: tw.sum(sum(xs) * scale, axis=0))
+    source = kernel.lower(normal(1024), *(normal(100, 1024) for _ in range(inputs))).source
+    assert f"block0 += {rows})" in source

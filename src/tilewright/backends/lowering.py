@@ -93,7 +93,7 @@ class KernelPrinter(BlockPrinter):
         """Yields once for each copy of the loop's body that is to be printed."""
 
     @abc.abstractmethod
-    def serial_block(self, domain: Domain) -> int | None:
+    def serial_block(self, sweep: Sweep) -> int | None:
         """How many rows a sequential reduction folds before it moves along the lanes; `None` for all."""
 
     def needs_sweeps(self, step: list[Op]) -> bool:
@@ -332,7 +332,7 @@ class KernelPrinter(BlockPrinter):
         self.save(op, statement.result, statement.domain, result.text)
 
     def _fold_serially(self, sweep: Sweep, axis: Axis) -> None:
-        code, block = self.code, self.serial_block(sweep.domain)
+        code, block = self.code, self.serial_block(sweep)
         first, last = "0", code.index(axis.extent)
         with ExitStack() as stack:
             if block:

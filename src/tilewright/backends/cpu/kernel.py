@@ -40,7 +40,7 @@ TRANSPOSED_BYTES = 2 << 20
 UNROLLED_COST = 40
 # In a longer kernel no loop is, as that would take seconds to compile.
 MOST_UNROLLED_SWEEPS = 32
-# Rows that are added to their columns' sums at once. More would not fit one set of the cache.
+# Rows, of all inputs together, that are added to their columns' sums at once. More overflow a cache set.
 SUMMED_ROWS = 8
 # For each key, in the same units.
 SORT_COST = 64
@@ -343,10 +343,14 @@ class CpuKernel(KernelPrinter):
         start = self.vectors.vector_numbers(axis).expr * self.vectors.lanes
         return self.vectors.pointer(buffer, address.substitute({axis: start}))
 
-    def serial_block(self, domain: Domain) -> int | None:
+    def serial_block(self, sweep: Sweep) -> int | None:
         """The sums of very short rows stay in registers."""
-        width = domain.lane.extent.high if domain.lane else 1
-        return None if width <= GROUP * self.vectors.lanes else SUMMED_ROWS
+        lane, serial = sweep.domain.lane, sweep.domain.serial
+        if lane is None or lane.extent.high <= GROUP * self.vectors.lanes:
+            return None
+        places = {(a.op.buffer, a.address) for statement in sweep.statements for a in statement.accesses}
+        streams = sum(address.axes >= {lane, serial} for _, address in places)
+        return max(SUMMED_ROWS // max(streams, 1), 1)
 
     def _keep_repeated(self, sweeps: list[Sweep]) -> None:
         """A kept element takes over the array of a like one that is no longer needed."""

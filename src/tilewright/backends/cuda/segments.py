@@ -272,7 +272,7 @@ class SegmentPrinter(KernelPrinter):
                 code.add(f"if ({name} >= {code.index(number.extent)}) continue;")
             yield self.step_with_tail(axis, number)
 
-    def serial_block(self, domain: Domain) -> int | None:
+    def serial_block(self, sweep: Sweep) -> int | None:
         return None
 
     def fold(self, reduction: Reduce, vector: str, domain: Domain) -> str:
