@@ -42,6 +42,12 @@ def test_argmax_is_the_first_extreme_or_nan(run, axis):
     np.testing.assert_array_equal(smallest, np.argmin(x, axis, keepdims=True), strict=True)
 
 
+def test_argmax_finds_the_infinities_of_a_float8(run):
+    x = np.array([[57344, np.inf, -57344, -np.inf], [1, 2, np.inf, 3]], ml_dtypes.float8_e5m2)
+    largest, smallest = run(lambda x: (tw.argmax(x, 1), tw.argmin(x, 1)), x)
+    assert (largest.tolist(), smallest.tolist()) == ([1, 2], [3, 0])
+
+
 @pytest.mark.parametrize("dtype", [np.float16, np.float64, np.int8, np.uint32, np.int64, np.bool_])
 def test_sort_is_stable_with_nan_last(run, dtype):
     def ordered(x):

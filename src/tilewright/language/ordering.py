@@ -51,6 +51,8 @@ def _place_of(extreme: Any, x: Tensor, axis: Any, keepdims: bool) -> Tensor:
         place = _place_of(extreme, manipulation.reshape(x, -1), 0, False)
         return place[(None,) * x.ndim] if keepdims else place
     along = sizes.axis_of(axis, x.ndim)
+    if x.dtype.kind is Kind.FLOAT:  # as a float8, an infinite extreme would saturate and match nothing
+        x = x.astype(x.dtype.compute)
     found = (x == extreme(x, along, keepdims=True)) | (x != x)
     # Vectors hold twice as many 32-bit places.
     dtype = dtypes.int32 if current().assumptions.at_most(x._extents[along], 2**31 - 1) else dtypes.int64
