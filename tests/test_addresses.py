@@ -126,3 +126,13 @@ def test_a_column_sum_reads_few_rows_at_once_however_many_inputs_it_has(inputs, 
     kernel = tw.jit(lambda scale, *xs: tw.sum(sum(xs) * scale, axis=0))
     source = kernel.lower(normal(1024), *(normal(100, 1024) for _ in range(inputs))).source
     assert f"block0 += {rows})" in source
+
+
+def test_an_address_with_many_divisions_is_printed_once_for_all_lanes(run):
+    def shuffled(xp, x):
+        parts = xp.reshape(xp.reshape(x, (x.shape[0], 12, 6, -1, 3)), (2, -1, 12, 6, 2, 3))
+        return xp.argmax(xp.reshape(xp.permute_dims(parts, (5, 3, 1, 2, 4, 0)), (3, 6, 12, -1)))
+
+    x = normal(2, 12, 6, 6)
+    assert "TW_FOR_LANES_ROLLED(TW_ALL)" in tw.jit(shuffled).lower(tw, x).source
+    assert run(shuffled, tw, x) == shuffled(np, x)

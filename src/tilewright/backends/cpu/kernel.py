@@ -292,7 +292,7 @@ class CpuKernel(KernelPrinter):
         grouped = ZERO if sweep.domain.serial else axis.extent // (group * lanes) * group
         if grouped != 0 and group == 1:
             with code.block(
-                "TW_UNROLL_NONE", f"for (int64_t {name} = 0; {name} < {code.index(grouped)}; {name}++)"
+                "TW_NO_UNROLL", f"for (int64_t {name} = 0; {name} < {code.index(grouped)}; {name}++)"
             ):
                 code.bind(number, name)
                 yield Step(axis, number, ALL_LANES)

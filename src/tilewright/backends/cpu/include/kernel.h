@@ -3,7 +3,7 @@
 #define TW_UNROLL_LANES _Pragma("GCC unroll 16")
 #define TW_UNROLL_ROWS
 #define TW_UNROLL_SOME _Pragma("GCC unroll 4")
-#define TW_UNROLL_NONE _Pragma("GCC unroll 1")
+#define TW_NO_UNROLL _Pragma("GCC unroll 1")
 #include "index.h"
 
 // No address can fault.
