@@ -339,6 +339,8 @@ def matmul(a, b, out_dtype=None):
 
 
 def argsort(x, axis=-1, *, descending=False):
+    if not x.ndim:
+        raise ValueError("NumPy alone takes a scalar for a vector here")
     keys = cast(x.values, _wide(x.dtype))
     if not descending:
         return Tensor.of(np.argsort(keys, axis, kind="stable"))

@@ -371,6 +371,60 @@ class RowProgram(TensorProgram):
         )
 
 
+class ReshapeProgram(TensorProgram):
+    """Chains of views on sizes with many factors, called again with multiples of them."""
+
+    kind = "reshapes"
+    most_lines = 7
+
+    def draw_size(self):
+        return 25_000
+
+    def _draw_shape(self):
+        rank = self.pick(2, 3, 3, 4, 4)
+        sizes = (2, 3, 4, 6, 8, 12, *(17, 24) * (rank < 4), *(48, 64, 130) * (rank < 3))
+        return tuple(self.pick(*sizes) for _ in range(rank))
+
+    def shapes_of_calls(self):
+        shapes = [self.shape]
+        for _ in range(2):
+            other, axis = list(self.shape), self.choices.below(len(self.shape) - 1)
+            other[axis] = self.pick(other[axis] * 2, other[axis] * 3, other[axis] // 2, other[axis] + 1, 1)
+            shapes.append(tuple(other))
+        return shapes
+
+    def statements(self):
+        moves = [*[self._reshaped] * 5, *[self._view] * 3, self._copy, self._write, self._indirect]
+        return [*moves, *[self._product, self._reduction] * 3, self._arithmetic]
+
+
+class ExtremeProgram(TensorProgram):
+    """A few steps on infinities, NaNs and the ends of integers, with no dtype rarer than another."""
+
+    kind = "extremes"
+    most_lines = 4
+
+    def draw_size(self):
+        return self.pick(12, 40, 100)
+
+    def draw_contents(self, dtype):
+        self.dtype = getattr(self, "dtype", None) or self.pick(*model.DTYPES)
+        return self.pick(*model.DTYPES) if self.choices.chance(20) else self.dtype, "extreme"
+
+    def statements(self):
+        steps = [self._arithmetic, self.special, self._reduction, self._order, self._narrowed]
+        return [*steps * 2, self._conversion, self._copy, self._write, self._indirect, self._product]
+
+    def _narrowed(self):
+        """What the compiler knows a range of."""
+        x, pick, dtype = self.x, self.pick, f"tw.{self.pick('int8', 'uint8', 'int16')}"
+        return pick(
+            f"({x}.astype({dtype}) {pick('>>', '&')} {pick(1, 4, 7, 9, 15, 127)}) - {pick(8, 1, 100)}",
+            f"tw.clip({x}, {pick(0, -128, -129)}, {pick(127, 128, 255, 256)}).astype({dtype})",
+            f"tw.minimum(tw.maximum({x}.astype({dtype}), {pick(0, 3)}), {pick(15, 127)})",
+        )
+
+
 class GradientProgram(TensorProgram):
     """Smooth almost everywhere and in float64, so that finite differences can judge its backward."""
 
