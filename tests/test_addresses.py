@@ -128,11 +128,11 @@ def test_a_column_sum_reads_few_rows_at_once_however_many_inputs_it_has(inputs, 
     assert f"block0 += {rows})" in source
 
 
-def test_an_address_with_many_divisions_is_printed_once_for_all_lanes(run):
+def test_an_address_that_repeats_its_signed_divisions_hundreds_of_times(run):
     def shuffled(xp, x):
         parts = xp.reshape(xp.reshape(x, (x.shape[0], 12, 6, -1, 3)), (2, -1, 12, 6, 2, 3))
         return xp.argmax(xp.reshape(xp.permute_dims(parts, (5, 3, 1, 2, 4, 0)), (3, 6, 12, -1)))
 
-    x = normal(2, 12, 6, 6)
-    assert "TW_FOR_LANES_ROLLED(TW_ALL)" in tw.jit(shuffled).lower(tw, x).source
+    x = normal(2, 12, 6, 6)[..., ::-1]
+    assert tw.jit(shuffled).lower(tw, x).source.count("tw_scalar_floor_divide_i64(") > 100
     assert run(shuffled, tw, x) == shuffled(np, x)

@@ -99,11 +99,11 @@ class IndirectPrinter:
         """Opens a block for each lane that is in range, and yields its element of the buffer."""
         code, vectors, buffer = self.code, self.vectors, self.op.buffer
         arrays = [self._array(dtypes.int64, index) for index in self.indices]
-        bounds, address = bounds_of(buffer, self.index), offset(self.index, buffer.strides)
-        with code.block(vectors.for_lanes(vectors.step.mask if vectors.step else "1", address)):
+        bounds = bounds_of(buffer, self.index)
+        with code.block(f"TW_FOR_LANES({vectors.step.mask if vectors.step else 1})"):
             for entry, array in zip(self.entries, arrays, strict=True):
                 code.bind(entry, entry.name, f"{array}[lane]")
             margins = [*self.margins, *(margin for margin in bounds if not nonnegative(margin))]
             tests = [*(f"{vectors.in_lane(margin)} >= 0" for margin in margins), *filter(None, [condition])]
             with code.block(f"if ({' && '.join(tests) or 1})"):
-                yield f"{buffer.name}[{vectors.in_lane(address)}]"
+                yield f"{buffer.name}[{vectors.in_lane(offset(self.index, buffer.strides))}]"

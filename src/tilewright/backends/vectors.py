@@ -16,8 +16,6 @@ from tilewright.ir.ops import Buffer
 
 ALL_LANES = "TW_ALL"
 INFIX = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
-# With more for each lane, copies of a loop over lanes gain nothing, and can take GCC minutes.
-MOST_UNROLLED_DIVISIONS = 8
 
 
 @dataclass(frozen=True)
@@ -124,8 +122,7 @@ class VectorPrinter:
             values = self.code.fresh("t")
             self.code.add(f"{element_type(buffer.dtype)} {values}[TW_LANES];")
             self.code.add(f"tw_store_{suffix(buffer.dtype)}({values}, {value}, {ALL_LANES});")
-            loop = self.for_lanes(mask, address)
-            text = f"{loop} {buffer.name}[{self._with_lane(address)}] = {values}[lane];"
+            text = f"TW_FOR_LANES({mask}) {buffer.name}[{self._with_lane(address)}] = {values}[lane];"
         elif stride == 0:
             text = f"tw_store_first_{suffix(buffer.dtype)}({self.pointer(buffer, start)}, {value});"
             text = f"if ({mask}) {text}" if inside else text
@@ -147,13 +144,8 @@ class VectorPrinter:
             f"{self.function(action, buffer, start)}({', '.join([self.pointer(buffer, start), *arguments])})"
         )
 
-    def for_lanes(self, mask: str, *computed: Expr) -> str:
-        divisions = {d for expr in computed for d in self._across_lanes(expr).divisions}
-        is_long = sum(self.lane in division.expr.axes for division in divisions) > MOST_UNROLLED_DIVISIONS
-        return f"TW_FOR_LANES{'_ROLLED' * is_long}({mask})"
-
     def in_lane(self, expr: Expr) -> str:
-        """For use under `for_lanes`."""
+        """For use under `TW_FOR_LANES`."""
         return self._with_lane(self._across_lanes(expr))
 
     def _across_lanes(self, expr: Expr) -> Expr:
@@ -174,7 +166,7 @@ class VectorPrinter:
         values = self.code.fresh("t")
         self.code.add(
             f"{element_type(dtype)} {values}[TW_LANES] = {{0}};",
-            f"{self.for_lanes(mask, expr)} {values}[lane] = {template.format(self._with_lane(expr))};",
+            f"TW_FOR_LANES({mask}) {values}[lane] = {template.format(self._with_lane(expr))};",
             depth=depth,
         )
         return values
@@ -211,8 +203,8 @@ class VectorPrinter:
         elif stride == 1:
             lines = [f"const tw_lanes {name} = {ALL_LANES} ^ tw_first_lanes({self.code.index(-start)});"]
         else:
-            loop, test = self.for_lanes(ALL_LANES, margin), f"(tw_lanes)({self._with_lane(margin)} >= 0)"
-            lines = [f"tw_lanes {name} = 0;", f"{loop} {name} |= {test} << lane;"]
+            test = f"(tw_lanes)({self._with_lane(margin)} >= 0)"
+            lines = [f"tw_lanes {name} = 0;", f"TW_FOR_LANES({ALL_LANES}) {name} |= {test} << lane;"]
         self.code.add(*lines, depth=depth)
         return self.code.remember(("lanes", margin), Variable(name, depth))
 

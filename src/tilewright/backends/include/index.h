@@ -12,7 +12,5 @@ TW_INLINE tw_lanes tw_first_lanes(int64_t count) {
   return count >= TW_LANES ? TW_ALL : count <= 0 ? 0 : (1u << count) - 1;
 }
 
-#define TW_LANES_OF(mask) for (int lane = 0; lane < TW_LANES; lane++) if ((mask) >> lane & 1)
-#define TW_FOR_LANES(mask) TW_UNROLL_LANES TW_LANES_OF(mask)
-#define TW_FOR_LANES_ROLLED(mask) TW_NO_UNROLL TW_LANES_OF(mask)
+#define TW_FOR_LANES(mask) TW_UNROLL_LANES for (int lane = 0; lane < TW_LANES; lane++) if ((mask) >> lane & 1)
 #endif

@@ -32,15 +32,16 @@ TW_SCALAR_FLOAT_DIVISION(f64, double, fmod, floor, copysign)
       if (exponent & 1) power *= base;                                                \
     return power;                                                                     \
   }                                                                                   \
+  /* Without branches, a compiler merges the repeats in a long index at once. */      \
+  TW_INLINE S tw_safe_divisor_i##BITS(S b) { return b + (b == 0) + 2 * (b == -1); }   \
   TW_INLINE S tw_scalar_floor_divide_i##BITS(S a, S b) {                              \
-    if (b == 0) return 0;                                                             \
-    if (b == -1) return (S)((U)0 - (U)a);                                             \
-    return a / b - (a % b != 0 && (a < 0) != (b < 0));                                \
+    S by = tw_safe_divisor_i##BITS(b);                                                \
+    S quotient = a / by - ((a % by != 0) & ((a ^ by) < 0));                           \
+    return (S)((U)quotient * (U)(b - by + 1));                                        \
   }                                                                                   \
   TW_INLINE S tw_scalar_remainder_i##BITS(S a, S b) {                                 \
-    if (b == 0 || b == -1) return 0;                                                  \
-    S rest = a % b;                                                                   \
-    return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;                      \
+    S by = tw_safe_divisor_i##BITS(b), rest = a % by;                                 \
+    return rest + (by & -(S)((rest != 0) & ((rest ^ by) < 0)));                       \
   }                                                                                   \
   TW_INLINE S tw_scalar_pow_i##BITS(S base, S exponent) {                             \
     if (exponent < 0 && base != 1 && base != -1) return 0;                            \
