@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib.metadata
+import math
 import os
 import platform
 import subprocess
@@ -21,9 +22,20 @@ import tilewright.language as tw
 from tilewright.backends.c_compiler import find_compiler
 from tilewright.backends.cpu import machine
 from tilewright.backends.cuda import driver, nvrtc
+from tilewright.backends.cuda.chips import OLDEST_ARCHITECTURE
 from tilewright.cli import pages
 from tilewright.errors import Error, ToolchainError
+from tilewright.ir import dtypes
 from tilewright.runtime import cache, folders
+from tilewright.runtime.devices import device_for
+from tilewright.runtime.tensors import NUMPY, TensorArgument
+from tilewright.runtime.tensors.dlpack import Exporter
+
+TRIAL_PASSED = "a kernel compiled and gave the right result"
+
+
+class TrialFailed(ToolchainError):
+    """Everything that a kernel needs is installed, and yet it did not run, or gave a wrong result."""
 
 
 def doctor(
@@ -31,7 +43,7 @@ def doctor(
         bool, typer.Option("--clear-cache", help="Remove the compiled kernels from the cache, and stop.")
     ] = False,
 ) -> None:
-    """Show the compiler, vector width, threads, GPU and cache in use, and how to get what is missing."""
+    """Show what is in use and how to get what is missing, and try a kernel on the CPU and on each GPU."""
     if clear_cache:
         with _cache_folder() as (path, folder):
             held = _contents(folder)
@@ -46,6 +58,8 @@ def doctor(
     for name, required, check in CHECKS:
         try:
             state, text = Text("ok", "green"), check()
+        except TrialFailed as error:
+            state, text, healthy = Text("failed", "red"), str(error), False
         except Error as error:
             state, text = Text("missing", "red" if required else "yellow"), str(error)
             healthy &= not required
@@ -75,8 +89,8 @@ def _vector_width() -> str:
 def _trial_kernel() -> str:
     x = np.arange(100, dtype=np.float32)
     if (total := tw.jit(lambda x: tw.sum(x + 1))(x)) != 5050:
-        raise ToolchainError(f"a kernel summed 1 to 100 as {total}")
-    return "a kernel compiled and gave the right result"
+        raise TrialFailed(f"a kernel summed 1 to 100 as {total}")
+    return TRIAL_PASSED
 
 
 def _threads() -> str:
@@ -87,6 +101,47 @@ def _threads() -> str:
 def _gpus() -> str:
     numbers = range(driver.device_count())
     return "\n".join(f"cuda:{n}: {driver.device_name(n)}, sm_{driver.architecture_of(n)}" for n in numbers)
+
+
+def _gpu_trials() -> str:
+    try:
+        nvrtc.version()
+        numbers = [
+            n for n in range(driver.device_count()) if driver.architecture_of(n) >= OLDEST_ARCHITECTURE
+        ]
+    except ToolchainError:
+        numbers = []
+    if not numbers:
+        raise ToolchainError(f"it needs NVRTC and a GPU of sm_{OLDEST_ARCHITECTURE} or later")
+    problems = {number: _gpu_problem(number) for number in numbers}
+    report = "\n".join(f"cuda:{n}: {problem or TRIAL_PASSED}" for n, problem in problems.items())
+    if any(problems.values()):
+        raise TrialFailed(report)
+    return report
+
+
+def _gpu_problem(number: int) -> str | None:
+    """Runs a kernel on the driver's own memory, so that no tensor library is needed."""
+
+    def row_sums(x: tw.Tensor, out: tw.Tensor) -> None:
+        out[...] = tw.sum(x * tw.arange(1000) + tw.arange(4)[:, None], axis=1)
+
+    try:
+        gpu = device_for(f"cuda:{number}")
+        with contextlib.ExitStack() as cleanup:
+            tensors = []
+            for dtype, shape, strides in (dtypes.uint8, (4, 1000), (1000, 1)), (dtypes.int32, (4,), (1,)):
+                memory = gpu.allocate(math.prod(shape) * dtype.itemsize)
+                cleanup.callback(lambda kept: kept.free(), memory)
+                gpu.fill(memory.address, 3, memory.size)
+                tensor = TensorArgument("", None, NUMPY, dtype, shape, strides, memory.address, gpu.name)
+                tensors.append(Exporter(tensor.as_numpy(), gpu.dlpack))
+            tw.jit(row_sums)(*tensors)
+            sums = gpu.read(memory).view(np.int32).tolist()
+    except (Error, MemoryError) as error:
+        return str(error)
+    expected = [3 * sum(range(1000)) + 1000 * row for row in range(4)]
+    return None if sums == expected else f"a kernel gave {sums} in place of {expected}"
 
 
 def _torch() -> str:
@@ -140,4 +195,5 @@ CHECKS: list[tuple[str, bool, Callable[[], str]]] = [
     ("HTML pages", False, _pages),
     ("GPU", False, _gpus),
     ("NVRTC", False, nvrtc.version),
+    ("GPU trial", False, _gpu_trials),
 ]
