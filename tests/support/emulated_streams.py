@@ -69,5 +69,5 @@ class Streams:
     def cuEventSynchronize(self, event):
         pass
 
-    def cuEventElapsedTime(self, answer, start, end):
+    def cuEventElapsedTime_v2(self, answer, start, end):
         answer._obj.value = self.events[end.value - 1] - self.events[start.value - 1]

@@ -190,7 +190,7 @@ class Gpu(Device):
     def seconds(self, start: _Event, end: _Event) -> float:
         with driver.current(self._context):
             driver.call("cuEventSynchronize", end.handle)
-            return float(driver.query("cuEventElapsedTime", c_float, start.handle, end.handle).value) / 1e3
+            return float(driver.query("cuEventElapsedTime_v2", c_float, start.handle, end.handle).value) / 1e3
 
     def has_reached(self, mark: _Event) -> bool:
         with driver.loading(self._context):  # another thread may be capturing a graph
