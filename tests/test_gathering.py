@@ -1,6 +1,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from support.failures import failing
 
 import tilewright as tw
 
@@ -87,14 +88,11 @@ def test_an_index_out_of_range_touches_nothing(run, bad):
 
     x, index = np.arange(18, dtype=np.float32).reshape(6, 3), np.array([1, bad])
     want = x.copy()
-    if "cuda" in run.name:
-        np.testing.assert_array_equal(run(read, x, index), [x[2], [0, 0, 0]])
-        run(write, x, index)
-        want[2] = -1
-    else:
-        for function in (read, write):
-            with pytest.raises(tw.ShapeError, match=rf"index {bad} .* size 4 of `x`[\s\S]*x\[1:5\]\[index\]"):
-                run(function, x, index)
+    for function in (read, write):
+        where = r"size 4 of `x`.*x\[1:5\]\[index\]"
+        with failing(run, f"index {bad} .* {where}", where):
+            run(function, x, index)
+    x[2] = want[2]  # a GPU may have written the row that is in range
     np.testing.assert_array_equal(x, want)
 
 

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 from support.backends import Backend
+from support.failures import failing
 
 import tilewright as tw
 
@@ -178,12 +179,9 @@ def move_rows(x, source, target, out):
 def test_an_index_out_of_range_touches_nothing(run, bad):
     x, memory = normal(4, 8), np.zeros((6, 8), np.float32)
     arguments = x, np.array([bad, 1, 2]), np.array([0, bad, 3]), memory[1:5]
-    if "cuda" in run.name:
+    where = r"is out of range.*out\[target\[i\]\] = x"
+    with failing(run, f"index {bad} {where}", where):
         run(move_rows, *arguments)
-        close(memory[1:5], [np.ones(8), np.zeros(8), np.zeros(8), x[2] + 1])
-    else:
-        with pytest.raises(tw.Error, match=rf"(?s)index {bad} is out of range.*out\[target\[i\]\] = x"):
-            run(move_rows, *arguments)
     assert not memory[[0, 5]].any()
 
 
@@ -209,12 +207,8 @@ def test_a_window_that_is_cut_short(run):
     x, out = normal(10), np.zeros((2, 4), np.float32)
     run(windows, x, np.array([6, 1], np.int32), out)
     close(out, [x[[6, 8, 7, 9]] + x[6], x[[1, 3, 2, 4]] + x[1]])
-    if "cuda" in run.name:
-        run(windows, x, np.array([10, 1], np.int32), out)
-        assert not out[0].any()
-    else:
-        with pytest.raises(tw.Error, match="sizes 4 and 2"):
-            run(windows, x, np.array([8, 1], np.int32), out)
+    with failing(run, "sizes 4 and 2", r"sizes 4 and \? must be equal"):
+        run(windows, x, np.array([8, 1], np.int32), out)
 
 
 def test_a_window_has_a_static_bound():

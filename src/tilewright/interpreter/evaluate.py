@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from tilewright.errors import InternalError
+from tilewright.errors import FailedCheck, InternalError
 from tilewright.interpreter.crew import Crew, Run
 from tilewright.interpreter.integers import Steps, evaluator, wrapped
 from tilewright.interpreter.places import Place, place_of, rounds_of, run_of
@@ -20,6 +20,7 @@ from tilewright.ir import cores, ops
 from tilewright.ir.bounds import capacity
 from tilewright.ir.dtypes import Kind
 from tilewright.ir.index import Expr, Shape
+from tilewright.ir.location import format_location
 from tilewright.ir.maps import IndexMap, identity
 from tilewright.ir.numerics import cast_array, format_number
 from tilewright.ir.operators import Array, identity_of
@@ -226,6 +227,12 @@ class Machine:
                 return op.operator.evaluate(*operands)
             case ops.Select():
                 return np.where(*operands)
+            case ops.Asserted():
+                if not np.all(operands[1]):
+                    error = FailedCheck(op.message)
+                    error.where = format_location(op.location)
+                    raise error
+                return operands[0]
             case ops.Choose():
                 return np.where(self.over(op.shape, op.margin) >= 0, *operands)
             case ops.Cast():

@@ -430,16 +430,37 @@ class Fallible(Op):
         error.where = format_location(self.location)
         return error
 
+    @property
+    def static_message(self) -> str:
+        """With a `?` for each value that only the running program has."""
+        return self.message.format(*("?" if value.constant is None else value for value in self.values))
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Check(Fallible):
-    """It fails unless `margin >= 0`. A GPU leaves checks out, so what follows must be safe without them."""
+    """It fails unless `margin >= 0`. On a GPU other threads go on meanwhile, so what follows must be safe."""
 
     margin: Expr
     message: str
     values: tuple[Expr, ...] = ()
     hint: str | None = None
     rule: Rule | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Asserted(Value):
+    """`source`, but to compute an element for which `holds` is false ends the call with `message`."""
+
+    source: Value
+    holds: Value
+    message: str
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return self.source, self.holds
+
+    def result_type(self) -> tuple[DType, Shape]:
+        return self.source.dtype, _common_shape(self.operands)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -56,6 +56,9 @@ def _rules(op: Op) -> Iterator[tuple[bool, str]]:
         case ops.Select():
             yield op.condition.dtype is dtypes.bool_, "the condition is boolean"
             yield from (alike(op.yes, op.no), fits(op.shape, *op.operands))
+        case ops.Asserted():
+            yield op.holds.dtype is dtypes.bool_, "the condition is boolean"
+            yield fits(op.shape, *op.operands)
         case ops.Choose():
             yield from (alike(op.yes, op.no), fits(op.shape, *op.operands), closed(op.shape, op.margin))
         case ops.Iota():

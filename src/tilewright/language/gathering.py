@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from tilewright.errors import DTypeError, ShapeError, StagingError
 from tilewright.interpreter.checker.rules import BAD_INDEX
 from tilewright.ir import dtypes, maps
@@ -17,6 +19,7 @@ from tilewright.language import (
     arithmetic,
     conversion,
     indexing,
+    integers,
     manipulation,
     promotion,
     sizes,
@@ -52,7 +55,19 @@ class _Selection:
         return _Selection(self.base, self.view, self.indices + more, self.extents + (ONE,) * len(more))
 
 
-def _as_index(entry: Any) -> values.Tensor:
+def _from_the_end(entry: Any, extent: Expr) -> Any:
+    """A negative number in a list counts from the end, as it does alone."""
+    if isinstance(entry, list | tuple):
+        return [_from_the_end(item, extent) for item in entry]
+    if isinstance(entry, bool) or not isinstance(entry, int | np.integer):
+        return entry
+    at = sizes.index_of(entry, "an index")
+    return entry if integers.is_data(at) else values.size_of(indexing.wrapped(at, extent))
+
+
+def _as_index(entry: Any, extent: Expr | None = None) -> values.Tensor:
+    if extent is not None:
+        entry = _from_the_end(entry, extent)
     index = conversion.asarray(entry, dtype=dtypes.int64 if isinstance(entry, list) and not entry else None)
     if index.dtype.kind is Kind.BOOL:
         raise StagingError(
@@ -73,7 +88,9 @@ def _select(tensor: values.Tensor, key: Any, *, checked: bool) -> _Selection:
     ]
     base = indexing.subscript(tensor, tuple(slice(None) if is_index_tensor(e) else e for e in entries))
     surviving = [e for e in entries if e is None or indexing.is_range(e) or is_index_tensor(e)]
-    indices = {axis: _as_index(e) for axis, e in enumerate(surviving) if is_index_tensor(e)}
+    indices = {
+        axis: _as_index(e, base._extents[axis]) for axis, e in enumerate(surviving) if is_index_tensor(e)
+    }
     picked = promotion.common_shape(list(indices.values()))
     first = min(indices, default=0) if picking and picking[-1] - picking[0] < len(picking) else 0
     others = [extent for axis, extent in enumerate(base._extents) if axis not in indices]
@@ -83,24 +100,25 @@ def _select(tensor: values.Tensor, key: Any, *, checked: bool) -> _Selection:
     slots = (index_slot(number, extent).expr for number, extent in enumerate(extents))
     plain = iter((*own[:first], *own[first + len(picked) :]))
     view = IndexMap(shape, tuple(next(slots if axis in indices else plain) for axis in range(base.ndim)))
-    for index, extent in zip(indices.values(), extents, strict=True) if checked else ():
+    read = [promotion.converted(index, dtypes.int64) for index in indices.values()]
+    for index, extent in zip(read, extents, strict=True) if checked else ():
         _check_range(index, extent, tensor)
     placed = IndexMap(shape, own[first : first + len(picked)])
-    spread = (promotion.converted(index, dtypes.int64, picked) for index in indices.values())
+    spread = (promotion.spread(index, picked) for index in read)
     return _Selection(base, view, tuple(current().builder.reindex(v, placed) for v in spread), extents)
 
 
-def _check_range(index: values.Tensor, extent: Expr, tensor: values.Tensor) -> None:
-    """Taken as unsigned, the largest entry is out of range if any is."""
-    if ZERO in index._extents:
-        return
+def _check_range(index: Value, extent: Expr, tensor: values.Tensor) -> None:
+    """Taken as unsigned, the largest entry is out of range if any is. `passes.assertions` knows this form."""
     trace = current()
-    builder = trace.builder
-    entries = builder.bitcast(promotion.converted(index, dtypes.int64), dtypes.uint64)
-    largest = builder.add(Reduce(entries, OPERATORS["maximum"], tuple(range(index.ndim))))
+    builder, shape = trace.builder, trace.resolve(index.shape)
+    if ZERO in shape:
+        return
+    entries = builder.bitcast(index, dtypes.uint64)
+    largest = builder.add(Reduce(entries, OPERATORS["maximum"], tuple(range(len(shape)))))
     worst = trace.bind(builder.bitcast(largest, dtypes.int64), is_data=True)
     margin = minimum(worst, extent - 1 - worst)
-    if not (count := product(index._extents)).is_fixed and extent.low < 1:
+    if not (count := product(shape)).is_fixed and extent.low < 1:
         margin = maximum(margin, -count)
     builder.add(Check(margin, indexing.out_of_range(tensor), (worst, extent), rule=BAD_INDEX))
 
@@ -176,7 +194,8 @@ def _filled(taken: values.Tensor, valid: values.Tensor, fill_value: Any) -> valu
 
 def take(x: values.Tensor, indices: Any, /, axis: Any = None, *, fill_value: Any = None) -> values.Tensor:
     x = conversion.asarray(x) if axis is not None else manipulation.reshape(x, -1)
-    along, index = sizes.axis_of(axis or 0, x.ndim), _as_index(indices)
+    along = sizes.axis_of(axis or 0, x.ndim)
+    index = _as_index(indices, x._extents[along] if fill_value is None else None)
     before = [slice(None)] * along
     if not index.ndim:
         return take(x, index[None], along, fill_value=fill_value)[*before, 0]
@@ -194,11 +213,12 @@ def along_axis(x: values.Tensor, index: values.Tensor, axis: int, *, checked: bo
     extent = x._extents[along]
     if x._storage.in_memory() is None:
         x = conversion.asarray(x, copy=True)
+    entries = promotion.converted(index, dtypes.int64)
     if checked:
-        _check_range(index, extent, x)
+        _check_range(entries, extent, x)
     rest = promotion.broadcast(x._extents, shape).index
     view = IndexMap(shape, (*rest[:along], index_slot(0, extent).expr, *rest[along + 1 :]))
-    buffer, entries = x._storage.in_memory(), promotion.converted(index, dtypes.int64, shape)
+    buffer, entries = x._storage.in_memory(), promotion.spread(entries, shape)
     assert buffer
     return _gathered(x, Gather(buffer, x._view.then(view), True, (entries,), (extent,)))
 
@@ -206,6 +226,7 @@ def along_axis(x: values.Tensor, index: values.Tensor, axis: int, *, checked: bo
 def take_along_axis(
     x: values.Tensor, indices: Any, /, axis: int = -1, *, fill_value: Any = None
 ) -> values.Tensor:
-    x, index = conversion.asarray(x), _as_index(indices)
+    x = conversion.asarray(x)
+    index = _as_index(indices, x._extents[sizes.axis_of(axis, x.ndim)] if fill_value is None else None)
     taken = along_axis(x, index, axis, checked=fill_value is None)
     return _filled(taken, _is_inside(index, x.shape[axis]), fill_value)

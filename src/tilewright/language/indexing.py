@@ -74,7 +74,7 @@ def _position(entry: Any, extent: Expr, tensor: values.Tensor, margins: list[Exp
     """If it may be out of range, this checks it and adds to `margins`."""
     trace, given = current(), sizes.index_of(entry, "an index")
     assumptions = trace.assumptions
-    at = given if integers.is_data(given) else _wrapped(given, extent)
+    at = given if integers.is_data(given) else wrapped(given, extent)
     if integers.is_wild(at):
         at = integers.opaque(at)
         sides = [at, extent - 1 - at]
@@ -93,7 +93,7 @@ def _position(entry: Any, extent: Expr, tensor: values.Tensor, margins: list[Exp
     return at
 
 
-def _wrapped(at: Expr, extent: Expr) -> Expr:
+def wrapped(at: Expr, extent: Expr) -> Expr:
     """Counted from the end if it is negative."""
     trace = current()
     if integers.is_wild(at):
@@ -144,7 +144,7 @@ def _run_time_slice(start: Expr, stop: Expr | None, extent: Expr) -> tuple[Expr,
     def has_sign(at: Expr) -> bool:
         return not integers.is_wild(at) and (at_most(0, at) or at_most(at, -1))
 
-    first, last = _wrapped(start, extent), extent if stop is None else _wrapped(stop, extent)
+    first, last = wrapped(start, extent), extent if stop is None else wrapped(stop, extent)
     if has_sign(start) and (stop is None or has_sign(stop)):
         first = first if at_most(0, first) else maximum(first, ZERO)
         length = last - first if at_most(last, extent) else minimum(last - first, extent - first)
@@ -177,7 +177,7 @@ def _fixed_slice(first: Expr | None, last: Expr | None, step: int, extent: Expr)
     def clamped(bound: Expr | None, default: Expr) -> Expr:
         if bound is None:
             return default
-        at = _wrapped(bound, extent)
+        at = wrapped(bound, extent)
         return low if not assumptions.at_most(low, at) else at if assumptions.at_most(at, high) else high
 
     start, stop = clamped(first, low if step > 0 else high), clamped(last, high if step > 0 else low)

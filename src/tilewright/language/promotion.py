@@ -119,7 +119,7 @@ def fits(tensor: values.Tensor, shape: Shape) -> bool:
 
 
 def shortfalls(source: Shape, map: IndexMap) -> list[Expr]:
-    """A margin for each axis that was only checked to be long enough, since a GPU leaves checks out."""
+    """A margin for each axis that was only checked to be long enough, since a GPU may go on after a check."""
     at_most = current().assumptions.at_most
     lengths = map.shape[len(map.shape) - len(source) :]
     axes = zip(source, lengths, map.index, strict=True)

@@ -1,4 +1,4 @@
-"""An access that may be out of range is both checked and guarded, and a target needs only one of the two."""
+"""An access that may be out of range is both checked and guarded. The CPU needs only the check."""
 
 from __future__ import annotations
 

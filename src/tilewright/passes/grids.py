@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from tilewright.ir import ops
 from tilewright.ir.bounds import LARGEST_STATIC_CAPACITY, capacity
@@ -63,7 +63,8 @@ def sink_bindings(block: Iterable[Op]) -> tuple[Op, ...]:
         reading = cone([op]) if isinstance(op, Bind) else []
         if isinstance(op, Bind) and not ops.read_buffers(reading) & ops.written_buffers(rest):
             name = op.variable.name
-            sunk = list(_with_branches_inside(_with_fixed_grids(rest, op.variable), name))
+            fixed = _with_fixed_grids(rest, op.variable)
+            sunk = list(with_branches_inside(fixed, lambda branch: name in unknowns_of(branch)))  # noqa: B023
             if not any(name in unknowns_of(user) for user in _outside_grids(sunk)):
                 rest = list(_reading_first(sunk, name, reading))
                 continue
@@ -98,17 +99,13 @@ def _with_fixed_grids(block: Iterable[Op], variable: Unknown) -> Iterator[Op]:
             yield Grid((workers,), rewrite([loop]), op.remarks, location=op.location)
 
 
-def _with_branches_inside(block: Iterable[Op], name: str) -> Iterator[Op]:
-    """A branch on `name` around nothing but kernels becomes a branch within each."""
+def with_branches_inside(block: Iterable[Op], moves: Callable[[If], bool]) -> Iterator[Op]:
+    """A branch that `moves` and is around nothing but kernels becomes a branch within each."""
     for op in block:
         if not isinstance(op, Grid):
-            op = with_blocks(op, lambda inner: _with_branches_inside(inner, name))
+            op = with_blocks(op, lambda inner: with_branches_inside(inner, moves))
         sides = [[kernel for kernel in side if ops.has_effect(kernel)] for side in op.blocks]
-        if (
-            isinstance(op, If)
-            and name in unknowns_of(op)
-            and all(isinstance(k, Grid) for s in sides for k in s)
-        ):
+        if isinstance(op, If) and moves(op) and all(isinstance(k, Grid) for s in sides for k in s):
             for margin, side in zip((op.margin, -op.margin - 1), sides, strict=True):
                 for kernel in side:
                     yield with_blocks(kernel, lambda body: [If(margin, body, location=op.location)])  # noqa: B023

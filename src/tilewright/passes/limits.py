@@ -57,7 +57,7 @@ class Limits:
     product_tile: Callable[[Product, Assumptions], tuple[int, int]]
     # A grid of this many tiles occupies the whole processor.
     busy_tiles: int
-    # Whether the host can read a tensor's memory and a kernel can raise an error, as on a CPU.
+    # Whether the host can read a tensor's memory and a failed check stops a kernel at once, as on a CPU.
     is_host: bool
     # Columns are reduced while a tile goes through their rows only if rows are this wide and hold this much.
     narrowest_summed_row: int = 0

@@ -10,7 +10,8 @@ from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.ops import Op
 from tilewright.ir.steps import is_plain_store
 from tilewright.ir.verifier import verify
-from tilewright.passes.checks import drop_checks, drop_guards
+from tilewright.passes.assertions import as_assertions, checks_into_kernels
+from tilewright.passes.checks import drop_guards
 from tilewright.passes.fuse import fuse
 from tilewright.passes.grids import flatten_grids, sink_bindings
 from tilewright.passes.isolate import isolate
@@ -28,7 +29,7 @@ def stages(body: tuple[Op, ...], assumptions: Assumptions, limits: Limits) -> It
     """The program after each pass; every one of them means the same."""
     names = (f"temporary{number}" for number in itertools.count())
     # First, so that a value written twice is one value when later passes count its users.
-    yield (body := simplify(forward_stores(drop_guards(body) if limits.is_host else drop_checks(body))))
+    yield (body := simplify(forward_stores(drop_guards(body) if limits.is_host else as_assertions(body))))
     # Before fusion, so that how a sum rounds cannot depend on what it is fused with.
     yield (body := order_reductions(body, assumptions, limits))
     if not all(is_plain_store(op) for op in body if ops.has_effect(op)):
@@ -39,7 +40,7 @@ def stages(body: tuple[Op, ...], assumptions: Assumptions, limits: Limits) -> It
     yield (body := skip_masked_products(body, assumptions))
     yield (body := flatten_grids(fuse(body, assumptions, limits, names)))
     if not limits.is_host:
-        yield (body := sink_bindings(body))
+        yield (body := sink_bindings(checks_into_kernels(body)))
     # Different views of one buffer may have become the same load.
     yield simplify(body)
 

@@ -25,7 +25,7 @@ from tilewright.passes.memory import through_memory, to_store_for_view
 from tilewright.passes.operands import block_strides, by_blocks, is_computed_in_tiles, widest_block
 from tilewright.passes.windows import windowed
 
-ELEMENTWISE = (ops.Apply, ops.Cast, ops.Bitcast, ops.Select)
+ELEMENTWISE = (ops.Apply, ops.Cast, ops.Bitcast, ops.Select, ops.Asserted)
 
 
 def tile_routines(

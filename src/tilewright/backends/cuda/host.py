@@ -9,13 +9,15 @@ from tilewright.backends.code import Code, element_type
 from tilewright.backends.cuda import driver
 from tilewright.backends.cuda.blas import PlainProduct
 from tilewright.backends.cuda.kernel import CudaKernel
-from tilewright.errors import ArgumentError, Error, ShapeError, ToolchainError
+from tilewright.errors import ArgumentError, Error, FailedCheck, ShapeError, ToolchainError
 from tilewright.ir import ops
 from tilewright.ir.ops import Op
 from tilewright.ir.steps import View
 
 # As in `launch.h`.
 TOO_MANY_TILES, WAITS_IN_CAPTURE, LIBRARY_ERRORS = range(10000, 10003)
+# CUDA_ERROR_ASSERT
+ASSERTION = 710
 
 
 class CudaHost(BlockPrinter):
@@ -73,6 +75,11 @@ def failure(code: int) -> Error:
             "this kernel cannot be captured in a CUDA graph: the host has to read a number from a tensor, "
             "for a loop around a grid, or before the kernel overwrites it",
             "pass that number as an argument, or read it inside `tw.grid`",
+        )
+    if code == ASSERTION:
+        return FailedCheck(
+            "a device-side assertion has failed, and the driver has printed its line to standard error",
+            "this process can no longer use the GPU; with the tensors on the CPU, the error has the values",
         )
     if code > LIBRARY_ERRORS:
         return ToolchainError(f"cuBLASLt failed with status {code - LIBRARY_ERRORS}")

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from tilewright.backends.code import Variable, element_type, suffix
 from tilewright.backends.cuda import routines
+from tilewright.backends.cuda.assertions import assertion
 from tilewright.backends.cuda.barriers import Touch
 from tilewright.backends.cuda.operands import ProductPrinter
 from tilewright.backends.cuda.products import MANY_THREADS, products_in, subdivide
@@ -117,7 +118,7 @@ class CudaKernel(SegmentPrinter):
 
     @property
     def _first_step(self) -> Op | None:
-        return next(filter(ops.has_effect, self.grid.body), None)
+        return next((op for op in self.grid.body if ops.has_effect(op) and type(op) is not ops.Check), None)
 
     def _plan_routine(self, store: Store, op: ops.Scan | ops.Sort) -> None:
         if isinstance(op, ops.Scan):
@@ -171,7 +172,10 @@ class CudaKernel(SegmentPrinter):
             # A ragged edge is not written, so what an earlier turn left there would stay in its registers.
             if self.exits and holding.along_lanes and self.lifetimes.spans[buffer].start == moment:
                 self.code.add(f"tw_clear({buffer.name});")
-        if op in self.segments:
+        if isinstance(op, ops.Check):
+            failed = f"{self.code.index(op.margin)} < 0 && tw_thread() == 0"
+            self.code.add(assertion(failed, op.static_message, op.location))
+        elif op in self.segments:
             self.print_segment(op, lets_next_kernel_start=op is self._first_step)
         elif isinstance(op, Store) and isinstance(op.value, ops.Matmul):
             self.products.print_product(op, op.value)

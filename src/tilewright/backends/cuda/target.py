@@ -30,6 +30,7 @@ VECTORS = ("vector.cuh", "memory.cuh", "convert.cuh", "arithmetic.cuh")
 # Each header costs compile time, and comes only with the ops that use it.
 INSTRUCTIONS: dict[str, set[type]] = {
     "device_atomic.cuh": {ops.Scatter, ops.Sort},
+    "device_check.cuh": {ops.Check, ops.Asserted},
     "device_copy.cuh": {ops.Matmul, CachedRow},
     "device_product.cuh": {ops.Matmul},
 }

@@ -6,13 +6,14 @@ import math
 from collections.abc import Sequence
 
 from tilewright.backends.code import Code, Variable, suffix
+from tilewright.backends.cuda.assertions import assertion
 from tilewright.backends.cuda.rows import CachedRow
 from tilewright.backends.cuda.schedule import ACCESS_BYTES, WARP, Schedule
 from tilewright.backends.vectors import ALL_LANES, VectorPrinter
 from tilewright.ir.dtypes import DType
-from tilewright.ir.elements import axes_of
+from tilewright.ir.elements import Element, axes_of
 from tilewright.ir.index import Expr, Index
-from tilewright.ir.ops import Buffer, Space
+from tilewright.ir.ops import Asserted, Buffer, Space
 
 
 class CudaVectors(VectorPrinter):
@@ -27,6 +28,18 @@ class CudaVectors(VectorPrinter):
         self.satisfied: set[Expr] = set()
         # Scratch that is an array of vectors, indexed by outer step and lane step.
         self.held: set[Buffer] = set()
+
+    def compute(self, node: Element, operands: Sequence[Variable]) -> Variable:
+        if not isinstance(op := node.value, Asserted):
+            return super().compute(node, operands)
+        source, holds = operands
+        mask, depth = "1", max(source.depth, holds.depth, self.floor)
+        if self.step and self.step.axis in node.axes:
+            mask, depth = self.step.mask, self.code.depth
+        self.code.add(
+            assertion(f"tw_false_lanes({holds.text}) & {mask}", op.message, op.location), depth=depth
+        )
+        return Variable(source.text, depth)
 
     def load(self, buffer: Buffer, index: Index, *, guarded: bool, margins: Sequence[Expr] = ()) -> Variable:
         if buffer not in self.held:

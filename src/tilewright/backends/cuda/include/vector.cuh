@@ -65,6 +65,11 @@ typedef tw_i32 tw_bool;
 template <class E> TW_INLINE tw_vector<E> tw_splat(E value) TW_BUILD(tw_vector<E>, value)
 
 TW_INLINE tw_bool tw_bool_from_lanes(tw_lanes mask) TW_BUILD(tw_bool, mask >> l & 1)
+TW_INLINE tw_lanes tw_false_lanes(tw_bool flags) {
+  tw_lanes mask = 0;
+  TW_EACH_LANE mask |= (tw_lanes)!flags[l] << l;
+  return mask;
+}
 TW_INLINE tw_i32 tw_iota_i32() TW_BUILD(tw_i32, l)
 TW_INLINE tw_i64 tw_iota_i64() TW_BUILD(tw_i64, l)
 

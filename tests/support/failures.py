@@ -1,0 +1,20 @@
+"""What a check that fails while a kernel runs looks like on each back end."""
+
+import contextlib
+
+import pytest
+
+import tilewright as tw
+
+
+@contextlib.contextmanager
+def failing(run, on_the_host, on_a_gpu):
+    """Both are patterns for the message and the user's line."""
+    if run.name == "cuda":
+        pytest.skip("an assertion ends the use of a card for the whole process")
+    if "cuda" not in run.name:
+        with pytest.raises(tw.ShapeError, match=f"(?s){on_the_host}"):
+            yield
+        return
+    with pytest.raises(tw.ShapeError, match="device-side assertion"):
+        yield
