@@ -61,7 +61,8 @@ def test_the_host_waits_for_an_extent_that_is_overwritten(emulated):
     for out[0], launches in [(0, 1), (-3, 2), (9, 4)]:
         emulated(fill, out)
         assert len(DRIVER.launches) == launches
-    assert out.tolist() == [7] * 9 + [0, 0, 3] and DRIVER.waits == 3
+    # Each call also waits at its end, as these arrays name no stream.
+    assert out.tolist() == [7] * 9 + [0, 0, 3] and DRIVER.waits == 3 + 3
 
     DRIVER.is_capturing = True
     with pytest.raises(tw.ArgumentError, match="cannot be captured in a CUDA graph"):

@@ -105,7 +105,7 @@ def ctypes_calls():
         gpu = devices.Gpu(0, 0)
         cleanup.callback((memory := gpu.allocate(8)).free)
         gpu.copy(0, 0, 8), gpu.fill(0, 0, 8), gpu.read(memory), gpu.is_capturing()
-        gpu.seconds(mark := gpu.mark(), mark), gpu.has_reached(mark)
+        gpu.seconds(mark := gpu.mark(), mark), gpu.has_reached(mark), gpu.hand_over([2]), gpu.finish()
 
     sources = "".join(Path(module.__file__).read_text() for module in (driver, devices))
     named = set(re.findall(r"\bcu[A-Z][a-z]\w+", sources)) - set(driver._LAUNCH_FUNCTIONS)

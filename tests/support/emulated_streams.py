@@ -1,7 +1,9 @@
-"""Memory and events for the emulated GPU. Its clock advances by what `cost` says for each launch."""
+"""Memory, events and the order of streams for the emulated GPU."""
 
+import collections
 import ctypes
 import functools
+import itertools
 
 import numpy as np
 
@@ -12,6 +14,8 @@ CAPTURE_UNSUPPORTED, OUT_OF_MEMORY = 900, 2
 
 
 class Streams:
+    """Its clock advances by what `cost` says for each launch."""
+
     def __init__(self, monkeypatch):
         self.allocations, self.events, self.streams = {}, [], set()
         self.room = 1 << 30
@@ -71,3 +75,71 @@ class Streams:
 
     def cuEventElapsedTime_v2(self, answer, start, end):
         answer._obj.value = self.events[end.value - 1] - self.events[start.value - 1]
+
+
+class Order:
+    """Which work is sure to precede which. Streams are non-blocking: only events and the host order them."""
+
+    def __init__(self, monkeypatch):
+        # The work that has to end before a stream's next work, or before anything that the host queues next.
+        self.streams, self.host = collections.defaultdict(frozenset), frozenset()
+        self.before, self.events, self.handles = {}, {}, itertools.count(1)
+        self.first = self.counted = len(DRIVER.launches)
+        self.host_waits = self.stream_waits = self.error = 0
+        DRIVER.install(monkeypatch)
+        for name in filter(lambda name: name.startswith("cu"), dir(self)):
+            monkeypatch.setitem(vars(DRIVER), name, self._guarded(getattr(self, name)))
+
+    def _guarded(self, function):
+        return lambda *arguments: (function(*arguments) or 0) if DRIVER.contexts else INVALID_CONTEXT
+
+    def _queue(self, work, stream):
+        self.before[work] = self.streams[stream] | self.host
+        self.streams[stream] = self.before[work] | {work}
+
+    def _catch_up(self):
+        for launch in DRIVER.launches[self.counted :]:
+            self._queue(self.counted, launch.stream or 1)
+            self.counted += 1
+
+    def queue(self, stream):
+        """Some work of a library."""
+        self._catch_up()
+        self._queue(work := object(), stream)
+        return work
+
+    def wait(self, stream, *, on):
+        self._catch_up()
+        self.streams[stream] |= self.streams[on]
+
+    def launches(self):
+        """Those since this was last asked."""
+        self._catch_up()
+        launches, self.first = range(self.first, self.counted), self.counted
+        return list(launches)
+
+    def precedes(self, earlier, later):
+        return all(self.before[work].issuperset(earlier) for work in later)
+
+    def cuEventCreate(self, event, flags):
+        event._obj.value = next(self.handles)
+        self.events[event._obj.value] = frozenset()
+
+    def cuEventRecord(self, event, stream):
+        self._catch_up()
+        self.events[event.value] = self.streams[stream.value or 1]
+
+    def cuStreamWaitEvent(self, stream, event, flags):
+        self._catch_up()
+        self.stream_waits += 1
+        self.streams[stream.value or 1] |= self.events[event.value]
+        return self.error
+
+    def cuEventDestroy_v2(self, event):
+        del self.events[event.value]
+
+    def cuStreamSynchronize(self, stream):
+        self._catch_up()
+        self.host_waits += 1
+        self.host |= self.streams[stream.value or 1]
+        return self.error

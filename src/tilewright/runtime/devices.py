@@ -202,6 +202,16 @@ class Gpu(Device):
             # The default stream answers with an error while another one captures.
             return bool(driver.library().cuStreamIsCapturing(self.stream, byref(status)) or status.value)
 
+    def hand_over(self, streams: Iterable[int]) -> int:
+        """Makes other streams wait for the work so far. Returns the driver's error code."""
+        with driver.current(self._context):
+            return next(filter(None, (driver.make_wait(s, on=self.stream_number) for s in streams)), 0)
+
+    def finish(self) -> int:
+        """Makes the host wait for the work so far. Returns the driver's error code."""
+        with driver.current(self._context):
+            return int(driver.library().cuStreamSynchronize(self.stream))
+
     def launching(self) -> contextlib.AbstractContextManager[Any]:
         return tvm_ffi.use_raw_stream(tvm_ffi.device(self.name), self.stream_number)  # type: ignore[no-any-return]
 

@@ -16,6 +16,7 @@ from tilewright.runtime.limits import MOST_WORKSPACE_BYTES, check_workspace
 from tilewright.runtime.lowered import Native
 from tilewright.runtime.signature import Call, Role, Specialisation, Staged
 from tilewright.runtime.source import Source
+from tilewright.runtime.streams import ordered
 from tilewright.runtime.tensors import NUMPY, Library
 from tilewright.runtime.trees import unflatten
 
@@ -107,7 +108,7 @@ class _Writer:
             *(f"{name} = {value}" for name, value in self.symbols.items()),
             *[too_large] * can_grow,
             *allocations,
-            f"status = {source.name(native.entry)}({', '.join(arguments)})",
+            f"status = {source.name(ordered(native.entry, call.tensors.values()))}({', '.join(arguments)})",
         ]
         written = self._by_library(self.specialisation.written)
         body = [

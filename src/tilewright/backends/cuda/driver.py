@@ -13,6 +13,7 @@ from tilewright.errors import ToolchainError
 
 _COMPUTE_CAPABILITY_MAJOR, _COMPUTE_CAPABILITY_MINOR = 75, 76
 _CAPTURE_MODE_RELAXED = 2
+_EVENT_DISABLE_TIMING = 2
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 _LAUNCH_FUNCTIONS = (
     "cuCtxGetCurrent",
@@ -119,6 +120,16 @@ def loading(context: c_void_p) -> Iterator[None]:
             yield
         finally:
             call("cuThreadExchangeStreamCaptureMode", byref(mode))
+
+
+def make_wait(stream: int, *, on: int) -> int:
+    """Later work of `stream` waits for what the stream `on` has now. Returns the driver's error code."""
+    cuda, event = library(), c_void_p()
+    if code := cuda.cuEventCreate(byref(event), _EVENT_DISABLE_TIMING):
+        return int(code)
+    code = cuda.cuEventRecord(event, c_void_p(on)) or cuda.cuStreamWaitEvent(c_void_p(stream), event, 0)
+    cuda.cuEventDestroy_v2(event)  # the driver keeps it for as long as the wait needs it
+    return int(code)
 
 
 def load_kernels(
