@@ -10,9 +10,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#undef MADV_HUGEPAGE  // the prelude, which includes no such header, has its own
 #include "entry.h"
-#include "threads.h"
+#include "state.h"
 
 static void forward(const char *text) { printf("print %zu\n%s", strlen(text), text); }
 
@@ -23,7 +22,7 @@ int main(int count, char **words) {
   printf("%" PRIuPTR "\n", (uintptr_t)args);
   fflush(stdout);
 
-  const tw_state state = {.print = forward};
+  tw_state state = {.print = forward};
   char path[4096];
   while (scanf("%d %4095[^\n]", &count, path) == 2) {
     void *library = dlopen(path, RTLD_NOW);

@@ -63,8 +63,8 @@ class EntryPrinter:
         self._check_memory()
         self._declare_buffers()
 
-    def text(self, headers: Path) -> str:
-        signature = f"int {ENTRY_SYMBOL}(void *self, const tw_any *args, int32_t count, tw_any *result)"
+    def text(self, headers: Path, declared: str = f"int {ENTRY_SYMBOL}") -> str:
+        signature = f"{declared}(void *self, const tw_any *args, int32_t count, tw_any *result)"
         support = [header_text("overlap.h", headers)] * self.checks_overlap
         return "\n".join([*support, self.code.text(signature)])
 

@@ -6,13 +6,19 @@ from collections.abc import Mapping
 
 from tilewright.backends.blocks import BlockPrinter
 from tilewright.backends.code import Code
+from tilewright.backends.cpu import watch
 from tilewright.backends.cpu.kernel import CpuKernel, failure
 from tilewright.ir import ops
 from tilewright.ir.cores import CHANNELS
 from tilewright.ir.ops import Op
+from tilewright.ir.program import Program
 
 # Less work than this (see `CpuKernel.work_per_tile`) is done before other threads would have started.
 PARALLEL_WORK = 1 << 18
+# What an iteration of a host loop counts for, besides its kernels.
+LAUNCH_WORK = 64
+# Failures that are no check's. Their numbers follow those of the checks.
+NO_THREADS, INTERRUPTED = 1, 2
 
 
 def parallel_work(kernel: CpuKernel) -> int:
@@ -20,40 +26,79 @@ def parallel_work(kernel: CpuKernel) -> int:
 
 
 class CpuHost(BlockPrinter):
-    def __init__(self, code: Code, kernels: Mapping[Op, CpuKernel], checks: list[ops.Fallible]) -> None:
+    def __init__(
+        self, code: Code, kernels: Mapping[Op, CpuKernel], checks: list[ops.Fallible], program: Program
+    ) -> None:
         self.code = code
         self.kernels = kernels
         self.checks = checks
+        self.body = program.body
+        self.watched_loops = watch.long_loops(program.body, program.assumptions)
+        # The kernels whose launches count against the host's budget.
+        self.counted = {op for op in ops.walk(self.watched_loops) if op in kernels}
+        self.has_watch = bool(self.watched_loops) or any(
+            kernel.watched_loops or kernel.cooperates for kernel in kernels.values()
+        )
+
+    @property
+    def no_threads(self) -> int:
+        """The status for want of memory for a thread or its stack."""
+        return -(len(self.checks) + NO_THREADS)
+
+    def print(self) -> None:
+        if self.checks or self.has_watch:
+            self.code.add("tw_fault fault[1] = {0};")
+        if self.has_watch:
+            self.code.add(f"tw_watch watch[1] = {{{{state, fault, {len(self.checks) + INTERRUPTED}}}}};")
+        if self.watched_loops:
+            self.code.add(watch.BUDGET)
+        self.print_block(self.body)
+        self.code.add("return 0;")
+
+    def begin_turn(self, loop: ops.Loop) -> None:
+        if loop in self.watched_loops:
+            self.code.add(f"if (tw_spend(&budget, {LAUNCH_WORK}, watch)) {self._failure()}")
 
     def print_work(self, step: list[Op]) -> None:
         [op] = step
+        may_fail = any(isinstance(inner, ops.Fallible) for inner in ops.walk(step))
         if isinstance(op, ops.Check):
             self.code.add(f"if ({self.code.index(op.margin)} < 0) {failure(self.code, op, self.checks)}")
-        elif self.kernels[op].is_crew:
-            self._launch_crew(self.kernels[op])
         else:
-            self._launch(self.kernels[op])
-        if any(isinstance(inner, ops.Fallible) for inner in ops.walk(step)):
-            self.code.add(
-                "if (fault->check) return tw_last_fault = *fault, tw_answer(result, -fault->check);"
-            )
+            kernel = self.kernels[op]
+            self.code.add(*(self._crew_launch(kernel) if kernel.is_crew else self._launch(kernel)))
+            if op in self.counted:
+                self.code.add(f"tw_charge(&budget, {self._work(kernel) or watch.WHOLE_BUDGET});")
+            may_fail = may_fail or kernel.is_crew or bool(kernel.watched_loops)
+        if may_fail:
+            self.code.add(f"if (fault->check) {self._failure()}")
 
-    def _launch_crew(self, kernel: CpuKernel) -> None:
-        given = ", ".join(name for name in kernel.parameters() if name != "crew")
+    def _failure(self) -> str:
+        keep = "tw_keep_cause(watch)" if self.has_watch else "tw_last_fault = *fault"
+        return f"return {keep}, tw_answer(result, -tw_last_fault.check);"
+
+    def _work(self, kernel: CpuKernel) -> str | None:
+        if (work := kernel.work_per_tile()) is None:
+            return None
+        return f"(double)({self.code.index(kernel.tiles)}) * ({self.code.index(work)})"
+
+    def _crew_launch(self, kernel: CpuKernel) -> list[str]:
         sizes = ", ".join(map(self.code.index, (kernel.tiles, kernel.workers)))
-        member = f"{kernel.name}_member, &({kernel.name}_arguments){{{given}}}"
-        run = f"tw_run_crew(state, fault, {sizes}, {CHANNELS}, {member})"
-        self.code.add(f"if ({run}) return tw_answer(result, -{len(self.checks) + 1});")
+        run = f"tw_run_crew(watch, {sizes}, {CHANNELS}, {kernel.closure()})"
+        return [f"if ({run}) return tw_answer(result, {self.no_threads});"]
 
-    def _launch(self, kernel: CpuKernel) -> None:
-        tiles, work = self.code.index(kernel.tiles), kernel.work_per_tile()
-        worthwhile = (
-            "1"
-            if work is None
-            else f"(double)({tiles}) * ({self.code.index(work)}) >= {parallel_work(kernel)}"
-        )
-        if kernel.prints:
-            worthwhile = "0"
+    def _launch(self, kernel: CpuKernel) -> list[str]:
+        tiles, work = self.code.index(kernel.tiles), self._work(kernel)
+        alone = f"{kernel.name}({', '.join([*kernel.parameters(), '0', '0', tiles])});"
+        if kernel.prints or kernel.tiles == 1:
+            return [alone]
+        worthwhile = "1" if work is None else f"{work} >= {parallel_work(kernel)}"
         most = self.code.index(kernel.workers) if kernel.spills else "INT64_MAX"
-        call = f"{kernel.name}({', '.join([*kernel.parameters(), 'worker', 'first', 'last'])})"
-        self.code.add(f"TW_LAUNCH({tiles}, {worthwhile}, {most}, {int(kernel.is_uneven)}, {call})")
+        fields = [kernel.closure(), tiles, most, str(int(kernel.is_uneven))]
+        if kernel.watched_loops:
+            fields += ["tw_join_watching", "watch"]
+        return [
+            f"if (!TW_IS_PARALLEL({tiles}, {worthwhile})) {alone}",
+            f"else if (tw_run_tiles(state, &(tw_launch){{{', '.join(fields)}}}))",
+            f"  return tw_answer(result, {self.no_threads});",
+        ]

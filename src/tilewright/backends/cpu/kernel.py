@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
 from tilewright.backends.code import Code, element_type, suffix
-from tilewright.backends.cpu import routines
+from tilewright.backends.cpu import routines, watch
 from tilewright.backends.cpu.copies import row_copy
 from tilewright.backends.cpu.machine import CACHE_LINE, InstructionSet
 from tilewright.backends.cpu.schedule import CORES
@@ -32,7 +32,7 @@ from tilewright.ir.index import ONE, ZERO, Axis, Expr, Index, as_expr, maximum, 
 from tilewright.ir.ops import Buffer, Grid, Load, Op
 from tilewright.ir.steps import steps
 
-# Scratch goes on the stack up to this many bytes, which even a small thread stack has room for.
+# Scratch goes on the kernel's stack (stack.h) up to this many bytes.
 STACK_BYTES = 288 << 10
 # Sixteen of the longest rows.
 TRANSPOSED_BYTES = 2 << 20
@@ -86,6 +86,7 @@ class CpuKernel(KernelPrinter):
         self.overlays = ops.overlays(grid.body)
         self.is_crew = cores.is_crew(grid)
         self.cooperates = self.is_crew or any(map(_involves_others, ops.walk(grid.body)))
+        self.watched_loops = watch.long_loops(grid.body, assumptions)
         branches = ops.If in self.kinds and len(self.segments) > 1
         self.is_uneven = branches or not self.kinds.isdisjoint({ops.Loop, ops.Matmul, ops.Sort})
         # Only a kernel that is one pass over its tile has a plain pattern to keep ahead of.
@@ -113,6 +114,8 @@ class CpuKernel(KernelPrinter):
         for store, condition in self.traffic.streaming_conditions(self.code):
             self.stream_flags[store] = self.code.fresh("streams")
             self.code.add(f"const int {self.stream_flags[store]} = {condition};")
+        if self.watched_loops:
+            self.code.add("if (tw_has_stopped(watch)) return;", watch.BUDGET)
         with self.code.block("for (int64_t tile = first; tile < last; tile++)"):
             self.bind_tile()
             self.print_block(self.grid.body)
@@ -129,17 +132,27 @@ class CpuKernel(KernelPrinter):
         text = self.code.text(
             "__attribute__((noinline))", f"static void {self.name}({', '.join(parameters)})"
         )
-        return text + (self._member() if self.is_crew else "")
+        return text + self._closure()
 
-    def _member(self) -> str:
-        """A function that `tw_run_crew` can call, and the record of its arguments."""
-        given = {name: declared for name, declared in self.parameters().items() if name != "crew"}
-        arguments = "".join(f"((const {self.name}_arguments *)given)->{name}, " for name in given)
-        return (
-            f"typedef struct {{ {'; '.join(given.values())}; }} {self.name}_arguments;\n"
-            f"static void {self.name}_member(const void *given, tw_crew *crew, int64_t worker, int64_t at)\n"
-            f"{{ {self.name}({arguments}crew, worker, at, at + 1); }}\n"
+    def _closure(self) -> str:
+        """A function that `tw_run_tiles` or `tw_run_crew` can call, and the record of its arguments."""
+        name, given = self.name, {n: declared for n, declared in self.parameters().items() if n != "crew"}
+        arguments = "".join(f"given->{parameter}, " for parameter in given)
+        declared, passed = (
+            ("tw_crew *crew, int64_t worker, int64_t tile", "crew, worker, tile, tile + 1")
+            if self.is_crew
+            else ("int64_t worker, int64_t first, int64_t last", "worker, first, last")
         )
+        return (
+            f"typedef struct {{ {''.join(f'{field}; ' for field in given.values())}}} {name}_arguments;\n"
+            f"TW_GLUE void {name}_tiles(const void *arguments, {declared})\n"
+            f"{{ const {name}_arguments *given = arguments; {name}({arguments}{passed}); }}\n"
+        )
+
+    def closure(self) -> str:
+        """C for that function and that record, in the host program."""
+        given = ", ".join(name for name in self.parameters() if name != "crew")
+        return f"{self.name}_tiles, &({self.name}_arguments){{{given}}}"
 
     def parameters(self) -> dict[str, str]:
         declared = super().parameters()
@@ -147,10 +160,33 @@ class CpuKernel(KernelPrinter):
             declared["fault"] = "tw_fault *fault"
         if self.prints:
             declared["state"] = "const tw_state *state"
+        if self.watched_loops:
+            declared["watch"] = "tw_watch *watch"
         return declared | ({"crew": "tw_crew *crew"} if self.is_crew else {})
 
     def needs_sweeps(self, step: list[Op]) -> bool:
         return super().needs_sweeps(step) and not (all(map(_assigns_index, step)) or row_copy(step))
+
+    def print_loop(self, loop: ops.Loop) -> None:
+        """A watched loop is strip-mined: a call in its body would keep carried values out of registers."""
+        if loop not in self.watched_loops:
+            super().print_loop(loop)
+            return
+        code, name, each = self.code, loop.tiling.name, self._work(loop.body, but=self.watched_loops)
+        count, work = (
+            code.index(loop.tiling.count),
+            watch.WHOLE_BUDGET if each is None else code.index(each + 1),
+        )
+        start, stop = code.fresh("start"), code.fresh("stop")
+        with code.block(f"for (int64_t {name} = 0; {name} < {count};)"):
+            code.add(f"const int64_t {start} = {name}, {stop} = tw_strip_end({name}, {count}, {work});")
+            with code.block(f"for (; {name} < {stop}; {name}++)"):
+                code.bind(loop.tiling.counter, name)
+                self.print_block(loop.body)
+            code.add(
+                f"if (tw_spend(&budget, ({name} - {start} + 1) * ({work}), watch)) return;",
+                f"if ({name} < {stop}) break;",
+            )
 
     def print_instruction(self, issue: cores.Issue) -> None:
         self.code.add(*["tw_begin_atomic();"] * issue.instruction.is_atomic)
@@ -170,7 +206,7 @@ class CpuKernel(KernelPrinter):
         elif isinstance(op, ops.Print):
             widths = (int(digits) for text in op.formats for digits in re.findall(r"\d+", text))
             room = sum(len(text.encode()) + NUMBER_BYTES for text in op.texts) + sum(widths)
-            show = "tw_print_later(crew, tile, text)" if self.is_crew else "state->print(text)"
+            show = "tw_print_later(crew, tile, text)" if self.is_crew else "tw_print_now(state, text)"
             self.code.add(f"TW_PRINT({show}, {room}, {', '.join(self.print_format(op))})")
         elif copy := row_copy(step):
             self.code.add(copy.call(self.code))
@@ -245,16 +281,11 @@ class CpuKernel(KernelPrinter):
 
     def work_per_tile(self) -> Expr | None:
         """Roughly, in operations on single elements. `None` if only the tile itself can tell."""
-        work = self._work(self.grid.body)
-        return (
-            None
-            if work is None or any(abs(factor) >= ops.FOREVER.low for factor in work.terms.values())
-            else work
-        )
+        return self._work(self.grid.body)
 
-    def _work(self, block: tuple[Op, ...]) -> Expr | None:
+    def _work(self, block: tuple[Op, ...], but: Container[Op] = ()) -> Expr | None:
         work = ZERO
-        for op in block:
+        for op in (op for op in block if op not in but):
             if row_copy([op]):
                 work += product(map(capacity, op.operands[0].shape))
             for sweep in self.segments.get(op, ()):
@@ -269,11 +300,11 @@ class CpuKernel(KernelPrinter):
                 )
             for inner in op.blocks:
                 turns = upper_bound(op.tiling.count) if isinstance(op, ops.Loop) else ONE
-                each = self._work(inner)
+                each = self._work(inner, but)
                 if turns is None or each is None or turns.low >= ops.FOREVER.low:
                     return None
                 work += turns * each
-        return work
+        return None if any(abs(factor) >= ops.FOREVER.low for factor in work.terms.values()) else work
 
     @contextmanager
     def outer_loops(self, domain: Domain) -> Iterator[None]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import platform
+import threading
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -83,12 +84,19 @@ def thread_count() -> int:
 
 
 _Print = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
+_SIGNAL_API = ("PyGILState_Ensure", "PyErr_CheckSignals", "PyErr_Fetch", "PyGILState_Release")
 
 
 class State(ctypes.Structure):
-    """`tw_state` of `threads.h`."""
+    """`tw_state` of `state.h`."""
 
-    _fields_ = (("forked", ctypes.c_int), ("print", _Print))
+    _fields_ = (
+        ("forked", ctypes.c_int),
+        ("print", _Print),
+        ("stack_key", ctypes.c_uint),
+        ("main_thread", ctypes.c_ulong),
+        ("python", ctypes.c_void_p * len(_SIGNAL_API)),
+    )
 
 
 def _forked_without_exec() -> bool:
@@ -100,6 +108,16 @@ def _forked_without_exec() -> bool:
     return bool(flags & 0x40)  # PF_FORKNOEXEC
 
 
-# A forked child inherits OpenMP's record of threads that it does not have, and would wait for them.
-STATE = State(_forked_without_exec(), _Print(lambda text: print(text.decode(), end="", flush=True)))
-os.register_at_fork(after_in_child=lambda: setattr(STATE, "forked", 1))
+def _after_fork() -> None:
+    # The child inherits OpenMP's record of threads that it does not have, and would wait for them.
+    STATE.forked = 1
+    STATE.main_thread = threading.get_ident()
+
+
+STATE = State(
+    forked=_forked_without_exec(),
+    print=_Print(lambda text: print(text.decode(), end="", flush=True)),
+    main_thread=threading.main_thread().ident,
+    python=tuple(ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p) for name in _SIGNAL_API),
+)
+os.register_at_fork(after_in_child=_after_fork)

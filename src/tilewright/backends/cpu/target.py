@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 from tilewright.backends.c_compiler import shared_library
 from tilewright.backends.code import header_text
-from tilewright.backends.cpu import knobs, machine
+from tilewright.backends.cpu import knobs, machine, watch
 from tilewright.backends.cpu.description import describe
-from tilewright.backends.cpu.host import CpuHost
+from tilewright.backends.cpu.host import INTERRUPTED, NO_THREADS, CpuHost
 from tilewright.backends.cpu.kernel import CpuKernel
 from tilewright.backends.cpu.routines import HEADERS
 from tilewright.backends.cpu.schedule import CORES, LIMITS, tuned
-from tilewright.backends.entry import Device, EntryPrinter
+from tilewright.backends.entry import ENTRY_SYMBOL, Device, EntryPrinter
 from tilewright.backends.target import UNTUNED, Build, Generated, Target, Tuning
 from tilewright.errors import Error, ToolchainError
 from tilewright.ir import ops
@@ -80,9 +80,8 @@ class CpuTarget(Target):
             code.add(
                 f"tw_prefer_huge_pages(workspace, {code.index(entry.workspace.size - WORKSPACE_ALIGNMENT)});"
             )
-        code.add(*["tw_fault fault[1] = {0};"] * (bool(checks) or any(k.is_crew for k in kernels.values())))
-        CpuHost(code, kernels, checks).print_block(program.body)
-        code.add("return 0;")
+        host = CpuHost(code, kernels, checks, program)
+        host.print()
 
         # Each header costs compile time.
         needed = {
@@ -90,11 +89,11 @@ class CpuTarget(Target):
             "vector_math.h": any(isinstance(op, ops.Apply) and op.operator.transcendental for op in every_op),
             "kernel.h": True,
             "atomic.h": any(isinstance(op, ops.Scatter) for op in every_op),
-            "report.h": any(kernel.cooperates for kernel in kernels.values())
-            or any(isinstance(op, ops.Fallible | ops.Print) for op in every_op),
+            "report.h": host.has_watch or any(isinstance(op, ops.Fallible | ops.Print) for op in every_op),
             "copy.h": any(kernel.overlays for kernel in kernels.values()),
             "entry.h": True,
             "threads.h": True,
+            "watch.h": host.has_watch,
             "crew.h": any(kernel.cooperates for kernel in kernels.values()),
         }
         isa = self.instruction_set
@@ -104,7 +103,8 @@ class CpuTarget(Target):
                 *dict.fromkeys(piece for kernel in kernels.values() for piece in kernel.support),
                 f'_Static_assert(TW_LANES == {isa.lanes}, "CC does not target {isa.name}");\n',
                 *texts,
-                entry.text(HEADERS),
+                entry.text(HEADERS, "static int tw_host"),
+                f"TW_ENTRY({ENTRY_SYMBOL}, {host.no_threads})\n",
             ]
         )
         names = [kernel.name for kernel in kernels.values()]
@@ -124,10 +124,14 @@ class CpuTarget(Target):
         return machine.STATE
 
     def failure(self, generated: Generated, library: ctypes.CDLL, code: int) -> Error:
-        if code > len(generated.checks):
+        if code == len(generated.checks) + NO_THREADS:
             return ToolchainError(
-                "cannot start a thread for each core", "raise the limits on threads and memory"
+                "cannot get the threads and stacks that a kernel runs on",
+                "raise the limits on threads and memory",
             )
-        check, values = generated.checks[code - 1], library.tw_fault_values
+        values = library.tw_fault_values
         values.restype = ctypes.POINTER(ctypes.c_int64)
+        if code == len(generated.checks) + INTERRUPTED:
+            watch.raise_from_handler(values())
+        check = generated.checks[code - 1]
         return check.error(values()[: len(check.values)])

@@ -1,11 +1,10 @@
 // Tiles that have to do with each other: atomic instructions, loops that may not end, and crews.
 // A crew's tiles wait for each other, so each needs a thread of its own, however few cores there are.
 
-#include <pthread.h>
-#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
+
+int pthread_timedjoin_np(pthread_t, void **, const struct timespec *);
 
 static int tw_in_atomic;
 TW_OUTLINE void tw_begin_atomic(void) {
@@ -19,9 +18,7 @@ TW_INLINE int tw_pause(tw_fault *fault, int64_t turn, double *since, double seco
   if (in_crew) __atomic_thread_fence(__ATOMIC_SEQ_CST);
   if (!turn || turn % TURNS) return 1;
   if (in_crew) sched_yield();
-  struct timespec clock;
-  clock_gettime(CLOCK_MONOTONIC, &clock);
-  const double now = clock.tv_sec + clock.tv_nsec * 1e-9;
+  const double now = tw_seconds(CLOCK_MONOTONIC);
   if (turn == TURNS) *since = now;
   return now - *since < seconds && !__atomic_load_n(&fault->check, __ATOMIC_RELAXED);
 }
@@ -103,11 +100,20 @@ static void *tw_serve(void *given) {
   return 0;
 }
 
+TW_GLUE void tw_join_member(tw_watch *watch, pthread_t thread) {
+  for (;; tw_must_stop(watch)) {
+    const struct timespec until = tw_timespec(tw_seconds(CLOCK_REALTIME) + TW_SIGNAL_SECONDS);
+    if (!pthread_timedjoin_np(thread, 0, &until)) return;
+  }
+}
+
 // Returns nonzero, with no tile run, if there is no room for the threads.
-TW_OUTLINE int tw_run_crew(const tw_state *state, tw_fault *fault, int64_t tiles, int64_t workers,
-                           int64_t channels, tw_member *member, const void *arguments) {
+TW_OUTLINE int tw_run_crew(tw_watch *watch, int64_t tiles, int64_t workers, int64_t channels, tw_member *member,
+                           const void *arguments) {
   enum { STACK_BYTES = 1 << 20 };
-  tw_crew crew = {member, arguments, fault, tiles, channels, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
+  const tw_state *state = watch->state;
+  tw_crew crew = {member, arguments, watch->fault, tiles, channels, PTHREAD_MUTEX_INITIALIZER,
+                  PTHREAD_COND_INITIALIZER};
   crew.arrivals = calloc(tiles * channels, sizeof *crew.arrivals);
   crew.counters = calloc(tiles * channels, sizeof *crew.counters);
   crew.texts = calloc(tiles, sizeof *crew.texts);
@@ -122,9 +128,9 @@ TW_OUTLINE int tw_run_crew(const tw_state *state, tw_fault *fault, int64_t tiles
   const int64_t started = crew.running;
   if (started < workers) crew.next_tile = tiles;
   pthread_mutex_unlock(&crew.lock);
-  for (int64_t at = 0; at < started; at++) pthread_join(threads[at], 0);
+  for (int64_t at = 0; at < started; at++) tw_join_member(watch, threads[at]);
   for (int64_t tile = 0; started && tile < tiles; tile++) {
-    if (crew.texts[tile]) state->print(crew.texts[tile]);
+    if (crew.texts[tile]) tw_print_now(state, crew.texts[tile]);
     free(crew.texts[tile]);
   }
   pthread_attr_destroy(&options);

@@ -15,6 +15,7 @@ const int64_t *tw_fault_values(void) { return tw_last_fault.values; }
 
 double fabs(double);
 int snprintf(char *, unsigned long, const char *, ...);
+#define tw_print_now(state, text) tw_on_other_stack(state, (tw_task *)(state)->print, text)
 // On the heap, as a text may be longer than a thread's stack.
 #define TW_PRINT(show, room, ...)                       \
   {                                                     \
