@@ -13,7 +13,7 @@ import torch
 from torch.nn import functional
 
 import tilewright as tw
-from tilewright.cli.bench import measure, peers, products
+from tilewright.cli.bench import gradients, measure, peers, products
 from tilewright.ir.dtypes import bfloat16, float32
 
 QUICK = ["bench", "--device", "cpu", "--dtype", "fp32", "--rounds", "1", "--no-compile", "--no-overheads"]
@@ -130,3 +130,23 @@ def test_the_blocked_product_is_the_examples_beside_a_bare_one(tilewright, monke
     monkeypatch.setattr(measure, "POOL_PAUSE_SECONDS", 0)
     report = json.loads(tilewright(*QUICK, "--op", "blocked_matmul", "--shape", "40x40x40", "--json")[1])
     assert "a@b" in report["speedup_by_peer"]["blocked_matmul"]
+
+
+def test_decoding_is_timed_beside_a_plain_read_and_the_flash_back_end(tilewright):
+    options = [*QUICK, "--op", "decode_attention", "--shape", "2x2x16x40x16", "--json"]
+    [result] = json.loads(tilewright(*options)[1])["results"]
+    assert result["bytes"] == 4 * (2 * 2 * 2 * 40 * 16 + 2 * 2 * 32 * 16) and result["share_of_memory"] > 0
+    case = measure.Case("decode_attention", float32, (2, 2, 3, 40, 16), "cpu")
+    assert "flash" in measure.measure(case, 1, False, peers.attention_back_ends()).speedups
+
+
+def test_a_backward_has_peers_and_may_have_integer_arguments(tilewright):
+    case, (flash, cudnn) = measure.Case("attention", float32, (2, 40, 16), "cpu"), peers.attention_back_ends()
+    wrong = peers.Peer(
+        "wrong", {"attention": lambda q, k, v: products.torch_attention(2 * q - q.detach(), k, v)}
+    )
+    found = gradients.measure_training(case, 1, False, [flash, cudnn, wrong])
+    assert set(found.seconds) == {"tilewright", "eager", "flash"}
+    assert "wrong gets the gradient of attention wrong" in found.skipped["wrong"]
+    options = [*QUICK, "--backward", "--op", "cross_entropy", "--shape", "3x256", "--json"]
+    assert json.loads(tilewright(*options)[1])["backward"][0]["speedup"] > 0

@@ -98,11 +98,11 @@ def bench(
     progress = Console(stderr=True)
     # What peers print must not end up in the JSON.
     with contextlib.redirect_stdout(sys.stderr):
-        further = peers.on_a_gpu() if device == "cuda" else []
+        further = [] if device == "cpu" else peers.attention_back_ends() if backward else peers.on_a_gpu()
         for path in peer or ():
             further.append(peers.from_file(path, dict.fromkeys(case.workload for case in cases), further))
         shown = track(cases, "Checking and timing", console=progress, transient=True, auto_refresh=False)
-        trainings = [measure_training(case, rounds, compile) for case in shown] if backward else []
+        trainings = [measure_training(case, rounds, compile, further) for case in shown] if backward else []
         measurements = [] if backward else [measure(case, rounds, compile, further) for case in shown]
         generations = [measure_generation(model, name, device, rounds) for name in generating]
         overheads = overheads and bool(measurements)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import tilewright.language as tw
 from tilewright.cli.bench import timing
-from tilewright.cli.bench.measure import WORKLOADS, Case, arguments_for
+from tilewright.cli.bench.measure import WORKLOADS, Case, arguments_for, brief, in_float64, usual_size
+from tilewright.cli.bench.peers import Peer
 from tilewright.cli.bench.workloads import Function, torch
 from tilewright.errors import ArgumentError, Error
 
@@ -34,13 +35,13 @@ class Training:
         return min(peers) / self.seconds["tilewright"]
 
 
-def measure_training(case: Case, rounds: int, use_compile: bool) -> Training:
+def measure_training(case: Case, rounds: int, use_compile: bool, peers: Sequence[Peer] = ()) -> Training:
     workload = WORKLOADS[case.workload]
     if not torch:
         raise ArgumentError("gradients are timed under PyTorch's autograd", "run `pip install torch`")
     if workload.updates or workload.library or "o" in workload.arguments:
         raise ArgumentError(f"{case.workload} writes into its arguments, so its backward is not timed")
-    arguments = [x.requires_grad_() for x in arguments_for(case, workload)]
+    arguments = [x.requires_grad_(x.is_floating_point()) for x in arguments_for(case, workload)]
     grad = torch.empty_like(workload.torch(*arguments)).normal_(
         generator=torch.Generator(case.device).manual_seed(1)
     )
@@ -52,8 +53,17 @@ def measure_training(case: Case, rounds: int, use_compile: bool) -> Training:
             _step(compiled, arguments, grad)
             contenders["compile"] = compiled
         except Exception as error:
-            skipped["compile"] = f"{type(error).__name__}: {error}".splitlines()[0]
-    _check(case, workload.tilewright, workload.torch, arguments, grad)
+            skipped["compile"] = brief(error)
+    wide = [in_float64(x.detach()).requires_grad_(x.requires_grad) for x in arguments]
+    expected = [x.detach() for x in _step(workload.reference or workload.torch, wide, grad.double())]
+    _check(case, "tilewright", _step(workload.tilewright, arguments, grad), expected)
+    for peer in (peer for peer in peers if case.workload in peer.functions):
+        try:
+            _check(case, peer.name, _step(peer.functions[case.workload], arguments, grad), expected)
+            contenders[peer.name] = peer.functions[case.workload]
+        except Exception as error:
+            skipped[peer.name] = brief(error)
+    del wide, expected
     steps = {name: partial(_step, function, arguments, grad) for name, function in contenders.items()}
     timers = {name: timing.cpu_timer(_finished(step, case.device), ()) for name, step in steps.items()}
     seconds = timing.medians(timers, rounds)
@@ -62,23 +72,23 @@ def measure_training(case: Case, rounds: int, use_compile: bool) -> Training:
 
 def _step(function: Function, arguments: list[Any], grad: Any) -> list[Any]:
     result = function(*arguments)
-    return [result, *torch.autograd.grad(result, arguments, grad)]
+    return [result, *torch.autograd.grad(result, [x for x in arguments if x.requires_grad], grad)]
 
 
 def _finished(step: Callable[[], Any], device: str) -> Callable[[], Any]:
     return step if device == "cpu" else lambda: (step(), torch.cuda.synchronize())
 
 
-def _check(case: Case, ours: Function, formula: Function, arguments: list[Any], grad: Any) -> None:
+def _check(case: Case, name: str, found: list[Any], expected: list[Any]) -> None:
     """Compare with the formula in float64; a wrong result is never timed."""
-    expected = _step(formula, [x.detach().double().requires_grad_() for x in arguments], grad.double())
     # A product's operands are rounded on the way back too, by every contender.
     tolerance = (32 if WORKLOADS[case.workload].operations else 4) * max(tw.finfo(case.dtype).eps, 4e-6)
-    for got, want in zip(_step(ours, arguments, grad), expected, strict=True):
-        error = float(((got - want).abs() / (want.abs() + want.abs().mean() + 1e-300)).max().detach())
+    tolerance *= 1 if name == "tilewright" else 8
+    for got, want in zip(found, expected, strict=True):
+        error = float(((got - want).abs() / (want.abs() + usual_size(want) + 1e-300)).max().detach())
         if got.shape != want.shape or not error <= tolerance:
             raise Error(
-                f"tilewright gets the gradient of {case.workload} wrong in {case.dtype} at {case.shape}: "
+                f"{name} gets the gradient of {case.workload} wrong in {case.dtype} at {case.shape}: "
                 f"error {error:.3g}"
             )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,13 +14,13 @@ import tilewright.language as tw
 from tilewright.cli.bench import timing
 from tilewright.cli.bench.dialects import DIALECTS
 from tilewright.cli.bench.peers import Peer
-from tilewright.cli.bench.products import PRODUCTS, TILE_KERNELS
+from tilewright.cli.bench.products import DECODING, PRODUCTS, TILE_KERNELS
 from tilewright.cli.bench.serving import SERVING
 from tilewright.cli.bench.workloads import FUSIONS, OPERATORS, Function, Sizes, Workload, torch
 from tilewright.errors import Error
 from tilewright.ir.dtypes import DType
 
-WORKLOADS = OPERATORS | SERVING | FUSIONS | PRODUCTS | TILE_KERNELS | DIALECTS
+WORKLOADS = OPERATORS | SERVING | FUSIONS | PRODUCTS | TILE_KERNELS | DECODING | DIALECTS
 # Buffers rotate until they add up to this, which is several times any GPU's cache.
 ROTATED_BYTES = 512 << 20
 MOST_ROTATED = 64
@@ -91,7 +92,7 @@ def measure(case: Case, rounds: int, use_compile: bool, peers: Sequence[Peer] = 
             compiled(*map(_copy, arguments))
             contenders["compile"] = compiled
         except Exception as error:
-            skipped["compile"] = _brief(error)
+            skipped["compile"] = brief(error)
     expected = _expected(workload, arguments)
     # NumPy also sums in 16 bits, so only its speed can be compared.
     for name in [name for name in contenders if name != "numpy"][::-1]:
@@ -102,7 +103,7 @@ def measure(case: Case, rounds: int, use_compile: bool, peers: Sequence[Peer] = 
             _check(case, peer.name, _peer_outputs(case, peer, arguments), expected)
             contenders[peer.name] = peer.functions[case.workload]
         except Exception as error:
-            skipped[peer.name] = _brief(error)
+            skipped[peer.name] = brief(error)
     contenders |= {"a@b": workload.bare_product} if workload.bare_product else {}
     inputs = [x for x, letter in zip(arguments, workload.arguments, strict=True) if letter != "o"]
     moved = sum(x.nbytes for x in (*inputs, *outputs))
@@ -116,13 +117,19 @@ def measure(case: Case, rounds: int, use_compile: bool, peers: Sequence[Peer] = 
     rows = max(min(rows, LARGEST_GPU_COPY // arguments[largest][0].nbytes), 1) if on_gpu else rows
     pairs = [(_copy(given[largest][:rows]), given[largest][:rows]) for given in rotation]
     plain_copy = torch.Tensor.copy_ if torch else np.copyto
+    mostly_reads = workload.mostly_reads or (
+        workload.operations and workload.operations(*case.shape) < STREAMING_INTENSITY * moved
+    )
     if on_gpu:
         timers = {name: timing.graph_timer(function, rotation) for name, function in contenders.items()}
         timers["copy"] = timing.graph_timer(plain_copy, pairs)
+        if mostly_reads:
+            reads = [[_plain_read(given[largest])] for given in rotation]
+            timers["read"] = timing.graph_timer(operator.call, reads)
     else:
         timers = {name: timing.cpu_timer(function, arguments) for name, function in contenders.items()}
         timers["copy"] = timing.cpu_timer(plain_copy, pairs[0])
-        if workload.operations and workload.operations(*case.shape) < STREAMING_INTENSITY * moved:
+        if mostly_reads:
             timers["read"] = timing.cpu_timer(_plain_read(arguments[largest]), ())
         if torch and workload.beside_blas and case.dtype in (tw.float32, tw.float64):
             timers["numpy"] = timing.cpu_timer(workload.numpy, [x.numpy() for x in arguments])
@@ -175,7 +182,7 @@ def _widened(x: Any) -> Any:
     return x if x.itemsize > 1 else x.float() if torch else x.astype(np.float32)
 
 
-def _brief(error: Exception) -> str:
+def brief(error: Exception) -> str:
     return (error.message if isinstance(error, Error) else f"{type(error).__name__}: {error}").splitlines()[0]
 
 
@@ -195,7 +202,7 @@ def _peer_outputs(case: Case, peer: Peer, arguments: Sequence[Any]) -> list[Any]
     return list(result) if isinstance(result, tuple | list) else [result]
 
 
-def _wide(x: Any) -> Any:
+def in_float64(x: Any) -> Any:
     if x.dtype == (torch or np).int64:
         return x
     return x.to(torch.float64, copy=True) if torch else x.astype(np.float64)
@@ -204,10 +211,10 @@ def _wide(x: Any) -> Any:
 def _expected(workload: Workload, arguments: Sequence[Any]) -> list[Any]:
     """The formula in float64."""
     formula = (workload.reference or workload.torch) if torch else workload.numpy
-    return list(map(_widened, _outputs(workload, formula, list(map(_wide, arguments)))))
+    return list(map(_widened, _outputs(workload, formula, list(map(in_float64, arguments)))))
 
 
-def _usual_size(x: Any) -> Any:
+def usual_size(x: Any) -> Any:
     """What an element near zero is left over from. Causal attention's first rows are far above the rest."""
     overall = abs(x).mean()
     return (torch or np).maximum(abs(x).mean(axis=-1, keepdims=True), overall) if x.ndim else overall
@@ -222,8 +229,8 @@ def _check(case: Case, name: str, outputs: Sequence[Any], expected: Sequence[Any
     if [got.shape for got in outputs] != [want.shape for want in expected]:
         raise Error(f"{wrong}: its results have other shapes")
     for got, want in zip(outputs, expected, strict=True):
-        scale = abs(want) + _usual_size(want) + tw.finfo(case.dtype).smallest_normal
-        error = float((abs(_wide(got) - want) / scale).max())
+        scale = abs(want) + usual_size(want) + tw.finfo(case.dtype).smallest_normal
+        error = float((abs(in_float64(got) - want) / scale).max())
         # Near a tie, a float8 may round the other way.
         error -= tw.finfo(got.dtype).eps if got.itemsize == 1 else 0
         if not error <= tolerance * (1 if name == "tilewright" else 8):

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tilewright.cli.bench.products import torch_attention, torch_decoding
 from tilewright.cli.bench.workloads import EPS, Function, torch
 from tilewright.errors import ArgumentError
 
@@ -48,17 +49,23 @@ def _sglang(kernels: Callable[[], Any]) -> dict[str, Function]:
 
 
 def _attention(backend: str) -> dict[str, Function]:
-    def attend(q: Any, k: Any, v: Any) -> Any:
+    def attend(formula: Function, q: Any, k: Any, v: Any) -> Any:
         with torch.nn.attention.sdpa_kernel(getattr(torch.nn.attention.SDPBackend, backend)):
-            return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+            return formula(q, k, v)
 
-    return {"attention": attend}
+    formulas = {"attention": torch_attention, "decode_attention": torch_decoding}
+    return {name: functools.partial(attend, formula) for name, formula in formulas.items()}
+
+
+def attention_back_ends() -> list[Peer]:
+    """They are timed in a backward too. Liger's is not, as it overwrites the gradient that it is given."""
+    importlib.import_module("torch.nn.attention")
+    return [Peer("flash", _attention("FLASH_ATTENTION")), Peer("cudnn", _attention("CUDNN_ATTENTION"))]
 
 
 def on_a_gpu() -> list[Peer]:
     """A library is imported at its first call, so that a broken one is reported like any other failure."""
-    importlib.import_module("torch.nn.attention")
-    peers = [Peer("flash", _attention("FLASH_ATTENTION")), Peer("cudnn", _attention("CUDNN_ATTENTION"))]
+    peers = attention_back_ends()
     for name, module, functions in (("liger", "liger_kernel.ops", _liger), ("sglang", "sgl_kernel", _sglang)):
         if importlib.util.find_spec(module.partition(".")[0]):
             peers.append(

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import importlib
+import math
 from typing import Any
 
 import numpy as np
@@ -12,14 +15,26 @@ from tilewright import ops
 from tilewright.cli.bench.workloads import Sizes, Workload, torch
 
 
-def _torch_attention(q: Any, k: Any, v: Any) -> Any:
+def torch_attention(q: Any, k: Any, v: Any) -> Any:
     return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
 
 
+def torch_decoding(q: Any, k: Any, v: Any) -> Any:
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+
+
 def _attention_by_heads(q: Any, k: Any, v: Any) -> Any:
-    return torch.cat(
-        [_torch_attention(*head) for head in zip(*(x.split(1, 1) for x in (q, k, v)), strict=True)], 1
-    )
+    """Only one head's scores are in memory at a time, in a backward too."""
+    checkpoint = importlib.import_module("torch.utils.checkpoint").checkpoint
+    heads = zip(*(x.split(1, 1) for x in (q, k, v)), strict=True)
+    return torch.cat([checkpoint(torch_attention, *head, use_reentrant=False) for head in heads], 1)
+
+
+def _decoding_by_groups(xp: Any, q: Any, k: Any, v: Any) -> Any:
+    """The queries of a group are the rows of one matmul, so that no key is repeated."""
+    scores = q.reshape(*k.shape[:2], -1, q.shape[-1]) @ k.swapaxes(-1, -2) / q.shape[-1] ** 0.5
+    weights = xp.exp(scores - xp.amax(scores, axis=-1, keepdims=True))
+    return (weights / weights.sum(axis=-1, keepdims=True) @ v).reshape(q.shape)
 
 
 @tw.jit
@@ -75,7 +90,7 @@ PRODUCTS = {
     "attention": Workload(
         "xxx",
         lambda q, k, v: ops.attention(q, k, v, causal=True),
-        _torch_attention,
+        torch_attention,
         _numpy_attention,
         sizes="HEADSxLENGTHxSIZE",
         shapes=lambda *sizes: [(1, *sizes)] * 3,
@@ -93,4 +108,28 @@ TILE_KERNELS = {
         numpy=lambda a, b: np.maximum(a @ b, 0),
         bare_product=lambda a, b: a @ b,
     ),
+}
+DECODING = {
+    "decode_attention": Workload(
+        "xxx",
+        lambda q, k, v: ops.attention(q, k, v, causal=True),
+        torch_decoding,
+        functools.partial(_decoding_by_groups, np),
+        sizes="BATCHxKEY_HEADSxGROUPxKEYSxSIZE",
+        shapes=lambda batch, heads, group, keys, size: [
+            (batch, heads * group, 1, size),
+            *[(batch, heads, keys, size)] * 2,
+        ],
+        operations=lambda *sizes: 4 * math.prod(sizes),
+        cases={
+            "cpu": _cases(("fp32 bf16", (1, 8, 4, 8192, 128))),
+            "cuda": _cases(
+                ("bf16", (1, 32, 1, 8192, 128)),
+                ("bf16", (1, 8, 4, 8192, 128)),
+                ("bf16", (32, 8, 4, 2048, 128)),
+            ),
+        },
+        reference=functools.partial(_decoding_by_groups, torch),
+        mostly_reads=True,
+    )
 }

@@ -15,6 +15,8 @@ from tilewright.cli.bench.workloads import Function, torch
 TURN_SECONDS, TURN_CALLS = 0.02, 200
 # Calls in a graph at least, so that the cost of replaying it matters little.
 GRAPH_CALLS = 16
+# Few enough for the launch queue not to fill.
+HOST_CALLS = 32
 
 # Runs some number of calls, and returns the seconds that each took.
 Timer = Callable[[], float]
@@ -56,11 +58,11 @@ def after_a_pause(timer: Timer, seconds: float) -> Timer:
 
 
 def host_timer(function: Function, arguments: Sequence[Any]) -> Timer:
-    """What a GPU call costs the CPU. The calls are few enough for the launch queue not to fill."""
+    """What a GPU call costs the CPU."""
 
     def timer() -> float:
         torch.cuda.synchronize()
-        return _wall_clock(function, arguments, 32)
+        return _wall_clock(function, arguments, HOST_CALLS)
 
     return timer
 

@@ -50,6 +50,8 @@ class Workload:
     bare_product: Function | None = None
     # The formula, where `torch` would take too much memory in float64.
     reference: Function | None = None
+    # Whether memory should bound it, however many operations it does for each byte.
+    mostly_reads: bool = False
 
 
 def _torch_rmsnorm(x: Any, w: Any) -> Any:
