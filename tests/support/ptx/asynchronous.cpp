@@ -14,11 +14,6 @@ void AsyncOperation::touch(const Place &place, uint32_t bytes, bool writes) {
   touches.push_back({place.block, place.address, bytes});
 }
 
-void AsyncOperation::holds(Register r) {
-  warp->hold(r);
-  held.push_back(r);
-}
-
 void AsyncOperation::land(uint32_t first_agent, Lanes lanes) {
   for (const Touch &touch : touches) {
     if (touch.block->has_exited())
@@ -27,7 +22,6 @@ void AsyncOperation::land(uint32_t first_agent, Lanes lanes) {
     touch.block->shadow->land(access.operation, touch.address, touch.bytes, first_agent, lanes,
                               warp->cluster.now);
   }
-  for (Register r : held) warp->let_go(r);
   if (effect) effect();
   warp->cluster.in_flight.erase(access.operation);
 }
@@ -50,6 +44,13 @@ std::shared_ptr<Mbarrier> Mbarrier::at(Warp &warp, int lane, Space space, uint64
   if (mark != MARK || found == place.block->mbarriers.end())
     warp.fault(ILLEGAL_INSTRUCTION, lane, text("there is no initialised mbarrier at 0x%x", place.address));
   return found->second;
+}
+
+std::shared_ptr<Mbarrier> Mbarrier::beside(const Place &data, Warp &warp, int lane, Space space,
+                                           uint64_t address) {
+  if (locate_shared(warp, lane, space, address, 8, 8).block != data.block)
+    warp.fault(ILLEGAL_INSTRUCTION, lane, "the mbarrier is not in the block that receives the data");
+  return at(warp, lane, space, address);
 }
 
 void Mbarrier::arrive(Warp &warp, int lane, int64_t count) {

@@ -18,7 +18,6 @@ class AsyncOperation {
   // Shared memory that it uses from now until it lands.
   void reads(const Place &place, uint32_t bytes) { touch(place, bytes, false); }
   void writes(const Place &place, uint32_t bytes) { touch(place, bytes, true); }
-  void holds(Register r);
   // Moves the data. It is called on landing, and uses plain pointers, as the checks have been made.
   std::function<void()> effect;
 
@@ -33,12 +32,11 @@ class AsyncOperation {
   Warp *warp;
   Access access;
   std::vector<Touch> touches;
-  std::vector<Register> held;
 
   void touch(const Place &place, uint32_t bytes, bool writes);
 };
 
-// The groups of `cp.async`, `cp.async.bulk` or `wgmma`.
+// The groups of `cp.async` or `cp.async.bulk`.
 class AsyncQueue {
  public:
   void add(AsyncOperation operation) { pending.emplace_back(committed, std::move(operation)); }
@@ -61,6 +59,8 @@ class Mbarrier {
   Mbarrier(Cluster &cluster, int64_t count);
   // The one at `address`, for an instruction that uses it. It is a fault if none has been initialised there.
   static std::shared_ptr<Mbarrier> at(Warp &warp, int lane, Space space, uint64_t address);
+  // The same, for an operation that writes to `data`. Both must be in one block.
+  static std::shared_ptr<Mbarrier> beside(const Place &data, Warp &, int lane, Space, uint64_t address);
 
   // How many phases have completed.
   uint64_t phase = 0;

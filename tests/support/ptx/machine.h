@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <typeindex>
 
 #include "asynchronous.h"
 #include "ordering.h"
@@ -55,6 +56,19 @@ struct Meeting {
   bool is_over() const { return arrived == expected; }
 };
 
+// State that only one file of instructions knows. It is made on first use.
+class Extensions {
+ public:
+  template <class T> T &get() {
+    std::shared_ptr<void> &state = states[typeid(T)];
+    if (!state) state = std::make_shared<T>();
+    return *static_cast<T *>(state.get());
+  }
+
+ private:
+  std::map<std::type_index, std::shared_ptr<void>> states;
+};
+
 struct Warp {
   Block &block;
   Cluster &cluster;
@@ -70,9 +84,11 @@ struct Warp {
   Lanes carries = 0, has_awaited_previous_kernel = 0;
   uint32_t register_count;
   std::vector<uint8_t> local_memory;
-  // Each thread has its own groups of copies; those of `wgmma` are the warp's.
+  // Each thread has its own groups of copies.
   std::array<AsyncQueue, WARP> copies, bulk_copies;
-  AsyncQueue matmuls;
+  // For each register, the cluster's step at which an instruction other than a `wgmma` last named it.
+  std::vector<uint64_t> last_named;
+  Extensions extensions;
   // Where it has arrived with `barrier.cluster.arrive` and not yet waited.
   std::shared_ptr<Meeting> cluster_meeting;
 
@@ -86,7 +102,9 @@ struct Warp {
   uint32_t uniform(Register r);
   // Fills a register that the instruction does not name, if it is fresh.
   void prepare(Register r);
-  // While an operation holds a register, any instruction that names it is a fault.
+  // While an operation holds a register, any instruction that names it is a fault, unless
+  // `allows_held_registers` says otherwise of the running one.
+  std::function<bool(Warp &)> allows_held_registers = [](Warp &) { return false; };
   void hold(Register r) { states[r.number]++; }
   void let_go(Register r) { states[r.number]--; }
 
@@ -157,6 +175,7 @@ struct Block {
   std::map<uint32_t, std::shared_ptr<Mbarrier>> mbarriers = {};
   // For each thread of a warp, what `setmaxnreg` has given back.
   uint32_t spare_registers = 0;
+  Extensions extensions = {};
 
   bool has_exited() const;
 };

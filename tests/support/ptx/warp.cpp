@@ -12,6 +12,7 @@ Warp::Warp(Block &block, uint32_t number, Values *register_file)
       first_agent(cluster.agents),
       register_count(launch.kernel.max_registers),
       local_memory(WARP * launch.module.local_bytes, POISON_BYTE),
+      last_named(launch.module.registers.size()),
       registers(register_file),
       states(launch.module.registers.size(), FRESH) {
   cluster.agents += WARP;
@@ -129,8 +130,9 @@ void Warp::run_together(Lanes lanes, int at, int rejoin) {
 
 Lanes Warp::select_active(Lanes lanes) {
   for (Register r : instruction->registers) {
+    if (!instruction->accepts_held_registers) last_named[r.number] = cluster.steps;
     if (states[r.number] == READY) continue;
-    if (states[r.number] > READY && !instruction->accepts_held_registers)
+    if (states[r.number] > READY && !instruction->accepts_held_registers && !allows_held_registers(*this))
       fault(IN_FLIGHT, first_of(lanes), "a register belongs to an operation that has not been awaited");
     prepare(r);
   }

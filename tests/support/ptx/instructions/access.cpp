@@ -1,10 +1,9 @@
 // Loads, stores, atomics, and conversions between state spaces.
-#include "floats.h"
 #include "memory.h"
+#include "updates.h"
 
 namespace {
 
-using U = uint64_t;
 constexpr size_t MAX_ACCESS_BYTES = 32;
 
 // Acquire and release order nothing here, so code that synchronises through them is reported as racing.
@@ -61,36 +60,26 @@ Action store_values(Instruction &in) {
   };
 }
 
-U float_sum(Type type, U a, U b, bool is_global) {
-  if (type.bits == 64) return to_bits(from_bits<double>(a) + from_bits<double>(b));
-  // In global memory, float32 subnormals are flushed.
-  if (type.bits == 32 && is_global)
-    return flushed(type, float_sum(type, flushed(type, a), flushed(type, b), false));
-  U sums = 0;
-  for (int shift = 0; shift < type.bits * type.elements; shift += type.bits)
-    sums |= type.format->encode(value_of(type, a >> shift) + value_of(type, b >> shift)) << shift;
-  return sums;
-}
-
-// From the old value, the operands, and whether it is in global memory.
-using Update = std::function<U(U old, U b, U c, bool is_global)>;
-
-Update take_update(Instruction &in, Type type) {
-  const auto less = [=](U a, U b) { return type.is_signed() ? int64_t(a) < int64_t(b) : a < b; };
-  if (type.is_float()) {
-    in.require("add");
-    if (type.bits == 16) in.require("noftz");
-    return [=](U old, U b, U, bool is_global) { return float_sum(type, old, b, is_global); };
-  }
-  if (in.take("add")) return [](U old, U b, U, bool) { return old + b; };
-  if (in.take("and")) return [](U old, U b, U, bool) { return old & b; };
-  if (in.take("or")) return [](U old, U b, U, bool) { return old | b; };
-  if (in.take("xor")) return [](U old, U b, U, bool) { return old ^ b; };
-  if (in.take("min")) return [=](U old, U b, U, bool) { return less(b, old) ? b : old; };
-  if (in.take("max")) return [=](U old, U b, U, bool) { return less(old, b) ? b : old; };
-  if (in.take("exch")) return [](U, U b, U, bool) { return b; };
-  in.require("cas");
-  return [](U old, U b, U c, bool) { return old == b ? c : old; };
+// `st.async` goes to the shared memory of a block of the cluster, and completes on an mbarrier there.
+Action start_store(Instruction &in) {
+  in.take("weak"), in.require("shared::cluster"), in.require("mbarrier::complete_tx::bytes");
+  in.expect_operands(3);
+  const Type type = in.take_type();
+  const Address to = in.address(0, Space::CLUSTER), signal = in.address(2, Space::CLUSTER);
+  return [=, sources = take_vector(in, 1, type)](Warp &warp) {
+    const uint32_t size = sources.size() * type.bytes();
+    for (int lane : each(warp.active)) {
+      std::array<uint8_t, MAX_ACCESS_BYTES + 8> bytes;
+      for (size_t at = 0; at < sources.size(); at++)
+        std::memcpy(&bytes[at * type.bytes()], &warp[sources[at]][lane], 8);
+      const Place place = locate_shared(warp, lane, to.space, warp.address(to, lane), size, size);
+      const auto barrier = Mbarrier::beside(place, warp, lane, signal.space, warp.address(signal, lane));
+      AsyncOperation operation(warp, 1u << lane, Proxy::GENERIC);
+      operation.writes(place, size);
+      operation.effect = [=] { std::memcpy(place.data, bytes.data(), size); };
+      barrier->defer(std::move(operation), size);
+    }
+  };
 }
 
 // `atom` returns the old value, and `red` does not.
@@ -144,7 +133,7 @@ Action map_address(Instruction &in) {
 
 const Opcodes OPCODES = {
     {"ld", load_values},       {"st", store_values},      {"atom", atomic<true>}, {"red", atomic<false>},
-    {"cvta", convert_address}, {"isspacep", is_in_space}, {"mapa", map_address},
+    {"cvta", convert_address}, {"isspacep", is_in_space}, {"mapa", map_address}, {"st.async", start_store},
 };
 
 }  // namespace

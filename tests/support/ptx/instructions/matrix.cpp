@@ -1,6 +1,6 @@
 // A warp's matrix instructions: `ldmatrix`, `stmatrix` and `mma`.
 // In every fragment, the four threads `4 * g` to `4 * g + 3` hold line `g`, a word each.
-#include "floats.h"
+#include "fragments.h"
 #include "memory.h"
 
 namespace {
@@ -67,27 +67,7 @@ Action store_matrices(Instruction &in) {
   };
 }
 
-// The elements of one operand of `mma`, in the order in which a thread holds them.
-struct Fragment {
-  Type type;
-  std::vector<Register> registers;
-
-  int per_register() const { return 32 / type.bits; }
-  int count() const { return registers.size() * per_register(); }
-  double get(Warp &warp, int lane, int r, int within) const {
-    const uint64_t bits = warp[registers[r]][lane] >> within * type.bits;
-    return type.is_float() ? value_of(type, bits) : int64_t(type.extend(bits));
-  }
-};
-
 constexpr int MAX_K = 32;
-
-// Tensor cores add more exactly than float32 does, and then round towards zero. How much more is unspecified.
-uint64_t encode_sum(Type type, double sum, bool saturates) {
-  if (type.is_float())
-    return type.format->encode(sum, type.bits == 32 ? Rounding::TOWARDS_ZERO : Rounding::NEAREST_EVEN);
-  return uint32_t(int64_t(saturates ? std::fmin(std::fmax(sum, -0x1p31), 0x1p31 - 1) : sum));
-}
 
 // D = A B + C, with 16 rows and 8 columns. The registers of A alternate between the upper and the lower 8
 // rows.
@@ -120,7 +100,8 @@ Action multiply(Instruction &in) {
     for (int lane = 0; lane < WARP; lane++) {
       for (Register r : d.registers) warp[r][lane] = 0;
       for (int e = 0; e < 4; e++) {
-        const uint64_t bits = encode_sum(d.type, sums[lane / 4 + e / 2 * 8][lane % 4 * 2 + e % 2], saturates);
+        const double sum = sums[lane / 4 + e / 2 * 8][lane % 4 * 2 + e % 2];
+        const uint64_t bits = encode_sum(d.type, a.type, sum, saturates);
         warp[d.registers[e / d.per_register()]][lane] |= bits << e % d.per_register() * d.type.bits;
       }
     }
