@@ -229,7 +229,8 @@ def test_a_patch_that_fails_changes_nothing(monkeypatch):
     model, real = tiny("gpt2"), _patching._patched_class
     before = classes(model)
     # The last module's new class cannot be assigned.
-    monkeypatch.setattr(_patching, "_patched_class", lambda kind: int if kind is nn.Linear else real(kind))
+    unfit = type("Unfit", (int,), {"_guard": real(nn.Linear)._guard})
+    monkeypatch.setattr(_patching, "_patched_class", lambda kind: unfit if kind is nn.Linear else real(kind))
     with pytest.raises(TypeError):
         twt.patch(model)
     assert classes(model) == before

@@ -7,34 +7,62 @@ Every other call runs the module's own `forward`, with our rotary embedding.
 from __future__ import annotations
 
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import torch
 
 from tilewright.ops import _modules as kernels
 from tilewright.torch import _products, _rotary
-from tilewright.torch._recognition import full_name, has_global_hooks, is_from
-from tilewright.torch._replacements import GemmaNorm, LlamaNorm, Replacement, bare_linear, is_bare
+from tilewright.torch._guards import Guard, is_watched
+from tilewright.torch._recognition import PLAIN
+from tilewright.torch._replacements import GemmaNorm, LlamaNorm, Replacement, bare_children, bare_linears
+from tilewright.torch._survey import Replaced, Survey, is_unobserved
 
 # Older releases of transformers call the cache `past_key_values`.
 _READ = {"hidden_states", "position_embeddings", "attention_mask", "cache", "past_key_values"}
 _KNOWN = frozenset(_READ | {"position_ids", "cache_position", "use_cache"})
 _NO_NORMS = (None, None, 0.0, "")
+_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
+_CACHES, _CACHE, _LAYERS = (
+    "transformers.cache_utils",
+    "DynamicCache",
+    ("DynamicLayer", "DynamicSlidingWindowLayer"),
+)
 
 
 class Attention(Replacement):
-    _knows = staticmethod(_rotary.has_stock_rotary)
+    _reads = (*_PROJECTIONS, "q_norm", "k_norm")
+    _general_forward: ClassVar[Callable[..., Any]]
 
     @staticmethod
-    def _methods(kind: Any) -> dict[str, Any]:
-        return {"_general_forward": _rotary.with_our_rotary(kind.forward)}
+    def _fits(module: Any) -> bool:
+        return _rotary.can_be_copied(type(module).forward)
 
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (args or torch.is_grad_enabled() or torch.compiler.is_compiling()):
-            result = _decode(self, kwargs)
-            if result is not None:
-                return result, None
-        return self._general_forward(*args, **kwargs)
+    @classmethod
+    def _examine(cls, survey: Survey) -> None:
+        survey.exempt.add("eager_attention_forward")
+        super()._examine(survey)
+        if not _rotary.can_be_copied(cls._original.forward):
+            raise Replaced(f"{cls.__name__}.forward")
+        if "_general_forward" not in vars(cls):
+            cls._general_forward = _rotary.with_our_rotary(cls._original.forward)
+
+    @classmethod
+    def _new_forward(cls) -> Callable[..., Any]:
+        original, guard = cls._original, cls._guard
+        decoding = Guard(lambda survey: _survey_decoding(survey, original))
+
+        def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if type(self) is not cls or is_watched() or not guard.holds(self) or _has_hub_kernel(self):
+                return original.forward(self, *args, **kwargs)
+            if not (args or torch.is_grad_enabled() or torch.compiler.is_compiling()):
+                result = _decode(self, kwargs, decoding)
+                if result is not None:
+                    return result, None
+            return cls._general_forward(self, *args, **kwargs)
+
+        return forward
 
     def _head_norms(self, x: Any) -> tuple[Any, ...] | None:
         """The weights for queries and keys, their eps and their family, or `None` if they must be called."""
@@ -43,53 +71,93 @@ class Attention(Replacement):
 
 class NormedAttention(Attention):
     def _head_norms(self: Any, x: Any) -> tuple[Any, ...] | None:
-        q, k = self.q_norm, self.k_norm
         for kind, eps, family in ((LlamaNorm, "variance_epsilon", "llama"), (GemmaNorm, "eps", "gemma")):
-            if is_bare(q, kind) and is_bare(k, kind) and getattr(q, eps) == getattr(k, eps):
-                weights = q.weight, k.weight
-                fit = all(_products.multiplies(weight, x) for weight in weights)
-                return (*weights, getattr(q, eps), family) if fit else None
+            if norms := bare_children(self, ("q_norm", "k_norm"), kind):
+                q, k = norms
+                of_q, of_k = q._parameters.get("weight"), k._parameters.get("weight")
+                fit = _products.multiplies(of_q, x) and _products.multiplies(of_k, x)
+                return (
+                    (of_q, of_k, getattr(q, eps), family)
+                    if fit and getattr(q, eps) == getattr(k, eps)
+                    else None
+                )
         return None
 
 
-def _decode(module: Any, given: dict[str, Any]) -> Any:
+def _has_hub_kernel(module: Any) -> bool:
+    """Whether the `kernels` package has given the module a rotary embedding of its own."""
+    functions = module.__dict__.get("_kernel_funcs")
+    return bool(functions) and not all(map(is_unobserved, functions.values()))
+
+
+def _survey_decoding(survey: Survey, original: type) -> None:
+    """What a decoding step skips beyond the module's own `forward`, or calls with fewer arguments."""
+    table = survey.item(vars(sys.modules[original.__module__]), "ALL_ATTENTION_FUNCTIONS")
+    survey.function(
+        survey.item(table, "sdpa"), "transformers.integrations.sdpa_attention", "sdpa_attention_forward"
+    )
+    for name in (_CACHE, *_LAYERS):
+        kind = survey.item(vars(sys.modules[_CACHES]), name)
+        if not (isinstance(kind, type) and kind.__module__ == _CACHES):
+            raise Replaced(f"{_CACHES}.{name}")
+        survey.method(kind.__mro__, "update")
+
+
+def _decode(module: Any, given: dict[str, Any], guard: Guard) -> Any:
     """The output for one new token of each sequence, or `None`, with nothing changed, for any other call."""
     x: Any = given.get("hidden_states")
     angles, mask = given.get("position_embeddings"), given.get("attention_mask")
     cache: Any = given.get("cache", given.get("past_key_values"))
-    if not (_products.ours_is_faster(x) and x.ndim == 3 and angles and _is_plain(module, given, cache)):
+    if not (_products.ours_is_faster(x) and x.ndim == 3 and angles):
         return None
     (batch, length, _), (cos, sin), size = x.shape, angles, module.head_dim
-    if length != 1 or batch > _products.FEW_ROWS or cos.dtype != x.dtype or cos.shape[1:] != (1, size):
+    if length != 1 or batch > _products.FEW_ROWS or not (_is_plain(module, given, cache) and guard.holds()):
+        return None
+    if not (type(cos) in PLAIN and type(sin) in PLAIN and cos.dtype is sin.dtype is x.dtype):
+        return None
+    if cos.shape[1:] != (1, size):
         return None
     if not (mask is None or (type(mask) is torch.Tensor and mask.ndim == 4 and mask.shape[1:3] == (1, 1))):
         return None
-    q, k, v, o = (
-        bare_linear(module._modules.get(name), x) for name in ("q_proj", "k_proj", "v_proj", "o_proj")
-    )
-    norms = module._head_norms(x)
-    if not (q and k and v and o and norms):
+    parameters, norms = bare_linears(module, _PROJECTIONS, x), module._head_norms(x)
+    if not (parameters and norms):
         return None
 
-    queries, keys, values = kernels.rotated_heads(x, *q, *k, *v, cos, sin, *norms)
+    queries, keys, values = kernels.rotated_heads(x, *parameters[:6], cos, sin, *norms)
     # Queries that share their keys read them once, if that leaves work for every thread.
     together = batch * keys.shape[1] >= torch.get_num_threads()
     keys, values = cache.update(keys, values, module.layer_idx)
     if mask is not None:
         mask = mask[..., : keys.shape[2]]
-    return kernels.attend_and_project(queries, keys, values, mask, module.scaling, *o, together)
+    return kernels.attend_and_project(queries, keys, values, mask, module.scaling, *parameters[6:], together)
 
 
 def _is_plain(module: Any, given: dict[str, Any], cache: Any) -> bool:
     """Whether the module would update a growing cache and call PyTorch's attention, and no more."""
-    home = sys.modules[module._original.__module__]
+    for name in given.keys() - _KNOWN:
+        if given[name] is not None and given[name] is not False:
+            return False
     return bool(
-        all(value is None or value is False for name, value in given.items() if name not in _KNOWN)
-        and full_name(type(cache)) == "transformers.cache_utils.DynamicCache"
+        _grows(cache, module.layer_idx)
         and module.config._attn_implementation == "sdpa"
-        and is_from(home.ALL_ATTENTION_FUNCTIONS["sdpa"], "transformers.integrations.sdpa_attention")
-        and is_from(home.apply_rotary_pos_emb, home.__name__)
         and vars(module).get("attn_logit_softcapping") is None
         and not (module.training and module.attention_dropout)
-        and not has_global_hooks()
     )
+
+
+def _grows(cache: Any, number: int) -> bool:
+    """Whether an update only appends to plain tensors."""
+    if not _is_stock(cache, (_CACHE,)):
+        return False
+    layers = cache.layers
+    if number >= len(layers):
+        return False
+    layer = layers[number]
+    return _is_stock(layer, _LAYERS) and (
+        layer.keys is None or type(layer.keys) is type(layer.values) in PLAIN
+    )
+
+
+def _is_stock(part: Any, names: tuple[str, ...]) -> bool:
+    kind = type(part)
+    return kind.__name__ in names and kind.__module__ == _CACHES and "update" not in part.__dict__

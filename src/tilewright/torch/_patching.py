@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from tilewright.errors import ArgumentError
+from tilewright.language import jit
+from tilewright.runtime import modes
 from tilewright.torch import _replacements as ours
 from tilewright.torch._attention import Attention, NormedAttention
+from tilewright.torch._guards import Guard, survey_call
 from tilewright.torch._recognition import full_name
 from tilewright.torch._replacements import Replacement
 
@@ -40,6 +45,7 @@ _REPLACEMENTS: dict[str, _Kind] = {
 def patch(model: nn.Module) -> int:
     """Replace, in place, the modules of `model` that Tilewright has kernels for. Returns how many."""
     modules = _modules(model)
+    _check_compiler()
     changes = [(module, _patched_class(module.__class__)) for module in modules if _is_known(module)]
     has_kernels = changes or any(isinstance(module, Replacement) for module in modules)
     moves = _aligned_copies(model) if has_kernels else []
@@ -51,7 +57,7 @@ def patch(model: nn.Module) -> int:
 
 def unpatch(model: nn.Module) -> int:
     """Undo `patch`, keeping the weights as they are now. Returns the number of modules restored."""
-    patched = (module for module in _modules(model) if isinstance(module, Replacement))
+    patched = [module for module in _modules(model) if isinstance(module, Replacement)]
     return _change_classes([(module, _unpatched_class(type(module))) for module in patched])
 
 
@@ -65,7 +71,13 @@ def _is_known(module: Any) -> bool:
     replacement = _REPLACEMENTS.get(full_name(type(module)))
     if replacement is None or "forward" in vars(module):
         return False
-    return replacement._knows(type(module)) and replacement._fits(module)
+    return replacement._fits(module) and bool(_patched_class(module.__class__)._guard.holds(module))
+
+
+def _check_compiler() -> None:
+    """A model that cannot build its kernels would fail only when it is called."""
+    if not modes.active():
+        jit(lambda x: x + 1).lower(np.ones(1, np.float32)).compile()
 
 
 def _aligned_copies(model: Any) -> list[tuple[Any, Any]]:
@@ -98,22 +110,33 @@ def _change_classes(changes: list[tuple[Any, type]]) -> int:
 
 
 @functools.cache
-def _patched_class(original: type) -> type:
+def _patched_class(original: Any) -> Any:
     """It keeps the original's name, by which transformers chooses how to initialise and place a module."""
     replacement = _REPLACEMENTS[full_name(original)]
-    members = {"_original": original, "__reduce_ex__": _reduce, **replacement._methods(original)}
-    return type(original.__name__, (replacement, replacement._drop_in or original), members)
+    members = {"_original": original, "__reduce_ex__": _reduce}
+    kind: Any = type(original.__name__, (replacement, replacement._drop_in or original), members)
+
+    kind._guard = Guard(kind._examine, kind._reads)
+    kind._call_guard = Guard(lambda survey: survey_call(survey, original, kind), kind._reads)
+    kind.forward = kind._forward = kind._new_forward()
+    kind.forward.__signature__ = inspect.signature(original.forward)
+    return kind
 
 
 def _unpatched_class(kind: Any) -> Any:
-    """A parametrisation or a sharding that came after `patch` has derived a class of its own."""
+    """A parametrisation or a sharding that came after `patch` has derived a class of its own.
+
+    That class stays, as its methods may name it. Its modules run the original code either way.
+    """
     if "_original" in vars(kind):
         return kind._original
-    bases = tuple(_unpatched_class(b) if issubclass(b, Replacement) else b for b in kind.__bases__)
-    return type(kind.__name__, bases, dict(vars(kind)))
+    kind.__bases__ = tuple(_unpatched_class(b) if issubclass(b, Replacement) else b for b in kind.__bases__)
+    return kind
 
 
-def _reduce(module: Any, protocol: int) -> tuple[Any, ...]:
+def _reduce(module: Any, protocol: int) -> Any:
+    if "_original" not in vars(type(module)):
+        return object.__reduce_ex__(module, protocol)
     return _empty_module, (module._original,), module.__getstate__()
 
 

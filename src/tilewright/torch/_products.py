@@ -5,15 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import nn
 
 from tilewright.backends.cpu import machine
-from tilewright.torch._layers import is_autocasting
-from tilewright.torch._recognition import kernels_take
+from tilewright.torch._recognition import PLAIN, is_autocasting, kernels_take
 
 # Up to here we read the weights once, where they lie. docs/performance.md has the measurements.
 FEW_ROWS = 16
-_PLAIN = (nn.Parameter, torch.Tensor)
 
 
 def _slow_in_pytorch() -> tuple[Any, ...]:
@@ -30,8 +27,8 @@ _SLOW_IN_PYTORCH = _slow_in_pytorch()
 
 
 def multiplies(weight: Any, x: Any) -> bool:
-    """Whether a kernel can. A tensor subclass, such as a quantised weight, has products of its own."""
-    return type(weight) in _PLAIN and weight.dtype == x.dtype and weight.layout == torch.strided
+    """Whether a kernel can."""
+    return type(weight) in PLAIN and weight.dtype is x.dtype and weight.layout is torch.strided
 
 
 def ours_is_faster(x: Any) -> bool:

@@ -1,16 +1,20 @@
-"""Tells whether a module is just what its library ships. Nothing here imports transformers."""
+"""Tells which tensors and activations our kernels can take over. Nothing here imports transformers."""
 
 from __future__ import annotations
 
-import inspect
+import functools
+import math
 from typing import Any
 
 import torch
 from torch import nn
 
+from tilewright.torch._guards import Guard, survey_call
+
 _ACTIVATIONS = {
     "torch.nn.modules.activation.ReLU": "relu",
     "torch.nn.modules.activation.SiLU": "silu",
+    "torch.nn.modules.activation.GELU": "gelu",
     "transformers.activations.SiLUActivation": "silu",
     "transformers.activations.GELUActivation": "gelu",
     "transformers.activations.GELUTanh": "gelu_tanh",
@@ -21,17 +25,15 @@ _ACTIVATIONS = {
     "transformers.activations.QuickGELUActivation": "gelu_sigmoid",
 }
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-has_global_hooks = nn.modules.module._has_any_global_hook
+# A subclass, such as a quantised weight or a `DTensor`, has operations of its own.
+PLAIN = (torch.Tensor, nn.Parameter)
+_GELU, _TANH_SLOPE = torch._C._nn.gelu, math.sqrt(2 / math.pi)
+is_autocasting = torch._C._is_any_autocast_enabled
+_activations: dict[type, tuple[str, Guard] | None] = {}
 
 
 def full_name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__name__}"
-
-
-def is_from(function: Any, module_name: str) -> bool:
-    """A function is judged by its globals, since a wrapper copies `__module__`."""
-    home = function.__globals__.get("__name__") if inspect.isfunction(function) else type(function).__module__
-    return bool(home == module_name)
 
 
 def has_plain_weights(module: Any) -> bool:
@@ -43,33 +45,50 @@ def has_plain_weights(module: Any) -> bool:
     )
 
 
-def is_unobserved(module: Any) -> bool:
-    """Whether calling the module does nothing but run its class's `forward`."""
-    return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
-    )
-
-
 def activation_name(module: Any) -> str | None:
     """What a kernel calls this activation, if it may be computed without calling the module."""
     kind = type(module)
-    if kind is nn.GELU:
-        name = {"none": "gelu", "tanh": "gelu_tanh"}.get(module.approximate)
-    else:
-        name = _ACTIVATIONS.get(full_name(kind))
-    return name if name and is_unobserved(module) and not has_global_hooks() else None
+    known = _activations[kind] if kind in _activations else _learn(kind)
+    if known is None:
+        return None
+    name, guard = known
+    if not guard.holds(module):
+        return None
+    state = module.__dict__
+    if state.get("approximate", "none") != "none":
+        return "gelu_tanh" if name == "gelu" and state["approximate"] == "tanh" else None
+    is_usual = not state.get("inplace") and state.get("precomputed_constant", _TANH_SLOPE) == _TANH_SLOPE
+    if "act" in state and not _is_gelu(state["act"], name):
+        return None
+    # On a GPU, autocast computes a power in float32.
+    return name if is_usual and not (is_autocasting() and "pow" in guard.calls) else None
+
+
+def _learn(kind: type) -> tuple[str, Guard] | None:
+    # Dynamo cannot follow a survey, so a graph calls an activation of a class that is new since `patch`.
+    if torch.compiler.is_dynamo_compiling() or not (name := _ACTIVATIONS.get(full_name(kind))):
+        return None
+    return _activations.setdefault(kind, (name, Guard(lambda survey: survey_call(survey, kind))))
+
+
+def _is_gelu(function: Any, name: str) -> bool:
+    """Transformers' GELU modules keep the function that they call."""
+    if type(function) is not functools.partial:
+        return function is _GELU and name == "gelu"
+    is_tanh = name == "gelu_tanh" and function.keywords == {"approximate": "tanh"}
+    return is_tanh and function.func is _GELU and not function.args
 
 
 def kernels_take(x: Any) -> bool:
     """A patched model may be moved anywhere, or given anything that the original took."""
     return (
-        isinstance(x, torch.Tensor)
+        type(x) in PLAIN
         and (x.is_cpu or x.is_cuda)
         and x.dtype in FLOATS
-        and x.layout == torch.strided
+        and x.layout is torch.strided
         and not x.is_nested
     )
+
+
+def is_plain_weight(weight: Any) -> bool:
+    return type(weight) in PLAIN and weight.dtype in FLOATS and weight.layout is torch.strided

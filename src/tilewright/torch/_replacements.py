@@ -1,11 +1,12 @@
 """What `patch` puts in place of each kind of module. A patched class derives from one and from the original.
 
-Each asks again at every call whether its kernel applies, since a model can be moved, hooked or given adapters
-after it was patched. If not, the original `forward` runs.
+A model can be moved, hooked, given adapters or have its library's functions replaced after it was patched. So
+each call asks again whether the kernel applies, and if not, the original class's `forward` runs as it now is.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 import torch
@@ -13,133 +14,202 @@ import torch
 from tilewright import ops
 from tilewright.ops import _modules as kernels
 from tilewright.torch import _layers
+from tilewright.torch._guards import Guard, is_watched, survey_forward
 from tilewright.torch._products import multiplies, ours_is_faster
 from tilewright.torch._recognition import (
+    PLAIN,
     activation_name,
     has_plain_weights,
-    is_from,
-    is_unobserved,
+    is_plain_weight,
     kernels_take,
 )
+from tilewright.torch._survey import Survey
+
+# In place of a parameter that was deleted, as `None` stands for one that the module does without.
+_MISSING = "missing"
 
 
 class Replacement:
+    # `patch` sets these on each patched class. The guards are for its `forward`, and for calling it.
     _original: ClassVar[Any]
+    _forward: ClassVar[Callable[..., Any]]
+    _guard: ClassVar[Guard]
+    _call_guard: ClassVar[Guard]
+
     # A public module that the patched class is also an instance of.
     _drop_in: ClassVar[type | None] = None
-
-    @staticmethod
-    def _knows(kind: Any) -> bool:
-        """Whether the class is as its library wrote it."""
-        return is_from(kind.forward, kind.__module__)
+    # What is read straight from `_parameters` or `_modules`, which is several times faster than `getattr`.
+    _reads: ClassVar[tuple[str, ...]] = ("weight", "bias")
+    _takes = staticmethod(kernels_take)
 
     @staticmethod
     def _fits(module: Any) -> bool:
         return has_plain_weights(module)
 
-    @staticmethod
-    def _methods(kind: Any) -> dict[str, Any]:
-        return {}
+    @classmethod
+    def _examine(cls, survey: Survey) -> None:
+        survey_forward(survey, cls._original, cls)
+
+    @classmethod
+    def _new_forward(cls) -> Callable[..., Any]:
+        original, takes, compute, guard = cls._original, cls._takes, cls._compute, cls._guard
+
+        # A wrapper may keep this function after `unpatch`, and a class may be derived from ours.
+        def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            is_usual = type(self) is cls and len(args) == 1 and not kwargs and not is_watched()
+            if is_usual and takes(args[0]) and guard.holds(self):
+                result = compute(self, args[0])
+                if result is not None:
+                    return result
+            return original.forward(self, *args, **kwargs)
+
+        return forward
+
+    def _compute(self: Any, x: Any) -> Any:
+        """The result, or `None`, with nothing done, if the kernel does not apply."""
 
     def _get_name(self) -> str:
         return f"tilewright.{type(self).__name__}"
 
 
+def _safe_to_save(x: Any, weight: Any, wide: tuple[Any, ...] = (torch.float32,)) -> Any:
+    """A copy of `x`, where the original norm saves only its own tensors, so that `x` may be changed later."""
+    if x.requires_grad:
+        return x if x.dtype in wide else x.clone()
+    return x.clone() if weight is not None and weight.requires_grad else x
+
+
+def _is_optional_weight(weight: Any) -> bool:
+    return weight is None or is_plain_weight(weight)
+
+
 class RMSNorm(Replacement):
     _drop_in = _layers.RMSNorm
 
-    def forward(self: Any, x: Any) -> Any:
-        return (_layers.RMSNorm if kernels_take(x) else self._original).forward(self, x)
+    def _compute(self: Any, x: Any) -> Any:
+        weight = self._parameters.get("weight", _MISSING)
+        if not _is_optional_weight(weight):
+            return None
+        if torch.is_grad_enabled():
+            x = _safe_to_save(x, weight, (torch.float32, torch.float64))
+        return _layers.RMSNorm.forward(self, x)
 
 
 class LayerNorm(Replacement):
     _drop_in = _layers.LayerNorm
 
-    def forward(self: Any, input: Any) -> Any:
-        return (_layers.LayerNorm if kernels_take(input) else self._original).forward(self, input)
+    def _compute(self: Any, x: Any) -> Any:
+        weight, bias = self._parameters.get("weight", _MISSING), self._parameters.get("bias", _MISSING)
+        if not (_is_optional_weight(weight) and _is_optional_weight(bias)):
+            return None
+        return _layers.LayerNorm.forward(self, x)
+
+
+def _weights_and_biases(layers: Iterable[Any], x: Any) -> list[Any] | None:
+    """Those of each layer in turn, if a kernel can multiply `x` by all."""
+    found: list[Any] = []
+    dtype = x.dtype
+    for layer in layers:
+        parameters = layer._parameters
+        weight, bias = parameters.get("weight"), parameters.get("bias", _MISSING)
+        if not (type(weight) in PLAIN and weight.dtype is dtype and weight.layout is torch.strided):
+            return None
+        if not (bias is None or multiplies(bias, x)):
+            return None
+        found += weight, bias
+    return found
 
 
 class Linear(Replacement):
     _drop_in = _layers.Linear
+    _takes = staticmethod(ours_is_faster)
 
-    def forward(self: Any, input: Any) -> Any:
-        weight = self.weight
-        if ours_is_faster(input) and multiplies(weight, input):
-            return ops.linear(input, weight, self.bias)
-        return torch.nn.functional.linear(input, weight, self.bias)
+    def _compute(self: Any, x: Any) -> Any:
+        parameters = _weights_and_biases((self,), x)
+        return parameters and ops.linear(x, *parameters)
 
 
 class Conv1D(Replacement):
     """GPT-2's linear layer, whose weight is (inputs, outputs)."""
 
-    def forward(self: Any, x: Any) -> Any:
-        weight = self.weight
-        if ours_is_faster(x) and multiplies(weight, x):
-            return kernels.transposed_linear(x, weight, self.bias)
-        return self._original.forward(self, x)
+    _takes = staticmethod(ours_is_faster)
+
+    def _compute(self: Any, x: Any) -> Any:
+        parameters = _weights_and_biases((self,), x)
+        return parameters and kernels.transposed_linear(x, *parameters)
 
 
 class LlamaNorm(Replacement):
-    def forward(self: Any, hidden_states: Any) -> Any:
-        if kernels_take(hidden_states):
-            return kernels.llama_norm(hidden_states, self.weight, self.variance_epsilon)
-        return self._original.forward(self, hidden_states)
+    def _compute(self: Any, x: Any) -> Any:
+        weight = self._parameters.get("weight")
+        if not is_plain_weight(weight):
+            return None
+        if torch.is_grad_enabled():
+            x = _safe_to_save(x, weight)
+        return kernels.llama_norm(x, weight, self.variance_epsilon)
 
 
 class GemmaNorm(Replacement):
-    @staticmethod
-    def _fits(module: Any) -> bool:
-        norm = getattr(getattr(module, "_norm", None), "__func__", None)
-        return has_plain_weights(module) and is_from(norm, type(module).__module__)
+    def _compute(self: Any, x: Any) -> Any:
+        weight = self._parameters.get("weight")
+        if not is_plain_weight(weight):
+            return None
+        if torch.is_grad_enabled():  # the original saves `1 + weight`
+            x, weight = _safe_to_save(x, weight), weight.clone()
+        return kernels.gemma_norm(x, weight, self.eps)
 
-    def forward(self: Any, x: Any) -> Any:
-        if kernels_take(x):
-            return kernels.gemma_norm(x, self.weight, self.eps)
-        return self._original.forward(self, x)
+
+def bare_children(parent: Any, names: tuple[str, ...], replacement: type[Replacement]) -> list[Any] | None:
+    """They, if they are of one patched class and a kernel may do their work without calling them."""
+    modules = parent._modules
+    children = [modules.get(name) for name in names]
+    kind: Any = type(children[0])
+    if kind.__bases__[:1] != (replacement,):
+        return None
+    for child in children:
+        if type(child) is not kind:
+            return None
+    return children if kind._call_guard.holds(*children) else None
+
+
+def bare_linears(parent: Any, names: tuple[str, ...], x: Any) -> list[Any] | None:
+    """The weight and the bias of each, if none need be called."""
+    layers = bare_children(parent, names, Linear)
+    return layers and _weights_and_biases(layers, x)
 
 
 class GatedFeedForward(Replacement):
+    _reads = ("act_fn", "gate_proj", "up_proj", "down_proj")
+
     @staticmethod
     def _fits(module: Any) -> bool:
-        return activation_name(getattr(module, "act_fn", None)) is not None
+        return activation_name(module._modules.get("act_fn")) is not None
 
-    def forward(self: Any, x: Any) -> Any:
-        activation = activation_name(self.act_fn)
-        if activation is None or not kernels_take(x):
-            return self._original.forward(self, x)
+    def _compute(self: Any, x: Any) -> Any:
+        activation = activation_name(self._modules.get("act_fn"))
+        if activation is None:
+            return None
         # Autograd keeps the results of separate products, which a backward would otherwise compute again.
         if not torch.is_grad_enabled() and ours_is_faster(x):
-            layers = self._modules
-            gate, up, down = (
-                bare_linear(layers.get(name), x) for name in ("gate_proj", "up_proj", "down_proj")
-            )
-            if gate and up and down:
-                return kernels.gated_feed_forward(x, *gate, *up, *down, activation)
-        return self.down_proj(kernels.gated(self.gate_proj(x), self.up_proj(x), activation))
-
-
-def is_bare(module: Any, kind: type[Replacement]) -> bool:
-    """Whether a kernel may do the module's work without calling it."""
-    return type(module).__bases__[:1] == (kind,) and is_unobserved(module)
-
-
-def bare_linear(layer: Any, x: Any) -> tuple[Any, Any] | None:
-    """Its weight and bias, if it need not be called."""
-    if not is_bare(layer, Linear):
-        return None
-    # Several times faster than `layer.weight`.
-    parameters = layer._parameters
-    weight = parameters.get("weight")
-    return (weight, parameters["bias"]) if multiplies(weight, x) and "bias" in parameters else None
+            parameters = bare_linears(self, ("gate_proj", "up_proj", "down_proj"), x)
+            if parameters:
+                return kernels.gated_feed_forward(x, *parameters, activation)
+        gate, up = self.gate_proj(x), self.up_proj(x)
+        if kernels_take(gate) and kernels_take(up):
+            return self.down_proj(kernels.gated(gate, up, activation))
+        return self.down_proj(self.act_fn(gate) * up)
 
 
 class GPT2FeedForward(Replacement):
+    _reads = ("act",)
+
     @staticmethod
     def _fits(module: Any) -> bool:
-        return activation_name(getattr(module, "act", None)) is not None
+        return activation_name(module._modules.get("act")) is not None
 
-    def forward(self: Any, hidden_states: Any) -> Any:
-        activation = activation_name(self.act)
-        if activation is None or not kernels_take(hidden_states):
-            return self._original.forward(self, hidden_states)
-        return self.dropout(self.c_proj(kernels.activated(self.c_fc(hidden_states), activation)))
+    def _compute(self: Any, x: Any) -> Any:
+        activation = activation_name(self._modules.get("act"))
+        if activation is None:
+            return None
+        h = self.c_fc(x)
+        return self.dropout(self.c_proj(kernels.activated(h, activation) if kernels_take(h) else self.act(h)))

@@ -11,19 +11,14 @@ import types
 from typing import Any
 
 from tilewright.ops import _modules as kernels
-from tilewright.torch._recognition import is_from, kernels_take
+from tilewright.torch._recognition import kernels_take
 
 _THEIRS, _OURS = "apply_rotary_pos_emb", "_tilewright_apply_rotary_pos_emb"
 
 
-def has_stock_rotary(kind: Any) -> bool:
-    chain = _wrappers(kind.forward)
-    return (
-        bool(chain)
-        and is_from(chain[-1], kind.__module__)
-        and _THEIRS in chain[-1].__code__.co_names
-        and is_from(chain[-1].__globals__.get(_THEIRS), kind.__module__)
-    )
+def can_be_copied(forward: Any) -> bool:
+    chain = _wrappers(forward)
+    return bool(chain) and _THEIRS in chain[-1].__code__.co_names
 
 
 def with_our_rotary(forward: Any) -> Any:
@@ -42,13 +37,11 @@ def with_our_rotary(forward: Any) -> Any:
 
 
 def _rotary(home: Any) -> Any:
-    stock = getattr(home, _THEIRS)
-
     def rotary(q: Any, k: Any, cos: Any, sin: Any, *args: Any, **kwargs: Any) -> Any:
-        theirs = getattr(home, _THEIRS)
-        if theirs is stock and not args and not kwargs and kernels_take(q) and cos.ndim == 3:
+        are_plain = kernels_take(q) and kernels_take(k) and kernels_take(cos) and kernels_take(sin)
+        if are_plain and not args and not kwargs and cos.ndim == 3:
             return kernels.rotate(q, k, cos, sin)
-        return theirs(q, k, cos, sin, *args, **kwargs)
+        return getattr(home, _THEIRS)(q, k, cos, sin, *args, **kwargs)
 
     return rotary
 

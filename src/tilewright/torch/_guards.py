@@ -1,0 +1,111 @@
+"""Tells, in each call, whether a kernel may stand in for a module's own code."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import types
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+
+from tilewright.torch._survey import Replaced, Survey
+
+_log = logging.getLogger("tilewright.torch")
+_numbers = itertools.count()
+_function_modes, _dispatch_modes = torch._C._len_torch_function_stack, torch._C._len_torch_dispatch_stack
+_is_tracing, _is_transformed = torch._C._is_tracing, torch._C._are_functorch_transforms_active
+
+
+def is_watched() -> bool:
+    """Whether a mode, a tracer or a transform is going to see each of PyTorch's operations."""
+    if not is_dynamo_compiling() and (_dispatch_modes() or _is_tracing() or _is_transformed()):
+        return True
+    if not _function_modes():
+        return False
+    # `torch.set_default_device` leaves a mode in place for good, and it changes only what makes new tensors.
+    return not all(type(mode) is DeviceContext for mode in _get_current_function_mode_stack())
+
+
+class Guard:
+    """Keeps the answer of `examine`, which raises `Replaced`, for as long as its survey holds.
+
+    `attributes` are those that a kernel reads from a module's parameters or children, past `getattr`.
+    """
+
+    def __init__(self, examine: Callable[[Survey], None], attributes: Iterable[str] = ()) -> None:
+        self._examine, self._attributes = examine, tuple(attributes)
+        self.calls: frozenset[str] = frozenset()
+        self._name = f"guard{next(_numbers)}"
+        _guards[self._name] = self
+        # Whether the shared code is as it was shipped, and whether it is all that an instance would run.
+        self._is_stock: Callable[[], bool] = self._renew
+        self._covers: Callable[[Any], bool] = lambda module: False
+
+    def holds(self, *modules: Any) -> bool:
+        if not (getattr(_answers, self._name) if is_dynamo_compiling() else self._is_stock()):
+            return False
+        for module in modules:  # noqa: SIM110 (a generator is several times slower)
+            if not self._covers(module):
+                return False
+        return True
+
+    def _renew(self) -> bool:
+        survey = Survey()
+        try:
+            self._examine(survey)
+            answer = " and ".join(["True", *survey.conditions])
+        except Replaced as replaced:
+            _log.info("patched modules run their original code, as `%s` was replaced", replaced)
+            answer = "False"
+        source, self.calls = survey.source, frozenset(survey.calls)
+        found = [f"{name!r} in state" for name in (*self._attributes, *survey.methods)]
+        found += (f"module.{name}" for name in survey.hooks)
+        covers = ["state = module.__dict__", f"return not ({' or '.join(found) or False})"]
+        self._covers = source.function("covers", ["module"], covers)
+        is_stock = [
+            f"try: is_same = {' and '.join(survey.pins)}",
+            "except KeyError: is_same = False",
+            f"return {answer} if is_same else {source.name(self._renew)}()",
+        ]
+        self._is_stock = source.function("is_stock", [], is_stock)
+        return bool(source.function("answer", [], [f"return {answer}"])())
+
+
+_guards: dict[str, Guard] = {}
+
+
+def _answer(name: str) -> bool:
+    if name not in _guards:
+        raise AttributeError(name)
+    return _guards[name]._is_stock()
+
+
+# Dynamo reads a module's attribute again in its own guards, so a graph is traced anew when an answer changes.
+_answers = types.ModuleType(__name__)
+_answers.__getattr__ = _answer  # type: ignore[method-assign]
+
+
+def survey_forward(survey: Survey, original: type, patched: type | None = None) -> None:
+    """All that the `forward` of a class runs."""
+    classes = _classes(original, patched)
+    survey.operators()
+    survey.method(classes, "__getattr__")
+    survey.follow(survey.method(original.__mro__, "forward"), classes)
+
+
+def survey_call(survey: Survey, original: type, patched: Any = None) -> None:
+    """All that calling a module runs, for one whose work a kernel does in passing."""
+    classes = _classes(original, patched)
+    survey_forward(survey, original, patched)
+    survey.call(classes)
+    if patched and survey.attribute([patched], "forward") is not patched._forward:
+        raise Replaced(f"{patched.__name__}.forward")
+
+
+def _classes(original: type, patched: type | None) -> Sequence[type]:
+    return (patched, *original.__mro__) if patched else original.__mro__
