@@ -253,14 +253,24 @@ class SegmentPrinter(KernelPrinter):
         thread = f"tw_thread() % {layout.threads}"
         if layout.lane_steps:
             header = "TW_UNROLL", f"for (int lane_step = 0; lane_step < {layout.lane_steps}; lane_step++)"
+            place: str | None = f"lane_step * {layout.threads} + {thread}"
+            has_spare_threads = number.extent != layout.lane_steps * layout.threads
         else:
-            end = code.index(number.extent)
+            # Unrolling sends threads with different numbers of iterations to different copies of an
+            # instruction. So if a store shuffles, all threads of a warp count the same iterations.
+            has_spare_threads = self._has_shifted_store(sweep, axis, number)
+            self.warps_are_in_one_row &= has_spare_threads
+            counter, first, place = name, thread, None
+            if has_spare_threads:
+                counter, first = f"{name}_of_warp", f"{thread} / {WARP} * {WARP}"
+                place = f"{counter} + tw_thread() % {WARP}"
+            test = f"{counter} < {code.index(number.extent)}"
             header = (
                 "TW_UNROLL_SOME",
-                f"for (int64_t {name} = {thread}; {name} < {end}; {name} += {layout.threads})",
+                f"for (int64_t {counter} = {first}; {test}; {counter} += {layout.threads})",
             )
         with code.block(*header):
-            code.bind(number, name, f"lane_step * {layout.threads} + {thread}" if layout.lane_steps else None)
+            code.bind(number, name, place)
             if layout.is_fragments and axis in self.full:
                 yield Step(axis, number, ALL_LANES)
                 return
@@ -268,9 +278,17 @@ class SegmentPrinter(KernelPrinter):
             if layout.is_fragments and axis.extent.constant is None:
                 yield self.masked_step(axis, number)
                 return
-            if layout.lane_steps and number.extent != layout.lane_steps * layout.threads:
+            if has_spare_threads:
                 code.add(f"if ({name} >= {code.index(number.extent)}) continue;")
             yield self.step_with_tail(axis, number)
+
+    def _has_shifted_store(self, sweep: Sweep, axis: Axis, number: Axis) -> bool:
+        stores = (s.accesses[-1] for s in sweep.statements if isinstance(s.op, Store))
+        first_lane = {axis: number.expr * self.vectors.lanes}
+        return any(
+            self.vectors.gains_by_shifting(store.op.buffer, store.address.substitute(first_lane))
+            for store in stores
+        )
 
     def serial_block(self, sweep: Sweep) -> int | None:
         return None

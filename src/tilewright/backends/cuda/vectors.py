@@ -102,7 +102,7 @@ class CudaVectors(VectorPrinter):
         return plain
 
     def _load_adjacent(self, buffer: Buffer, start: Expr, mask: str) -> str:
-        is_shifted, function = self._gains_by_shifting(buffer, start), f"tw_load_{suffix(buffer.dtype)}"
+        is_shifted, function = self.gains_by_shifting(buffer, start), f"tw_load_{suffix(buffer.dtype)}"
         self.has_shifted |= is_shifted
         # The compiler would test each lane of these.
         if not is_shifted and self.uniform_masks.issuperset(parts := mask.split(" & ")):
@@ -123,7 +123,7 @@ class CudaVectors(VectorPrinter):
             return "tw_wide"
         return _aligned(buffer, start)
 
-    def _gains_by_shifting(self, buffer: Buffer, start: Expr) -> bool:
+    def gains_by_shifting(self, buffer: Buffer, start: Expr) -> bool:
         piece = min(self.lanes * buffer.dtype.itemsize, ACCESS_BYTES)
         is_narrow = piece >= max(4 * alignment_of(buffer, start), 8)
         return is_narrow and buffer.space is not Space.SCRATCH
@@ -131,7 +131,7 @@ class CudaVectors(VectorPrinter):
     def _whole_warp(self, buffer: Buffer, start: Expr, mask: str) -> str | None:
         """If a store gains by shifting, the condition that its warp has consecutive full vectors."""
         step = self.step
-        if not (step and self.warps_are_in_one_row and self._gains_by_shifting(buffer, start)):
+        if not (step and self.warps_are_in_one_row and self.gains_by_shifting(buffer, start)):
             return None
         if mask != step.mask or start.slope(step.number) != self.lanes:
             return None
