@@ -141,24 +141,21 @@ def test_tensors_on_different_devices(driver, rmsnorm, elsewhere):
     assert len(driver.launches) == launches
 
 
-def test_a_dependent_launch_reads_nothing_before_it_has_waited(driver, rmsnorm):
-    x, weight = np.zeros((4, 1024), np.float32), np.zeros(1024, np.float32)
-
-    def previous_kernel():
-        x[...], weight[...] = normal(4, 1024), normal(1024)
-
-    driver.unfinished = previous_kernel
-    result = rmsnorm(DeviceArray(x), DeviceArray(weight))
-    assert driver.launches[-1].dependent
-    assert_close(result.array, arrays.rmsnorm(normal(4, 1024), normal(1024)))
+@pytest.mark.parametrize(("architecture", "is_dependent"), [(80, False), (90, True), (100, True)])
+def test_newer_cards_start_a_kernel_before_the_previous_one_ends(
+    rmsnorm, monkeypatch, architecture, is_dependent
+):
+    """The executor then refuses any use of memory before the kernel has waited."""
+    DRIVER.install(monkeypatch, architecture)
+    x, weight = normal(4, 1024), normal(1024)
+    assert_close(rmsnorm(DeviceArray(x), DeviceArray(weight)).array, arrays.rmsnorm(x, weight))
+    assert DRIVER.launches[-1].dependent == is_dependent
 
 
 def test_a_failed_launch_is_reported_and_not_repeated(driver, rmsnorm, monkeypatch):
-    arguments, attempts = (DeviceArray(normal(4, 64)), DeviceArray(normal(64))), []
+    arguments = DeviceArray(normal(4, 64)), DeviceArray(normal(64))
     rmsnorm(*arguments)
-    monkeypatch.setattr(
-        driver, "functions", [(lambda *given: attempts.append(given) or 1, 1)] * len(driver.functions)
-    )
+    attempts = driver.refuse_launches(monkeypatch)
     with pytest.raises(tw.ToolchainError, match="CUDA_ERROR_INVALID_VALUE"):
         rmsnorm(*arguments)
     assert len(attempts) == 1

@@ -13,7 +13,7 @@ from test_cuda import accesses, compiled
 
 import tilewright as tw
 from tilewright import ops
-from tilewright.backends.cuda import chips, knobs, schedule, target
+from tilewright.backends.cuda import knobs, schedule, target
 
 
 @pytest.fixture(params=["emulated-cuda", *GPU])
@@ -104,9 +104,10 @@ def test_vectors_of_32_bytes_at_any_alignment(monkeypatch, width):
 
     x, weight = normal(5, width, dtype=bfloat16), normal(width)
     expected = Backend("interpreter", monkeypatch)(several, x, weight)
-    monkeypatch.setattr(chips.Chip, "has_wide_accesses", True)
-    assert "#define TW_LANES 16" in tw.jit(several).lower(x, weight, target="cuda:sm_90").source
-    for got, want in zip(Backend("emulated-cuda", monkeypatch)(several, x, weight), expected, strict=True):
+    assert "#define TW_LANES 16" in tw.jit(several).lower(x, weight, target="cuda:sm_100").source
+    for got, want in zip(
+        Backend("emulated-cuda", monkeypatch, 100)(several, x, weight), expected, strict=True
+    ):
         assert_close(got, wide(want), ulps=8)
 
 

@@ -75,11 +75,10 @@ def test_a_loop_of_launches_stops_at_the_first_error(emulated, monkeypatch):
         for _ in range(turns):
             x[...] = x - tw.mean(x, axis=0)
 
-    x, attempts = normal(2, 20_000), []
+    x = normal(2, 20_000)
     emulated(relax, x, 2)
     assert len(DRIVER.launches) > 1
-    failing = [(lambda *given: attempts.append(given) or 1, 1)] * len(DRIVER.functions)
-    monkeypatch.setattr(DRIVER, "functions", failing)
+    attempts = DRIVER.refuse_launches(monkeypatch)
     with pytest.raises(tw.ToolchainError, match="CUDA_ERROR_INVALID_VALUE"):
         emulated(relax, x, 2)
     assert len(attempts) == 1

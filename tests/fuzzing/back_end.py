@@ -9,11 +9,11 @@ import tilewright as tw
 class BackEnd:
     """`name` is "interpreter", "cpu" or "emulated-cuda"."""
 
-    def __init__(self, name, patch):
+    def __init__(self, name, patch, architecture=90):
         # Kernels are made anew for each back end, since a warm one would keep its variants.
         self.name, self.kernels = name, {}
         patch.setenv("TILEWRIGHT_INTERPRET", str(int(name == "interpreter")))
-        DRIVER.install(patch)
+        DRIVER.install(patch, architecture)
 
     def __call__(self, function, *arguments):
         kernel = self.kernels.setdefault(function, tw.jit(getattr(function, "__wrapped__", function)))

@@ -28,9 +28,8 @@ KINDS = {
     "pypto": ("pypto_programs.PyptoProgram", 2),
     "asc": ("asc_programs.AscProgram", 2),
 }
-WAYS = ("interpreter", "checker", "passes", "cpu", "emulated-cuda", "nvrtc", "sanitized")
+WAYS = ("interpreter", "checker", "passes", "cpu", "emulated-cuda", "sanitized")
 USUAL_WAYS = ("interpreter", "cpu", "emulated-cuda")
-ON_CUDA = ("emulated-cuda", "nvrtc")
 _QUIETLY = hypothesis.settings(ONE_EXAMPLE, verbosity=hypothesis.Verbosity.quiet)
 
 
@@ -64,7 +63,7 @@ class Campaign(contextlib.ExitStack):
 
     def fuzz(self, kind, count, ways, seed=0, deadline=math.inf):
         """Runs `count` distinct programs in each of the ways, unless the deadline comes first."""
-        ways = [way for way in ways if kind != "asc" or way not in ON_CUDA]
+        ways = [way for way in ways if kind != "asc" or way != "emulated-cuda"]
         module, _, writer = KINDS[kind][0].partition(".")
         strategy = programs(getattr(importlib.import_module(f"fuzzing.{module}"), writer))
         done = set()

@@ -31,7 +31,9 @@ SWITCHES = {
     "little scratch": 20,
     "any width": 30,
     "narrow vectors": 20,
-    "wide accesses": 35,
+    # The GPU is the last of these that is drawn, or else sm_90.
+    "sm_80": 45,
+    "sm_100": 35,
     "unaligned": 40,
     "passes for a device": 40,
 }

@@ -6,7 +6,6 @@ import importlib
 
 import numpy as np
 import pytest
-from support.emulated_gpu import host_build
 from support.guarded_memory import GuardedMemory
 
 from fuzzing.back_end import BackEnd
@@ -16,8 +15,7 @@ from tilewright.backends.cpu import host, machine, traffic
 from tilewright.backends.cpu import kernel as cpu_kernel
 from tilewright.backends.cpu import target as cpu_target
 from tilewright.backends.cuda import kernel as cuda_kernel
-from tilewright.backends.cuda import nvrtc, rows
-from tilewright.backends.cuda.chips import Chip
+from tilewright.backends.cuda import rows
 from tilewright.backends.cuda.schedule import Schedule
 from tilewright.backends.target import Target
 from tilewright.interpreter.checker.findings import collecting
@@ -29,7 +27,7 @@ from tilewright.runtime import family, interpreted
 # The module that judges each kind of case, if it is not that of `tw`.
 JUDGES = {"gradients": "gradient", "pypto": "pypto", "asc": "asc"}
 # That of each way which is not named after one.
-BACK_ENDS = {"checker": "interpreter", "passes": "interpreter", "sanitized": "cpu", "nvrtc": "emulated-cuda"}
+BACK_ENDS = {"checker": "interpreter", "passes": "interpreter", "sanitized": "cpu"}
 # The interpreter takes seconds over more, once they are cut into tiles.
 MOST_INTERPRETED_ELEMENTS = 25_000
 # Small enough for small tensors to be cut into chunks and tiles.
@@ -64,8 +62,6 @@ def configure(settings, patch):
         patch.setattr(cpu_kernel, "STACK_BYTES", 512)
         patch.setattr(cuda_kernel, "SHARED_BYTES", 256)
         patch.setattr(cuda_kernel, "SPILLING_BLOCKS", 2)
-    if "wide accesses" in settings:
-        patch.setattr(Chip, "has_wide_accesses", True)
     if "narrow vectors" in settings:
         patch.setenv("TILEWRIGHT_ISA", machine.available_instruction_sets()[-1].name)
     if "any width" in settings:
@@ -103,9 +99,8 @@ def interpret_after_each_pass(settings, patch):
     patch.setattr(family, "interpreted_entry", after_each_pass)
 
 
-def _compiled_twice(source, architecture, cubin=nvrtc.cubin):
-    cubin(source, 100 if Chip(architecture).has_wide_accesses else architecture).run()
-    return host_build(source, architecture)
+def _architecture(settings):
+    return 100 if "sm_100" in settings else 80 if "sm_80" in settings else 90
 
 
 @functools.lru_cache(maxsize=1)
@@ -125,9 +120,7 @@ def compare(text, way, folder):
         name = BACK_ENDS.get(way, way)
         if way == "passes":
             interpret_after_each_pass(settings, patch)
-        backend = BackEnd(name, patch)
-        if way == "nvrtc":
-            patch.setattr(nvrtc, "cubin", _compiled_twice)
+        backend = BackEnd(name, patch, _architecture(settings))
         # On the CPU one variant serves both sides. An array that ends at a page is seldom aligned.
         sides = ["end" if "unaligned" in settings else "start"] if name != "cpu" else ["end", "start"]
         memory = GuardedMemory(sides[0])

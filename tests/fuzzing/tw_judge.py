@@ -31,7 +31,7 @@ class Judge:
                 found = _outputs(backend(self.module.kernel, *arguments), arguments)
                 for number, (got, want) in enumerate(zip(found, expected, strict=True)):
                     assert_output(number, got, want)
-            elif "cuda" not in backend.name:  # a GPU leaves out the checks that depend on data
+            else:
                 with pytest.raises(tw.ShapeError):
                     backend(self.module.kernel, *arguments)
 

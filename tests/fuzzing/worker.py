@@ -19,7 +19,7 @@ from tilewright.backends.c_compiler import find_compiler
 
 SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
 HANG_SECONDS = 300
-# Kernels are never unloaded, and an emulated one keeps megabytes of stacks.
+# Kernels are never unloaded.
 REQUESTS_PER_PROCESS = 300
 PASSED, UNSETTLED = "passed", "unsettled"
 

@@ -21,7 +21,7 @@ def _mapped(value, function):
 
 
 class Backend:
-    def __init__(self, name, monkeypatch):
+    def __init__(self, name, monkeypatch, architecture=90):
         self.name = name
         self.kernels = {}
         self.environment = {
@@ -30,7 +30,7 @@ class Backend:
         }
         self.monkeypatch = monkeypatch
         if name == "emulated-cuda":
-            DRIVER.install(monkeypatch)
+            DRIVER.install(monkeypatch, architecture)
 
     def __call__(self, function, *args, **kwargs):
         """Each back end has its own copy of a kernel, since a warm one would keep its variants."""

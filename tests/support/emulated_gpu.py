@@ -1,40 +1,48 @@
 """A CUDA driver and a tensor library for a GPU that is not there.
 
-Everything that ships runs as it is: dispatch, the entry point, its launch code and the kernels' text. Only
-NVRTC is swapped for the host's C++ compiler, and the driver for the functions below.
+Everything that ships runs as it is: dispatch, the entry point, its launch code, and NVRTC with its options.
+The driver below is given NVRTC's PTX in place of the cubin, and runs that on the executor in `ptx/`.
 """
 
 import ctypes
-import os
-import re
-import subprocess
-import tempfile
+import math
+import sys
 import types
+import weakref
+import zlib
 from ctypes import CFUNCTYPE, POINTER, c_int, c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
+from support import ptx
 from support.emulated_blas import Blas
 from tilewright.backends.cuda import blas, driver, nvrtc
+from tilewright.backends.cuda.chips import Chip
 from tilewright.backends.target import Build
 from tilewright.ir.dtypes import DTYPES
 from tilewright.runtime.tensors import NUMPY
 from tilewright.runtime.tensors.dlpack import Exporter, tensor_address
 
-EMULATION = Path(__file__).with_name("emulation.h")
-INVALID_VALUE, INVALID_CONTEXT = 1, 201
+INVALID_VALUE, INVALID_CONTEXT, INVALID_PTX, NOT_FOUND, ASSERT, LAUNCH_FAILED = 1, 201, 218, 500, 710, 719
 ERROR_NAMES = {
-    1: b"CUDA_ERROR_INVALID_VALUE",
-    201: b"CUDA_ERROR_INVALID_CONTEXT",
-    700: b"ILLEGAL_ADDRESS",
-    702: b"DEADLOCK",
-    710: b"CUDA_ERROR_ASSERT",
-    716: b"MISALIGNED",
-    999: b"BANK_CONFLICT",
+    INVALID_VALUE: b"CUDA_ERROR_INVALID_VALUE",
+    INVALID_CONTEXT: b"CUDA_ERROR_INVALID_CONTEXT",
+    INVALID_PTX: b"CUDA_ERROR_INVALID_PTX",
+    NOT_FOUND: b"CUDA_ERROR_NOT_FOUND",
+    ASSERT: b"CUDA_ERROR_ASSERT",
+    LAUNCH_FAILED: b"CUDA_ERROR_LAUNCH_FAILED",
 }
-Hook = CFUNCTYPE(None)
+# Attributes of a device, of a function and of a launch.
+COMPUTE_CAPABILITY_MAJOR, COMPUTE_CAPABILITY_MINOR = 75, 76
+MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+CLUSTER_DIMENSION, PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
+# What a block may have without asking.
+DEFAULT_SHARED_BYTES = 48 << 10
+
+
+class LaunchAttribute(ctypes.Structure):
+    _fields_ = (("id", c_int), ("padding", c_int), ("value", c_uint32 * 16))
 
 
 class LaunchConfig(ctypes.Structure):
@@ -43,7 +51,7 @@ class LaunchConfig(ctypes.Structure):
         ("block", c_uint32 * 3),
         ("shared_bytes", c_uint32),
         ("stream", c_void_p),
-        ("attributes", POINTER(c_int)),
+        ("attributes", POINTER(LaunchAttribute)),
         ("attribute_count", c_uint32),
     )
 
@@ -58,40 +66,48 @@ class Launch:
     shared_bytes: int
 
 
-def host_build(source, architecture):
-    exported = re.sub(r"^(tilewright_\w+)\(.*?^}\n", r"\g<0>EXPORT(\1)\n", source, flags=re.M | re.S)
-    text = EMULATION.read_text() + exported
+@dataclass
+class Function:
+    kernel: ptx.Kernel
+    context: int
+    max_dynamic_shared_bytes: int
+    # Different kernels meet different orders of warps and blocks.
+    seed: int
 
-    def run():
-        with tempfile.TemporaryDirectory() as folder:
-            flags = [
-                "-std=c++17",
-                "-O0",
-                "-w",
-                "-ffp-contract=off",
-                "-fno-strict-aliasing",
-                "-shared",
-                "-fPIC",
-            ]
-            output = Path(folder, "kernel.so")
-            command = [os.environ.get("CXX", "c++"), *flags, "-x", "c++", "-", "-o", output]
-            subprocess.run(command, input=text.encode(), check=True)
-            return output.read_bytes()
 
-    return Build((text,), ".emulated", run)
+class Memory:
+    """The arrays that a kernel may touch, for as long as they live."""
+
+    def __init__(self):
+        self._arrays = weakref.WeakValueDictionary()
+
+    def add(self, array):
+        self._arrays[id(array)] = array
+
+    def spans(self):
+        return [ptx.span_of(array) for array in self._arrays.values()]
+
+
+def ptx_build(source, architecture):
+    """In place of `nvrtc.cubin`. The PTX is still assembled, so the target must have each instruction."""
+    options = nvrtc.options_for(architecture)
+    key = source, *options, nvrtc.version()
+    return Build(key, ".ptx", lambda: nvrtc.compile_source(source, options, "PTX")[0])
 
 
 class Driver:
-    """Two sm_90 devices; the context of device `n` is the number `n + 1`."""
+    """Two devices; the context of device `n` is the number `n + 1`."""
 
     def __init__(self):
+        self.architecture = 90
+        self.seed = 0
         self.contexts = []
-        self.functions = [None]
+        self.modules, self.functions = [None], [None]
         self.launches = []
-        # Work of an earlier kernel that has not ended when the next one is launched.
-        self.unfinished = None
+        self.memory = Memory()
+        # What the executor has reported; each is a `ptx.Fault`.
+        self.faults, self.assertions = [], []
         self.blas = Blas(self)
-        self.shared_limits = {}
         self.is_capturing = False
         # Copies to the host, which arrive when it waits, and how often it has.
         self.copies = []
@@ -106,14 +122,22 @@ class Driver:
             ),
             "cuCtxPopCurrent_v2": CFUNCTYPE(c_int, c_void_p)(lambda _: self.contexts.pop() and 0),
             "cuLaunchKernelEx": CFUNCTYPE(c_int, POINTER(LaunchConfig), c_void_p, c_void_p, c_void_p)(
-                self._launch
+                lambda *given: self._launch(*given)
             ),
         }
 
-    def install(self, monkeypatch):
+    def install(self, monkeypatch, architecture=90):
+        """A kernel that is already warm keeps the variants of the architecture that it first met."""
+        monkeypatch.setattr(self, "architecture", architecture)
         monkeypatch.setattr(driver, "library", lambda: self)
         monkeypatch.setattr(blas, "library", lambda: self.blas)
-        monkeypatch.setattr(nvrtc, "cubin", host_build)
+        monkeypatch.setattr(nvrtc, "cubin", ptx_build)
+
+    def refuse_launches(self, monkeypatch):
+        """Returns the list of those that are attempted."""
+        attempts = []
+        monkeypatch.setattr(self, "_launch", lambda *given: attempts.append(given) or INVALID_VALUE)
+        return attempts
 
     def __getitem__(self, name):
         return self.callbacks[name]
@@ -124,10 +148,8 @@ class Driver:
         answer = {
             "cuDeviceGetCount": lambda: 2,
             "cuDeviceGet": lambda number: number,
-            "cuDeviceGetAttribute": lambda attribute, device: {75: 9, 76: 0}[attribute],
+            "cuDeviceGetAttribute": self._device_attribute,
             "cuDevicePrimaryCtxRetain": lambda device: device.value + 1,
-            "cuModuleLoadData": self._load,
-            "cuModuleGetFunction": self._function,
         }[name]
         return lambda result, *arguments: setattr(result._obj, "value", answer(*arguments)) or 0
 
@@ -137,9 +159,17 @@ class Driver:
     def cuThreadExchangeStreamCaptureMode(self, mode):
         return 0
 
-    def cuFuncSetAttribute(self, function, attribute, value):
-        self.shared_limits[function.value] = value
-        return 0 if attribute == 8 and value <= 227 << 10 else INVALID_VALUE
+    def _device_attribute(self, attribute, device):
+        major, minor = divmod(self.architecture, 10)
+        return {COMPUTE_CAPABILITY_MAJOR: major, COMPUTE_CAPABILITY_MINOR: minor}[attribute]
+
+    def cuFuncSetAttribute(self, handle, attribute, value):
+        function = self.functions[handle.value]
+        fits = function.kernel.static_shared_bytes + value <= Chip(self.architecture).shared_bytes
+        if attribute != MAX_DYNAMIC_SHARED_SIZE_BYTES or not fits:
+            return INVALID_VALUE
+        function.max_dynamic_shared_bytes = value
+        return 0
 
     def _capture_status(self, stream, status):
         status[0] = self.is_capturing
@@ -156,36 +186,71 @@ class Driver:
         return 0
 
     def cuGetErrorName(self, code, name):
-        name._obj.value = ERROR_NAMES[code]
+        """With the executor's message, so that a failing test shows it."""
+        self._error_name = ERROR_NAMES[code]
+        if code in (INVALID_PTX, LAUNCH_FAILED):
+            self._error_name += f" ({self.faults[-1]})".encode()
+        name._obj.value = self._error_name
 
-    def _load(self, image):
-        with tempfile.NamedTemporaryFile(suffix=".so") as file:
-            file.write(image)
-            file.flush()
-            self.functions.append(ctypes.CDLL(file.name))
-        return len(self.functions) - 1
+    def cuModuleLoadData(self, result, image):
+        try:
+            self.modules.append((ptx.Module(image), zlib.crc32(image)))
+        except ptx.Fault as fault:
+            self.faults.append(fault.with_traceback(None))
+            return INVALID_PTX
+        result._obj.value = len(self.modules) - 1
+        return 0
 
-    def _function(self, module, name):
-        self.functions.append((self.functions[module.value][f"launch_{name.decode()}"], self.contexts[-1]))
-        return len(self.functions) - 1
+    def cuModuleGetFunction(self, result, handle, name):
+        module, seed = self.modules[handle.value]
+        try:
+            kernel = module[name.decode()]
+        except KeyError:
+            return NOT_FOUND
+        capacity = DEFAULT_SHARED_BYTES - kernel.static_shared_bytes
+        self.functions.append(Function(kernel, self.contexts[-1], capacity, seed))
+        result._obj.value = len(self.functions) - 1
+        return 0
 
     def _get_context(self, result):
         result[0] = self.contexts[-1] if self.contexts else None
         return 0
 
     def _launch(self, config, handle, parameters, extra):
-        config, (function, context) = config.contents, self.functions[handle]
-        if self.contexts[-1:] != [context]:
+        config, function = config.contents, self.functions[handle]
+        if self.contexts[-1:] != [function.context]:
             return INVALID_CONTEXT
-        blocks, threads, shared = config.grid[0], config.block[0], config.shared_bytes
-        if not blocks or threads % 32 or threads > 1024 or shared > self.shared_limits.get(handle, 48 << 10):
+        attributes = {each.id: each.value for each in config.attributes[: config.attribute_count]}
+        known = {CLUSTER_DIMENSION, PROGRAMMATIC_STREAM_SERIALIZATION} if self.architecture >= 90 else set()
+        if config.shared_bytes > function.max_dynamic_shared_bytes or attributes.keys() - known:
             return INVALID_VALUE
-        dependent = config.attribute_count == 1 and (config.attributes[0], config.attributes[2]) == (6, 1)
-        self.launches.append(Launch(context - 1, config.stream or 0, blocks, threads, dependent, shared))
-        unfinished, self.unfinished = self.unfinished, None
-        return function(
-            c_void_p(parameters), blocks, threads, shared, Hook(unfinished) if unfinished else None
-        )
+        dependent = bool(attributes.get(PROGRAMMATIC_STREAM_SERIALIZATION, [0])[0])
+        sizes = math.prod(config.grid), math.prod(config.block)
+        launch = Launch(function.context - 1, config.stream or 0, *sizes, dependent, config.shared_bytes)
+        self.launches.append(launch)
+        try:
+            function.kernel.launch(
+                parameters,
+                self.memory.spans(),
+                grid=config.grid[:],
+                block=config.block[:],
+                cluster=attributes.get(CLUSTER_DIMENSION, [0])[:3],
+                shared_bytes=config.shared_bytes,
+                seed=self.seed << 32 | function.seed,
+                is_dependent=dependent,
+            )
+        except ptx.Fault as fault:
+            return self._report(fault.with_traceback(None))
+        return 0
+
+    def _report(self, fault):
+        """A real launch has returned by then, and later calls get the error."""
+        if fault.kind == "assertion":
+            self.assertions.append(fault)
+            print(fault, file=sys.stderr)
+            return ASSERT
+        self.faults.append(fault)
+        return LAUNCH_FAILED
 
 
 class DeviceArray:
@@ -198,6 +263,7 @@ class DeviceArray:
     def __dlpack__(self, **options):
         if not self.array.flags.writeable and not options:
             raise BufferError("read-only")
+        DRIVER.memory.add(self.array)
         capsule = Exporter(NUMPY.inspect("", self.array).as_numpy()).__dlpack__()
         (c_int * 2).from_address(tensor_address(capsule) + 8)[:] = self.__dlpack_device__()
         return capsule

@@ -44,6 +44,7 @@ class Streams:
         if size.value > self.room:
             return OUT_OF_MEMORY
         array = np.empty(size.value, np.uint8)
+        DRIVER.memory.add(array)
         start._obj.value = array.ctypes.data
         self.allocations[array.ctypes.data] = array
 

@@ -1,10 +1,12 @@
 """What a check that fails while a kernel runs looks like on each back end."""
 
 import contextlib
+import re
 
 import pytest
 
 import tilewright as tw
+from support.emulated_gpu import DRIVER
 
 
 @contextlib.contextmanager
@@ -18,3 +20,5 @@ def failing(run, on_the_host, on_a_gpu):
         return
     with pytest.raises(tw.ShapeError, match="device-side assertion"):
         yield
+    failed = DRIVER.assertions.pop()
+    assert re.search(f"(?s){on_a_gpu}", f"{failed.assertion}\n{failed.file}:{failed.line}")

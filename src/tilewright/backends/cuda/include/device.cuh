@@ -1,5 +1,4 @@
-// All that a kernel asks of the GPU itself. A host build defines TW_EMULATED and brings its own versions.
-#ifndef TW_EMULATED
+// All that a kernel asks of the GPU itself.
 
 #pragma nv_diag_suppress 177, 550  // no kernel uses all of the prelude, nor reads all that it holds
 
@@ -116,5 +115,3 @@ TW_INLINE float tw_unpack_f16(uint16_t bits) {
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
   return value;
 }
-
-#endif

@@ -1,5 +1,4 @@
 // The GPU's atomic instructions, on global or shared memory. Each returns what was there before.
-#ifndef TW_EMULATED
 
 // For float, this takes subnormal operands and results to be zero in global memory.
 template <class E> TW_INLINE E tw_atomic_add(E *place, E more) { return atomicAdd(place, more); }
@@ -24,6 +23,4 @@ TW_ATOMIC_HALF(f16)
 #if __CUDA_ARCH__ >= 900
 #define TW_ADDS_BF16
 TW_ATOMIC_HALF(bf16)
-#endif
-
 #endif

@@ -1,8 +1,4 @@
 // A device-side assertion. The driver prints it, and fails the launch and all later work of the process.
-#ifdef TW_EMULATED
-#define tw_fail(message, file, line, function) (printf("%s:%d: %s\n", file, line, message), fault = (Fault)710)
-#else
 TW_INLINE void tw_fail(const char *message, const char *file, uint32_t line, const char *function) {
   __assertfail(message, file, line, function, 1);
 }
-#endif

@@ -1,5 +1,4 @@
 // Asynchronous copies from global to shared memory. A thread can wait only for its own.
-#ifndef TW_EMULATED
 
 #define TW_COPY(sizes, ...)                                                                        \
   const uint32_t place = __cvta_generic_to_shared(to);                                             \
@@ -21,5 +20,3 @@ TW_INLINE void tw_end_batch() { asm volatile("cp.async.commit_group;" ::: "memor
 template <int LATEST> TW_INLINE void tw_await_batches_but() {
   asm volatile("cp.async.wait_group %0;" ::"n"(LATEST) : "memory");
 }
-
-#endif

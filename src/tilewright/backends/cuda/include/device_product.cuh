@@ -1,5 +1,4 @@
 // The GPU's instructions for products. Those on matrices need all threads of a warp.
-#ifndef TW_EMULATED
 
 // Four matrices of 8 lines of 16 bytes. Thread `t` of the warp names line `t % 8` of matrix `t / 8`.
 template <bool TRANSPOSES> TW_INLINE void tw_load_matrices(uint32_t *words, const void *line) {
@@ -30,5 +29,3 @@ TW_INLINE uint32_t tw_round_to_tf32(uint32_t bits) {
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
   return bits;
 }
-
-#endif
