@@ -59,6 +59,10 @@ Action add(Instruction &in) {
                     [a = in.value(1)](Warp &warp, int lane) { return warp[a][lane]; });
 }
 
+Action add_halves(Instruction &in) {
+  return lanewise(in, [](U a, U b) { return uint16_t(a + b) | ((a >> 16) + (b >> 16)) << 16; });
+}
+
 Action multiply(Instruction &in) { return lanewise(in, Multiplier(in)); }
 
 Action multiply_add(Instruction &in) {
@@ -100,9 +104,10 @@ Action absolute(Instruction &in) {
 }
 
 const Opcodes OPCODES = {
-    {"add", add<false>},   {"addc", add<false>},   {"sub", add<true>}, {"subc", add<true>}, {"mul", multiply},
-    {"mad", multiply_add}, {"madc", multiply_add}, {"div", divide},    {"rem", remainder},  {"min", minimum},
-    {"max", maximum},      {"neg", negate},        {"abs", absolute},
+    {"add", add<false>}, {"addc", add<false>},      {"sub", add<true>},        {"subc", add<true>},
+    {"mul", multiply},   {"mad", multiply_add},     {"madc", multiply_add},    {"div", divide},
+    {"rem", remainder},  {"min", minimum},          {"max", maximum},          {"neg", negate},
+    {"abs", absolute},   {"add.s16x2", add_halves}, {"add.u16x2", add_halves},
 };
 
 }  // namespace
