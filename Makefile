@@ -1,6 +1,7 @@
 PYTHON ?= python3
 DEV := .venv/bin
 DEMO := .venv-demo/bin
+CALIBRATE := .venv-calibrate/bin
 FUZZ := PYTHONPATH=tests $(DEV)/python -m fuzzing --seed $(or $(SEED),0)
 PYTEST := $(DEV)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 # Between them, these generate C for every dtype, function and routine, and for cores that wait for each other.
@@ -43,6 +44,12 @@ scaling: .venv/ready
 	$(DEV)/python tools/scaling.py
 	$(DEV)/python tools/scaling.py --run-time
 
+# That environment has no PyTorch, which tests/conftest.py imports.
+.PHONY: calibrate
+calibrate: .venv-calibrate/ready
+	TRITON_CACHE_DIR=build/triton TRITON_DEFAULT_FP_FUSION=1 $(CALIBRATE)/python -m pytest -q \
+		--confcutdir tests/calibration tests/calibration/calibrate_*.py tests/test_nvidia_headers.py
+
 lint: .venv/ready
 	$(DEV)/ruff check .
 	$(DEV)/ruff format --check .
@@ -53,7 +60,7 @@ bench: .venv/ready
 	$(DEV)/tilewright bench
 
 clean:
-	rm -rf .venv .venv-demo
+	rm -rf .venv .venv-*
 
 .venv/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
@@ -63,4 +70,11 @@ clean:
 .venv-demo/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-demo
 	$(DEMO)/pip install --quiet -e .
+	touch $@
+
+# Only the headers of nvidia-cutlass are used, so its dependencies are left out.
+.venv-calibrate/ready: pyproject.toml requirements-calibrate.txt
+	$(PYTHON) -m venv .venv-calibrate
+	$(CALIBRATE)/pip install --quiet -r requirements-calibrate.txt -e .
+	$(CALIBRATE)/pip install --quiet --no-deps nvidia-cutlass==4.2.0.0
 	touch $@

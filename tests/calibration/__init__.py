@@ -1,0 +1,1 @@
+"""Holds the PTX executor to code that is right on hardware. `make calibrate` runs these files."""
