@@ -261,7 +261,7 @@ class DeviceArray:
         self.device = device
 
     def __dlpack__(self, **options):
-        if not self.array.flags.writeable and not options:
+        if not self.array.flags.writeable and "max_version" not in options:
             raise BufferError("read-only")
         DRIVER.memory.add(self.array)
         capsule = Exporter(NUMPY.inspect("", self.array).as_numpy()).__dlpack__()
