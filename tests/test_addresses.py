@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from support.arrays import assert_close, assert_same, normal
+from support.stagings import Stagings
 
 import tilewright as tw
 from tilewright.ir import ops
@@ -60,10 +61,10 @@ def heads(of_q, of_k, batch=2):
 
 
 def test_one_variant_splits_a_size_by_any_other(run_compiled):
-    stagings = []
+    stagings = Stagings()
 
     def counted(q, k):
-        stagings.append(None)
+        stagings.info("staged")
         return grouped(q, k)
 
     for given in [heads(12, 3), heads(12, 4), heads(35, 5, batch=7), heads(6, 2)]:

@@ -17,6 +17,7 @@ import torch
 from support import arrays
 from support.arrays import assert_close, assert_same, bfloat16, normal, to_torch
 from support.backends import Backend, to_numpy
+from support.stagings import Stagings
 
 import tilewright as tw
 from tilewright import ops
@@ -25,11 +26,11 @@ from tilewright.ir.dtypes import DTYPES
 
 def counted(function):
     """The kernel, and a list that grows each time it is staged."""
-    stagings = []
+    stagings = Stagings()
 
     @functools.wraps(function)
     def wrapper(*args, **kwargs):
-        stagings.append(None)
+        stagings.info("staged")
         return function(*args, **kwargs)
 
     return tw.jit(wrapper), stagings

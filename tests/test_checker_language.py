@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from support.findings import checked, names, sources
+from support.stagings import Stagings
 
 import tilewright as tw
 from tilewright.reporting.text import tiles
@@ -200,11 +201,11 @@ def test_nans_of_infinities(function, is_reported):
 
 
 def test_a_kernel_is_staged_again_only_for_other_sizes():
-    stagings = []
+    stagings = Stagings()
 
     @tw.jit
     def window(x, start):
-        stagings.append(None)
+        stagings.info("staged")
         return x[start : start + 4] * 2
 
     def calls():

@@ -11,6 +11,7 @@ import sys
 import numpy as np
 import pytest
 from support.backends import Backend
+from support.stagings import Stagings
 
 import tilewright as tw
 
@@ -437,11 +438,11 @@ def test_every_back_end_agrees_with_python(run, function):
 
 
 def test_a_trip_count_is_not_compiled_in():
-    stagings = []
+    stagings = Stagings()
 
     @tw.jit
     def power(x, n):
-        stagings.append(None)
+        stagings.info("staged")
         y = x
         for _ in range(n):
             y = y + x

@@ -124,6 +124,6 @@ def test_a_tile_is_neither_a_number_nor_a_sequence(mistake, words):
 
 def test_a_tensor_cannot_outlive_its_kernel():
     leaked = []
-    tw.jit(lambda x: leaked.append(x + 1))(X)
-    with pytest.raises(tw.StagingError, match="another call"):
-        tw.jit(lambda x: x + leaked[0])(X)
+    with pytest.raises(tw.StagingError, match="cannot leave the kernel"):
+        tw.jit(lambda x: leaked.append(x + 1))(X)
+    assert leaked == []

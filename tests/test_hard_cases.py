@@ -10,6 +10,7 @@ from support import arrays
 from support.arrays import assert_close, assert_same, normal
 from support.backends import Backend
 from support.emulated_gpu import DRIVER
+from support.stagings import Stagings
 
 import tilewright as tw
 from tilewright import ops
@@ -84,10 +85,10 @@ def test_a_mismatch_after_a_good_call_touches_nothing(run):
 
 
 def test_batch_sizes_and_widths_up_to_512_take_a_handful_of_compilations_on_a_gpu(monkeypatch):
-    run, stagings = Backend("emulated-cuda", monkeypatch), []
+    run, stagings = Backend("emulated-cuda", monkeypatch), Stagings()
 
     def kernel(x):
-        stagings.append(1)
+        stagings.info("staged")
         return tw.sum(x, axis=-1)
 
     monkeypatch.setattr(family, "STATIC_WIDTHS", 1)

@@ -131,7 +131,7 @@ def ends_early(x, y):
 
 
 def xp(x):
-    return np if isinstance(x, np.ndarray) else tw
+    return tw if isinstance(x, tw.Tensor) else np
 
 
 PARALLEL = [

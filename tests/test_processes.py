@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from support.stagings import Stagings
 
 import tilewright as tw
 
@@ -75,8 +76,8 @@ def test_four_processes_fill_one_cache(python, tmp_path):
 
 
 def test_eight_threads_make_the_first_call():
-    stagings = []
-    kernel = tw.jit(lambda x: stagings.append(1) or x - tw.mean(x, axis=0))
+    stagings = Stagings()
+    kernel = tw.jit(lambda x: stagings.info("staged") or x - tw.mean(x, axis=0))
     inputs = [np.full((2000, 100), n, np.float32) for n in range(8)]
     with ThreadPoolExecutor(8) as pool:
         assert not any(result.any() for result in pool.map(kernel, inputs * 4))

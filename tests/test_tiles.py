@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from support.backends import Backend
 from support.failures import failing
+from support.stagings import Stagings
 
 import tilewright as tw
 
@@ -194,9 +195,11 @@ def test_offsets_that_overflow_touch_nothing(interpret):
             total += x[i * 4]
         return total
 
-    assert interpret(strided, np.arange(8), 2**62, np.array([2])) == 5
+    assert interpret(strided, np.arange(8), 2**61, np.array([2])) == 5
+    with pytest.raises(tw.ShapeError, match="does not fit in 64 bits"):
+        interpret(strided, np.arange(8), 2**62, np.array([2]))
     with pytest.raises(tw.ShapeError, match="out of range"):
-        interpret(strided, np.arange(8), 1, np.array([3 * 2**60]))
+        interpret(strided, np.arange(8), 1, np.array([2**60]))
 
 
 def test_a_window_that_is_cut_short(run):
@@ -218,7 +221,7 @@ def test_a_window_has_a_static_bound():
         shapes.append(repr(x[at[0] : at[0] + 4]))
         return tw.sum(x[at[0] * 2 + 1 : at[0] * 2 + 4])
 
-    tw.jit(window).lower(normal(100, 2), np.zeros(1, np.int32))
+    tw.jit(window)(normal(100, 2), np.zeros(1, np.int32))
     assert "(up to 4, 2)" in shapes[-1]
 
 
@@ -256,12 +259,12 @@ def test_functions_of_ragged_tiles(interpret):
 
 
 def test_lengths_are_not_compiled_in():
-    stagings = []
+    stagings = Stagings()
 
     @tw.jit
     def kernel(x, out):
-        stagings.append(None)
         row_sums(x, out[:, 0])
+        stagings.info("staged")
 
     for rows in (19, 35, 21, 100):
         x, out = normal(rows, 50), np.zeros((rows, 1), np.float32)

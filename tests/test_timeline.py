@@ -4,6 +4,7 @@ import contextlib
 import io
 import itertools
 import json
+import logging
 import os
 import re
 import runpy
@@ -221,15 +222,21 @@ def test_the_model_prints_nothing_and_bounds_a_loop_that_never_ends(monkeypatch,
 
 
 def test_the_program_does_not_notice_that_its_kernel_is_staged_once_more(capsys):
+    class Onlooker(logging.Logger):
+        def handle(self, record):
+            (other := threading.Thread(target=print, args=["from another thread"])).start()
+            other.join()
+
+    onlooker = Onlooker("")
+
     def staged_values(context):
         staged, out = [], np.zeros(1, np.int32)
 
         @asc.jit
         def kernel(out):
-            staged.append(len(staged) + 7)
-            global_tensor(out).set_value(0, staged[-1])
-            (other := threading.Thread(target=print, args=["from another thread"])).start()
-            other.join()
+            staged.append(7)
+            global_tensor(out).set_value(0, 7)
+            onlooker.info("staged")
 
         with context:
             kernel[1](out)

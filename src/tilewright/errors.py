@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import contextvars
+
+# While a function is staged, every error is noted here, so that the function cannot hide one by catching it.
+RAISED: contextvars.ContextVar[list[Error] | None] = contextvars.ContextVar("raised", default=None)
+
 
 class Error(Exception):
     """The base of every Tilewright error: what is wrong, where in the user's code, and how to fix it."""
@@ -11,6 +16,8 @@ class Error(Exception):
         self.message = message
         self.hint = hint
         self.where = ""
+        if (raised := RAISED.get()) is not None:
+            raised.append(self)
 
     def __str__(self) -> str:
         parts = [self.message, self.where, f"  hint: {self.hint}" if self.hint else ""]

@@ -5,6 +5,7 @@ import inspect
 
 import torch
 
+from support.stagings import Stagings
 from tilewright.ascend import pypto
 
 jit = functools.partial(pypto.frontend.jit, runtime_options={"run_mode": pypto.RunMode.NPU})
@@ -34,21 +35,23 @@ def assert_same(actual, expected):
 
 def results(function, *tensors):
     """What `function` makes of the tensors in a kernel: valid parts, in tensors of the whole shapes."""
-    found = []
+    stagings = Stagings()
 
     def apply(given):
         made = function(*given)
         return made if isinstance(made, list | tuple) else [made]
 
     def describe(*given):
-        found[:] = [(x.shape, getattr(torch, x.dtype.value)) for x in apply(given)]
+        stagings.info([(x.shape, x.dtype.value) for x in apply(given)])
 
     def store(*given):
         for x, out in zip(apply(given[: len(tensors)]), given[len(tensors) :], strict=True):
             pypto.assemble(x, [0] * x.dim, out)
 
     kernel_of(describe, len(tensors)).lower(*tensors)
-    outs = [torch.full(shape, UNTOUCHED).to(dtype) for shape, dtype in found]
+    outs = [
+        torch.full(shape, UNTOUCHED).to(getattr(torch, dtype)) for shape, dtype in stagings.records[-1].msg
+    ]
     kernel_of(store, len(tensors) + len(outs))(*tensors, *outs)
     return outs
 

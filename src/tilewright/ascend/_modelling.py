@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tilewright.errors import Error
@@ -23,7 +23,6 @@ Model = Callable[[str, tuple[Op, ...], Mapping[str, Array], Mapping[str, Any]], 
 def modelled(
     family: Family,
     leaves: Sequence[Any],
-    constants: Iterable[Any],
     stage: Stage,
     model: Model,
     *,
@@ -33,7 +32,7 @@ def modelled(
     origin = family.origin
     try:
         call = family.describe(leaves)
-        with unnoticed([origin.definition, *constants]):
+        with unnoticed():
             staged = specialise(origin.name, call, stage, 1, any_width=True, is_checked=is_checked)
         memory: dict[str, Array] = {}
         scalars: dict[str, Any] = dict(staged.program.assumptions.example)

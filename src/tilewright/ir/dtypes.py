@@ -20,6 +20,18 @@ class Kind(enum.IntEnum):
     INTEGER = 1
     FLOAT = 2
 
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, str):  # as NumPy's `dtype.kind` would be
+            raise DTypeError(
+                "a dtype's kind is not a letter here", 'ask `tw.isdtype(x.dtype, "real floating")`'
+            )
+        return int(self) == other
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = int.__hash__
+
 
 @dataclass(frozen=True, eq=False)
 class DType:
@@ -60,7 +72,7 @@ class DType:
         return self is other or self is find_dtype(other)
 
     def __hash__(self) -> int:
-        return hash(self.name)
+        return hash(self.numpy)  # so that a set of NumPy's dtypes finds it
 
     def __str__(self) -> str:
         return self.name

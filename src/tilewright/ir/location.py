@@ -14,10 +14,13 @@ class Frame(NamedTuple):
 
     code: CodeType
     instruction: int
+    is_whole_line: bool = False
 
     def summary(self) -> traceback.FrameSummary:
         positions = itertools.islice(self.code.co_positions(), self.instruction // 2, None)
         line, end_line, column, end_column = next(positions)
+        if self.is_whole_line:
+            end_line = column = end_column = None
         return traceback.FrameSummary(
             self.code.co_filename,
             line or self.code.co_firstlineno,

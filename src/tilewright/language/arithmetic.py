@@ -13,7 +13,7 @@ from tilewright.ir.dtypes import DType, Kind
 from tilewright.ir.index import ONE, ZERO, Expr, as_expr, maximum, minimum, nonnegative
 from tilewright.ir.operators import OPERATORS
 from tilewright.ir.ops import Value
-from tilewright.language import integers, promotion, values
+from tilewright.language import integers, numbers, promotion, values
 from tilewright.staging.trace import current
 
 _ON_BOOLEANS = {
@@ -22,12 +22,17 @@ _ON_BOOLEANS = {
     "multiply": "bitwise_and",
     "minimum": "bitwise_and",
 }
+# For these, an int that does not fit an integer tensor's dtype wraps.
+_WRAPPING = ("add", "subtract", "multiply", "bitwise_and", "bitwise_or", "bitwise_xor")
 _ROUNDINGS = ("floor", "ceil", "trunc", "round")
 # For these, wrapping a number that is too large for the tensor's dtype would not give the wrapped result.
 _NEEDS_RANGE = ("maximum", "minimum", "floor_divide", "remainder", "pow", "shift_left", "shift_right")
 
 
 def apply(name: str, *given: Any) -> Any:
+    tensors = [value for value in given if isinstance(value, values.Tensor)]
+    if tensors and name in _WRAPPING and tensors[0].dtype.kind is Kind.INTEGER:
+        given = tuple(map(numbers.unchecked, given))
     operands = [promotion.operand(value) for value in given]
     if not any(isinstance(value, values.Tensor) for value in operands):
         return _on_numbers(name, operands)
@@ -119,9 +124,9 @@ def _on_numbers(name: str, operands: Sequence[Any]) -> Any:
     operator = OPERATORS[name]
 
     def evaluate() -> Any:
-        numbers = (x.constant() if isinstance(x, values.Scalar) else x for x in operands)
+        constants = (x.constant() if isinstance(x, values.Scalar) else x for x in operands)
         with np.errstate(all="ignore"):
-            result = operator.evaluate(*(np.array(number).astype(dtype.numpy) for number in numbers))
+            result = operator.evaluate(*(np.array(number).astype(dtype.numpy) for number in constants))
         return np.asarray(result).item()
 
     scalars = [x for x in operands if isinstance(x, values.Scalar)]
@@ -147,14 +152,10 @@ def _on_numbers(name: str, operands: Sequence[Any]) -> Any:
         return trace.builder.apply(name, *(promotion.converted(x, dtype) for x in operands))
 
     is_data = any(scalar.is_data for scalar in scalars)
-    return values.Scalar(
-        dtypes.bool_ if operator.compares else dtype,
-        make,
-        fix,
-        margin=margin,
-        is_data=is_data,
-        sources=scalars,
-    )
+    to = dtypes.bool_ if operator.compares else dtype
+    result = values.Scalar(to, make, fix, margin=margin, is_data=is_data, sources=scalars)
+    result.formula = numbers.formula_for(name, operands)
+    return result
 
 
 def _on_indices(name: str, exprs: list[Expr], *, is_fixed: bool) -> Expr | None:
@@ -236,7 +237,11 @@ def _select_number(condition: Any, sides: list[Any]) -> Any:
 
     is_data = any(getattr(x, "is_data", False) for x in (condition, *sides))
     is_fixed = all(getattr(x, "fix", True) for x in (condition, *sides))
-    return values.Scalar(dtype, make, fix if is_fixed else None, is_data=is_data, sources=(condition, *sides))
+    result = values.Scalar(
+        dtype, make, fix if is_fixed else None, is_data=is_data, sources=(condition, *sides)
+    )
+    result.formula, result._alternatives = numbers.formula_for("select", (condition, *sides)), sides
+    return result
 
 
 def _is_negative(number: Any) -> bool:

@@ -12,7 +12,7 @@ from tilewright.ir.bounds import capacity
 from tilewright.ir.dtypes import DType, Kind
 from tilewright.ir.index import ONE, Expr, Shape, maximum, minimum
 from tilewright.ir.ops import Buffer, Check, Iota, Store, Value
-from tilewright.language import arithmetic, promotion, sizes
+from tilewright.language import arithmetic, numbers, promotion, sizes
 from tilewright.language.values import Scalar, Tensor, number_of, size_of, tensor_of
 from tilewright.staging.aliases import Event
 from tilewright.staging.blocks import Segment
@@ -27,16 +27,12 @@ def form_of(values: Sequence[Any], at: Sequence[Segment], *, exact: bool) -> For
         return None
     tensors = [value for value in values if isinstance(value, Tensor)]
     if not tensors:
-        dtype = promotion.PYTHON_DTYPES[max(promotion.kind_of(promotion.operand(value)) for value in values)]
+        dtype = promotion.PYTHON_DTYPES[max(promotion.kind_of(_unchecked(value)) for value in values)]
         return _Number(dtype, any(isinstance(value, Scalar) and value.is_data for value in values))
     first = tensors[0]
     for value in values:
         is_tensor = isinstance(value, Tensor)
-        if (
-            value.dtype is not first.dtype
-            if is_tensor
-            else not _can_hold(first.dtype, promotion.operand(value))
-        ):
+        if value.dtype is not first.dtype if is_tensor else not _can_hold(first.dtype, _unchecked(value)):
             raise Mismatch("dtype", *sorted((first, value), key=lambda v: list(map(id, values)).index(id(v))))
         if is_tensor and value.ndim != first.ndim:
             raise Mismatch("shape", first, value)
@@ -45,6 +41,11 @@ def form_of(values: Sequence[Any], at: Sequence[Segment], *, exact: bool) -> For
         return None
     is_element = not first.ndim and any(not isinstance(v, Tensor) or v._is_element for v in values)
     return _Tensor(first.dtype, tuple(a[0] for a in axes if a), tuple(a[1] for a in axes if a), is_element)
+
+
+def _unchecked(number: Any) -> Any:
+    """An int is checked for overflow where it is stored, which may be in another block."""
+    return promotion.operand(numbers.unchecked(number))
 
 
 def _can_hold(dtype: DType, number: Any) -> bool:
@@ -98,7 +99,10 @@ class _NumberCarrier:
     buffer: Buffer
 
     def put(self, value: Any, edge: Edge) -> None:
-        _store(self.buffer, promotion.converted(promotion.operand(value), self.form.dtype), edge)
+        number = promotion.operand(value)
+        if self.form.dtype.kind is Kind.FLOAT:
+            numbers.check_exact_as_float(number)
+        _store(self.buffer, promotion.converted(number, self.form.dtype), edge)
 
     def get(self) -> Any:
         if self.form.dtype.kind is Kind.INTEGER:

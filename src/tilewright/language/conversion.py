@@ -3,19 +3,42 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import ml_dtypes
 
-from tilewright.errors import ArgumentError, DTypeError
+from tilewright.errors import ArgumentError, DTypeError, StagingError
 from tilewright.ir import dtypes
 from tilewright.ir.dtypes import DType, Kind, as_dtype
 from tilewright.ir.index import ZERO
 from tilewright.language import arithmetic, manipulation, promotion, values
 
 
-def check_device(device: None) -> None:
-    if device is not None:
+class Device:
+    """That of every tensor in a kernel. The kernel is the same on all devices, so this does not say which."""
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or (other is not None and self._refuse())
+
+    def _refuse(self, *anything: Any) -> NoReturn:
+        raise StagingError(
+            "a kernel cannot ask which device it runs on",
+            "decide that outside the kernel, and pass the answer as an argument",
+        )
+
+    __hash__ = __str__ = __format__ = _refuse
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        self._refuse()
+
+
+DEVICE = Device()
+
+
+def check_device(device: Device | None) -> None:
+    if device is not None and device is not DEVICE:
         raise ArgumentError(f"a kernel cannot place a tensor on {device!r}", "leave out `device`")
 
 

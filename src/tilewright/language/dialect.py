@@ -13,7 +13,7 @@ from tilewright.ir import dtypes
 from tilewright.ir.dtypes import DType, Kind
 from tilewright.ir.index import Expr, as_expr, minimum, outcome
 from tilewright.ir.ops import Value
-from tilewright.language import arithmetic, carrying, integers, promotion, reductions, sizes
+from tilewright.language import arithmetic, carrying, integers, numbers, promotion, reductions, sizes
 from tilewright.language.iteration import Iteration, Range, Tile, count_of
 from tilewright.language.values import Scalar, Tensor, number_of, size_of
 from tilewright.staging.blocks import Segment
@@ -63,6 +63,10 @@ class Tensors:
     def are_scalars(self, yes: Any, no: Any) -> bool:
         if not all(promotion.is_operand(side) and not getattr(side, "ndim", 0) for side in (yes, no)):
             return False
+        if any(isinstance(side, Scalar) and side.doubt and not side.doubt.is_slight for side in (yes, no)):
+            return False  # only the side that is chosen may be checked
+        if any(type(side) is int and abs(side) > 2**53 for side in (yes, no)):
+            return False
         tensors = [side for side in (yes, no) if isinstance(side, Tensor)]
         return all(side._is_element and side.dtype is tensors[0].dtype for side in tensors)
 
@@ -72,7 +76,7 @@ class Tensors:
             if no is condition or yes is condition:
                 return truth & yes if no is condition else truth | no
             return (truth & yes) | (~truth & no)
-        return arithmetic.select(truth, yes, no)
+        return _chosen(truth, yes, no)
 
     def steps(self, iterable: Any) -> Steps | None:
         if isinstance(iterable, Iteration):
@@ -107,11 +111,6 @@ class Tensors:
             return None
         steps = _ITERATORS[name](*parts, *arguments[len(given) :], **options)
         return None if steps is None else Iteration(name, steps)
-
-    def can_overflow(self, value: Any) -> bool:
-        if not isinstance(value, Scalar) or value.dtype is not dtypes.int64 or value.is_data:
-            return False
-        return value.expr is None or integers.may_have_wrapped(value.expr)
 
     def index(self, value: Any) -> Expr | None:
         is_integer = value.dtype.kind is Kind.INTEGER and not getattr(value, "ndim", 0)
@@ -151,29 +150,54 @@ def _range(*bounds: Any) -> Any:
     )
 
 
+def _chosen(truth: Any, yes: Any, no: Any) -> Any:
+    chosen = arithmetic.select(truth, yes, no)
+    if isinstance(chosen, Tensor):
+        chosen._alternatives = [yes, no]
+    return chosen
+
+
 def _extreme(name: str, *arguments: Any) -> Any:
+    """Python keeps the earlier of two items unless the later compares beyond it, which a NaN never does."""
     items = compared_items(arguments)
-    if len(items) == 1 and items is arguments and isinstance(items[0], Tensor) and items[0].ndim == 1:
-        return (reductions.max if name == "maximum" else reductions.min)(items[0])
+    if len(items) == 1 and items is arguments and isinstance(row := items[0], Tensor) and row.ndim == 1:
+        fold = reductions.max if name == "maximum" else reductions.min
+        return fold(arithmetic.select(row != row, row[0], row) if row.dtype.kind is Kind.FLOAT else row)
     if len(items) < 2 or not any(map(_is_run_time, items)):
         return None
     for item in items:
         if isinstance(item, Tensor) and item.ndim:
             _element(item, item.dtype, f"Python's `{name[:3]}`, unlike `tw.{name}`,")
-    return functools.reduce(functools.partial(arithmetic.apply, name), items)
+
+    def pick(best: Any, item: Any) -> Any:
+        if all(promotion.kind_of(promotion.operand(x)) is not Kind.FLOAT for x in (best, item)):
+            return arithmetic.apply(name, best, item)
+        return _chosen(
+            arithmetic.apply("less", *((best, item) if name == "maximum" else (item, best))), item, best
+        )
+
+    return functools.reduce(pick, items)
 
 
 def _int(value: Any = None, *base: Any) -> Any:
-    if isinstance(value, Scalar) and value.expr is not None:
+    if isinstance(value, Scalar) and value.dtype is dtypes.int64 and (value.expr is not None or value.doubt):
         return value
     if not _is_run_time(value):
         return None
     is_data = isinstance(value, Tensor) or value.is_data
+    if value.dtype.kind is Kind.FLOAT or value.dtype is dtypes.uint64:
+        wide = dtypes.float64 if value.dtype.kind is Kind.FLOAT else value.dtype
+        number = value if isinstance(value, Scalar) else _element(value, wide, "`int`")
+        return numbers.truncated(number, is_data=is_data)
     return size_of(integers.expr_of(_element(value, dtypes.int64, "`int`"), is_data=is_data))
 
 
 def _float(value: Any = None) -> Any:
-    return number_of(_element(value, dtypes.float64, "`float`")) if _is_run_time(value) else None
+    if not _is_run_time(value):
+        return None
+    number = number_of(_element(value, dtypes.float64, "`float`"))
+    number.formula = numbers.formula_for("float", [value])
+    return number
 
 
 def _bool(value: Any = None) -> Any:

@@ -50,7 +50,6 @@ from tilewright.runtime.signature import Specialisation, specialise
 from tilewright.runtime.tensors import library_of
 from tilewright.runtime.variant import outdated_test
 from tilewright.staging.blocks import Nesting, Region, Segment, finished
-from tilewright.staging.dependencies import names_in
 from tilewright.staging.storage import Local, Memory
 from tilewright.staging.trace import current
 
@@ -158,7 +157,7 @@ def _may_use_framework(rule: Function | None) -> bool:
     """Whether a backward that cannot be staged is meant to run as it is, and is not just mistaken."""
     if not isinstance(rule, types.FunctionType) or hasattr(rule, "_gradients"):
         return False
-    named = (rule.__globals__.get(name) for use, name in names_in(rule.__code__) if use == "global")
+    named = map(rule.__globals__.get, rule.__code__.co_names)
     packages = {item.__name__.partition(".")[0] for item in named if isinstance(item, types.ModuleType)}
     return not _names_the_language(rule) or not packages.isdisjoint(("torch", "numpy"))
 

@@ -28,7 +28,7 @@ def spelled_out(tensor: values.Tensor, key: Any) -> list[Any]:
     for entry in entries:
         if isinstance(entry, bool) or (not isinstance(entry, values.Tensor) and hasattr(entry, "__dlpack__")):
             raise StagingError(
-                f"a {type(entry).__name__} cannot index a tensor",
+                f"a {entry.__class__.__name__} cannot index a tensor",
                 "use integers, slices, `None`, `...`, or an integer tensor that is an argument",
             )
     ellipses = [at for at, entry in enumerate(entries) if entry is ...]

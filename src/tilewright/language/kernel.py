@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
+import sys
 from collections.abc import Callable
 from typing import Annotated, Any, Protocol, TypeAlias, TypeVar, overload
+
+import numpy as np
 
 from tilewright.errors import ArgumentError, StagingError
 from tilewright.ir import dtypes, maps
@@ -20,14 +24,14 @@ from tilewright.language.backward import Gradients
 from tilewright.language.dialect import Tensors
 from tilewright.language.values import Scalar, Tensor, size_of
 from tilewright.runtime import constants
+from tilewright.runtime.conditions import Formula
 from tilewright.runtime.dispatch import Dispatcher
 from tilewright.runtime.dynamo import outside_graphs
 from tilewright.runtime.lowered import Lowered
-from tilewright.runtime.signature import Call, Returned, Role, Staged
+from tilewright.runtime.signature import Call, Returned, Staged
 from tilewright.runtime.source import Source
-from tilewright.runtime.trees import flatten
+from tilewright.runtime.trees import flatten, with_kinds
 from tilewright.staging.aliases import Event
-from tilewright.staging.dependencies import watch
 from tilewright.staging.source import remember_source
 from tilewright.staging.stage import stage
 from tilewright.staging.storage import Local, Memory
@@ -101,24 +105,41 @@ def _stage(
     inputs: dict[int, Input],
     assumptions: Assumptions,
 ) -> Staged:
-    fixed = (value for value, role in zip(call.values, call.roles, strict=True) if role is Role.CONSTANT)
-    settle = watch(roots := [function, *fixed])
-
     def run(trace: Trace) -> tuple[Any, _Results, list[Returned]]:
-        arguments = list(call.values)
+        arguments, outside = list(call.values), trace.outside
+        classes = _python_classes(function, call)
+        trace.tensor_classes = {_result_class(classes[leaf]) for leaf in call.tensors} or {np.ndarray}
         for leaf, given in inputs.items():
-            arguments[leaf] = _stand_in(trace, given, call.names[leaf])
+            arguments[leaf] = _stand_in(trace, given, call.names[leaf], f"a{leaf}", classes[leaf])
+            trace.arguments[f"a{leaf}"] = call.values[leaf]
+        outside.mirror(getattr(function, "forward", None), "")  # of a backward, which its rule may replace
         leaves: list[Any] = []
-        tree = flatten(call.invoke(arguments), leaves, lambda container: True)
+        tree = flatten(call.invoke(arguments, outside.argument), leaves, lambda container: True)
         results = _Results(trace, {leaf: arguments[leaf] for leaf in call.tensors})
-        return tree, results, [results.add(leaf) for leaf in leaves]
+        returned = [results.add(leaf) for leaf in leaves]
+        return with_kinds(tree, lambda part: outside.released(part, "part of a result")), results, returned
 
-    body, (tree, results, returned) = stage(run, roots, assumptions, Tensors())
-    body = rewrite(body, change=results.renamed) if results.adopted else body
-    outdated = settle()
+    staged, (tree, results, returned) = stage(run, assumptions, Tensors())
+    body = rewrite(staged.body, change=results.renamed) if results.adopted else staged.body
+    outdated = staged.outdated
     if gradients and not gradients.rule and any(item.leaf in results.unwritten for item in returned):
         outdated = functools.partial(_or_given_a_backward, outdated, gradients)
-    return Staged(body, tuple(results.buffers), tree, returned, outdated)
+    return dataclasses.replace(
+        staged, body=body, results=tuple(results.buffers), tree=tree, returned=returned, outdated=outdated
+    )
+
+
+def _python_classes(function: Callable[..., Any], call: Call) -> list[type]:
+    """Of each leaf, as the user has passed it. A backward is planned on arrays that stand for PyTorch's."""
+    classes = [type(value) for value in call.values]
+    if inspect.isfunction(function) and hasattr(function, "forward") and "torch" in sys.modules:
+        return [sys.modules["torch"].Tensor if kind is np.ndarray else kind for kind in classes]
+    return classes
+
+
+def _result_class(kind: type) -> type:
+    """That of what is computed from a tensor of this class."""
+    return next((base for base in kind.__mro__[::-1] if base.__name__ in ("Tensor", "ndarray")), kind)
 
 
 def _or_given_a_backward(
@@ -128,12 +149,22 @@ def _or_given_a_backward(
     return [*outdated(source), f"{source.name(gradients)}.rule is not None"]
 
 
-def _stand_in(trace: Trace, given: Input, name: str) -> Any:
+def _stand_in(trace: Trace, given: Input, name: str, leaf: str, kind: type) -> Any:
+    """`leaf` is its name in a warm call."""
     if isinstance(given, TensorInput):
-        return Tensor(Memory(trace, given.buffer, name))
+        tensor = Tensor(Memory(trace, given.buffer, name))
+        tensor._leaf, tensor._class, trace.leaves[tensor._storage] = leaf, kind, leaf
+        return tensor
     if isinstance(given, IntegerInput):
-        return size_of(given.value)
-    return Scalar(dtypes.float64, lambda: trace.builder.add(Parameter(dtypes.float64, given.name)), None)
+        number = size_of(given.value)
+    else:
+        number = Scalar(
+            dtypes.float64, lambda: trace.builder.add(Parameter(dtypes.float64, given.name)), None
+        )
+        number.formula = Formula(f"float({leaf})")
+    if isinstance(number, Scalar) and issubclass(kind, np.generic):
+        number._alternatives = [kind(0)]
+    return number
 
 
 class _Results:
@@ -157,12 +188,15 @@ class _Results:
 
     def _new(self, item: Any) -> Returned:
         if not isinstance(item, Tensor | Scalar):
+            item = self.trace.outside.released(item, "a result")
             try:
                 constants.freeze(item)
             except constants.NotConstant:
                 raise StagingError(
                     f"a kernel cannot return a {type(item).__name__}", "return tensors, or a tuple of them"
                 ) from None
+            return Returned(constant=item)
+        if isinstance(item, Scalar) and not isinstance(item := item.settled(), Scalar):
             return Returned(constant=item)
         shape = item._extents if isinstance(item, Tensor) else ()
         if not all(extent.is_fixed for extent in shape):

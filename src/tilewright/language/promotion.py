@@ -30,11 +30,13 @@ def operand(value: Any) -> Any:
     """A tensor, a run-time number or a Python number."""
     if isinstance(value, np.generic) and dtypes.find_dtype(value.dtype):
         return value.item()
-    if isinstance(value, values.Tensor | values.Scalar | int | float):
+    if isinstance(value, values.Scalar):
+        return value.settled()
+    if isinstance(value, values.Tensor | int | float):
         return value
     if hasattr(value, "__dlpack__"):
         raise StagingError(
-            f"a {type(value).__name__} from outside cannot be used in a kernel", "pass it as an argument"
+            f"a {value.__class__.__name__} from outside cannot be used in a kernel", "pass it as an argument"
         )
     raise StagingError(f"a tensor or a number is needed here, not {value!r}")
 
@@ -152,7 +154,7 @@ def converted(value: Any, dtype: DType, shape: Shape = ()) -> Value:
     if isinstance(value, values.Tensor):
         result = builder.cast(value._read(), dtype)
         return spread(result, shape) if value.ndim and shape else result
-    if isinstance(value, values.Scalar):
+    if isinstance(value, values.Scalar) and isinstance(value := value.settled(), values.Scalar):
         return builder.cast(value.read(), dtype)
     if isinstance(value, int) and not -(2**63) <= value < 2**64 and dtype.kind is not Kind.FLOAT:
         raise StagingError(f"{value} does not fit in 64 bits")

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -22,13 +24,20 @@ from tilewright.language import (
     indexing,
     integers,
     manipulation,
+    numbers,
     products,
     promotion,
     reinterpretation,
 )
+from tilewright.runtime.conditions import Formula
 from tilewright.staging.aliases import Event
+from tilewright.staging.dialect import StandIn
+from tilewright.staging.outside.classes import agreed
+from tilewright.staging.outside.native import Native
+from tilewright.staging.outside.overlap import is_array
+from tilewright.staging.outside.questions import type_of
 from tilewright.staging.storage import Local, Memory, Storage
-from tilewright.staging.trace import NotConstant, current
+from tilewright.staging.trace import NotConstant, current, is_ours, is_staging
 
 MOST_UNREAD = 24
 
@@ -41,7 +50,10 @@ def _operator(name: str, *, reflected: bool = False) -> Callable[..., Any]:
             return NotImplemented
         if name == "multiply" and isinstance(self, Scalar) and isinstance(other[0], tuple | list | str):
             return NotImplemented
-        return arithmetic.apply(name, *((*other, self) if reflected else (self, *other)))
+        operands = (*other, self) if reflected else (self, *other)
+        if numbers.are_python_numbers(operands) and not is_ours(sys._getframe(1)):
+            return numbers.operate(name, *operands)
+        return arithmetic.apply(name, *operands)
 
     return method
 
@@ -53,7 +65,20 @@ def _in_place(name: str) -> Callable[..., Any]:
     return method
 
 
-class _Arithmetic:
+def _class_seen_by(frame: FrameType, value: StandIn, own: type) -> Any:
+    """Native libraries would take a stand-in for the real thing if it claimed to be one."""
+    if is_ours(frame) or not is_staging() or _is_native_library(frame):
+        return own
+    return type_of(value)
+
+
+def _is_native_library(frame: FrameType) -> bool:
+    return type(frame.f_globals) is dict and frame.f_globals.get("__name__", "").startswith(
+        ("torch", "numpy")
+    )
+
+
+class _Arithmetic(StandIn):
     # Beside `None`, what `==` simply answers no to.
     _unequal_to: tuple[type, ...] = (str,)
 
@@ -102,6 +127,10 @@ class Scalar(_Arithmetic):
         self.margin = margin
         self.is_data = is_data
         self._make = make
+        # Its value in Python, if that follows from the arguments alone and `expr` cannot say it.
+        self.formula: Formula | None = None
+        # If it is an int that may have overflowed, what is still to be made sure of.
+        self.doubt: numbers.Doubt | None = None
         self._trace = current()
         self.segment = self._trace.segment
         self._key = self._trace.fresh_number()
@@ -114,10 +143,30 @@ class Scalar(_Arithmetic):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """So that `isinstance(n, int)` answers alike for a static size and a run-time one."""
-        return (bool, int, float)[self.dtype.kind]
+        return _class_seen_by(sys._getframe(1), self, (bool, int, float)[self.dtype.kind])  # type: ignore[no-any-return]
+
+    def _own_types(self) -> set[type]:
+        return {(bool, int, float)[self.dtype.kind]}
+
+    def _has_constant(self) -> bool:
+        return self.fix is not None
+
+    def _constant(self) -> Any:
+        return self.constant()
+
+    def _is(self, other: Any) -> Any:
+        """Equal numbers count as one, as bools and small ints are in Python."""
+        theirs = other._python_types() if issubclass(type(other), StandIn) else {type(other)}
+        return agreed(self, theirs.__contains__) and current().dialect.truth(self == other)
+
+    def settled(self) -> Any:
+        """The same number, made sure not to have overflowed. A Python int if it has."""
+        return self.doubt.settle() if self.doubt else self
 
     def read(self) -> Value:
         _check_trace(self._trace)
+        if self.doubt:
+            return promotion.converted(numbers.within_64_bits(self.settled()), self.dtype)
         return self._trace.once(self._key, self._make)
 
     def constant(self) -> Any:
@@ -163,14 +212,21 @@ class Scalar(_Arithmetic):
     def _whole(self, rounding: str) -> Any:
         if self.fix:
             return getattr(math, rounding)(self.constant())
-        value = promotion.converted(arithmetic.apply(rounding, self), dtypes.int64)
-        return size_of(integers.expr_of(value, is_data=self.is_data))
+        return numbers.truncated(arithmetic.apply(rounding, self), is_data=self.is_data)
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
-        return self // other, self % other
+        return numbers.divided(self, other)
 
-    def __pos__(self) -> Scalar:
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return numbers.divided(other, self)
+
+    def __pos__(self) -> Any:
+        return self + 0 if self.dtype is dtypes.bool_ else self
+
+    def __copy__(self, memo: Any = None) -> Scalar:
         return self
+
+    __deepcopy__ = __copy__
 
     def __hash__(self) -> int:
         return hash(self.constant())
@@ -178,7 +234,9 @@ class Scalar(_Arithmetic):
     def __getattr__(self, name: str) -> Any:
         if name in ("bit_length", "bit_count", "is_integer"):
             return getattr(self.constant(), name)
-        raise AttributeError(f"a run-time number has no attribute {name!r}")
+        if name == "real":
+            return +self
+        raise _missing(self, name, f"a run-time number has no attribute {name!r}")
 
     def __repr__(self) -> str:
         """The text may go on to choose a dtype or a table entry, so it specialises like any other use."""
@@ -219,6 +277,14 @@ def number_of(value: Value, *, is_data: bool = True) -> Scalar:
     return Scalar(value.dtype, lambda: value, None, is_data=is_data)
 
 
+def _missing(value: StandIn, name: str, message: str) -> Exception:
+    """An `AttributeError` could be caught, and so is only for what Python would not have found either."""
+    is_asked = not (name.startswith("_") or is_ours(sys._getframe(2)) or _is_native_library(sys._getframe(2)))
+    if is_asked and is_staging() and any(hasattr(kind, name) for kind in value._python_types()):
+        return StagingError(message)
+    return AttributeError(message)
+
+
 def _check_trace(trace: object) -> None:
     if trace is not current():
         raise StagingError("this value belongs to another call of a kernel", "pass it as an argument")
@@ -244,6 +310,39 @@ class Tensor(_Arithmetic):
         self._margins = margins
         # Like NumPy's scalars, one element that is not a view behaves as a number: `+=` makes a new one.
         self._is_element = False
+        # Of an argument: its name in a warm call, and its class.
+        self._leaf = ""
+        self._class: type | None = None
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """The user's code gets Python's answer, such as `torch.Tensor`."""
+        return _class_seen_by(sys._getframe(1), self, Tensor)  # type: ignore[no-any-return]
+
+    def _own_types(self) -> set[type]:
+        if self._class:
+            return {self._class}
+        is_scalar = self._is_element or not (self.ndim or self._storage.writes or self._view.index)
+        classes = self._storage.trace.tensor_classes or {Tensor}
+        return {self.dtype.numpy.type if kind is np.ndarray and is_scalar else kind for kind in classes}
+
+    def _is(self, other: Any) -> bool:
+        theirs = other._candidates() if issubclass(type(other), StandIn) else [other]
+        answers = {_is_one_object(a, b) for a in self._candidates() for b in theirs}
+        if answers != {False} and (self._alternatives or len(theirs) > 1):
+            raise NotConstant(
+                "which object this is depends on an assignment in a run-time loop or branch",
+                "keep a number or a bool that says which was chosen",
+            )
+        return True in answers
+
+    def __copy__(self) -> Tensor:
+        """PyTorch's shallow copy shares the memory, and NumPy's does not."""
+        is_numpy = agreed(self, lambda kind: issubclass(kind, np.ndarray | np.generic))
+        return self.__deepcopy__({}) if is_numpy else self._viewed(maps.identity(self._extents))
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self if self._is_element else conversion.asarray(self, copy=True)
 
     @property
     def dtype(self) -> DType:
@@ -263,9 +362,8 @@ class Tensor(_Arithmetic):
         return size_of(product(self._extents))
 
     @property
-    def device(self) -> None:
-        """A kernel has one device, so there is none to name."""
-        return None
+    def device(self) -> conversion.Device:
+        return conversion.DEVICE
 
     @property
     def mT(self) -> Tensor:
@@ -345,9 +443,8 @@ class Tensor(_Arithmetic):
     __hash__ = object.__hash__
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(
-            f"a tensor inside a kernel has no `.{name}`; look for a function, as in `tw.sum(x)`"
-        )
+        message = f"a tensor inside a kernel has no `.{name}`; look for a function, as in `tw.sum(x)`"
+        raise _missing(self, name, message)
 
     def __repr__(self) -> str:
         """Written to be read in an error message."""
@@ -381,6 +478,8 @@ class Tensor(_Arithmetic):
                 "assign to its source, or to a copy",
             )
         self._storage.root.writes += 1
+        if self._storage.root in trace.leaves:
+            trace.written_arguments.add(trace.leaves[self._storage.root])
         if trace.rewrites:
             trace.note(Event.WRITTEN, self._storage, trace.locate())
 
@@ -399,6 +498,28 @@ class Tensor(_Arithmetic):
         return Tensor(
             self._storage, self._view.then(view), writable=self._writable and writable, margins=margins
         )
+
+
+def _is_one_object(a: Any, b: Any) -> bool:
+    """An argument is if the caller has passed it twice, or has passed what the function finds outside."""
+    trace = current()
+    if a is b or not (isinstance(a, Tensor) and a._leaf):
+        return a is b or (isinstance(a, Scalar) and isinstance(a, bool) and isinstance(b, bool))
+    if isinstance(b, Tensor) and b._leaf:
+        is_one = trace.holds(Formula(f"{a._leaf} is {b._leaf}"))
+    else:
+        other = b._tw_value if type(b) is Native else trace.outside.known_original(b)
+        is_one = is_array(other) and trace.holds(Formula(f"{a._leaf} is other"), other=other)
+    if not is_one:
+        return False
+    if trace.holds(
+        Formula(" or ".join(f"getattr({leaf}, 'requires_grad', False)" for leaf in trace.arguments))
+    ):
+        raise StagingError(
+            "`is` finds an argument to be another tensor, which the kernel's backward could not tell",
+            "pass a bool that says so",
+        )
+    return True
 
 
 def _gathers(key: Any) -> bool:

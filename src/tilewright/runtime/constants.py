@@ -8,13 +8,16 @@ import dataclasses
 import enum
 import functools
 import types
-from collections.abc import Hashable
-from typing import Any
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 
 from tilewright.ir.dtypes import DType, find_dtype
+from tilewright.runtime.trees import attributes_of
 
+T = TypeVar("T")
 # Types whose values are their own keys.
 PLAIN = (type(None), bool, int, str, bytes, type(...), range, DType)
 _BY_IDENTITY = (type, enum.Enum, types.ModuleType, types.BuiltinFunctionType, np.ufunc)
@@ -38,6 +41,62 @@ class _Identity:
         return isinstance(other, _Identity) and other.value is self.value
 
 
+class _WeakIdentity:
+    """For an object such as a method's `self`, which a kernel must not keep alive."""
+
+    def __init__(self, value: object) -> None:
+        self.reference, self.address = weakref.ref(value), id(value)
+
+    def __hash__(self) -> int:
+        return self.address
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _WeakIdentity) and other.reference is self.reference
+
+
+def _weak_parts(key: Hashable) -> Iterator[_WeakIdentity]:
+    if isinstance(key, _WeakIdentity):
+        yield key
+    elif isinstance(key, tuple):
+        for part in key:
+            yield from _weak_parts(part)
+
+
+def is_dead(key: Hashable) -> bool:
+    """Whether it holds the frozen form of an object that has gone, so that no call will have it again."""
+    return any(part.reference() is None for part in _weak_parts(key))
+
+
+_watchers: dict[tuple[int, int], weakref.ref[Any]] = {}
+
+
+def when_dead(key: Hashable, owner: T, forget: Callable[[T], None]) -> None:
+    """Has `forget(owner)` called when `key` dies. It does not keep `owner` alive either."""
+    for part in _weak_parts(key):
+        place, weak_owner = (id(owner), part.address), weakref.ref(owner)
+
+        def call(_: Any, place: tuple[int, int] = place, weak_owner: Any = weak_owner) -> None:
+            _watchers.pop(place, None)
+            if (alive := weak_owner()) is not None:
+                forget(alive)
+
+        _watchers[place] = weakref.ref(part.reference(), call)
+
+
+def is_record(value: Any) -> bool:
+    """Whether calls are told apart by what it holds, and not by which object it is."""
+    is_container = issubclass(type(value), tuple | list | dict | set | frozenset | types.SimpleNamespace)
+    return is_container or _has_fields(value)
+
+
+def _has_fields(value: Any) -> bool:
+    return dataclasses.is_dataclass(type(value))
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    return attributes_of(value) if _has_fields(value) else getattr(value, "__dict__", {})
+
+
 def _parts(value: Any) -> list[Any] | None:
     """What a container, a record or a function is made of."""
     if isinstance(value, tuple | list):
@@ -58,10 +117,8 @@ def _parts(value: Any) -> list[Any] | None:
         return [value.func, value.args, value.keywords]
     if isinstance(value, types.MethodType):
         return [value.__func__, value.__self__]
-    if isinstance(value, types.SimpleNamespace):
-        return [vars(value)]
-    if dataclasses.is_dataclass(value) and not isinstance(value, type | DType):
-        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    if is_record(value):
+        return []
     return [value.__wrapped__] if callable(value) and hasattr(value, "__wrapped__") else None
 
 
@@ -71,15 +128,11 @@ def snapshot(value: Any) -> Any:
         return type(value)(map(snapshot, value))
     if type(value) is dict:
         return {key: snapshot(item) for key, item in value.items()}
-    if isinstance(value, types.SimpleNamespace):
-        names = list(vars(value))
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type | DType):
-        names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
-    else:
+    if not (isinstance(value, types.SimpleNamespace) or _has_fields(value)):
         return value
     copied = copy.copy(value)
-    for name in names:
-        object.__setattr__(copied, name, snapshot(getattr(value, name)))
+    for name, item in _attributes(value).items():
+        object.__setattr__(copied, name, snapshot(item))
     return copied
 
 
@@ -95,11 +148,24 @@ def freeze(value: Any, *, strict: bool = True, depth: int = 0) -> Hashable:
     inner = _parts(value)
     if inner is None and (dtype := find_dtype(value)):
         return kind, dtype.name
-    if strict and (inner is None or depth > _DEEPEST):
+    is_object = inner is None and kind.__module__ != "builtins" and not hasattr(kind, "__dlpack__")
+    if is_object and kind.__weakrefoffset__:
+        return _WeakIdentity(value)
+    if strict and not is_object and (inner is None or depth > _DEEPEST):
         raise NotConstant(kind.__name__)
     if inner is None or depth > _DEEPEST:
         return _Identity(value)
     head: Hashable = kind
+    if is_record(value) and kind not in (tuple, list, dict):
+        fields = {field.name for field in dataclasses.fields(value)} if _has_fields(value) else None
+        # What a dataclass has beside its fields may be anything.
+        head = (
+            kind,
+            *(
+                (name, freeze(item, strict=strict and (fields is None or name in fields), depth=depth + 1))
+                for name, item in _attributes(value).items()
+            ),
+        )
     if isinstance(value, types.FunctionType):
         # A lambda is a new object each time that its line runs, yet the same function.
         head, strict, depth = (value.__code__, _Identity(value.__globals__)), False, max(depth, _DEEPEST - 5)

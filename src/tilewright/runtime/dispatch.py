@@ -14,7 +14,7 @@ from tilewright.runtime.parameters import VARIADIC, Parameters, is_const
 from tilewright.runtime.signature import Stage, role_of
 from tilewright.runtime.source import Source
 from tilewright.runtime.tensors import library_of
-from tilewright.runtime.trees import Tree, contains, flatten, unflatten
+from tilewright.runtime.trees import Tree, contains, flatten, is_container, unflatten
 
 
 class Dispatcher:
@@ -62,7 +62,7 @@ class Dispatcher:
             return self.parameters.invoke([_fixed(value) if is_const(p) else value for p, value in pairs])
         family, leaves = self.family(values)
         # A container may hold tensors on one call and constants on the next, so it is looked into each time.
-        if not any(isinstance(value, tuple | list | dict) for value in values):
+        if not any(map(is_container, values)):
             self.routes[tuple(map(type, values))] = family.call
         return family.call(*leaves)
 
@@ -79,9 +79,9 @@ class Dispatcher:
             named = list(self.parameters.leaves(trees))
             roles = [role_of(leaf, const) for leaf, (_, const) in zip(leaves, named, strict=True)]
 
-            def invoke(flat: Sequence[Any]) -> Any:
-                remaining = iter(flat)
-                return self.parameters.invoke([unflatten(tree, remaining) for tree in trees])
+            def invoke(flat: Sequence[Any], convert: Callable[[Any, str], Any]) -> Any:
+                remaining, pairs = iter(flat), zip(self.parameters.all, trees, strict=True)
+                return self.parameters.invoke([convert(unflatten(t, remaining), p.name) for p, t in pairs])
 
             names, intercept = [name for name, _ in named], functools.partial(self.intercept, self)
             family = Family(self.origin, self.stage, names, roles, leaves, invoke, intercept=intercept)

@@ -9,6 +9,7 @@ import itertools
 import os
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,7 +17,7 @@ from typing import Any
 from tilewright.backends.entry import MISMATCH
 from tilewright.errors import ArgumentError, Error, InternalError, StagingError
 from tilewright.runtime import arguments, events, modes, torch_profiler
-from tilewright.runtime.constants import PLAIN, freeze
+from tilewright.runtime.constants import PLAIN, freeze, is_dead, when_dead
 from tilewright.runtime.dynamo import hidden_from_dynamo
 from tilewright.runtime.interpreted import interpreted_entry
 from tilewright.runtime.lowered import Lowered, Native, load, target_named
@@ -39,6 +40,8 @@ MOST_KEYS = 4096
 MOST_SWITCHES = 64
 # Compilations for one call, if a global changes during each.
 MOST_ATTEMPTS = 3
+# Compilations in a row for calls that are alike, if the kernel itself changes what it reads.
+MOST_RESTLESS = 8
 
 _compiling = threading.RLock()
 
@@ -55,6 +58,7 @@ os.register_at_fork(after_in_child=_after_fork)
 class _Variants:
     compiled: list[Variant] = field(default_factory=list)
     widths: set[Hashable] = field(default_factory=set)
+    restless: Counter[Hashable] = field(default_factory=Counter)
 
 
 def bounded(table: dict[Hashable, Any]) -> dict[Hashable, Any]:
@@ -76,7 +80,7 @@ class Family:
         names: Sequence[str],
         roles: Sequence[Role],
         example: Sequence[Any],
-        invoke: Callable[[Sequence[Any]], Any],
+        invoke: Callable[..., Any],
         *,
         any_width: bool = False,
         intercept: Callable[[Family], Callable[..., Any]] | None = None,
@@ -151,6 +155,12 @@ class Family:
         lowered._arguments = arguments.shown(self.origin, arguments.describe(self.origin, call, staged))
         return lowered
 
+    def forget_the_dead(self) -> None:
+        """An object that was an argument has gone. Its variants would keep its attributes alive."""
+        for table in (self.variants, self.interpreted, self.shortcuts, self.latest):
+            for key in filter(is_dead, list(table)):
+                table.pop(key, None)
+
     def _switch(self, constants: Hashable, variant: Callable[..., Any]) -> None:
         self.switches += 1
         self.latest[constants] = variant
@@ -166,13 +176,12 @@ class Family:
             return result
         call = self.describe(values)
         kind = call.kind()
+        when_dead(kind, self, Family.forget_the_dead)
         interpreting = bool(modes.active())
         tried: list[Variant] = []
         attempts = itertools.count(1)
         while True:
-            variant, is_new = (
-                (self._interpreted(call, kind), True) if interpreting else self._next(call, kind, tried)
-            )
+            variant, is_new = (self._interpreted if interpreting else self._next)(call, kind, tried)
             result = variant.run(*call.values)
             if type(result) is not Refusal:
                 if key is not None and not interpreting:
@@ -208,7 +217,11 @@ class Family:
             any_width = self.any_width or (
                 call.widths not in known.widths and len(known.widths) >= STATIC_WIDTHS
             )
-            known.compiled.append(variant := self._compile(call, any_width))
+            variant = self._compile(call, any_width)
+            known.restless[call.widths] = known.restless[call.widths] + 1 if variant.restless else 0
+            if variant.restless and known.restless[call.widths] > MOST_RESTLESS:
+                raise variant.restless
+            known.compiled.append(variant)
             if not any_width:
                 known.widths.add(call.widths)
             return variant, True
@@ -241,7 +254,7 @@ class Family:
             native = dataclasses.replace(native, entry=entry)
         return Variant(call, staged, native, self.intercept)
 
-    def _interpreted(self, call: Call, kind: Hashable) -> Variant:
+    def _interpreted(self, call: Call, kind: Hashable, tried: list[Variant]) -> tuple[Variant, bool]:
         is_checked = modes.is_set(modes.CHECK)
         if call.device != "cpu":
             what = "checker" if is_checked else "interpreter"
@@ -250,15 +263,15 @@ class Family:
         layouts = ((t.shape, t.strides, t.protection) for t in call.tensors.values())
         integers = (int(x) for x, role in zip(call.values, call.roles, strict=True) if role is Role.INTEGER)
         key = (is_checked, kind, *layouts, *integers, *call.aliases(list(call.tensors)).items())
-        if (known := self.interpreted.get(key)) and not known.is_outdated():
-            return known
+        if (known := self.interpreted.get(key)) and known not in tried and not known.is_outdated():
+            return known, False
         staged = specialise(self.name, call, self.stage, 1, any_width=self.any_width, is_checked=is_checked)
         check_writable(call, staged.written)
         entry = interpreted_entry(staged.program, [call.names[leaf] for leaf in call.input_leaves])
         variant = bounded(self.interpreted)[key] = Variant(
             call, staged, Native(entry, ctypes.c_int(), None, None)
         )
-        return variant
+        return variant, True
 
 
 def _with_originals(result: Any, used: Sequence[Any], given: Sequence[Any]) -> Any:

@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 
 from tilewright.backends.code import identifier
-from tilewright.errors import ArgumentError
+from tilewright.errors import ArgumentError, Error
 from tilewright.ir import dtypes, ops
 from tilewright.ir.assumptions import Assumptions, Guard
 from tilewright.ir.index import ONE, Expr, as_expr
 from tilewright.ir.ops import Buffer, Op, Space
 from tilewright.ir.program import FloatInput, Input, IntegerInput, Program, TensorInput
 from tilewright.ir.rewrite import map_exprs, rewrite
+from tilewright.runtime.conditions import Condition
 from tilewright.runtime.constants import NotConstant, freeze
 from tilewright.runtime.limits import MOST_AXES, RANK_HINT
 from tilewright.runtime.source import Source
@@ -55,7 +56,7 @@ def frozen_constants(names: Sequence[str], roles: Sequence[Role], leaves: Sequen
         except NotConstant as error:
             raise ArgumentError(
                 f"argument `{name}` is or holds a {error}, which a kernel cannot take",
-                "pass tensors, numbers, strings, dtypes, functions, or tuples and dataclasses",
+                "pass tensors, numbers, strings, dtypes, functions, objects, or containers of those",
             ) from None
     return constants
 
@@ -73,8 +74,8 @@ class Call:
     names: Sequence[str]
     roles: Sequence[Role]
     values: list[Any]
-    # Builds the function's own arguments from one value for each leaf.
-    invoke: Callable[[Sequence[Any]], Any]
+    # Calls the function with one value for each leaf. A second argument converts each value, given its name.
+    invoke: Callable[..., Any]
     tensors: dict[int, TensorArgument] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -152,6 +153,11 @@ class Staged:
     returned: list[Returned]
     # Python conditions that become true when a global or a closure variable that was read changes.
     outdated: Callable[[Source], list[str]]
+    conditions: tuple[Condition, ...] = ()
+    # Makes the function's writes to objects from outside, after each call.
+    effects: Callable[[], None] | None = None
+    # The error to raise if those writes go on changing what it reads, so that no variant is used twice.
+    restless: Error | None = None
 
 
 # Runs the function on the symbolic input of each leaf that has one.

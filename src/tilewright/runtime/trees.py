@@ -1,9 +1,14 @@
-"""Tuples, lists and dicts of tensors as flat lists."""
+"""Tuples, lists, dicts and dataclasses of tensors as flat lists."""
 
 from __future__ import annotations
 
+import collections
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+
+# A dataclass that is nested more deeply is not looked into, as it may hold itself.
+_DEEPEST = 8
 
 
 class Tree(NamedTuple):
@@ -14,33 +19,70 @@ class Tree(NamedTuple):
     children: tuple[Tree | None, ...]
 
 
-def contains(value: Any, wanted: Callable[[Any], Any]) -> bool:
+def is_dataclass(value: Any) -> bool:
+    """An instance of one of the user's."""
+    kind = type(value)
+    return hasattr(kind, "__dataclass_fields__") and not kind.__module__.startswith("tilewright.")
+
+
+def is_container(value: Any) -> bool:
+    return isinstance(value, tuple | list | dict) or is_dataclass(value)
+
+
+def attributes_of(record: Any) -> dict[str, Any]:
+    """Those of a dataclass, whether they are fields or not."""
+    if hasattr(record, "__dict__") and not hasattr(record, "__slots__"):
+        return dict(vars(record))
+    names = (field.name for field in dataclasses.fields(record) if hasattr(record, field.name))
+    return {name: getattr(record, name) for name in names} | getattr(record, "__dict__", {})
+
+
+def contains(value: Any, wanted: Callable[[Any], Any], depth: int = 0) -> bool:
     if isinstance(value, tuple | list | dict):
-        return any(contains(item, wanted) for item in (value.values() if isinstance(value, dict) else value))
-    return bool(wanted(value))
+        return any(contains(x, wanted, depth) for x in (value.values() if isinstance(value, dict) else value))
+    if wanted(value):
+        return True
+    return depth < _DEEPEST and is_dataclass(value) and contains(attributes_of(value), wanted, depth + 1)
 
 
-def flatten(value: Any, leaves: list[Any], opens: Callable[[Any], bool]) -> Tree | None:
+def flatten(value: Any, leaves: list[Any], opens: Callable[[Any], bool], depth: int = 0) -> Tree | None:
     """Append the leaves of `value`; a container for which `opens` is false is one leaf."""
-    if not isinstance(value, tuple | list | dict) or not opens(value):
+    if isinstance(value, tuple | list | dict) and opens(value):
+        items = value if isinstance(value, dict) else dict(enumerate(value))
+    elif depth < _DEEPEST and is_dataclass(value) and opens(value):
+        items, depth = attributes_of(value), depth + 1
+    else:
         leaves.append(value)
         return None
-    items = value if isinstance(value, dict) else dict(enumerate(value))
-    return Tree(type(value), tuple(items), tuple(flatten(item, leaves, opens) for item in items.values()))
+    return Tree(type(value), tuple(items), tuple(flatten(x, leaves, opens, depth) for x in items.values()))
 
 
 def unflatten(tree: Tree | None, leaves: Iterator[Any]) -> Any:
     if tree is None:
         return next(leaves)
-    items = [unflatten(child, leaves) for child in tree.children]
-    if issubclass(tree.kind, dict):
-        return dict(zip(tree.keys, items, strict=True))
-    return tree.kind(*items) if hasattr(tree.kind, "_fields") else tree.kind(items)
+    kind, items = tree.kind, [unflatten(child, leaves) for child in tree.children]
+    if issubclass(kind, tuple | list):
+        return kind(*items) if hasattr(kind, "_fields") else kind(items)
+    if issubclass(kind, dict):
+        return (kind if kind is collections.OrderedDict else dict)(zip(tree.keys, items, strict=True))
+    record = object.__new__(kind)  # its `__init__` has run once already
+    for name, item in zip(tree.keys, items, strict=True):
+        object.__setattr__(record, name, item)
+    return record
+
+
+def with_kinds(tree: Tree | None, convert: Callable[[Any], Any]) -> Tree | None:
+    """With `convert` applied to each container's class and keys."""
+    if tree is None:
+        return None
+    children = tuple(with_kinds(child, convert) for child in tree.children)
+    return Tree(convert(tree.kind), tuple(map(convert, tree.keys)), children)
 
 
 def leaf_names(tree: Tree | None, name: str) -> Iterator[str]:
     if tree is None:
         yield name
     else:
+        has_items = issubclass(tree.kind, tuple | list | dict)
         for key, child in zip(tree.keys, tree.children, strict=True):
-            yield from leaf_names(child, f"{name}[{key!r}]")
+            yield from leaf_names(child, f"{name}[{key!r}]" if has_items else f"{name}.{key}")

@@ -42,6 +42,7 @@ class Variant:
         check_workspace(specialisation.program, native.workspace_bytes)
         self.written = specialisation.written
         self.aliases = specialisation.aliases
+        self.restless = specialisation.staged.restless
         self.run = _Writer(call, specialisation, native).function(intercept)
         self.is_outdated = outdated_test(specialisation.staged)
 
@@ -88,6 +89,10 @@ class _Writer:
         if native.workspace_bytes is not None:
             needs.append(((native.workspace_bytes,), dtypes.uint8))
         allocations = [f"r{n} = {self._allocation(shape, dtype)}" for n, (shape, dtype) in enumerate(needs)]
+        staged, assumptions = self.specialisation.staged, self.program.assumptions
+        for expr in (expr for condition in staged.conditions for expr in condition.formula.exprs()):
+            self._read_symbols(assumptions.resolve(expr))
+        broken = dict.fromkeys(condition.broken(source, assumptions) for condition in staged.conditions)
         allocator = self.library.allocator(self.first)
         arguments = [self._argument(leaf) for leaf in call.input_leaves]
         arguments += [
@@ -106,6 +111,7 @@ class _Writer:
         attempt = [
             f"if {' or '.join(conditions) or False}: return {refusal}()",
             *(f"{name} = {value}" for name, value in self.symbols.items()),
+            *(f"if {test}: return {refusal}()" for test in broken),
             *[too_large] * can_grow,
             *allocations,
             f"status = {source.name(ordered(native.entry, call.tensors.values()))}({', '.join(arguments)})",
@@ -122,6 +128,7 @@ class _Writer:
                 for library, names in written.items()
                 for line in library.after_writing(source, list(names))
             ),
+            f"{source.name(staged.effects)}()" if staged.effects else "",
             f"return {self._returned()}",
         ]
         return source.function("variant", leaves, body)

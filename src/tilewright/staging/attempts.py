@@ -37,7 +37,7 @@ class Attempt:
         trace = self.trace = current()
         self.base, self.hints, self.own = base, hints, own_variables()
         self.home, self.first_item, self.first_edge = trace.block, len(trace.block.items), len(trace.edges)
-        self.unprinted = set(trace.unprinted)
+        self.unprinted, self.checks = set(trace.unprinted), trace.number_checks
         self.entry = Edge(base)
         self.back: Edge | None = None
         self.is_grid, self.is_endless = steps.is_parallel, steps.extents == (FOREVER,)

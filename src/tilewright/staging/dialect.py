@@ -33,6 +33,39 @@ class Tracked:
     """An object of a dialect whose attributes are followed like those of a user's object."""
 
 
+class StandIn:
+    """A value of the running program, which can tell what Python would have had in its place."""
+
+    # If it comes out of a run-time loop or branch, the values that it may be.
+    _alternatives: Sequence[Any] = ()
+
+    def _own_types(self) -> set[type]:
+        raise NotImplementedError
+
+    def _has_constant(self) -> bool:
+        return False
+
+    def _constant(self) -> Any:
+        raise NotImplementedError
+
+    def _is(self, other: Any) -> Any:
+        """`self is other`, of another object."""
+        raise NotImplementedError
+
+    def _candidates(self) -> list[Any]:
+        """What it may be, through any number of loops and branches."""
+        found = {id(self): self}
+        for value in (pending := [self]):
+            new = [x for x in getattr(value, "_alternatives", ()) if id(x) not in found]
+            found |= {id(x): x for x in new}
+            pending += new
+        return [value for value in found.values() if not getattr(value, "_alternatives", ())] or [self]
+
+    def _python_types(self) -> set[type]:
+        sets = (x._own_types() if issubclass(type(x), StandIn) else {type(x)} for x in self._candidates())
+        return set().union(*sets)
+
+
 class Carrier(Protocol):
     """Memory that takes a value from one block to another."""
 
@@ -74,9 +107,6 @@ class Dialect(Protocol):
 
     def builtin(self, function: Any, *, in_loop_header: bool) -> Any:
         """What stands in for a function, which is usually the function itself."""
-
-    def can_overflow(self, value: Any) -> bool:
-        """Whether it is a product of Python ints, which would not have stayed within 64 bits in Python."""
 
     def index(self, value: Any) -> Expr | None:
         """A stand-in as an expression, if it is one integer."""

@@ -3,30 +3,38 @@
 from __future__ import annotations
 
 import ast
+import dis
 import functools
 import inspect
+import itertools
+import re
 import sys
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 from tilewright.errors import Error
 from tilewright.ir.index import ONE, Expr
 from tilewright.ir.location import Frame
 from tilewright.ir.ops import Check
 from tilewright.staging.blocks import Nesting
-from tilewright.staging.dependencies import is_library
 from tilewright.staging.joins import Branch, Function, Join, Jump, Try, caught_in_region, choose
 from tilewright.staging.loops import Loop
 from tilewright.staging.merging import Merged
+from tilewright.staging.outside import trust
+from tilewright.staging.outside.functions import Globals, original_globals
+from tilewright.staging.outside.questions import identical
 from tilewright.staging.source import HOOKS, Definition, definition_of
-from tilewright.staging.trace import current, is_user_code
+from tilewright.staging.trace import as_refusal, current, is_user_code
 from tilewright.staging.transform import transformed
 
-__all__ = ["Branch", "Function", "Join", "Jump", "Loop", "Try", "choose"]
+__all__ = ["Branch", "Function", "Join", "Jump", "Loop", "Try", "choose", "identical"]
 
-_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_AWAITS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_BUILTINS = (type, types.BuiltinFunctionType)
+_OPERATORS = str(Path(__file__).parent.parent / "ops")
 _HOOKS_CELL = types.CellType(sys.modules[__name__])
 # By identity, as code objects from different files can be equal. `None` stands for one with no source.
 _rewritten: dict[tuple[int, Any], types.CodeType | None] = {}
@@ -34,40 +42,85 @@ _rewritten: dict[tuple[int, Any], types.CodeType | None] = {}
 Prepare = Callable[[Any], Any]
 
 
-def callee(function: Any, *, in_loop_header: bool = False) -> Any:
-    """What to call in place of `function`."""
+def callee(function: Any) -> Any:
+    """What to call in place of a function that staging has been handed, which may be from outside."""
+    return called(current().outside.mirror(function, getattr(function, "__name__", "")))
+
+
+def called(function: Any, *, in_loop_header: bool = False) -> Any:
+    """What to call in place of a function that staged code has come by."""
     trace, kind = current(), type(function)
-    if not trace.rewrites:
-        return function
     if kind is types.FunctionType:
         return _function(function)
+    if not trace.rewrites:
+        return function
     if kind is types.MethodType:
-        return types.MethodType(callee(function.__func__), function.__self__)
+        return types.MethodType(called(function.__func__), function.__self__)
     if kind is functools.partial:
-        return functools.partial(callee(function.func), *function.args, **function.keywords)
+        return functools.partial(called(function.func), *function.args, **function.keywords)
     if isinstance(call := inspect.getattr_static(kind, "__call__", None), types.FunctionType):
         return types.MethodType(_function(call), function)
-    return trace.dialect.builtin(function, in_loop_header=in_loop_header)
+    return trace.dialect.builtin(function, in_loop_header=in_loop_header) if kind in _BUILTINS else function
 
 
-iterator = functools.partial(callee, in_loop_header=True)
+iterator = functools.partial(called, in_loop_header=True)
+
+
+class NeedsRewriting(BaseException):
+    """Staging has to begin again."""
+
+
+def notice(function: types.FunctionType) -> None:
+    """It is about to be used. Left to Python, a loop over sizes would be unrolled with no sign of that."""
+    trace = current()
+    if not trace.rewrites and _needs_rewriting(function.__code__) and _is_helper(function):
+        trace.wants_rewriting = True
+        raise NeedsRewriting
+
+
+@functools.lru_cache(maxsize=1024)
+def _needs_rewriting(code: types.CodeType) -> bool:
+    """For a loop statement, an `is` that a stand-in may have to answer, or a handler of exceptions."""
+    names = {dis.opname[opcode] for opcode in code.co_code[::2]}
+    has_loop = not code.co_name.startswith("<") and any("JUMP_BACKWARD" in name for name in names)
+    inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+    is_ours = code.co_filename.startswith(_OPERATORS)
+    asks = not is_ours and ("PUSH_EXC_INFO" in names or ("IS_OP" in names and bool(identity_tests(code))))
+    return has_loop or asks or any(map(_needs_rewriting, inner))
+
+
+def identity_tests(code: types.CodeType) -> list[dis.Instruction]:
+    """The last instruction of the right side of each `is`, unless that is `None`."""
+    pairs = itertools.pairwise(dis.get_instructions(code))
+    return [right for right, test in pairs if test.opname == "IS_OP" and right.argval is not None]
 
 
 def _function(function: types.FunctionType) -> types.FunctionType:
-    code = function.__code__
-    is_plain = HOOKS in code.co_freevars or code.co_flags & _SUSPENDS or not current().rewrites_helpers
-    return function if is_plain or not _is_helper(function) else rewritten(function)
+    trace, code = current(), function.__code__
+    if not trace.rewrites:
+        notice(function)
+    if (
+        not (trace.rewrites and trace.rewrites_helpers)
+        or HOOKS in code.co_freevars
+        or code.co_flags & _AWAITS
+    ):
+        return function
+    if function not in trace.rewritten:
+        trace.rewritten[function] = rewritten(function) if _is_helper(function) else function
+    return trace.rewritten[function]  # type: ignore[no-any-return]
 
 
 def rewritten(function: types.FunctionType, prepare: Prepare | None = None) -> types.FunctionType:
     """With its control flow staged, or as it is if it has no source."""
+    trace = current()
+    function = cast(types.FunctionType, trace.outside.mirror(function, function.__name__))
     code = function.__code__
     if (key := (id(code), prepare)) not in _rewritten:
         _rewritten[key] = _rewrite(function, prepare)
         weakref.finalize(code, _rewritten.pop, key, None)
     new = _rewritten[key]
     if new is None:
-        current().unreadable.append(function.__qualname__)
+        trace.unreadable.append(function)
         return function
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True)) | {HOOKS: _HOOKS_CELL}
     closure = tuple(cells[name] for name in new.co_freevars)
@@ -85,19 +138,16 @@ def rewritten_from(definition: ast.FunctionDef, file: str, namespace: dict[str, 
 
 
 def _is_helper(function: types.FunctionType) -> bool:
-    """An installed module has helpers if it imports Tilewright or one of its dialects."""
-    namespace = function.__globals__
-    if not is_user_code(function.__code__) or function.__code__.co_filename.startswith("<frozen "):
-        return False
-    module = str(namespace.get("__name__"))
-    if module.startswith("tilewright.") or not is_library(module, current().package):
-        return True
-    modules = (value for value in namespace.values() if isinstance(value, types.ModuleType))
-    return any(module.__name__.partition(".")[0] == "tilewright" for module in modules)
+    """Whether it may hold a kernel's control flow, as the code of Python itself and of PyTorch does not."""
+    if type(function.__globals__) is not Globals:
+        return trust.package_of(function) == "tilewright" and is_user_code(function.__code__)
+    package = trust.package_of(function)
+    is_generated = function.__code__.co_filename == "<string>" and function.__name__.startswith("__")
+    return package != "torch" and package not in sys.stdlib_module_names and not is_generated
 
 
 def _rewrite(function: types.FunctionType, prepare: Prepare | None) -> types.CodeType | None:
-    definition = definition_of(function)
+    definition = definition_of(function.__code__, original_globals(function))
     if definition is None:
         return None
     node = prepare(definition.node) if prepare else definition.node
@@ -105,6 +155,14 @@ def _rewrite(function: types.FunctionType, prepare: Prepare | None) -> types.Cod
         return definition._replace(node=transformed(node)).compiled(function.__code__)
     except SyntaxError:  # nested more deeply than Python can compile
         return None
+
+
+class _Singleton(type):
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return bool(identical(use(instance), cls is IsTrue))
+
+
+IsTrue, IsFalse = _Singleton("IsTrue", (), {}), _Singleton("IsFalse", (), {})
 
 
 def dialect() -> Any:
@@ -157,11 +215,19 @@ def raised(error: Any) -> Any:
     """Under a run-time condition, `raise` becomes a check that fails."""
     trace = current()
     is_conditional = any(b.nesting is Nesting.BRANCH or b.is_left for b in trace.block.outwards())
-    if not is_conditional or trace.tries or isinstance(error, Error):
-        return error
     error = error() if isinstance(error, type) else error
+    # Python's own protocols end with the last two, and catch them at once.
+    if not is_conditional or trace.tries or isinstance(error, Error | StopIteration | AttributeError):
+        return error
     _check(-ONE, type(error).__name__, str(error))
     return Jump()
+
+
+def caught(error: BaseException | None = None) -> None:
+    """Comes first in a handler. What Python raises only because it has met a stand-in is a refusal."""
+    error = error or sys.exception()
+    if isinstance(error, TypeError) and re.search(r"\b(Tensor|Scalar|Native|DType)\b", str(error)):
+        current().failure = as_refusal(error)
 
 
 def require(condition: Any, message: Callable[[], Any]) -> None:
@@ -197,6 +263,8 @@ class Shielded:
             return False
         trace = current()
         is_handled = self.manager.__exit__(kind, error, traceback)
+        if error and is_handled:
+            caught(error)
         if error and is_handled and trace.block is not self.block:
             trace.failure = caught_in_region(error)
         return is_handled

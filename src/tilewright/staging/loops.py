@@ -28,7 +28,7 @@ FEW_TURNS = 16
 MOST_COPIES = 64
 # A loop that cannot run at run time is unrolled up to this many.
 MOST_TURNS = 4096
-# Python's ints have no limit, so a loop that multiplies them is unrolled up to this many.
+# Python's ints have no limit, so a loop in which they may overflow is unrolled up to this many.
 MOST_EXACT_TURNS = 256
 # A loop that has nothing to stage is left to Python for this many.
 MOST_PYTHON_TURNS = 1 << 16
@@ -49,11 +49,16 @@ class _Checkpoint:
         trace = self.trace = current()
         self.block, self.items, self.edges = trace.block, len(trace.block.items), len(trace.edges)
         self.state, self.failure = capture(), trace.failure
-        self.op_count = trace.builder.count
+        self.op_count, self.raised, self.carried = (
+            trace.builder.count,
+            len(trace.raised),
+            len(trace.carried.all),
+        )
         self.unbroken = [block for block in self.block.outwards() if not block.is_left]
         trace.enter(self.block)
 
     def go_back(self) -> None:
+        del self.trace.raised[self.raised :], self.trace.carried.all[self.carried :]
         now = capture()
         if (mark := self.state.changed_mark(now)) and not mark.undo:
             raise CarryError(
@@ -286,12 +291,8 @@ class Loop:
         # Text that was not printed may have chosen something by name.
         if steps.unrolls and trace.unprinted - attempt.unprinted:
             return True
-        numbers = attempt.numbers()
-        if (
-            self._is_static
-            and self._turn_count <= MOST_EXACT_TURNS
-            and any(map(trace.dialect.can_overflow, numbers))
-        ):
+        if self._is_static and self._turn_count <= MOST_EXACT_TURNS and trace.number_checks > attempt.checks:
             return True
+        numbers = attempt.numbers()
         trace.has_number_loop |= bool(numbers)
         return trace.unrolls_numbers and bool(numbers)

@@ -15,8 +15,11 @@ from tilewright.ir.location import Location, format_location
 from tilewright.ir.ops import Check, Store
 from tilewright.staging.aliases import Event
 from tilewright.staging.blocks import Block, Segment
-from tilewright.staging.dialect import Carrier, Form, Mismatch
-from tilewright.staging.state import UNBOUND, Deferred, State, is_same, set_item
+from tilewright.staging.copies import Copy, can_be_copied
+from tilewright.staging.dialect import Carrier, Form, Mismatch, StandIn
+from tilewright.staging.outside.guards import is_same
+from tilewright.staging.outside.questions import type_of
+from tilewright.staging.state import UNBOUND, Deferred, State, items_of, set_item
 from tilewright.staging.trace import NotConstant, current
 
 # A holder's identity, and a key of it.
@@ -29,7 +32,8 @@ class CarryError(StagingError):
 
 def capture(*more: Any) -> State:
     trace = current()
-    return State([*(function.variables for function in trace.functions), *more], trace.package)
+    trace.carried.check()
+    return State([*(function.variables for function in trace.functions), *more])
 
 
 def own_variables() -> set[Slot]:
@@ -92,6 +96,8 @@ class Sample(NamedTuple):
     def parts(self) -> dict[Any, Sample] | None:
         value = self.value
         items = dict(enumerate(value)) if isinstance(value, tuple) else self.edge.state.items(value)
+        if items is None and can_be_copied(value):
+            items = items_of(value)
         return None if items is None else {key: Sample(self.edge, item) for key, item in items.items()}
 
 
@@ -118,14 +124,22 @@ class _Parts:
 
     example: Any
     parts: dict[Any, Any]
+    # What existed before the loop or branch, and whether this is an item of another container.
+    base: State
+    is_item: bool
+    copy: Copy | None = None
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Parts) and self.parts == other.parts
 
     def allocate(self, describe: Callable[[Any], str]) -> Carrier:
-        return _Parts(self.example, {key: form.allocate(describe) for key, form in self.parts.items()})
+        carriers = {key: form.allocate(describe) for key, form in self.parts.items()}
+        made = None if isinstance(self.example, tuple) else current().carried.new(self.base, self.is_item)
+        return _Parts(self.example, carriers, self.base, self.is_item, made)
 
     def put(self, value: Any, edge: Edge) -> None:
+        if self.copy:
+            self.copy.note_source(value, edge.state, is_result=value is edge.result)
         for key, sample in (Sample(edge, value).parts() or {}).items():
             self.parts[key].put(sample.value, edge)
 
@@ -139,6 +153,8 @@ class _Parts:
             rebuilt[:] = items.values()
         for key, item in items.items():
             set_item(rebuilt, key, item)
+        assert self.copy
+        self.copy.note_result(rebuilt)
         return rebuilt
 
 
@@ -208,7 +224,11 @@ class Merged(Deferred):
         with trace.at(self.place):
             self.value = self._carrier.get()
             self._assigned = self._flag.get() if self._flag else ONE
-        self.reveal(self.value, trace.package)
+        self.reveal(self.value)
+        if isinstance(self.form, _Same):
+            trace.carried.note_kept(self.value)
+        elif issubclass(type(self.value), StandIn):
+            self.value._alternatives = [value for _, value in samples if value is not UNBOUND]
         if not isinstance(self.form, _Same):
             first = next(sample for sample in samples if sample.value is not UNBOUND)
             trace.assignments[id(self.value), self.name] = self.value, self._origin(first)
@@ -275,18 +295,25 @@ class Merged(Deferred):
         if not samples:
             return _Same(UNBOUND)
         values, at = [value for _, value in samples], (self.sources[0].edge.loads, self.place)
-        first, parts = values[0], [sample.parts() for sample in samples]
+        first = values[0]
         is_one = all(same(first, value) for value in values)
+        if is_one and current().outside.is_mirror(first) and not isinstance(first, tuple):
+            return _Same(first)
+        parts = [sample.parts() for sample in samples]
         is_whole = parts[0] is None or id(first) in self.base.holders or depth > MOST_NESTING
         if is_one and is_whole and all(dialect.is_visible(first, segment) for segment in at):
             return _Same(first)
         if parts[0] is not None and depth <= MOST_NESTING:
             for sample, own in zip(samples, parts, strict=True):
-                if type(sample.value) is not type(first) or own is None or own.keys() != parts[0].keys():
+                if (
+                    own is None
+                    or type_of(sample.value) is not type_of(first)
+                    or own.keys() != parts[0].keys()
+                ):
                     raise self._uncarriable(samples[0], sample)
             forms = {key: self._form([own[key] for own in parts if own], depth + 1) for key in parts[0]}
             is_kept = is_one and all(isinstance(form, _Same) for form in forms.values())
-            return _Same(first) if is_kept else _Parts(first, forms)
+            return _Same(first) if is_kept else _Parts(first, forms, self.base, depth > 0)
         try:
             form = dialect.form(values, at, exact=self._is_exact)
         except Mismatch as mismatch:

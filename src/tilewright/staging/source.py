@@ -56,24 +56,22 @@ def _bare(arguments: ast.arguments) -> ast.arguments:
 
 def remember_source(function: Any) -> None:
     """Read the file now, as it may be edited before the first call."""
-    if isinstance(function, FunctionType):
+    if isinstance(function, FunctionType) and type(function.__globals__) is dict:
         linecache.getlines(function.__code__.co_filename, function.__globals__)
 
 
-def definition_of(function: FunctionType) -> Definition | None:
-    code = function.__code__
-    for text in _texts(function):
+def definition_of(code: CodeType, namespace: dict[str, Any]) -> Definition | None:
+    for text in _texts(code.co_filename, namespace):
         for definition in _definitions(text, code.co_name, code.co_firstlineno):
             if _is_source_of(definition, code):
                 return definition._replace(node=pickle.loads(pickle.dumps(definition.node)))  # a quick copy
     return None
 
 
-def _texts(function: FunctionType) -> Iterator[str]:
-    file = function.__code__.co_filename
-    yield "".join(linecache.getlines(file, function.__globals__))
+def _texts(file: str, namespace: dict[str, Any]) -> Iterator[str]:
+    yield "".join(linecache.getlines(file, namespace))
     linecache.checkcache(file)
-    yield "".join(linecache.getlines(file, function.__globals__))
+    yield "".join(linecache.getlines(file, namespace))
     if file == "<string>" and "-c" in sys.orig_argv[:-1]:
         yield sys.orig_argv[sys.orig_argv.index("-c") + 1]
 

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Iterator, Sized
+from types import FrameType, TracebackType
 from typing import Any, TypeVar
 
-from tilewright.errors import Error
+from tilewright.errors import Error, ShapeError, StagingError
 from tilewright.ir.assumptions import Assumptions
-from tilewright.ir.ops import Op
+from tilewright.ir.location import Frame, Location, format_location
+from tilewright.runtime.signature import Returned, Staged
+from tilewright.staging import hooks
 from tilewright.staging.aliases import check_aliases
 from tilewright.staging.blocks import check_scopes, finished
-from tilewright.staging.dependencies import package_of
+from tilewright.staging.copies import Copies
 from tilewright.staging.dialect import Dialect
 from tilewright.staging.joins import Jump
-from tilewright.staging.state import State
-from tilewright.staging.trace import NotConstant, Trace, tracing
+from tilewright.staging.outside import Outside, overlap
+from tilewright.staging.outside.functions import Globals
+from tilewright.staging.outside.guards import are_same
+from tilewright.staging.trace import NotConstant, Trace, is_staging, tracing
+from tilewright.staging.unnoticed import unnoticed
 
 T = TypeVar("T")
 
@@ -33,29 +40,48 @@ def until_settled(attempt: Callable[[], T], learnt: Sized) -> T:
             return result
 
 
-def stage(
-    run: Callable[[Trace], T], roots: Sequence[Any], assumptions: Assumptions, dialect: Dialect
-) -> tuple[tuple[Op, ...], T]:
-    """`roots` are the function that `run` calls by way of `hooks.callee`, and its constant arguments."""
-    package = package_of(roots[0])
-    before = State(roots, package)
-    # Left to Python, a loop over sizes would be unrolled with no sign that it need not have been.
-    rewrites, unrolls = before.has_loops, False
+def new_trace(assumptions: Assumptions, dialect: Dialect, base: FrameType) -> Trace:
+    def prepare(function: Any) -> Any:
+        return hooks.called(function) if is_staging() else function
+
+    trace = Trace(assumptions, dialect, base)
+    trace.outside, trace.carried = Outside(dialect.is_staged, hooks.notice, prepare), Copies()
+    return trace
+
+
+def stage(run: Callable[[Trace], T], assumptions: Assumptions, dialect: Dialect) -> tuple[Staged, T]:
+    """`run` calls the function by way of `hooks.callee`. The `Staged` is as if that returned `None`."""
+    rewrites = unrolls = False
     first_error: Error | None = None
-    while True:
-        trace = Trace(assumptions, dialect, sys._getframe(), package)
+
+    def fresh_trace() -> Trace:
+        trace = new_trace(assumptions, dialect, sys._getframe(1))
         trace.rewrites, trace.unrolls_numbers = rewrites, unrolls
+        return trace
+
+    while True:
+        trace = fresh_trace()
         try:
-            return _attempt(run, trace)
+            staged, result = _attempt(run, trace)
+        except hooks.NeedsRewriting:
+            rewrites = True
+            continue
         except Error as error:
-            if not isinstance(error, NotConstant) or (rewrites and (unrolls or not trace.has_number_loop)):
+            if trace.outside.culprit and not error.where:
+                error.where = format_location(_line_of_write(run, fresh_trace(), trace))
+            if not isinstance(error, NotConstant) or (
+                trace.rewrites and (unrolls or not trace.has_number_loop)
+            ):
                 raise first_error or _explained(error, trace) from error.__cause__
-            first_error = _explained(error, trace) if rewrites else None
-        rewrites, unrolls = True, rewrites
-        before.restore(State(roots, package))
+            first_error = _explained(error, trace) if trace.rewrites else None
+            rewrites, unrolls = True, trace.rewrites
+            continue
+        if staged.restless:
+            staged.restless.where = format_location(_line_of_write(run, fresh_trace(), trace))
+        return staged, result
 
 
-def _attempt(run: Callable[[Trace], T], trace: Trace) -> tuple[tuple[Op, ...], T]:
+def _attempt(run: Callable[[Trace], T], trace: Trace) -> tuple[Staged, T]:
     with tracing(trace):
         try:
             result = run(trace)
@@ -63,19 +89,78 @@ def _attempt(run: Callable[[Trace], T], trace: Trace) -> tuple[tuple[Op, ...], T
             raise trace.failure or NotConstant(
                 "every path through this kernel raises an error, or never ends"
             ) from None
-        if trace.failure:
-            raise trace.failure
+        if trace.wants_rewriting:
+            raise hooks.NeedsRewriting
+        if failure := trace.failure or next(filter(_was_swallowed, trace.raised), None):
+            raise failure
+        trace.carried.check()
+        effects = trace.outside.effects()
+        for array in trace.outside.arrays:
+            overlap.assume_apart(array)
         body = finished(trace.root)
         if len(trace.root.items) > 1:
             check_aliases(trace.root.items)
             check_scopes(body)
-    return body, result
+    outdated, conditions = trace.outside.guards.conditions, tuple(trace.conditions)
+    return Staged(body, (), None, [Returned()], outdated, conditions, effects, _restless(trace)), result
+
+
+def _restless(trace: Trace) -> Error | None:
+    trace.outside.culprit = record = trace.outside.overwritten()
+    if record is None:
+        return None
+    return StagingError(
+        f"the kernel reads and changes `{record.subject()}`, and so is compiled again in every call",
+        "change it outside the kernel, and pass it as an argument",
+    )
+
+
+def _was_swallowed(error: Error) -> bool:
+    """Whether we raised it and the user's code caught it. Python too raises for shapes that do not fit."""
+    entry: TracebackType | None = error.__traceback__
+    if entry is None or isinstance(error, ShapeError) or type(entry.tb_frame.f_globals) is not Globals:
+        return False
+    while entry.tb_next:
+        entry = entry.tb_next
+    return type(entry.tb_frame.f_globals) is not Globals
+
+
+def _line_of_write(run: Callable[[Trace], Any], trace: Trace, earlier: Trace) -> Location:
+    """Stages again, line by line, to see which is the last to change the object that `earlier` blames."""
+    culprit, found = earlier.outside.culprit, list[Location]([()])
+    assert culprit
+    seen: list[Any] = [(), []]
+
+    def step(frame: FrameType, event: str, argument: Any) -> Any:
+        if type(frame.f_globals) is not Globals:
+            return None
+        changes = [
+            x for record, items in trace.outside.changes() if record.name == culprit.name for x in items
+        ]
+        if not are_same(changes, seen[1]):
+            found[0] = seen[0]
+        seen[:] = (Frame(frame.f_code, frame.f_lasti, is_whole_line=True),), changes
+        return step
+
+    with contextlib.suppress(Error, Jump), _stepping(step), unnoticed(), tracing(trace):
+        run(trace)
+    return found[0]
+
+
+@contextlib.contextmanager
+def _stepping(step: Any) -> Iterator[None]:
+    before = sys.gettrace()
+    sys.settrace(step)
+    try:
+        yield
+    finally:
+        sys.settrace(before)
 
 
 def _explained(error: Error, trace: Trace) -> Error:
     if trace.unreadable and isinstance(error, NotConstant):
         error.hint = (
-            f"run-time control flow needs the source of `{trace.unreadable[-1]}`, which is missing or has "
-            "changed since it was loaded; define it in a file or a notebook cell"
+            f"run-time control flow needs the source of `{trace.unreadable[-1].__qualname__}`, "
+            "which is missing or has changed since it was loaded; define it in a file or a notebook cell"
         )
     return error

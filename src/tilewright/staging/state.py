@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import dis
 import enum
 import functools
 import operator
+import pickle
 import types
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.staging.dependencies import is_library, names_in
 from tilewright.staging.dialect import Tracked
-from tilewright.staging.trace import is_user_code
+from tilewright.staging.outside import trust
+from tilewright.staging.outside.border import Counted
+from tilewright.staging.outside.classes import MirroredType, is_written_in_python
+from tilewright.staging.outside.functions import Globals
+from tilewright.staging.outside.guards import is_immutable, is_same
+from tilewright.staging.trace import current, is_user_code
 
 UNBOUND: Any = type("Unbound", (), {})()
-PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.generic, np.dtype)
-# A larger array is taken not to be written while a kernel is staged.
-LARGEST_WATCHED_ARRAY = 1 << 16
 
 
 class Deferred:
@@ -31,9 +32,9 @@ class Deferred:
         # The snapshots that have come across it.
         self.states: list[State] = []
 
-    def reveal(self, value: Any, package: str) -> None:
+    def reveal(self, value: Any) -> None:
         """Add its value to the earlier snapshots, so that they too notice and undo changes to it."""
-        found = State([value], package)
+        found = State([value], sees_outside=False)
         for state in self.states if found.holders or found.marks else ():
             # Each has its own copy of the items, as the end of a loop edits them.
             state.holders = {
@@ -102,27 +103,34 @@ def _refill(holder: Any, items: Any) -> None:
             set_item(holder, key, value)
 
 
-def is_same(a: Any, b: Any) -> bool:
-    """Constants compare by their text, which tells the zeros apart and makes NaN equal to itself."""
-    return a is b or (type(a) is type(b) and issubclass(type(a), PLAIN) and repr(a) == repr(b))
-
-
 class State:
-    """Everything that can be reached from `roots`. A holder is a cell, a list, a dict or an object."""
+    """Everything made in the kernel that can be reached from `roots`, and the writes to what was not.
 
-    def __init__(self, roots: Iterable[Any], package: str) -> None:
+    A holder is a cell, a list, a dict or an object.
+    """
+
+    def __init__(self, roots: Iterable[Any], *, sees_outside: bool = True) -> None:
         self.holders: dict[int, tuple[Any, dict[Any, Any]]] = {}
         self.marks: dict[Hashable, _Mark] = {}
         # The name of each cell's variable.
         self.variables: dict[int, str] = {}
-        self.has_loops = False
-        self._is_library = functools.cache(functools.partial(is_library, own_package=package))
-        pending, seen = list(roots), dict[int, Any]()
+        # How many variables, and how many other objects, refer to each object.
+        self.variable_references, self.references = collections.Counter[int](), collections.Counter[int]()
+        outside, pending, seen = current().outside, list(roots), dict[int, Any]()
+        if sees_outside:
+            changes = outside.changes()
+            token = tuple((record, *items) for record, items in changes)
+            what = f"`{changes[-1][0].subject()}`" if changes else ""
+            self.marks[None] = _Mark(what, token, functools.partial(outside.reset, changes), outside)
+            pending.append(token)
+        self.references.update(map(id, pending))
         while pending:
             value = pending.pop()
-            if not issubclass(type(value), PLAIN) and id(value) not in seen:
+            if not (is_immutable(value) or id(value) in seen or outside.is_mirror(value)):
                 seen[id(value)] = value
-                pending += self._visit(value)
+                pending += (found := list(self._visit(value)))
+                is_variable = issubclass(type(value), types.CellType | Deferred)
+                (self.variable_references if is_variable else self.references).update(map(id, found))
 
     def items(self, holder: Any) -> dict[Any, Any] | None:
         return self.holders[id(holder)][1] if id(holder) in self.holders else None
@@ -135,7 +143,9 @@ class State:
     def changed_mark(self, other: State) -> _Mark | None:
         shared = (key for key in self.marks if key in other.marks)
         changed = [
-            self.marks[k] for k in shared if not _same_token(self.marks[k].token, other.marks[k].token)
+            self.marks[key]._replace(what=other.marks[key].what or self.marks[key].what)
+            for key in shared
+            if not _same_token(self.marks[key].token, other.marks[key].token)
         ]
         return min(changed, key=lambda mark: mark.undo is not None, default=None)
 
@@ -156,7 +166,9 @@ class State:
         if issubclass(kind, Tracked):
             self.holders[id(value)] = value, (items := items_of(value))
             return items.values()
-        if kind.__module__.startswith("tilewright.") or issubclass(kind, enum.Enum):
+        if kind is Counted:
+            self.marks[id(value)] = _Mark("an iterator", value.count, None, value)
+        if _is_inert(kind):
             return ()
         if kind is types.FunctionType:
             return self._function(value)
@@ -169,38 +181,19 @@ class State:
         if isinstance(value, tuple | frozenset):
             return [kind, *value]
         if isinstance(value, type):
-            return () if self._is_library(value.__module__) else [*value.__bases__, *self._class(value)]
-        is_container = isinstance(
-            value, types.CellType | list | dict | collections.deque | types.SimpleNamespace
-        )
-        if is_container or not (self._is_library(kind.__module__) or value is UNBOUND):
+            return () if trust.is_trusted(value) else [*value.__bases__, *self._class(value)]
+        if kind is types.CellType or (is_written_in_python(kind) and not isinstance(value, set | bytearray)):
             self.holders[id(value)] = value, (items := items_of(value))
             return [kind, *items.values()]
         return self._opaque(value)
 
     def _function(self, function: types.FunctionType) -> Iterator[Any]:
-        yield vars(function)
-        namespace, code = function.__globals__, function.__code__
-        # A library's kernels and helpers have variables like any others; only its globals are left alone.
-        if is_user_code(code):
-            self.variables.update(zip(map(id, function.__closure__ or ()), code.co_freevars, strict=True))
-            yield from (*(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__)
-        module = str(namespace.get("__name__"))
-        is_library = self._is_library(module)
-        if not is_library or module.startswith("tilewright.ops"):
-            self.has_loops |= _has_loop(code)
-        if is_library:
-            return
-        names = [name for _, name in names_in(code)]
-        spaces = [namespace]
-        for space in spaces:
-            for name in filter(space.__contains__, names):
-                undo = functools.partial(space.__setitem__, name, value := space[name])
-                self.marks[id(space), name] = _Mark(f"the global `{name}`", value, undo, space)
-                if type(value) is not types.ModuleType:
-                    yield value
-                elif not self._is_library(value.__name__) and all(vars(value) is not s for s in spaces):
-                    spaces.append(vars(value))
+        is_inside = type(function.__globals__) is Globals
+        if is_inside or trust.is_trusted(function):
+            yield vars(function) if is_inside else vars(function).get("__wrapped__")
+            if is_user_code(code := function.__code__):
+                self.variables.update(zip(map(id, function.__closure__ or ()), code.co_freevars, strict=True))
+                yield from (*(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__)
 
     def _class(self, kind: type) -> Iterator[Any]:
         for name, value in vars(kind).items():
@@ -213,30 +206,42 @@ class State:
         if isinstance(value, set):
             undo = functools.partial(_refill, value, list(value))
             self.marks[id(value)] = _Mark("a set", tuple(sorted(map(id, value))), undo, value)
-        elif isinstance(value, np.ndarray) and value.nbytes <= LARGEST_WATCHED_ARRAY:
+        elif isinstance(value, np.ndarray):
             undo = functools.partial(np.copyto, value, value.copy())
             self.marks[id(value)] = _Mark("a NumPy array", value.tobytes(), undo, value)
+        elif isinstance(value, np.random.Generator):
+            return [value.bit_generator]
         elif isinstance(value, types.GeneratorType):
             frame = value.gi_frame
             token = (frame.f_lasti, *frame.f_locals.values()) if frame else ()
             self.marks[id(value)] = _Mark("a generator", token, None, value)
         elif isinstance(value, Iterator):
             # What it would be pickled as says how far it has come, and what it draws from.
-            parts: Any = ()
+            parts: Any = (object(),)
             with contextlib.suppress(Exception):
                 parts = value.__reduce__()[1:]
             self.marks[id(value)] = _Mark("an iterator", (operator.length_hint(value), parts), None, value)
             return [parts]
+        elif not isinstance(value, types.ModuleType):
+            # So does that of any other native object, such as a random generator.
+            with contextlib.suppress(Exception):
+                can_undo = hasattr(value, "__setstate__")
+                restore = functools.partial(value.__setstate__, value.__getstate__()) if can_undo else None
+                self.marks[id(value)] = _Mark(
+                    f"a {type(value).__name__}", pickle.dumps(value), restore, value
+                )
         return ()
 
 
-@functools.lru_cache(maxsize=1024)
-def _has_loop(code: types.CodeType) -> bool:
-    """A `for` or a `while` statement; comprehensions have names such as `<listcomp>`."""
-    names = (dis.opname[opcode] for opcode in code.co_code[::2])
-    inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
-    is_own = not code.co_name.startswith("<") and any("JUMP_BACKWARD" in name for name in names)
-    return is_own or any(map(_has_loop, inner))
+@functools.lru_cache(maxsize=256)
+def _is_inert_class(kind: type) -> bool:
+    is_constant = trust.has_constant_instances(kind) and not issubclass(kind, np.ndarray | Iterator)
+    return is_constant or issubclass(kind, enum.Enum) or trust.package_of(kind) in ("logging", "torch")
+
+
+def _is_inert(kind: type) -> bool:
+    """Whether staging takes its instances not to change. The cache must not keep a mirror alive."""
+    return issubclass(kind, enum.Enum) if isinstance(kind, MirroredType) else _is_inert_class(kind)
 
 
 def _same_token(a: Any, b: Any) -> bool:

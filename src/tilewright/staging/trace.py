@@ -12,19 +12,24 @@ import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import CodeType, FrameType
-from typing import Any, TypeVar
+from types import CodeType, FrameType, FunctionType
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from tilewright.errors import Error, StagingError
+from tilewright.errors import RAISED, Error, StagingError
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.bounds import upper_bound
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import Expr, Shape, Unknown
 from tilewright.ir.location import Frame, Location, format_location
 from tilewright.ir.ops import Bind, Buffer, If, Iota, Loop, Op, Space, Tiling, Value, local_buffer
+from tilewright.runtime.conditions import Condition, Formula
 from tilewright.staging import limits
 from tilewright.staging.blocks import Block, Nesting, Region, Segment
 from tilewright.staging.dialect import Dialect
+
+if TYPE_CHECKING:
+    from tilewright.staging.copies import Copies
+    from tilewright.staging.outside import Outside
 
 T = TypeVar("T")
 _PACKAGE = Path(__file__).parent.parent
@@ -47,18 +52,44 @@ class NotConstant(StagingError):
     """Python needs a value that only the running program has. Staging in another way may avoid that."""
 
 
+def refusal(message: str, hint: str = "pass it as an argument") -> StagingError:
+    return StagingError(message, hint)
+
+
+def is_ours(frame: FrameType) -> bool:
+    """Whether Tilewright's own code runs in it, and not the user's or another library's."""
+    return type(frame.f_globals) is dict and frame.f_globals.get("__name__", "").startswith("tilewright.")
+
+
 class Trace:
-    def __init__(self, assumptions: Assumptions, dialect: Dialect, base: FrameType, package: str) -> None:
+    # `stage.new_trace` adds these.
+    outside: Outside
+    carried: Copies
+
+    def __init__(self, assumptions: Assumptions, dialect: Dialect, base: FrameType) -> None:
         self.assumptions = assumptions
         self.dialect = dialect
-        # The kernel's own, whose functions are helpers even if it is installed.
-        self.package = package
         self.builder = limits.LimitedBuilder(self.locate)
-        # Whether functions run with their control flow rewritten, and the names of those that could not.
+        # Whether functions run with their control flow rewritten, and those that could not.
         self.rewrites = False
         # Whether a plain function that it calls is rewritten too, or is just Python.
         self.rewrites_helpers = True
-        self.unreadable: list[str] = []
+        self.unreadable: list[FunctionType] = []
+        # Whether it has met a function that only works if it is rewritten, and what those became.
+        self.wants_rewriting = False
+        self.rewritten: dict[Any, Any] = {}
+        # The call's own numbers and tensors, by the names that they have in a warm call.
+        self.arguments: dict[str, Any] = {}
+        self.written_arguments: set[str] = set()
+        # The name of the tensor that each storage is.
+        self.leaves: dict[Any, str] = {}
+        # What it assumes of those, in Python, and the classes that the tensors' libraries give to results.
+        self.conditions: list[Condition] = []
+        self.tensor_classes: set[type] = set()
+        # The stand-ins whose `id` has been asked for.
+        self.identified: list[Any] = []
+        # How many checks of Python's numbers are left to run time, which unrolling would settle.
+        self.number_checks = 0
         # Whether loops that compute Python numbers are unrolled, and whether one could have been.
         self.unrolls_numbers = False
         self.has_number_loop = False
@@ -70,6 +101,7 @@ class Trace:
         # How many `try` statements are running, and an error that must not be lost to one of them.
         self.tries = 0
         self.failure: Error | None = None
+        self.raised: list[Error] = []
         # Where each value was assigned.
         self.assignments: dict[tuple[int, str], tuple[Any, Location]] = {}
         # Told of each assignment to a function's parameter: its name, its argument, and the new value.
@@ -167,6 +199,12 @@ class Trace:
         known.append((self.segment, made := make()))
         return made
 
+    def holds(self, formula: Formula, **objects: Any) -> bool:
+        """Whether it is true of this call's arguments. The variant then takes only calls that agree."""
+        condition = Condition.observed(formula, self.arguments, self.assumptions, objects)
+        self.conditions.append(condition)
+        return condition.holds
+
     def fresh_number(self) -> int:
         """Counts a run-time number, which adds no op until it is read."""
         self._number_count += 1
@@ -241,9 +279,20 @@ def current() -> Trace:
 
 
 @contextmanager
+def suspended() -> Iterator[None]:
+    """For code that runs as it would outside a kernel."""
+    token, raised = _current.set(None), RAISED.set(None)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+        RAISED.reset(raised)
+
+
+@contextmanager
 def tracing(trace: Trace) -> Iterator[None]:
     """Whatever the code that is staged raises comes out as an `Error` that shows the user's lines."""
-    token = _current.set(trace)
+    token, raised = _current.set(trace), RAISED.set(trace.raised)
     try:
         yield
     except Error as error:
@@ -257,15 +306,20 @@ def tracing(trace: Trace) -> Iterator[None]:
         deep.where = _user_lines(cause)
         raise deep from None
     except Exception as cause:
-        wrapped = StagingError(
-            f"{type(cause).__name__}: {cause}",
-            "inside a kernel, tensors and run-time numbers work with operators and `tw` functions only",
-        )
-        wrapped.where = _user_lines(cause)
-        raise wrapped from cause
+        raise as_refusal(cause) from cause
     finally:
         _current.reset(token)
+        RAISED.reset(raised)
         del trace._base
+
+
+def as_refusal(cause: BaseException) -> Error:
+    hint = "inside a kernel, tensors and run-time numbers work with operators and `tw` functions only"
+    error = StagingError(
+        f"{type(cause).__name__}: {cause}", None if isinstance(cause, ArithmeticError) else hint
+    )
+    error.where = _user_lines(cause)
+    return error
 
 
 def _user_lines(error: BaseException) -> str:

@@ -66,6 +66,15 @@ def _can_defer(node: ast.AST) -> bool:
     )
 
 
+class _Singletons(ast.NodeTransformer):
+    """`case True` asks `is`, which a stand-in can answer only by way of a class pattern."""
+
+    def visit_MatchSingleton(self, node: ast.MatchSingleton) -> Any:
+        if node.value is None:
+            return node
+        return _at(ast.MatchClass(_member(HOOKS, f"Is{node.value}"), [], [], []), node)
+
+
 class _Rewriter(ast.NodeTransformer):
     def __init__(self) -> None:
         self.numbers = itertools.count()
@@ -121,7 +130,7 @@ class _Rewriter(ast.NodeTransformer):
     def visit_Name(self, node: ast.Name) -> Any:
         return _hook("use", node, node) if isinstance(node.ctx, ast.Load) else node
 
-    def visit_Call(self, node: ast.Call, hook: str = "callee") -> Any:
+    def visit_Call(self, node: ast.Call, hook: str = "called") -> Any:
         if isinstance(node.func, ast.Name) and node.func.id == "super" and not node.args and self.receiver:
             node.args = [_name("__class__"), _name(self.receiver)]
         node.args = [self.iterable(x) if hook == "iterator" else self.visit(x) for x in node.args]
@@ -173,7 +182,7 @@ class _Rewriter(ast.NodeTransformer):
         )
 
     def visit_Compare(self, node: ast.Compare) -> Any:
-        if not self.defers(node):
+        if len(node.ops) > 1 and not self.defers(node):
             return self.generic_visit(node)
         return self.compare(node, self.visit(node.left), node.ops, [self.visit(x) for x in node.comparators])
 
@@ -191,11 +200,16 @@ class _Rewriter(ast.NodeTransformer):
         if isinstance(operators[0], ast.In | ast.NotIn):
             found = _hook("is_in", node, left, rights[0])
             return found if isinstance(operators[0], ast.In) else _hook("negation", node, found)
+        is_none = isinstance(rights[0], ast.Constant) and rights[0].value is None
+        if isinstance(operators[0], ast.Is | ast.IsNot) and not is_none:
+            same = _hook("identical", node, left, rights[0])
+            return same if isinstance(operators[0], ast.Is) else _hook("negation", node, same)
         return _at(ast.Compare(left, operators, rights), node)
 
     # Statements.
 
     def visit_match_case(self, node: ast.match_case) -> Any:
+        node.pattern = _Singletons().visit(node.pattern)
         node.guard, node.body = node.guard and self.visit(node.guard), self.block(node.body)
         return node
 
@@ -300,6 +314,11 @@ class _Rewriter(ast.NodeTransformer):
         return [_at(statement, header) for statement in statements]
 
     visit_For = visit_While = loop
+
+    def visit_ExceptHandler(self, node: ast.ExceptHandler) -> Any:
+        self.generic_visit(node)
+        node.body.insert(0, _at(ast.Expr(_hook("caught", node.body[0])), node.body[0]))
+        return node
 
     def protected(self, node: Any) -> Any:
         self.generic_visit(node)

@@ -5,25 +5,17 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, TextIO
-
-from tilewright.staging.dependencies import package_of
-from tilewright.staging.state import State
 
 _replacing_stdout = threading.RLock()
 
 
 @contextlib.contextmanager
-def unnoticed(roots: Sequence[Any]) -> Iterator[None]:
-    """Drops what this thread prints, and undoes its changes to what a kernel and its constants reach."""
-    package = package_of(roots[0])
+def unnoticed() -> Iterator[None]:
+    """Drops what this thread prints. Staging leaves no other sign."""
     with _replacing_stdout, contextlib.redirect_stdout(_DeafToThread(sys.stdout)):
-        before = State(roots, package)
-        try:
-            yield
-        finally:
-            before.restore(State(roots, package))
+        yield
 
 
 class _DeafToThread:

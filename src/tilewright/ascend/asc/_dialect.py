@@ -20,7 +20,7 @@ from tilewright.ir.ops import FOREVER
 from tilewright.staging.blocks import Segment
 from tilewright.staging.dialect import Form, Steps, compared_items, range_bounds
 from tilewright.staging.joins import choose
-from tilewright.staging.state import is_same
+from tilewright.staging.outside.guards import is_same
 from tilewright.staging.trace import NotConstant, current
 
 
@@ -100,9 +100,6 @@ class Asc:
     def builtin(self, function: Any, *, in_loop_header: bool) -> Any:
         name = getattr(function, "__name__", "")
         return _BUILTINS[name] if name in _BUILTINS and function is getattr(builtins, name) else function
-
-    def can_overflow(self, value: Any) -> bool:
-        return False
 
     def index(self, value: Any) -> Expr | None:
         return value._content if value.dtype.is_int() else None

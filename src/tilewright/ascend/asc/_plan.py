@@ -34,9 +34,8 @@ from tilewright.reporting.timeline import Timeline
 from tilewright.runtime.family import Family
 from tilewright.runtime.lowered import Lowered
 from tilewright.runtime.origin import Origin
-from tilewright.runtime.signature import Call, Returned, Role, Staged
+from tilewright.runtime.signature import Call, Role, Staged
 from tilewright.staging.blocks import Block, Nesting
-from tilewright.staging.dependencies import watch
 from tilewright.staging.stage import stage, until_settled
 from tilewright.staging.trace import Trace, current
 
@@ -103,8 +102,7 @@ class Plan:
             return pipe_timeline(*program, at_once=self._launch.most_blocks_at_once)
 
         leaves, self._latest.arguments = self._leaves(blocks, arguments), arguments
-        constants = [arguments.values[name] for name in arguments.constants]
-        return modelled(self._family, leaves, constants, self._stage, model, is_checked=True)
+        return modelled(self._family, leaves, self._stage, model, is_checked=True)
 
     def _leaves(self, blocks: int, arguments: Arguments) -> list[Any]:
         return [
@@ -137,10 +135,9 @@ class Plan:
     def _stage(self, call: Call, inputs: dict[int, Input], assumptions: Assumptions) -> Staged:
         arguments: Arguments = self._latest.arguments
         assumptions.unguarded.update(assumptions.example)
-        roots = [self._function, *(arguments.values[name] for name in arguments.constants)]
-        settle, run = watch(roots), functools.partial(self._grid, arguments, [*inputs.values()])
-        body, _ = until_settled(lambda: stage(run, roots, assumptions, Asc()), self._launch.uses)
-        stored = ops.written_buffers(body)
+        run = functools.partial(self._grid, arguments, [*inputs.values()])
+        staged, _ = until_settled(lambda: stage(run, assumptions, Asc()), self._launch.uses)
+        stored = ops.written_buffers(staged.body)
         pairs = zip(arguments.arrays, list(inputs.values())[2:], strict=False)
         written = [
             array for array, given in pairs if isinstance(given, TensorInput) and given.buffer in stored
@@ -152,7 +149,7 @@ class Plan:
             ops.Lint(NEVER, rule, text, memory=text.split()[0], location=(arguments.caller,))
             for rule, text in problems
         )
-        return Staged((*lints, *body), (), None, [Returned()], settle())
+        return dataclasses.replace(staged, body=(*lints, *staged.body))
 
     def _grid(self, arguments: Arguments, inputs: Sequence[Any], trace: Trace) -> None:
         trace.rewrites, trace.rewrites_helpers = True, False
@@ -180,6 +177,7 @@ class Plan:
 
 def _stand_ins(arguments: Arguments, inputs: Sequence[Any]) -> dict[str, Any]:
     values = dict(arguments.values)
+    values |= {name: current().outside.argument(values[name], name) for name in arguments.constants}
     for number, (array, given) in enumerate(zip(arguments.arrays, inputs, strict=False)):
         buffer = given.buffer
         memory = Memory(f"`{array.name}`", buffer, buffer.shape[0] * buffer.dtype.itemsize, number)

@@ -72,7 +72,7 @@ class _Preparer(ast.NodeTransformer):
 
 
 def unportable_parts(function: FunctionType) -> list[tuple[str, Frame]]:
-    definition = definition_of(function)
+    definition = definition_of(function.__code__, function.__globals__)
     nodes: list[Any] = (
         [
             node

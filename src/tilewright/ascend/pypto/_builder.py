@@ -27,7 +27,8 @@ from tilewright.ir.index import Expr, as_expr, counter
 from tilewright.ir.ops import local_buffer
 from tilewright.language import values
 from tilewright.staging.dialect import Steps
-from tilewright.staging.hooks import rewritten_from
+from tilewright.staging.hooks import callee, rewritten_from
+from tilewright.staging.stage import new_trace
 from tilewright.staging.storage import Memory
 from tilewright.staging.trace import Trace, current, tracing
 
@@ -67,7 +68,7 @@ class function:
     def __enter__(self) -> None:
         frame = sys._getframe(1)
         self.kernel = _kernel(self.name, self.tensors, *_block_at(frame))
-        trace = Trace(Assumptions(), Pypto(_Rehearsal()), frame.f_back or frame, "")
+        trace = new_trace(Assumptions(), Pypto(_Rehearsal()), frame.f_back or frame)
         self.stack.enter_context(tracing(trace))
         for number, tensor in enumerate(self.tensors):
             shape = tuple(_unknown_size(trace) if is_dynamic(n) else as_expr(n) for n in tensor._declared)
@@ -110,7 +111,8 @@ def _kernel(name: str, tensors: list[Tensor], block: FunctionType, variables: di
     def body(*parameters: Tensor) -> None:
         for tensor, parameter in zip(tensors, parameters, strict=True):
             tensor._current = parameter._cell
-        block(**variables)
+        outside = current().outside
+        callee(block)(**{name: outside.mirror(value, name) for name, value in variables.items()})
 
     kind = inspect.Parameter.POSITIONAL_ONLY
     listed = [inspect.Parameter(f"tensor{n}", kind, annotation=tensor) for n, tensor in enumerate(tensors)]

@@ -52,9 +52,6 @@ class Pypto:
             return functools.partial(_extreme, function)
         return _enumerate if function is builtins.enumerate else function
 
-    def can_overflow(self, value: Any) -> bool:
-        return False
-
     def index(self, value: Any) -> Expr | None:
         return value._expr if isinstance(value, SymbolicScalar) else None
 

@@ -28,8 +28,7 @@ from tilewright.ir.program import Input, TensorInput
 from tilewright.language import values
 from tilewright.reporting.timeline import Timeline
 from tilewright.runtime.family import Family
-from tilewright.runtime.signature import Call, Returned, Staged
-from tilewright.staging.dependencies import watch
+from tilewright.runtime.signature import Call, Staged
 from tilewright.staging.hooks import callee
 from tilewright.staging.stage import stage, until_settled
 from tilewright.staging.storage import Memory
@@ -52,7 +51,7 @@ class Plan:
         """Runs nothing, and changes no argument."""
         stage = dataclasses.replace(self, marks_tasks=True).stage
         model = functools.partial(tile_timeline, cores=_tasks.CORES)
-        return modelled(family, tensors, self.constants.values(), stage, model, is_checked=False)
+        return modelled(family, tensors, stage, model, is_checked=False)
 
     def stage(self, call: Call, inputs: dict[int, Input], assumptions: Assumptions) -> Staged:
         buffers = [given.buffer for given in inputs.values() if isinstance(given, TensorInput)]
@@ -64,12 +63,12 @@ class Plan:
                     assumptions.unguarded.update(symbol.name for symbol in size.symbols)
                 else:
                     assumptions.specialise(size)
-        dialect, roots = Pypto(), [self.function, *self.constants.values()]
-        settle, run = watch(roots), functools.partial(self._run, buffers=buffers)
+        dialect, run = Pypto(), functools.partial(self._run, buffers=buffers)
         self.stagings += 1
-        body, _ = until_settled(lambda: stage(run, roots, assumptions, dialect), dialect.notes.varying)
-        body = dialect.notes.review.settled(body) if assumptions.is_checked else body
-        return Staged(body, (), None, [Returned()], settle())
+        staged, _ = until_settled(lambda: stage(run, assumptions, dialect), dialect.notes.varying)
+        if not assumptions.is_checked:
+            return staged
+        return dataclasses.replace(staged, body=dialect.notes.review.settled(staged.body))
 
     def _run(self, trace: Trace, buffers: Sequence[Buffer]) -> None:
         trace.rewrites = True
@@ -78,7 +77,8 @@ class Plan:
         elif trace.assumptions.is_checked:
             notes().inspector, notes().review = Inspector(), Review()
             trace.on_rebinding = notes().review.note_rebinding
-        arguments = {tensor.name: tensor for tensor in self._tensors(trace, buffers)} | self.constants
+        arguments = {tensor.name: tensor for tensor in self._tensors(trace, buffers)}
+        arguments |= {name: trace.outside.argument(value, name) for name, value in self.constants.items()}
         bound = inspect.BoundArguments(inspect.signature(self.function), arguments)
         with _hints.options():
             if callee(self.function)(*bound.args, **bound.kwargs) is not None:

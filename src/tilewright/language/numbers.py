@@ -1,0 +1,407 @@
+"""Python's own meaning for arithmetic on run-time numbers: ints that do not wrap, and errors.
+
+What follows from the arguments alone is tried on this call's, in Python, and a warm call tries it again.
+Anything else is checked as the kernel runs.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.errors import StagingError
+from tilewright.ir import dtypes
+from tilewright.ir.dtypes import Kind
+from tilewright.ir.index import ONE, ZERO, Atom, Binary, Expr, Symbol, Unknown, as_expr, maximum, minimum
+from tilewright.ir.ops import Check, Value
+from tilewright.language import arithmetic, integers, promotion, values
+from tilewright.runtime.conditions import Formula
+from tilewright.staging.trace import NotConstant, current
+
+MAX_INT = 2**63 - 1
+MAX_FORMULA_LENGTH = 64
+# Each operator's symbol, and its function.
+_PYTHON: dict[str, tuple[str, Callable[..., Any]]] = {
+    "add": ("{} + {}", operator.add),
+    "subtract": ("{} - {}", operator.sub),
+    "multiply": ("{} * {}", operator.mul),
+    "divide": ("{} / {}", operator.truediv),
+    "floor_divide": ("{} // {}", operator.floordiv),
+    "remainder": ("{} % {}", operator.mod),
+    "pow": ("{} ** {}", operator.pow),
+    "shift_left": ("{} << {}", operator.lshift),
+    "shift_right": ("{} >> {}", operator.rshift),
+    "bitwise_and": ("{} & {}", operator.and_),
+    "bitwise_or": ("{} | {}", operator.or_),
+    "bitwise_xor": ("{} ^ {}", operator.xor),
+    "bitwise_invert": ("~{}", operator.invert),
+    "negative": ("-{}", operator.neg),
+    "abs": ("abs({})", operator.abs),
+    "less": ("{} < {}", operator.lt),
+    "less_equal": ("{} <= {}", operator.le),
+    "equal": ("{} == {}", operator.eq),
+    "not_equal": ("{} != {}", operator.ne),
+}
+_TEMPLATES = {name: template for name, (template, _) in _PYTHON.items()} | {
+    "select": "{1} if {0} else {2}",
+    "float": "float({})",
+    "sqrt": "({0} ** 0.5 if {0} >= 0 else float('nan'))",
+}
+# The low 64 bits of their result follow from the low 64 bits of their operands, or of the first for two.
+_MODULAR = ("add", "subtract", "multiply", "negative", "bitwise_and", "bitwise_or", "bitwise_xor")
+_MODULAR_IN_FIRST = ("pow", "shift_left")
+_OVERFLOW = "an int does not fit in 64 bits", "reduce it with `%` or `&` in each step, or compute in floats"
+_INEXACT = "an int beyond 2**53 shares a variable with a float", "give it the same type on every path"
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """An int is checked where it is used, since a mask or a modulus may make its overflow harmless."""
+
+    # The same bits, taken on trust.
+    unchecked: values.Scalar
+    exact: Callable[[], int] | None
+    formula: Formula | None
+    # One for each operation that has led to it.
+    checks: tuple[Callable[[], None], ...]
+    # Whether only sizes, or the addition of small numbers, went into it. As an index it then needs no check.
+    is_slight: bool
+
+    def settle(self) -> Any:
+        trace, number = current(), self.unchecked
+        if number.expr is not None and _fits(trace.assumptions.resolve(number.expr)):
+            return number
+        if self.formula and trace.holds(Formula(f"{-MAX_INT - 1} <= {{}} <= {MAX_INT}", (self.formula,))):
+            return number
+        if self.exact:
+            return self.exact()
+        trace.number_checks += not (self.is_slight or number.is_data)
+        for check in self.checks:
+            trace.once(check, check)
+        return number
+
+
+def unchecked(number: Any) -> Any:
+    return number.doubt.unchecked if isinstance(number, values.Scalar) and number.doubt else number
+
+
+def within_64_bits(number: Any) -> Any:
+    if not isinstance(number, values.Scalar) and not -MAX_INT - 1 <= number <= MAX_INT:
+        raise StagingError(f"{number} does not fit in 64 bits", _OVERFLOW[1])
+    return number
+
+
+def check_exact_as_float(number: Any) -> None:
+    """Before an int shares a variable, and so a dtype, with a float."""
+    if isinstance(number, values.Scalar):
+        if number.dtype is dtypes.int64 and (number.expr is None or _magnitude(number.expr, 2**31) > 2**53):
+            _check((number <= 2**53) & (number >= -(2**53)), *_INEXACT)
+    elif type(number) is int and abs(number) > 2**53:
+        raise NotConstant(*_INEXACT)
+
+
+def are_python_numbers(operands: Sequence[Any]) -> bool:
+    return all(type(x) in (bool, int, float, values.Scalar) for x in operands)
+
+
+def formula_of(number: Any) -> Formula | Expr | None:
+    if type(number) in (bool, int, float):
+        return Formula(
+            repr(number) if type(number) is not float or math.isfinite(number) else f"float('{number}')"
+        )
+    if not isinstance(number, values.Scalar):
+        return None
+    return (
+        number.expr
+        if number.expr is not None and number.expr.is_fixed and not number.doubt
+        else number.formula
+    )
+
+
+def formula_for(name: str, operands: Sequence[Any]) -> Formula | None:
+    parts = tuple(part for part in map(formula_of, operands) if part is not None)
+    if name not in _TEMPLATES or len(parts) < len(operands):
+        return None
+    formula = Formula(_TEMPLATES[name], parts)
+    return formula if formula.length <= MAX_FORMULA_LENGTH else None
+
+
+def divided(a: Any, b: Any) -> tuple[Any, Any]:
+    apply = operate if are_python_numbers((a, b)) else arithmetic.apply
+    return apply("floor_divide", a, b), apply("remainder", a, b)
+
+
+def operate(name: str, *given: Any) -> Any:
+    """An operator of Python on its own numbers, of which one at least is a run-time one."""
+    kind = max(map(promotion.kind_of, given))
+    if name == "bitwise_invert":
+        return operate("subtract", -1, *given) if kind is not Kind.FLOAT else arithmetic.apply(name, *given)
+    if name == "remainder" and kind is Kind.INTEGER and _is_better_as_a_mask(*given):
+        return operate("bitwise_and", given[0], given[1] - 1)
+    if kind is Kind.INTEGER and name in _MODULAR:
+        return _modular(name, given)
+    is_modular = kind is not Kind.FLOAT and name in _MODULAR_IN_FIRST
+    operands = [x if is_modular and not at else promotion.operand(x) for at, x in enumerate(given)]
+    if not any(isinstance(x, values.Scalar) for x in operands):
+        return _PYTHON[name][1](*operands)
+    if kind is not Kind.FLOAT and any(map(_is_huge, operands[is_modular:])):
+        return _with_huge_int(name, operands)
+    if name in ("divide", "floor_divide", "remainder"):
+        _require("not_equal", operands[1], 0, ZeroDivisionError("division by zero"))
+    if name in ("shift_left", "shift_right"):
+        _require("less_equal", 0, operands[1], ValueError("negative shift count"))
+    if is_modular and (name == "shift_left" or _gives_an_int(operands[1])):
+        return _modular(name, operands)
+    result = _power(*operands) if name == "pow" else arithmetic.apply(name, *operands)
+    floats = [x for x in operands if promotion.kind_of(x) is Kind.FLOAT]
+    may_be_int = name != "divide" and all(
+        isinstance(x, values.Scalar) and int in x._python_types() for x in floats
+    )
+    if (
+        may_be_int
+        and isinstance(result, values.Scalar)
+        and result.dtype.kind is Kind.FLOAT
+        and not result.fix
+    ):
+        result._alternatives = [0, 0.0]
+    return result
+
+
+def _is_better_as_a_mask(number: Any, modulus: Any) -> bool:
+    """A power of two needs only the low bits, which an overflow leaves right."""
+    if type(modulus) is not int or modulus <= 0 or modulus.bit_count() != 1:
+        return False
+    doubt = number.doubt if isinstance(number, values.Scalar) else None
+    return modulus > MAX_INT or (doubt is not None and not doubt.is_slight)
+
+
+def _is_huge(number: Any) -> bool:
+    return type(number) is int and not -MAX_INT - 1 <= number <= MAX_INT
+
+
+def _with_huge_int(name: str, operands: Sequence[Any]) -> Any:
+    if name == "divide":
+        return operate(name, *(float(x) if _is_huge(x) else x for x in operands))
+    if name in ("less", "less_equal", "equal", "not_equal"):
+        return _PYTHON[name][1](*(x if _is_huge(x) else 0 for x in operands))
+    if not all(getattr(x, "fix", True) for x in operands):
+        raise NotConstant(*_OVERFLOW)
+    return _PYTHON[name][1](*map(_constant, operands))
+
+
+def _constant(number: Any) -> Any:
+    return number.constant() if isinstance(number, values.Scalar) else number
+
+
+# Errors.
+
+
+def _require(comparison: str, a: Any, b: Any, error: Exception) -> None:
+    _insist(arithmetic.apply(comparison, a, b), error)
+
+
+def _insist(truth: Any, error: Exception) -> None:
+    """Python would raise `error` here unless `truth` holds."""
+    trace = current()
+    if (
+        isinstance(truth, values.Scalar)
+        and truth.margin is not None
+        and trace.assumptions.at_most(0, truth.margin)
+    ):
+        return
+    if isinstance(truth, values.Scalar) and (truth.formula or truth.fix):
+        truth = trace.holds(truth.formula) if truth.formula and truth.margin is None else bool(truth)
+    if truth is False and trace.is_certain:
+        raise error
+    if truth is not True:
+        trace.number_checks += trace.tries
+        _check(truth, f"{type(error).__name__}: {error}")
+
+
+def _check(truth: Any, message: str, hint: str | None = None) -> None:
+    if truth is not True:
+        margin = -ONE if truth is False else truth.margin
+        current().builder.add(
+            Check(integers.margin_of(truth.read()) if margin is None else margin, message, (), hint)
+        )
+
+
+def _gives_an_int(exponent: Any) -> bool:
+    """A power of an int is a float if its exponent is negative."""
+    if not isinstance(exponent, values.Scalar) or exponent.fix:
+        return bool(exponent >= 0)
+    trace, expr = current(), exponent.expr
+    if expr is not None and not integers.is_wild(expr):
+        return trace.assumptions.at_most(0, expr)
+    trace.number_checks += 1
+    message = "an int is raised to a negative power that is known only at run time"
+    _check(
+        arithmetic.apply("less_equal", 0, exponent), message, "write the base as a float, as in `2.0 ** n`"
+    )
+    return True
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    """In floats. Python has no infinite or undefined result for finite operands."""
+    base = promotion.operand(base)
+    result = arithmetic.apply("pow", base * 1.0, exponent)
+    is_small = not isinstance(exponent, values.Scalar) and abs(exponent) <= 16
+    has_expr = isinstance(base, values.Scalar) and base.expr is not None
+    if not isinstance(result, values.Scalar) or (
+        is_small and has_expr and current().assumptions.at_most(1, base.expr)
+    ):
+        return result
+    error = ArithmeticError("this power divides by zero, overflows or is not a real number")
+    if formula := formula_for("pow", [base * 1.0, exponent]):
+        result.formula, trace = formula, current()
+        if trace.holds(Formula("type({}) is float", (formula,))):
+            return result
+        if trace.is_certain and isinstance(formula.value(trace.arguments, trace.assumptions), complex):
+            raise StagingError("this power is a complex number, which a kernel cannot hold")
+        _insist(False, error)
+        return result
+    finite = [abs(x * 1.0) < math.inf for x in (result, base, exponent)]
+    _insist(finite[0] | ~functools.reduce(operator.and_, [x for x in finite[1:] if x is not True]), error)
+    return result
+
+
+# Overflow.
+
+
+def _modular(name: str, given: Sequence[Any]) -> Any:
+    """Computes the low 64 bits, and puts off the question of whether those are all."""
+    operands = [(x + 2**63) % 2**64 - 2**63 if _is_huge(x) else unchecked(x) for x in given]
+    result = arithmetic.apply(name, *operands)
+    masks = [x for x in given if type(x) is int and 0 <= x < 2**64] if name == "bitwise_and" else []
+    doubts = [x.doubt for x in given if isinstance(x, values.Scalar) and x.doubt and not masks]
+    is_exact = name.startswith("bitwise") and not (doubts or any(map(_is_huge, given)))
+    if not isinstance(result, values.Scalar):
+        return result if not any(map(_is_huge, given)) else _PYTHON[name][1](*map(_constant, given))
+    if is_exact:
+        return result
+
+    def check() -> None:
+        if masks:
+            _check(result >= 0, *_OVERFLOW)
+        elif any(map(_is_huge, given)):
+            _check(False, *_OVERFLOW)
+        elif not name.startswith("bitwise"):
+            _check_overflow(name, operands, result)
+
+    is_fixed = all(getattr(x, "fix", True) for x in given)
+    exact = (lambda: _PYTHON[name][1](*map(_constant, given))) if is_fixed else None
+    checks = (*dict.fromkeys(earlier for doubt in doubts for earlier in doubt.checks), check)
+    is_slight = all(doubt.is_slight for doubt in doubts) and not any(map(_is_huge, given))
+    doubt = Doubt(
+        result, exact, formula_for(name, given), checks, is_slight and _is_slight(name, operands, result)
+    )
+    return _doubted(doubt)
+
+
+def _doubted(doubt: Doubt) -> values.Scalar:
+    number = doubt.unchecked
+    doubted = values.Scalar(dtypes.int64, number.read, doubt.exact, number.expr, is_data=number.is_data)
+    doubted.doubt, doubted.formula = doubt, doubt.formula
+    return doubted
+
+
+def _is_slight(name: str, operands: Sequence[Any], result: values.Scalar) -> bool:
+    arguments = current().assumptions.arguments
+    expr = result.expr
+    if expr is not None and not integers.is_wild(expr) and all(s.name not in arguments for s in expr.symbols):
+        return _magnitude(expr, 2**20) <= MAX_INT
+    exprs = [as_expr(int(x)) if type(x) in (bool, int) else x.expr for x in operands]
+    return name in ("add", "subtract", "negative") and (
+        len(exprs) == 1 or any(expr is not None and _magnitude(expr, 2**31) < 2**48 for expr in exprs)
+    )
+
+
+def _check_overflow(name: str, operands: Sequence[Any], result: values.Scalar) -> None:
+    """Of operands that have not overflowed themselves."""
+    exprs = [as_expr(int(x)) if type(x) in (bool, int) else x.expr for x in operands]
+    if result.expr is not None and _fits(result.expr):
+        return
+    a, b = exprs[0], exprs[-1]
+    if a is not None and b is not None and name in ("add", "subtract"):
+        terms = [_as_computed(a), _as_computed(b) * (1 if name == "add" else -1)]
+        above, below = (sum((pick(term, ZERO) for term in terms), ZERO) for pick in (maximum, minimum))
+        margin = minimum(MAX_INT - above, MAX_INT + below)
+    elif a is not None and b is not None and name == "multiply" and (factor := a.constant or b.constant):
+        other, limit = _as_computed(b if a.constant else a), MAX_INT // abs(factor)
+        margin = minimum(limit - maximum(other, ZERO), limit + minimum(other, ZERO))
+    else:
+        # A result that has wrapped is off by a multiple of 2**64, which floats are exact enough to show.
+        first, *rest = (x * 1.0 for x in operands)
+        rest = (
+            [arithmetic.apply("pow", 2.0, arithmetic.apply("minimum", *rest, 99))]
+            if name == "shift_left"
+            else rest
+        )
+        estimate = arithmetic.apply("multiply" if name == "shift_left" else name, first, *rest)
+        _check(abs(estimate - result * 1.0) < 2.0**62, *_OVERFLOW)
+        return
+    current().builder.add(Check(margin, _OVERFLOW[0], (), _OVERFLOW[1]))
+
+
+def _as_computed(expr: Expr) -> Expr:
+    return expr if expr.constant is not None else integers.opaque(expr)
+
+
+def _fits(expr: Expr) -> bool:
+    """Whether it is sure to, given limits on sizes and arguments that the entry point can check."""
+    assumptions = current().assumptions
+    for bits in (31, 20, 15):
+        if _magnitude(expr, 2**bits) <= MAX_INT:
+            symbols = [s for s in _symbols(expr) if s.name in assumptions.arguments]
+            if _magnitude(expr, 2**48) > MAX_INT:
+                symbols = _symbols(expr)
+            return all(
+                assumptions.at_most(-(2**bits), s.expr) and assumptions.at_most(s.expr, 2**bits)
+                for s in symbols
+            )
+    return False
+
+
+def _symbols(expr: Expr) -> list[Symbol]:
+    limits = (unknown.limit for unknown in expr.unknowns if unknown.limit is not None)
+    return [*expr.symbols, *(symbol for limit in limits for symbol in _symbols(limit))]
+
+
+def _magnitude(expr: Expr, largest: int) -> float:
+    """A bound on its absolute value and on that of each part, if no symbol is beyond `largest`."""
+
+    def of(atom: Atom) -> float:
+        if isinstance(atom, Binary):
+            return max(_magnitude(atom.left, largest), _magnitude(atom.right, largest))
+        if isinstance(atom, Unknown):
+            return math.inf if atom.limit is None else max(-atom.interval[0], _magnitude(atom.limit, largest))
+        return largest
+
+    return sum(abs(factor) * math.prod(map(of, atoms)) for atoms, factor in expr.terms.items())
+
+
+def truncated(number: values.Scalar | Value, *, is_data: bool) -> Any:
+    """`int` of a float or an unsigned number. The cast saturates: the limits stand for all that overflow."""
+    builder = current().builder
+    value = number.read() if isinstance(number, values.Scalar) else number
+    if value.dtype.kind is Kind.FLOAT:
+        value = builder.select(
+            builder.apply("equal", value, value), value, builder.constant(math.inf, value.dtype)
+        )
+    elif value.dtype is dtypes.uint64:
+        value = builder.apply("minimum", value, builder.constant(MAX_INT, value.dtype))
+    expr = integers.expr_of(builder.cast(value, dtypes.int64), is_data=is_data)
+    if not isinstance(result := values.size_of(expr), values.Scalar):
+        return result
+
+    def check() -> None:
+        margin = minimum(MAX_INT - 1 - maximum(expr, ZERO), MAX_INT + minimum(expr, ZERO))
+        current().builder.add(Check(margin, "this number is NaN, infinite or too large to become an int"))
+
+    given = formula_of(number)
+    formula = None if given is None else Formula("int({})", (given,))
+    return _doubted(Doubt(result, None, formula, (check,), is_slight=False))

@@ -1,0 +1,90 @@
+"""A container that differs between paths is carried as a copy, where Python has a reference.
+
+That shows only if the program can also reach the original, and then changes one of the two or asks `is`.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilewright.staging.outside.classes import is_written_in_python
+from tilewright.staging.outside.guards import are_same
+from tilewright.staging.state import State, items_of
+from tilewright.staging.trace import NotConstant, current
+
+
+def can_be_copied(value: Any) -> bool:
+    """Of a container or an object from outside."""
+    kind, outside = type(value), current().outside
+    is_object = is_written_in_python(kind) and not issubclass(kind, set | bytearray | int | float | str)
+    return is_object and outside.is_mirror(value) and outside.known_original(value) is not value
+
+
+class Copy:
+    def __init__(self, copies: Copies, base: State, is_item: bool) -> None:
+        self.copies, self.base, self.is_item = copies, base, is_item
+        # Each with the items that it had when it was copied, or made.
+        self.sources: list[tuple[Any, dict[Any, Any]]] = []
+        self.results: list[tuple[Any, dict[Any, Any]]] = []
+        self.shared: set[int] = set()
+
+    def note_result(self, result: Any) -> None:
+        self.results.append((result, items_of(result)))
+
+    def note_source(self, source: Any, state: State, *, is_result: bool) -> None:
+        if any(source is result for result, _ in self.results):
+            return
+        self.sources.append((source, dict(state.items(source) or items_of(source))))
+        count = state.references[id(source)]
+        # A variable that is first assigned on the way matters only if it is read, and then it is copied too.
+        if id(source) in self.base.holders:
+            count += state.variable_references[id(source)]
+        elif not (self.is_item or is_result):
+            count += 1
+        others = [copy for copy in self.copies.all if copy is not self and copy.has_source(source)]
+        if count > 1 or others or current().outside.is_mirror(source):
+            for copy in (self, *others):
+                copy.shared.add(id(source))
+        self.copies.check()
+
+    def has_source(self, value: Any) -> bool:
+        return any(value is source for source, _ in self.sources)
+
+    def is_changed(self) -> bool:
+        watched = [*self.results, *(pair for pair in self.sources if id(pair[0]) in self.shared)]
+        return any(not _is_unchanged(items_of(holder), before) for holder, before in watched)
+
+
+def _is_unchanged(now: dict[Any, Any], before: dict[Any, Any]) -> bool:
+    return now.keys() == before.keys() and are_same(now.values(), list(before.values()))
+
+
+class Copies:
+    def __init__(self) -> None:
+        self.all: list[Copy] = []
+
+    def new(self, base: State, is_item: bool) -> Copy:
+        self.all.append(copy := Copy(self, base, is_item))
+        return copy
+
+    def note_kept(self, value: Any) -> None:
+        """A variable has it itself after a loop or branch."""
+        for copy in self.all:
+            if copy.has_source(value):
+                copy.shared.add(id(value))
+
+    def check(self) -> None:
+        if any(copy.shared and copy.is_changed() for copy in self.all):
+            raise NotConstant(
+                "which object a write changes depends on an assignment in a run-time loop or branch",
+                "write to the object inside the branch that chooses it, or keep the values in a tensor",
+            )
+
+    def check_identity(self, a: Any, b: Any) -> None:
+        for copy in self.all:
+            is_asked = any(result is x for result, _ in copy.results for x in (a, b))
+            if is_asked and copy.shared and type(a) is type(b):
+                raise NotConstant(
+                    "which object this is depends on an assignment in a run-time loop or branch",
+                    "keep a number or a bool that says which was chosen",
+                )

@@ -1,0 +1,51 @@
+"""An array from outside is read before the kernel runs, and would miss a write through an argument."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tilewright.runtime.conditions import Formula
+from tilewright.staging.trace import current, refusal
+
+
+def _span(value: Any) -> tuple[int, int] | None:
+    if isinstance(value, np.ndarray):
+        return np.lib.array_utils.byte_bounds(value)
+    if getattr(type(value), "untyped_storage", None) and not (value.is_meta or value.is_sparse):
+        storage = value.untyped_storage()
+        return (start := storage.data_ptr()), start + storage.nbytes()
+    return None
+
+
+def _may_overlap(a: Any, b: Any) -> bool:
+    if type(a) is type(b) is np.ndarray:
+        return np.may_share_memory(a, b)
+    first, second = _span(a), _span(b)
+    return bool(first and second and first[0] < second[1] and second[0] < first[1])
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or hasattr(type(value), "untyped_storage")
+
+
+def sharing_arguments(array: Any) -> list[str]:
+    return [leaf for leaf, given in current().arguments.items() if _may_overlap(given, array)]
+
+
+def check_read(array: Any, subject: str) -> None:
+    """Before a question about its elements."""
+    trace = current()
+    in_loop = any(block.repeats for block in trace.block.outwards())
+    if any(in_loop or leaf in trace.written_arguments for leaf in sharing_arguments(array)):
+        raise refusal(
+            f"`{subject}` shares memory with an argument that the kernel writes", "read the argument"
+        )
+
+
+def assume_apart(array: Any) -> None:
+    """Has the variant decline a call in which a written argument comes to share it."""
+    trace = current()
+    for leaf in sorted(trace.written_arguments.difference(sharing_arguments(array))):
+        trace.holds(Formula(f"overlaps({leaf}, array)"), overlaps=_may_overlap, array=array)

@@ -1,0 +1,107 @@
+"""Which library code may run as it is while a kernel is staged, wherever it is installed.
+
+Any other Python function runs on mirrors, like the user's own. Any other native function is refused.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+def words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# What these compute follows from their arguments.
+_PURE = words("""
+    abc array binascii bisect builtins cmath codecs collections colorsys contextlib copy copyreg dataclasses
+    decimal enum fractions functools hashlib heapq inspect itertools json keyword math ml_dtypes numbers
+    numpy operator re reprlib statistics string struct textwrap types typing typing_extensions unicodedata
+    zlib _abc _bisect _blake2 _codecs _collections _collections_abc _decimal _functools _hashlib _heapq
+    _json _operator _sre _statistics _string _struct _typing tilewright
+""")
+# These only report, which they do while the kernel is compiled.
+_HARMLESS = words("logging pdb pprint traceback warnings _warnings")
+# Parts of those packages that have state.
+_STATEFUL = ("numpy.random", "tilewright.torch")
+_IMPURE_NAMES = words("""
+    open input eval exec load loadtxt genfromtxt fromfile fromregex memmap save savez savez_compressed
+    savetxt datetime64 seterr setcontext
+""")
+# Their instances are constants, or markers that are told apart by identity.
+_CONSTANT_INSTANCES = words("""
+    abc dataclasses decimal enum fractions inspect ml_dtypes numpy re types typing typing_extensions _abc
+    _struct tilewright
+""")
+_LOGGING_METHODS = words("debug info warning warning_once error exception critical log")
+_SEEDED = words("Random RandomState default_rng Generator PCG64 MT19937 Philox SeedSequence")
+# What PyTorch computes from its arguments alone, and needs no second look.
+_FIXED_IN_TORCH = words("finfo iinfo device Size promote_types")
+_RANDOM_IN_TORCH = ("rand", "bernoulli", "multinomial", "normal", "poisson", "dropout", "binomial", "sample")
+_ACTIONS_IN_TORCH = ("set_", "_set_", "use_", "register_", "empty", "new_empty", "backward", "retain_grad")
+_ACTIONS_IN_NUMPY = words("""
+    fill sort put partition resize setfield setflags itemset byteswap tofile dump copyto place putmask
+    fill_diagonal put_along_axis at
+""")
+_QUERIES = words("""
+    keys values items tolist tobytes index count isEnabledFor getEffectiveLevel total_seconds cpu_count
+    getpid getcwd getuid fspath stat lstat uname sched_getaffinity getrecursionlimit getfilesystemencoding
+    intern _path_normpath _path_splitroot_ex
+""")
+
+
+def module_of(value: Any) -> str:
+    """Of a function or a class. `functools.wraps` changes a function's `__module__`, but not its globals."""
+    namespace = getattr(value, "__globals__", None)
+    if isinstance(namespace, dict):
+        return str(dict.get(namespace, "__name__"))
+    return str(getattr(value, "__module__", None) or "")
+
+
+def package_of(value: Any) -> str:
+    return module_of(value).partition(".")[0]
+
+
+def is_trusted_module(module: str) -> bool:
+    package = module.partition(".")[0]
+    return (package in _PURE or package in _HARMLESS) and not module.startswith(_STATEFUL)
+
+
+def is_trusted(value: Any) -> bool:
+    """Of a function or a class."""
+    module = module_of(value)
+    if module.partition(".")[0] in ("builtins", "numpy", "decimal"):
+        return is_trusted_module(module) and getattr(value, "__name__", "") not in _IMPURE_NAMES
+    return is_trusted_module(module) or (module, getattr(value, "__name__", "")) == ("_thread", "get_ident")
+
+
+def has_constant_instances(kind: type) -> bool:
+    is_namespace = kind.__name__ == "SimpleNamespace"
+    return is_trusted(kind) and package_of(kind) in _CONSTANT_INSTANCES and not is_namespace
+
+
+def is_logging(owner: Any, method: str) -> bool:
+    return method in _LOGGING_METHODS and any(package_of(kind) == "logging" for kind in type(owner).__mro__)
+
+
+def makes_a_generator(function: Any) -> bool:
+    """With a seed, what it makes gives the same numbers in every call."""
+    return module_of(function).startswith(("random", "numpy.random")) and function.__name__ in _SEEDED
+
+
+def is_fixed(function: Any) -> bool:
+    return package_of(function) == "torch" and getattr(function, "__name__", "") in _FIXED_IN_TORCH
+
+
+def only_asks(package: str, name: str) -> bool:
+    """Whether a native function or method changes nothing, so that it can be called again in every call."""
+    is_special = name.startswith("__") and name.endswith("__")
+    if package == "torch":
+        is_action = name.startswith(_ACTIONS_IN_TORCH) or name.endswith(("seed", "save", "load"))
+        is_random = any(word in name for word in _RANDOM_IN_TORCH)
+        return is_special or not (name.endswith("_") or is_action or is_random)
+    if package == "numpy":
+        return name not in _ACTIONS_IN_NUMPY
+    if package == "_contextvars":
+        return name == "get"
+    return name in _QUERIES or (is_special and (name != "__call__" or package == "weakref"))

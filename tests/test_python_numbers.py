@@ -1,0 +1,85 @@
+"""Python's numbers mean the same in a loop that is unrolled and in one that is not."""
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+
+X = np.ones(2)
+
+
+def halves(x, turns):
+    for i in range(turns):
+        x = x + 2**-i
+    return x
+
+
+def factorial(x, turns):
+    product = 1
+    for i in range(turns):
+        product *= 4 * i + 3
+        x = x + 1 / product
+    return x * (product % 1000)
+
+
+def powers(x, turns):
+    for i in range(turns):
+        x = x + (7**i // 3**i) % 5
+    return x
+
+
+def hashed(x, turns):
+    state = 1
+    for _ in range(turns):
+        state = (state * 6364136223846793005 + 1442695040888963407) % 2**61
+        x = x + state % 7
+    return x
+
+
+def inverted(x, turns):
+    for i in range(turns):
+        x = x + ~int(i > 3) + (i > 1) + (i > 2) + round(i / 2) + -i // 3
+    return x
+
+
+@pytest.mark.parametrize("function", [halves, factorial, powers, hashed, inverted])
+@pytest.mark.parametrize("turns", [16, 17, 40])
+def test_a_loop_of_constant_length(interpreted, function, turns):
+    np.testing.assert_allclose(tw.jit(lambda x: function(x, turns))(X), function(X, turns), rtol=1e-12)
+
+
+@pytest.mark.parametrize("function", [halves, hashed, inverted])
+def test_a_loop_of_any_length(function):
+    kernel = tw.jit(function)
+    for turns in (3, 17, 5000):
+        np.testing.assert_allclose(kernel(X, turns), function(X, turns), rtol=1e-12)
+
+
+def test_an_overflow_at_run_time_raises():
+    kernel = tw.jit(factorial)
+    np.testing.assert_allclose(kernel(X, 10), factorial(X, 10))
+    with pytest.raises(tw.Error, match=r"(?s)does not fit in 64 bits.*product"):
+        kernel(X, 40)
+
+
+def test_arguments_whose_product_overflows():
+    kernel = tw.jit(lambda x, a, b: x * (a * b // 2**40))
+    for a, b in [(3, 2**41), (2**40, 2**40), (-(2**62), 6), (5, 2**42)]:
+        assert kernel(X, a, b)[0] == a * b // 2**40
+
+
+@pytest.mark.parametrize(
+    ("function", "bad", "message"),
+    [
+        (lambda x, n: x * (7 // n), 0, "ZeroDivisionError"),
+        (lambda x, n: x * (7 / (n * 1.0)), 0, "ZeroDivisionError"),
+        (lambda x, n: x * (1 << n), -1, "negative shift"),
+        (lambda x, n: x * (7 % int(x[0] * n)), 0, "ZeroDivisionError"),
+    ],
+)
+def test_what_python_raises_is_raised(function, bad, message):
+    kernel = tw.jit(function)
+    assert kernel(X, 2)[0] == function(X, 2)[0]
+    with pytest.raises(tw.Error, match=message):
+        kernel(X, bad)
+    assert kernel(X, 3)[0] == function(X, 3)[0]

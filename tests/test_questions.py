@@ -1,0 +1,119 @@
+"""A stand-in answers as the argument would have, and a refusal cannot be caught."""
+
+import contextlib
+import copy
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import tilewright as tw
+
+pytestmark = pytest.mark.usefixtures("interpreted")
+
+
+def matched(x, n):
+    match x, n:
+        case torch.Tensor(), int():
+            return 1
+        case np.ndarray(), float():
+            return 2
+    return 3
+
+
+QUESTIONS = [
+    matched,
+    lambda x, n: isinstance(x, torch.Tensor),
+    lambda x, n: isinstance(x * 2, np.ndarray),
+    lambda x, n: torch.is_tensor(x[1:]),
+    lambda x, n: type(x) is np.ndarray,
+    lambda x, n: type(n) is int,
+    lambda x, n: type(x.shape[0]) is int,
+    lambda x, n: (n > 1) is True,
+    lambda x, n: x.dtype is (torch.float32 if torch.is_tensor(x) else np.dtype(np.float32)),
+    lambda x, n: x.dtype in {torch.float32, np.dtype(np.float32)},
+    lambda x, n: hasattr(x, "numpy"),
+]
+
+
+@pytest.mark.parametrize("question", QUESTIONS)
+def test_the_answer_is_pythons(question):
+    kernel = tw.jit(lambda x, n: x * (1 + question(x, n)))
+    for x, n in [(torch.ones(2), 3), (np.ones(2, np.float32), 0.5), (torch.ones(2, dtype=torch.float64), 0)]:
+        assert kernel(x, n)[0] == 1 + question(x, n)
+
+
+def test_two_arguments_may_be_one():
+    kernel, a, b = tw.jit(lambda a, b: a * (2 if a is b else 3)), np.ones(2), np.ones(2)
+    assert [kernel(*pair)[0] for pair in [(a, a), (a, b), (a, a[:]), (b, b)]] == [2, 3, 3, 2]
+
+
+@pytest.mark.parametrize("x", [np.ones(2), torch.ones(2)], ids=["numpy", "torch"])
+def test_a_shallow_copy_shares_as_its_library_does(x):
+    def function(x):
+        y = x * 1
+        copy.copy(y)[0] = 5
+        return y
+
+    assert tw.jit(function)(x).tolist() == function(x).tolist()
+
+
+@pytest.mark.parametrize("pick", [min, max])
+@pytest.mark.parametrize("pair", [(math.nan, 1.0), (1.0, math.nan)])
+def test_the_extreme_of_a_nan_depends_on_its_place(pick, pair):
+    kernel = tw.jit(lambda x, a, b: (pick(x[0], x[1]), pick(a, b), pick(x)))
+    np.testing.assert_equal(kernel(np.array(pair), *pair), (pick(pair),) * 3)
+
+
+def test_a_type_that_depends_on_a_branch_is_refused():
+    def function(x):
+        total = 0
+        if x[0] > 0:
+            total = 0.5
+        return x * isinstance(total, int)
+
+    with pytest.raises(tw.StagingError, match="known only at run time"):
+        tw.jit(function)(np.ones(2))
+
+
+def catches_everything(x):
+    try:
+        return x * math.erf(x[0])
+    except Exception:
+        return x
+
+
+def suppresses_everything(x):
+    with contextlib.suppress(Exception):
+        x = x * x.item(0)
+    return x
+
+
+@pytest.mark.parametrize("function", [catches_everything, suppresses_everything])
+def test_a_refusal_cannot_be_caught(function):
+    with pytest.raises(tw.StagingError):
+        tw.jit(function)(np.ones(2))
+
+
+def test_pythons_own_errors_can_be():
+    def function(x, n):
+        try:
+            return x * (6 // n)
+        except ZeroDivisionError:
+            return -x
+
+    kernel = tw.jit(function)
+    assert [kernel(np.ones(1), n)[0] for n in (2, 0, 3)] == [3, -1, 2]
+
+
+def test_a_case_that_is_a_bool():
+    def function(x, n):
+        match n > 2:
+            case True:
+                return x
+            case False:
+                return -x
+
+    kernel = tw.jit(function)
+    assert [kernel(np.ones(1), n)[0] for n in (3, 1)] == [1, -1]
