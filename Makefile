@@ -8,7 +8,7 @@ PYTEST := $(DEV)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 C_TESTS := $(patsubst %,tests/test_%.py,elementwise reductions layouts gathering products ordering asc_cores)
 TOOLCHAINS := gcc-avx2 gcc-sse2 clang-avx2 clang-sse2 gcc-aarch64 gcc-avx512 clang-avx512
 
-.PHONY: demo test fuzz sanitize portability installs leaks scaling lint bench clean
+.PHONY: demo test fuzz pyfuzz sanitize portability installs leaks scaling lint bench clean
 
 # Its own environment, which is small because it has no PyTorch.
 demo: .venv-demo/ready
@@ -16,11 +16,14 @@ demo: .venv-demo/ready
 
 # Many tests start a Python, which would compile the sources again wherever it may not write bytecode.
 test: .venv/ready
-	$(DEV)/python -m compileall -q -j 0 src tests/support tests/fuzzing
+	$(DEV)/python -m compileall -q -j 0 src tests/support tests/fuzzing tests/python_fuzzing
 	$(PYTEST)
 
 fuzz: .venv/ready
 	$(FUZZ) --count $(or $(COUNT),5000) --spaces $(or $(COUNT),5000) $(OPTIONS)
+
+pyfuzz: .venv/ready
+	PYTHONPATH=tests $(DEV)/python -m python_fuzzing --seed $(or $(SEED),0) --count $(or $(COUNT),20000) $(OPTIONS)
 
 sanitize: .venv/ready
 	$(FUZZ) --count $(or $(COUNT),500) --ways sanitized $(OPTIONS)

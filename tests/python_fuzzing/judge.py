@@ -30,9 +30,6 @@ ENVIRONMENT = "FUZZED_SETTING"
 # Shrinking can make a loop endless.
 MAX_PYTHON_SECONDS = 1
 _USER_MODULE = Path(__file__).with_name("user_module.py")
-_PLAIN = types.ModuleType("plain")
-vars(_PLAIN).update(jit=lambda function: function, Const=tw.Const, __spec__=np.__spec__)
-_PLAIN.__getattr__ = functools.partial(getattr, np)
 _numbers = itertools.count()
 
 
@@ -56,23 +53,35 @@ class _Endless(BaseException):
     pass
 
 
-def judge(text):
+class NumPy:
+    """Takes the place of `tw` when CPython runs a program."""
+
+    Const = tw.Const
+
+    def jit(self, function):
+        return function
+
+    def __getattr__(self, name):
+        return getattr(np, name)
+
+
+def judge(text, language=tw):
     with tempfile.NamedTemporaryFile("w", prefix=f"program_{next(_numbers)}_", suffix=".py") as file:
         print(text, file=file, flush=True)
         try:
             with warnings.catch_warnings(action="ignore"):
-                return _judge(compile(text, file.name, "exec"))
+                return _judge(compile(text, file.name, "exec"), language)
         except (SyntaxError, _Endless) as error:
             return Verdict(INVALID, type(error).__name__, str(error))
         finally:
             linecache.cache.pop(file.name, None)
 
 
-def _judge(code):
+def _judge(code, language):
     wanted, error = _run_in_python(code)
     if error:
         return Verdict(INVALID, type(error).__name__, str(error))
-    calls, error = _run(code, tw)
+    calls, error = _run(code, language)
     verdict, skipped = Verdict(RIGHT), set()
     for number, got in enumerate(calls):
         if number >= len(wanted):
@@ -128,12 +137,12 @@ def _run_in_python(code, skipped=()):
     signal.signal(signal.SIGVTALRM, stop)
     signal.setitimer(signal.ITIMER_VIRTUAL, MAX_PYTHON_SECONDS)
     try:
-        return _run(code, _PLAIN, skipped)
+        return _run(code, NumPy(), skipped, can_refuse=False)
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
 
 
-def _run(code, language, skipped=()):
+def _run(code, language, skipped=(), *, can_refuse=True):
     """The calls that the script made, and the exception that ended it, if one did."""
     calls = []
 
@@ -143,7 +152,7 @@ def _run(code, language, skipped=()):
             return snapshot(_with_process_state(reached, program, other))
 
         # Only a refusal is compared with the state before it.
-        before, result, error = state() if language is tw else None, None, None
+        before, result, error = state() if can_refuse else None, None, None
         try:
             if len(calls) not in skipped:
                 result = function(*arguments, **keywords)
