@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import signal
@@ -27,6 +28,8 @@ FLAGS = (
     "-fPIC",
     "-pipe",
 )
+# Such as `cc`, `gcc-13` or `/opt/bin/aarch64-linux-gnu-gcc`, and not `ccache` or `distcc`.
+_COMPILER_NAME = re.compile(r"([^-].*[-/]|/)?(cc|gcc|clang)(-?[\d.]+)?")
 
 
 def find_compiler() -> list[str]:
@@ -48,30 +51,51 @@ def shared_library(
     source: str, flags: Sequence[str], machine: str = "", gcc_flags: Sequence[str] = ()
 ) -> Build:
     """`machine` names whatever `flags` leave to the compiler to detect."""
-    compiler = find_compiler()
-    # The compiler's file stands for its version: asking it would cost more than a whole cached call.
-    binary = Path(compiler[0]).resolve()
-    # Flags that CC carries come last, so that they win.
-    command = [compiler[0], *FLAGS, *flags, *(gcc_flags if "gcc" in binary.name else ()), *compiler[1:]]
-    version = f"{binary} {binary.stat().st_size} {binary.stat().st_mtime_ns}"
-    key = (source, shlex.join(command), version, platform.machine(), machine)
-    return Build(key, ".so", lambda: _compile(command, source))
+    driver, own_flags = _split(find_compiler())
+    # The programs' files stand for their versions: asking would cost more than a whole cached call.
+    binaries = [Path(path).resolve() for path in map(shutil.which, driver) if path]
+    versions = [f"{binary} {binary.stat().st_size} {binary.stat().st_mtime_ns}" for binary in binaries]
+
+    def build() -> bytes:
+        extra = gcc_flags if gcc_flags and _is_gcc(driver) else ()
+        # Flags that CC carries come last, so that they win.
+        return _compile(driver, [*FLAGS, *flags, *extra, *own_flags], source)
+
+    command = shlex.join([*driver, *FLAGS, *flags, *gcc_flags, *own_flags])
+    return Build((source, command, *versions, platform.machine(), machine), ".so", build)
 
 
-def _compile(command: list[str], source: str) -> bytes:
+def _split(command: list[str]) -> tuple[list[str], list[str]]:
+    """The compiler with any launchers before it, such as `ccache` or `nice -n 5`, and then its flags."""
+    named = next((at for at, word in enumerate(command) if _COMPILER_NAME.fullmatch(word)), 0)
+    end = next((at for at in range(named, len(command)) if command[at].startswith("-")), len(command))
+    return command[:end], command[end:]
+
+
+def _is_gcc(driver: list[str]) -> bool:
+    """Its name does not tell, as `cc` may be a link to Clang or to a launcher."""
+    try:
+        banner = subprocess.run([*driver, "--version"], stdin=subprocess.DEVNULL, capture_output=True).stdout
+    except OSError:  # the build reports it
+        return False
+    return b"Free Software Foundation" in banner
+
+
+def _compile(driver: list[str], flags: list[str], source: str) -> bytes:
+    name = shlex.join(driver)
     try:
         with tempfile.TemporaryDirectory(prefix="tilewright-") as folder:
             output = Path(folder, "kernel.so")
-            full = [*command, "-shared", "-x", "c", "-", "-o", str(output), "-lm"]
+            full = [*driver, *flags, "-shared", "-x", "c", "-", "-o", str(output), "-lm"]
             status, complaints = _run(full, source, folder)
             if status == 0:
                 return output.read_bytes()
     except OSError as error:
         raise ToolchainError(
-            f"cannot run {command[0]}: {error}", "check CC, TMPDIR and the free disk space"
+            f"cannot run {name}: {error}", "check CC, TMPDIR and the free disk space"
         ) from error
     hint = "free some space in TMPDIR" if "No space left" in complaints else INSTALL_HINT
-    raise ToolchainError(f"{command[0]} failed:\n{complaints[-3000:].rstrip()}", hint)
+    raise ToolchainError(f"{name} failed:\n{complaints[-3000:].rstrip()}", hint)
 
 
 def _run(command: list[str], source: str, folder: str) -> tuple[int, str]:
