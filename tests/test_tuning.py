@@ -285,11 +285,13 @@ def test_product_tiles_at_both_ends_of_their_range(path):
         assert tuning_of(kernel, a[:rows], b) == tuning and (kernel(a[:rows], b) == a[:rows] @ b).all()
 
 
-@pytest.mark.parametrize("value", [0, -512, 513, 10**30, 512.0, True, "512); abort(", None, [512]])
+@pytest.mark.parametrize("value", [0, -512, 513, 10**30, 512.5, "512", True, "512); abort(", None, [512]])
 def test_wild_settings_are_ignored(path, value, monkeypatch):
     kernel, x = tw.jit(normalised), random(40, 64)
     file.save(path, key("normalised", 64), {"tile_elements": value, "of_a_later_release": 4}, replace=True)
-    source = kernel.lower(x).source
+    with pytest.warns(RuntimeWarning, match="`tile_elements` cannot be") as caught:
+        source = kernel.lower(x).source
+    assert len(caught) == 1
     monkeypatch.setenv("TILEWRIGHT_TUNING", "0")
     assert source == kernel.lower(x).source
 
@@ -303,6 +305,25 @@ def test_version_1_still_applies(path):
     assert tuning_of(tw.jit(normalised), random(8, 64)) == SMALL
     assert tuning_of(ops.rmsnorm, random(8, 4096), random(4096)) == stored["tilewright:rmsnorm"]
     assert tuning_of(ops.matmul, random(8, 300), random(300, 8)) == stored["tilewright:matmul"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "encoding"),
+    [
+        ('"version": 1', '"version": 1.0', "utf-8"),
+        (": 512", ": 512.0", "utf-8"),
+        (": 512", ": 5.12e2", "utf-8"),
+        ('"64"', '"64.0"', "utf-8"),
+        ("\n", "\r\n", "utf-8-sig"),
+        ("\n", "\r\n", "utf-16"),
+        ('"tilewright:matmul": {', '"test_tuning.py:normalised": {}, "tilewright:matmul": {', "utf-8"),
+    ],
+)
+def test_a_file_that_another_tool_or_a_merge_wrote_reads_the_same(path, old, new, encoding):
+    path.write_bytes(FIXTURE.read_text().replace(old, new).encode(encoding))
+    assert tuning_of(tw.jit(normalised), random(8, 64)) == SMALL
+    file.save(path, key("normalised", 64), {"tile_elements": 8192}, replace=True)
+    assert path.read_text() == FIXTURE.read_text().replace(": 512", ": 8192")
 
 
 def loss(scales, x):
@@ -372,8 +393,13 @@ def test_a_failed_write_leaves_the_file_whole(rig, path, monkeypatch):
 @pytest.mark.parametrize(
     ("content", "problem"),
     [
-        (b"<<<<<<< HEAD", "is damaged: it is not JSON"),
-        (b"", "is damaged"),
+        (b'{\r\n<<<<<<< HEAD\r\n"a": 1\r\n=======', "has merge-conflict markers, the first on line 2"),
+        (b'{\n"version": 1\n>>>>>>> topic\n}', "has merge-conflict markers, the first on line 3"),
+        (b"", "is empty"),
+        (b"\xef\xbb\xbf \r\n", "is empty"),
+        (b'{"version": 1,', "is damaged: it is not JSON"),
+        (b'{"version": "1"}', 'its "version" is "1"'),
+        (b'{"version": 1, "kernels": {"k": {"stages": 2}, "k": {"stages": 3}}}', '"stages" is both 2 and 3'),
         (b"\xff\xfe\xfd", "is damaged"),
         (b"[]", 'no "version"'),
         (b'{"version": 1}', '"kernels" is not an object'),

@@ -6,6 +6,7 @@ import contextlib
 import fcntl
 import json
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from tilewright.backends.target import Tuning
 
 VERSION = 1
+_CONFLICT_MARKER = re.compile(r"^(<{7}|={7}|>{7}|\|{7})", re.MULTILINE)
+_WHOLE_NUMBER = re.compile(r"\s*(\d{1,19})(\.0*)?\s*")
 
 
 class Key(NamedTuple):
@@ -78,23 +81,67 @@ def _damaged(path: Path, reason: str) -> Error:
 
 def _document(path: Path) -> dict[str, Any]:
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(path.read_bytes(), parse_float=_number, object_pairs_hook=_table)
     except OSError as error:
         # Also in a folder that may not be entered, as the working folder can be after `sudo`.
         if isinstance(error, FileNotFoundError) or not os.path.lexists(path):
             return {"version": VERSION, "kernels": {}}
         raise ToolchainError(f"cannot read the tuning file {path}: {error.strerror}") from None
+    except json.JSONDecodeError as error:
+        raise _not_json(path, error) from None
+    except _Repeated as error:
+        raise _damaged(path, str(error)) from None
     except (ValueError, RecursionError) as error:
         raise _damaged(path, f"it is not JSON ({error})") from None
-    version = document.get("version") if isinstance(document, dict) else None
-    if type(version) is not int or version < 1:
+    if not isinstance(document, dict) or "version" not in document:
         raise _damaged(path, 'it has no "version"')
+    if type(version := document["version"]) is not int or version < 1:
+        raise _damaged(path, f'its "version" is {json.dumps(version)}, and must be a number such as 1')
     if version > VERSION:
         raise ToolchainError(
             f"the tuning file {path} has version {version}, and this Tilewright reads up to {VERSION}",
             f"upgrade Tilewright, or set {VARIABLE}=0 to run untuned",
         )
     return dict(document)
+
+
+def _not_json(path: Path, error: json.JSONDecodeError) -> Error:
+    if not error.doc.strip():
+        return ToolchainError(
+            f"the tuning file {path} is empty", "restore it from version control, or delete it"
+        )
+    if marker := _CONFLICT_MARKER.search(error.doc):
+        line = error.doc.count("\n", 0, marker.start()) + 1
+        return ToolchainError(
+            f"the tuning file {path} has merge-conflict markers, the first on line {line}",
+            "resolve the conflict; the entries of either side are valid",
+        )
+    return _damaged(path, f"it is not JSON ({error})")
+
+
+def _number(text: str) -> int | float:
+    """JSON has one kind of number, so other tools may write 512 as `512.0`."""
+    value = float(text)
+    return int(value) if value.is_integer() else value
+
+
+class _Repeated(Exception):
+    """One name has two values."""
+
+
+def _table(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Keeping both sides of a merge repeats names, and `json` would drop all but the last one's entries."""
+    table: dict[str, Any] = {}
+    for name, value in pairs:
+        if width := _WHOLE_NUMBER.fullmatch(name):
+            name = str(int(width[1]))
+        if name not in table:
+            table[name] = value
+        elif isinstance(table[name], dict) and isinstance(value, dict):
+            table[name] = _table([*table[name].items(), *value.items()])
+        elif table[name] != value:
+            raise _Repeated(f"{json.dumps(name)} is both {json.dumps(table[name])} and {json.dumps(value)}")
+    return table
 
 
 def _entries(path: Path, document: dict[str, Any]) -> Iterator[tuple[Key, Tuning]]:

@@ -15,6 +15,7 @@ from tilewright.ir.assumptions import Guard
 from tilewright.ir.index import ONE, Expr
 from tilewright.ir.program import Program
 from tilewright.runtime import events
+from tilewright.runtime.installed import is_installed
 from tilewright.runtime.lowered import Lowered, target_named
 from tilewright.runtime.origin import Origin
 from tilewright.runtime.tuning import VARIABLE, file
@@ -52,9 +53,8 @@ def _source(name: str | None) -> Path | None:
 def _is_installed(source: Path) -> bool:
     return (
         source.is_relative_to(_OWN_FOLDER)
-        or source.is_relative_to(Path(os.__file__).resolve().parent)
         or (source.parent.name == "bin" and not source.suffix)  # a command, such as pytest
-        or any(part.endswith("-packages") for part in source.parts)
+        or is_installed(str(source))
     )
 
 
@@ -103,8 +103,12 @@ def lower(origin: Origin, program: Program, target: Target) -> Lowered:
     tuning = _tuning_for(origin, program, target)
     if not tuning:
         return Lowered(program, target)
+    tuned = target_named(target.name, tuning)
+    for knob in sorted(tuning.keys() & target.knobs.keys() - tuned.tuning.keys()):
+        message = f"`{origin.name}` ignores a stored tuning, as `{knob}` cannot be {tuning[knob]!r}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
     try:
-        return Lowered(program, target_named(target.name, tuning))
+        return Lowered(program, tuned)
     except Error as error:
         untuned = Lowered(program, target)
         message = f"`{origin.name}` runs untuned, as its stored tuning {tuning} does not fit: {error.message}"
