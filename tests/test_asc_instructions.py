@@ -9,6 +9,7 @@ import pytest
 from support.asc_harness import Case, buffer_of, run_cases
 
 from tilewright.ascend import asc
+from tilewright.errors import Error
 
 f16, f32, i16, i32, u16, u32 = np.float16, np.float32, np.int16, np.int32, np.uint16, np.uint32
 rng = np.random.default_rng(5)
@@ -592,3 +593,28 @@ def test_library_rows(way, wrap):
             ),
         ],
     )
+
+
+def test_more_repeats_than_are_carried_out_is_an_error():
+    @asc.jit
+    def kernel(repeats):
+        total = buffer_of(asc.float32, 64)
+        asc.adds(total, total, 1, 64, repeats, asc.UnaryRepeatParams(1, 1, 0, 0))
+
+    kernel[1](2048)
+    with pytest.raises(Error, match="`repeat_times` is 2049"):
+        kernel[1](2049)
+
+
+def test_a_negative_stride_is_an_error():
+    @asc.jit
+    def kernel(bursts, gap, step):
+        a, b = buffer_of(asc.float32, 128), buffer_of(asc.float32, 128)
+        asc.data_copy(a, b, asc.DataCopyParams(bursts, 1, gap, 0))
+        asc.adds(a, b, 1, 64, 2, asc.UnaryRepeatParams(1, 1, 8, step))
+
+    kernel[1](1, -1, 8)
+    with pytest.raises(Error, match="`src_stride` is -1"):
+        kernel[1](2, -1, 8)
+    with pytest.raises(Error, match="repeat stride of src` is -8"):
+        kernel[1](2, 0, -8)

@@ -22,9 +22,9 @@ from tilewright.ascend.asc._integers import (
     when,
     within,
 )
-from tilewright.ascend.asc._lanes import ranged
+from tilewright.ascend.asc._lanes import ranged, refuse_unless
 from tilewright.ascend.asc._registers import Register
-from tilewright.ascend.asc._scalars import converted, margin_of
+from tilewright.ascend.asc._scalars import converted, integer, margin_of
 from tilewright.ascend.asc._tensors import window_of
 from tilewright.ascend.asc._windows import Window
 from tilewright.ir import dtypes, maps, ops
@@ -121,6 +121,15 @@ def _field(params: Any, name: str, largest: int = LARGEST_FIELD) -> Expr:
     return ranged(getattr(params, name), name, largest, 2**32)
 
 
+def _gaps(params: Any, count: Expr, largest: int = LARGEST_FIELD) -> list[Expr]:
+    """The destination's and the source's. A single burst uses neither."""
+    sides = ("dst_stride", "src_stride")
+    for side in sides:
+        gap = getattr(params, side)
+        refuse_unless(any_of(integer(gap, f"`{side}`"), 1 - count), gap, side, largest)
+    return [_field(params, side, largest) for side in sides]
+
+
 def data_copy(
     dst: Any, src: Any, count: Any = None, *more: Any, repeat_params: Any = None, **named: Any
 ) -> None:
@@ -129,9 +138,8 @@ def data_copy(
         unsupported("`data_copy` with anything but a count or `DataCopyParams`")
     target, source = _ends("data_copy", dst, src)
     if isinstance(params, _parameters.DataCopyParams):
-        length = _field(params, "block_len")
-        pitches = ((length + _field(params, side)) * BLOCK for side in ("dst_stride", "src_stride"))
-        bursts = _Bursts(_field(params, "block_count", MOST_BURSTS), length * BLOCK, *pitches)
+        blocks, length = _field(params, "block_count", MOST_BURSTS), _field(params, "block_len")
+        bursts = _Bursts(blocks, length * BLOCK, *((length + gap) * BLOCK for gap in _gaps(params, blocks)))
     else:
         asked = ranged(params, "count", 2**31) * source.element.itemsize
         bursts = _Bursts(ONE, bound(asked // BLOCK) * BLOCK)
@@ -176,7 +184,7 @@ def data_copy_pad(dst: Any, src: Any, data_copy_params: Any, pad_params: Any = N
         unsupported("`data_copy_pad` within the chip")
     largest = LARGEST_FIELD if isinstance(params, _parameters.DataCopyParams) else 2**31
     count, length = _field(params, "block_count", MOST_BURSTS), _field(params, "block_len", largest)
-    dst_gap, src_gap = _field(params, "dst_stride", largest), _field(params, "src_stride", largest)
+    dst_gap, src_gap = _gaps(params, count, largest)
     if target.is_global:
         pitch = bound(rounded_up(length, BLOCK)) + src_gap * BLOCK
         _transfer("data_copy_pad", target, source, _Bursts(count, length, length + dst_gap, pitch))

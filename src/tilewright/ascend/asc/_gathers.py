@@ -19,8 +19,8 @@ from tilewright.ascend.asc._lanes import (
     lint_dtype,
     masked,
     only_where,
-    ranged,
     reduced,
+    repeat_count,
     repeats,
     same_dtype,
     stride,
@@ -148,7 +148,7 @@ def bilinear_interpolation(
     lint_dtype(name, dtype, [dtypes.float16])
     lanes, terms, each = (
         masked(width, mask, v_repeat),
-        ranged(h_repeat, "h_repeat", 255, 2**16),
+        repeat_count(h_repeat, "h_repeat", 2**16),
         width // _BLOCKS,
     )
     target = Operand(

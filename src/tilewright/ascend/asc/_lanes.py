@@ -56,7 +56,20 @@ def ranged(value: Any, name: str, largest: int, kept: int | None = None) -> Expr
     return bound(expr, 0, kept or largest)
 
 
+def refuse_unless(holds: Expr, value: Any, name: str, largest: int) -> None:
+    """For a parameter that `ranged` would clamp to something else. The checker reports it and goes on."""
+    if not core().is_checked:
+        message = f"`{name}` is {{}}, and must be from 0 to {largest}"
+        core().require(holds, _rules.PARAMETER_RANGE, message, integer(value, f"`{name}`"))
+
+
+def repeat_count(value: Any, name: str = "repeat_times", kept: int = KEPT_REPEATS) -> Expr:
+    refuse_unless(kept - integer(value, f"`{name}`"), value, name, MOST_REPEATS)
+    return ranged(value, name, MOST_REPEATS, kept)
+
+
 def stride(value: Any, name: str) -> Expr:
+    refuse_unless(integer(value, f"`{name}`"), value, name, 2**16 - 1)
     return ranged(value, name, 2**16 - 1, 2**20)
 
 
@@ -103,7 +116,7 @@ def counted(width: int, count: Any) -> Lanes:
 
 
 def masked(width: int, mask: Any, repeat_times: Any) -> Lanes:
-    here, repeats = core(), ranged(repeat_times, "repeat_times", MOST_REPEATS, KEPT_REPEATS)
+    here, repeats = core(), repeat_count(repeat_times)
     message = f"the mask turns on more lanes than the {width} of a repeat"
     if is_number(mask):
         count = ranged(mask, "mask", 2**36)

@@ -10,7 +10,7 @@ from tilewright.ascend.asc._core import BLOCK, ROOM, UB, core
 from tilewright.ascend.asc._enums import TransposeType, member
 from tilewright.ascend.asc._errors import WrongValue
 from tilewright.ascend.asc._integers import Cells, bit_of, bound, equal, scratch, turns
-from tilewright.ascend.asc._lanes import KEPT_REPEATS, MOST_REPEATS, lint_dtype, ranged, same_dtype, stride
+from tilewright.ascend.asc._lanes import lint_dtype, repeat_count, same_dtype, stride
 from tilewright.ascend.asc._scalars import integer, is_number, margin_of
 from tilewright.ascend.asc._tensors import LocalTensor, in_ub
 from tilewright.ascend.asc._windows import Window
@@ -73,7 +73,7 @@ def trans_data_to_5hd(dst_or_list: Any, src_or_list: Any, params: Any) -> None:
     _parameters.expected(_parameters.TransDataTo5HDParams, params, "`params`")
     sides = {"dst": _blocks(dst_or_list, "dst_or_list"), "src": _blocks(src_or_list, "src_or_list")}
     dtype = dtypes.UNSIGNED_OF_SIZE[sides["src"][0].element.itemsize]
-    times = ranged(params.repeat_times, "repeat_times", MOST_REPEATS, KEPT_REPEATS)
+    times = repeat_count(params.repeat_times)
     steps = {
         side: stride(getattr(params, f"{side}_rep_stride"), f"{side}_rep_stride") * BLOCK for side in sides
     }
