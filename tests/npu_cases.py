@@ -10,6 +10,7 @@ import tracemalloc
 import weakref
 
 import asc
+import pypto
 import pytest
 import torch
 import torch.nn.functional as F
@@ -461,3 +462,44 @@ def test_events():
         start.elapsed_time(end)
     torch.npu.current_stream().record_event(end).synchronize()
     assert start.elapsed_time(end) == -end.elapsed_time(start) > 0
+
+
+@pypto.frontend.jit
+def best_four(x: pypto.Tensor(), largest, places: pypto.Tensor()):
+    places[:] = pypto.topk(x, 4, largest=largest)[1]
+
+
+def test_topk_sorts_and_breaks_ties_as_a_kernel_does():
+    t = torch.tensor([1.0, 3, 2, 5, 3, 4, 0, 3])
+    assert torch.topk(t.npu(), 4, sorted=False).indices.tolist() == [3, 5, 1, 4]
+    ties = (torch.randint(-1, 2, (9, 300)) * torch.randint(0, 2, (9, 300)).float()).npu()
+    for largest in (True, False):
+        best_four(ties, largest, places := torch.empty(9, 4, dtype=torch.int32, device="npu"))
+        values, indices = torch.empty(0, device="npu"), torch.empty(0, dtype=torch.int64, device="npu")
+        torch.topk(ties, 4, largest=largest, out=(values, indices))
+        for found in (indices, ties.T.topk(4, 0, largest)[1].T, ties.argsort(descending=largest)[:, :4]):
+            same(found, places.cpu().long())
+    with pytest.raises(RuntimeError, match="out of range"):
+        t.npu().topk(9)
+
+
+@pypto.frontend.jit
+def multiply(a: pypto.Tensor(), b: pypto.Tensor(), out: pypto.Tensor()):
+    out[:] = pypto.matmul(a, b, a.dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_products_have_the_bits_of_a_kernels(dtype):
+    a, b = (torch.randn(*shape).to(dtype).npu() for shape in ((64, 1024), (1024, 512)))
+    multiply(a, b, out := torch.empty(64, 512, dtype=dtype, device="npu"))
+    batched = torch.bmm(a.view(2, 32, -1), b.expand(2, -1, -1)).view(64, -1)
+    weight = b.T.contiguous()
+    for found in (a @ b, torch.mm(a, b), batched, F.linear(a, weight), F.linear(a, weight, 0 * b[0])):
+        same(found, out.cpu())
+    torch.testing.assert_close(
+        out.cpu(), (a.cpu().double() @ b.cpu().double()).to(dtype), rtol=0.01, atol=0.01
+    )
+    for found, expected in ((a[0] @ b, out[0]), (a @ b[:, 0], out[:, 0]), (a[0] @ b[:, 0], out[0, 0])):
+        torch.testing.assert_close(found.cpu(), expected.cpu(), rtol=0.01, atol=0.01)
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        a @ a

@@ -218,7 +218,7 @@ WHOLE = {
     ),
     "dequantize": (
         lambda x, i: p.dequantize(x.cast(p.DT_INT8), x[0], p.DT_FP32, 0, x[1]),
-        (X.trunc() + X[1]) * X[0],
+        (X.trunc() - X[1]) * X[0],
     ),
     "pow of two halves": (
         lambda x, i: p.pow(x.abs().cast(p.DT_FP16), x.cast(p.DT_BF16)),
@@ -279,7 +279,7 @@ def test_narrow_floats_round_to_nearest_even_and_sum_in_fp32(both_ways):
     x, y = random(4, 4096, dtype=torch.bfloat16), random(4, 4096, dtype=torch.bfloat16, seed=1)
     added, scaled, summed = results(lambda x, y: [x + y, x * 0.3, p.sum(x * 0 + 1, -1)], x, y)
     assert_same(added, x + y)
-    assert_same(scaled, x * torch.tensor(0.3).bfloat16())
+    assert_same(scaled, (x.float() * 0.3).bfloat16())
     assert_same(summed, [4096] * 4)
 
 

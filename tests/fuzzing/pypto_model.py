@@ -4,8 +4,8 @@ Elements are float64, and NaN stands for one that is undefined. It imports nothi
 """
 
 import builtins
-import functools
 import operator
+import sys
 
 import numpy as np
 
@@ -16,6 +16,27 @@ DT_FP32, DT_FP16, DT_BF16, DT_INT32, DT_INT8 = map(
     dtype_named, ("float32", "float16", "bfloat16", "int32", "int8")
 )
 min, max = builtins.min, builtins.max
+
+
+def _where(condition, a, b):
+    return np.where(np.isnan(condition), np.nan, np.where(condition, a, b))
+
+
+# These compute in FP32, and hand each other the unrounded value.
+_ARITHMETIC = {operator.add, operator.sub, operator.mul}
+_FOR_BF16 = {
+    operator.neg,
+    np.abs,
+    np.maximum,
+    np.minimum,
+    np.triu,
+    np.tril,
+    np.sum,
+    np.max,
+    np.min,
+    np.argmax,
+}
+_CHAINED = {DT_FP16: _ARITHMETIC, DT_BF16: _ARITHMETIC | _FOR_BF16 | {_where}}
 
 
 def _box(extents, starts=None):
@@ -35,6 +56,9 @@ def _rounded(values, dtype):
 
 
 class Tensor:
+    # Of a link in a chain: its value in FP32, and where in the kernel it was computed.
+    wide = place = None
+
     def __init__(self, data, dtype, valid=None, *, is_parameter=False):
         self.dtype, self.is_parameter, self.shape = dtype, is_parameter, list(data.shape)
         self.valid_shape = self.shape if valid is None else _clamped(valid, self.shape)
@@ -51,7 +75,7 @@ class Tensor:
         if self.is_parameter:
             assemble(other, [0] * len(self.shape), self)
         else:
-            self.data, self.valid_shape = other.data.copy(), other.valid_shape
+            self.data, self.valid_shape, self.wide = other.data.copy(), other.valid_shape, None
 
     def __getitem__(self, key):
         key = key if isinstance(key, tuple) else (key,)
@@ -66,6 +90,38 @@ class Tensor:
             assemble(value, [entry.start for entry in key], self)
 
 
+def _place():
+    frame = sys._getframe()
+    while frame.f_globals is globals():
+        frame = frame.f_back
+    return frame.f_lineno, frame.f_lasti
+
+
+def _widened(x):
+    """Whether a chain reaches another line depends on loops and branches, which the model cannot see."""
+    if x.wide is None or np.array_equal(x.wide.data, x.data, equal_nan=True):
+        return Tensor(x.data, DT_FP32, x.valid_shape)
+    line, offset = _place()
+    if x.place[0] != line or x.place[1] >= offset:
+        raise Unsettled
+    return x.wide
+
+
+def _chained(function, apply):
+    def link(*operands, **options):
+        dtype = [x for x in operands if isinstance(x, Tensor)][-1].dtype
+        if function not in _CHAINED.get(dtype, ()):
+            return apply(*operands, **options)
+        wide = apply(*(_widened(x) if isinstance(x, Tensor) else x for x in operands), **options)
+        if not is_float(wide.dtype):
+            return wide
+        result = Tensor(wide.data, dtype, wide.valid_shape)
+        result.wide, result.place = wide, _place()
+        return result
+
+    return link
+
+
 def _mapped(function):
     def apply(*operands):
         tensors = [x for x in operands if isinstance(x, Tensor)]
@@ -76,13 +132,13 @@ def _mapped(function):
         ]
         return Tensor(result, tensors[-1].dtype, valid)
 
-    return apply
+    return _chained(function, apply)
 
 
 maximum, minimum, abs, clone, clip, triu, tril = map(
     _mapped, (np.maximum, np.minimum, np.abs, np.copy, np.clip, np.triu, np.tril)
 )
-where = _mapped(lambda condition, a, b: np.where(np.isnan(condition), np.nan, np.where(condition, a, b)))
+where = _mapped(_where)
 Tensor.__gt__ = _mapped(lambda a, b: np.where(np.isnan(a + b), np.nan, a > b))
 for _name in ("add", "sub", "mul", "mod", "neg"):
     setattr(Tensor, f"__{_name}__", _mapped(getattr(operator, _name)))
@@ -109,10 +165,11 @@ def view(x, shape, offsets, *, valid_shape=None):
 def assemble(source, offsets, target):
     place = target.data[_box(source.valid_shape, offsets)]
     place[...] = source.data[_box(place.shape)]
+    target.wide = None
 
 
 def atomic_add(source, offsets, target):
-    assemble(source + view(target, source.shape, offsets), offsets, target)
+    assemble(cast(source, source.dtype) + view(target, source.shape, offsets), offsets, target)
 
 
 def reshape(x, shape, *, valid_shape=None, inplace=False):
@@ -160,12 +217,15 @@ def _along(function, x, dim, size=None, dtype=None):
     return Tensor(data, dtype or x.dtype, valid)
 
 
-def _reduced(function, dtype, x, dim, keepdim):
-    return _along(lambda part: function(part, dim, keepdims=True), x, dim, 1, dtype)
+def _reduction(function, dtype=None):
+    def apply(x, dim, keepdim):
+        return _along(lambda part: function(part, dim, keepdims=True), x, dim, 1, dtype)
+
+    return _chained(function, apply)
 
 
-sum, amax, amin = (functools.partial(_reduced, function, None) for function in (np.sum, np.max, np.min))
-argmax = functools.partial(_reduced, np.argmax, DT_INT32)
+sum, amax, amin = map(_reduction, (np.sum, np.max, np.min))
+argmax = _reduction(np.argmax, DT_INT32)
 
 
 def cumsum(x, dim):

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tilewright.ascend.npu import graphs, memory, selection
+from tilewright.ascend.npu import agreement, graphs, memory, selection
 from tilewright.ascend.npu.compiling import never_traced
 
 _CPU = torch.device("cpu")
@@ -103,6 +103,7 @@ class _Call:
 
     def __init__(self, operator: Any) -> None:
         self.operator = operator
+        self.on_host = agreement.host_function(operator)
         self.name: str = operator._opname
         # Each tensor argument, with what stands for it on the host.
         self.pairs: list[tuple[Any, Any]] = []
@@ -127,7 +128,7 @@ class _Call:
             self.prepare_capture(capture)
         # Autograd has seen this call already, and the CPU's autocast is not meant for it.
         with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast():
-            host_result = self.operator(*host_args, **host_kwargs)
+            host_result = self.on_host(*host_args, **host_kwargs)
             for tensor, host in self.written:
                 _follow_resize(tensor, host)
             result = self.result(host_result)
@@ -213,7 +214,9 @@ class _Call:
 
 def _replay(operator: Any, args: list[Any], kwargs: dict[str, Any], outputs: list[Any]) -> None:
     with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast():
-        for output, value in zip(outputs, _tensors(operator(*args, **kwargs)), strict=True):
+        for output, value in zip(
+            outputs, _tensors(agreement.host_function(operator)(*args, **kwargs)), strict=True
+        ):
             if output is None:
                 continue
             if output.shape != value.shape:

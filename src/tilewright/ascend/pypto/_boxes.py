@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tilewright.ascend.pypto._marks import OUTSIDE, undefined
@@ -18,6 +18,14 @@ from tilewright.staging.trace import current
 
 
 @dataclass(frozen=True)
+class Behind:
+    """The parameter that a tensor is a view of, and where the view starts in it."""
+
+    read: Callable[[], Contents]
+    origin: Shape
+
+
+@dataclass(frozen=True)
 class Contents:
     """What a tensor holds. `data` may be larger or smaller than the valid box; the rest reads as zero."""
 
@@ -26,6 +34,7 @@ class Contents:
     data: Tensor
     # For the checker: the line that made it wholly valid, for want of a `valid_shape`.
     defaulted: Location | None = None
+    behind: Behind | None = None
 
     @property
     def held(self) -> Shape:

@@ -7,6 +7,7 @@ from typing import Any
 from tilewright import language as tw
 from tilewright.ascend import _rounding
 from tilewright.ascend.pypto import _views
+from tilewright.ascend.pypto._chains import unchained
 from tilewright.ascend.pypto._elementwise import mapped
 from tilewright.ascend.pypto._enums import CastMode, DataType, SaturationMode, native
 from tilewright.ascend.pypto._failures import misuse, operation
@@ -28,7 +29,7 @@ def cast(
     if not isinstance(mode, CastMode) or not isinstance(satmode, SaturationMode):
         raise misuse(f"`cast` takes a `CastMode` and a `SaturationMode`, not {mode!r} and {satmode!r}")
     if source is to and mode is CastMode.CAST_NONE and satmode is SaturationMode.OFF:
-        return input
+        return unchained(input)
     return mapped(lambda x: converted(x, to, mode, saturates=satmode is SaturationMode.ON), input)
 
 
@@ -83,7 +84,7 @@ def dequantize(
     input: Tensor, scale: Tensor, otype: DataType, axis: int, zero_points: Tensor | None = None
 ) -> Tensor:
     def restored(x: Any, factor: Any, offset: Any) -> tw.Tensor:
-        return tw.astype((x.astype(tw.float32) + offset) * factor, native(otype))
+        return tw.astype((x.astype(tw.float32) - offset) * factor, native(otype))
 
     return mapped(restored, input, _along(input, scale, axis), _along(input, zero_points, axis))
 

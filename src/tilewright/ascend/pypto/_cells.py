@@ -26,6 +26,9 @@ class Cell(abc.ABC):
     shape: Shape
     dtype: DType
     is_parameter = False
+    # Whether an in-place reshape was moved into it, and had to be copied.
+    is_copy_of_alias = False
+    has_aliases = False
 
     def __init__(self, segment: Segment) -> None:
         self.trace = current()
@@ -84,6 +87,7 @@ class Alias(Cell):
     def __init__(self, source: Cell, shape: Shape) -> None:
         super().__init__(current().segment)
         self.source, self.shape, self.dtype = source, shape, source.dtype
+        source.has_aliases = True
 
     @property
     def root(self) -> Cell:
@@ -103,6 +107,26 @@ class Alias(Cell):
         size, row = product(data._extents), product(self.shape[1:])
         fits = nonnegative(size - product(self.shape))
         return reshaped(data, self.shape if fits else (minimum(self.shape[0], size // row), *self.shape[1:]))
+
+
+class MovedAlias(Alias):
+    """A local into which an in-place reshape was moved, so that stores into it reach that one's source."""
+
+    key: Hashable
+
+    @staticmethod
+    def in_place_of(local: Variable, alias: Cell) -> MovedAlias | None:
+        """`None` if the local does not hold the alias from here on, on every path."""
+        key = ("copies", current().locate())
+        if key in notes().varying or local.segment.block is not current().block or local.has_aliases:
+            return None
+        moved = MovedAlias(alias.source if isinstance(alias, Alias) else alias, alias.shape)
+        moved.key = key
+        return moved
+
+    def replace(self, contents: Contents) -> None:
+        """A further move must leave the source alone, so the kernel is staged again with a copy."""
+        notes().varying.add(self.key)
 
 
 class Variable(Cell):
@@ -162,7 +186,7 @@ class Variable(Cell):
 
     def replace(self, contents: Contents) -> None:
         if self._memory is None and self.trace.segment is self.segment:
-            self.contents = dataclasses.replace(contents, data=snapshot(contents.data))
+            self.contents = dataclasses.replace(contents, data=snapshot(contents.data), behind=None)
             self.shape, self.dtype = contents.shape, contents.data.dtype
             return
         if self.is_unset and self.trace.knows(contents.shape, self.segment):

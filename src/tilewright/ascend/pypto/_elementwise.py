@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewright import language as tw
+from tilewright.ascend.pypto._chains import chained
 from tilewright.ascend.pypto._enums import native
 from tilewright.ascend.pypto._failures import misuse, operation
 from tilewright.ascend.pypto._mistakes import check_mixing
@@ -83,7 +84,7 @@ def constant(number: Any, dtype: DType) -> tw.Tensor:
 
 def _named(function: Callable[..., Tensor], name: str) -> Operation:
     function.__name__ = function.__qualname__ = name
-    return operation(function)
+    return operation(chained(function))
 
 
 def _unary(name: str, function: Callable[[Any], Any]) -> Operation:
@@ -235,5 +236,8 @@ def axpy_(y: Tensor, x: Tensor, alpha: float = 1.0) -> Tensor:
 OPERATIONS: dict[str, Operation] = {
     **{name: _unary(name, function) for name, function in _UNARY.items()},
     **{name: _binary(name, function) for name, function in _BINARY.items()},
-    **{function.__name__: operation(function) for function in (round, pow, clip, where, lrelu, prelu, axpy_)},
+    **{
+        function.__name__: _named(function, function.__name__)
+        for function in (round, pow, clip, where, lrelu, prelu, axpy_)
+    },
 }

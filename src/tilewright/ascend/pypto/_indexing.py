@@ -7,17 +7,21 @@ from typing import Any
 
 from tilewright import language as tw
 from tilewright.ascend.pypto import _layout
-from tilewright.ascend.pypto._boxes import Contents, addressable, reshaped, resized
+from tilewright.ascend.pypto._boxes import Contents, addressable, reshaped, resized, window
+from tilewright.ascend.pypto._cells import new_buffer
+from tilewright.ascend.pypto._chains import chained, widened
 from tilewright.ascend.pypto._elementwise import constant
 from tilewright.ascend.pypto._failures import misuse, operation
 from tilewright.ascend.pypto._mistakes import in_range
+from tilewright.ascend.pypto._notes import notes
 from tilewright.ascend.pypto._tensor import Tensor, axis_of, made, read
 from tilewright.ir import dtypes, maps
 from tilewright.ir.dtypes import Kind
-from tilewright.ir.index import ONE, Shape, as_expr, minimum, product
+from tilewright.ir.index import ONE, ZERO, Shape, as_expr, minimum, product
 from tilewright.ir.ops import Iota
 from tilewright.language import gathering
-from tilewright.language.values import tensor_of
+from tilewright.language.values import size_of, tensor_of
+from tilewright.staging.storage import Memory
 from tilewright.staging.trace import current
 
 
@@ -74,7 +78,13 @@ def _paged(param: Tensor, indices: Tensor, block_table: Tensor, block_size: int)
     at = positions.part((ONE, positions.valid[1]))[0].astype(tw.int64)
     key = (_counted(at._extents, 0) * 0, in_range(at // block_size, table.data, 1))
     pages = gathering.gather(addressable(table.data), key, checked=False).astype(tw.int64)
-    return _rows(read(param), 0, pages * block_size + at % block_size, positions.shape[1:])
+    source, rows = read(param), pages * block_size + at % block_size
+    if source.behind:
+        # Of a view of a parameter, only the origin and the width count.
+        whole, (top, left) = source.behind.read(), source.behind.origin
+        data = window(whole.data, (ZERO, left), (whole.shape[0], source.shape[1]))
+        source, rows = Contents(source.shape, source.valid, data), rows + size_of(top)
+    return _rows(source, 0, rows, positions.shape[1:])
 
 
 @operation
@@ -192,11 +202,30 @@ def index_add_(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha:
     )
     value = _value(source, target, box)
     target = resized(target, _replaced(box, axis, (target._extents[axis],)))
-    key = (*[slice(None)] * axis, in_range(places.part(box[axis : axis + 1]), target, axis, writes=True))
-    gathering.update(target, key, value if alpha == 1 else value * alpha, adds=True, checked=False)
+    rows = in_range(places.part(box[axis : axis + 1]), target, axis, writes=True)
+    if target.dtype in (tw.float16, tw.bfloat16):
+        _add_in_fp32(target, axis, rows, read(widened(source)).part(box) * alpha)
+    else:
+        key = (*[slice(None)] * axis, rows)
+        gathering.update(target, key, value if alpha == 1 else value * alpha, adds=True, checked=False)
     return input
 
 
+def _add_in_fp32(target: tw.Tensor, axis: int, rows: tw.Tensor, terms: Any) -> None:
+    """Terms with the same index are summed in one slot and rounded once. No other row is touched."""
+    notes().shared_writes += 1
+    before, extent = [slice(None)] * axis, target._extents[axis]
+    slot_of = tw.Tensor(Memory(current(), new_buffer(tw.int64, (extent,))))
+    gathering.update(slot_of, (rows,), _counted(rows._extents, 0), adds=False, checked=False)
+    is_inside = (rows.astype(tw.int64) >= 0) & (rows.astype(tw.int64) < size_of(extent))
+    slots = (*before, tw.where(is_inside, gathering.gather(slot_of, (rows,), checked=False), -1))
+    sums = gathering.gather(target, (*before, rows), checked=False).astype(tw.float32)
+    gathering.update(sums, slots, terms, adds=True, checked=False)
+    rounded = gathering.gather(sums, slots, checked=False).astype(target.dtype)
+    gathering.update(target, (*before, rows), rounded, adds=False, checked=False)
+
+
 @operation
+@chained
 def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Tensor:
     return index_add_(_layout.clone(input), dim, index, source, alpha=alpha)

@@ -8,6 +8,7 @@ from typing import Any
 from tilewright import language as tw
 from tilewright.ascend.pypto import _views
 from tilewright.ascend.pypto._boxes import Contents
+from tilewright.ascend.pypto._chains import chained
 from tilewright.ascend.pypto._elementwise import mapped
 from tilewright.ascend.pypto._enums import DataType, native
 from tilewright.ascend.pypto._failures import misuse, operation
@@ -177,11 +178,13 @@ def _triangle(input: Tensor, diagonal: Any, side: int) -> Tensor:
 
 
 @operation
+@chained
 def triu(input: Tensor, diagonal: Any = 0) -> Tensor:
     return _triangle(input, diagonal, 1)
 
 
 @operation
+@chained
 def tril(input: Tensor, diagonal: Any = 0) -> Tensor:
     return _triangle(input, diagonal, -1)
 

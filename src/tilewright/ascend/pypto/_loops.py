@@ -83,10 +83,14 @@ def _steps(
     def is_independent() -> bool:
         return bool(parallel) and notes().shared_writes == before
 
+    def begin(turn: Expr) -> Any:
+        notes().loop_boundaries += 1
+        return item(turn)
+
     if is_checked():
         item = _noting(item, hints, parallel)
     # A loop of one turn only groups operations, so the aliases and tensors that it names stay as they are.
-    return Steps((count,), (1,), item, unrolls=count == 1, is_independent=is_independent, then=then)
+    return Steps((count,), (1,), begin, unrolls=count == 1, is_independent=is_independent, then=then)
 
 
 def _noting(item: Callable[[Expr], Any], hints: dict[str, Any], parallel: bool) -> Callable[[Expr], Any]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilewright import language as tw
+from tilewright.ascend._products import product
 from tilewright.ascend._scales import SCALE_MASK
 from tilewright.ascend.pypto import _layout
 from tilewright.ascend.pypto._casts import converted
@@ -115,8 +116,7 @@ def _product(left: Tensor, right: Tensor, mode: TransMode) -> Tensor:
         ]
         part = _operand(source.part((*own, *sides)), mode, mixed=a.data.dtype is not b.data.dtype)
         operands.append(part._viewed(maps.broadcast(part._extents, (*planes, *sides))))
-    wide = tw.int32 if a.data.dtype is tw.int8 else a.data.dtype.compute
-    return made(tw.matmul(*operands, out_dtype=wide), joint(a.shape, b.shape), joint(a.valid, b.valid))
+    return made(product(*operands), joint(a.shape, b.shape), joint(a.valid, b.valid))
 
 
 def _operand(x: tw.Tensor, mode: TransMode, *, mixed: bool) -> tw.Tensor:

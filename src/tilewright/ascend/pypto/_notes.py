@@ -13,7 +13,8 @@ from tilewright.staging.trace import current
 
 @dataclass
 class Notes:
-    # The cells and axes whose valid extent has to be in memory, as earlier stagings found.
+    # What earlier stagings found: the cells and axes whose valid extent has to be in memory, and the
+    # moves that have to copy an in-place reshape.
     varying: set[Hashable] = field(default_factory=set)
     # The extent that each `frontend.dynamic` stands for.
     named_sizes: dict[str, Expr] = field(default_factory=dict)
@@ -21,6 +22,8 @@ class Notes:
     shared_writes: int = 0
     # Whether a loop has begun. From then on, an extent that is constant here may be symbolic to PyPTO.
     has_loops: bool = False
+    # Counts the starts of loop bodies, each of which ends the chains of 16-bit arithmetic.
+    loop_boundaries: int = 0
     # Set while the body of `with function(...)` runs as plain Python.
     rehearsal: Any = None
     # For the checker or the timeline: what runs each operation that the program itself calls.

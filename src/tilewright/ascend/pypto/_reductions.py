@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewright import language as tw
+from tilewright.ascend.pypto._chains import chained
 from tilewright.ascend.pypto._elementwise import mapped
 from tilewright.ascend.pypto._failures import misuse, operation
 from tilewright.ascend.pypto._tensor import Tensor, axis_of, made, read
@@ -41,7 +42,7 @@ def _reduction(name: str, function: Callable[..., tw.Tensor]) -> Callable[..., T
         return _reduced(function, input, dim, keepdim)
 
     apply.__name__ = apply.__qualname__ = name
-    return operation(apply)
+    return operation(chained(apply))
 
 
 sum = _reduction("sum", _keeping_dtype(tw.sum))
@@ -51,6 +52,7 @@ amin = _reduction("amin", tw.min)
 
 
 @operation
+@chained
 def argmax(input: Tensor, dim: int = -1, keepdim: bool = False) -> Tensor:
     return _reduced(
         lambda *given, **options: tw.argmax(*given, **options).astype(tw.int32), input, dim, keepdim
@@ -58,6 +60,7 @@ def argmax(input: Tensor, dim: int = -1, keepdim: bool = False) -> Tensor:
 
 
 @operation
+@chained
 def argmin(input: Tensor, dim: int = -1, keepdim: bool = False) -> Tensor:
     return _reduced(
         lambda *given, **options: tw.argmin(*given, **options).astype(tw.int32), input, dim, keepdim

@@ -30,7 +30,9 @@ def reshape(input: Tensor, shape: Any, *, valid_shape: Any = None, inplace: bool
             raise misuse("an in-place reshape cannot have a `valid_shape`")
         # Staying one object, it is not carried by a loop that has `x = reshape(x, ...)`.
         is_same = source.shape == source.valid == to and input._cell.root.is_parameter
-        return input if is_same else holding(Alias(input._writable(), to))
+        alias = input if is_same else holding(Alias(input._writable(whole=True), to))
+        alias._is_in_place = True
+        return alias
     if any(size.constant is None for size in (*source.shape, *to)):
         raise misuse(f"cannot reshape {input!r} to {list(to)}", "with dynamic sizes, pass `inplace=True`")
     valid, kept = (

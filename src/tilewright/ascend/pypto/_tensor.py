@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import numbers
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
 
-from tilewright.ascend.pypto._boxes import Contents, resized, snapshot
-from tilewright.ascend.pypto._cells import Cell, Variable
+from tilewright.ascend.pypto._boxes import Behind, Contents, resized, snapshot
+from tilewright.ascend.pypto._cells import Cell, MovedAlias, Variable
 from tilewright.ascend.pypto._enums import CachePolicy, DataType, Dimension, TileOpFormat, native
 from tilewright.ascend.pypto._failures import misuse
 from tilewright.ascend.pypto._marks import is_checked
@@ -38,6 +39,15 @@ class Element:
     value: Any
 
 
+@dataclass(frozen=True)
+class Unrounded:
+    """The FP32 value behind a 16-bit tensor, for as long as that holds `contents` (see `_chains`)."""
+
+    contents: Contents
+    value: Tensor
+    scope: Hashable
+
+
 class Tensor:
     def __init__(
         self, shape: Any = None, dtype: DataType | None = None, name: str = "", format: Any = None
@@ -54,6 +64,9 @@ class Tensor:
         self._source: Any = None
         # Whether it is a copy of what a run-time loop or branch chose, where a write would not get through.
         self._is_detached = False
+        self._unrounded: Unrounded | None = None
+        # Whether it is the result of an in-place reshape.
+        self._is_in_place = False
 
     def __class_getitem__(cls, items: Any) -> Tensor:
         given: dict[str, Any] = {}
@@ -117,14 +130,25 @@ class Tensor:
     def move(self, other: Tensor) -> None:
         if other is self:
             return
-        contents, cell = read(other, "what is moved"), self._writable()
-        if other._cell.root is cell.root:
+        contents, cell = read(other, "what is moved"), self._writable(whole=True)
+        if other._cell.root is cell.root and not isinstance(cell, MovedAlias):
             return
+        if isinstance(cell, Variable) and not cell.is_parameter:
+            if other._is_in_place and (alias := MovedAlias.in_place_of(cell, other._cell)):
+                self._current, self._is_in_place = alias, True
+                return
+            cell.is_copy_of_alias = other._is_in_place
         # On a card, two parameters that hold one cache are one memory, and this copy does not happen.
         notes().shared_writes += cell.root.is_parameter and other._cell.root.is_parameter
         cell.replace(contents)
 
-    def _writable(self) -> Cell:
+    def _writable(self, *, whole: bool = False) -> Cell:
+        if self._cell.root.is_copy_of_alias and not whole:
+            raise misuse(
+                "this store would not reach the source of the in-place reshape that was moved into the "
+                "tensor, as that move is in a run-time loop or branch, or is not the tensor's only one",
+                "store into the result of `reshape` itself",
+            )
         if self._is_detached:
             raise misuse(
                 "which tensor this changes depends on an assignment in a run-time loop or branch",
@@ -157,10 +181,11 @@ def made(
     valid: Sequence[Any] | None = None,
     *,
     defaulted: Location | None = None,
+    behind: Behind | None = None,
 ) -> Tensor:
     """A computed tensor. By default, what `data` holds is what is valid."""
     contents = Contents(
-        tuple(shape), data._extents if valid is None else tuple(valid), snapshot(data), defaulted
+        tuple(shape), data._extents if valid is None else tuple(valid), snapshot(data), defaulted, behind
     )
     return holding(Variable(contents, contents.shape, data.dtype, current().segment))
 
@@ -182,7 +207,10 @@ def exposed(source: Contents, name: str, valid_shape: Any) -> Contents:
 def read(tensor: Any, what: str = "the input") -> Contents:
     if not isinstance(tensor, Tensor):
         raise misuse(f"{what} must be a tensor, not {tensor!r}")
-    return tensor._cell.read()
+    cell = tensor._cell
+    if cell.root.is_parameter:
+        return dataclasses.replace(cell.read(), behind=Behind(cell.read, (ZERO,) * len(cell.shape)))
+    return cell.read()
 
 
 def number_as(number: Any, dtype: DType) -> values.Tensor:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 from tilewright import language as tw
 from tilewright.ascend.pypto import _boxes
-from tilewright.ascend.pypto._boxes import Contents, clamped, start_of
+from tilewright.ascend.pypto._boxes import Behind, Contents, clamped, start_of
 from tilewright.ascend.pypto._enums import DataType, native
 from tilewright.ascend.pypto._failures import misuse, operation
 from tilewright.ascend.pypto._marks import is_checked
@@ -38,7 +39,10 @@ def window_of(source: Contents, offsets: Sequence[Expr], sizes: Shape) -> Conten
     valid = tuple(
         clamped(own - start, size) for own, start, size in zip(source.valid, starts, sizes, strict=True)
     )
-    return Contents(sizes, valid, _boxes.window(source.data, starts, sizes))
+    behind = source.behind and Behind(
+        source.behind.read, tuple(map(operator.add, source.behind.origin, starts))
+    )
+    return Contents(sizes, valid, _boxes.window(source.data, starts, sizes), behind=behind)
 
 
 @operation
@@ -61,7 +65,7 @@ def view(
     if valid_shape and is_checked():
         why = "the `valid_shape` of a view goes beyond what its source holds"
         data = _boxes.resized(data, tuple(map(maximum, valid, data._extents)), why)
-    result = made(data, sizes, valid)
+    result = made(data, sizes, valid, behind=seen.behind)
     return result if dtype is None else _reinterpreted(read(result), dtype)
 
 

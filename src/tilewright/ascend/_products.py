@@ -1,0 +1,10 @@
+"""The matmul that PyPTO kernels and the `npu` device share, so that the two give the same bits."""
+
+from __future__ import annotations
+
+from tilewright import language as tw
+
+
+def product(a: tw.Tensor, b: tw.Tensor) -> tw.Tensor:
+    """The sums, in 32 bits."""
+    return tw.matmul(a, b, out_dtype=tw.int32 if a.dtype is tw.int8 else a.dtype.compute)

@@ -1,0 +1,91 @@
+"""The operators whose results on the device must agree with the kernels' more closely than the CPU's do.
+
+Programs compute their references on the device, where one unit serves both, and compare exactly.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_aten = torch.ops.aten
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+def host_function(operator: Any) -> Callable[..., Any]:
+    """What computes `operator` of the device's tensors, on their memory."""
+    own = _OWN.get(operator._opname)
+    if own is None or operator._overloadname not in ("default", "out", "values", "stable", "values_stable"):
+        return operator  # type: ignore[no-any-return]
+    return functools.partial(_with_own_values, operator, own)
+
+
+def _with_own_values(operator: Any, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """PyTorch's operator checks the arguments and makes the results, whose values are then replaced."""
+    outputs = {argument.name for argument in operator._schema.arguments if argument.is_out}
+    # First, as a result may be one of the inputs.
+    try:
+        values = own(*args, **{name: value for name, value in kwargs.items() if name not in outputs})
+    except Exception:
+        operator(*args, **kwargs)
+        raise
+    results = operator(*args, **kwargs)
+    for result, value in zip(results if isinstance(results, tuple) else [results], values, strict=False):
+        result.copy_(value)
+    return results
+
+
+def _topk(x: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Any, ...]:
+    """Always sorted, and the lowest index wins a tie."""
+    ordered = _sort(x, dim, largest)
+    return tuple(part.narrow(dim, 0, k) for part in ordered) if x.dim() else ordered
+
+
+def _sort(x: Any, dim: int = -1, descending: bool = False, stable: bool | None = None) -> tuple[Any, ...]:
+    return tuple(_aten.sort.stable(x, stable=True, dim=dim, descending=descending))
+
+
+def _product(a: Any, b: Any) -> tuple[Any, ...]:
+    return (_sums(a, b),) if _is_kernels(a, b) else ()
+
+
+def _product_plus(addend: Any, a: Any, b: Any, *, beta: Any = 1, alpha: Any = 1) -> tuple[Any, ...]:
+    """As with a kernel's bias, the sum is rounded once."""
+    if not _is_kernels(a, b):
+        return ()
+    return (_sums(a, b) * alpha + (addend.float() * beta if beta else 0),)
+
+
+def _is_kernels(a: Any, b: Any) -> bool:
+    return a.dtype in _HALVES and b.dtype == a.dtype and bool(a.numel() and b.numel())
+
+
+def _sums(a: Any, b: Any) -> Any:
+    """In FP32, for vectors, matrices or batches of matrices."""
+    left, right = a[None] if a.dim() == 1 else a, b[:, None] if b.dim() == 1 else b
+    # A last axis of size 1 leaves every size symbolic, so that few shapes need a compilation.
+    sums = _kernel()(*(x.resolve_neg().detach().reshape(-1, *x.shape[-2:], 1) for x in (left, right)))
+    return sums.reshape(a.shape[:-1] + (b.shape[-1:] if b.dim() > 1 else ()))
+
+
+@functools.cache
+def _kernel() -> Callable[..., Any]:
+    from tilewright import language as tw
+    from tilewright.ascend._products import product
+
+    @tw.jit
+    def npu_matmul(a: tw.Tensor, b: tw.Tensor) -> tw.Tensor:
+        return product(a[..., 0], b[..., 0])
+
+    return npu_matmul
+
+
+_OWN: dict[str, Callable[..., Any]] = {
+    "topk": _topk,
+    "sort": _sort,
+    **dict.fromkeys(("mm", "bmm", "mv", "dot"), _product),
+    **dict.fromkeys(("addmm", "baddbmm", "addmv", "addmm_", "baddbmm_", "addmv_"), _product_plus),
+}
