@@ -465,7 +465,7 @@ def test_events():
 
 
 @pypto.frontend.jit
-def best_four(x: pypto.Tensor(), largest, places: pypto.Tensor()):
+def best_four(x: pypto.Tensor(), places: pypto.Tensor(), largest):
     places[:] = pypto.topk(x, 4, largest=largest)[1]
 
 
@@ -474,7 +474,7 @@ def test_topk_sorts_and_breaks_ties_as_a_kernel_does():
     assert torch.topk(t.npu(), 4, sorted=False).indices.tolist() == [3, 5, 1, 4]
     ties = (torch.randint(-1, 2, (9, 300)) * torch.randint(0, 2, (9, 300)).float()).npu()
     for largest in (True, False):
-        best_four(ties, largest, places := torch.empty(9, 4, dtype=torch.int32, device="npu"))
+        best_four(ties, places := torch.empty(9, 4, dtype=torch.int32, device="npu"), largest)
         values, indices = torch.empty(0, device="npu"), torch.empty(0, dtype=torch.int64, device="npu")
         torch.topk(ties, 4, largest=largest, out=(values, indices))
         for found in (indices, ties.T.topk(4, 0, largest)[1].T, ties.argsort(descending=largest)[:, :4]):

@@ -11,9 +11,10 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
+from tilewright.ascend import _callers, _demand
 from tilewright.ascend._unsupported import UnsupportedName
 
-VENDOR_PACKAGES = ("pypto", "asc", "torch_npu", "torchair")
+VENDOR_PACKAGES = (*_demand.KERNEL_PACKAGES, *_demand.DEVICE_PACKAGES)
 PREFIX = "tilewright.ascend."
 
 
@@ -29,6 +30,10 @@ class VendorNames(MetaPathFinder, Loader):
             if PathFinder.find_spec(name, path) is None:
                 _explain_absence(name)
             return None
+        if name in _demand.DEVICE_PACKAGES and not _demand.may_find(name):
+            if _callers.is_looking_up():
+                return None
+            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
         ours = importlib.util.find_spec(PREFIX + name)
         if ours is None:
             raise ModuleNotFoundError(f"No module named {name!r} in Tilewright", name=name)
@@ -38,8 +43,10 @@ class VendorNames(MetaPathFinder, Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__
+        if name in _demand.KERNEL_PACKAGES:
+            _demand.note_kernel_import()
         if name == "pypto":
-            importlib.import_module(PREFIX + "npu")
+            importlib.import_module("torch")
         sys.modules[name] = importlib.import_module(PREFIX + name)
         # Importing these later would rebind their names in the package, where one may mean a class.
         for loaded in list(sys.modules):

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import importlib
+import dataclasses
 import sys
 from typing import Any
 
+from tilewright.ascend import _callers, _demand
 from tilewright.ascend._imports import PREFIX, VENDOR_PACKAGES, VendorNames, when_imported
 from tilewright.errors import ArgumentError, Error, ToolchainError
 
@@ -18,6 +19,12 @@ def install(device: str = "cpu") -> None:
 
     Kernels run on `device`, "cpu" or "cuda". A further call changes only that choice.
     """
+    offer(device)
+    _demand.note(installed=True)
+
+
+def offer(device: str) -> None:
+    """Like `install`, for a program that may have nothing to do with Ascend and must then notice nothing."""
     global _kernel_device
     if device not in ("cpu", "cuda"):
         raise ArgumentError(f"kernels cannot run on the device {device!r}", 'choose "cpu" or "cuda"')
@@ -35,7 +42,8 @@ def install(device: str = "cpu") -> None:
         )
     _kernel_device = device
     if first:
-        when_imported("torch", _offer_device)
+        sys.meta_path.insert(0, _demand.ProgramModules())
+        when_imported("torch", _demand.offer_device)
         when_imported("multiprocessing.spawn", _install_in_workers)
         # The server would import the main module before `_Installation` reaches it.
         when_imported("multiprocessing.forkserver", lambda server: server.set_forkserver_preload([]))
@@ -65,26 +73,17 @@ def _pytorch_sees_a_gpu() -> bool:
     return bool(torch.cuda.is_available())
 
 
-def _offer_device(torch: Any) -> None:
-    if not torch.cuda.device_count():
-        importlib.import_module(PREFIX + "npu")
-        return
-    # PyTorch has one accelerator, so a program that never asks for `npu` must keep its GPU as that.
-    other_attribute = torch.__getattr__
-
-    def attribute(name: str) -> Any:
-        if name == "npu":
-            importlib.import_module(PREFIX + "npu")
-        return vars(torch)[name] if name in vars(torch) else other_attribute(name)
-
-    torch.__getattr__ = attribute
-
-
 class _Installation:
-    """Unpickling it calls `install`."""
+    """Unpickling it sets a process up like this one."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return install, (_kernel_device,)
+        return _install_like, (_kernel_device, dataclasses.asdict(_demand.demand), _callers.program_packages)
+
+
+def _install_like(device: str, demand: dict[str, bool], program_packages: set[str]) -> None:
+    offer(device)
+    _callers.program_packages.update(program_packages)
+    _demand.note(**demand)
 
 
 def _install_in_workers(spawn: Any) -> None:

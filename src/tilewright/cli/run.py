@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from tilewright import ascend
+from tilewright.ascend._install import offer
 from tilewright.cli.script import IsModule, Script, Words
 
 
@@ -25,5 +25,5 @@ def run(
     device: DeviceOption = Device.cpu,
 ) -> None:
     """Run a program as python would, with pypto, asc, torch_npu and the npu device available."""
-    ascend.install(device.value)
+    offer(device.value)
     raise typer.Exit(Script(words, is_module).run())

@@ -18,6 +18,8 @@ from typing import Annotated, Any
 
 import typer
 
+from tilewright.ascend import _demand
+
 # For a command that ends in `SCRIPT [ARGS]` or `-m MODULE [ARGS]`: its own options stop at the first of them.
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
 Words = Annotated[
@@ -56,13 +58,14 @@ class Script:
         # What `python -m` itself calls. `run_module` would take `__main__` away before exit handlers run.
         run_module_as_main = vars(runpy)["_run_module_as_main"]
         path = os.path.join(os.getcwd(), target)
+        _demand.note_arguments(arguments)
         if self.is_module:
             _lead_import_path(os.getcwd())
             run_module_as_main(target)
         elif target == "-":
             _lead_import_path("")
             namespace.update(__file__="<stdin>", __cached__=None)
-            exec(compile(sys.stdin.buffer.read(), "<stdin>", "exec", dont_inherit=True), namespace)
+            _run_source(sys.stdin.buffer.read(), "<stdin>", namespace)
         elif pkgutil.get_importer(path) is not None:  # a directory or a zip file
             _lead_import_path(path, even_if_safe=True)
             run_module_as_main("__main__", alter_argv=False)
@@ -77,8 +80,14 @@ class Script:
             _lead_import_path(os.path.dirname(os.path.realpath(path)))
             loader = importlib.machinery.SourceFileLoader("__main__", path)
             namespace.update(__file__=path, __cached__=None, __loader__=loader)
-            exec(compile(source, path, "exec", dont_inherit=True), namespace)
+            _run_source(source, path, namespace)
         return 0
+
+
+def _run_source(source: bytes, path: str, namespace: dict[str, Any]) -> None:
+    code = compile(source, path, "exec", dont_inherit=True)
+    _demand.note_code(code)
+    exec(code, namespace)
 
 
 def _lead_import_path(directory: str, *, even_if_safe: bool = False) -> None:
@@ -93,6 +102,8 @@ def _report(error: BaseException) -> int:
     traceback = error.__traceback__
     while traceback and traceback.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
         traceback = traceback.tb_next
+    if isinstance(error, RuntimeError) and "at start of device string: npu" in str(error):
+        error.add_note("tilewright: add `import torch_npu` to the program, which sets up the `npu` device")
     sys.last_type, sys.last_value, sys.last_traceback = type(error), error, traceback
     sys.excepthook(type(error), error.with_traceback(traceback), traceback)
     if isinstance(error, KeyboardInterrupt):

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import re
 import threading
 from typing import Any
 
 import torch
 
+from tilewright.errors import ToolchainError
+
 _PRIVATE_USE = torch._C._autograd.DeviceType.PrivateUse1
 _interrupted = threading.local()
+# The engine gives a node a stream only on PyTorch's accelerator, and then asserts that one on a GPU has it.
+_NO_STREAM = re.compile(r"opt_\w+_stream\b.* INTERNAL ASSERT FAILED")
 
 
 class DeviceGuard(torch._C._acc.DeviceGuard):  # type: ignore[misc]
@@ -26,6 +31,15 @@ class DeviceGuard(torch._C._acc.DeviceGuard):  # type: ignore[misc]
         return _PRIVATE_USE
 
 
+def _no_backward_on_a_gpu() -> ToolchainError:
+    return ToolchainError(
+        "PyTorch cannot run a backward on a GPU in a process that has used the `npu` device, "
+        "as that has become its one accelerator",
+        "give PyPTO kernels CPU tensors, and use neither `torch_npu`, `torch.npu` nor the device 'npu'; "
+        "or train in another process",
+    )
+
+
 def register() -> None:
     run_backward = torch.autograd.graph._engine_run_backward
 
@@ -34,8 +48,10 @@ def register() -> None:
             # The engine has a thread for index 0 at most, and none if it ran before the device was added.
             with torch.autograd.set_multithreading_enabled(False):
                 return run_backward(*args, **kwargs)
-        except Exception:
+        except Exception as failure:
             if (error := vars(_interrupted).pop("error", None)) is None:
+                if _NO_STREAM.match(str(failure)):
+                    raise _no_backward_on_a_gpu() from failure
                 raise
         raise error
 

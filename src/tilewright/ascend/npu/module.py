@@ -4,11 +4,13 @@
 
 from __future__ import annotations
 
+import sys
 import types
 from typing import Any
 
 import torch
 
+from tilewright.ascend import _callers
 from tilewright.ascend._unsupported import refuse_other_names
 from tilewright.ascend.npu.graphs import NPUGraph, graph, graph_pool_handle, is_current_stream_capturing
 from tilewright.ascend.npu.selection import current_device, device, device_count, set_device
@@ -40,7 +42,13 @@ def init() -> None: ...
 
 
 def is_available() -> bool:
-    return True
+    """Not for a library that is choosing its device, as it would need all of the vendor's operators."""
+    frame = sys._getframe(1)
+    return _callers.package(frame) == "torch" or not _callers.is_library(frame)
+
+
+# As `torch.compiler.assume_constant_result` does, which would import Dynamo.
+vars(is_available)["_dynamo_marked_constant"] = True
 
 
 def is_initialized() -> bool:
