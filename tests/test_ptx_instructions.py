@@ -152,6 +152,16 @@ def test_integer_arithmetic(name):
     np.testing.assert_array_equal(elementwise(f"setp.lt.{name}", bool, a, b), a < b)
 
 
+@pytest.mark.parametrize(("left", "right"), ["uu", "us", "su", "ss"])
+@pytest.mark.parametrize(("opcode", "count", "first"), [("dp4a", 4, 0), ("dp2a.lo", 2, 0), ("dp2a.hi", 2, 2)])
+def test_dot_products_of_packed_integers(opcode, count, first, left, right):
+    a, b, c = (random_bits("u4", seed) for seed in range(3))
+    parts = a.view(f"{left.replace('s', 'i')}{4 // count}").reshape(-1, count).astype(np.int64)
+    factors = b.view(f"{right.replace('s', 'i')}1").reshape(-1, 4)[:, first : first + count]
+    got = elementwise(f"{opcode}.{left}32.{right}32", "u4", a, b, c)
+    np.testing.assert_array_equal(got, (c + (parts * factors).sum(1)) % 2**32)
+
+
 @pytest.mark.parametrize(("opcode", "function"), [("add", np.add), ("sub", np.subtract)])
 def test_a_chain_of_carries(opcode, function):
     a, b = random_bits("u8", 0), random_bits("u8", 1)

@@ -74,6 +74,19 @@ Action multiply_add(Instruction &in) {
   return with_carry(in, times.type, false, 3, product);
 }
 
+// `c` plus the dot product of the COUNT parts of `a` and as many bytes of `b`.
+template <int COUNT>
+Action dot_product(Instruction &in) {
+  const int first_byte = COUNT == 2 && in.take("hi") ? 2 : 0;
+  if (COUNT == 2 && !first_byte) in.require("lo");
+  const Type part = {take_integer_type(in).kind, 32 / COUNT}, byte = {take_integer_type(in).kind, 8};
+  return lanewise(in, [=](U a, U b, U c) {
+    for (int at = 0; at < COUNT; at++)
+      c += part.extend(a >> at * part.bits) * byte.extend(b >> 8 * (first_byte + at));
+    return c;
+  });
+}
+
 template <class F>
 Action on_values(Instruction &in, F f) {
   return lanewise(
@@ -104,10 +117,12 @@ Action absolute(Instruction &in) {
 }
 
 const Opcodes OPCODES = {
-    {"add", add<false>}, {"addc", add<false>},      {"sub", add<true>},        {"subc", add<true>},
-    {"mul", multiply},   {"mad", multiply_add},     {"madc", multiply_add},    {"div", divide},
-    {"rem", remainder},  {"min", minimum},          {"max", maximum},          {"neg", negate},
-    {"abs", absolute},   {"add.s16x2", add_halves}, {"add.u16x2", add_halves},
+    {"add", add<false>},      {"addc", add<false>},      {"sub", add<true>},
+    {"subc", add<true>},      {"mul", multiply},         {"mad", multiply_add},
+    {"madc", multiply_add},   {"div", divide},           {"rem", remainder},
+    {"min", minimum},         {"max", maximum},          {"neg", negate},
+    {"abs", absolute},        {"add.s16x2", add_halves}, {"add.u16x2", add_halves},
+    {"dp2a", dot_product<2>}, {"dp4a", dot_product<4>},
 };
 
 }  // namespace
