@@ -1,6 +1,7 @@
 """What a check that fails while a kernel runs looks like on each back end."""
 
 import contextlib
+import linecache
 import re
 
 import pytest
@@ -21,4 +22,8 @@ def failing(run, on_the_host, on_a_gpu):
     with pytest.raises(tw.ShapeError, match="device-side assertion"):
         yield
     failed = DRIVER.assertions.pop()
-    assert re.search(f"(?s){on_a_gpu}", f"{failed.assertion}\n{failed.file}:{failed.line}")
+    assert re.search(f"(?s){on_a_gpu}", failed.assertion), failed.assertion
+    # The driver prints this file and line first. They are those of the kernel's own frame in the message.
+    frame = re.search(r'File "(.*)", line (\d+), in .*\n\s*(.*)', failed.assertion)
+    line = linecache.getline(failed.file, failed.line).strip()
+    assert frame.groups() == (failed.file, str(failed.line), line)
