@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from support.asc_harness import global_tensor
+from support.ptx.build import library_path
 from support.pypto_kernels import Fixed, jit
 
 import tilewright as tw
@@ -30,6 +31,7 @@ def renamed(function):
 @pytest.fixture
 def compilations(monkeypatch, tmp_path):
     """Checks every compiler's command line and source, which the back ends must have been given."""
+    library_path()  # so that the spy does not see the PTX executor being built
     seen, communicate = [], subprocess.Popen.communicate
 
     def spy(process, source=None, **options):
