@@ -115,9 +115,28 @@ def a_cache_that_is_cleared():
     return lambda x: x * gain(), lambda: (source.update(gain=6), gain.cache_clear())
 
 
+def a_keyword_of_a_partial():
+    scaled = functools.partial(lambda x, gain: x * gain, gain=2)
+    return lambda x: scaled(x), lambda: scaled.keywords.update(gain=3)
+
+
+def the_order_of_the_bases():
+    one, two = (type("Base", (), {"gain": gain}) for gain in (1, 2))
+    both = type("Both", (one, two), {})
+    return lambda x: x * both.gain, lambda: setattr(both, "__bases__", (two, one))
+
+
+def a_function_that_is_registered_later():
+    gain = functools.singledispatch(lambda value: 2)
+    return lambda x: x * gain(len(x)), lambda: gain.register(int, lambda value: 3)
+
+
 @pytest.mark.parametrize(
     "case",
     [
+        a_keyword_of_a_partial,
+        the_order_of_the_bases,
+        a_function_that_is_registered_later,
         a_key_that_appears,
         a_key_that_goes,
         an_attribute_named_at_run_time,
@@ -355,3 +374,17 @@ def test_an_argument_may_be_what_the_function_finds_outside(make):
     assert kernel(make(4))[0] == 30
     with pytest.raises(tw.StagingError, match=r"`shared.*` shares memory with an argument"):
         kernel(shared[:])
+
+
+def test_an_item_that_is_put_back_goes_to_the_end():
+    recent = {"a": 1, "b": 2}
+    tw.jit(lambda x: recent.update(a=recent.pop("a")))(X)
+    assert list(recent) == ["b", "a"]
+
+
+def test_a_function_cannot_be_changed():
+    def helper(gain=1):
+        return gain
+
+    with pytest.raises(tw.StagingError, match="changes the function `helper`"):
+        tw.jit(lambda: setattr(helper, "__defaults__", (2,)))()

@@ -83,3 +83,10 @@ def test_what_python_raises_is_raised(function, bad, message):
     with pytest.raises(tw.Error, match=message):
         kernel(X, bad)
     assert kernel(X, 3)[0] == function(X, 3)[0]
+
+
+def test_an_int_that_a_float_cannot_hold():
+    kernel = tw.jit(lambda x, n: x * (n == n * 1.0))
+    assert kernel(X, 2**53)[0] == 1
+    with pytest.raises(tw.Error, match="meets a float"):
+        kernel(X, 2**53 + 1)

@@ -117,3 +117,49 @@ def test_a_case_that_is_a_bool():
 
     kernel = tw.jit(function)
     assert [kernel(np.ones(1), n)[0] for n in (3, 1)] == [1, -1]
+
+
+def test_is_needs_the_source():
+    namespace = {}
+    exec("def same(a, b): return a * (a is b)\ndef given(a, b): return a * (b is None)", namespace)
+    assert tw.jit(namespace["given"])(np.ones(1), None)[0] == 1
+    with pytest.raises(tw.StagingError, match="needs the source of `same`"):
+        tw.jit(namespace["same"])(np.ones(1), np.ones(1))
+
+
+def test_a_loop_may_end_in_stop_iteration():
+    def function(x):
+        gains = iter([2, 3])
+        with contextlib.suppress(StopIteration):
+            while True:
+                x = x * next(gains)
+        return x
+
+    assert tw.jit(function)(np.ones(1))[0] == 6
+
+
+def test_an_object_with_operators_of_its_own():
+    class Gain:
+        def __init__(self, value):
+            self.value = value
+
+        def __rmul__(self, x):
+            return x * self.value
+
+        def __bool__(self):
+            return self.value > 2
+
+    kernel = tw.jit(lambda x, n: x * Gain(n) if Gain(n) else x)
+    assert [kernel(torch.ones(1), n)[0] for n in (2, 3)] == [1, 3]
+
+
+def test_containers_that_swap_are_still_the_same_objects():
+    def function(x, turns):
+        a, b = {"sum": 0.0}, {"sum": 1.0}
+        first = a
+        for _ in range(turns):
+            a["sum"] += x[0]
+            a, b = b, a
+        return first["sum"]
+
+    assert tw.jit(function)(np.ones(1), 18) == 9

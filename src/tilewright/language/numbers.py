@@ -53,9 +53,10 @@ _TEMPLATES = {name: template for name, (template, _) in _PYTHON.items()} | {
 }
 # The low 64 bits of their result follow from the low 64 bits of their operands, or of the first for two.
 _MODULAR = ("add", "subtract", "multiply", "negative", "bitwise_and", "bitwise_or", "bitwise_xor")
+_COMPARISONS = ("less", "less_equal", "equal", "not_equal")
 _MODULAR_IN_FIRST = ("pow", "shift_left")
 _OVERFLOW = "an int does not fit in 64 bits", "reduce it with `%` or `&` in each step, or compute in floats"
-_INEXACT = "an int beyond 2**53 shares a variable with a float", "give it the same type on every path"
+_INEXACT = "an int beyond 2**53 meets a float, which cannot hold it", "make both ints, or both floats"
 
 
 @dataclass(frozen=True)
@@ -96,12 +97,17 @@ def within_64_bits(number: Any) -> Any:
 
 
 def check_exact_as_float(number: Any) -> None:
-    """Before an int shares a variable, and so a dtype, with a float."""
-    if isinstance(number, values.Scalar):
-        if number.dtype is dtypes.int64 and (number.expr is None or _magnitude(number.expr, 2**31) > 2**53):
-            _check((number <= 2**53) & (number >= -(2**53)), *_INEXACT)
-    elif type(number) is int and abs(number) > 2**53:
-        raise NotConstant(*_INEXACT)
+    """Before an int is compared with a float, or shares a variable with one."""
+    if promotion.kind_of(number) is not Kind.INTEGER:
+        return
+    if not isinstance(number, values.Scalar):
+        truth = abs(number) <= 2**53 or (abs(number) < 2**1000 and float(number) == number)
+    elif number.expr is not None and _fits(number.expr, 2**53):
+        return
+    else:
+        truth = (number <= 2**53) & (number >= -(2**53))
+    current().number_checks += truth is False
+    _check(truth, *_INEXACT)
 
 
 def are_python_numbers(operands: Sequence[Any]) -> bool:
@@ -150,6 +156,9 @@ def operate(name: str, *given: Any) -> Any:
         return _PYTHON[name][1](*operands)
     if kind is not Kind.FLOAT and any(map(_is_huge, operands[is_modular:])):
         return _with_huge_int(name, operands)
+    if kind is Kind.FLOAT and name in _COMPARISONS:
+        for operand in operands:
+            check_exact_as_float(operand)
     if name in ("divide", "floor_divide", "remainder"):
         _require("not_equal", operands[1], 0, ZeroDivisionError("division by zero"))
     if name in ("shift_left", "shift_right"):
@@ -186,7 +195,7 @@ def _is_huge(number: Any) -> bool:
 def _with_huge_int(name: str, operands: Sequence[Any]) -> Any:
     if name == "divide":
         return operate(name, *(float(x) if _is_huge(x) else x for x in operands))
-    if name in ("less", "less_equal", "equal", "not_equal"):
+    if name in _COMPARISONS:
         return _PYTHON[name][1](*(x if _is_huge(x) else 0 for x in operands))
     if not all(getattr(x, "fix", True) for x in operands):
         raise NotConstant(*_OVERFLOW)
@@ -351,13 +360,13 @@ def _as_computed(expr: Expr) -> Expr:
     return expr if expr.constant is not None else integers.opaque(expr)
 
 
-def _fits(expr: Expr) -> bool:
+def _fits(expr: Expr, largest: int = MAX_INT) -> bool:
     """Whether it is sure to, given limits on sizes and arguments that the entry point can check."""
     assumptions = current().assumptions
     for bits in (31, 20, 15):
-        if _magnitude(expr, 2**bits) <= MAX_INT:
+        if _magnitude(expr, 2**bits) <= largest:
             symbols = [s for s in _symbols(expr) if s.name in assumptions.arguments]
-            if _magnitude(expr, 2**48) > MAX_INT:
+            if _magnitude(expr, 2**48) > largest:
                 symbols = _symbols(expr)
             return all(
                 assumptions.at_most(-(2**bits), s.expr) and assumptions.at_most(s.expr, 2**bits)

@@ -50,12 +50,21 @@ def _operator(name: str, *, reflected: bool = False) -> Callable[..., Any]:
             return NotImplemented
         if name == "multiply" and isinstance(self, Scalar) and isinstance(other[0], tuple | list | str):
             return NotImplemented
+        if other and name not in ("equal", "not_equal") and _has_own_operators(other[0]):
+            return NotImplemented
         operands = (*other, self) if reflected else (self, *other)
         if numbers.are_python_numbers(operands) and not is_ours(sys._getframe(1)):
             return numbers.operate(name, *operands)
         return arithmetic.apply(name, *operands)
 
     return method
+
+
+def _has_own_operators(value: Any) -> bool:
+    kind = type(value)
+    if issubclass(kind, StandIn | Native | int | float | tuple | list | np.generic | np.ndarray):
+        return False
+    return hasattr(kind, "__radd__") or hasattr(kind, "__rmul__")
 
 
 def _in_place(name: str) -> Callable[..., Any]:
@@ -232,7 +241,7 @@ class Scalar(_Arithmetic):
         return hash(self.constant())
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("bit_length", "bit_count", "is_integer"):
+        if name in ("bit_length", "bit_count", "is_integer", "numerator", "denominator"):
             return getattr(self.constant(), name)
         if name == "real":
             return +self
@@ -431,7 +440,7 @@ class Tensor(_Arithmetic):
     __bool__ = _needs_a_value(
         "Python cannot branch on it here", "use an `if` statement, or choose between values with `tw.where`"
     )
-    __int__ = __float__ = __index__ = _needs_a_value(
+    __int__ = __float__ = __index__ = __round__ = _needs_a_value(
         "it cannot become a Python number", "keep it a tensor, and use `tw` functions on it"
     )
     __array__ = _needs_a_value("NumPy cannot work on it", "use the `tw` function of the same name")

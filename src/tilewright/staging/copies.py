@@ -73,17 +73,25 @@ class Copies:
             if copy.has_source(value):
                 copy.shared.add(id(value))
 
+    def _of_shared(self) -> list[Copy]:
+        """The copies of what the program can also reach in another way, and the copies of those."""
+        found = [copy for copy in self.all if copy.shared]
+        for copy in found:
+            rest = (other for other in self.all if other not in found)
+            found += [other for other in rest if any(other.has_source(result) for result, _ in copy.results)]
+        return found
+
     def check(self) -> None:
-        if any(copy.shared and copy.is_changed() for copy in self.all):
+        if any(copy.is_changed() for copy in self._of_shared()):
             raise NotConstant(
                 "which object a write changes depends on an assignment in a run-time loop or branch",
                 "write to the object inside the branch that chooses it, or keep the values in a tensor",
             )
 
     def check_identity(self, a: Any, b: Any) -> None:
-        for copy in self.all:
+        for copy in self._of_shared():
             is_asked = any(result is x for result, _ in copy.results for x in (a, b))
-            if is_asked and copy.shared and type(a) is type(b):
+            if is_asked and type(a) is type(b):
                 raise NotConstant(
                     "which object this is depends on an assignment in a run-time loop or branch",
                     "keep a number or a bool that says which was chosen",

@@ -15,7 +15,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
 
-from tilewright.errors import Error
+from tilewright.errors import Error, StagingError
+from tilewright.ir.dtypes import DTYPES
 from tilewright.ir.index import ONE, Expr
 from tilewright.ir.location import Frame
 from tilewright.ir.ops import Check
@@ -85,14 +86,28 @@ def _needs_rewriting(code: types.CodeType) -> bool:
     has_loop = not code.co_name.startswith("<") and any("JUMP_BACKWARD" in name for name in names)
     inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
     is_ours = code.co_filename.startswith(_OPERATORS)
-    asks = not is_ours and ("PUSH_EXC_INFO" in names or ("IS_OP" in names and bool(identity_tests(code))))
+    asks = not is_ours and ("PUSH_EXC_INFO" in names or ("IS_OP" in names and bool(_identity_tests(code))))
     return has_loop or asks or any(map(_needs_rewriting, inner))
 
 
-def identity_tests(code: types.CodeType) -> list[dis.Instruction]:
+def _identity_tests(code: types.CodeType) -> list[dis.Instruction]:
     """The last instruction of the right side of each `is`, unless that is `None`."""
     pairs = itertools.pairwise(dis.get_instructions(code))
     return [right for right, test in pairs if test.opname == "IS_OP" and right.argval is not None]
+
+
+def _may_ask_a_stand_in(code: types.CodeType) -> bool:
+    """Whether an `is` has more than a global or a member of an enum on its right."""
+    compares = dis.opmap["COMPARE_OP"] in code.co_code[::2]
+    for right in _identity_tests(code):
+        if type(right.argval) is bool:
+            is_harmless = not compares
+        else:
+            is_named = right.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR")
+            is_harmless = is_named and right.argval not in DTYPES and right.argval != "dtype"
+        if not is_harmless:
+            return True
+    return any(_may_ask_a_stand_in(inner) for inner in code.co_consts if isinstance(inner, types.CodeType))
 
 
 def _function(function: types.FunctionType) -> types.FunctionType:
@@ -121,6 +136,11 @@ def rewritten(function: types.FunctionType, prepare: Prepare | None = None) -> t
     new = _rewritten[key]
     if new is None:
         trace.unreadable.append(function)
+        if _may_ask_a_stand_in(code):
+            raise StagingError(
+                f"`is` needs the source of `{function.__qualname__}`, which is missing or has changed",
+                "define it in a file or a notebook cell, or compare with `==`",
+            )
         return function
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True)) | {HOOKS: _HOOKS_CELL}
     closure = tuple(cells[name] for name in new.co_freevars)

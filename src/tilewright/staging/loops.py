@@ -44,6 +44,10 @@ class _NotPython(BaseException):
     """A `while` has met a condition that is not a Python value."""
 
 
+class _Stopped(Exception):
+    """Carries the body's `StopIteration`, which cannot pass through a generator."""
+
+
 class _Checkpoint:
     def __init__(self) -> None:
         trace = self.trace = current()
@@ -106,9 +110,13 @@ class Loop:
     def next_turn(self) -> bool:
         outcome, self._outcome = self._outcome, None
         try:
+            if isinstance(outcome, StopIteration):
+                outcome = _Stopped(outcome)
             return self._turns.throw(outcome) if outcome else next(self._turns)
         except StopIteration:
             return False
+        except _Stopped as stopped:
+            raise stopped.args[0] from None
 
     def test(self, value: Any) -> None:
         """The condition of a `while`."""

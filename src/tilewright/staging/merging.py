@@ -309,6 +309,7 @@ class Merged(Deferred):
                     own is None
                     or type_of(sample.value) is not type_of(first)
                     or own.keys() != parts[0].keys()
+                    or (isinstance(first, dict) and list(own) != list(parts[0]))
                 ):
                     raise self._uncarriable(samples[0], sample)
             forms = {key: self._form([own[key] for own in parts if own], depth + 1) for key in parts[0]}
@@ -392,6 +393,8 @@ def changed_slots(base: State, states: Sequence[State], what: str) -> list[Slot]
             continue
         if any(version.keys() != versions[0].keys() for version in versions):
             raise _side_effect(NotConstant, f"adds to or removes from a {type(holder).__name__}", what)
+        if isinstance(holder, dict) and any(list(version) != list(versions[0]) for version in versions):
+            raise _side_effect(NotConstant, f"changes the order of a {type(holder).__name__}", what)
         for key in versions[0]:
             if key in before and all(version[key] is before[key] for version in versions):
                 continue

@@ -152,7 +152,7 @@ class State:
     def restore(self, now: State) -> None:
         for holder, items in self.holders.values():
             current = items_of(holder)
-            if len(current) != len(items) or any(current.get(k, now) is not v for k, v in items.items()):
+            if list(current) != list(items) or any(current.get(k, now) is not v for k, v in items.items()):
                 _refill(holder, items)
         for key, mark in self.marks.items():
             if mark.undo and key in now.marks and not _same_token(mark.token, now.marks[key].token):

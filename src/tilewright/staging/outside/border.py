@@ -205,6 +205,8 @@ class Outside:
             if not trust.is_trusted(function.__wrapped__):  # it may get a backward at any time
                 self.guards.attribute(function._gradients, "rule", name)
             return functions.mirrored_kernel(self, function, name)
+        if package == "functools" and function.__qualname__ == "singledispatch.<locals>.dispatch":
+            return functools.partial(native.ask, self, name, function)  # it keeps a cache
         if is_trusted and (package in ("tilewright", "numpy") or not function.__closure__):
             return function
         is_their_own = trust.package_of(getattr(function, "__wrapped__", function)) == package

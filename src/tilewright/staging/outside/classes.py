@@ -112,6 +112,8 @@ class _Member:
         # Python calls these by itself, and so they would miss being rewritten.
         if type(member) is property and instance is not None and member.fget:
             return outside.prepare(member.fget)(instance)
+        if type(member) is types.FunctionType and instance is not None and self.name == "__bool__":
+            return lambda: bool(outside.prepare(member)(instance))  # Python takes no stand-in for one
         if type(member) is types.FunctionType and instance is not None and self.name.startswith("__"):
             return types.MethodType(outside.prepare(member), instance)
         found = get(member, instance, owner)
@@ -289,6 +291,8 @@ def mirrored_class(outside: Outside, original: type) -> type:
     members = {key: member for key, member in members.items() if key not in _LEFT_OUT}
     # Python looks for an operator's method without asking, so this is what notices a new one.
     outside.guards.length(namespace, name, len(record.before))
+    if len(_mro_of(original)) > 2:
+        outside.guards.attribute(original, "__mro__", name)
 
     bases = [
         {types.SimpleNamespace: Namespace, type: type}.get(base) or outside.mirror(base, name)
@@ -352,6 +356,8 @@ def mirrored_instance(outside: Outside, original: Any, name: str, *, is_guarded:
     outside.pair(original, mirror, is_guarded=is_guarded)
     if issubclass(own, COPIED):
         CopyRecord(outside, original, mirror, name, is_guarded=is_guarded)
+    if issubclass(own, functools.partial):
+        CopyRecord(outside, original.keywords, mirror.keywords, name)
     if not (own.__dictoffset__ or _slots(own)):
         return mirror
     attributes = attributes_of(original)

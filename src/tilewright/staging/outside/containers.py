@@ -7,6 +7,7 @@ import collections
 import contextlib
 import functools
 import itertools
+import operator
 import types
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any
@@ -132,8 +133,11 @@ class DictRecord(Record):
         now, before = self.mirror, self.before
         if are_same(dict.values(now), list(before.values())) and are_same(dict.keys(now), list(before)):
             return []
-        gone = [(key, ABSENT) for key in before if not dict.__contains__(now, key)]
-        new = [(key, x) for key, x in dict.items(now) if not is_same(x, before.get(key, ABSENT))]
+        # An item that was taken out and put back is now at the end.
+        old = iter(before)
+        in_place = dict.fromkeys(itertools.takewhile(lambda key: key in old, dict.keys(now)))
+        gone = [(key, ABSENT) for key in before if key not in in_place]
+        new = [(key, x) for key, x in dict.items(now) if key not in in_place or not is_same(x, before[key])]
         return list(itertools.chain(*gone, *new))
 
     def reset(self, changes: list[Any]) -> None:
@@ -361,6 +365,27 @@ class CopyRecord(Record):
 
     def write(self) -> tuple[Write, list[Any]]:
         return functools.partial(refill, self.original), contents(self.mirror)
+
+
+class FunctionRecord(Record):
+    """What a function keeps outside its dict, and which decides what a call of it does."""
+
+    _PARTS = ("__code__", "__defaults__", "__kwdefaults__")
+
+    def __init__(self, outside: Outside, mirror: Any, name: str) -> None:
+        self.name, self.mirror, self.read = name, mirror, operator.attrgetter(*self._PARTS)
+        self.before = list(self.read(mirror))
+        outside.records.append(self)
+
+    def changes(self) -> list[Any]:
+        return [] if are_same(now := list(self.read(self.mirror)), self.before) else now
+
+    def reset(self, changes: list[Any]) -> None:
+        for part, value in zip(self._PARTS, changes or self.before, strict=True):
+            setattr(self.mirror, part, value)
+
+    def write(self) -> tuple[Write, list[Any]]:
+        raise refusal(f"the kernel changes the function `{self.name}`", "change it outside the kernel")
 
 
 def array_facts(array: Any) -> Iterable[Any]:

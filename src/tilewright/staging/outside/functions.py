@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import collections
 import dis
 import functools
 import importlib.util
@@ -12,8 +13,9 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from tilewright.staging.outside import native, trust
-from tilewright.staging.outside.containers import CopyRecord, DictMirror, DictRecord
+from tilewright.staging.outside.containers import CopyRecord, DictMirror, DictRecord, FunctionRecord
 from tilewright.staging.outside.questions import BUILTINS
+from tilewright.staging.trace import refusal
 
 if TYPE_CHECKING:
     from tilewright.staging.outside.border import Outside
@@ -28,12 +30,21 @@ class Globals(DictMirror):
         self._record.touch(name)
         if dict.__contains__(self, name):
             return dict.__getitem__(self, name)
+        if name == "eval":
+            return _evaluate
         if name in BUILTINS:
             return BUILTINS[name]
         value, outside = vars(builtins)[name], self._record.outside
         if not (callable(value) and trust.module_of(value) == "builtins"):
             outside.guards.item(vars(builtins), name, name, value)
         return outside.mirror(value, name)
+
+
+def _evaluate(text: Any, namespace: Any = None, variables: Any = None, /) -> Any:
+    """`eval`, whose code would read globals without asking the namespace."""
+    if type(namespace) is not Globals or variables is None:
+        raise refusal("`eval` cannot see a kernel's variables", "write `eval(text, globals(), {...})`")
+    return eval(text, namespace, collections.ChainMap(variables, namespace))
 
 
 def original_globals(function: types.FunctionType) -> Any:
@@ -134,6 +145,7 @@ def mirrored_function(outside: Outside, original: types.FunctionType, name: str)
         guards.attribute(original, "__code__", name)
         for variable in _unseen_globals(code):
             namespace._record.touch(variable)
+        FunctionRecord(outside, mirror, name)
         outside.on_function(mirror)
     return mirror  # type: ignore[no-any-return]
 

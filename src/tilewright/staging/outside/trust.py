@@ -46,7 +46,7 @@ _ACTIONS_IN_NUMPY = words("""
 _QUERIES = words("""
     keys values items tolist tobytes index count isEnabledFor getEffectiveLevel total_seconds cpu_count
     getpid getcwd getuid fspath stat lstat uname sched_getaffinity getrecursionlimit getfilesystemencoding
-    intern _path_normpath _path_splitroot_ex
+    getvalue tell ref intern _path_normpath _path_splitroot_ex
 """)
 
 
