@@ -173,7 +173,7 @@ def test_only_what_the_backward_reads_is_saved_and_checked():
     assert_close(torch.autograd.grad(y.sum(), weight)[0], x)
     y, unused = affine(x, weight, bias), weakref.ref(bias)
     del bias
-    gc.collect(0)
+    gc.collect()
     assert unused() is None
     with torch.no_grad():
         square_into(x, x)
@@ -228,8 +228,7 @@ def test_the_backward_sees_what_the_forward_saw():
     z = tw.jit(lambda x: x**settings.power)(x)
     settings.power = 3
     assert_close(torch.autograd.grad(y.sum(), x)[0], 2 * x)
-    with pytest.raises(tw.StagingError, match="changed between its forward and its backward"):
-        z.sum().backward()
+    assert_close(torch.autograd.grad(z.sum(), x)[0], 2 * x)
 
 
 def test_a_backward_that_is_added_later_is_used():

@@ -28,7 +28,7 @@ from tilewright.language.tape import (
     with_tensors,
 )
 from tilewright.passes.differentiate import Opaque
-from tilewright.runtime.trees import contains
+from tilewright.runtime.trees import attributes_of, contains, is_dataclass
 from tilewright.staging.hooks import callee
 from tilewright.staging.source import remember_source
 from tilewright.staging.trace import current
@@ -67,6 +67,7 @@ def with_rule(function: Function, rule: Function | None, /, *args: Any, **kwargs
     keys = [(id(tensor._storage), tensor._view) for tensor in tensors_in(arguments.arguments)]
     call = Invocation(run, arguments, keys)
     outputs = [marked(value) for value in [contents(tensor) for tensor in call.outputs]]
+    modes, switched = current().modes, current().modes.switched
 
     def pull(grads: Sequence[Value | None], results: Sequence[Value]) -> list[Value | None]:
         def zeros(like: Value) -> values.Tensor:
@@ -74,13 +75,14 @@ def with_rule(function: Function, rule: Function | None, /, *args: Any, **kwargs
 
         before = [values.tensor_of(value) for value in call.inputs]
         seeds = [values.tensor_of(g) if g else zeros(y) for g, y in zip(grads, results, strict=True)]
-        found = apply_rule(
-            rule,
-            call.for_rule(seeds, [zeros(value) for value in call.inputs]),
-            call.for_rule([values.tensor_of(value) for value in results], before),
-            rebound(arguments, before),
-            is_staged_tensor,
-        )
+        with modes.back_to(switched):
+            found = apply_rule(
+                rule,
+                call.for_rule(seeds, [zeros(value) for value in call.inputs]),
+                call.for_rule([values.tensor_of(value) for value in results], before),
+                rebound(arguments, before),
+                is_staged_tensor,
+            )
         return [fitted_gradient(rule, g, x) for g, x in zip(found, before, strict=True)]
 
     tape.opaque |= dict.fromkeys(outputs, Opaque(tuple(call.inputs), tuple(outputs), pull))
@@ -95,6 +97,9 @@ def _returning_copies(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     floats = [x for x in tensors_in((args, kwargs)) if x.dtype.kind is Kind.FLOAT]
     writes = {id(x): x._storage.root.writes for x in floats}
     results = tensors_in(returned := function(*args, **kwargs))
+    for x in floats:  # the rule stands for the writes too, in whatever mode the function made them
+        if writes[id(x)] != x._storage.root.writes:
+            x._storage.root.has_recorded_write |= current().modes.records
     copies = {id(x): +x for x in results if writes.get(id(x)) == x._storage.root.writes}
     return with_tensors(returned, [copies.get(id(x), x) for x in results]) if copies else returned
 
@@ -143,6 +148,8 @@ def apply_rule(
         elif isinstance(argument, dict) and isinstance(gradient, dict) and gradient.keys() <= argument.keys():
             for key, item in argument.items():
                 yield from matched(item, gradient.get(key))
+        elif is_dataclass(argument) and type(gradient) is type(argument):
+            yield from matched(attributes_of(argument), attributes_of(gradient))
         elif all(isinstance(x, tuple | list) and len(x) == len(argument) for x in (argument, gradient)):
             for pair in zip(argument, gradient, strict=True):
                 yield from matched(*pair)

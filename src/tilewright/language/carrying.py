@@ -12,7 +12,7 @@ from tilewright.ir.bounds import capacity
 from tilewright.ir.dtypes import DType, Kind
 from tilewright.ir.index import ONE, Expr, Shape, maximum, minimum
 from tilewright.ir.ops import Buffer, Check, Iota, Store, Value
-from tilewright.language import arithmetic, numbers, promotion, sizes
+from tilewright.language import arithmetic, detaching, numbers, promotion, sizes
 from tilewright.language.values import Scalar, Tensor, number_of, size_of, tensor_of
 from tilewright.staging.aliases import Event
 from tilewright.staging.blocks import Segment
@@ -156,7 +156,8 @@ class _TensorCarrier:
                     trace.builder.add(Check(minimum(gap, -gap), message, (shape[axis], extent), hint))
         for axis, length in self.lengths.items():
             _store(length, trace.builder.add(Iota(dtypes.int64, (), shape[axis])), edge)
-        contents = promotion.converted(promotion.operand(value), form.dtype)
+        with detaching.recording():
+            contents = promotion.converted(promotion.operand(value), form.dtype)
         _store(self.buffer, promotion.spread(contents, tuple(shape)), edge)
         edge.copies[self.storage] = source
 

@@ -13,7 +13,16 @@ from tilewright.ir import dtypes
 from tilewright.ir.dtypes import DType, Kind
 from tilewright.ir.index import Expr, as_expr, minimum, outcome
 from tilewright.ir.ops import Value
-from tilewright.language import arithmetic, carrying, integers, numbers, promotion, reductions, sizes
+from tilewright.language import (
+    arithmetic,
+    carrying,
+    detaching,
+    integers,
+    numbers,
+    promotion,
+    reductions,
+    sizes,
+)
 from tilewright.language.iteration import Iteration, Range, Tile, count_of
 from tilewright.language.values import Scalar, Tensor, number_of, size_of
 from tilewright.staging.blocks import Segment
@@ -121,7 +130,8 @@ class Tensors:
 
     def same(self, a: Any, b: Any) -> bool:
         if isinstance(a, Tensor) and isinstance(b, Tensor):
-            return a._storage is b._storage and (a._view, a._margins) == (b._view, b._margins)
+            is_alike = (a._view, a._margins, a._is_detached) == (b._view, b._margins, b._is_detached)
+            return a._storage is b._storage and is_alike
         if isinstance(a, Scalar) and isinstance(b, Scalar):
             return a.expr is not None and b.expr is not None and a.expr == b.expr
         return False
@@ -151,7 +161,8 @@ def _range(*bounds: Any) -> Any:
 
 
 def _chosen(truth: Any, yes: Any, no: Any) -> Any:
-    chosen = arithmetic.select(truth, yes, no)
+    with detaching.recording():
+        chosen = arithmetic.select(truth, yes, no)
     if isinstance(chosen, Tensor):
         chosen._alternatives = [yes, no]
     return chosen

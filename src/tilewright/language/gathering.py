@@ -18,6 +18,7 @@ from tilewright.ir.ops import Check, Gather, Iota, Reduce, Scatter, Value, index
 from tilewright.language import (
     arithmetic,
     conversion,
+    detaching,
     indexing,
     integers,
     manipulation,
@@ -135,7 +136,7 @@ def gather(tensor: values.Tensor, key: Any, *, checked: bool = True) -> values.T
 
 def _gathered(source: values.Tensor, op: Gather) -> values.Tensor:
     current().note(Event.READ, source._storage)
-    return values.tensor_of(source._guarded(current().builder.add(op)))
+    return values.tensor_of(detaching.read(source, source._guarded(current().builder.add(op))))
 
 
 def _check_target(target: Any) -> None:
@@ -154,6 +155,9 @@ def update(target: values.Tensor, key: Any, given: Any, *, adds: bool, checked: 
     chosen = _select(target, key, checked=checked).guarded()
     value = indexing.fitted(given, target.dtype, chosen.view.shape, f"the selected part of {target!r}")
     target._check_writable()
+    if not adds:
+        selected = Gather(buffer, chosen.map, True, chosen.indices, chosen.extents)
+        value = detaching.written(target, value, lambda: current().builder.add(selected))
     target._storage.in_memory(to_write=True)
     return current().builder.add(Scatter(buffer, chosen.map, value, chosen.indices, chosen.extents, adds))
 
@@ -178,7 +182,7 @@ def atomic_add(target: values.Tensor, index: Any, value: values.Operand, /) -> v
         )
     if promotion.kind_of(promotion.operand(value)) > dtype.kind:
         raise DTypeError(f"cannot add {value!r} to {target!r}", "convert it with `.astype`")
-    return values.tensor_of(update(target, index, value, adds=True))
+    return values.tensor_of(detaching.read(target, update(target, index, value, adds=True)))
 
 
 def _is_inside(index: values.Tensor, size: Any) -> Any:

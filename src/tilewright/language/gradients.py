@@ -22,11 +22,12 @@ arguments that it writes, by number. An argument that is returned is not a new t
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import inspect
 import itertools
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,7 +38,7 @@ from tilewright.ir import ops
 from tilewright.ir.dtypes import DType, Kind, as_dtype
 from tilewright.ir.index import Shape, dense_strides
 from tilewright.ir.ops import Buffer, Space, Value
-from tilewright.language import creation, indexing, kernel, tape
+from tilewright.language import creation, detaching, indexing, kernel, tape
 from tilewright.language.backward import apply_rule, fitted_gradient
 from tilewright.language.tape import Function, Invocation, tensors_in
 from tilewright.language.values import Tensor, tensor_of
@@ -50,6 +51,7 @@ from tilewright.runtime.signature import Specialisation, specialise
 from tilewright.runtime.tensors import library_of
 from tilewright.runtime.variant import outdated_test
 from tilewright.staging.blocks import Nesting, Region, Segment, finished
+from tilewright.staging.outside.guards import are_same
 from tilewright.staging.storage import Local, Memory
 from tilewright.staging.trace import current
 
@@ -267,6 +269,10 @@ class _Reverse:
         trace.enter(recorded.block)
         self.call = Invocation(forward, tape.bound(forward.__wrapped__, args, kwargs), firsts)
         self.outputs = [tape.contents(tensor) for tensor in self.call.outputs]
+        # An argument that is written only with gradients off keeps the history that it has.
+        for number in range(len(self.call.results), len(self.outputs)):
+            if not self.call.outputs[number]._storage.has_recorded_write:
+                self.outputs[number] = detaching.detached(self.outputs[number])
         items = recorded.block.items
         _silence(items[start:])
         items[start:] = [_unbranched(item, recorded) for item in items[start:]]
@@ -299,7 +305,24 @@ class _Reverse:
             ]
 
         saved = {y: x for y, x in given(results, widen=False) if y in self.derivative.costly}
-        return tuple(map(_returned, self.derivative.pull(given(grads, widen=True), saved)))
+        with _no_further_writes():
+            return tuple(map(_returned, self.derivative.pull(given(grads, widen=True), saved)))
+
+
+@contextlib.contextmanager
+def _no_further_writes() -> Iterator[None]:
+    """A backward stages the forward's writes to Python objects again, so it cannot make only its own."""
+
+    def writes() -> list[Any]:
+        return [item for record, items in current().outside.changes() for item in (record, *items)]
+
+    before = writes()
+    yield
+    if before and not are_same(writes(), before):
+        raise StagingError(
+            "a kernel and its backward cannot both change objects that outlive the call",
+            "change them outside the kernel",
+        )
 
 
 def _returned(value: Value) -> Tensor:

@@ -30,6 +30,7 @@ from tilewright.runtime.dynamo import outside_graphs
 from tilewright.runtime.lowered import Lowered
 from tilewright.runtime.signature import Call, Returned, Staged
 from tilewright.runtime.source import Source
+from tilewright.runtime.tensors import PYTORCH
 from tilewright.runtime.trees import flatten, with_kinds
 from tilewright.staging.aliases import Event
 from tilewright.staging.source import remember_source
@@ -109,6 +110,8 @@ def _stage(
         arguments, outside = list(call.values), trace.outside
         classes = _python_classes(function, call)
         trace.tensor_classes = {_result_class(classes[leaf]) for leaf in call.tensors} or {np.ndarray}
+        if not trace.modes.given and any(tensor.library is PYTORCH for tensor in call.tensors.values()):
+            trace.modes.device = call.device.partition(":")[0]
         for leaf, given in inputs.items():
             arguments[leaf] = _stand_in(trace, given, call.names[leaf], f"a{leaf}", classes[leaf])
             trace.arguments[f"a{leaf}"] = call.values[leaf]
@@ -117,6 +120,9 @@ def _stage(
         tree = flatten(call.invoke(arguments, outside.argument), leaves, lambda container: True)
         results = _Results(trace, {leaf: arguments[leaf] for leaf in call.tensors})
         returned = [results.add(leaf) for leaf in leaves]
+        storages = {leaf: arguments[leaf]._storage for leaf in call.tensors}
+        unrecorded = (leaf for leaf, x in storages.items() if x.writes and not x.has_recorded_write)
+        trace.modes.use.unrecorded = frozenset(unrecorded)
         return with_kinds(tree, lambda part: outside.released(part, "part of a result")), results, returned
 
     staged, (tree, results, returned) = stage(run, assumptions, Tensors())
@@ -132,6 +138,9 @@ def _stage(
 def _python_classes(function: Callable[..., Any], call: Call) -> list[type]:
     """Of each leaf, as the user has passed it. A backward is planned on arrays that stand for PyTorch's."""
     classes = [type(value) for value in call.values]
+    for leaf, tensor in call.tensors.items():
+        if tensor.library is PYTORCH and not isinstance(tensor.value, PYTORCH.torch.Tensor):
+            classes[leaf] = PYTORCH.torch.Tensor  # an outline is staged on shapes alone
     if inspect.isfunction(function) and hasattr(function, "forward") and "torch" in sys.modules:
         return [sys.modules["torch"].Tensor if kind is np.ndarray else kind for kind in classes]
     return classes

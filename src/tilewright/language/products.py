@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import contextvars
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from tilewright.errors import ArgumentError, DTypeError, ShapeError
@@ -16,30 +13,20 @@ from tilewright.ir.ops import Matmul, Reduce, Value
 from tilewright.language import conversion, manipulation, promotion, sizes, values
 from tilewright.staging.trace import current
 
-_operand_dtype: contextvars.ContextVar[DType | None] = contextvars.ContextVar("operand_dtype", default=None)
 
-
-@contextmanager
-def products_in(dtype: DType | None) -> Iterator[None]:
-    """For autocast: products that are staged meanwhile convert 16- and 32-bit float operands to `dtype`."""
-    token = _operand_dtype.set(dtype)
-    try:
-        yield
-    finally:
-        _operand_dtype.reset(token)
-
-
-def _operand(x: Any) -> values.Tensor:
-    tensor, dtype = conversion.asarray(x), _operand_dtype.get()
+def autocast(x: Any) -> values.Tensor:
+    """As PyTorch's autocast hands `x` to a matmul: a float of 16 or 32 bits gets the autocast dtype."""
+    tensor = conversion.asarray(x)
     is_eligible = tensor.dtype.kind is Kind.FLOAT and tensor.dtype.itemsize in (2, 4)
-    return tensor.astype(dtype) if dtype and dtype is not tensor.dtype and is_eligible else tensor
+    dtype = current().modes.products if is_eligible else None
+    return tensor.astype(dtype) if dtype and dtype is not tensor.dtype else tensor
 
 
 def matmul(
     a: values.Tensor, b: values.Tensor, /, *, out_dtype: Any = None, precision: str | None = None
 ) -> values.Tensor:
     """`a @ b`. With `precision="tf32"`, a GPU may round float32 operands to 10 bits of fraction."""
-    a, b = _operand(a), _operand(b)
+    a, b = autocast(a), autocast(b)
     if precision not in (None, "tf32"):
         raise ArgumentError(f'`precision` must be None or "tf32", not {precision!r}')
     if a.dtype is not b.dtype or a.dtype is dtypes.bool_:

@@ -20,6 +20,7 @@ from tilewright.ir.ops import Iota, Value
 from tilewright.language import (
     arithmetic,
     conversion,
+    detaching,
     gathering,
     indexing,
     integers,
@@ -319,6 +320,8 @@ class Tensor(_Arithmetic):
         self._margins = margins
         # Like NumPy's scalars, one element that is not a view behaves as a number: `+=` makes a new one.
         self._is_element = False
+        # A view that was taken with gradients off passes none on.
+        self._is_detached = False
         # Of an argument: its name in a warm call, and its class.
         self._leaf = ""
         self._class: type | None = None
@@ -471,6 +474,9 @@ class Tensor(_Arithmetic):
     def _read(self) -> Value:
         _check_trace(trace := self._storage.trace)
         trace.note(Event.READ, self._storage)
+        return detaching.read(self, self._contents())
+
+    def _contents(self) -> Value:
         return self._guarded(self._storage.read(self._view, guarded=bool(self._margins)))
 
     def _guarded(self, value: Value) -> Value:
@@ -489,13 +495,14 @@ class Tensor(_Arithmetic):
         self._storage.root.writes += 1
         if self._storage.root in trace.leaves:
             trace.written_arguments.add(trace.leaves[self._storage.root])
+        self._storage.root.has_recorded_write |= trace.modes.records
         if trace.rewrites:
             trace.note(Event.WRITTEN, self._storage, trace.locate())
 
     def _write(self, value: Value) -> None:
         self._check_writable()
         trace = self._storage.trace
-        home = trace.block
+        home, value = trace.block, detaching.written(self, value, self._contents)
         for margin in self._margins:
             trace.branch(margin)
         self._storage.write(self._view, value)
@@ -504,9 +511,11 @@ class Tensor(_Arithmetic):
 
     def _viewed(self, view: IndexMap, *, writable: bool = True, margins: Shape = ()) -> Tensor:
         margins = tuple(dict.fromkeys(self._margins + margins))
-        return Tensor(
+        viewed = Tensor(
             self._storage, self._view.then(view), writable=self._writable and writable, margins=margins
         )
+        viewed._is_detached = self._is_detached or not self._storage.trace.modes.records
+        return viewed
 
 
 def _is_one_object(a: Any, b: Any) -> bool:

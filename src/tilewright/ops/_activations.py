@@ -17,7 +17,7 @@ def softmax(x: tw.Tensor, axis: int = -1, *, out: tw.Tensor | None = None) -> tw
     axes = axis if x.ndim else None
     # Nothing has no maximum.
     weights = h if x.size == 0 else tw.exp(h - shift(tw.max(h, axis=axes, keepdims=True)))
-    return deliver(weights * (1 / tw.sum(weights, axis=axes, keepdims=True)), x, out)
+    return deliver(weights * (1 / tw.sum(weights, axis=axes, keepdims=True)), x, out, "softmax.int")
 
 
 @tw.jit

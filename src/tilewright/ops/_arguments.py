@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 import tilewright.language as tw
+from tilewright.language.products import autocast
+from tilewright.staging.trace import current
 
 
 def check(name: str, value: Any, shape: tuple[Any, ...] | None = None) -> None:
@@ -63,10 +65,23 @@ def width(x: tw.Tensor) -> Any:
     return x.shape[-1]
 
 
-def deliver(result: tw.Tensor, x: tw.Tensor, out: tw.Tensor | None) -> tw.Tensor:
-    """The result in the dtype of `x`, or else written to `out` in its own."""
+def result_dtype(x: tw.Tensor, counterpart: str | None) -> tw.DType:
+    """That of `x`, or float32 where autocast gives that to the operator of PyTorch's named `counterpart`."""
+    is_widened = counterpart and x.dtype.itemsize == 2 and current().modes.widens(counterpart)
+    return tw.float32 if is_widened else x.dtype
+
+
+def matmul_operand(name: str, value: tw.Tensor) -> tw.Tensor:
+    check(name, value)
+    return autocast(value)
+
+
+def deliver(
+    result: tw.Tensor, x: tw.Tensor, out: tw.Tensor | None, counterpart: str | None = None
+) -> tw.Tensor:
+    """The result in its `result_dtype`, or else written to `out` in that one's."""
     if out is None:
-        return result.astype(x.dtype)
+        return result.astype(result_dtype(x, counterpart))
     check("out", out, x.shape)
     out[...] = result
     return out

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import tilewright.language as tw
-from tilewright.ops._arguments import check, compute_dtype, number, widened, width
+from tilewright.ops._arguments import check, compute_dtype, matmul_operand, number, widened, width
 
 
 @tw.jit
@@ -24,6 +24,7 @@ def attention(
 
     With `causal`, the queries are the last of the keys' positions. A query that sees no key gives zeros.
     """
+    q, k, v = map(matmul_operand, "qkv", (q, k, v))
     (batch, heads, queries, size), (_, key_heads, keys, _) = _shapes(q, k, v)
     group, past, wide = heads // max(key_heads, 1), keys - queries, compute_dtype(q)
     factor, mask = _factor(scale, size), _broadcast_mask(mask, (batch, heads, queries, keys))
@@ -79,6 +80,7 @@ def _attention_backward(
     means = tw.sum(grad.astype(wide) * out.astype(wide), axis=-1)
     shifts, inverses, of_scale = (tw.empty(means.shape, dtype=wide) for _ in range(3))
     dq, dk, dv = tw.empty_like(q), tw.empty_like(k), tw.empty_like(v)
+    q, k, v = map(matmul_operand, "qkv", (q, k, v))
 
     def tile_of(b: Any, h: Any, shared: Any, rows: tw.Tile, columns: tw.Tile, *, by_key: bool) -> Any:
         """Scores, and the gradient of their weights less its mean; `by_key`, with a row for each key."""
@@ -172,7 +174,6 @@ def _masked(scores: tw.Tensor, mask: tw.Tensor) -> Any:
 
 def _shapes(q: tw.Tensor, k: tw.Tensor, v: tw.Tensor) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     for name, x in zip("qkv", (q, k, v), strict=True):
-        check(name, x)
         if x.ndim != 4:
             raise tw.ShapeError(
                 f"argument `{name}` must have shape (batch, heads, length, size), not {x.shape}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tilewright.language as tw
 from tilewright.ops._activations import ACTIVATIONS, Activation
-from tilewright.ops._arguments import check, compute_dtype, per_column, width
+from tilewright.ops._arguments import compute_dtype, matmul_operand, per_column, width
 
 _ACTIVATIONS: dict[str, Activation] = {**ACTIVATIONS, "sigmoid": tw.sigmoid, "tanh": tw.tanh}
 
@@ -20,8 +20,7 @@ def linear(
     x: tw.Tensor, weight: tw.Tensor, bias: tw.Tensor | None = None, activation: str | Activation | None = None
 ) -> tw.Tensor:
     """`activation(x @ weight.mT + bias)`, rounded once. `activation` is a name or a function."""
-    check("x", x)
-    check("weight", weight)
+    x, weight = matmul_operand("x", x), matmul_operand("weight", weight)
     if weight.ndim != 2 or weight.shape[1] != width(x):
         raise tw.ShapeError(f"argument `weight` must have shape (outputs, {width(x)}), not {weight.shape}")
     if weight.dtype != x.dtype:

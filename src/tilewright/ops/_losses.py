@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tilewright.language as tw
-from tilewright.ops._arguments import check, compute_dtype
+from tilewright.ops._arguments import check, compute_dtype, result_dtype
 
 
 @tw.jit
@@ -30,7 +30,8 @@ def cross_entropy(
     losses: tw.Tensor = tw.where(counted, tw.log(tw.sum(tw.exp(h - top), axis=-1)) - expected, 0)
     if reduction != "none":
         losses = tw.sum(losses) / (tw.sum(counted).astype(h.dtype) if reduction == "mean" else 1)
-    return losses.astype(logits.dtype)
+    # PyTorch's ends with `nll_loss`, whose rule decides on every device.
+    return losses.astype(result_dtype(logits, "nll_loss"))
 
 
 def _check_arguments(

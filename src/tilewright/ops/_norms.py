@@ -26,7 +26,7 @@ def rmsnorm(
     normed = h * tw.rsqrt(tw.mean(h * h, axis=-1, keepdims=True) + number("eps", eps))
     if cast_before_weight:
         normed = normed.astype(x.dtype).astype(h.dtype)
-    return deliver(normed * gain, x, out)
+    return deliver(normed * gain, x, out, "rms_norm")
 
 
 @tw.jit
@@ -53,4 +53,4 @@ def layernorm(
     centred = h - tw.mean(h, axis=-1, keepdims=True)
     variance = tw.mean(centred * centred, axis=-1, keepdims=True)
     scaled = centred * tw.rsqrt(variance + number("eps", eps)) * gain
-    return deliver(scaled if bias is None else scaled + per_column("bias", bias, h), x, out)
+    return deliver(scaled if bias is None else scaled + per_column("bias", bias, h), x, out, "layer_norm")

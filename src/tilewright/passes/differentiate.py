@@ -35,6 +35,8 @@ class Opaque:
     # No other op stands between these.
     outputs: tuple[Value, ...]
     pull: Callable[[Sequence[Value | None], Sequence[Value]], Sequence[Value | None]]
+    # Whether its output is stored over its input and hands that its gradient, so that the store changes none.
+    is_transparent: bool = False
 
 
 class Derivative:
@@ -215,7 +217,9 @@ class Derivative:
     def _past_region(self, region: Op) -> None:
         for op in ops.walk([region]):
             if isinstance(op, ops.Store | ops.Scatter) and op in self.active and op.buffer in self.gradients:
-                raise _refusal(_REGIONS[type(region)], region)
+                source = self.opaque.get(op.value)
+                if not (source and source.is_transparent):
+                    raise _refusal(_REGIONS[type(region)], region)
 
 
 _REGIONS: dict[type, str] = {

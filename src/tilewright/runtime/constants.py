@@ -62,6 +62,10 @@ def _weak_parts(key: Hashable) -> Iterator[_WeakIdentity]:
             yield from _weak_parts(part)
 
 
+def is_held_weakly(value: Any) -> bool:
+    return isinstance(freeze(value, strict=False), _WeakIdentity)
+
+
 def is_dead(key: Hashable) -> bool:
     """Whether it holds the frozen form of an object that has gone, so that no call will have it again."""
     return any(part.reference() is None for part in _weak_parts(key))

@@ -145,6 +145,23 @@ class Change(str):
     subject = ""
 
 
+@dataclass
+class ModeUse:
+    """What a function has to do with PyTorch's gradient mode and autocast."""
+
+    # Whether it has a matmul or an operator that autocast would change.
+    follows_autocast: bool = False
+    switches_autocast: bool = False
+    # The caller's modes that it has asked about.
+    asked: set[str] = dataclasses.field(default_factory=set)
+    # The lines at which it first turns gradients off.
+    stops_gradients: str = ""
+    # The error to raise if an argument needs a gradient.
+    cannot_record: Error | None = None
+    # The leaves that it writes only with gradients off.
+    unrecorded: frozenset[int] = frozenset()
+
+
 @dataclass(frozen=True)
 class Staged:
     body: tuple[Op, ...]
@@ -158,6 +175,7 @@ class Staged:
     effects: Callable[[], None] | None = None
     # The error to raise if those writes go on changing what it reads, so that no variant is used twice.
     restless: Error | None = None
+    modes: ModeUse = dataclasses.field(default_factory=ModeUse)
 
 
 # Runs the function on the symbolic input of each leaf that has one.

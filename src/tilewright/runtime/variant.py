@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.backends.entry import MISMATCH
-from tilewright.ir import dtypes, ops
+from tilewright.ir import dtypes
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import Expr, Shape, dense_strides
 from tilewright.ir.program import TensorInput
@@ -72,11 +72,11 @@ class _Writer:
         refusal = source.name(Refusal)
         conditions = self.specialisation.staged.outdated(source)
         leaves, watched = [f"a{leaf}" for leaf in range(len(call.values))], list[str]()
-        has_product = any(isinstance(op, ops.Matmul) for op in ops.walk(self.program.body))
+        autocasts = self.specialisation.staged.modes.follows_autocast
         for library, tensors in self._by_library(call.tensors).items():
             conditions += library.refusals(source, tensors)
             if intercept:
-                watched += library.recorders(source, tensors) + library.observers(source, has_product)
+                watched += library.recorders(source, tensors) + library.observers(source, autocasts)
             else:
                 conditions += library.recorders(source, tensors)
         offer = [

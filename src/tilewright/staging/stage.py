@@ -21,6 +21,7 @@ from tilewright.staging.joins import Jump
 from tilewright.staging.outside import Outside, overlap
 from tilewright.staging.outside.functions import Globals
 from tilewright.staging.outside.guards import are_same
+from tilewright.staging.torch_modes import StagedModes
 from tilewright.staging.trace import NotConstant, Trace, is_staging, tracing
 from tilewright.staging.unnoticed import unnoticed
 
@@ -46,6 +47,7 @@ def new_trace(assumptions: Assumptions, dialect: Dialect, base: FrameType) -> Tr
 
     trace = Trace(assumptions, dialect, base)
     trace.outside, trace.carried = Outside(dialect.is_staged, hooks.notice, prepare), Copies()
+    trace.modes = StagedModes(trace)
     return trace
 
 
@@ -94,7 +96,7 @@ def _attempt(run: Callable[[Trace], T], trace: Trace) -> tuple[Staged, T]:
         if failure := trace.failure or next(filter(_was_swallowed, trace.raised), None):
             raise failure
         trace.carried.check()
-        effects = trace.outside.effects()
+        effects, modes = trace.outside.effects(), trace.modes.finish()
         for array in trace.outside.arrays:
             overlap.assume_apart(array)
         body = finished(trace.root)
@@ -102,7 +104,9 @@ def _attempt(run: Callable[[Trace], T], trace: Trace) -> tuple[Staged, T]:
             check_aliases(trace.root.items)
             check_scopes(body)
     outdated, conditions = trace.outside.guards.conditions, tuple(trace.conditions)
-    return Staged(body, (), None, [Returned()], outdated, conditions, effects, _restless(trace)), result
+    return Staged(
+        body, (), None, [Returned()], outdated, conditions, effects, _restless(trace), modes
+    ), result
 
 
 def _restless(trace: Trace) -> Error | None:

@@ -38,6 +38,8 @@ def belatedly(trace: Trace, segment: Segment) -> Iterator[None]:
 class Storage(abc.ABC):
     # How many assignments to it have been staged.
     writes = 0
+    # Whether one of them was made with gradients on.
+    has_recorded_write = False
 
     def __init__(self, trace: Trace, dtype: DType, shape: Shape) -> None:
         self.trace = trace

@@ -30,6 +30,7 @@ from tilewright.staging.dialect import Dialect
 if TYPE_CHECKING:
     from tilewright.staging.copies import Copies
     from tilewright.staging.outside import Outside
+    from tilewright.staging.torch_modes import StagedModes
 
 T = TypeVar("T")
 _PACKAGE = Path(__file__).parent.parent
@@ -65,6 +66,7 @@ class Trace:
     # `stage.new_trace` adds these.
     outside: Outside
     carried: Copies
+    modes: StagedModes
 
     def __init__(self, assumptions: Assumptions, dialect: Dialect, base: FrameType) -> None:
         self.assumptions = assumptions

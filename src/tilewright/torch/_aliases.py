@@ -68,12 +68,17 @@ def check_recordable(outline: Outline, inputs: Sequence[Any]) -> None:
     names = outline.operation.names
     for number in outline.written:
         tensor, base = inputs[number], base_of(inputs[number])
-        if torch.is_grad_enabled() and base.requires_grad and base.is_leaf:
+        is_recorded = number not in outline.unrecorded
+        if is_recorded and torch.is_grad_enabled() and base.requires_grad and base.is_leaf:
             raise ArgumentError(
                 f"cannot write to argument `{names[number]}`: it is, or views, a leaf that needs a gradient",
                 "pass a clone of it, or call under `torch.no_grad()`",
             )
-        if base is not tensor and torch._C._autograd._get_creation_meta(tensor).name != "DEFAULT":
+        if (
+            is_recorded
+            and base is not tensor
+            and torch._C._autograd._get_creation_meta(tensor).name != "DEFAULT"
+        ):
             raise ArgumentError(
                 f"cannot write to argument `{names[number]}`: autograd does not let this view be changed",
                 "take it by slicing, with gradients on, and not by `split`, `chunk` or `unbind`",

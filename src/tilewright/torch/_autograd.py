@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from tilewright.errors import ArgumentError
+from tilewright.errors import ArgumentError, StagingError
 from tilewright.runtime.dynamo import hidden_from_dynamo
 from tilewright.torch import _aliases, _calls, _operators
 from tilewright.torch._backwards import Backward, backward_of
@@ -47,6 +47,9 @@ def record(outline: Outline, inputs: Sequence[Any], *, is_direct: bool = False) 
     """`is_direct` says that nothing but autograd needs to see the call."""
     is_plain = not is_transformed() and forward_ad._current_level < 0
     backward = backward_of(outline, wanted_of(outline, inputs), inputs) if is_plain else None
+    if backward and backward.is_idle:
+        with torch.no_grad():
+            return outline.operation.run(outline, inputs) if is_direct else _operators.launch(outline, inputs)
     given = inputs
     if outline.written:
         _aliases.check_recordable(outline, inputs)
@@ -62,8 +65,13 @@ def record(outline: Outline, inputs: Sequence[Any], *, is_direct: bool = False) 
         return outputs
     count = len(outline.dtypes)
     for number, contents in zip(outline.written, outputs[count:], strict=True):
-        inputs[number].copy_(contents)
+        copy_back(outline, number, inputs[number], contents)
     return outputs[:count]
+
+
+def copy_back(outline: Outline, number: int, written: torch.Tensor, contents: torch.Tensor) -> None:
+    with torch.set_grad_enabled(torch.is_grad_enabled() and number not in outline.unrecorded):
+        written.copy_(contents)
 
 
 def _outputs(outline: Outline, inputs: Sequence[Any], is_direct: bool) -> tuple[torch.Tensor, ...]:
@@ -75,7 +83,7 @@ def _outputs(outline: Outline, inputs: Sequence[Any], is_direct: bool) -> tuple[
 
 def _save(ctx: Any, backward: Backward, inputs: Sequence[Any], outputs: Sequence[torch.Tensor]) -> None:
     saved, ctx.kept = backward.keep(inputs, outputs)
-    ctx.plan = backward
+    ctx.plan, ctx.objects = backward, backward.forward.objects()
     ctx.save_for_backward(*saved)
     ctx.set_materialize_grads(False)
 
@@ -129,6 +137,12 @@ class TransformedKernel(torch.autograd.Function):  # type: ignore[misc]
                 f"`{ctx.outline.operation.name}` cannot be differentiated twice in forward mode",
                 "use reverse mode for the inner derivative, as `torch.func.hessian` does",
             )
+        if where := ctx.outline.staged.modes.stops_gradients:
+            error = StagingError(
+                "a tangent cannot pass through a kernel that turns gradients off", "use reverse mode"
+            )
+            error.where = where
+            raise error
         remaining = (forward_ad.unpack_dual(tensor).primal for tensor in ctx.saved_tensors)
         inputs = [next(remaining) if number is None else number for number in ctx.numbers]
         outputs = list(remaining)

@@ -10,17 +10,17 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from tilewright.errors import ArgumentError, Error, StagingError
+from tilewright.errors import ArgumentError, Error
 from tilewright.ir.dtypes import as_dtype
 from tilewright.language.gradients import plan_gradient
-from tilewright.language.products import products_in
 from tilewright.runtime.dispatch import dispatcher_of
 from tilewright.runtime.dynamo import outside_graphs
 from tilewright.runtime.family import bounded
 from tilewright.runtime.signature import Role
-from tilewright.torch import _calls
-from tilewright.torch._operations import BLANKS, Abstract, Operation
-from tilewright.torch._outlines import Outline
+from tilewright.staging.torch_modes import called_in
+from tilewright.torch import _autograd, _calls
+from tilewright.torch._operations import BLANKS, Abstract, Frozen, Operation, changed_since
+from tilewright.torch._outlines import Outline, untraced
 
 
 def backward_of(outline: Outline, wanted: tuple[int, ...], inputs: Sequence[Any]) -> Backward:
@@ -36,6 +36,7 @@ def backward_of(outline: Outline, wanted: tuple[int, ...], inputs: Sequence[Any]
         backward = next((each for each in known if each.wanted == wanted and each.serves(example)), None)
         if backward is None:
             known.append(backward := Backward(outline, wanted, example))
+            backward.serves(example)
         bounded(by_sizes)[key] = backward
     return backward
 
@@ -57,9 +58,11 @@ class Backward:
             for x in example
         ]
         arguments = self._arguments(stand_ins)
-        with products_in(operation.options.products):
+        with called_in(operation.options.modes):
             numbers = [self._slots.index(number) for number in wanted]
-            self.plan = plan_gradient(operation.dispatcher.call, numbers, arguments.args, arguments.kwargs)
+            kernel = operation.dispatcher.call
+            self.plan = untraced(plan_gradient)(kernel, numbers, arguments.args, arguments.kwargs)
+        self._is_plan_outdated = untraced(self.plan.is_outdated)
         self.saved = sorted({self._slots[number] for number in self.plan.saved})
         # The outputs that the plan numbers, which leaves out results that stand for Python numbers.
         numbers = [item.result or 0 for item in outline.staged.returned if item.number_type]
@@ -77,24 +80,31 @@ class Backward:
         self._unsaved = [number for number in operation.tensors if number not in self.saved]
         # By which outputs have a gradient.
         self._operations: dict[tuple[bool, ...], Operation] = {}
+        # Its outlines for a gradient of every output, staged while the forward's values still held.
+        self.outlines: list[Outline] = []
+        # Whether the kernel has turned gradients off for all that it returns and writes.
+        is_off = bool(outline.staged.modes.stops_gradients) and outline.unrecorded.issuperset(outline.written)
+        self.is_idle = is_off and not varying
 
     def is_outdated(self) -> bool:
-        return self._gradients.rule is not self._rule or self.plan.is_outdated()
+        return self._gradients.rule is not self._rule or self._is_plan_outdated()
 
     def serves(self, example: Sequence[Any]) -> bool:
         """A plan is made for one set of sizes. It holds for others at which the backward reads no more."""
-        if not self.plan.is_kernel:
+        if not self.plan.is_kernel or self.is_idle:
             return True
-        shapes = zip(self.outline.result_shapes(example), self.outline.dtypes, strict=True)
-        outputs = [
-            *(Abstract(*pair) for pair in shapes),
-            *(example[number] for number in self.outline.written),
-        ]
+        outputs = self._outputs(example)
         grads = [None if number is None else outputs[number] for number in self._grads]
         with contextlib.suppress(Error):
             operation, inputs = self._call(grads, [outputs[n] for n in self._saved_outputs], example)
-            return bool(operation.outline(inputs))
+            if (outline := operation.outline(inputs)) not in self.outlines:
+                self.outlines.append(outline)
+            return True
         return False
+
+    def _outputs(self, example: Sequence[Any]) -> list[Abstract]:
+        shapes = zip(self.outline.result_shapes(example), self.outline.dtypes, strict=True)
+        return [*(Abstract(*pair) for pair in shapes), *(example[number] for number in self.outline.written)]
 
     def keep(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> tuple[list[torch.Tensor], list[Any]]:
         """The tensors to save, and the inputs without those, or any other tensor's memory."""
@@ -121,12 +131,15 @@ class Backward:
         for number in self._unsaved:
             shape, dtype = kept[number]
             inputs[number] = torch.empty_strided(shape, (0,) * len(shape), dtype=dtype, device=like.device)
-        if self.outline.is_outdated():
+        results, frozen = saved[len(self.saved) :], None
+        if self.outline.is_outdated() and not (frozen := self._as_it_was(grads, results, inputs, like)):
             self._check_unchanged()
-        results = saved[len(self.saved) :]
         if self.plan.is_kernel:
-            operation, inputs = self._call(grads, results, inputs)
+            operation, inputs = frozen or self._call(grads, results, inputs)
             outline, results = _calls.perform(operation, inputs)
+            # Writes that it has only from staging the forward again have been made already.
+            if outline.staged.effects and not self.outline.staged.effects:
+                _calls.write_to_objects(outline)
             gradients = outline.returned(operation.leaves(inputs), results)
         else:
             arguments = self._arguments(inputs)
@@ -137,13 +150,25 @@ class Backward:
             found[number] = gradient
         return found
 
+    def _as_it_was(
+        self, grads: Sequence[Any], results: Sequence[Any], inputs: Sequence[Any], like: torch.Tensor
+    ) -> tuple[Operation, list[Any]] | None:
+        """The call of the backward that was staged with the forward. That has no derivative of its own."""
+        tensors = [x for x in (*grads, *results, *inputs) if isinstance(x, torch.Tensor)]
+        if not self.outlines or _autograd.is_transformed() or _autograd.is_needed(tensors):
+            return None
+        outputs, filled = self._outputs(self.forward.example(inputs)), list(grads)
+        for place, number in enumerate(self._grads):
+            if number is not None and filled[place] is None:
+                filled[place] = like.new_zeros(outputs[number].shape, dtype=outputs[number].dtype)
+        operation, given = self._call(filled, results, inputs)
+        example = operation.example(given)
+        return next(((Frozen.at(each), given) for each in self.outlines if each.fits(example)), None)
+
     def _check_unchanged(self) -> None:
         """The backward computes values of the forward again, from what the kernel reads now."""
         if self.forward.outline(self.outline.example).digest != self.outline.digest:
-            raise StagingError(
-                f"a value that `{self.forward.name}` reads has changed between its forward and its backward",
-                "pass it as an argument",
-            )
+            raise changed_since(self.forward.name, "between its forward and its backward")
 
     def _arguments(self, inputs: Sequence[Any]) -> inspect.BoundArguments:
         signature = self.forward.dispatcher.parameters.signature
@@ -177,6 +202,7 @@ class Backward:
         slots = [None if slot is None else count + slot for slot in forward.options.slots]
         return operation.varied(
             slots=(*operation.options.slots[:own], *slots),
-            products=forward.options.products,
+            modes=forward.options.modes,
+            is_pinned=forward.options.is_pinned,
             absent=tuple(count + number for number in self._unsaved),
         )

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from tilewright.errors import ArgumentError
+from tilewright.errors import ArgumentError, StagingError
 from tilewright.runtime.constants import NotConstant, freeze
 from tilewright.runtime.dispatch import Dispatcher
-from tilewright.runtime.family import Family, bounded
+from tilewright.runtime.family import Family
 from tilewright.runtime.signature import Role, frozen_constants
 from tilewright.runtime.tensors import PYTORCH, symbolic_type
 from tilewright.runtime.trees import contains, flatten, unflatten
-from tilewright.torch import _aliases, _autocast, _autograd, _operators
+from tilewright.torch import _aliases, _autograd, _modes, _operators
 from tilewright.torch._operations import Operation
 from tilewright.torch._outlines import Outline
 
@@ -30,35 +31,57 @@ _dispatch_modes = torch.utils._python_dispatch
 
 def interceptor(dispatcher: Dispatcher, family: Family) -> Callable[..., Any]:
     constants = [leaf for leaf, role in enumerate(family.roles) if role is Role.CONSTANT]
-    operations: dict[Hashable, tuple[Operation, bool]] = {}
+    # The dispatcher owns them, and drops one when an object among its constants has gone.
+    operations: weakref.WeakValueDictionary[Hashable, Operation] = weakref.WeakValueDictionary()
+    # It follows from the types of the leaves, which a family fixes.
+    is_native = False
 
     def intercept(*leaves: Any) -> Any:
+        nonlocal is_native
         try:
             key = tuple([freeze(leaves[leaf]) for leaf in constants])
         except NotConstant:
             leaves = tuple(with_static_constants(family, leaves))
             key = tuple(frozen_constants(family.names, family.roles, leaves))
-        if key not in operations:
+        if (operation := operations.get(key)) is None:
             operation = Operation.of(dispatcher, family, leaves)
             kinds = zip(operation.first_leaves, operation.roles, strict=True)
-            bounded(operations)[key] = operation, all(_is_native(leaves[leaf], role) for leaf, role in kinds)
-        operation, is_native = operations[key]
+            is_native = all(_is_native(leaves[leaf], role) for leaf, role in kinds)
+            operations[key] = operation
         inputs = [leaves[leaf] for leaf in operation.first_leaves]
         if not is_native:
             inputs = list(map(_converted, operation.names, operation.roles, inputs))
         if torch._C._is_tracing() or True in [inputs[number].is_nested for number in operation.tensors]:
             return NotImplemented  # the runtime refuses it
+        operation, casts = _modes.bound(operation, inputs)
         if not is_native:
             inputs = _recordable(operation, inputs, leaves)
-        if torch._C._is_any_autocast_enabled():
-            before, (operation, inputs) = operation, _autocast.applied(operation, inputs)
+        if torch._C._is_any_autocast_enabled() and not operation.options.modes.products:
             tensors = [inputs[number] for number in operation.tensors]
-            if operation is before and is_unobserved(tensors) and not _autograd.is_needed(tensors):
-                return NotImplemented  # so it gets a variant of its own, and does not come here again
-        outline, results = perform(operation, inputs)
+            if is_unobserved(tensors) and not _autograd.is_needed(tensors):
+                return NotImplemented  # so it gets a variant of its own
+        outline, results = perform(operation, _modes.converted(inputs, casts))
+        if outline.staged.effects:
+            write_to_objects(outline)
         return outline.returned(leaves, results)
 
     return intercept
+
+
+def write_to_objects(outline: Outline) -> None:
+    """Makes the kernel's writes to Python objects, once for each call by the user."""
+    assert outline.staged.effects
+    tracing = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    if tracing and tracing.get_proxy_mode():
+        raise untraceable_writes(outline)
+    outline.staged.effects()
+
+
+def untraceable_writes(outline: Outline) -> StagingError:
+    return StagingError(
+        f"`{outline.operation.name}` changes a Python object, which a graph cannot do in each call",
+        "change it outside the kernel",
+    )
 
 
 def with_static_constants(family: Family, leaves: Sequence[Any]) -> list[Any]:
@@ -95,9 +118,9 @@ def _recordable(operation: Operation, inputs: list[Any], leaves: Sequence[Any]) 
     foreign = [n for n in operation.tensors if inputs[n] is not leaves[operation.first_leaves[n]]]
     if not (foreign and _autograd.is_needed([inputs[number] for number in operation.tensors])):
         return inputs
-    written = operation.outline(inputs).written
+    written = (outline := operation.outline(inputs)).written
     for number in written:
-        if number in foreign and inputs[number].is_floating_point():
+        if number in foreign and number not in outline.unrecorded and inputs[number].is_floating_point():
             raise ArgumentError(
                 f"cannot write to argument `{operation.names[number]}`: it would lose the gradient",
                 "pass a PyTorch tensor, or call under `torch.no_grad()`",

@@ -1,7 +1,7 @@
 """The text by which a graph names an operation. It is stored in exported programs and keys PyTorch's caches.
 
 It is JSON, and holds all that a graph relies on: the kernel, its constants, and what it returns and writes.
-What the kernel computes is settled when it runs, so no cache of PyTorch's can hold a stale one.
+What the kernel computes is looked up when it runs, so no cache of PyTorch's can hold a stale one.
 """
 
 from __future__ import annotations
@@ -25,7 +25,9 @@ from tilewright.runtime.dispatch import Dispatcher, dispatcher_of
 from tilewright.runtime.family import bounded
 from tilewright.runtime.parameters import is_const
 from tilewright.runtime.signature import Role, role_of
-from tilewright.torch._operations import BLANKS, Operation, Options
+from tilewright.runtime.trees import Tree, attributes_of, is_dataclass, unflatten
+from tilewright.staging.torch_modes import Modes
+from tilewright.torch._operations import BLANKS, Frozen, Operation, Options
 from tilewright.torch._outlines import Outline
 
 VERSION = 1
@@ -36,7 +38,7 @@ class Described:
     """An operation, and what a graph expects of it."""
 
     def __init__(self, operation: Operation, fields: dict[str, Any], traced: Outline | None) -> None:
-        self.operation, self.traced = operation, traced
+        self.operation, self.traced, self._objects = operation, traced, operation.objects()
         self.written = tuple(fields.get("writes", ()))
         self.results = [(dtype, len(shape)) for dtype, *shape in fields["results"]]
         read = [number for number in operation.tensors if number not in self.written]
@@ -50,7 +52,10 @@ class Described:
         key = self.operation.key(inputs)
         outline = self._checked.get(key)
         if outline is None or outline.is_outdated():
-            bounded(self._checked)[key] = outline = self.checked(self.operation.outline(inputs))
+            operation = self.operation
+            if operation.options.is_pinned and self.traced and self.traced.is_outdated():
+                operation = Frozen.at(self.traced)
+            bounded(self._checked)[key] = outline = self.checked(operation.outline(inputs))
             if self.traced and not self.traced.predicts(outline, inputs):
                 del self._checked[key]
                 raise self._changed()
@@ -96,12 +101,15 @@ def _register(outline: Outline) -> str:
         fields = {"kernel": operation.name, "local": outline.digest}
     results = zip(outline.program.results, outline.shapes, strict=True)
     fields["results"] = [[buffer.dtype.name, *map(str, shape)] for buffer, shape in results]
-    optional = {"writes": outline.written, "products": options.products and options.products.name}
+    use, modes = outline.staged.modes, options.modes
+    has_modes = modes.products or use.asked or use.switches_autocast
+    optional = {"writes": outline.written, "modes": has_modes and _encoded(tuple(modes))}
     fields |= {key: value for key, value in optional.items() if value} | {"version": VERSION}
     # A kernel that is defined again gets the name of one that older graphs still call.
     for serial in itertools.count():
         text = json.dumps(fields | ({"serial": serial} if serial else {}), separators=(",", ":"))
-        if _known.setdefault(text, Described(operation, fields, outline)).operation is operation:
+        known = _known.setdefault(text, Described(operation, fields, outline))
+        if known.traced is outline or (known.operation is operation and not options.is_pinned):
             break
     return text
 
@@ -149,8 +157,10 @@ def _bound(dispatcher: Dispatcher, fields: dict[str, Any]) -> Operation:
         raise changed
     remaining = iter(slots)
     slots = [None if role is Role.CONSTANT else next(remaining) for role in family.roles]
-    products = as_dtype(fields["products"]) if "products" in fields else None
-    return Operation(dispatcher, family, leaves, Options(tuple(slots), products))
+    # In the first release, autocast reached matmuls only, and a node named their dtype.
+    modes = Modes(products=as_dtype(fields["products"]) if "products" in fields else None)
+    modes = Modes(*_decoded(fields["modes"], [])) if "modes" in fields else modes
+    return Operation(dispatcher, family, leaves, Options(tuple(slots), modes))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -181,9 +191,8 @@ def _encoded(value: Any) -> Any:
         return ["name", f"{_name_of(kind)}.{value.name}"]
     if isinstance(value, tuple) and hasattr(kind, "_fields"):
         return ["record", _name_of(kind), _encoded(value._asdict())]  # type: ignore[attr-defined]
-    if dataclasses.is_dataclass(kind):
-        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(kind) if field.init}
-        return ["record", _name_of(kind), _encoded(fields)]
+    if is_dataclass(value):
+        return ["object", _name_of(kind), _encoded(attributes_of(value))]
     return ["name", _name_of(value)]
 
 
@@ -198,6 +207,9 @@ def _decoded(value: Any, inputs: list[int | None]) -> Any:
             return _named(name)
         case ["record", name, fields]:
             return _named(name)(**_decoded(fields, inputs))
+        case ["object", name, attributes]:
+            found = _decoded(attributes, inputs)
+            return unflatten(Tree(_named(name), tuple(found), (None,) * len(found)), iter(found.values()))
         case [container, *items]:
             return {**_CONTAINERS, "dict": dict}[container](_decoded(item, inputs) for item in items)
     return value

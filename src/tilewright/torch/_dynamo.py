@@ -14,18 +14,19 @@ from typing import Any
 import torch
 from torch._dynamo.comptime import comptime
 
-from tilewright.errors import ArgumentError, Error
+from tilewright.errors import ArgumentError, Error, StagingError
 from tilewright.language import jit
 from tilewright.language.pytorch import DISPATCHERS
 from tilewright.runtime.signature import Role
-from tilewright.torch import _autocast, _autograd, _calls
+from tilewright.torch import _autocast, _autograd, _calls, _modes
 from tilewright.torch._backwards import backward_of, has_outdated_backward
 from tilewright.torch._operations import Operation
 from tilewright.torch._outlines import Outline
+from tilewright.torch._reads import Reads
 from tilewright.torch._trackers import Frame
 
-# For each kind of call that has been traced, the operation before autocast and the outline after it.
-_sites: dict[str, tuple[Operation, Outline]] = {}
+# For each kind of call that has been traced, the conversions that autocast makes and the outline after them.
+_sites: dict[str, tuple[_modes.Casts, Outline]] = {}
 _kernels = types.ModuleType(__name__)
 _numbers = itertools.count()
 
@@ -77,7 +78,8 @@ def _define(context: Any) -> None:
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _node(site: str, *inputs: Any) -> tuple[torch.Tensor, ...] | None:
-    return tuple(_calls.perform(*_autocast.applied(_sites[site][0], inputs))[1]) or None
+    casts, outline = _sites[site]
+    return tuple(_calls.perform(outline.operation, _modes.converted(inputs, casts))[1]) or None
 
 
 def _bind(context: Any) -> None:
@@ -94,12 +96,13 @@ def _bind(context: Any) -> None:
         leaves = _calls.with_static_constants(family, leaves)
         operation = Operation.of(dispatcher, family, leaves)
         inputs = [leaves[leaf] for leaf in operation.first_leaves]
-        outline = _outline(operation, inputs)
+        casts, outline = _outline(operation, inputs, frame)
     except Error as error:
         frame.write("problem", str(error))
         return
-    site = outline.notes.setdefault(("site", operation), f"site{next(_numbers)}")
-    _sites[site] = operation, outline
+    site = outline.notes.setdefault(("site", *casts.items()), f"site{next(_numbers)}")
+    _sites[site] = casts, outline
+    outline.notes["objects"] = operation.objects()
     frame.write("site", site)
     frame.write("inputs", tuple(inputs))
     frame.write(
@@ -108,10 +111,23 @@ def _bind(context: Any) -> None:
     )
 
 
-def _outline(operation: Operation, inputs: list[Any]) -> Outline:
-    operation, casts = _autocast.planned(operation, inputs)
-    converted = _autocast.converted(inputs, casts)
-    outline = operation.outline(converted)
+def _outline(operation: Operation, inputs: list[Any], frame: Frame) -> tuple[_modes.Casts, Outline]:
+    """Raises if a graph could not do what the call does."""
+    operation, casts = _modes.bound(operation.varied(is_pinned=not torch.compiler.is_exporting()), inputs)
+    converted = _autocast.abstract(inputs, casts)
+    outlines = [outline := operation.outline(converted)]
     if wanted := _autograd.wanted_of(outline, inputs):
-        backward_of(outline, wanted, converted)
-    return outline
+        outlines += backward_of(outline, wanted, converted).outlines
+    for each in outlines:
+        if each.staged.effects:
+            raise _calls.untraceable_writes(each)
+        if (subject := frame.has_changed(Reads(each.staged.outdated))) is not None:
+            raise StagingError(
+                f"`{operation.name}` reads `{subject}`, which the same graph has changed before the call",
+                "pass it as an argument",
+            )
+    if "inference" in outline.staged.modes.asked:  # Dynamo traces with it off
+        raise StagingError(
+            f"`{operation.name}` asks for the inference mode", "pass the answer as an argument"
+        )
+    return casts, outline

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,18 +13,18 @@ import torch
 from tilewright.errors import Error, StagingError
 from tilewright.ir import ops
 from tilewright.ir.assumptions import Assumptions
-from tilewright.ir.dtypes import DType
 from tilewright.ir.program import Input
-from tilewright.language.products import products_in
 from tilewright.passes.simplify import simplify
-from tilewright.runtime.constants import snapshot
+from tilewright.runtime.constants import is_dead, is_held_weakly, snapshot, when_dead
 from tilewright.runtime.dispatch import Dispatcher
 from tilewright.runtime.family import Family, bounded
 from tilewright.runtime.signature import Call, Returned, Role, Staged, frozen_constants, specialise
 from tilewright.runtime.tensors import PYTORCH
 from tilewright.runtime.trees import Tree
+from tilewright.staging.torch_modes import Modes, called_in
 from tilewright.torch import _symbolic
-from tilewright.torch._outlines import Outline
+from tilewright.torch._outlines import Outline, untraced
+from tilewright.torch._replay import replayed
 
 # An input of each role, for where only its type counts. A tracer may be running, and must not see the tensor.
 with torch.utils._python_dispatch._disable_current_modes():
@@ -44,11 +45,35 @@ class BoxedFloat:
     tensor: torch.Tensor
 
 
+def _float(number: Any) -> float:
+    """A value that it may have."""
+    if type(number) is BoxedFloat:
+        is_real = not (number.tensor.is_meta or PYTORCH.is_wrapper(number.tensor))
+        return float(number.tensor.item()) if is_real else 1.0
+    if isinstance(number, torch.SymFloat):
+        return 1.0 if number.node.hint is None else float(number.node.hint)
+    return float(number)
+
+
+class _Weak(weakref.ref[Any]):
+    """To an object such as a method's `self`, which may be a whole model."""
+
+
+def _kept(constant: Any) -> Any:
+    return _Weak(constant) if is_held_weakly(constant) else snapshot(constant)
+
+
+def _forget_the_dead(dispatcher: Dispatcher) -> None:
+    for key in filter(is_dead, list(dispatcher.operations)):
+        dispatcher.operations.pop(key, None)
+
+
 class Options(NamedTuple):
     # For each leaf of the arguments, the number of its input, or `None` for a constant.
     slots: tuple[int | None, ...]
-    # The dtype of matrix products under autocast.
-    products: DType | None = None
+    modes: Modes = Modes()
+    # Whether a graph's node keeps the Python values that it was traced with, as Dynamo's own nodes do.
+    is_pinned: bool = False
     # Tensors that were not saved for a backward, and have a shape but no contents.
     absent: tuple[int, ...] = ()
 
@@ -70,9 +95,14 @@ class Operation:
             for wanted in (Role.TENSOR, Role.INTEGER, Role.FLOAT)
         )
         self._template = list(zip(options.slots, constants, strict=True))
+        self._weak_leaves = [leaf for leaf, constant in enumerate(constants) if type(constant) is _Weak]
         self._variations: dict[Options, Operation] = {options: self}
         self._outlines: dict[Hashable, list[Outline]] = {}
         self._by_sizes: dict[Hashable, Outline] = {}
+        # The floats on whose values an outline may depend: all or none.
+        self._telling_floats: list[int] = []
+        # Its variations, by the state of PyTorch's modes.
+        self.in_modes: dict[Hashable, Operation] = {}
 
     @classmethod
     def of(cls, dispatcher: Dispatcher, family: Family, leaves: Sequence[Any]) -> Operation:
@@ -82,8 +112,9 @@ class Operation:
         if key not in dispatcher.operations:
             numbers = iter(range(len(leaves)))
             slots = tuple(None if role is Role.CONSTANT else next(numbers) for role in family.roles)
-            constants = [snapshot(x) if slot is None else None for slot, x in zip(slots, leaves, strict=True)]
+            constants = [_kept(x) if slot is None else None for slot, x in zip(slots, leaves, strict=True)]
             bounded(dispatcher.operations).setdefault(key, cls(dispatcher, family, constants, Options(slots)))
+            when_dead(key, dispatcher, _forget_the_dead)
         operation: Operation = dispatcher.operations[key]
         return operation
 
@@ -96,7 +127,14 @@ class Operation:
         return self._variations[options]
 
     def leaves(self, inputs: Sequence[Any]) -> list[Any]:
-        return [constant if slot is None else inputs[slot] for slot, constant in self._template]
+        leaves = [constant if slot is None else inputs[slot] for slot, constant in self._template]
+        for leaf in self._weak_leaves:
+            leaves[leaf] = leaves[leaf]()
+        return leaves
+
+    def objects(self) -> list[Any]:
+        """The constants that it does not keep alive. Whoever is going to run it later has to."""
+        return [self.constants[leaf]() for leaf in self._weak_leaves]
 
     def values(self, inputs: Sequence[Any]) -> list[Any]:
         """One for each of the kernel's parameters."""
@@ -113,9 +151,10 @@ class Operation:
 
     def key(self, inputs: Sequence[Any]) -> Hashable:
         """All that staging can see of the inputs. It cannot be hashed if a size is symbolic."""
-        return *[(inputs[n].shape, inputs[n].dtype) for n in self.tensors], *[
-            inputs[n] for n in self.integers
-        ]
+        key = [(inputs[n].shape, inputs[n].dtype) for n in self.tensors] + [inputs[n] for n in self.integers]
+        return (
+            (*key, *[_float(inputs[n]) for n in self._telling_floats]) if self._telling_floats else tuple(key)
+        )
 
     def outline(self, inputs: Sequence[Any]) -> Outline:
         """With symbolic sizes, this adds the guards that keep it true."""
@@ -127,12 +166,15 @@ class Operation:
             _symbolic.guard(outline, inputs)
             return outline
         if outline is None or outline.is_outdated():
-            bounded(self._by_sizes)[key] = outline = self._find(self.example(inputs))
+            outline = self._find(self.example(inputs))
+            bounded(self._by_sizes)[self.key(inputs)] = outline
         return outline
 
     def example(self, inputs: Sequence[Any]) -> list[Any]:
         """Inputs with plain ints for sizes, and no memory."""
-        example: list[Any] = [0.0] * len(inputs)
+        example: list[Any] = list(inputs)
+        for number in self.floats:
+            example[number] = _float(inputs[number])
         for number in self.tensors:
             example[number] = Abstract(tuple(map(_symbolic.hint, inputs[number].shape)), inputs[number].dtype)
         for number in self.integers:
@@ -157,7 +199,8 @@ class Operation:
         stand_ins = list(example)
         for number in self.tensors:
             shape, dtype = example[number]
-            stand_ins[number] = PYTORCH.contiguous(self.names[number], shape, dtype, number)
+            stand_in = PYTORCH.contiguous(self.names[number], shape, dtype, number)
+            stand_ins[number] = dataclasses.replace(stand_in, value=example[number])
         call = self.family.describe(self.leaves(stand_ins))
         outline = Outline(
             self,
@@ -166,6 +209,8 @@ class Operation:
             any_width=any_width,
         )
         self._check_absent(outline)
+        if outline.staged.conditions:
+            self._telling_floats = self.floats
         return outline
 
     def _check_absent(self, outline: Outline) -> None:
@@ -178,8 +223,8 @@ class Operation:
                 )
 
     def _stage(self, call: Call, inputs: dict[int, Input], assumptions: Assumptions) -> Staged:
-        with products_in(self.options.products):
-            return self.family.stage(call, inputs, assumptions)
+        with called_in(self.options.modes):
+            return untraced(self.family.stage)(call, inputs, assumptions)
 
     @functools.cached_property
     def _for_each_width(self) -> Family:
@@ -194,9 +239,38 @@ class Operation:
             staged = self._stage(call, inputs, assumptions)
             numbers = tuple(range(len(staged.results)))
             flat = Tree(tuple, numbers, (None,) * len(numbers))
-            return dataclasses.replace(staged, tree=flat, returned=list(map(Returned, numbers)))
+            # Whoever calls the operation makes its writes to Python objects, as it may be run several times.
+            return dataclasses.replace(staged, tree=flat, returned=list(map(Returned, numbers)), effects=None)
 
         family, example = self.family, self.leaves([BLANKS[role] for role in self.roles])
-        cast = f" with products in {self.options.products.name}" if self.options.products else ""
+        products = self.options.modes.products
+        cast = f" with products in {products.name}" if products else ""
         origin = dataclasses.replace(family.origin, route=f"as a PyTorch operator{cast}")
         return Family(origin, stage, family.names, family.roles, example, family.invoke, any_width=any_width)
+
+
+class Frozen(Operation):
+    """Computes what one outline did, whatever has become of the Python values that it read."""
+
+    def __init__(self, outline: Outline) -> None:
+        operation, self._source = outline.operation, outline
+        super().__init__(operation.dispatcher, operation.family, operation.constants, operation.options)
+
+    @staticmethod
+    def at(outline: Outline) -> Operation:
+        if "frozen" not in outline.notes:
+            outline.notes["frozen"] = Frozen(outline)
+        frozen: Frozen = outline.notes["frozen"]
+        return frozen
+
+    def new_outline(self, example: list[Any], *, any_width: bool) -> Outline:
+        if not self._source.fits(example):
+            raise changed_since(self.name, "since this graph was traced, for other sizes")
+        return super().new_outline(example, any_width=any_width)
+
+    def _stage(self, call: Call, inputs: dict[int, Input], assumptions: Assumptions) -> Staged:
+        return replayed(self._source.program, self._source.staged, list(inputs.values()), assumptions)
+
+
+def changed_since(name: str, when: str) -> StagingError:
+    return StagingError(f"a value that `{name}` reads has changed {when}", "pass it as an argument")

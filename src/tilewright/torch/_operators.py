@@ -67,7 +67,8 @@ def _inputs(
 
 def _run(text: str, *arguments: Any) -> Sequence[torch.Tensor]:
     inputs = _inputs(described := look_up(text), *arguments)
-    return described.operation.run(described.outline(inputs), inputs)
+    outline = described.outline(inputs)
+    return outline.operation.run(outline, inputs)
 
 
 def _allocate(text: str, *arguments: Any) -> Sequence[torch.Tensor]:

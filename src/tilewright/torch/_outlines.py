@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import hashlib
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
 from tilewright.ir.assumptions import RELATIONS, Assumptions, Guard
 from tilewright.ir.index import ONE, Atom, Binary, Expr, Symbol, as_expr, exact_quotient, nonnegative
 from tilewright.ir.printer import format_ir
-from tilewright.ir.program import TensorInput
+from tilewright.ir.program import Field, TensorInput
+from tilewright.runtime.conditions import Condition
 from tilewright.runtime.constants import freeze
 from tilewright.runtime.signature import Role, Specialisation
 from tilewright.runtime.trees import unflatten
@@ -23,6 +25,8 @@ from tilewright.runtime.variant import outdated_test
 if TYPE_CHECKING:
     from tilewright.torch._operations import Operation
 
+T = TypeVar("T")
+_dispatch_modes = torch.utils._python_dispatch
 # The value of each size and integer input, by name. They may be symbolic.
 Sizes = dict[str, Any]
 _BINARY: dict[str, Callable[[Any, Any], Any]] = {
@@ -31,6 +35,18 @@ _BINARY: dict[str, Callable[[Any, Any], Any]] = {
     "//": lambda a, b: 0 if isinstance(b, int) and b == 0 else a // b,
     "%": lambda a, b: 0 if isinstance(b, int) and b == 0 else a % b,
 }
+
+
+def untraced(function: Callable[..., T]) -> Callable[..., T]:
+    """Staging and its guards may read a real tensor that a kernel captures, which no tracer is to see."""
+
+    def call(*args: Any) -> T:
+        if not _dispatch_modes._is_in_torch_dispatch_mode:
+            return function(*args)
+        with _dispatch_modes._disable_current_modes():
+            return function(*args)
+
+    return call
 
 
 def size_name(number: int, axis: int | None) -> str:
@@ -77,10 +93,13 @@ class Outline:
         self.operation, self.example = operation, example
         self.program, self.staged = specialisation.program, specialisation.staged
         self.may_return_width = any_width and any(item.number_type is int for item in self.staged.returned)
-        self.is_outdated = outdated_test(self.staged)
+        self.is_outdated = untraced(outdated_test(self.staged))
         roles = zip(operation.options.slots, operation.family.roles, strict=True)
         slots = [slot for slot, role in roles if role is not Role.CONSTANT]
         self.written = tuple(sorted({operation.options.slots[leaf] or 0 for leaf in specialisation.written}))
+        recorded = set(specialisation.written) - self.staged.modes.unrecorded
+        # The inputs that it writes only with gradients off.
+        self.unrecorded = set(self.written) - {operation.options.slots[leaf] for leaf in recorded}
         given = zip(slots, self.program.inputs, strict=True)
         self.buffers = {
             n: item.buffer for n, item in given if n is not None and isinstance(item, TensorInput)
@@ -139,7 +158,27 @@ class Outline:
     def fits(self, inputs: Sequence[Any]) -> bool:
         sizes = self.sizes(inputs)
         follows = all(sizes[name] == evaluate(expr, sizes) for name, expr in self.derived.items())
-        return follows and all(holds(guard, sizes) for guard in self.guards)
+        return follows and all(holds(guard, sizes) for guard in self.guards) and self._meets(inputs)
+
+    def _meets(self, inputs: Sequence[Any]) -> bool:
+        """The conditions on Python's numbers, such as that a divisor is not zero."""
+        if not self.staged.conditions:
+            return True
+        leaves, roles = self.operation.leaves(self.operation.example(inputs)), self.operation.family.roles
+        given = [x for x, role in zip(leaves, roles, strict=True) if role is not Role.CONSTANT]
+
+        def read(field: Field) -> int | None:
+            if field.part == "strides":
+                return None
+            return int(given[field.input].shape[field.axis] if field.part == "shape" else given[field.input])
+
+        assumptions = self.program.assumptions
+        now = dataclasses.replace(assumptions, example=assumptions.example | self.program.symbol_values(read))
+        arguments = {f"a{leaf}": value for leaf, value in enumerate(leaves)}
+        return all(
+            Condition.observed(each.formula, arguments, now, each.objects).holds == each.holds
+            for each in self.staged.conditions
+        )
 
     def result_shapes(self, inputs: Sequence[Any]) -> list[tuple[Any, ...]]:
         sizes = self.sizes(inputs)

@@ -92,7 +92,7 @@ class RMSNorm(Replacement):
             return None
         if torch.is_grad_enabled():
             x = _safe_to_save(x, weight, (torch.float32, torch.float64))
-        return _layers.RMSNorm.forward(self, x)
+        return kernels.rms_norm(x, weight, self.eps, self.normalized_shape)
 
 
 class LayerNorm(Replacement):
@@ -102,7 +102,7 @@ class LayerNorm(Replacement):
         weight, bias = self._parameters.get("weight", _MISSING), self._parameters.get("bias", _MISSING)
         if not (_is_optional_weight(weight) and _is_optional_weight(bias)):
             return None
-        return _layers.LayerNorm.forward(self, x)
+        return kernels.layer_norm(x, weight, bias, self.eps, self.normalized_shape)
 
 
 def _weights_and_biases(layers: Iterable[Any], x: Any) -> list[Any] | None:

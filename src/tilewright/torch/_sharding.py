@@ -48,7 +48,8 @@ def perform_on_shards(outline: Outline, inputs: Sequence[Any]) -> list[torch.Ten
 
     for number in outline.written:
         if number in copies:
-            inputs[number].copy_(joined(local[number].contiguous(), copies[number], inputs[number].shape))
+            contents = joined(local[number].contiguous(), copies[number], inputs[number].shape)
+            _autograd.copy_back(outline, number, inputs[number], contents)
         else:
             torch.autograd.graph.increment_version(inputs[number])
     return [

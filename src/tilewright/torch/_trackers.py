@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import copy
 import dataclasses
 import functools
@@ -14,6 +15,7 @@ from torch._dynamo.variables.functions import FunctoolsPartialVariable
 
 from tilewright.errors import ArgumentError
 from tilewright.ir.dtypes import DType
+from tilewright.torch._reads import Reads
 
 
 class Frame:
@@ -32,6 +34,21 @@ class Frame:
 
     def write(self, name: str, value: Any) -> None:
         self._translator.symbolic_locals[name] = self._tracker(value)
+
+    def has_changed(self, reads: Reads) -> str | None:
+        """The name of one of these that the traced code has changed, which Dynamo has not carried out yet."""
+        output, found = self._translator.output, []
+        for real in self._effects.keepalive:
+            tracker = self._effects.id_to_variable.get(id(real))
+            if tracker is not None and self._effects.is_modified(tracker):
+                is_global = isinstance(tracker, variables.NewGlobalVariable)
+                is_container = isinstance(real, list | dict | set | collections.deque)
+                names = None if is_container else self._effects.store_attr_mutations.get(tracker)
+                found.append(reads.of_object(output.global_scope if is_global else real, names))
+        for argument in output.graphargs:
+            if argument.fake_tensor is not None and argument.fake_tensor._version:
+                found.append(reads.of_memory(argument.example))
+        return next((subject for subject in found if subject is not None), None)
 
     def _tracker(self, value: Any) -> Any:
         if type(value) is tuple:
@@ -66,7 +83,7 @@ class Frame:
                 view = tracker.call_method(self._translator, "items", [], {})
                 return dict(map(value, view.unpack_var_sequence(self._translator)))
             if kind is types.SimpleNamespace or (dataclasses.is_dataclass(kind) and kind is not DType):
-                return self._record(tracker)
+                return self._record(tracker, is_constant=is_constant or kind is types.SimpleNamespace)
             return self._object(tracker)
         except NotImplementedError:
             raise ArgumentError(f"a graph cannot give a kernel {tracker} as a constant") from None
@@ -83,7 +100,7 @@ class Frame:
             install_guard(tracker.source.make_guard(GuardBuilder.ID_MATCH))
         return tracker.value if is_object else tracker.as_python_constant()
 
-    def _record(self, tracker: Any) -> Any:
+    def _record(self, tracker: Any, *, is_constant: bool) -> Any:
         record = copy.copy(tracker.value)
         fields = (
             [field.name for field in dataclasses.fields(record)] if dataclasses.is_dataclass(record) else []
@@ -94,7 +111,7 @@ class Frame:
             attribute = variables.VariableTracker.build(self._translator, getattr).call_function(
                 self._translator, [tracker, variables.ConstantVariable.create(name)], {}
             )
-            object.__setattr__(record, name, self._value(attribute))
+            object.__setattr__(record, name, self._value(attribute, is_constant=is_constant))
         return record
 
     def _function(self, tracker: Any) -> types.FunctionType:

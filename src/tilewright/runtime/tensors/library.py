@@ -99,7 +99,7 @@ class Library(abc.ABC):
         """Conditions under which the library has to record the call, or else lose a gradient."""
         return []
 
-    def observers(self, source: Source, has_product: bool) -> list[str]:
+    def observers(self, source: Source, autocasts: bool) -> list[str]:
         """Other conditions under which the library wants to see the call."""
         return []
 

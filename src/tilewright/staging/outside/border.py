@@ -147,6 +147,8 @@ class Outside:
 
     def _new_mirror(self, value: Any, name: str) -> Any:
         kind = type(value)
+        if (stand_in := torch_modes.stand_in(value)) is not None:
+            return stand_in
         if kind is dict:
             return DictRecord(self, value, name).mirror
         if kind is list:
@@ -179,7 +181,7 @@ class Outside:
             return _counting(kind)
         if trust.is_trusted(kind) or classes.needs_no_mirror(kind):
             return kind
-        if classes.can_be_mirrored(kind) and not torch_modes.permits(kind):
+        if classes.can_be_mirrored(kind):
             return classes.mirrored_class(self, kind)
         return native.mirrored_native_class(self, kind, name)
 
@@ -236,7 +238,7 @@ class Outside:
             return value
         if kind is slice:
             return slice(*(self.mirror(part, name) for part in (value.start, value.stop, value.step)))
-        is_python = classes.is_written_in_python(kind) and not torch_modes.permits(kind)
+        is_python = classes.is_written_in_python(kind)
         if issubclass(kind, Tracked):
             return classes.mirrored_instance(self, value, name)
         if trust.has_constant_instances(kind) and not issubclass(kind, np.ndarray | np.flatiter):

@@ -17,7 +17,6 @@ import numpy as np
 
 from tilewright.errors import Error
 from tilewright.ir.dtypes import DType, find_dtype
-from tilewright.staging import torch_modes
 from tilewright.staging.dialect import StandIn
 from tilewright.staging.outside import overlap, trust
 from tilewright.staging.outside.classes import is_instance, is_written_in_python, original_class
@@ -131,10 +130,9 @@ class Native:
         return call(self._tw_outside, getattr(ufunc, method), ufunc.__name__, args, kwargs, package="numpy")
 
     def __enter__(self) -> Any:
-        return self._tw_value.__enter__() if torch_modes.permits(self._tw_value) else _refuse(self)
+        _refuse(self)
 
-    def __exit__(self, *failure: Any) -> Any:
-        return self._tw_value.__exit__(*failure)
+    __exit__ = __enter__
 
 
 def _ask(self: Native, function: Callable[..., Any], *others: Any) -> Any:
@@ -218,8 +216,6 @@ def mirrored_native_class(outside: Outside, original: type, name: str) -> type:
 
 def _call_method(self: Native, name: str, /, *args: Any, **kwargs: Any) -> Any:
     subject, kinds = f"{self._tw_name}.{name}", type(self._tw_value).__mro__
-    if torch_modes.permits(self._tw_value):
-        return getattr(self._tw_value, name)(*args, **kwargs)
     package = trust.package_of(next(kind for kind in kinds if name in vars(kind)))
     if "out" in kwargs or not trust.only_asks("random" if "random" in kinds[0].__module__ else package, name):
         raise _unknown(subject)
@@ -241,10 +237,6 @@ def call(
     outside: Outside, function: Any, subject: str, args: Any, kwargs: dict[str, Any], *, package: str = ""
 ) -> Any:
     """A function or a class that is not known to be pure."""
-    if torch_modes.permits(function):
-        real_args, real_kwargs = _recipe(outside, subject, (args, kwargs), [])()
-        found = function(*real_args, **real_kwargs)
-        return outside.mirror(found, subject) if is_torch_dtype(found) else found
     seeds = (*args, *kwargs.values())
     if trust.makes_a_generator(function) and seeds and not any(x is None or type(x) is Native for x in seeds):
         return function(*(x._constant() if isinstance(x, StandIn) else x for x in args), **kwargs)

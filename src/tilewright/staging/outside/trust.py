@@ -38,7 +38,9 @@ _SEEDED = words("Random RandomState default_rng Generator PCG64 MT19937 Philox S
 # What PyTorch computes from its arguments alone, and needs no second look.
 _FIXED_IN_TORCH = words("finfo iinfo device Size promote_types")
 _RANDOM_IN_TORCH = ("rand", "bernoulli", "multinomial", "normal", "poisson", "dropout", "binomial", "sample")
-_ACTIONS_IN_TORCH = ("set_", "_set_", "use_", "register_", "empty", "new_empty", "backward", "retain_grad")
+_ACTIONS_IN_TORCH = tuple(
+    words("set_ _set_ use_ register_ autocast_ clear_ empty new_empty backward retain_grad")
+)
 _ACTIONS_IN_NUMPY = words("""
     fill sort put partition resize setfield setflags itemset byteswap tofile dump copyto place putmask
     fill_diagonal put_along_axis at

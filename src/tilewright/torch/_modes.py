@@ -1,0 +1,49 @@
+"""Binds an operation to the modes that it is called in, which its backward and its graph node then keep."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tilewright.ir.dtypes import as_dtype
+from tilewright.staging.torch_modes import Modes
+from tilewright.torch import _autocast
+from tilewright.torch._operations import Operation
+
+Casts = dict[int, torch.dtype]
+
+
+def bound(operation: Operation, inputs: Sequence[Any]) -> tuple[Operation, Casts]:
+    """The operation to run, and the dtypes to convert inputs to."""
+    first = inputs[operation.tensors[0]]
+    state = (
+        "cpu" if first.is_cpu else first.device.type,
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.is_autocast_enabled("cpu"),
+        torch.is_autocast_enabled("cuda"),
+        torch.get_autocast_dtype("cpu"),
+        torch.get_autocast_dtype("cuda"),
+    )
+    if state not in operation.in_modes:
+        operation.in_modes[state] = operation.varied(modes=_modes(*state))
+    operation, casts = operation.in_modes[state], Casts()
+    if operation.options.modes.products:
+        operation, casts = _autocast.planned(operation, inputs)
+    if not operation.options.modes.grad and any(inputs[n].requires_grad for n in operation.tensors):
+        error = operation.outline(_autocast.abstract(inputs, casts)).staged.modes.cannot_record
+        if error:
+            raise error.with_traceback(None)
+    return operation, casts
+
+
+def converted(inputs: Sequence[Any], casts: Casts) -> Sequence[Any]:
+    return [x.to(casts[n]) if n in casts else x for n, x in enumerate(inputs)] if casts else inputs
+
+
+def _modes(device: str, grad: bool, inference: bool, on_cpu: bool, on_cuda: bool, *dtypes: Any) -> Modes:
+    of_cpu, of_cuda = map(as_dtype, dtypes)
+    products = {"cpu": on_cpu and of_cpu, "cuda": on_cuda and of_cuda}.get(device) or None
+    return Modes(device, products, grad, inference, on_cpu, on_cuda, of_cpu, of_cuda)
