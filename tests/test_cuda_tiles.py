@@ -227,3 +227,35 @@ def test_a_grid_of_too_many_tiles(emulated):
 
     with pytest.raises(tw.ShapeError, match="at most 2\\*\\*31 - 1 tiles"):
         emulated(count, np.zeros(1, np.int64), 2**31)
+
+
+@pytest.mark.parametrize("rows", [3, 37])
+def test_a_tile_in_shared_memory_is_updated_in_place_without_a_race(run, rows):
+    """The rows do not fill the block, so some threads mirror the last one."""
+
+    def running(x):
+        out = tw.empty_like(x[:, 0])
+        for batch in tw.grid(x.shape[0]):
+            scale, mixed = tw.ones((x.shape[2], 1)), tw.zeros(x.shape[2:])
+            for step in range(x.shape[1]):
+                scale = scale * 0.5 + tw.sum(x[batch, step], axis=1, keepdims=True)
+                mixed = mixed * 0.5 + x[batch, step] * scale + tw.sum(mixed, axis=0) / 64
+            out[batch] = mixed
+        return out
+
+    x = normal(2, 3, rows, 64)
+    scale, mixed = np.ones((2, rows, 1)), np.zeros((2, rows, 64))
+    for step in range(3):
+        scale = scale * 0.5 + x[:, step].sum(-1, keepdims=True)
+        mixed = mixed * 0.5 + x[:, step] * scale + mixed.sum(1, keepdims=True) / 64
+    np.testing.assert_allclose(run(running, x), mixed, rtol=1e-4, atol=1e-4)
+
+
+def test_a_thread_that_mirrors_a_row_does_not_check_what_has_been_overwritten(run):
+    def advance(table, places):
+        for batch in tw.grid(places.shape[0]):
+            places[batch] = table[places[batch]]
+
+    table, places = np.full(10, 99), np.zeros((16, 3, 64), np.int64)
+    run(advance, table, places)
+    assert (places == 99).all()

@@ -15,7 +15,7 @@ from tilewright.backends.cuda.registers import KEPT_REGISTERS, held_buffers, reg
 from tilewright.backends.cuda.routines import ROUTINE_THREADS
 from tilewright.backends.cuda.rows import CachedRow, rows_read_again
 from tilewright.backends.cuda.schedule import FRAGMENT_LANES, QUAD, WARP, Schedule, registers_for
-from tilewright.backends.cuda.vectors import CudaVectors
+from tilewright.backends.cuda.vectors import IS_READER, CudaVectors
 from tilewright.backends.lowering import KernelPrinter, Read, Saved, read_elsewhere
 from tilewright.backends.reuse import Room, keep_repeated, load_ahead
 from tilewright.backends.sweeps import Access, Domain, Statement, Sweep, plan_sweeps
@@ -23,7 +23,7 @@ from tilewright.backends.vectors import ALL_LANES, Step
 from tilewright.ir import ops
 from tilewright.ir.elements import Element
 from tilewright.ir.index import Axis, Expr, as_expr, nonnegative, product, unravel
-from tilewright.ir.ops import Buffer, Choose, Grid, Load, Op, Reduce, Store, Value
+from tilewright.ir.ops import Buffer, Choose, Grid, Load, Op, Reduce, Space, Store, Value
 
 
 @dataclasses.dataclass
@@ -179,14 +179,18 @@ class SegmentPrinter(KernelPrinter):
     def _print_sweeps(self, sweeps: Iterable[Sweep], saved: set[Value]) -> None:
         for sweep in sweeps:
             self.barriers.before(touches := list(self._sweep_touches(sweep)))
-            fills_registers = any(
+            fills_registers = bool(sweep.keeps) or any(
                 s.op.buffer in self.held if isinstance(s.op, Store) else s.op in self.registers
                 for s in sweep.statements
             )
             is_replicated = fills_registers and sweep.domain.lane is None
             self.read_by_all = {touch.buffer for touch in touches if is_replicated and not touch.writes}
+            overwritten = {t.buffer for t in touches if t.writes and t.buffer.space is Space.SCRATCH}
+            # Every thread needs a scalar, but drops a row that it only mirrors.
+            self.vectors.overwritten = overwritten if sweep.domain.outer else overwritten - self.read_by_all
             self.warps_are_in_one_row = self.layouts[sweep.domain].threads >= WARP
             self.print_sweep(sweep, saved)
+            self.vectors.overwritten, self.vectors.store_condition = set(), ""
 
     def _sweep_touches(self, sweep: Sweep) -> Iterator[Touch]:
         accesses = [Access(n.value, n.buffer_index) for n in sweep.keeps if isinstance(n.value, Load)]
@@ -230,6 +234,10 @@ class SegmentPrinter(KernelPrinter):
                 place, self.vectors.store_condition = f"tw_min({place}, {code.index(count - 1)})", "active"
             if domain.lane is None and layout.threads > 1:
                 self.vectors.store_condition += f" && tw_thread() % {layout.threads} == 0"
+            if self.vectors.store_condition:
+                code.bind(IS_READER, "active" if self.read_by_all else f"({self.vectors.store_condition})")
+            else:
+                self.vectors.overwritten = set()
             if domain.outer:
                 flat = Axis("outer", count)
                 code.bind(flat, "outer", place)

@@ -12,8 +12,11 @@ from tilewright.backends.cuda.schedule import ACCESS_BYTES, WARP, Schedule
 from tilewright.backends.vectors import ALL_LANES, VectorPrinter
 from tilewright.ir.dtypes import DType
 from tilewright.ir.elements import Element, axes_of
-from tilewright.ir.index import Expr, Index
+from tilewright.ir.index import Expr, Index, Unknown
 from tilewright.ir.ops import Asserted, Buffer, Space
+
+# 1 in a thread that may load from `CudaVectors.overwritten`, and 0 in the others.
+IS_READER = Unknown("is_reader")
 
 
 class CudaVectors(VectorPrinter):
@@ -28,6 +31,8 @@ class CudaVectors(VectorPrinter):
         self.satisfied: set[Expr] = set()
         # Scratch that is an array of vectors, indexed by outer step and lane step.
         self.held: set[Buffer] = set()
+        # Shared memory that the sweep being printed writes. A mirroring thread's load would be a race.
+        self.overwritten: set[Buffer] = set()
 
     def compute(self, node: Element, operands: Sequence[Variable]) -> Variable:
         if not isinstance(op := node.value, Asserted):
@@ -36,12 +41,15 @@ class CudaVectors(VectorPrinter):
         mask, depth = "1", max(source.depth, holds.depth, self.floor)
         if self.step and self.step.axis in node.axes:
             mask, depth = self.step.mask, self.code.depth
-        self.code.add(
-            assertion(f"tw_false_lanes({holds.text}) & {mask}", op.message, op.location), depth=depth
-        )
+        failed = f"tw_false_lanes({holds.text}) & {mask}"
+        if self.store_condition and depth > self.floor:  # a mirroring thread may have other values
+            failed = f"{self.store_condition} && ({failed})"
+        self.code.add(assertion(failed, op.message, op.location), depth=depth)
         return Variable(source.text, depth)
 
     def load(self, buffer: Buffer, index: Index, *, guarded: bool, margins: Sequence[Expr] = ()) -> Variable:
+        if buffer in self.overwritten:
+            margins = [*margins, IS_READER.expr - 1]
         if buffer not in self.held:
             return super().load(buffer, index, guarded=guarded, margins=margins)
         if stored := self.code.recall((buffer, index)):
