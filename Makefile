@@ -62,6 +62,11 @@ lint: .venv/ready
 bench: .venv/ready
 	$(DEV)/tilewright bench
 
+.PHONY: architectures
+
+architectures: .venv/ready
+	ALL_ARCHITECTURES=1 $(PYTEST) tests/test_gpu_architectures.py
+
 clean:
 	rm -rf .venv .venv-*
 
