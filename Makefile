@@ -7,6 +7,11 @@ PYTEST := $(DEV)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 # Between them, these generate C for every dtype, function and routine, and for cores that wait for each other.
 C_TESTS := $(patsubst %,tests/test_%.py,elementwise reductions layouts gathering products ordering asc_cores)
 TOOLCHAINS := gcc-avx2 gcc-sse2 clang-avx2 clang-sse2 gcc-aarch64 gcc-avx512 clang-avx512
+WHEELS := build/wheels
+DOWNLOAD := $(PYTHON) -m pip download --quiet --only-binary :all: --dest $(WHEELS).partial
+GPU_REPORT := -m gpu_report $(STAGES) --wheels $(WHEELS) $(OPTIONS)
+REHEARSAL := .venv-rehearsal
+REHEARSAL_PYTHON := python3.12
 
 .PHONY: demo test fuzz pyfuzz sanitize portability installs leaks scaling lint bench clean
 
@@ -62,10 +67,35 @@ lint: .venv/ready
 bench: .venv/ready
 	$(DEV)/tilewright bench
 
-.PHONY: architectures
+.PHONY: architectures gpu-wheels gpu-report gpu-rehearsal
 
 architectures: .venv/ready
 	ALL_ARCHITECTURES=1 $(PYTEST) tests/test_gpu_architectures.py
+
+# For whichever Python the other machine has. Hatchling builds the checkout there.
+gpu-wheels:
+	rm -rf $(WHEELS) $(WHEELS).partial
+	for version in 3.11 3.12 3.13 3.14; do \
+		$(DOWNLOAD) --no-deps --python-version $$version -r tools/gpu_report/wheels.txt || exit; \
+	done
+	$(DOWNLOAD) hatchling
+	mv $(WHEELS).partial $(WHEELS)
+
+$(WHEELS):
+	$(MAKE) gpu-wheels
+
+# In the machine's own Python, as `.venv` would need a network.
+gpu-report: | $(WHEELS)
+	PYTHONPATH=tools $(PYTHON) $(GPU_REPORT) --output "$(or $(OUTPUT),build/gpu-report)"
+
+gpu-rehearsal: $(REHEARSAL)/ready | $(WHEELS)
+	rm -rf build/gpu-rehearsal
+	PYTHONPATH=tools $(REHEARSAL)/bin/python $(GPU_REPORT) --output build/gpu-rehearsal --rehearse $(or $(SM),90)
+
+$(REHEARSAL)/ready: tools/gpu_report/rehearsal.txt
+	$(REHEARSAL_PYTHON) -m venv $(REHEARSAL)
+	$(REHEARSAL)/bin/pip install --quiet -r $<
+	touch $@
 
 clean:
 	rm -rf .venv .venv-*

@@ -1,0 +1,1 @@
+"""What the workers run. Each function takes and returns plain JSON."""
