@@ -6,6 +6,8 @@ FUZZ := PYTHONPATH=tests $(DEV)/python -m fuzzing --seed $(or $(SEED),0)
 PYTEST := $(DEV)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 # Between them, these generate C for every dtype, function and routine, and for cores that wait for each other.
 C_TESTS := $(patsubst %,tests/test_%.py,elementwise reductions layouts gathering products ordering asc_cores)
+DEPENDENCY_TESTS := $(patsubst %,tests/test_%.py,calls cli cache run check_command explain_command profile \
+	timeline pages torch_autograd torch_graphs npu streams doctor_on_a_gpu cuda elementwise)
 TOOLCHAINS := gcc-avx2 gcc-sse2 clang-avx2 clang-sse2 gcc-aarch64 gcc-avx512 clang-avx512
 WHEELS := build/wheels
 DOWNLOAD := $(PYTHON) -m pip download --quiet --only-binary :all: --dest $(WHEELS).partial
@@ -44,6 +46,11 @@ portability-%: .venv/ready
 
 installs:
 	PYTHON=$(PYTHON) tools/check_installs.sh
+
+# Between them, the default tests use every dependency. Those that need transformers cannot run there.
+.PHONY: minimum-versions
+minimum-versions:
+	PYTHON=$(PYTHON) tools/check_minimum_versions.sh $(or $(TESTS),$(DEPENDENCY_TESTS))
 
 leaks: .venv/ready
 	LEAK_CALLS=1000000 $(PYTEST) tests/test_leaks.py

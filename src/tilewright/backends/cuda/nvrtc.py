@@ -7,7 +7,9 @@ from typing import Any
 from tilewright.backends.target import Build
 from tilewright.errors import ToolchainError
 
-INSTALL_HINT = "install the `cuda` extra: `pip install cuda-bindings cuda-pathfinder nvidia-cuda-nvrtc`"
+INSTALL_HINT = (
+    "install the `cuda` extra: `pip install 'cuda-bindings>=13' cuda-pathfinder 'nvidia-cuda-nvrtc>=13'`"
+)
 
 
 def _bindings() -> Any:
