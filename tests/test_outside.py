@@ -14,6 +14,7 @@ import threading
 import time
 import types
 import weakref
+from collections.abc import Sequence
 
 import numpy as np
 import pytest
@@ -131,9 +132,21 @@ def a_function_that_is_registered_later():
     return lambda x: x * gain(len(x)), lambda: gain.register(int, lambda value: 3)
 
 
+def a_class_that_is_registered_later():
+    thing = type("Thing", (), {})()
+    return lambda x: x * isinstance(thing, Sequence), lambda: Sequence.register(type(thing))
+
+
+def a_listing_of_attributes():
+    options = types.SimpleNamespace()
+    return lambda x: x * ("gain" in dir(options)), lambda: setattr(options, "gain", 0)
+
+
 @pytest.mark.parametrize(
     "case",
     [
+        a_class_that_is_registered_later,
+        a_listing_of_attributes,
         a_keyword_of_a_partial,
         the_order_of_the_bases,
         a_function_that_is_registered_later,
@@ -388,3 +401,15 @@ def test_a_function_cannot_be_changed():
 
     with pytest.raises(tw.StagingError, match="changes the function `helper`"):
         tw.jit(lambda: setattr(helper, "__defaults__", (2,)))()
+
+
+def test_a_function_sees_its_own_write_to_a_module():
+    module = types.ModuleType("settings")
+    module.gain = 1
+
+    @tw.jit
+    def kernel(x):
+        module.gain = 3
+        return x * module.gain * vars(module)["gain"]
+
+    assert kernel(X)[0] == 9 and module.gain == 3

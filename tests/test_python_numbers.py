@@ -90,3 +90,9 @@ def test_an_int_that_a_float_cannot_hold():
     assert kernel(X, 2**53)[0] == 1
     with pytest.raises(tw.Error, match="meets a float"):
         kernel(X, 2**53 + 1)
+
+
+@pytest.mark.parametrize("function", [lambda n, d: abs(n), lambda n, d: n // d, lambda n, d: n // -1])
+def test_the_least_int_has_a_negative(function):
+    kernel = tw.jit(function)
+    assert [kernel(n, -1) for n in (-5, -(2**63), -7)] == [5, 2**63, 7]

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import math
+from collections.abc import Sized
 
 import numpy as np
 import pytest
@@ -34,6 +35,7 @@ QUESTIONS = [
     lambda x, n: x.dtype is (torch.float32 if torch.is_tensor(x) else np.dtype(np.float32)),
     lambda x, n: x.dtype in {torch.float32, np.dtype(np.float32)},
     lambda x, n: hasattr(x, "numpy"),
+    lambda x, n: isinstance(x[0], Sized),
 ]
 
 
@@ -163,3 +165,14 @@ def test_containers_that_swap_are_still_the_same_objects():
         return first["sum"]
 
     assert tw.jit(function)(np.ones(1), 18) == 9
+
+
+def test_the_text_of_a_run_time_number_can_only_be_shown():
+    assert tw.jit(lambda x, gain: print(f"gain {gain}") or x * gain)(np.ones(1), 2.0)[0] == 2
+    with pytest.raises(tw.StagingError, match="makes text of a number"):
+        tw.jit(lambda x, gain: x * {"gain 2.0": 5}.get(f"gain {gain}", 1))(np.ones(1), 2.0)
+
+
+def test_an_element_of_an_array_is_no_key():
+    with pytest.raises(tw.StagingError, match="cannot be a key"):
+        tw.jit(lambda x: x * len({x[0], x[1]}))(np.ones(2))

@@ -166,6 +166,10 @@ def difference(got, want, path="", *, elements=True):
     if type(got) is type(want) is Array and got.kind == want.kind:
         if not elements or all(map(_same, got.values, want.values)):
             return None
+    elif type(got) is Array and type(want) in (bool, int, float) and path.startswith("the result"):
+        # A number on one path and a tensor on another is a tensor on both.
+        if got.values and all(_same(value, want) for value in got.values):
+            return None
     elif _same(got, want):
         return None
     return f"{path} is {_brief(got)}, not {_brief(want)}"

@@ -15,6 +15,7 @@ from tilewright.errors import ArgumentError, StagingError
 from tilewright.ir import dtypes, maps
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.index import dense_strides
+from tilewright.ir.location import format_location
 from tilewright.ir.ops import Buffer, Parameter, Space, Store
 from tilewright.ir.program import Input, IntegerInput, TensorInput
 from tilewright.ir.rewrite import rewrite
@@ -118,6 +119,7 @@ def _stage(
         outside.mirror(getattr(function, "forward", None), "")  # of a backward, which its rule may replace
         leaves: list[Any] = []
         tree = flatten(call.invoke(arguments, outside.argument), leaves, lambda container: True)
+        _check_texts(trace)
         results = _Results(trace, {leaf: arguments[leaf] for leaf in call.tensors})
         returned = [results.add(leaf) for leaf in leaves]
         storages = {leaf: arguments[leaf]._storage for leaf in call.tensors}
@@ -133,6 +135,18 @@ def _stage(
     return dataclasses.replace(
         staged, body=body, results=tuple(results.buffers), tree=tree, returned=returned, outdated=outdated
     )
+
+
+def _check_texts(trace: Trace) -> None:
+    """A run-time number has only a placeholder for its text. Unless that is shown, it may have been used."""
+    places = [location for value, location in trace.lost_texts() if isinstance(value, Scalar)]
+    if places and not trace.outside.can_report():
+        error = NotConstant(
+            "this makes text of a number that is known only at run time",
+            "annotate a parameter `tw.Const`, or show the text with `tw.print`",
+        )
+        error.where = format_location(places[0])
+        raise error
 
 
 def _python_classes(function: Callable[..., Any], call: Call) -> list[type]:

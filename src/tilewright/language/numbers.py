@@ -154,6 +154,10 @@ def operate(name: str, *given: Any) -> Any:
     operands = [x if is_modular and not at else promotion.operand(x) for at, x in enumerate(given)]
     if not any(isinstance(x, values.Scalar) for x in operands):
         return _PYTHON[name][1](*operands)
+    if kind is Kind.INTEGER and _may_negate(name, operands):
+        operands[0] = _negatable(operands[0])
+        if not any(isinstance(x, values.Scalar) for x in operands):
+            return _PYTHON[name][1](*operands)
     if kind is not Kind.FLOAT and any(map(_is_huge, operands[is_modular:])):
         return _with_huge_int(name, operands)
     if kind is Kind.FLOAT and name in _COMPARISONS:
@@ -186,6 +190,19 @@ def _is_better_as_a_mask(number: Any, modulus: Any) -> bool:
         return False
     doubt = number.doubt if isinstance(number, values.Scalar) else None
     return modulus > MAX_INT or (doubt is not None and not doubt.is_slight)
+
+
+def _may_negate(name: str, operands: Sequence[Any]) -> bool:
+    divisor = operands[-1]
+    return name == "abs" or (name == "floor_divide" and (isinstance(divisor, values.Scalar) or divisor == -1))
+
+
+def _negatable(number: Any) -> Any:
+    """The least int has no negative in 64 bits. It comes back as a Python int, or fails a check."""
+    if not isinstance(number, values.Scalar):
+        return number
+    negated = promotion.operand(_modular("negative", [number]))
+    return number if isinstance(negated, values.Scalar) else -negated
 
 
 def _is_huge(number: Any) -> bool:

@@ -452,7 +452,13 @@ class Tensor(_Arithmetic):
     )
     # Makes NumPy scalars defer to the reflected operators.
     __array_ufunc__ = None
-    __hash__ = object.__hash__
+
+    def __hash__(self) -> int:
+        """NumPy's scalars hash by their values, and PyTorch's tensors by identity."""
+        is_asked = not (self.ndim or is_ours(sys._getframe(1)))
+        if is_asked and any(issubclass(kind, np.generic) for kind in self._python_types()):
+            _needs_a_value("it cannot be a key", "compare it with `==`")()
+        return object.__hash__(self)
 
     def __getattr__(self, name: str) -> NoReturn:
         message = f"a tensor inside a kernel has no `.{name}`; look for a function, as in `tw.sum(x)`"

@@ -21,6 +21,7 @@ from tilewright.ir.index import ONE, Expr
 from tilewright.ir.location import Frame
 from tilewright.ir.ops import Check
 from tilewright.staging.blocks import Nesting
+from tilewright.staging.dialect import StandIn
 from tilewright.staging.joins import Branch, Function, Join, Jump, Try, caught_in_region, choose
 from tilewright.staging.loops import Loop
 from tilewright.staging.merging import Merged
@@ -34,6 +35,7 @@ from tilewright.staging.transform import transformed
 __all__ = ["Branch", "Function", "Join", "Jump", "Loop", "Try", "choose", "identical"]
 
 _AWAITS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_MATCHES_SEQUENCES = 1 << 5
 _BUILTINS = (type, types.BuiltinFunctionType)
 _OPERATORS = str(Path(__file__).parent.parent / "ops")
 _HOOKS_CELL = types.CellType(sys.modules[__name__])
@@ -81,12 +83,15 @@ def notice(function: types.FunctionType) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def _needs_rewriting(code: types.CodeType) -> bool:
-    """For a loop statement, an `is` that a stand-in may have to answer, or a handler of exceptions."""
+    """For a loop statement, a question that a stand-in may have to answer, or a handler of exceptions."""
     names = {dis.opname[opcode] for opcode in code.co_code[::2]}
     has_loop = not code.co_name.startswith("<") and any("JUMP_BACKWARD" in name for name in names)
     inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
     is_ours = code.co_filename.startswith(_OPERATORS)
-    asks = not is_ours and ("PUSH_EXC_INFO" in names or ("IS_OP" in names and bool(_identity_tests(code))))
+    asks = not is_ours and (
+        bool(names & {"PUSH_EXC_INFO", "MATCH_SEQUENCE"})
+        or ("IS_OP" in names and bool(_identity_tests(code)))
+    )
     return has_loop or asks or any(map(_needs_rewriting, inner))
 
 
@@ -175,6 +180,17 @@ def _rewrite(function: types.FunctionType, prepare: Prepare | None) -> types.Cod
         return definition._replace(node=transformed(node)).compiled(function.__code__)
     except SyntaxError:  # nested more deeply than Python can compile
         return None
+
+
+def matched(subject: Any, depth: int) -> Any:
+    """Later versions of NumPy let an array match a sequence pattern, which a stand-in cannot."""
+    if depth and issubclass(type(subject), StandIn):
+        if any(kind.__flags__ & _MATCHES_SEQUENCES for kind in subject._python_types()):
+            raise StagingError("a tensor cannot be matched as a sequence", "index it, or match its `.shape`")
+    elif depth and isinstance(subject, tuple | list):
+        for item in subject:
+            matched(item, depth - 1)
+    return subject
 
 
 class _Singleton(type):

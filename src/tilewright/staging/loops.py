@@ -58,6 +58,7 @@ class _Checkpoint:
             len(trace.raised),
             len(trace.carried.all),
         )
+        self.unprinted = set(trace.unprinted)
         self.unbroken = [block for block in self.block.outwards() if not block.is_left]
         trace.enter(self.block)
 
@@ -76,6 +77,7 @@ class _Checkpoint:
         for block in self.unbroken:
             block.is_left = False
         del self.block.items[self.items :], self.trace.edges[self.edges :]
+        self.trace.unprinted &= self.unprinted
         self.trace.failure, self.trace.builder.count = self.failure, self.op_count
         self.trace.enter(self.block)
 

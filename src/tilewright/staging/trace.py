@@ -110,6 +110,7 @@ class Trace:
         self.on_rebinding: Callable[[str, Any, Any], None] | None = None
         # The run-time values that were formatted into strings, and the numbers of those that went astray.
         self._formatted: list[tuple[Any, str]] = []
+        self._format_locations: list[Location] = []
         self.unprinted: set[int] = set()
         self._number_count = 0
         # The variable that is being given memory, as messages name it.
@@ -221,6 +222,7 @@ class Trace:
         """The text of a run-time value, in which `pieces` finds it again."""
         self.unprinted.add(number := len(self._formatted))
         self._formatted.append((value, spec))
+        self._format_locations.append(self.locate())
         return f"<run-time value {number}>"
 
     def pieces(self, text: str) -> list[Any]:
@@ -230,6 +232,10 @@ class Trace:
         self.unprinted.difference_update(numbers)
         pieces[1::2] = [self._formatted[number] for number in numbers]
         return pieces
+
+    def lost_texts(self) -> list[tuple[Any, Location]]:
+        """The values whose placeholders have gone into no message of the kernel's."""
+        return [(self._formatted[number][0], self._format_locations[number]) for number in self.unprinted]
 
     def note(self, *event: Any) -> None:
         if self.rewrites:

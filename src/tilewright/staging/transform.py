@@ -66,6 +66,11 @@ def _can_defer(node: ast.AST) -> bool:
     )
 
 
+def _sequence_depth(pattern: ast.AST) -> int:
+    inner = max(map(_sequence_depth, ast.iter_child_nodes(pattern)), default=0)
+    return inner + isinstance(pattern, ast.MatchSequence)
+
+
 class _Singletons(ast.NodeTransformer):
     """`case True` asks `is`, which a stand-in can answer only by way of a class pattern."""
 
@@ -207,6 +212,12 @@ class _Rewriter(ast.NodeTransformer):
         return _at(ast.Compare(left, operators, rights), node)
 
     # Statements.
+
+    def visit_Match(self, node: ast.Match) -> Any:
+        depth = max(_sequence_depth(case.pattern) for case in node.cases)
+        self.generic_visit(node)
+        node.subject = _hook("matched", node.subject, node.subject, ast.Constant(depth))
+        return node
 
     def visit_match_case(self, node: ast.match_case) -> Any:
         node.pattern = _Singletons().visit(node.pattern)

@@ -134,6 +134,10 @@ class Outside:
             self._argument_mirrors[id(value)] = classes.mirrored_instance(self, value, name, is_guarded=False)
         return self._argument_mirrors[id(value)]
 
+    def can_report(self) -> bool:
+        """Whether the function has come by something that prints or logs."""
+        return any(trust.reports(original) for original, _ in self._by_original.values())
+
     def copied_array(self, array: Any, name: str) -> Any:
         return ArrayRecord(self, array, name).mirror
 
@@ -149,6 +153,8 @@ class Outside:
         kind = type(value)
         if (stand_in := torch_modes.stand_in(value)) is not None:
             return stand_in
+        if kind is dict and "__builtins__" in value:
+            return functions.mirrored_globals(self, value)
         if kind is dict:
             return DictRecord(self, value, name).mirror
         if kind is list:

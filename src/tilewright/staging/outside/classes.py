@@ -11,7 +11,7 @@ import enum
 import functools
 import types
 import weakref
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tilewright.staging.dialect import StandIn
@@ -32,6 +32,7 @@ _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 # A mirror keeps every attribute in its dict, and neither finalises nor registers anything.
 _LEFT_OUT = trust.words("""
     __dict__ __weakref__ __slots__ __slotnames__ __del__ __init_subclass__ __abstractmethods__ _abc_impl
+    __classcell__ __classdictcell__
 """)
 _WHOLE_STATE = ("__reduce__", "__reduce_ex__", "__getstate__")
 _namespace_of = type.__dict__["__dict__"].__get__
@@ -195,6 +196,11 @@ class MirroredObject:
             elif _is_ordinary(name) or dict.__contains__(attributes, name):
                 attributes._record.touch(name)
         return super().__getattribute__(name)
+
+    def __dir__(self) -> Iterable[str]:
+        if type(attributes := object.__getattribute__(self, "__dict__")) is DictMirror:
+            attributes._record.open()
+        return [name for name in super().__dir__() if not name.startswith("_tw_")]
 
     def __setattr__(self, name: str, value: Any) -> None:
         _note_lookup(type(self), name)

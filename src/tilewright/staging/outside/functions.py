@@ -58,7 +58,7 @@ def mirrored_globals(outside: Outside, original: dict[str, Any]) -> Globals:
         importer = functools.partial(_import, outside, original)
         record.supply("__builtins__", vars(builtins) | BUILTINS | {"__import__": importer})
         record.supply("__warningregistry__", dict(original.get("__warningregistry__", {})))
-        outside.namespaces[id(original)] = record.mirror
+        outside.namespaces[id(original)] = outside.pair(original, record.mirror)
     return outside.namespaces[id(original)]  # type: ignore[no-any-return]
 
 
@@ -90,15 +90,15 @@ class Module(types.ModuleType):
         outside, original = super().__getattribute__("_tw_parts")
         if name in ("__class__", "__name__", "__spec__"):
             return getattr(original, name)
-        if name not in vars(original) and name != "__dict__":
+        if name == "__dict__":
+            return mirrored_globals(outside, vars(original))
+        if name not in vars(original):
             hasattr(original, name)  # a module that loads its parts on demand keeps them
         if name not in vars(original) and ("__getattr__" in vars(original) or hasattr(type(original), name)):
             return native.ask(
                 outside, f"{original.__name__}.{name}", functools.partial(getattr, original, name)
             )
         namespace = mirrored_globals(outside, vars(original))
-        if name == "__dict__":
-            return namespace
         if name not in namespace:
             raise AttributeError(f"module {original.__name__!r} has no attribute {name!r}")
         namespace._record.touch(name, prefix=f"{original.__name__}.")

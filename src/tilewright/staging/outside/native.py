@@ -253,6 +253,7 @@ def cached_call(outside: Outside, cache: Any, subject: str, /, *args: Any, **kwa
             return ask(outside, subject, cache, *args, **kwargs)
         except Error:  # it works on tensors
             pass
+    hash((*args, *kwargs.values()))  # a run-time number has none
     return outside.prepare(outside.mirror(cache.__wrapped__, subject))(*args, **kwargs)
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import abc
 import sys
 import types
+import typing
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ from tilewright.ir.dtypes import DType
 from tilewright.staging.dialect import StandIn
 from tilewright.staging.outside.classes import Namespace, agreed, original_class
 from tilewright.staging.outside.containers import DictMirror, ListMirror
-from tilewright.staging.outside.native import Native, dtype
+from tilewright.staging.outside.native import Native, ask, dtype
 from tilewright.staging.trace import current
 
 
@@ -48,8 +50,27 @@ def _isinstance(value: Any, kinds: Any, /) -> bool:
         own = value.numpy if is_numpy else getattr(sys.modules.get("torch"), value.name, value)
         return isinstance(current().outside.mirror(own, ""), kinds)
     if issubclass(type(value), StandIn):
-        return issubclass(type(value), kinds) or agreed(value, lambda own: issubclass(own, kinds))
-    return isinstance(value, kinds)
+        is_ours = any(kind in type(value).__mro__ for kind in _classes(kinds))
+        return is_ours or agreed(value, lambda own: issubclass(own, kinds))
+    return isinstance(value, kinds) | _is_registered(type(value), kinds)
+
+
+def _issubclass(kind: Any, kinds: Any, /) -> bool:
+    return issubclass(kind, kinds) | _is_registered(kind, kinds)
+
+
+def _classes(kinds: Any) -> list[Any]:
+    parts = kinds if isinstance(kinds, tuple) else typing.get_args(kinds)
+    return [kind for part in parts for kind in _classes(part)] if parts else [kinds]
+
+
+def _is_registered(kind: type, kinds: Any) -> bool:
+    """An abstract class knows only the original of a mirror, and may come to know it at any time."""
+    own, bases = original_class(kind), map(original_class, _classes(kinds))
+    abstract = [x for x in bases if isinstance(x, abc.ABCMeta) and not getattr(x, "_is_protocol", False)]
+    if own is kind or not abstract or any(base in own.__mro__ for base in abstract):
+        return False
+    return bool(ask(current().outside, own.__name__, issubclass, own, tuple(abstract)))
 
 
 def _hasattr(value: Any, name: str, /) -> bool:
@@ -95,6 +116,7 @@ def identical(a: Any, b: Any) -> Any:
 BUILTINS = {
     "type": Type,
     "isinstance": _isinstance,
+    "issubclass": _issubclass,
     "hasattr": _hasattr,
     "getattr": _getattr,
     "callable": _callable,

@@ -5,6 +5,8 @@ Any other Python function runs on mirrors, like the user's own. Any other native
 
 from __future__ import annotations
 
+import sys
+import types
 from typing import Any
 
 
@@ -84,6 +86,16 @@ def has_constant_instances(kind: type) -> bool:
 
 def is_logging(owner: Any, method: str) -> bool:
     return method in _LOGGING_METHODS and any(package_of(kind) == "logging" for kind in type(owner).__mro__)
+
+
+def reports(value: Any) -> bool:
+    """Whether text can go through it to the user."""
+    if value is print or value is sys.stdout or value is sys.stderr:
+        return True
+    own = value.__name__ if type(value) is types.ModuleType else ""
+    is_function = type(value) in (types.FunctionType, types.BuiltinFunctionType)
+    packages = [own, *map(package_of, [value] if is_function else type(value).__mro__)]
+    return not _HARMLESS.isdisjoint(packages)
 
 
 def makes_a_generator(function: Any) -> bool:
