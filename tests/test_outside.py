@@ -142,9 +142,37 @@ def a_listing_of_attributes():
     return lambda x: x * ("gain" in dir(options)), lambda: setattr(options, "gain", 0)
 
 
+def a_hook_on_a_module():
+    class Double(torch.nn.Module):
+        def forward(self, x):
+            with torch.profiler.record_function("double"):
+                return x * 2
+
+    module = Double()
+    return lambda x: module(x), lambda: module.register_forward_hook(lambda module, given, y: y + 1)
+
+
+def a_lookup_that_goes_past_overrides():
+    class Proxy:
+        def __getattr__(self, name):
+            return dict.get(object.__getattribute__(self, "values"), name)
+
+    proxy = Proxy()
+    proxy.values = {"gain": 2}
+    return lambda x: x * proxy.gain, lambda: proxy.values.update(gain=3)
+
+
+def a_polynomial():
+    polynomial = np.poly1d([1, 2])
+    return lambda x: x * polynomial(2), lambda: polynomial.__setitem__(0, 5)
+
+
 @pytest.mark.parametrize(
     "case",
     [
+        a_hook_on_a_module,
+        a_lookup_that_goes_past_overrides,
+        a_polynomial,
         a_class_that_is_registered_later,
         a_listing_of_attributes,
         a_keyword_of_a_partial,

@@ -35,6 +35,9 @@ QUESTIONS = [
     lambda x, n: x.dtype is (torch.float32 if torch.is_tensor(x) else np.dtype(np.float32)),
     lambda x, n: x.dtype in {torch.float32, np.dtype(np.float32)},
     lambda x, n: hasattr(x, "numpy"),
+    lambda x, n: isinstance(x.shape, torch.Size),
+    lambda x, n: type(x.dtype) is torch.dtype,
+    lambda x, n: f"{x.dtype}" == "torch.float32",
     lambda x, n: isinstance(x[0], Sized),
 ]
 
@@ -176,3 +179,20 @@ def test_the_text_of_a_run_time_number_can_only_be_shown():
 def test_an_element_of_an_array_is_no_key():
     with pytest.raises(tw.StagingError, match="cannot be a key"):
         tw.jit(lambda x: x * len({x[0], x[1]}))(np.ones(2))
+
+
+def repeated():
+    yield from [1.0, 1.0, 2.0]
+
+
+@pytest.mark.parametrize("make", [lambda: iter([1.0, 1.0, 2.0]), repeated])
+def test_a_branch_cannot_advance_an_iterator(make):
+    def function(x):
+        gains = make()
+        next(gains)
+        if x[0] > 0:
+            next(gains)
+        return x * next(gains)
+
+    with pytest.raises(tw.StagingError, match="advances a"):
+        tw.jit(function)(np.zeros(1))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import sys
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -75,7 +76,9 @@ class DType:
         return hash(self.numpy)  # so that a set of NumPy's dtypes finds it
 
     def __str__(self) -> str:
-        return self.name
+        # In a function that is being staged, the globals know how its tensors' library spells it.
+        spell = getattr(sys._getframe(1).f_globals, "spell_dtype", None)
+        return spell(self) if spell else self.name
 
     def __repr__(self) -> str:
         return f"tw.{self.name}"

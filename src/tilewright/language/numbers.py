@@ -156,8 +156,8 @@ def operate(name: str, *given: Any) -> Any:
         return _PYTHON[name][1](*operands)
     if kind is Kind.INTEGER and _may_negate(name, operands):
         operands[0] = _negatable(operands[0])
-        if not any(isinstance(x, values.Scalar) for x in operands):
-            return _PYTHON[name][1](*operands)
+        if type(operands[0]) is int and operands[0] < -MAX_INT:
+            return _with_huge_int(name, operands)
     if kind is not Kind.FLOAT and any(map(_is_huge, operands[is_modular:])):
         return _with_huge_int(name, operands)
     if kind is Kind.FLOAT and name in _COMPARISONS:

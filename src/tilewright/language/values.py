@@ -363,7 +363,10 @@ class Tensor(_Arithmetic):
     @property
     def shape(self) -> tuple[Any, ...]:
         """Ints, or run-time numbers that work like them."""
-        return tuple(map(size_of, self._extents))
+        shape = tuple(map(size_of, self._extents))
+        if shape and not is_ours(sys._getframe(1)):
+            current().shapes[id(shape)] = shape
+        return shape
 
     @property
     def ndim(self) -> int:

@@ -26,6 +26,8 @@ from tilewright.staging.joins import Branch, Function, Join, Jump, Try, caught_i
 from tilewright.staging.loops import Loop
 from tilewright.staging.merging import Merged
 from tilewright.staging.outside import trust
+from tilewright.staging.outside.classes import MirroredObject, note_attribute
+from tilewright.staging.outside.containers import DictMirror, ListMirror
 from tilewright.staging.outside.functions import Globals, original_globals
 from tilewright.staging.outside.questions import identical
 from tilewright.staging.source import HOOKS, Definition, definition_of
@@ -36,6 +38,7 @@ __all__ = ["Branch", "Function", "Join", "Jump", "Loop", "Try", "choose", "ident
 
 _AWAITS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _MATCHES_SEQUENCES = 1 << 5
+_UNBOUND = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _BUILTINS = (type, types.BuiltinFunctionType)
 _OPERATORS = str(Path(__file__).parent.parent / "ops")
 _HOOKS_CELL = types.CellType(sys.modules[__name__])
@@ -57,6 +60,8 @@ def called(function: Any, *, in_loop_header: bool = False) -> Any:
         return _function(function)
     if not trace.rewrites:
         return function
+    if kind in _UNBOUND and function.__objclass__ in (object, dict, list):
+        return functools.partial(_past_overrides, function)
     if kind is types.MethodType:
         return types.MethodType(called(function.__func__), function.__self__)
     if kind is functools.partial:
@@ -64,6 +69,15 @@ def called(function: Any, *, in_loop_header: bool = False) -> Any:
     if isinstance(call := inspect.getattr_static(kind, "__call__", None), types.FunctionType):
         return types.MethodType(_function(call), function)
     return trace.dialect.builtin(function, in_loop_header=in_loop_header) if kind in _BUILTINS else function
+
+
+def _past_overrides(method: Any, holder: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls one such as `dict.get`, which would read a mirror without its noticing."""
+    if type(holder) in (DictMirror, ListMirror, Globals) and method.__objclass__ is not object:
+        return getattr(holder, method.__name__)(*args, **kwargs)
+    if issubclass(type(holder), MirroredObject) and method is object.__getattribute__:
+        note_attribute(holder, *args)
+    return method(holder, *args, **kwargs)
 
 
 iterator = functools.partial(called, in_loop_header=True)
@@ -87,12 +101,25 @@ def _needs_rewriting(code: types.CodeType) -> bool:
     names = {dis.opname[opcode] for opcode in code.co_code[::2]}
     has_loop = not code.co_name.startswith("<") and any("JUMP_BACKWARD" in name for name in names)
     inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
-    is_ours = code.co_filename.startswith(_OPERATORS)
-    asks = not is_ours and (
-        bool(names & {"PUSH_EXC_INFO", "MATCH_SEQUENCE"})
-        or ("IS_OP" in names and bool(_identity_tests(code)))
+    asks = not code.co_filename.startswith(_OPERATORS) and (
+        bool(names & {"PUSH_EXC_INFO", "MATCH_SEQUENCE"} or ("IS_OP" in names and _identity_tests(code)))
+        or _names_an_unbound_method(code)
     )
     return has_loop or asks or any(map(_needs_rewriting, inner))
+
+
+def _names_an_unbound_method(code: types.CodeType) -> bool:
+    pairs = (
+        itertools.pairwise(dis.get_instructions(code))
+        if {"object", "dict", "list"} & {*code.co_names}
+        else ()
+    )
+    return any(
+        (first.argval, second.argval) == ("object", "__getattribute__")
+        or (first.argval in ("dict", "list") and second.opname in ("LOAD_ATTR", "LOAD_METHOD"))
+        for first, second in pairs
+        if first.opname == "LOAD_GLOBAL"
+    )
 
 
 def _identity_tests(code: types.CodeType) -> list[dis.Instruction]:

@@ -37,7 +37,12 @@ class Jump(BaseException):
 
 
 def restore(state: State) -> None:
-    state.restore(capture())
+    if (mark := state.changed_mark(now := capture())) and not mark.undo:
+        raise CarryError(
+            f"a run-time loop or branch advances {mark.what}, but Python runs its body only while compiling",
+            "make a list of it, and index that",
+        )
+    state.restore(now)
 
 
 class Join:

@@ -13,7 +13,7 @@ from tilewright.ir.ops import FOREVER
 from tilewright.staging.attempts import Attempt
 from tilewright.staging.blocks import Segment
 from tilewright.staging.dialect import Steps
-from tilewright.staging.joins import Join, Jump
+from tilewright.staging.joins import Join, Jump, restore
 from tilewright.staging.merging import (
     CarryError,
     Sample,
@@ -64,13 +64,7 @@ class _Checkpoint:
 
     def go_back(self) -> None:
         del self.trace.raised[self.raised :], self.trace.carried.all[self.carried :]
-        now = capture()
-        if (mark := self.state.changed_mark(now)) and not mark.undo:
-            raise CarryError(
-                f"a run-time loop advances {mark.what}, but Python runs its body only while compiling",
-                "make a list of it, and index that",
-            )
-        self.state.restore(now)
+        restore(self.state)
         for item in self.block.items[self.items :]:
             if isinstance(item, Segment):
                 item.is_discarded = True

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import enum
 import functools
+import gc
 import operator
 import pickle
 import types
@@ -215,6 +216,7 @@ class State:
             frame = value.gi_frame
             token = (frame.f_lasti, *frame.f_locals.values()) if frame else ()
             self.marks[id(value)] = _Mark("a generator", token, None, value)
+            return [part for part in gc.get_referents(value) if isinstance(part, Iterator)]  # of its loops
         elif isinstance(value, Iterator):
             # What it would be pickled as says how far it has come, and what it draws from.
             parts: Any = (object(),)
@@ -235,7 +237,7 @@ class State:
 
 @functools.lru_cache(maxsize=256)
 def _is_inert_class(kind: type) -> bool:
-    is_constant = trust.has_constant_instances(kind) and not issubclass(kind, np.ndarray | Iterator)
+    is_constant = trust.has_constant_instances(kind) and not issubclass(kind, Iterator)
     return is_constant or issubclass(kind, enum.Enum) or trust.package_of(kind) in ("logging", "torch")
 
 

@@ -88,6 +88,8 @@ class Trace:
         # What it assumes of those, in Python, and the classes that the tensors' libraries give to results.
         self.conditions: list[Condition] = []
         self.tensor_classes: set[type] = set()
+        # What `.shape` has given, as PyTorch's has a class of its own.
+        self.shapes: dict[int, tuple[Any, ...]] = {}
         # The stand-ins whose `id` has been asked for.
         self.identified: list[Any] = []
         # How many checks of Python's numbers are left to run time, which unrolling would settle.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _thread
+import contextlib
 import copy
 import functools
 import sys
@@ -62,6 +63,18 @@ class Counted:
     def __next__(self) -> Any:
         self.count += 1
         return next(self.iterator)
+
+
+class _Unmarked(contextlib.nullcontext[None], contextlib.ContextDecorator):
+    """For a profiler's range, which has nothing to time while a kernel is staged."""
+
+    def __init__(self, *anything: Any, **options: Any) -> None:
+        super().__init__()
+
+
+def _decimal_context() -> tuple[int, str]:
+    context = sys.modules["decimal"].getcontext()
+    return context.prec, context.rounding
 
 
 def _counting(function: Any) -> Any:
@@ -153,6 +166,8 @@ class Outside:
         kind = type(value)
         if (stand_in := torch_modes.stand_in(value)) is not None:
             return stand_in
+        if trust.module_of(value if kind is type else kind) == "decimal":
+            native.ask(self, "the decimal context", _decimal_context)
         if kind is dict and "__builtins__" in value:
             return functions.mirrored_globals(self, value)
         if kind is dict:
@@ -183,6 +198,8 @@ class Outside:
     def _class(self, kind: Any, name: str) -> Any:
         if kind is type:
             return Type
+        if trust.only_marks(kind):
+            return _Unmarked
         if trust.package_of(kind) == "itertools":
             return _counting(kind)
         if trust.is_trusted(kind) or classes.needs_no_mirror(kind):
@@ -197,7 +214,11 @@ class Outside:
             return self.mirror(function, name)
         if kind is types.FunctionType:
             return self._python_function(function, name)
-        if owner is not None and not isinstance(owner, types.ModuleType) and hasattr(function, "__name__"):
+        # To pybind11, a plain function is a method of its own description.
+        is_plain = (
+            owner is None or isinstance(owner, types.ModuleType) or "pybind11_detail" in type(owner).__name__
+        )
+        if not is_plain and hasattr(function, "__name__"):
             return self._bound_method(function, self.mirror(owner, name.rpartition(".")[0] or name), name)
         if hasattr(function, "cache_info") and hasattr(function, "__wrapped__"):
             return lambda *args, **kwargs: native.cached_call(self, function, name, *args, **kwargs)
@@ -240,6 +261,8 @@ class Outside:
             return self.copied_array(value, name)
         if native.is_torch_dtype(value):
             return native.dtype(self, value, str(value), is_fixed=True)
+        if kind is np.void:  # a view of a record
+            return native.Native(self, value, name)
         if kind is object or issubclass(kind, _AS_THEY_ARE) or value is sys.stdout or value is sys.stderr:
             return value
         if kind is slice:
@@ -247,7 +270,7 @@ class Outside:
         is_python = classes.is_written_in_python(kind)
         if issubclass(kind, Tracked):
             return classes.mirrored_instance(self, value, name)
-        if trust.has_constant_instances(kind) and not issubclass(kind, np.ndarray | np.flatiter):
+        if trust.has_constant_instances(kind):
             return value
         if not is_python or any(trust.package_of(base) == "logging" for base in kind.__mro__):
             is_constant = issubclass(kind, tuple) and all(map(is_immutable, value))

@@ -179,6 +179,18 @@ def original_class(kind: Any) -> Any:
     return _namespace_of(kind).get("_tw_original", kind) if isinstance(kind, type) else kind
 
 
+def note_attribute(instance: Any, name: str) -> None:
+    """Before it is looked up."""
+    attributes = object.__getattribute__(instance, "__dict__")
+    if _is_ordinary(name):
+        _note_lookup(type(instance), name)
+    if type(attributes) is DictMirror:
+        if name in _WHOLE_STATE:
+            attributes._record.open()
+        elif _is_ordinary(name) or dict.__contains__(attributes, name):
+            attributes._record.touch(name)
+
+
 class MirroredObject:
     """Comes after the mirrors of a class's own bases, and before those of libraries."""
 
@@ -187,14 +199,7 @@ class MirroredObject:
             super().__init_subclass__(**options)
 
     def __getattribute__(self, name: str) -> Any:
-        attributes = object.__getattribute__(self, "__dict__")
-        if _is_ordinary(name):
-            _note_lookup(type(self), name)
-        if type(attributes) is DictMirror:
-            if name in _WHOLE_STATE:
-                attributes._record.open()
-            elif _is_ordinary(name) or dict.__contains__(attributes, name):
-                attributes._record.touch(name)
+        note_attribute(self, name)
         return super().__getattribute__(name)
 
     def __dir__(self) -> Iterable[str]:

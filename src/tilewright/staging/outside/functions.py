@@ -12,10 +12,11 @@ import types
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from tilewright.ir.dtypes import DType
 from tilewright.staging.outside import native, trust
 from tilewright.staging.outside.containers import CopyRecord, DictMirror, DictRecord, FunctionRecord
-from tilewright.staging.outside.questions import BUILTINS
-from tilewright.staging.trace import refusal
+from tilewright.staging.outside.questions import BUILTINS, library_dtype
+from tilewright.staging.trace import is_staging, refusal
 
 if TYPE_CHECKING:
     from tilewright.staging.outside.border import Outside
@@ -38,6 +39,10 @@ class Globals(DictMirror):
         if not (callable(value) and trust.module_of(value) == "builtins"):
             outside.guards.item(vars(builtins), name, name, value)
         return outside.mirror(value, name)
+
+    def spell_dtype(self, dtype: DType) -> str:
+        own = library_dtype(dtype) if is_staging() else dtype
+        return dtype.name if own is dtype else str(own)
 
 
 def _evaluate(text: Any, namespace: Any = None, variables: Any = None, /) -> Any:

@@ -18,8 +18,21 @@ from tilewright.staging.outside.native import Native, ask, dtype
 from tilewright.staging.trace import current
 
 
+def _torch() -> Any:
+    """The module, if the call's tensors are PyTorch's."""
+    packages = {kind.__module__ for kind in current().tensor_classes}
+    return sys.modules["torch"] if packages == {"torch"} else None
+
+
+def library_dtype(own: DType) -> Any:
+    """What a tensor's `.dtype` would have been."""
+    return own.numpy if np.ndarray in current().tensor_classes else getattr(_torch(), own.name, own)
+
+
 def type_of(value: Any) -> Any:
     kind = type(value)
+    if kind is DType:
+        return current().outside.mirror(type(library_dtype(value)), "")
     if issubclass(kind, StandIn):
         return current().outside.mirror(agreed(value, lambda own: own), "")
     if issubclass(kind, type):
@@ -46,9 +59,9 @@ Type: Any = _TypeType("type", (type,), {"_tw_original": type, "__class_getitem__
 def _isinstance(value: Any, kinds: Any, /) -> bool:
     """Our dtypes also pass for those of the tensors' library."""
     if type(value) is DType and not isinstance(value, kinds):
-        is_numpy = np.ndarray in current().tensor_classes
-        own = value.numpy if is_numpy else getattr(sys.modules.get("torch"), value.name, value)
-        return isinstance(current().outside.mirror(own, ""), kinds)
+        return isinstance(current().outside.mirror(library_dtype(value), ""), kinds)
+    if type(value) is tuple and id(value) in current().shapes and (torch := _torch()):
+        return isinstance(value, kinds) or torch.Size in map(original_class, _classes(kinds))
     if issubclass(type(value), StandIn):
         is_ours = any(kind in type(value).__mro__ for kind in _classes(kinds))
         return is_ours or agreed(value, lambda own: issubclass(own, kinds))

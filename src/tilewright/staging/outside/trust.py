@@ -9,6 +9,8 @@ import sys
 import types
 from typing import Any
 
+import numpy as np
+
 
 def words(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -28,11 +30,11 @@ _HARMLESS = words("logging pdb pprint traceback warnings _warnings")
 _STATEFUL = ("numpy.random", "tilewright.torch")
 _IMPURE_NAMES = words("""
     open input eval exec load loadtxt genfromtxt fromfile fromregex memmap save savez savez_compressed
-    savetxt datetime64 seterr setcontext
+    savetxt datetime64 seterr setcontext geterr get_printoptions set_printoptions getcontext
 """)
 # Their instances are constants, or markers that are told apart by identity.
 _CONSTANT_INSTANCES = words("""
-    abc dataclasses decimal enum fractions inspect ml_dtypes numpy re types typing typing_extensions _abc
+    abc dataclasses decimal enum fractions inspect ml_dtypes re types typing typing_extensions _abc
     _struct tilewright
 """)
 _LOGGING_METHODS = words("debug info warning warning_once error exception critical log")
@@ -45,12 +47,12 @@ _ACTIONS_IN_TORCH = tuple(
 )
 _ACTIONS_IN_NUMPY = words("""
     fill sort put partition resize setfield setflags itemset byteswap tofile dump copyto place putmask
-    fill_diagonal put_along_axis at
+    fill_diagonal put_along_axis at seterr set_printoptions save savez savez_compressed savetxt
 """)
 _QUERIES = words("""
     keys values items tolist tobytes index count isEnabledFor getEffectiveLevel total_seconds cpu_count
     getpid getcwd getuid fspath stat lstat uname sched_getaffinity getrecursionlimit getfilesystemencoding
-    getvalue tell ref intern _path_normpath _path_splitroot_ex
+    getcontext getvalue tell ref intern _path_normpath _path_splitroot_ex
 """)
 
 
@@ -80,8 +82,14 @@ def is_trusted(value: Any) -> bool:
 
 
 def has_constant_instances(kind: type) -> bool:
-    is_namespace = kind.__name__ == "SimpleNamespace"
-    return is_trusted(kind) and package_of(kind) in _CONSTANT_INSTANCES and not is_namespace
+    if package_of(kind) == "numpy":
+        return issubclass(kind, np.dtype | np.generic | np.ufunc | np.finfo | np.iinfo)
+    can_change = kind.__name__ in ("SimpleNamespace", "Context")
+    return is_trusted(kind) and package_of(kind) in _CONSTANT_INSTANCES and not can_change
+
+
+def only_marks(kind: type) -> bool:
+    return (module_of(kind), kind.__name__) == ("torch.autograd.profiler", "record_function")
 
 
 def is_logging(owner: Any, method: str) -> bool:
