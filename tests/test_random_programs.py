@@ -88,3 +88,32 @@ def test_a_fault_planted_in_the_c_is_caught(campaign, way, old, new, sign):
     lines, calls = ["return [x - tw.max(x, axis=1, keepdims=True)]"], [[array_text((5, 21), "int32")]]
     text = case_text("tensors", PLANTING.format(old=old, new=new), [], "x", lines, calls)
     assert sign in campaign.run(text, way)
+
+
+PLANTING_IN_CUDA = """import tilewright as tw
+from support import emulated_gpu
+
+
+def plant(patch, build=emulated_gpu.ptx_build):
+    def build_changed(source, architecture):
+        assert {old!r} in source
+        return build(source.replace({old!r}, {new!r}), architecture)
+
+    patch.setattr(emulated_gpu, "ptx_build", build_changed)"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "sign"),
+    [
+        pytest.param("__syncthreads();", "__syncthreads();", PASSED, id="nothing"),
+        pytest.param("__assertfail(message, file, line, function, 1);", "", "DID NOT RAISE", id="no check"),
+        pytest.param("__syncthreads();", "", "(race: ", id="no barrier"),
+    ],
+)
+def test_a_fault_planted_in_the_cuda_is_caught(campaign, old, new, sign):
+    """The second call has an index that is out of range."""
+    lines = ["return [x[at] - tw.max(x[at], axis=1, keepdims=True)]"]
+    x = array_text((5, 2048), "int32")
+    calls = [[x, f"array((3,), 'int32', 'dense', {bounds}, seed=0)"] for bounds in [(0, 4), (5, 9)]]
+    text = case_text("tensors", PLANTING_IN_CUDA.format(old=old, new=new), [], "x, at", lines, calls)
+    assert sign in campaign.run(text, "emulated-cuda")
