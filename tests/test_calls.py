@@ -373,3 +373,15 @@ def test_a_caller_that_keeps_switching_variants():
         x, negate = inputs[step % 4], step % 3 == 0
         assert_same(kernel(x, negate), -x if negate else x + 1)
     assert len(stagings) == 8
+
+
+def test_a_warm_call_notices_each_change_to_its_containers(interpreted):
+    def function(x, parts):
+        return x * len(parts) + sum(item["b"] - 2 * item["a"] + sum(item["sizes"]) for item in parts)
+
+    kernel, x = tw.jit(function), np.arange(3.0)
+    item = {"a": x, "b": x * 5, "sizes": (1, 2)}
+    changes = [{"b": 2.5}, {"sizes": (1, x)}, {"sizes": [4]}, {"more": None}]
+    for other in [[item, item], [dict(reversed(item.items()))], [], *([item | each] for each in changes)]:
+        for parts in ([item], [item], other, other):
+            assert_same(kernel(x, parts), function(x, parts))

@@ -15,6 +15,7 @@ from tilewright.runtime.signature import Stage, role_of
 from tilewright.runtime.source import Source
 from tilewright.runtime.tensors import library_of
 from tilewright.runtime.trees import Tree, contains, flatten, is_container, unflatten
+from tilewright.runtime.unpacking import unpacker
 
 
 class Dispatcher:
@@ -40,6 +41,7 @@ class Dispatcher:
         self.is_staging = is_staging
         self.families: dict[Hashable, Family] = {}
         self.trees: dict[Family, list[Tree | None]] = {}
+        self.unpackers: dict[Family, Callable[..., Any]] = {}
         # Kept for `intercept`, so that it lives as long as the kernel.
         self.operations: dict[Hashable, Any] = {}
         self.routes: dict[tuple[type, ...], Callable[..., Any]] = {}
@@ -61,9 +63,12 @@ class Dispatcher:
             pairs = zip(self.parameters.all, values, strict=True)
             return self.parameters.invoke([_fixed(value) if is_const(p) else value for p, value in pairs])
         family, leaves = self.family(values)
-        # A container may hold tensors on one call and constants on the next, so it is looked into each time.
         if not any(map(is_container, values)):
             self.routes[tuple(map(type, values))] = family.call
+        elif any(map(library_of, leaves)):
+            if family not in self.unpackers:
+                self.unpackers[family] = unpacker(self.trees[family], leaves, family.call, self.route)
+            self.routes[tuple(map(type, values))] = self.unpackers[family]
         return family.call(*leaves)
 
     def family(self, values: Sequence[Any]) -> tuple[Family, list[Any]]:

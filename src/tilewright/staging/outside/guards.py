@@ -26,7 +26,9 @@ def is_same(a: Any, b: Any) -> bool:
     """Constants compare by their text, which tells the zeros apart and makes NaN equal to itself."""
     if a is b or type(a) is not type(b) or not is_immutable(a):
         return a is b
-    return bool(a == b) if type(a) in (int, str, bytes) else repr(a) == repr(b)
+    if type(a) in (int, str, bytes) or (isinstance(a, float | np.floating | np.integer) and a == b != 0):
+        return bool(a == b)
+    return repr(a) == repr(b)
 
 
 def are_same(now: Iterable[Any], before: list[Any]) -> bool:
