@@ -96,3 +96,12 @@ def test_an_int_that_a_float_cannot_hold():
 def test_the_least_int_has_a_negative(function):
     kernel = tw.jit(function)
     assert [kernel(n, -1) for n in (-5, -(2**63), -7)] == [5, 2**63, 7]
+
+
+def test_a_power_with_a_modulus(interpreted):
+    assert tw.jit(lambda n: sum(pow(i, n, 7) for i in range(20)))(5) == sum(i**5 % 7 for i in range(20))
+
+
+def test_a_branch_cannot_choose_an_int_beyond_64_bits():
+    with pytest.raises(tw.StagingError, match="does not fit in 64 bits"):
+        tw.jit(lambda x: 2**63 if x[0] > 0 else -1)(X)

@@ -102,6 +102,8 @@ class _NumberCarrier:
         number = promotion.operand(value)
         if self.form.dtype.kind is Kind.FLOAT:
             numbers.check_exact_as_float(number)
+        else:
+            numbers.within_64_bits(number)
         _store(self.buffer, promotion.converted(number, self.form.dtype), edge)
 
     def get(self) -> Any:

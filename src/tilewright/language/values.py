@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
@@ -47,6 +48,8 @@ Operand: TypeAlias = "Tensor | Scalar | float"
 
 def _operator(name: str, *, reflected: bool = False) -> Callable[..., Any]:
     def method(self: Any, *other: Any) -> Any:
+        if len(other) == 2:  # `pow` with a modulus
+            return pow(*map(operator.index, (other[0], self, other[1]) if reflected else (self, *other)))
         if name in ("equal", "not_equal") and (other[0] is None or isinstance(other[0], self._unequal_to)):
             return NotImplemented
         if name == "multiply" and isinstance(self, Scalar) and isinstance(other[0], tuple | list | str):
