@@ -99,7 +99,7 @@ def test_the_least_int_has_a_negative(function):
 
 
 def test_a_power_with_a_modulus(interpreted):
-    assert tw.jit(lambda n: sum(pow(i, n, 7) for i in range(20)))(5) == sum(i**5 % 7 for i in range(20))
+    assert tw.jit(lambda n: pow(n, 50, 7))(5) == 5**50 % 7
 
 
 def test_a_branch_cannot_choose_an_int_beyond_64_bits():
