@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tilewright as tw
 import tilewright.torch
 from tilewright import ops
-from tilewright.torch import _descriptions
+from tilewright.torch import _descriptions, _dynamo
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 COLUMNS = 2
@@ -262,6 +262,16 @@ def test_what_a_graph_cannot_hold_runs_outside_it():
     torch._dynamo.reset()
     with pytest.raises(Exception, match="`weight` must have shape"):
         compiled(ops.rmsnorm)[0](torch.ones(2, 4), torch.ones(5))
+
+
+def test_an_older_inductor_is_not_given_a_write_to_an_input_with_an_offset(monkeypatch):
+    monkeypatch.setattr(_dynamo, "_MISPLACES_OFFSETS", True)
+    cache, value = torch.zeros(2, 3, 4), torch.ones(4)
+    whole = compiled(lambda cache: store(cache[1], 0, value, 2.0))[0]
+    assert (whole(cache) == 2).all()
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="storage offset"):
+        compiled(lambda part: store(part, 1, value, 3.0))[0](cache[1])
+    assert (torch.compile(lambda part: store(part, 1, value, 3.0), backend="aot_eager")(cache[1]) == 5).all()
 
 
 def test_autocast_in_a_graph():

@@ -18,17 +18,20 @@ from tilewright.errors import ArgumentError, Error, StagingError
 from tilewright.language import jit
 from tilewright.language.pytorch import DISPATCHERS
 from tilewright.runtime.signature import Role
-from tilewright.torch import _autocast, _autograd, _calls, _modes
+from tilewright.torch import _aliases, _autocast, _autograd, _calls, _modes
 from tilewright.torch._backwards import backward_of, has_outdated_backward
 from tilewright.torch._operations import Operation
 from tilewright.torch._outlines import Outline
 from tilewright.torch._reads import Reads
+from tilewright.torch._symbolic import hint
 from tilewright.torch._trackers import Frame
 
 # For each kind of call that has been traced, the conversions that autocast makes and the outline after them.
 _sites: dict[str, tuple[_modes.Casts, Outline]] = {}
 _kernels = types.ModuleType(__name__)
 _numbers = itertools.count()
+# When this Inductor copies a graph's input for an operator to write, it adds the storage offset twice.
+_MISPLACES_OFFSETS = torch.__version__ < "2.13"
 
 
 def _current_outline(name: str) -> Outline | None:
@@ -130,4 +133,17 @@ def _outline(operation: Operation, inputs: list[Any], frame: Frame) -> tuple[_mo
         raise StagingError(
             f"`{operation.name}` asks for the inference mode", "pass the answer as an argument"
         )
+    if _MISPLACES_OFFSETS:
+        _check_offsets(outline, inputs, frame)
     return casts, outline
+
+
+def _check_offsets(outline: Outline, inputs: list[Any], frame: Frame) -> None:
+    shifted = [x for x in frame.graph_inputs() if x.layout is torch.strided and hint(x.storage_offset())]
+    for number in outline.written:
+        if any(_aliases.shares_storage(inputs[number], x) for x in shifted):
+            raise ArgumentError(
+                f"this PyTorch cannot compile a write to `{outline.operation.names[number]}`, "
+                "an input with a storage offset",
+                "pass the whole tensor and slice it in the compiled code, or upgrade to PyTorch 2.13",
+            )

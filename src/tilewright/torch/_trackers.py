@@ -50,6 +50,11 @@ class Frame:
                 found.append(reads.of_memory(argument.example))
         return next((subject for subject in found if subject is not None), None)
 
+    def graph_inputs(self) -> list[Any]:
+        """The fake tensors of those that the traced code has used so far."""
+        arguments = self._translator.output.graphargs
+        return [argument.fake_tensor for argument in arguments if argument.fake_tensor is not None]
+
     def _tracker(self, value: Any) -> Any:
         if type(value) is tuple:
             return variables.TupleVariable(list(map(self._tracker, value)))
