@@ -206,6 +206,9 @@ class Gradients:
         # The kernels that compute it, by what they are asked for.
         self.backwards: dict[Hashable, Function] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"backwards": {}}
+
     def inline(self, /, *args: Any, **kwargs: Any) -> Any:
         return with_rule(self.function, self.rule, *args, **kwargs)
 

@@ -20,7 +20,7 @@ from tilewright.ir.ops import Buffer, Parameter, Space, Store
 from tilewright.ir.program import Input, IntegerInput, TensorInput
 from tilewright.ir.rewrite import rewrite
 from tilewright.ir.steps import cone
-from tilewright.language import pytorch
+from tilewright.language import pickling, pytorch
 from tilewright.language.backward import Gradients
 from tilewright.language.dialect import Tensors
 from tilewright.language.values import Scalar, Tensor, size_of
@@ -29,6 +29,7 @@ from tilewright.runtime.conditions import Formula
 from tilewright.runtime.dispatch import Dispatcher
 from tilewright.runtime.dynamo import outside_graphs
 from tilewright.runtime.lowered import Lowered
+from tilewright.runtime.methods import ClassKernel, as_member
 from tilewright.runtime.signature import Call, Returned, Staged
 from tilewright.runtime.source import Source
 from tilewright.runtime.tensors import PYTORCH
@@ -71,6 +72,9 @@ def jit(function: Callable[..., Any] | None = None, /, *, tune: bool = False) ->
         raise ArgumentError(f"`tune` is True or False, not {tune!r}")
     if function is None:
         return functools.partial(jit, tune=True) if tune else jit
+    if isinstance(function, staticmethod | classmethod):
+        kernel = _kernel_function(function.__func__, tune)
+        return staticmethod(kernel) if isinstance(function, staticmethod) else ClassKernel(kernel)
     if not callable(function):
         raise ArgumentError(f"`tw.jit` takes a function, not {function!r}", "write `@tw.jit` above a `def`")
     return (
@@ -80,6 +84,13 @@ def jit(function: Callable[..., Any] | None = None, /, *, tune: bool = False) ->
 
 @outside_graphs
 def _define(function: Callable[..., Any], tune: bool) -> Any:
+    kernel = _kernel_function(function, tune)
+    if not inspect.isfunction(function) or pickling.has_name(function):
+        return pickling.WrappingKernel.around(kernel)
+    return as_member(kernel)
+
+
+def _kernel_function(function: Callable[..., Any], tune: bool) -> Any:
     gradients = Gradients(function)
     dispatcher = dispatcher_for(function, gradients)
     dispatcher.origin = dataclasses.replace(dispatcher.origin, tunes=tune)
@@ -92,6 +103,7 @@ def _define(function: Callable[..., Any], tune: bool) -> Any:
         outside_graphs(lambda rule: gradients.register(rule)),
         gradients,
     )
+    kernel._arrival = pickling.Arrival(kernel, dispatcher)
     return kernel
 
 

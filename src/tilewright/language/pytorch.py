@@ -30,6 +30,13 @@ def preamble(dispatcher: Dispatcher, source: Source) -> str:
     return f"if {test}(): return {traced}({id(dispatcher)}, {{values}}, {{strays}})"
 
 
+def register_copy(call: Callable[..., Any], dispatcher: Dispatcher, earlier_id: int) -> None:
+    """The code of an unpickled entry function still has the `id` of its original's dispatcher."""
+    DISPATCHERS[id(dispatcher)] = dispatcher
+    constants = (id(dispatcher) if value == earlier_id else value for value in call.__code__.co_consts)
+    call.__code__ = call.__code__.replace(co_consts=tuple(constants))
+
+
 # Dynamo inlines this where it can. Where it cannot, it is to leave the whole call alone.
 @hidden_from_dynamo
 def _tw_traced(kernel: int, values: tuple[Any, ...], strays: tuple[Any, ...]) -> Any:

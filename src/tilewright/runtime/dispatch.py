@@ -9,6 +9,7 @@ from typing import Any
 from tilewright.runtime.dynamo import outside_graphs
 from tilewright.runtime.family import Family
 from tilewright.runtime.lowered import Lowered
+from tilewright.runtime.methods import plain
 from tilewright.runtime.origin import Origin
 from tilewright.runtime.parameters import VARIADIC, Parameters, is_const
 from tilewright.runtime.signature import Stage, role_of
@@ -16,6 +17,13 @@ from tilewright.runtime.source import Source
 from tilewright.runtime.tensors import library_of
 from tilewright.runtime.trees import Tree, contains, flatten, is_container, unflatten
 from tilewright.runtime.unpacking import unpacker
+
+
+class _Cache(dict[Any, Any]):
+    """A copy of it, as in a pickle, starts empty."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Cache, ()
 
 
 class Dispatcher:
@@ -39,12 +47,12 @@ class Dispatcher:
         self.parameters = Parameters(function, self.name)
         self.stage = stage
         self.is_staging = is_staging
-        self.families: dict[Hashable, Family] = {}
-        self.trees: dict[Family, list[Tree | None]] = {}
-        self.unpackers: dict[Family, Callable[..., Any]] = {}
+        self.families: dict[Hashable, Family] = _Cache()
+        self.trees: dict[Family, list[Tree | None]] = _Cache()
+        self.unpackers: dict[Family, Callable[..., Any]] = _Cache()
         # Kept for `intercept`, so that it lives as long as the kernel.
-        self.operations: dict[Hashable, Any] = {}
-        self.routes: dict[tuple[type, ...], Callable[..., Any]] = {}
+        self.operations: dict[Hashable, Any] = _Cache()
+        self.routes: dict[tuple[type, ...], Callable[..., Any]] = _Cache()
 
         source, names = Source(), [parameter.name for parameter in self.parameters.all]
         types = "".join(f"{source.name(type)}({name}), " for name in names)
@@ -102,7 +110,7 @@ class Dispatcher:
 
 def dispatcher_of(kernel: object) -> Dispatcher | None:
     found = getattr(getattr(kernel, "lower", None), "__self__", None)
-    return found if isinstance(found, Dispatcher) and found.call is kernel else None
+    return found if isinstance(found, Dispatcher) and found.call is plain(kernel) else None
 
 
 def _fixed(value: Any) -> Any:

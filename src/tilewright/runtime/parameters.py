@@ -12,7 +12,13 @@ from tilewright.errors import ArgumentError, Error
 from tilewright.runtime.source import Source
 from tilewright.runtime.trees import Tree, leaf_names
 
-_MISSING = type("Missing", (), {})()
+
+class _Missing:
+    def __reduce__(self) -> str:
+        return "_MISSING"
+
+
+_MISSING = _Missing()
 VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 

@@ -47,6 +47,10 @@ class Definition(NamedTuple):
         return code.replace(co_name=original.co_name, co_qualname=original.co_qualname)
 
 
+# Those that came with the pickle of a kernel.
+_unpickled: dict[CodeType, Definition] = {}
+
+
 def _bare(arguments: ast.arguments) -> ast.arguments:
     """Defaults have been evaluated already, and are taken from the function."""
     bare = copy.copy(arguments)
@@ -61,11 +65,21 @@ def remember_source(function: Any) -> None:
 
 
 def definition_of(code: CodeType, namespace: dict[str, Any]) -> Definition | None:
-    for text in _texts(code.co_filename, namespace):
-        for definition in _definitions(text, code.co_name, code.co_firstlineno):
-            if _is_source_of(definition, code):
-                return definition._replace(node=pickle.loads(pickle.dumps(definition.node)))  # a quick copy
+    for definition in _candidates(code, namespace):
+        if _is_source_of(definition, code):
+            return definition._replace(node=pickle.loads(pickle.dumps(definition.node)))  # a quick copy
     return None
+
+
+def add_definitions(definitions: dict[CodeType, Definition]) -> None:
+    _unpickled.update(definitions)
+
+
+def _candidates(code: CodeType, namespace: dict[str, Any]) -> Iterator[Definition]:
+    if code in _unpickled:
+        yield _unpickled[code]
+    for text in _texts(code.co_filename, namespace):
+        yield from _definitions(text, code.co_name, code.co_firstlineno)
 
 
 def _texts(file: str, namespace: dict[str, Any]) -> Iterator[str]:
@@ -107,21 +121,21 @@ def _is_source_of(definition: Definition, code: CodeType) -> bool:
     # pytest compiles `assert` in its own way, which also moves the jumps around it.
     asserts = [node for node in ast.walk(definition.node) if isinstance(node, ast.Assert)]
     skipped = {line for node in asserts for line in range(node.lineno, (node.end_lineno or 0) + 1)}
-    if not any(name.startswith("@py") for own in _nested(code) for name in own.co_names):
+    if not any(name.startswith("@py") for own in nested(code) for name in own.co_names):
         skipped = set()
     return _fingerprint(candidate, skipped) == _fingerprint(code, skipped)
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from nested(constant)
 
 
 def _fingerprint(code: CodeType, skipped: set[int]) -> set[Any]:
     found: set[Any] = {code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]}
-    for own in _nested(code):
+    for own in nested(code):
         for instruction in dis.get_instructions(own):
             name, value, place = instruction.opname, instruction.argval, instruction.positions
             if name in _INCIDENTAL or not place or place.lineno in skipped:

@@ -23,6 +23,7 @@ from tilewright.errors import ArgumentError, StagingError
 from tilewright.ir.dtypes import DType, as_dtype
 from tilewright.runtime.dispatch import Dispatcher, dispatcher_of
 from tilewright.runtime.family import bounded
+from tilewright.runtime.methods import plain
 from tilewright.runtime.parameters import is_const
 from tilewright.runtime.signature import Role, role_of
 from tilewright.runtime.trees import Tree, attributes_of, is_dataclass, unflatten
@@ -221,9 +222,9 @@ def _name_of(value: Any) -> str:
     for count in range(1, len(packages) + 1):
         module = ".".join(packages[:count])
         found = sys.modules.get(module)
-        for part in name.split("."):
+        for part in (name := name.removesuffix(".__func__")).split("."):
             found = inspect.getattr_static(found, part, None)
-        if found is value:
+        if found is value or plain(found) is value:
             return f"{module}:{name}"
     raise _NoName
 

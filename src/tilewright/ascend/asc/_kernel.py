@@ -107,6 +107,10 @@ class JITFunction:
         self._plans: dict[Hashable, Plan] = {}
         self._has_warned = False
 
+    def __reduce__(self) -> str:
+        """By name, as a function is pickled."""
+        return self._function.__qualname__
+
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
 

@@ -41,6 +41,10 @@ class Kernel:
         self._function, self._options, self._scope = function, options, scope
         self._plans: dict[Hashable, tuple[Plan, Family]] = {}
 
+    def __reduce__(self) -> str:
+        """By name, as a function is pickled."""
+        return self._function.__qualname__
+
     @functools.cached_property
     def _signature(self) -> inspect.Signature:
         return inspect.signature(self._function)

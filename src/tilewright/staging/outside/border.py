@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import StagingError
-from tilewright.runtime import constants
+from tilewright.runtime import constants, methods
 from tilewright.staging import torch_modes
 from tilewright.staging.dialect import StandIn, Tracked
 from tilewright.staging.outside import classes, functions, native, overlap, trust
@@ -170,6 +170,8 @@ class Outside:
             native.ask(self, "the decimal context", _decimal_context)
         if kind is dict and "__builtins__" in value:
             return functions.mirrored_globals(self, value)
+        if (function := methods.plain(value)) is not value:
+            return self.mirror(function, name)
         if kind is dict:
             return DictRecord(self, value, name).mirror
         if kind is list:

@@ -1,0 +1,105 @@
+"""How a kernel gets to another process. Nothing that was compiled goes with it.
+
+`pickle` stores a function by its name. Where there is none, `cloudpickle` stores its code, its globals and
+its attributes, and so the dispatcher too.
+"""
+
+from __future__ import annotations
+
+import copy
+import gc
+import inspect
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, Self
+
+from tilewright.language import pytorch
+from tilewright.runtime.dispatch import Dispatcher
+from tilewright.runtime.methods import KernelObject
+from tilewright.staging.source import Definition, add_definitions, definition_of, nested
+
+
+def has_name(value: Any) -> bool:
+    """Whether its module has it under its qualified name, which is how `pickle` finds it."""
+    found = sys.modules.get(getattr(value, "__module__", None) or "")
+    for part in getattr(value, "__qualname__", "").split("."):
+        found = getattr(found, part, None)
+    return found is value
+
+
+class Arrival:
+    """An attribute of each kernel. Unpickling it finishes a copy that was stored by value."""
+
+    def __init__(self, kernel: Any, dispatcher: Dispatcher) -> None:
+        self.kernel, self.dispatcher = kernel, dispatcher
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        gradients = self.kernel._gradients
+        # The file may not be there, or may have been a notebook's cell.
+        definitions = _definitions_used_by([gradients.function, gradients.rule])
+        return _arrive, (self.kernel, self.dispatcher, id(self.dispatcher), definitions)
+
+
+def _definitions_used_by(roots: list[Any]) -> dict[types.CodeType, Definition]:
+    """Of these functions, and of the helpers and classes that they reach and that are stored by value too."""
+    found, seen = {}, dict[int, Any]()
+    while roots:
+        if id(value := roots.pop()) in seen:
+            continue
+        seen[id(value)] = value
+        kind = type(value)
+        is_imported = issubclass(kind, types.FunctionType | type) and value.__module__ != "__main__"
+        if (is_imported and has_name(value)) or issubclass(kind, types.ModuleType | types.FrameType):
+            continue
+        if kind is not types.FunctionType:
+            roots += [*gc.get_referents(value), kind]
+        elif not hasattr(value, "_gradients"):  # another kernel brings its own
+            names = (name for code in nested(value.__code__) for name in code.co_names)
+            roots += [*map(value.__globals__.get, names), value.__closure__]
+            roots += [value.__defaults__, value.__kwdefaults__]
+            if definition := definition_of(value.__code__, value.__globals__):
+                found[value.__code__] = definition
+    return found
+
+
+def _arrive(kernel: Any, dispatcher: Dispatcher, earlier_id: int, definitions: Any) -> Arrival:
+    add_definitions(definitions)
+    # One that was found by its name is whole already. A wrapper's copy of its attributes has led here.
+    if not hasattr(kernel, "_arrival"):
+        pytorch.register_copy(kernel, dispatcher, earlier_id)
+    return Arrival(kernel, dispatcher)
+
+
+class WrappingKernel(KernelObject):
+    """The result of `tw.jit(function)` if the function keeps its name, so that the kernel cannot have it."""
+
+    @classmethod
+    def around(cls, kernel: Any) -> Self:
+        made = super().around(kernel)
+        vars(made).update(__qualname__=kernel.__qualname__, __func__=kernel)
+        # How `pickle` finds it after `function = tw.jit(function)`.
+        kernel.__qualname__ += ".__func__"
+        return made
+
+    def __reduce__(self) -> Any:
+        if has_name(self.func):
+            return super().__reduce__()
+        kernel: Any = self.func
+        return defined_again, (self.__wrapped__, kernel.lower.__self__.origin.tunes, kernel._gradients.rule)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        if inspect.isfunction(self.__wrapped__):
+            return self
+        rebuild, arguments = self.__reduce__()[:2]
+        return rebuild(*copy.deepcopy(arguments, memo))
+
+
+def defined_again(function: Callable[..., Any], tune: bool, rule: Callable[..., Any] | None) -> Any:
+    """Users' pickles name this function."""
+    from tilewright.language.kernel import jit
+
+    kernel = jit(function, tune=tune)
+    if rule:
+        kernel.backward(rule)
+    return kernel
