@@ -91,3 +91,9 @@ def test_the_program_gets_the_signal_handlers_that_python_would_give_it(explain)
 def test_a_wrong_target_is_refused_before_the_program_runs(explain):
     status, out, err = explain("print('ran')", "--target", "cuda:sm_60", "main.py")
     assert (status, out) == (1, "") and "sm_60 is too old" in err and "Traceback" not in err
+
+
+def test_staging_for_another_target_leaves_no_sign(explain):
+    script = "seen = []\ntw.jit(lambda x: print('staged') or seen.append(1) or -x)(np.ones(4))\nprint(seen)"
+    status, out, _ = explain(script, "--target", "cuda:sm_90", "main.py")
+    assert status == 0 and out.startswith("staged\n[1]\n")

@@ -10,6 +10,7 @@ from tilewright.reporting import journal
 from tilewright.runtime import arguments
 from tilewright.runtime.events import Compilation, Observer
 from tilewright.runtime.lowered import Lowered
+from tilewright.staging.unnoticed import unnoticed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +25,8 @@ class Explainer(Observer):
                 notes.append(f"not for {self.target}: an asc kernel runs only on the CPU")
             else:
                 try:
-                    lowered = lower_for(self.target)
+                    with unnoticed():
+                        lowered = lower_for(self.target)
                 except Error as error:
                     notes.append(f"not for {self.target}: {error.message}")
         explanation = lowered._explanation()
