@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
+from tilewright.backends.code import Line
+from tilewright.backends.launches import Launch
 from tilewright.backends.lowering import KernelPrinter
 from tilewright.backends.target import PrintedKernel
 from tilewright.ir.index import Expr, total
@@ -13,6 +16,14 @@ from tilewright.reporting.units import format_bytes
 def described(kernel: KernelPrinter, schedule: Mapping[str, str]) -> PrintedKernel:
     """Labels that have nothing to say are left out."""
     return PrintedKernel(kernel.code.printed, [(label, text) for label, text in schedule.items() if text])
+
+
+def for_launch(printed: PrintedKernel, launch: Launch[Any]) -> PrintedKernel:
+    """A kernel's lines name the buffers of its first launch, and so are shown only there."""
+    if launch.names is None:
+        return printed
+    shared = f"that of kernel {launch.first_number + 1}"
+    return PrintedKernel([Line(f"// The code is {shared}.", ())], [*printed.schedule, ("code", shared)])
 
 
 def value_in_call(kernel: KernelPrinter, expr: Expr) -> int | None:

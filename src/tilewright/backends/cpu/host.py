@@ -8,6 +8,7 @@ from tilewright.backends.blocks import BlockPrinter
 from tilewright.backends.code import Code
 from tilewright.backends.cpu import watch
 from tilewright.backends.cpu.kernel import CpuKernel, failure
+from tilewright.backends.launches import Launch
 from tilewright.ir import ops
 from tilewright.ir.cores import CHANNELS
 from tilewright.ir.ops import Op
@@ -27,17 +28,21 @@ def parallel_work(kernel: CpuKernel) -> int:
 
 class CpuHost(BlockPrinter):
     def __init__(
-        self, code: Code, kernels: Mapping[Op, CpuKernel], checks: list[ops.Fallible], program: Program
+        self,
+        code: Code,
+        launches: Mapping[Op, Launch[CpuKernel]],
+        checks: list[ops.Fallible],
+        program: Program,
     ) -> None:
         self.code = code
-        self.kernels = kernels
+        self.launches = launches
         self.checks = checks
         self.body = program.body
         self.watched_loops = watch.long_loops(program.body, program.assumptions)
         # The kernels whose launches count against the host's budget.
-        self.counted = {op for op in ops.walk(self.watched_loops) if op in kernels}
+        self.counted = {op for op in ops.walk(self.watched_loops) if op in launches}
         self.has_watch = bool(self.watched_loops) or any(
-            kernel.watched_loops or kernel.cooperates for kernel in kernels.values()
+            launch.kernel.watched_loops or launch.kernel.cooperates for launch in launches.values()
         )
 
     @property
@@ -65,8 +70,8 @@ class CpuHost(BlockPrinter):
         if isinstance(op, ops.Check):
             self.code.add(f"if ({self.code.index(op.margin)} < 0) {failure(self.code, op, self.checks)}")
         else:
-            kernel = self.kernels[op]
-            self.code.add(*(self._crew_launch(kernel) if kernel.is_crew else self._launch(kernel)))
+            kernel, arguments = self.launches[op].kernel, self.launches[op].arguments()
+            self.code.add(*(self._crew_launch if kernel.is_crew else self._launch)(kernel, arguments))
             if op in self.counted:
                 self.code.add(f"tw_charge(&budget, {self._work(kernel) or watch.WHOLE_BUDGET});")
             may_fail = may_fail or kernel.is_crew or bool(kernel.watched_loops)
@@ -82,19 +87,19 @@ class CpuHost(BlockPrinter):
             return None
         return f"(double)({self.code.index(kernel.tiles)}) * ({self.code.index(work)})"
 
-    def _crew_launch(self, kernel: CpuKernel) -> list[str]:
+    def _crew_launch(self, kernel: CpuKernel, arguments: list[str]) -> list[str]:
         sizes = ", ".join(map(self.code.index, (kernel.tiles, kernel.workers)))
-        run = f"tw_run_crew(watch, {sizes}, {CHANNELS}, {kernel.closure()})"
+        run = f"tw_run_crew(watch, {sizes}, {CHANNELS}, {kernel.closure(arguments)})"
         return [f"if ({run}) return tw_answer(result, {self.no_threads});"]
 
-    def _launch(self, kernel: CpuKernel) -> list[str]:
+    def _launch(self, kernel: CpuKernel, arguments: list[str]) -> list[str]:
         tiles, work = self.code.index(kernel.tiles), self._work(kernel)
-        alone = f"{kernel.name}({', '.join([*kernel.parameters(), '0', '0', tiles])});"
+        alone = f"{kernel.name}({', '.join([*arguments, '0', '0', tiles])});"
         if kernel.prints or kernel.tiles == 1:
             return [alone]
         worthwhile = "1" if work is None else f"{work} >= {parallel_work(kernel)}"
         most = self.code.index(kernel.workers) if kernel.spills else "INT64_MAX"
-        fields = [kernel.closure(), tiles, most, str(int(kernel.is_uneven))]
+        fields = [kernel.closure(arguments), tiles, most, str(int(kernel.is_uneven))]
         if kernel.watched_loops:
             fields += ["tw_join_watching", "watch"]
         return [

@@ -149,9 +149,9 @@ class CpuKernel(KernelPrinter):
             f"{{ const {name}_arguments *given = arguments; {name}({arguments}{passed}); }}\n"
         )
 
-    def closure(self) -> str:
+    def closure(self, arguments: list[str]) -> str:
         """C for that function and that record, in the host program."""
-        given = ", ".join(name for name in self.parameters() if name != "crew")
+        given = ", ".join(name for name in arguments if name != "crew")
         return f"{self.name}_tiles, &({self.name}_arguments){{{given}}}"
 
     def parameters(self) -> dict[str, str]:

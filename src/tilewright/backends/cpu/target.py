@@ -13,7 +13,9 @@ from tilewright.backends.cpu.host import INTERRUPTED, NO_THREADS, CpuHost
 from tilewright.backends.cpu.kernel import CpuKernel
 from tilewright.backends.cpu.routines import HEADERS
 from tilewright.backends.cpu.schedule import CORES, LIMITS, tuned
+from tilewright.backends.description import for_launch
 from tilewright.backends.entry import ENTRY_SYMBOL, Device, EntryPrinter
+from tilewright.backends.launches import plan_launches
 from tilewright.backends.target import UNTUNED, Build, Generated, Target, Tuning
 from tilewright.errors import Error, ToolchainError
 from tilewright.ir import ops
@@ -63,14 +65,14 @@ class CpuTarget(Target):
     def generate(self, program: Program) -> Generated:
         every_op = list(ops.walk(program.body))
         checks = [op for op in every_op if isinstance(op, ops.Fallible)]
-        kernels: dict[ops.Op, CpuKernel] = {
-            grid: CpuKernel(
-                f"kernel{number}", grid, program.assumptions, self.instruction_set, checks, self.tuning
-            )
-            for number, grid in enumerate(op for op in every_op if isinstance(op, ops.Grid))
-        }
-        texts = [kernel.print() for kernel in kernels.values()]
-        entry = EntryPrinter(program, {grid: kernel.spills for grid, kernel in kernels.items()}, self.device)
+
+        def make(number: int, grid: ops.Grid) -> CpuKernel:
+            isa = self.instruction_set
+            return CpuKernel(f"kernel{number}", grid, program.assumptions, isa, checks, self.tuning)
+
+        kernels, launches = plan_launches(program.body, make)
+        texts = [kernel.print() for kernel in kernels]
+        entry = EntryPrinter(program, {grid: launch.spills for grid, launch in launches.items()}, self.device)
         entry.begin()
         code = entry.code
         code.add(
@@ -80,7 +82,7 @@ class CpuTarget(Target):
             code.add(
                 f"tw_prefer_huge_pages(workspace, {code.index(entry.workspace.size - WORKSPACE_ALIGNMENT)});"
             )
-        host = CpuHost(code, kernels, checks, program)
+        host = CpuHost(code, launches, checks, program)
         host.print()
 
         # Each header costs compile time.
@@ -90,25 +92,25 @@ class CpuTarget(Target):
             "kernel.h": True,
             "atomic.h": any(isinstance(op, ops.Scatter) for op in every_op),
             "report.h": host.has_watch or any(isinstance(op, ops.Fallible | ops.Print) for op in every_op),
-            "copy.h": any(kernel.overlays for kernel in kernels.values()),
+            "copy.h": any(kernel.overlays for kernel in kernels),
             "entry.h": True,
             "threads.h": True,
             "watch.h": host.has_watch,
-            "crew.h": any(kernel.cooperates for kernel in kernels.values()),
+            "crew.h": any(kernel.cooperates for kernel in kernels),
         }
         isa = self.instruction_set
         source = "\n".join(
             [
                 *(header_text(name, HEADERS) for name, is_needed in needed.items() if is_needed),
-                *dict.fromkeys(piece for kernel in kernels.values() for piece in kernel.support),
+                *dict.fromkeys(piece for kernel in kernels for piece in kernel.support),
                 f'_Static_assert(TW_LANES == {isa.lanes}, "CC does not target {isa.name}");\n',
                 *texts,
                 entry.text(HEADERS, "static int tw_host"),
                 f"TW_ENTRY({ENTRY_SYMBOL}, {host.no_threads})\n",
             ]
         )
-        names = [kernel.name for kernel in kernels.values()]
-        printed = [describe(kernel) for kernel in kernels.values()]
+        names = [launch.kernel.name for launch in launches.values()]
+        printed = [for_launch(describe(launch.kernel), launch) for launch in launches.values()]
         return Generated(source, source, names, entry.workspace.size, checks, printed)
 
     def builds(self, generated: Generated) -> list[Build]:

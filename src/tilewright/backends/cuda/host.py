@@ -9,6 +9,7 @@ from tilewright.backends.code import Code, element_type
 from tilewright.backends.cuda import driver
 from tilewright.backends.cuda.blas import PlainProduct
 from tilewright.backends.cuda.kernel import CudaKernel
+from tilewright.backends.launches import Launch
 from tilewright.errors import ArgumentError, Error, FailedCheck, ShapeError, ToolchainError
 from tilewright.ir import ops
 from tilewright.ir.ops import Op
@@ -22,11 +23,16 @@ ASSERTION = 710
 
 class CudaHost(BlockPrinter):
     def __init__(
-        self, code: Code, kernels: Mapping[Op, CudaKernel], products: Mapping[Op, PlainProduct]
+        self,
+        code: Code,
+        kernels: Sequence[CudaKernel],
+        launches: Mapping[Op, Launch[CudaKernel]],
+        products: Mapping[Op, PlainProduct],
     ) -> None:
         self.code = code
         self.products = products
         self.kernels = kernels
+        self.launches = launches
 
     def print_program(self, body: Sequence[Op]) -> None:
         self.code.add(*["TW_TRY(tw_may_wait(state))"] * _waits(body))
@@ -35,9 +41,10 @@ class CudaHost(BlockPrinter):
 
     def print_work(self, step: list[Op]) -> None:
         [grid] = step
-        kernel, number = self.kernels[grid], list(self.kernels).index(grid)
+        kernel, arguments = self.launches[grid].kernel, self.launches[grid].arguments()
+        number = self.kernels.index(kernel)
         values = {name: f"(int64_t){{{self.code.index(at.expr)}}}" for name, at in kernel.quotients.items()}
-        parameters = ", ".join(f"(void *)&{values.get(name, name)}" for name in kernel.parameters()) or "0"
+        parameters = ", ".join(f"(void *)&{values.get(name, name)}" for name in arguments) or "0"
         sizes = f"{self.code.index(kernel.blocks)}, {kernel.threads}, {kernel.shared.bytes}"
         launch = f"TW_TRY(tw_launch(state, {number}, {sizes}, ((void *[]){{{parameters}}})))"
         if grid not in self.products:

@@ -17,7 +17,9 @@ from tilewright.backends.cuda.kernel import CudaKernel, plan_kernel
 from tilewright.backends.cuda.knobs import KNOBS, Knobs, alternatives
 from tilewright.backends.cuda.rows import CachedRow
 from tilewright.backends.cuda.schedule import ACCESS_BYTES, Schedule
+from tilewright.backends.description import for_launch
 from tilewright.backends.entry import Device, EntryPrinter
+from tilewright.backends.launches import plan_launches
 from tilewright.backends.target import UNTUNED, Build, Generated, Target, Tuning
 from tilewright.errors import Error
 from tilewright.ir import ops
@@ -71,30 +73,32 @@ class CudaTarget(Target):
 
     def generate(self, program: Program) -> Generated:
         schedule = self._schedule(program)
-        grids = [op for op in ops.walk(program.body) if isinstance(op, ops.Grid)]
-        kernels: dict[ops.Op, CudaKernel] = {
-            grid: plan_kernel(f"tilewright_{identifier(program.name)}_{number}", grid, schedule)
-            for number, grid in enumerate(grids)
-        }
-        source = _device_source(list(kernels.values()))
+        prefix = f"tilewright_{identifier(program.name)}"
+        kernels, launches = plan_launches(
+            program.body, lambda number, grid: plan_kernel(f"{prefix}_{number}", grid, schedule)
+        )
+        source = _device_source(kernels)
         products: dict[ops.Op, blas.PlainProduct] = {}
-        spills = {grid: list(kernel.spills) for grid, kernel in kernels.items()}
-        for grid in grids:
-            if product := blas.large_plain_product(grid, kernels[grid].name, program.assumptions):
+        spills = {grid: launch.spills for grid, launch in launches.items()}
+        for grid, launch in launches.items():
+            assert isinstance(grid, ops.Grid)
+            if product := blas.large_plain_product(grid, f"{prefix}_{launch.number}", program.assumptions):
                 products[grid] = product
                 spills[grid].append(product.workspace)
         entry = EntryPrinter(program, spills, self.device)
         entry.begin()
-        CudaHost(entry.code, kernels, products).print_program(program.body)
+        CudaHost(entry.code, kernels, launches, products).print_program(program.body)
         headers = ["launch.h", *["blas.h"] * bool(products)]
         host_source = "\n".join([*(header_text(name, HEADERS) for name in headers), entry.text(HEADERS)])
-        shared_bytes = {kernel.name: kernel.shared.bytes for kernel in kernels.values()}
+        shared_bytes = {kernel.name: kernel.shared.bytes for kernel in kernels}
         return CudaGenerated(
             source,
             host_source,
-            list(shared_bytes),
+            [launch.kernel.name for launch in launches.values()],
             entry.workspace.size,
-            kernels=[describe(kernel, grid in products) for grid, kernel in kernels.items()],
+            kernels=[
+                for_launch(describe(each.kernel, grid in products), each) for grid, each in launches.items()
+            ],
             shared_bytes=shared_bytes,
             uses_blas=bool(products),
         )
