@@ -20,6 +20,7 @@ import numpy as np
 import pytest
 import torch
 from support.stagings import Stagings
+from torch.utils._pytree import tree_map
 
 import tilewright as tw
 
@@ -167,9 +168,52 @@ def a_polynomial():
     return lambda x: x * polynomial(2), lambda: polynomial.__setitem__(0, 5)
 
 
+def a_descriptor_derived_from_property():
+    class ClassProperty(property):
+        def __get__(self, instance, owner):
+            return self.fget(owner)
+
+    class Settings:
+        width = 0
+        is_wide = ClassProperty(lambda cls: cls.width > 1)
+
+    return lambda x: -x if Settings.is_wide else x, lambda: setattr(Settings, "width", 2)
+
+
+def a_cached_property():
+    class Settings:
+        gain = functools.cached_property(lambda self: 2)
+
+    settings = Settings()
+    return lambda x: x * settings.gain, lambda: setattr(settings, "gain", 3)
+
+
+def the_level_of_a_logger():
+    logging.getLogger("followed").setLevel(10)
+    return lambda x: x * logging.getLogger("followed").level, lambda: logging.getLogger("followed").setLevel(
+        20
+    )
+
+
+def the_length_of_a_dict():
+    table = {1: 1}
+    return lambda x: x * len(table), lambda: table.update({2: 2})
+
+
+def a_helper_that_is_hidden_from_dynamo():
+    gains = [2]
+    helper = torch.compiler.disable(lambda x: tree_map(lambda y: y * gains[0], [x])[0])
+    return lambda x: helper(x), lambda: gains.insert(0, 3)
+
+
 @pytest.mark.parametrize(
     "case",
     [
+        a_descriptor_derived_from_property,
+        a_cached_property,
+        the_level_of_a_logger,
+        the_length_of_a_dict,
+        a_helper_that_is_hidden_from_dynamo,
         a_hook_on_a_module,
         a_lookup_that_goes_past_overrides,
         a_polynomial,
@@ -441,3 +485,22 @@ def test_a_function_sees_its_own_write_to_a_module():
         return x * module.gain * vars(module)["gain"]
 
     assert kernel(X)[0] == 9 and module.gain == 3
+
+
+def test_a_container_keeps_its_class_and_attributes():
+    class Batch(dict, metaclass=type("Meta", (type,), {})):
+        def scaled(self):
+            return self["x"] * self.gain
+
+    def function(batch, top):
+        return Batch(y=batch.scaled() + top.values)
+
+    kernel, batch, top = tw.jit(function), Batch(x=torch.ones(2)), torch.arange(4.0).topk(2)
+    for batch.gain in (2.0, 2.0, 5.0):
+        result = kernel(batch, top)
+        assert type(result) is Batch and result["y"].tolist() == function(batch, top)["y"].tolist()
+
+
+def test_a_dtype_leaves_as_its_librarys():
+    seen = []
+    assert tw.jit(lambda x: seen.append(x.dtype) or x.dtype)(torch.ones(1)) is seen[0] is torch.float32

@@ -105,3 +105,16 @@ def test_a_power_with_a_modulus(interpreted):
 def test_a_branch_cannot_choose_an_int_beyond_64_bits():
     with pytest.raises(tw.StagingError, match="does not fit in 64 bits"):
         tw.jit(lambda x: 2**63 if x[0] > 0 else -1)(X)
+
+
+def test_a_huge_int_as_a_limit_or_a_bit():
+    def function(mask):
+        bits = 0
+        for i in range(70):
+            if int(mask[0]) & (1 << i):
+                bits += 1
+        return bits, min(1 << 64, int(mask[0])), max(int(mask[0]), -(1 << 70))
+
+    assert tw.jit(function)(np.array([21])) == (3, 21, 21)
+    with pytest.raises(tw.Error, match="does not fit"):
+        tw.jit(function)(np.array([-1]))

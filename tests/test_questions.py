@@ -196,3 +196,45 @@ def test_a_branch_cannot_advance_an_iterator(make):
 
     with pytest.raises(tw.StagingError, match="advances a"):
         tw.jit(function)(np.zeros(1))
+
+
+WEIGHT = torch.ones(2)
+TAGGED = torch.ones(2)
+TAGGED.gain = 3
+IN_A_SET, RATES, BY_ADDRESS = {WEIGHT}, {WEIGHT: 3}, {id(WEIGHT): 3}
+
+
+@pytest.mark.parametrize(
+    ("question", "special"),
+    [
+        (lambda a, b: a in IN_A_SET, WEIGHT),
+        (lambda a, b: RATES.get(a, 1), WEIGHT),
+        (lambda a, b: len({a, b}), WEIGHT),
+        (lambda a, b: getattr(a, "gain", 1), TAGGED),
+    ],
+)
+def test_a_tensor_that_is_told_from_its_equals_is_refused(question, special):
+    kernel, plain = tw.jit(lambda a, b: a * question(a, b)), torch.ones(2)
+    assert kernel(plain, special)[0] == question(plain, special)
+    with pytest.raises(tw.StagingError):
+        kernel(special, special)
+
+
+def test_an_address_is_no_key():
+    with pytest.raises(tw.StagingError, match="by its identity"):
+        tw.jit(lambda x: x * BY_ADDRESS.get(id(x), 1))(WEIGHT)
+
+
+@pytest.mark.parametrize("function", [lambda x: x * float(x[0].reshape(())), lambda x: x * copy.deepcopy(x)])
+@pytest.mark.filterwarnings("ignore:Converting a tensor")
+def test_what_pytorch_detaches_has_no_gradient(function):
+    x = torch.tensor([2.0, 3.0], requires_grad=True)
+    got, want = (torch.autograd.grad(f(x).sum(), x)[0] for f in (tw.jit(function), function))
+    assert got.tolist() == want.tolist()
+
+
+def test_the_device_can_be_shown_but_not_asked_for():
+    assert tw.jit(lambda x: print(f"on {x.device}") or x * (x.device == (x + 1).device))(WEIGHT)[0] == 1
+    for question in (lambda x: x.device == "cpu", lambda x: "cuda" in str(x.device), lambda x: x.device.type):
+        with pytest.raises(tw.StagingError, match="which device"):
+            tw.jit(question)(WEIGHT)

@@ -26,12 +26,25 @@ class Device:
             "decide that outside the kernel, and pass the answer as an argument",
         )
 
-    __hash__ = __str__ = __format__ = _refuse
+    __hash__ = _refuse
+
+    def __repr__(self) -> str:
+        return _DeviceText("the kernel's device")
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
             raise AttributeError(name)
         self._refuse()
+
+
+class _DeviceText(str):
+    """It can be shown, but not looked into."""
+
+    __eq__ = __ne__ = __hash__ = __contains__ = __getitem__ = Device._refuse
+    startswith = split = partition = Device._refuse  # type: ignore[assignment]
+
+    def __str__(self) -> str:
+        return self
 
 
 DEVICE = Device()

@@ -181,6 +181,9 @@ def _extreme(name: str, *arguments: Any) -> Any:
             _element(item, item.dtype, f"Python's `{name[:3]}`, unlike `tw.{name}`,")
 
     def pick(best: Any, item: Any) -> Any:
+        if numbers.is_huge(best) or numbers.is_huge(item):
+            is_beyond = numbers.operate("less", *((best, item) if name == "maximum" else (item, best)))
+            return item if is_beyond else best
         if all(promotion.kind_of(promotion.operand(x)) is not Kind.FLOAT for x in (best, item)):
             return arithmetic.apply(name, best, item)
         return _chosen(
@@ -206,7 +209,7 @@ def _int(value: Any = None, *base: Any) -> Any:
 def _float(value: Any = None) -> Any:
     if not _is_run_time(value):
         return None
-    number = number_of(_element(value, dtypes.float64, "`float`"))
+    number = number_of(detaching.detached(_element(value, dtypes.float64, "`float`")))
     number.formula = numbers.formula_for("float", [value])
     return number
 

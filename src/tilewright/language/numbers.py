@@ -6,6 +6,7 @@ Anything else is checked as the kernel runs.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 import operator
@@ -158,7 +159,7 @@ def operate(name: str, *given: Any) -> Any:
         operands[0] = _negatable(operands[0])
         if type(operands[0]) is int and operands[0] < -MAX_INT:
             return _with_huge_int(name, operands)
-    if kind is not Kind.FLOAT and any(map(_is_huge, operands[is_modular:])):
+    if kind is not Kind.FLOAT and any(map(is_huge, operands[is_modular:])):
         return _with_huge_int(name, operands)
     if kind is Kind.FLOAT and name in _COMPARISONS:
         for operand in operands:
@@ -205,15 +206,15 @@ def _negatable(number: Any) -> Any:
     return number if isinstance(negated, values.Scalar) else -negated
 
 
-def _is_huge(number: Any) -> bool:
+def is_huge(number: Any) -> bool:
     return type(number) is int and not -MAX_INT - 1 <= number <= MAX_INT
 
 
 def _with_huge_int(name: str, operands: Sequence[Any]) -> Any:
     if name == "divide":
-        return operate(name, *(float(x) if _is_huge(x) else x for x in operands))
+        return operate(name, *(float(x) if is_huge(x) else x for x in operands))
     if name in _COMPARISONS:
-        return _PYTHON[name][1](*(x if _is_huge(x) else 0 for x in operands))
+        return _PYTHON[name][1](*(x if is_huge(x) else 0 for x in operands))
     if not all(getattr(x, "fix", True) for x in operands):
         raise NotConstant(*_OVERFLOW)
     return _PYTHON[name][1](*map(_constant, operands))
@@ -300,32 +301,48 @@ def _power(base: Any, exponent: Any) -> Any:
 
 def _modular(name: str, given: Sequence[Any]) -> Any:
     """Computes the low 64 bits, and puts off the question of whether those are all."""
-    operands = [(x + 2**63) % 2**64 - 2**63 if _is_huge(x) else unchecked(x) for x in given]
+    operands = [(x + 2**63) % 2**64 - 2**63 if is_huge(x) else unchecked(x) for x in given]
     result = arithmetic.apply(name, *operands)
     masks = [x for x in given if type(x) is int and 0 <= x < 2**64] if name == "bitwise_and" else []
     doubts = [x.doubt for x in given if isinstance(x, values.Scalar) and x.doubt and not masks]
-    is_exact = name.startswith("bitwise") and not (doubts or any(map(_is_huge, given)))
+    is_exact = name.startswith("bitwise") and not (doubts or any(map(is_huge, given)))
     if not isinstance(result, values.Scalar):
-        return result if not any(map(_is_huge, given)) else _PYTHON[name][1](*map(_constant, given))
+        return result if not any(map(is_huge, given)) else _PYTHON[name][1](*map(_constant, given))
     if is_exact:
         return result
 
     def check() -> None:
         if masks:
             _check(result >= 0, *_OVERFLOW)
-        elif any(map(_is_huge, given)):
+        elif any(map(is_huge, given)):
             _check(False, *_OVERFLOW)
         elif not name.startswith("bitwise"):
             _check_overflow(name, operands, result)
 
     is_fixed = all(getattr(x, "fix", True) for x in given)
+    if name == "bitwise_and" and len(doubts) == 1 and not (is_fixed or any(map(is_huge, given))):
+        [mask] = (x for x in given if not (isinstance(x, values.Scalar) and x.doubt))
+        if isinstance(mask, values.Scalar):
+            doubts = [
+                dataclasses.replace(doubts[0], checks=(functools.partial(_if_negative, mask, doubts[0]),))
+            ]
     exact = (lambda: _PYTHON[name][1](*map(_constant, given))) if is_fixed else None
     checks = (*dict.fromkeys(earlier for doubt in doubts for earlier in doubt.checks), check)
-    is_slight = all(doubt.is_slight for doubt in doubts) and not any(map(_is_huge, given))
+    is_slight = all(doubt.is_slight for doubt in doubts) and not any(map(is_huge, given))
     doubt = Doubt(
         result, exact, formula_for(name, given), checks, is_slight and _is_slight(name, operands, result)
     )
     return _doubted(doubt)
+
+
+def _if_negative(mask: values.Scalar, doubt: Doubt) -> None:
+    """Any other mask keeps none of the bits that an overflow has lost."""
+    trace = current()
+    home = trace.block
+    trace.branch(integers.margin_of((mask < 0).read()))
+    for check in doubt.checks:
+        check()
+    trace.enter(home)
 
 
 def _doubted(doubt: Doubt) -> values.Scalar:

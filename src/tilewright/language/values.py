@@ -293,7 +293,11 @@ def number_of(value: Value, *, is_data: bool = True) -> Scalar:
 def _missing(value: StandIn, name: str, message: str) -> Exception:
     """An `AttributeError` could be caught, and so is only for what Python would not have found either."""
     is_asked = not (name.startswith("_") or is_ours(sys._getframe(2)) or _is_native_library(sys._getframe(2)))
-    if is_asked and is_staging() and any(hasattr(kind, name) for kind in value._python_types()):
+    if (
+        is_asked
+        and is_staging()
+        and (any(hasattr(kind, name) for kind in value._python_types()) or value._has_own_attribute(name))
+    ):
         return StagingError(message)
     return AttributeError(message)
 
@@ -341,6 +345,10 @@ class Tensor(_Arithmetic):
         classes = self._storage.trace.tensor_classes or {Tensor}
         return {self.dtype.numpy.type if kind is np.ndarray and is_scalar else kind for kind in classes}
 
+    def _has_own_attribute(self, name: str) -> bool:
+        leaves = (getattr(candidate, "_leaf", "") for candidate in self._candidates())
+        return any(current().holds(Formula(f"hasattr({leaf}, name)"), name=name) for leaf in leaves if leaf)
+
     def _is(self, other: Any) -> bool:
         theirs = other._candidates() if issubclass(type(other), StandIn) else [other]
         answers = {_is_one_object(a, b) for a in self._candidates() for b in theirs}
@@ -357,7 +365,9 @@ class Tensor(_Arithmetic):
         return self.__deepcopy__({}) if is_numpy else self._viewed(maps.identity(self._extents))
 
     def __deepcopy__(self, memo: Any) -> Tensor:
-        return self if self._is_element else conversion.asarray(self, copy=True)
+        copied = conversion.asarray(tensor_of(detaching.detached(self._read())), copy=True)
+        copied._is_element = self._is_element
+        return copied
 
     @property
     def dtype(self) -> DType:
@@ -459,11 +469,16 @@ class Tensor(_Arithmetic):
     # Makes NumPy scalars defer to the reflected operators.
     __array_ufunc__ = None
 
-    def __hash__(self) -> int:
+    def _note_as_key(self) -> None:
         """NumPy's scalars hash by their values, and PyTorch's tensors by identity."""
-        is_asked = not (self.ndim or is_ours(sys._getframe(1)))
-        if is_asked and any(issubclass(kind, np.generic) for kind in self._python_types()):
+        if self._leaf:
+            current().hashed_arguments.add(self._leaf)
+        if not self.ndim and any(issubclass(kind, np.generic) for kind in self._python_types()):
             _needs_a_value("it cannot be a key", "compare it with `==`")()
+
+    def __hash__(self) -> int:
+        if is_staging() and not is_ours(sys._getframe(1)):
+            self._note_as_key()
         return object.__hash__(self)
 
     def __getattr__(self, name: str) -> NoReturn:

@@ -30,5 +30,5 @@ class Source:
         text = "\n    ".join([f"def {name}({', '.join(parameters)}):", *body])
         namespace = dict(self._objects)
         exec(compile(text, f"<tilewright {name}>", "exec"), namespace)
-        function: Callable[..., Any] = namespace[name]
+        function: Callable[..., Any] = namespace.pop(name)  # or the two would wait for the collector
         return function

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 # A dataclass that is nested more deeply is not looked into, as it may hold itself.
 _DEEPEST = 8
+_ATTRIBUTE = "<attribute>"
 
 
 class Tree(NamedTuple):
@@ -37,6 +38,26 @@ def attributes_of(record: Any) -> dict[str, Any]:
     return {name: getattr(record, name) for name in names} | getattr(record, "__dict__", {})
 
 
+def entries_of(mapping: dict[Any, Any]) -> dict[Any, Any]:
+    """Its items, and then any attributes that an instance of a subclass has."""
+    own = dict(getattr(mapping, "__dict__", {}))
+    if isinstance(mapping, collections.defaultdict):
+        own["default_factory"] = mapping.default_factory
+    return {**mapping, **{(_ATTRIBUTE, name): x for name, x in own.items()}} if own else mapping
+
+
+def _rebuilt_mapping(kind: Any, entries: dict[Any, Any]) -> Any:
+    """Its `__init__` has run once already."""
+    base: Any = collections.OrderedDict if issubclass(kind, collections.OrderedDict) else dict
+    made = base.__new__(kind) if not issubclass(kind, collections.defaultdict) else kind.__new__(kind)
+    for key, item in entries.items():
+        if type(key) is tuple and key[:1] == (_ATTRIBUTE,):
+            object.__setattr__(made, key[1], item)
+        else:
+            base.__setitem__(made, key, item)
+    return made
+
+
 def contains(value: Any, wanted: Callable[[Any], Any], depth: int = 0) -> bool:
     if isinstance(value, tuple | list | dict):
         return any(contains(x, wanted, depth) for x in (value.values() if isinstance(value, dict) else value))
@@ -48,7 +69,7 @@ def contains(value: Any, wanted: Callable[[Any], Any], depth: int = 0) -> bool:
 def flatten(value: Any, leaves: list[Any], opens: Callable[[Any], bool], depth: int = 0) -> Tree | None:
     """Append the leaves of `value`; a container for which `opens` is false is one leaf."""
     if isinstance(value, tuple | list | dict) and opens(value):
-        items = value if isinstance(value, dict) else dict(enumerate(value))
+        items = entries_of(value) if isinstance(value, dict) else dict(enumerate(value))
     elif depth < _DEEPEST and is_dataclass(value) and opens(value):
         items, depth = attributes_of(value), depth + 1
     else:
@@ -64,7 +85,8 @@ def unflatten(tree: Tree | None, leaves: Iterator[Any]) -> Any:
     if issubclass(kind, tuple | list):
         return kind(*items) if hasattr(kind, "_fields") else kind(items)
     if issubclass(kind, dict):
-        return (kind if kind is collections.OrderedDict else dict)(zip(tree.keys, items, strict=True))
+        entries = dict(zip(tree.keys, items, strict=True))
+        return entries if kind is dict else _rebuilt_mapping(kind, entries)
     record = object.__new__(kind)  # its `__init__` has run once already
     for name, item in zip(tree.keys, items, strict=True):
         object.__setattr__(record, name, item)

@@ -9,7 +9,7 @@ from typing import Any
 from tilewright.runtime.dynamo import hidden_from_dynamo
 from tilewright.runtime.source import Source
 from tilewright.runtime.tensors import library_of
-from tilewright.runtime.trees import Tree, attributes_of, contains, is_container
+from tilewright.runtime.trees import Tree, attributes_of, contains, entries_of, is_container
 
 
 def unpacker(
@@ -33,7 +33,8 @@ def unpacker(
         if issubclass(tree.kind, tuple | list):
             differs, items = f"len({name}) != {len(tree.keys)}", name
         else:
-            convert = "" if issubclass(tree.kind, dict) else source.name(attributes_of)
+            convert = source.name(entries_of if issubclass(tree.kind, dict) else attributes_of)
+            convert = "" if tree.kind is dict else convert
             body.append(f"items = {convert}({name})")
             differs, items = f"tuple(items) != {source.name(tree.keys)}", "items.values()"
         children = [f"v{next(numbers)}" for _ in tree.children]

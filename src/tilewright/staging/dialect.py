@@ -42,6 +42,13 @@ class StandIn:
     def _own_types(self) -> set[type]:
         raise NotImplementedError
 
+    def _has_own_attribute(self, name: str) -> bool:
+        """One that the argument has, and its class has not."""
+        return False
+
+    def _note_as_key(self) -> None:
+        """The function looks it up in a dict or a set."""
+
     def _has_constant(self) -> bool:
         return False
 

@@ -18,7 +18,7 @@ from tilewright.staging.blocks import check_scopes, finished
 from tilewright.staging.copies import Copies
 from tilewright.staging.dialect import Dialect
 from tilewright.staging.joins import Jump
-from tilewright.staging.outside import Outside, overlap
+from tilewright.staging.outside import Outside, identity, overlap
 from tilewright.staging.outside.functions import Globals
 from tilewright.staging.outside.guards import are_same
 from tilewright.staging.torch_modes import StagedModes
@@ -97,6 +97,7 @@ def _attempt(run: Callable[[Trace], T], trace: Trace) -> tuple[Staged, T]:
             raise failure
         trace.carried.check()
         effects, modes = trace.outside.effects(), trace.modes.finish()
+        identity.check_keys()
         for array in trace.outside.arrays:
             overlap.assume_apart(array)
         body = finished(trace.root)

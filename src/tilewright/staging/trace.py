@@ -83,6 +83,7 @@ class Trace:
         # The call's own numbers and tensors, by the names that they have in a warm call.
         self.arguments: dict[str, Any] = {}
         self.written_arguments: set[str] = set()
+        self.hashed_arguments: set[str] = set()
         # The name of the tensor that each storage is.
         self.leaves: dict[Any, str] = {}
         # What it assumes of those, in Python, and the classes that the tensors' libraries give to results.
@@ -321,6 +322,7 @@ def tracing(trace: Trace) -> Iterator[None]:
         _current.reset(token)
         RAISED.reset(raised)
         del trace._base
+        trace.arguments = {}  # the trace is freed only by the collector
 
 
 def as_refusal(cause: BaseException) -> Error:

@@ -6,6 +6,7 @@ import _thread
 import contextlib
 import copy
 import functools
+import logging
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import StagingError
+from tilewright.ir.dtypes import DType
 from tilewright.runtime import constants, methods
 from tilewright.staging import torch_modes
 from tilewright.staging.dialect import StandIn, Tracked
@@ -30,7 +32,7 @@ from tilewright.staging.outside.containers import (
     refill,
 )
 from tilewright.staging.outside.guards import ABSENT, Guards, is_immutable
-from tilewright.staging.outside.questions import Type
+from tilewright.staging.outside.questions import Type, library_dtype
 from tilewright.staging.trace import refusal
 
 _AS_THEY_ARE = (
@@ -143,6 +145,8 @@ class Outside:
         is_ours = trust.has_constant_instances(type(value))
         if self.is_mirror(value) or is_ours or not constants.is_record(value):
             return self.mirror(value, name)
+        if not classes.is_written_in_python(type(value)):  # such as what `torch.topk` returns
+            return value if native.has_stand_ins(self, tuple(value)) else self.mirror(value, name)
         if id(value) not in self._argument_mirrors:
             self._argument_mirrors[id(value)] = classes.mirrored_instance(self, value, name, is_guarded=False)
         return self._argument_mirrors[id(value)]
@@ -150,6 +154,9 @@ class Outside:
     def can_report(self) -> bool:
         """Whether the function has come by something that prints or logs."""
         return any(trust.reports(original) for original, _ in self._by_original.values())
+
+    def ask(self, subject: str, function: Callable[..., Any], /, *args: Any) -> Any:
+        return native.ask(self, subject, function, *args)
 
     def copied_array(self, array: Any, name: str) -> Any:
         return ArrayRecord(self, array, name).mirror
@@ -236,8 +243,12 @@ class Outside:
             if not trust.is_trusted(function.__wrapped__):  # it may get a backward at any time
                 self.guards.attribute(function._gradients, "rule", name)
             return functions.mirrored_kernel(self, function, name)
+        if function is logging.getLogger:
+            return lambda *args, **kwargs: self.mirror(function(*args, **kwargs), "logger")
+        if package == "torch" and "_torchdynamo_orig_callable" in vars(function):
+            return self.mirror(function._torchdynamo_orig_callable, name)
         if package == "functools" and function.__qualname__ == "singledispatch.<locals>.dispatch":
-            return functools.partial(native.ask, self, name, function)  # it keeps a cache
+            return functools.partial(self.ask, name, function)  # it keeps a cache
         if is_trusted and (package in ("tilewright", "numpy") or not function.__closure__):
             return function
         is_their_own = trust.package_of(getattr(function, "__wrapped__", function)) == package
@@ -341,6 +352,8 @@ class Outside:
 
     def _released(self, value: Any, release: Callable[[Any], Any], role: str, memo: dict[int, Any]) -> Any:
         kind = type(value)
+        if kind is DType:
+            return library_dtype(value)
         if self.is_mirror(value):
             return self.known_original(value)
         if issubclass(kind, StandIn) and value._has_constant():

@@ -26,7 +26,16 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 _VALUES = (int, float, str, bytes, tuple, frozenset)
 # The native classes whose part of an instance can be copied.
-_COPYABLE = {object, *_VALUES, *COPIED, collections.defaultdict, types.SimpleNamespace, functools.partial}
+_DESCRIPTORS = (property, classmethod, staticmethod)
+_COPYABLE = {
+    object,
+    *_DESCRIPTORS,
+    *_VALUES,
+    *COPIED,
+    collections.defaultdict,
+    types.SimpleNamespace,
+    functools.partial,
+}
 _NATIVE_MEMBERS = (types.WrapperDescriptorType, types.MethodDescriptorType)
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 # A mirror keeps every attribute in its dict, and neither finalises nor registers anything.
@@ -108,6 +117,12 @@ class _Member:
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         member, outside = self.fetch(), self.members._record.outside
         get = getattr(type(member), "__get__", None)
+        # The object's own cache is filled and asked, as is a descriptor that is native code.
+        is_cached = type(member) is functools.cached_property and outside.is_mirror(instance)
+        if is_cached or (get is None and hasattr(type(outside.known_original(member)), "__get__")):
+            if is_cached:
+                outside.guards.forget(_dict_of(outside.known_original(instance)), self.name)
+            return outside.ask(self.name, getattr, owner if instance is None else instance, self.name)
         if get is None:
             return member
         # Python calls these by itself, and so they would miss being rewritten.
@@ -147,7 +162,8 @@ class MirroredType(type):
     def __getattribute__(cls, name: str) -> Any:
         if _is_ordinary(name):
             _note_lookup(cls, name)
-        return super().__getattribute__(name)
+        # A metaclass may derive from this one too, and then plain `super()` would not bind.
+        return super(MirroredType, type(cls)).__getattribute__(cls, name)
 
     def __setattr__(cls, name: str, value: Any) -> None:
         members = _namespace_of(cls).get("_tw_members")
@@ -341,7 +357,11 @@ def blank(original: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
         options = {name: convert(value) for name, value in original.keywords.items()}
         return base.__new__(kind, convert(original.func), *map(convert, original.args), **options)
     made = base.__new__(kind)
-    if base is collections.deque:
+    if base is property:
+        base.__init__(made, *map(convert, (original.fget, original.fset, original.fdel)))
+    elif base in _DESCRIPTORS:
+        base.__init__(made, convert(original.__func__))
+    elif base is collections.deque:
         base.__init__(made, (), original.maxlen)
     elif base is collections.defaultdict:
         made.default_factory = convert(original.default_factory)

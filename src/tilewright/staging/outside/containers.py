@@ -72,6 +72,7 @@ class DictRecord(Record):
         # What the mirror would hold had nothing been written. A value is mirrored when it is first read.
         self.before = dict(original)
         self.read: set[Any] = set()
+        self.missing: set[Any] = set()
         self.is_open = False
         self.mirror = dict.__new__(kind or DictMirror)
         self.mirror._record = self
@@ -93,6 +94,11 @@ class DictRecord(Record):
         """Before `key` is looked up. Returns the key to use."""
         if issubclass(type(key), StandIn) and issubclass(key.__class__, int | float):
             key = key._constant()
+        for part in key if type(key) is tuple else [key]:
+            if issubclass(type(part), StandIn):
+                part._note_as_key()
+        if type(key) is int and key not in self.before:
+            self.missing.add(key)
         if self.is_open:
             return key
         if not _is_plain_key(key):
@@ -121,6 +127,12 @@ class DictRecord(Record):
             for key, value in self.before.items()
         }
         self.reset(changes)
+
+    def length(self) -> int:
+        if self.changes():
+            self.open()
+        self.outside.guards.length(self.original, self.name, len(self.original))
+        return dict.__len__(self.mirror)
 
     def store(self, key: Any, value: Any) -> Any:
         """A write that changes nothing in this call must go on changing nothing. Returns the key to use."""
@@ -258,6 +270,9 @@ class DictMirror(dict[Any, Any]):
     def __getitem__(self, key: Any) -> Any:
         return dict.__getitem__(self, self._record.touch(key))
 
+    def __len__(self) -> int:
+        return self._record.length()
+
     def __contains__(self, key: Any) -> bool:
         return dict.__contains__(self, self._record.touch(key, only_presence=True))
 
@@ -300,7 +315,7 @@ class ListMirror(list[Any]):
         return self._record.item(key)
 
 
-for _name in f"{_COMMON} __len__ __or__ __ror__ __ior__ keys values items popitem".split():
+for _name in f"{_COMMON} __or__ __ror__ __ior__ keys values items popitem".split():
     setattr(DictMirror, _name, _opening(dict, _name))
 for _name in f"""{_COMMON} __contains__ __setitem__ __delitem__ __add__ __radd__ __mul__ __rmul__ __imul__
     __lt__ __le__ __gt__ __ge__ count index insert pop remove reverse sort""".split():

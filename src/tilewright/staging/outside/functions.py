@@ -177,10 +177,11 @@ def mirrored_kernel(outside: Outside, kernel: types.FunctionType, name: str) -> 
 
 
 def asking(outside: Outside, function: types.FunctionType, name: str) -> Callable[..., Any]:
-    """A function of PyTorch is asked as a whole, unless it may only want to know a tensor's type."""
+    """A function of PyTorch is asked as a whole, unless it may only pass a tensor on or ask its type."""
+    is_generic = function.__name__.startswith("is_") or trust.module_of(function).startswith("torch.utils")
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if function.__name__.startswith("is_") and native.has_stand_ins(outside, (args, kwargs)):
+        if is_generic and native.has_stand_ins(outside, (args, kwargs)):
             return mirrored_function(outside, function, name)(*args, **kwargs)
         return native.call(outside, function, name, args, kwargs)
 

@@ -69,8 +69,11 @@ class Guards:
         changed = "{item} not in {holder}" if is_there else "{item} in {holder}"
         self.add(_slot(holder, key), subject, changed, holder=holder, item=key)
 
+    def forget(self, holder: Any, key: Any) -> None:
+        self._tests.pop(_slot(holder, key), None)
+
     def item(self, holder: Any, key: Any, subject: str, value: Any) -> None:
-        self._tests.pop(_slot(holder, key), None)  # its value says that it is there
+        self.forget(holder, key)  # its value says that it is there
         self.value(_slot(holder, key), subject, "{holder}[{item}]", value, holder=holder, item=key)
 
     def length(self, holder: Any, subject: str, length: int) -> None:

@@ -88,7 +88,7 @@ def _is_registered(kind: type, kinds: Any) -> bool:
 
 def _hasattr(value: Any, name: str, /) -> bool:
     if issubclass(type(value), StandIn):
-        return agreed(value, lambda own: hasattr(own, name))
+        return agreed(value, lambda own: hasattr(own, name)) or value._has_own_attribute(name)
     return (
         hasattr(value._tw_value, name) if type(value) is Native and name[:2] == "__" else hasattr(value, name)
     )

@@ -37,7 +37,7 @@ _CONSTANT_INSTANCES = words("""
     abc dataclasses decimal enum fractions inspect ml_dtypes re types typing typing_extensions _abc
     _struct tilewright
 """)
-_LOGGING_METHODS = words("debug info warning warning_once error exception critical log")
+_LOGGING_METHODS = ("debug", "info", "warn", "error", "exception", "critical", "log")
 _SEEDED = words("Random RandomState default_rng Generator PCG64 MT19937 Philox SeedSequence")
 # What PyTorch computes from its arguments alone, and needs no second look.
 _FIXED_IN_TORCH = words("finfo iinfo device Size promote_types")
@@ -93,7 +93,9 @@ def only_marks(kind: type) -> bool:
 
 
 def is_logging(owner: Any, method: str) -> bool:
-    return method in _LOGGING_METHODS and any(package_of(kind) == "logging" for kind in type(owner).__mro__)
+    return method.startswith(_LOGGING_METHODS) and any(
+        package_of(kind) == "logging" for kind in type(owner).__mro__
+    )
 
 
 def reports(value: Any) -> bool:

@@ -1,0 +1,29 @@
+"""A stand-in has another identity than its argument, which shows if either is a key of a dict or a set."""
+
+from __future__ import annotations
+
+import itertools
+
+from tilewright.runtime.conditions import Formula
+from tilewright.staging.outside.containers import CopyRecord, DictRecord
+from tilewright.staging.trace import current, refusal
+
+
+def check_keys() -> None:
+    """After staging. The variant declines a call in which an argument that was a key is found elsewhere."""
+    trace = current()
+    leaves, outside = sorted(trace.hashed_arguments), trace.outside
+    pairs = [trace.holds(Formula(f"{a} is {b}")) for a, b in itertools.combinations(leaves, 2)]
+    for leaf, array in itertools.product(leaves, outside.arrays):
+        pairs.append(trace.holds(Formula(f"{leaf} is array"), array=array))
+    addresses = {id(value) for value in trace.identified if getattr(value, "_leaf", "")}
+    for record in outside.records if addresses else ():
+        if isinstance(record, DictRecord):
+            pairs.append(not addresses.isdisjoint(record.missing))
+        elif isinstance(record, CopyRecord):
+            pairs.append(isinstance(record.original, set | dict))
+    if any(pairs):
+        raise refusal(
+            "a kernel cannot look an argument up by its identity, in a dict or a set",
+            "look it up outside the kernel, and pass the answer as an argument",
+        )
