@@ -15,7 +15,6 @@ ROOT = Path(__file__).parents[2]
 # Patterns in the PTX, which show that a case got the schedule that it is here for.
 VECTORS = (r"ld\.global\S*\.v[48]\.", r"st\.global\S*\.v[48]\.")
 ROWS = (*VECTORS, r"shfl\.sync")
-# With a result that is too narrow for wide stores.
 READS_ROWS = (VECTORS[0], r"shfl\.sync")
 TENSOR_CORES = (r"mma\.sync", "ldmatrix")
 PIPELINED = (*TENSOR_CORES, r"cp\.async\.c")
@@ -162,6 +161,10 @@ def rows(count, width, **facts):
     return Case(ops.rmsnorm, rmsnorm, [(count, width), (width,)], ROWS, **facts)
 
 
+def heads(count, ptx):
+    return Case(ops.qk_norm, head_norms, [(count, 1024), (count, 256), (128,), (128,)], ptx, updates=(0, 1))
+
+
 def softmax(shape, ptx, axis=-1):
     return Case(ops.softmax, lambda x: x.softmax(axis), [shape], ptx, {"axis": axis}, gradient_units=2)
 
@@ -189,7 +192,9 @@ CASES = {
         updates=(0, 1),
         gradient_units=2,
     ),
-    "qk_norm": Case(ops.qk_norm, head_norms, [(7, 1024), (7, 256), (128,), (128,)], ROWS, updates=(0, 1)),
+    "qk_norm": heads(71, ROWS),
+    # NVRTC splits the stores of this schedule before sm_100.
+    "qk_norm_one_block": heads(7, READS_ROWS),
     "rmsnorm_quant": Case(
         ops.rmsnorm_quant, quantised(448, 4096), [(8, 4096), (4096,)], READS_ROWS, decode=restored
     ),
