@@ -15,7 +15,8 @@ GPU_REPORT := -m gpu_report $(STAGES) --wheels $(WHEELS) $(OPTIONS)
 REHEARSAL := .venv-rehearsal
 REHEARSAL_PYTHON := python3.12
 
-.PHONY: demo test fuzz pyfuzz sanitize portability installs leaks scaling lint bench clean
+.PHONY: demo test fuzz pyfuzz sanitize portability installs minimum-versions leaks scaling lint bench clean
+.PHONY: calibrate architectures gpu-wheels gpu-report gpu-rehearsal
 
 # Its own environment, which is small because it has no PyTorch.
 demo: .venv-demo/ready
@@ -48,7 +49,6 @@ installs:
 	PYTHON=$(PYTHON) tools/check_installs.sh
 
 # Between them, the default tests use every dependency. Those that need transformers cannot run there.
-.PHONY: minimum-versions
 minimum-versions:
 	PYTHON=$(PYTHON) tools/check_minimum_versions.sh $(or $(TESTS),$(DEPENDENCY_TESTS))
 
@@ -60,7 +60,6 @@ scaling: .venv/ready
 	$(DEV)/python tools/scaling.py --run-time
 
 # That environment has no PyTorch, which tests/conftest.py imports.
-.PHONY: calibrate
 calibrate: .venv-calibrate/ready
 	TRITON_CACHE_DIR=build/triton TRITON_DEFAULT_FP_FUSION=1 $(CALIBRATE)/python -m pytest -q \
 		--confcutdir tests/calibration tests/calibration/calibrate_*.py tests/test_nvidia_headers.py
@@ -74,7 +73,6 @@ lint: .venv/ready
 bench: .venv/ready
 	$(DEV)/tilewright bench
 
-.PHONY: architectures gpu-wheels gpu-report gpu-rehearsal
 
 architectures: .venv/ready
 	ALL_ARCHITECTURES=1 $(PYTEST) tests/test_gpu_architectures.py

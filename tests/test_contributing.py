@@ -29,5 +29,5 @@ def test_an_op_a_pass_and_a_back_end(tmp_path):
 
 
 def test_the_make_targets_are_those_of_the_makefile():
-    declared = re.search(r"^\.PHONY:(.*)", (ROOT / "Makefile").read_text(), re.M)[1].split()
-    assert set(re.findall(r"`make (\w+)`", PAGE)) == set(declared) - {"clean"}
+    declared = " ".join(re.findall(r"^\.PHONY:(.*)", (ROOT / "Makefile").read_text(), re.M)).split()
+    assert set(re.findall(r"`make ([\w-]+)`", PAGE)) - {"portability-clang-sse2"} == set(declared) - {"clean"}

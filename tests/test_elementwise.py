@@ -95,7 +95,9 @@ def test_floor_division_of_constants_and_run_time_numbers(run):
     zero = np.zeros(1, np.int32)
     assert [r[0] for r in run(divide, zero, -7, 2)] == [-4, -4, 1, -4, 1]
     assert [r[0] for r in run(divide, zero, 7, -2)] == [-4, -4, -1, -4, -1]
-    assert [r[0] for r in run(divide, zero, 7, 0)] == [-4, 0, 0, 0, 0]
+    assert [r[0] for r in run(lambda x, b: ((x + 7) // b, (x + 7) % b), zero, 0)] == [0, 0]
+    with pytest.raises(tw.StagingError, match="ZeroDivisionError"):
+        run(divide, zero, 7, 0)
     assert run(divide, zero.astype(np.int64), -(2**63), -1)[1][0] == -(2**63)
 
 
