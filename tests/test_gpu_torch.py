@@ -111,6 +111,14 @@ def test_a_norm_under_autocast_has_the_dtype_of_pytorchs(device, name):
     assert_close(got, want)
 
 
+def went_through_a_kernel(result):
+    """A patched module may run its own code, with which any comparison would hold."""
+    nodes = {result.grad_fn}
+    while nodes and not any("Kernel" in node.name() for node in nodes):
+        nodes = {source for node in nodes for source, _ in node.next_functions if source}
+    return bool(nodes)
+
+
 def test_a_patched_network_trains_alike(device):
     def losses(model):
         optimiser, found = torch.optim.SGD(model.parameters(), lr=1.0), []
@@ -125,6 +133,7 @@ def test_a_patched_network_trains_alike(device):
     stock = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WIDTH), nn.RMSNorm(WIDTH)).to(device)
     patched = copy.deepcopy(stock)
     assert twt.patch(patched) == 3
+    assert went_through_a_kernel(patched(x)) and not went_through_a_kernel(stock(x))
     got = losses(patched)
     assert_close(got, losses(stock), **CLOSE)
     assert got[0][-1] < got[0][0]
@@ -151,6 +160,7 @@ def test_a_patched_language_model_generates_and_learns_alike(device, family, req
         request.getfixturevalue("interpreted")  # `test_patch.py` compiles these kernels
     stock, patched, tokens = llama_pair(device, family)
     assert_close(outcome(patched), outcome(stock), **CLOSE)
+    assert went_through_a_kernel(patched(tokens).logits)
 
 
 def test_a_patched_language_model_under_autocast_and_compiled(device):

@@ -99,6 +99,12 @@ class CudaMeansCpu(torch.overrides.TorchFunctionMode):
         return function(*[_moved(x) for x in args], **{name: _moved(x) for name, x in (kwargs or {}).items()})
 
 
+def _other_modes():
+    """A patched module runs its own code under any mode that it does not know."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return [mode for mode in modes if type(mode) is not CudaMeansCpu]
+
+
 def _moved(x):
     return "cpu" if type(x) is str and x in ("cuda", "cuda:0") else x
 
@@ -156,6 +162,7 @@ def pretend(monkeypatch, architecture):
     for name, stand_in in stand_ins.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
     monkeypatch.setattr(torch, "Generator", _Generator)
+    monkeypatch.setattr("tilewright.torch._guards._get_current_function_mode_stack", _other_modes)
     for name, value in SMALL.items():
         module, _, constant = f"tilewright.cli.{name}".rpartition(".")
         monkeypatch.setattr(importlib.import_module(module), constant, value)
