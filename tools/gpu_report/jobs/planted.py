@@ -1,6 +1,6 @@
 """`python -m gpu_report.jobs.planted TOOL 0|1` launches a kernel of `planted.cu`, without or with its fault.
 
-It goes the way that ours do: from NVRTC's binary, through the driver.
+It goes the way that ours do: from NVRTC's binary, through the address of the driver's function.
 """
 
 from __future__ import annotations
@@ -35,7 +35,9 @@ def launch(tool: str, is_planted: bool) -> None:
         parameters = (c_void_p * len(values))(*map(ctypes.addressof, values))
         module = driver.query("cuModuleLoadData", c_void_p, binary)
         function = driver.query("cuModuleGetFunction", c_void_p, module, f"tilewright_{tool}".encode())
-        driver.call("cuLaunchKernelEx", ctypes.byref(config), function, parameters, None)
+        start = ctypes.cast(driver.library()["cuLaunchKernelEx"], ctypes.CFUNCTYPE(c_int, *[c_void_p] * 4))
+        if code := start(ctypes.byref(config), function, parameters, None):
+            sys.exit(f"the launch failed with {driver.error_name(code)}")
         driver.call("cuStreamSynchronize", None)
 
 
