@@ -652,3 +652,21 @@ def test_a_command_line_is_source_too(monkeypatch):
     text = "import sys; sys.modules['torch'] = None  # it would only slow the test down\n"
     text += "import numpy, tilewright as tw\nprint(tw.jit(lambda x: x if x[0] else -x)(numpy.arange(2)))"
     assert subprocess.check_output([sys.executable, "-c", text], text=True) == "[ 0 -1]\n"
+
+
+def test_a_constructor_and_a_property_can_branch_at_run_time(run):
+    class Magnitude:
+        def __init__(self, x):
+            if tw.sum(x) > 0:
+                self.x = x
+            else:
+                self.x = -x
+
+        @property
+        def boosted(self):
+            if tw.sum(self.x) > 2:
+                return self.x * 2
+            return self.x
+
+    for given, expected in ((1.0, 2.0), (-1.0, 2.0), (-0.25, 0.25)):
+        np.testing.assert_array_equal(run(lambda x: Magnitude(x).boosted, np.full(3, given)), expected)

@@ -15,6 +15,7 @@ import time
 import types
 import weakref
 from collections.abc import Sequence
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 import pytest
@@ -55,6 +56,18 @@ def an_instance_that_comes_to_shadow_its_class():
 
     settings = Settings()
     return lambda x: x * settings.gain, lambda: setattr(settings, "gain", 3)
+
+
+def an_instance_that_comes_to_fit_a_protocol():
+    @runtime_checkable
+    class Gained(Protocol):
+        gain: int
+
+    class Settings:
+        pass
+
+    settings = Settings()
+    return lambda x: -x if isinstance(settings, Gained) else x, lambda: setattr(settings, "gain", 3)
 
 
 def a_method_that_a_subclass_comes_to_override():
@@ -226,6 +239,7 @@ def a_helper_that_is_hidden_from_dynamo():
         a_key_that_goes,
         an_attribute_named_at_run_time,
         an_instance_that_comes_to_shadow_its_class,
+        an_instance_that_comes_to_fit_a_protocol,
         a_method_that_a_subclass_comes_to_override,
         a_slot_behind_a_property,
         a_default_of_a_helper,

@@ -187,6 +187,10 @@ class MirroredType(type):
     def __instancecheck__(cls, instance: Any) -> bool:
         original = original_class(cls)
         if getattr(original, "_is_protocol", False):
+            # From Python 3.12 it looks for the members statically, which a mirror does not see.
+            if issubclass(type(instance), MirroredObject):
+                for name in getattr(original, "__protocol_attrs__", ()):
+                    note_attribute(instance, name)
             return isinstance(instance, original)
         return is_instance(instance, functools.partial(MirroredType.__subclasscheck__, cls))
 
