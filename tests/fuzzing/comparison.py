@@ -99,7 +99,7 @@ def interpret_after_each_pass(settings, patch):
     patch.setattr(family, "interpreted_entry", after_each_pass)
 
 
-def _architecture(settings):
+def architecture_of(settings):
     return 100 if "sm_100" in settings else 80 if "sm_80" in settings else 90
 
 
@@ -120,7 +120,7 @@ def compare(text, way, folder):
         name = BACK_ENDS.get(way, way)
         if way == "passes":
             interpret_after_each_pass(settings, patch)
-        backend = BackEnd(name, patch, _architecture(settings))
+        backend = BackEnd(name, patch, architecture_of(settings))
         # On the CPU one variant serves both sides. An array that ends at a page is seldom aligned.
         sides = ["end" if "unaligned" in settings else "start"] if name != "cpu" else ["end", "start"]
         memory = GuardedMemory(sides[0])
