@@ -13,7 +13,7 @@ import torch
 from torch.nn import functional
 
 import tilewright as tw
-from tilewright.cli.bench import gradients, measure, peers, products
+from tilewright.cli.bench import gradients, matmuls, measure, peers
 from tilewright.ir.dtypes import bfloat16, float32
 
 QUICK = ["bench", "--device", "cpu", "--dtype", "fp32", "--rounds", "1", "--no-compile", "--no-overheads"]
@@ -126,7 +126,7 @@ def test_a_bad_peer_is_refused(tilewright, tmp_path, name, text, problem):
 def test_the_blocked_product_is_the_examples_beside_a_bare_one(tilewright, monkeypatch):
     example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "blocked_matmul.py"))["matmul_relu"]
     a = np.ones((40, 40), np.float32)
-    assert example.lower(a, a).ir == products.blocked_matmul.lower(a, a).ir
+    assert example.lower(a, a).ir == matmuls.blocked_matmul.lower(a, a).ir
     monkeypatch.setattr(measure, "POOL_PAUSE_SECONDS", 0)
     report = json.loads(tilewright(*QUICK, "--op", "blocked_matmul", "--shape", "40x40x40", "--json")[1])
     assert "a@b" in report["speedup_by_peer"]["blocked_matmul"]
@@ -143,7 +143,7 @@ def test_decoding_is_timed_beside_a_plain_read_and_the_flash_back_end(tilewright
 def test_a_backward_has_peers_and_may_have_integer_arguments(tilewright):
     case, (flash, cudnn) = measure.Case("attention", float32, (2, 40, 16), "cpu"), peers.attention_back_ends()
     wrong = peers.Peer(
-        "wrong", {"attention": lambda q, k, v: products.torch_attention(2 * q - q.detach(), k, v)}
+        "wrong", {"attention": lambda q, k, v: matmuls.torch_attention(2 * q - q.detach(), k, v)}
     )
     found = gradients.measure_training(case, 1, False, [flash, cudnn, wrong])
     assert set(found.seconds) == {"tilewright", "eager", "flash"}

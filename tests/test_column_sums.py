@@ -9,8 +9,9 @@ from support.gradients import Gradients
 
 import tilewright as tw
 from tilewright.backends.cpu import target
-from tilewright.passes import fuse, optimise
-from tilewright.runtime import family
+from tilewright.passes import optimise
+from tilewright.passes.fusion import fuse
+from tilewright.runtime import variant_cache
 
 
 def limit(monkeypatch, **limits):
@@ -55,9 +56,9 @@ def test_the_passes_keep_its_meaning(program, monkeypatch, interpreted):
         body = optimise(staged.body, staged.assumptions, target.LIMITS)
         return plain_entry(dataclasses.replace(staged, body=body), names)
 
-    plain_entry = family.interpreted_entry
+    plain_entry = variant_cache.interpreted_entry
     limit(monkeypatch, column_chunk=8)
-    monkeypatch.setattr(family, "interpreted_entry", entry)
+    monkeypatch.setattr(variant_cache, "interpreted_entry", entry)
     kernel, w = tw.jit(lambda x, w: program(tw, x, w)), normal(12)
     for x in (normal(3, 19, 12), normal(12, 16, 2).T, normal(1, 70, 12)):
         assert "chunk in tiles" in kernel.lower(x, w).ir

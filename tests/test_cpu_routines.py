@@ -11,7 +11,7 @@ import pytest
 
 from tilewright.backends.c_compiler import shared_library
 from tilewright.backends.code import header_text
-from tilewright.backends.cpu import machine, routines
+from tilewright.backends.cpu import machine, opaque_ops
 from tilewright.backends.cpu.target import HEADERS
 from tilewright.ir import dtypes
 from tilewright.ir.dtypes import Kind
@@ -41,10 +41,10 @@ class Library:
     def __init__(self, instruction_set, path):
         self.instruction_set = instruction_set
         wanted = [
-            *(routines.product(dtype, instruction_set, 1, 1, 1) for dtype in OPERANDS),
-            *(routines.product(dtype, instruction_set, 1, 1, math.inf) for dtype in DEEP),
-            *map(routines.scan, SCANNED),
-            *map(routines.sort, KEYS),
+            *(opaque_ops.product(dtype, instruction_set, 1, 1, 1) for dtype in OPERANDS),
+            *(opaque_ops.product(dtype, instruction_set, 1, 1, math.inf) for dtype in DEEP),
+            *map(opaque_ops.scan, SCANNED),
+            *map(opaque_ops.sort, KEYS),
         ]
         flags = ["-O2", *WARNINGS, *instruction_set.flags]
         path.write_bytes(shared_library(source_of(wanted), flags).run())
@@ -63,7 +63,7 @@ class Library:
 
     def product(self, a, b, c, accumulate):
         (m, k), n = a.shape, b.shape[1]
-        routine = routines.product(dtypes.as_dtype(a.dtype), self.instruction_set, m, n, k)
+        routine = opaque_ops.product(dtypes.as_dtype(a.dtype), self.instruction_set, m, n, k)
         room = fenced(routine.room, at_end=True)
         assert room.ctypes.data % 64 == 0
         c_row = c.strides[0] // c.itemsize
@@ -71,11 +71,11 @@ class Library:
         return c
 
     def scan(self, x, out, multiplies):
-        self.call(routines.scan(dtypes.as_dtype(x.dtype)), *x.shape, x, out, multiplies)
+        self.call(opaque_ops.scan(dtypes.as_dtype(x.dtype)), *x.shape, x, out, multiplies)
         return out
 
     def sort(self, keys, out):
-        routine = routines.sort(dtypes.as_dtype(keys.dtype))
+        routine = opaque_ops.sort(dtypes.as_dtype(keys.dtype))
         room = fenced(routine.room * keys.shape[1], at_end=True)
         self.call(routine, *keys.shape, out.shape[1], keys, out, room.ctypes.data)
         return out
@@ -211,7 +211,7 @@ def test_products_keep_special_values_in_place_and_ignore_alignment(library, m, 
 
 @pytest.mark.skipif(machine.NEON in machine.available_instruction_sets(), reason="needs an x86 compiler")
 def test_products_compile_for_avx512_on_any_x86_host():
-    wanted = [routines.product(dtype, machine.X86[0], 1, 1, 1) for dtype in (dtypes.float64, dtypes.int8)]
+    wanted = [opaque_ops.product(dtype, machine.X86[0], 1, 1, 1) for dtype in (dtypes.float64, dtypes.int8)]
     assert shared_library(source_of(wanted), [*WARNINGS, "-march=skylake-avx512"]).run()
 
 

@@ -9,7 +9,7 @@ from test_cuda import compiled
 
 import tilewright as tw
 from tilewright.backends.cuda import kernel as cuda_kernel
-from tilewright.passes import grids
+from tilewright.passes.loops import grids
 
 RANDOM = np.random.default_rng(0)
 

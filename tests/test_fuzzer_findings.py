@@ -10,7 +10,7 @@ from support.guarded_memory import GuardedMemory
 import tilewright as tw
 from tilewright.ir.bounds import upper_bound
 from tilewright.ir.index import Symbol, Unknown, counter
-from tilewright.runtime import family
+from tilewright.runtime import variant_cache
 
 
 def guarded(array, side):
@@ -124,7 +124,7 @@ def test_one_tensor_passed_twice_whose_sizes_were_learnt_apart(run, monkeypatch)
         x.reshape(-1, 2)[:, 1] += 1
         y.reshape(-1, 3)[:, 0] += 10
 
-    monkeypatch.setattr(family, "STATIC_WIDTHS", 0)
+    monkeypatch.setattr(variant_cache, "STATIC_WIDTHS", 0)
     for size in (42, 66):
         run(bump, x := np.zeros(size, np.int32), x)
         assert x.tolist() == [10, 1, 0, 11, 0, 1] * (size // 6)

@@ -10,9 +10,9 @@ from support.arrays import bfloat16, normal
 from support.gradients import Gradients
 
 import tilewright as tw
+from tilewright.autodiff.derivatives import PARTIALS
 from tilewright.ir.dtypes import Kind
 from tilewright.ir.operators import OPERATORS
-from tilewright.passes.derivatives import PARTIALS
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 SPECIAL = np.array([-math.inf, -2, -1, -0.3, 0, 0.4, 1, 2, 2.5, math.inf, math.nan])

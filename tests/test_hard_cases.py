@@ -14,7 +14,7 @@ from support.stagings import Stagings
 
 import tilewright as tw
 from tilewright import ops
-from tilewright.runtime import family
+from tilewright.runtime import variant_cache
 
 
 @pytest.mark.parametrize("width", [17, 111])
@@ -59,7 +59,7 @@ def test_rows_far_apart_in_tiles_gathers_and_products(run, static_widths, monkey
             x[row] = x[row] + row
         return product, chosen
 
-    monkeypatch.setattr(family, "STATIC_WIDTHS", static_widths)
+    monkeypatch.setattr(variant_cache, "STATIC_WIDTHS", static_widths)
     memory = mmap.mmap(
         -1, (2**31 + 4096) * 4, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | 0x4000
     )  # MAP_NORESERVE
@@ -91,7 +91,7 @@ def test_batch_sizes_and_widths_up_to_512_take_a_handful_of_compilations_on_a_gp
         stagings.info("staged")
         return tw.sum(x, axis=-1)
 
-    monkeypatch.setattr(family, "STATIC_WIDTHS", 1)
+    monkeypatch.setattr(variant_cache, "STATIC_WIDTHS", 1)
     for shape in [*((rows, 24) for rows in range(1, 513, 31)), *((2, width) for width in range(1, 513, 7))]:
         assert set(run(kernel, np.ones(shape, np.float32))) == {shape[1]}
     assert len(stagings) <= 16

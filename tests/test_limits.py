@@ -12,13 +12,13 @@ from support.asc_harness import global_tensor
 from support.pypto_kernels import Fixed, Rows, jit
 
 import tilewright as tw
+from tilewright.analysis import sharing
 from tilewright.ascend import asc, pypto
-from tilewright.backends import sweeps
-from tilewright.ir import sharing
-from tilewright.passes import grouping
-from tilewright.runtime import limits as call_limits
+from tilewright.backends import loop_nests
+from tilewright.passes.fusion import grouping
+from tilewright.runtime import call_limits as call_limits
 from tilewright.runtime import variant
-from tilewright.staging import limits
+from tilewright.staging import program_limits
 
 X = np.arange(32, dtype=np.float32).reshape(4, 8)
 ERRORS = (tw.Error, pypto.error.PyptoError)
@@ -65,7 +65,7 @@ def nested(depth, x):
 
 @dialects
 def test_unrolled_operations(dialect, monkeypatch):
-    monkeypatch.setattr(limits, "MOST_OPS", 500)
+    monkeypatch.setattr(program_limits, "MOST_OPS", 500)
     with pytest.raises(ERRORS, match=r"more than 500 operations[\s\S]*x = x \+ 1.0[\s\S]*loop over a range"):
         dialect(endless)
 
@@ -76,15 +76,15 @@ def test_what_a_loop_stages_again_counts_once(monkeypatch, interpreted):
             x = functools.reduce(lambda x, _: x + 1, "a" * 100, x)
         return x
 
-    monkeypatch.setattr(limits, "MOST_OPS", 300)
+    monkeypatch.setattr(program_limits, "MOST_OPS", 300)
     assert in_tw(loop) == 401
 
 
 @dialects
 def test_inlining_depth(dialect, interpreted):
-    assert dialect(functools.partial(nested, limits.MOST_CALLS - 5)) == 2
+    assert dialect(functools.partial(nested, program_limits.MOST_CALLS - 5)) == 2
     with pytest.raises(ERRORS, match=r"calls nest more than 100 deep[\s\S]*in nested[\s\S]*as a loop"):
-        dialect(functools.partial(nested, limits.MOST_CALLS))
+        dialect(functools.partial(nested, program_limits.MOST_CALLS))
     with pytest.raises(ERRORS, match=r"calls nest too deeply[\s\S]*as a loop"):
         dialect(functools.partial(nested, -1))
 
@@ -94,7 +94,7 @@ def test_kernels_that_call_kernels(interpreted):
     def kernel(x, depth):
         return kernel(x, depth[1:]) if depth else x + 1
 
-    assert_same(kernel(X, "a" * (limits.MOST_CALLS - 1)), X + 1)
+    assert_same(kernel(X, "a" * (program_limits.MOST_CALLS - 1)), X + 1)
 
 
 def test_recursion_that_ends_only_at_run_time():
@@ -115,9 +115,9 @@ def with_exits(count):
 
 
 def test_nested_branches():
-    assert with_exits(limits.MOST_REGIONS).lower(X.copy()).launches
+    assert with_exits(program_limits.MOST_REGIONS).lower(X.copy()).launches
     with pytest.raises(tw.StagingError, match=r"nest more than 128 deep[\s\S]*in a tensor"):
-        with_exits(limits.MOST_REGIONS + 1)(X)
+        with_exits(program_limits.MOST_REGIONS + 1)(X)
 
 
 def test_rank(run):
@@ -208,7 +208,7 @@ def tangled(xp, x, out):
 def test_programs_beyond_what_is_fused_at_once(run_compiled, in_tiles, monkeypatch):
     monkeypatch.setattr(grouping, "MOST_MEMBERS", 5)
     monkeypatch.setattr(grouping, "FEW_MEMBERS", 2)
-    monkeypatch.setattr(sweeps, "MOST_STATEMENTS", 3)
+    monkeypatch.setattr(loop_nests, "MOST_STATEMENTS", 3)
     monkeypatch.setattr(sharing, "MOST_REPEATED_OPS", 6)
     monkeypatch.setattr(sharing, "MOST_SHARERS", 2)
 

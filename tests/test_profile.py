@@ -16,7 +16,7 @@ from support.emulated_streams import Streams
 import tilewright as tw
 from tilewright.ascend import asc, pypto
 from tilewright.backends.cuda import driver
-from tilewright.cli.profile import limits, summary
+from tilewright.cli.profile import peak_rates, summary
 from tilewright.cli.profile.log import Compiled, Log, Site
 from tilewright.cli.profile.recorder import Recorder
 from tilewright.cli.profile.trace import trace_of
@@ -37,7 +37,7 @@ LIMITS = Limits(
 
 @pytest.fixture
 def given_limits(monkeypatch):
-    monkeypatch.setattr(limits, "measure", lambda *_: LIMITS)
+    monkeypatch.setattr(peak_rates, "measure", lambda *_: LIMITS)
     monkeypatch.setenv("TILEWRIGHT_TUNING", "0")
 
 
@@ -93,11 +93,11 @@ def test_rates_shares_and_what_bounds_a_kernel(given_limits, work, row):
 @pytest.fixture
 def small_probes(monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_TUNING", "0")
-    monkeypatch.setattr(limits, "SIZES", dict.fromkeys((True, False), [16 << 10, 32 << 10]))  # noqa: RUF024
+    monkeypatch.setattr(peak_rates, "SIZES", dict.fromkeys((True, False), [16 << 10, 32 << 10]))  # noqa: RUF024
     for name, value in {"ARITHMETIC_ROWS": 1, "PRODUCT_SIDE": 32}.items():
-        monkeypatch.setattr(limits, name, dict.fromkeys((True, False), value))
+        monkeypatch.setattr(peak_rates, name, dict.fromkeys((True, False), value))
     for name in ("STEPS", "TURNS", "MOST_CALLS"):
-        monkeypatch.setattr(limits, name, 2)
+        monkeypatch.setattr(peak_rates, name, 2)
 
 
 def test_a_gpu_is_timed_by_events_and_not_in_a_capture(monkeypatch, small_probes):
@@ -139,15 +139,15 @@ def test_a_full_disk_does_not_run_a_kernel_twice(monkeypatch, capsys):
 
 
 def test_the_limits_of_the_host_are_measured(small_probes):
-    measured = limits.measure("cpu", [], ["bfloat16"])
+    measured = peak_rates.measure("cpu", [], ["bfloat16"])
     rates = [*dict(measured.bandwidths).values(), *measured.flops.values(), *measured.product_flops.values()]
     assert len(rates) == 4 and all(0 < rate < math.inf for rate in rates) and measured.launch_seconds > 0
 
 
 def test_the_probe_does_the_operations_that_it_is_credited_with():
-    x = np.ones((2, limits.WIDTH), np.float32)
-    source = limits._multiply_add.lower(x, x.copy(), limits.CHAINS).ir
-    assert source.count("fma") == limits.CHAINS * limits.STEPS
+    x = np.ones((2, peak_rates.WIDTH), np.float32)
+    source = peak_rates._multiply_add.lower(x, x.copy(), peak_rates.CHAINS).ir
+    assert source.count("fma") == peak_rates.CHAINS * peak_rates.STEPS
 
 
 # The command, with limits that are given. Without PyTorch, it starts sooner.
@@ -158,7 +158,7 @@ from tilewright import cli
 from tilewright.ascend._imports import when_imported
 from tilewright.reporting.profile import Limits
 limits = Limits("cpu", "A Processor", ((1, 1e10),), dict(float32=1e11), dict(), 1e-6)
-when_imported("tilewright.cli.profile.limits", lambda module: setattr(module, "measure", lambda *_: limits))
+when_imported("tilewright.cli.profile.peak_rates", lambda module: setattr(module, "measure", lambda *_: limits))
 cli.main()
 """
 

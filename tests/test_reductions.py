@@ -7,7 +7,7 @@ import pytest
 from support.arrays import assert_close, assert_same, bfloat16, normal, wide
 
 import tilewright as tw
-from tilewright.runtime import family
+from tilewright.runtime import variant_cache
 
 
 def test_every_set_of_axes(run):
@@ -99,7 +99,7 @@ def test_the_order_of_a_sum_depends_only_on_the_width(run_compiled, width, monke
     shifted = np.empty(rows.size + 1, np.float32)[1:].reshape(rows.shape)
     shifted[...] = rows
     sums = [run_compiled(row_sums, x) for x in (rows[:1], rows, shifted, np.asfortranarray(rows))]
-    monkeypatch.setattr(family, "STATIC_WIDTHS", 0)
+    monkeypatch.setattr(variant_cache, "STATIC_WIDTHS", 0)
     sums.append(run_compiled(lambda x: row_sums(x), rows))
     assert len(set(np.concatenate(sums))) == 1
 

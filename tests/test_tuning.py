@@ -340,7 +340,7 @@ def test_a_variant_for_any_width_leaves_a_tuned_width_alone(path, monkeypatch):
         def compiled(self, compilation, lower_for):
             seen.append(compilation.lowered._target.tuning)
 
-    monkeypatch.setattr("tilewright.runtime.family.STATIC_WIDTHS", 0)
+    monkeypatch.setattr("tilewright.runtime.variant_cache.STATIC_WIDTHS", 0)
     shutil.copy(FIXTURE, path)
     for widths, expected in [((50, 60, 64, 70), [{}, SMALL]), ((64, 60, 50), [SMALL, {}])]:
         kernel, seen = tw.jit(normalised), []

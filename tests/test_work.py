@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from tilewright.analysis import iterations
+from tilewright.analysis.work import count_work, sizes_of, total_work
 from tilewright.interpreter.evaluate import Machine
-from tilewright.ir import iterations, ops
-from tilewright.ir.work import count_work, sizes_of, total_work
+from tilewright.ir import ops
 from tilewright.runtime.tensors import library_of
 
 

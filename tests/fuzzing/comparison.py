@@ -20,9 +20,9 @@ from tilewright.backends.cuda.schedule import Schedule
 from tilewright.backends.target import Target
 from tilewright.interpreter.checker.findings import collecting
 from tilewright.ir.verifier import verify
-from tilewright.passes import operands
+from tilewright.passes.matmul import operands
 from tilewright.passes.pipeline import stages
-from tilewright.runtime import family, interpreted
+from tilewright.runtime import interpreted, variant_cache
 
 # The module that judges each kind of case, if it is not that of `tw`.
 JUDGES = {"gradients": "gradient", "pypto": "pypto", "asc": "asc"}
@@ -65,7 +65,7 @@ def configure(settings, patch):
     if "narrow vectors" in settings:
         patch.setenv("TILEWRIGHT_ISA", machine.available_instruction_sets()[-1].name)
     if "any width" in settings:
-        patch.setattr(family, "STATIC_WIDTHS", 0)
+        patch.setattr(variant_cache, "STATIC_WIDTHS", 0)
 
 
 def interpret_after_each_pass(settings, patch):
@@ -96,7 +96,7 @@ def interpret_after_each_pass(settings, patch):
 
         return entry
 
-    patch.setattr(family, "interpreted_entry", after_each_pass)
+    patch.setattr(variant_cache, "interpreted_entry", after_each_pass)
 
 
 def architecture_of(settings):

@@ -7,7 +7,8 @@ import numpy as np
 from hypothesis import strategies as st
 
 from fuzzing.choices import ONE_EXAMPLE, Choices
-from tilewright.ir import bounds, elements, index
+from tilewright.analysis import elements
+from tilewright.ir import bounds, index
 from tilewright.ir.index import Axis, Symbol, Unknown, as_expr
 
 OPERATIONS = {

@@ -22,7 +22,7 @@ import tvm_ffi
 from tilewright.backends.code import SHARED_HEADERS
 from tilewright.backends.cpu import machine
 from tilewright.backends.cpu.target import HEADERS
-from tilewright.runtime import cache, family, lowered
+from tilewright.runtime import cache, lowered, variant_cache
 
 COMPILER = "aarch64-linux-gnu-gcc"
 EMULATOR = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
@@ -156,7 +156,7 @@ def emulated():
         processor = Processor(Path(folder))
         monkeypatch.setenv("CC", COMPILER)
         monkeypatch.setattr(machine, "available_instruction_sets", lambda: [machine.NEON])
-        monkeypatch.setattr(family, "load", processor.load)
+        monkeypatch.setattr(variant_cache, "load", processor.load)
         try:
             yield processor
         finally:

@@ -12,8 +12,8 @@ from tilewright.ir.ops import Op
 from tilewright.ir.program import FloatInput, TensorInput
 from tilewright.reporting.timeline import Timeline
 from tilewright.runtime import arguments
-from tilewright.runtime.family import Family
 from tilewright.runtime.signature import Stage, specialise
+from tilewright.runtime.variant_cache import Family
 from tilewright.staging.unnoticed import unnoticed
 
 # Given the kernel's name, its body, its memory and its scalars. It writes to none of that memory.

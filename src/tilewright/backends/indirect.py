@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from tilewright.analysis.elements import Element
 from tilewright.backends.code import Variable, element_type, number_suffix, splat, suffix
 from tilewright.backends.vectors import ALL_LANES, VectorPrinter, bounds_of
 from tilewright.ir import dtypes, ops
 from tilewright.ir.dtypes import DType
-from tilewright.ir.elements import Element
 from tilewright.ir.index import Expr, Index, Unknown, nonnegative, offset
 from tilewright.ir.ops import Gather, Scatter
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from tilewright.analysis.equivalence import Structure
 from tilewright.backends.lowering import KernelPrinter
 from tilewright.ir import ops
-from tilewright.ir.equivalence import Structure
 from tilewright.ir.ops import Buffer, Grid, Op
 
 K = TypeVar("K", bound=KernelPrinter)

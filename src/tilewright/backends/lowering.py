@@ -7,16 +7,17 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import cached_property
 
+from tilewright.analysis.elements import Element, speculative
+from tilewright.analysis.steps import cone, is_segment, steps
 from tilewright.backends.blocks import BlockPrinter
 from tilewright.backends.code import Code, Variable, element_type, splat, string_literal, suffix
 from tilewright.backends.indirect import IndirectPrinter
-from tilewright.backends.sweeps import Access, Domain, Statement, Sweep, needed
+from tilewright.backends.loop_nests import Access, Domain, Statement, Sweep, needed
 from tilewright.backends.vectors import ALL_LANES, Step, VectorPrinter
 from tilewright.ir import dtypes, ops
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.bounds import capacity
 from tilewright.ir.dtypes import Kind
-from tilewright.ir.elements import Element, speculative
 from tilewright.ir.index import (
     ONE,
     ZERO,
@@ -33,7 +34,6 @@ from tilewright.ir.index import (
 from tilewright.ir.operators import identity_of
 from tilewright.ir.ops import SCRATCH_ALIGNMENT, Buffer, Grid, Load, Op, Reduce, Space, Store, Value
 from tilewright.ir.rewrite import bound_in, exprs_of, rewrite, unknowns_of
-from tilewright.ir.steps import cone, is_segment, steps
 
 # The result of a statement, or an element that is kept between sweeps over one domain.
 Saved = Value | tuple[Domain, Element]

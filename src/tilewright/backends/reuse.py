@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tilewright.backends.sweeps import WORTH_SAVING, Access, Domain, Statement, Sweep, cost, needed
-from tilewright.ir.elements import Element
+from tilewright.analysis.elements import Element
+from tilewright.backends.loop_nests import WORTH_SAVING, Access, Domain, Statement, Sweep, cost, needed
 from tilewright.ir.index import ZERO, Axis, Expr
 from tilewright.ir.ops import Cast, Load, Store
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from tilewright.analysis.elements import Element
 from tilewright.backends.code import Code, Variable, element_type, number_suffix, splat, suffix
 from tilewright.errors import InternalError
 from tilewright.ir import dtypes, ops
 from tilewright.ir.bounds import without_quotient
 from tilewright.ir.dtypes import DType
-from tilewright.ir.elements import Element
 from tilewright.ir.index import ZERO, Axis, Expr, Index, as_expr, ceil_divide, nonnegative, offset
 from tilewright.ir.ops import Buffer
 

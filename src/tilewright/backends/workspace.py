@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from tilewright.analysis.steps import cone
 from tilewright.ir import ops
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.index import ZERO, Expr, ceil_divide, maximum
 from tilewright.ir.ops import WORKSPACE_ALIGNMENT, Buffer, Grid, Loop, Op, Space
-from tilewright.ir.steps import cone
 
 # The first and the last moment at which a buffer is needed.
 Span = tuple[int, int]

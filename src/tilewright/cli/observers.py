@@ -9,7 +9,7 @@ from tilewright.ascend._imports import when_imported
 
 def with_the_compiler(start: Callable[[], None]) -> None:
     """Calls `start` when the program imports that, as it may set variables for NumPy or PyTorch first."""
-    when_imported("tilewright.runtime.family", lambda _: start())
+    when_imported("tilewright.runtime.variant_cache", lambda _: start())
 
 
 def explain_into(journal_path: str, target: str | None = None) -> None:

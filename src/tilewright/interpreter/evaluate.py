@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 
 from tilewright.errors import FailedCheck, InternalError
-from tilewright.interpreter.crew import Crew, Run
+from tilewright.interpreter.cooperative import Crew, Run
 from tilewright.interpreter.integers import Steps, evaluator, wrapped
 from tilewright.interpreter.places import Place, place_of, rounds_of, run_of
 from tilewright.ir import cores, ops

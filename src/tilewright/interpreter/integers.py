@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from tilewright.analysis.steps import users_in
 from tilewright.ir import dtypes, ops
 from tilewright.ir.index import Atom, Binary, Expr
 from tilewright.ir.ops import Buffer, Op
-from tilewright.ir.steps import users_in
 
 
 def wrapped(value: Any) -> Any:

@@ -316,6 +316,10 @@ def position(name: str, extent: Expr) -> Expr:
     return ZERO if extent == 1 else Axis(name, extent).expr
 
 
+def axes_of(exprs: Iterable[Expr]) -> frozenset[Axis]:
+    return frozenset().union(*(expr.axes for expr in exprs))
+
+
 def counter(name: str, count: Expr) -> Unknown:
     return Unknown(name, 0, count - 1)
 

@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from tilewright.errors import InternalError
 from tilewright.ir import dtypes, maps, ops
-from tilewright.ir.elements import axes_of
-from tilewright.ir.index import Expr, Shape
+from tilewright.ir.index import Expr, Shape, axes_of
 from tilewright.ir.location import format_location
 from tilewright.ir.ops import Op, Value
 from tilewright.ir.rewrite import unknowns_of

@@ -133,9 +133,9 @@ from tilewright.language.manipulation import (
     triu,
     unstack,
 )
+from tilewright.language.matmuls import matmul, tensordot, vecdot
 from tilewright.language.ordering import argmax, argmin, argsort, cumulative_prod, cumulative_sum, sort, topk
 from tilewright.language.printing import print
-from tilewright.language.products import matmul, tensordot, vecdot
 from tilewright.language.reductions import all, any, count_nonzero, max, mean, min, prod, std, sum, var
 
 newaxis = None

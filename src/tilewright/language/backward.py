@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
+from tilewright.autodiff.differentiate import Opaque
 from tilewright.errors import ArgumentError, ShapeError
 from tilewright.ir.dtypes import Kind, as_dtype
 from tilewright.ir.location import format_definition
@@ -27,7 +28,6 @@ from tilewright.language.tape import (
     tensors_in,
     with_tensors,
 )
-from tilewright.passes.differentiate import Opaque
 from tilewright.runtime.trees import attributes_of, contains, is_dataclass
 from tilewright.staging.hooks import callee
 from tilewright.staging.source import remember_source

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
+from tilewright.autodiff.differentiate import Opaque
 from tilewright.errors import StagingError
 from tilewright.ir.dtypes import Kind
 from tilewright.ir.ops import Value
 from tilewright.language import tape, values
-from tilewright.passes.differentiate import Opaque
 from tilewright.staging.trace import current
 
 

@@ -33,6 +33,9 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.autodiff.differentiate import Derivative, NotDifferentiable
+from tilewright.autodiff.speculation import speculated
+from tilewright.autodiff.terms import Emitter
 from tilewright.errors import ArgumentError, DTypeError, StagingError
 from tilewright.ir import ops
 from tilewright.ir.dtypes import DType, Kind, as_dtype
@@ -42,10 +45,7 @@ from tilewright.language import creation, detaching, indexing, kernel, tape
 from tilewright.language.backward import apply_rule, fitted_gradient
 from tilewright.language.tape import Function, Invocation, tensors_in
 from tilewright.language.values import Tensor, tensor_of
-from tilewright.passes.differentiate import Derivative, NotDifferentiable
-from tilewright.passes.simplify import simplify
-from tilewright.passes.speculation import speculated
-from tilewright.passes.terms import Emitter
+from tilewright.passes.simplify.local import simplify
 from tilewright.runtime.dispatch import dispatcher_of
 from tilewright.runtime.signature import Specialisation, specialise
 from tilewright.runtime.tensors import library_of

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Protocol, TypeAlias, TypeVar, overload
 
 import numpy as np
 
+from tilewright.analysis.steps import cone
 from tilewright.errors import ArgumentError, StagingError
 from tilewright.ir import dtypes, maps
 from tilewright.ir.assumptions import Assumptions
@@ -19,13 +20,12 @@ from tilewright.ir.location import format_location
 from tilewright.ir.ops import Buffer, Parameter, Space, Store
 from tilewright.ir.program import Input, IntegerInput, TensorInput
 from tilewright.ir.rewrite import rewrite
-from tilewright.ir.steps import cone
 from tilewright.language import pickling, pytorch
 from tilewright.language.backward import Gradients
 from tilewright.language.dialect import Tensors
 from tilewright.language.values import Scalar, Tensor, size_of
 from tilewright.runtime import constants
-from tilewright.runtime.conditions import Formula
+from tilewright.runtime.argument_guards import Formula
 from tilewright.runtime.dispatch import Dispatcher
 from tilewright.runtime.dynamo import outside_graphs
 from tilewright.runtime.lowered import Lowered

@@ -20,7 +20,7 @@ from tilewright.ir.dtypes import Kind
 from tilewright.ir.index import ONE, ZERO, Atom, Binary, Expr, Symbol, Unknown, as_expr, maximum, minimum
 from tilewright.ir.ops import Check, Value
 from tilewright.language import arithmetic, integers, promotion, values
-from tilewright.runtime.conditions import Formula
+from tilewright.runtime.argument_guards import Formula
 from tilewright.staging.trace import NotConstant, current
 
 MAX_INT = 2**63 - 1

@@ -9,8 +9,8 @@ from typing import Any
 
 from tilewright.runtime.dispatch import Dispatcher
 from tilewright.runtime.dynamo import hidden_from_dynamo
-from tilewright.runtime.family import Family
 from tilewright.runtime.source import Source
+from tilewright.runtime.variant_cache import Family
 
 try:
     from torch.compiler import is_dynamo_compiling as _tw_is_traced

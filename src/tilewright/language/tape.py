@@ -10,11 +10,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from tilewright.autodiff.differentiate import Opaque
+from tilewright.autodiff.speculation import Conditions
 from tilewright.ir import maps
 from tilewright.ir.ops import Reindex, Value
 from tilewright.language import values
-from tilewright.passes.differentiate import Opaque
-from tilewright.passes.speculation import Conditions
 from tilewright.runtime.parameters import bound_arguments
 from tilewright.runtime.trees import contains, flatten, unflatten
 from tilewright.staging.blocks import Block

@@ -26,12 +26,12 @@ from tilewright.language import (
     indexing,
     integers,
     manipulation,
+    matmuls,
     numbers,
-    products,
     promotion,
     reinterpretation,
 )
-from tilewright.runtime.conditions import Formula
+from tilewright.runtime.argument_guards import Formula
 from tilewright.staging.aliases import Event
 from tilewright.staging.dialect import StandIn
 from tilewright.staging.outside.classes import agreed
@@ -428,10 +428,10 @@ class Tensor(_Arithmetic):
             indexing.assign(indexing.subscript(self, key), value)
 
     def __matmul__(self, other: Tensor) -> Tensor:
-        return products.matmul(self, other)
+        return matmuls.matmul(self, other)
 
     def __rmatmul__(self, other: Tensor) -> Tensor:
-        return products.matmul(other, self)
+        return matmuls.matmul(other, self)
 
     def __len__(self) -> int:
         if not self.ndim:

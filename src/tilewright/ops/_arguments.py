@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import tilewright.language as tw
-from tilewright.language.products import autocast
+from tilewright.language.matmuls import autocast
 from tilewright.staging.trace import current
 
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable
 
+from tilewright.analysis.steps import is_plain_store
 from tilewright.ir import dtypes, maps, ops
 from tilewright.ir.builder import Builder
 from tilewright.ir.index import Expr
 from tilewright.ir.ops import Asserted, Bind, Bitcast, Check, Grid, Iota, Op, Reduce, Value
 from tilewright.ir.rewrite import copied, rewrite, with_blocks
-from tilewright.ir.steps import is_plain_store
-from tilewright.passes.grids import with_branches_inside
+from tilewright.passes.loops.grids import with_branches_inside
 
 
 def as_assertions(body: tuple[Op, ...]) -> tuple[Op, ...]:

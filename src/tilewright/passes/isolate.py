@@ -14,13 +14,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from tilewright.analysis.steps import cone, is_plain_store, steps, users_in, view_of
 from tilewright.ir import maps, ops
 from tilewright.ir.builder import Builder
 from tilewright.ir.index import ONE, Expr, Shape
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.ops import Buffer, Load, Matmul, Op, Reduce, Reindex, Routine, Scatter, Store, Value
 from tilewright.ir.rewrite import copied, rewrite, with_blocks
-from tilewright.ir.steps import cone, is_plain_store, steps, users_in, view_of
 from tilewright.passes.memory import through_memory, to_store_for_view
 from tilewright.passes.windows import windowed
 

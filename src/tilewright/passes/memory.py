@@ -6,14 +6,14 @@ import dataclasses
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
+from tilewright.analysis.elements import element
+from tilewright.analysis.steps import view_of
 from tilewright.ir import maps, ops
 from tilewright.ir.builder import Builder
-from tilewright.ir.elements import element
 from tilewright.ir.index import Axis, product
 from tilewright.ir.ops import Buffer, Gather, Grid, Load, Op, Reindex, Scatter, Space, Store, Value
 from tilewright.ir.remarks import Remark, Topic
 from tilewright.ir.rewrite import rewrite
-from tilewright.ir.steps import view_of
 
 
 def through_memory(

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tilewright.analysis.layouts import addresses_of, fastest_axis
 from tilewright.ir import maps
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.builder import Builder
@@ -15,8 +16,7 @@ from tilewright.ir.index import ZERO, as_expr, ceil_divide
 from tilewright.ir.operators import Operator, identity_of
 from tilewright.ir.ops import Op, Order, Reduce, Value
 from tilewright.ir.rewrite import rewrite
-from tilewright.passes.layouts import addresses_of, fastest_axis
-from tilewright.passes.limits import Limits
+from tilewright.passes.target_info import Limits
 
 # A reduction this short is spelled out, which leaves the vector lanes to another axis.
 UNROLLED = 4

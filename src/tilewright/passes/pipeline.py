@@ -5,24 +5,24 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
+from tilewright.analysis.steps import is_plain_store
 from tilewright.ir import ops
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.ops import Op
-from tilewright.ir.steps import is_plain_store
 from tilewright.ir.verifier import verify
 from tilewright.passes.assertions import as_assertions, checks_into_kernels
-from tilewright.passes.checks import drop_guards
-from tilewright.passes.fuse import fuse
-from tilewright.passes.grids import flatten_grids, sink_bindings
+from tilewright.passes.fusion.fuse import fuse
 from tilewright.passes.isolate import isolate
-from tilewright.passes.limits import Limits
-from tilewright.passes.liveness import drop_overwritten
-from tilewright.passes.masks import skip_masked_products
+from tilewright.passes.loops.grids import flatten_grids, sink_bindings
+from tilewright.passes.loops.parallelise import parallelise
+from tilewright.passes.matmul.masks import skip_masked_products
 from tilewright.passes.memory import forward_stores
+from tilewright.passes.opaque_ops import tile_routines
 from tilewright.passes.order_reductions import order_reductions
-from tilewright.passes.parallelise import parallelise
-from tilewright.passes.routines import tile_routines
-from tilewright.passes.simplify import simplify
+from tilewright.passes.simplify.dead_stores import drop_overwritten
+from tilewright.passes.simplify.guards import drop_guards
+from tilewright.passes.simplify.local import simplify
+from tilewright.passes.target_info import Limits
 
 
 def stages(body: tuple[Op, ...], assumptions: Assumptions, limits: Limits) -> Iterator[tuple[Op, ...]]:

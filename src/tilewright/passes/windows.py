@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from tilewright.analysis.elements import Element, element, speculative, trace
 from tilewright.ir.builder import Builder
-from tilewright.ir.elements import Element, element, speculative, trace
 from tilewright.ir.index import Index
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.ops import Choose, Gather, Iota, Load, Value

@@ -7,7 +7,6 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from tilewright.runtime.dynamo import outside_graphs
-from tilewright.runtime.family import Family
 from tilewright.runtime.lowered import Lowered
 from tilewright.runtime.methods import plain
 from tilewright.runtime.origin import Origin
@@ -17,6 +16,7 @@ from tilewright.runtime.source import Source
 from tilewright.runtime.tensors import library_of
 from tilewright.runtime.trees import Tree, contains, flatten, is_container, unflatten
 from tilewright.runtime.unpacking import unpacker
+from tilewright.runtime.variant_cache import Family
 
 
 class _Cache(dict[Any, Any]):

@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from tilewright.analysis.work import Work, count_work, total_work
 from tilewright.backends.target import Generated, PrintedKernel, Target
 from tilewright.ir import ops
 from tilewright.ir.bounds import upper_bound
@@ -17,7 +18,6 @@ from tilewright.ir.ops import Buffer, Grid, Op, Space
 from tilewright.ir.printer import format_ir
 from tilewright.ir.program import Program
 from tilewright.ir.remarks import Remark, Topic, on_loops
-from tilewright.ir.work import Work, count_work, total_work
 from tilewright.reporting.explanation import (
     Chain,
     CodeLine,

@@ -16,7 +16,7 @@ from tilewright.ir import ops
 from tilewright.ir.operators import Array
 from tilewright.ir.program import FloatInput, Program, TensorInput
 from tilewright.runtime import modes
-from tilewright.runtime.limits import check_workspace
+from tilewright.runtime.call_limits import check_workspace
 from tilewright.runtime.tensors import library_of
 
 

@@ -18,9 +18,9 @@ from tilewright.ir.index import ONE, Expr, as_expr
 from tilewright.ir.ops import Buffer, Op, Space
 from tilewright.ir.program import FloatInput, Input, IntegerInput, Program, TensorInput
 from tilewright.ir.rewrite import map_exprs, rewrite
-from tilewright.runtime.conditions import Condition
+from tilewright.runtime.argument_guards import Condition
+from tilewright.runtime.call_limits import MOST_AXES, RANK_HINT
 from tilewright.runtime.constants import NotConstant, freeze
-from tilewright.runtime.limits import MOST_AXES, RANK_HINT
 from tilewright.runtime.source import Source
 from tilewright.runtime.tensors import TensorArgument, library_of, symbolic_type
 from tilewright.runtime.trees import Tree

@@ -12,7 +12,7 @@ from tilewright.ir import dtypes
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import Expr, Shape, dense_strides
 from tilewright.ir.program import TensorInput
-from tilewright.runtime.limits import MOST_WORKSPACE_BYTES, check_workspace
+from tilewright.runtime.call_limits import MOST_WORKSPACE_BYTES, check_workspace
 from tilewright.runtime.lowered import Native
 from tilewright.runtime.signature import Call, Role, Specialisation, Staged
 from tilewright.runtime.source import Source

@@ -6,14 +6,13 @@ import abc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from tilewright.analysis.steps import cone
 from tilewright.ir import maps
 from tilewright.ir.dtypes import DType
-from tilewright.ir.elements import axes_of
-from tilewright.ir.index import ZERO, Shape
+from tilewright.ir.index import ZERO, Shape, axes_of
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.ops import Buffer, Forget, Load, Store, Undefined, Value
 from tilewright.ir.rewrite import map_exprs
-from tilewright.ir.steps import cone
 from tilewright.staging.aliases import Event
 from tilewright.staging.blocks import Block, Segment
 from tilewright.staging.trace import Trace

@@ -18,7 +18,7 @@ from tilewright.errors import Error, StagingError
 from tilewright.ir import dtypes
 from tilewright.ir.dtypes import DType, as_dtype
 from tilewright.ir.location import format_location
-from tilewright.runtime.conditions import Formula
+from tilewright.runtime.argument_guards import Formula
 from tilewright.runtime.signature import ModeUse
 from tilewright.staging.trace import Trace, current, suspended
 

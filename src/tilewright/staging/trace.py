@@ -22,8 +22,8 @@ from tilewright.ir.dtypes import DType
 from tilewright.ir.index import Expr, Shape, Unknown
 from tilewright.ir.location import Frame, Location, format_location
 from tilewright.ir.ops import Bind, Buffer, If, Iota, Loop, Op, Space, Tiling, Value, local_buffer
-from tilewright.runtime.conditions import Condition, Formula
-from tilewright.staging import limits
+from tilewright.runtime.argument_guards import Condition, Formula
+from tilewright.staging import program_limits
 from tilewright.staging.blocks import Block, Nesting, Region, Segment
 from tilewright.staging.dialect import Dialect
 
@@ -71,7 +71,7 @@ class Trace:
     def __init__(self, assumptions: Assumptions, dialect: Dialect, base: FrameType) -> None:
         self.assumptions = assumptions
         self.dialect = dialect
-        self.builder = limits.LimitedBuilder(self.locate)
+        self.builder = program_limits.LimitedBuilder(self.locate)
         # Whether functions run with their control flow rewritten, and those that could not.
         self.rewrites = False
         # Whether a plain function that it calls is rewritten too, or is just Python.
@@ -155,7 +155,7 @@ class Trace:
 
     def open(self, make: Callable[..., Op], *blocks: Block) -> None:
         """Append a region, and enter its first block."""
-        limits.check_regions(len(list(self.block.outwards())))
+        program_limits.check_regions(len(list(self.block.outwards())))
         self.block.items.append(Region(make, blocks, self.locate()))
         self.enter(blocks[0])
 
@@ -274,7 +274,7 @@ class Trace:
             if self._is_user[code]:
                 frames.append(Frame(code, frame.f_lasti))
             frame = frame.f_back
-        limits.check_calls(chain := tuple(reversed(frames)))
+        program_limits.check_calls(chain := tuple(reversed(frames)))
         return chain
 
 
@@ -309,11 +309,11 @@ def tracing(trace: Trace) -> Iterator[None]:
     except Error as error:
         error.where = error.where or _user_lines(error)
         raise
-    except limits.Exceeded as exceeded:
+    except program_limits.Exceeded as exceeded:
         exceeded.error.where = _user_lines(exceeded)
         raise exceeded.error from None
     except RecursionError as cause:
-        deep = StagingError("calls nest too deeply for Python in this kernel", limits.RECURSION_HINT)
+        deep = StagingError("calls nest too deeply for Python in this kernel", program_limits.RECURSION_HINT)
         deep.where = _user_lines(cause)
         raise deep from None
     except Exception as cause:

@@ -15,8 +15,8 @@ from tilewright.ir.dtypes import as_dtype
 from tilewright.language.gradients import plan_gradient
 from tilewright.runtime.dispatch import dispatcher_of
 from tilewright.runtime.dynamo import outside_graphs
-from tilewright.runtime.family import bounded
 from tilewright.runtime.signature import Role
+from tilewright.runtime.variant_cache import bounded
 from tilewright.staging.torch_modes import called_in
 from tilewright.torch import _autograd, _calls
 from tilewright.torch._operations import BLANKS, Abstract, Frozen, Operation, changed_since

@@ -13,10 +13,10 @@ import torch
 from tilewright.errors import ArgumentError, StagingError
 from tilewright.runtime.constants import NotConstant, freeze
 from tilewright.runtime.dispatch import Dispatcher
-from tilewright.runtime.family import Family
 from tilewright.runtime.signature import Role, frozen_constants
 from tilewright.runtime.tensors import PYTORCH, symbolic_type
 from tilewright.runtime.trees import contains, flatten, unflatten
+from tilewright.runtime.variant_cache import Family
 from tilewright.torch import _aliases, _autograd, _modes, _operators
 from tilewright.torch._operations import Operation
 from tilewright.torch._outlines import Outline

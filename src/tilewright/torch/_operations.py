@@ -14,13 +14,13 @@ from tilewright.errors import Error, StagingError
 from tilewright.ir import ops
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.program import Input
-from tilewright.passes.simplify import simplify
+from tilewright.passes.simplify.local import simplify
 from tilewright.runtime.constants import is_dead, is_held_weakly, snapshot, when_dead
 from tilewright.runtime.dispatch import Dispatcher
-from tilewright.runtime.family import Family, bounded
 from tilewright.runtime.signature import Call, Returned, Role, Staged, frozen_constants, specialise
 from tilewright.runtime.tensors import PYTORCH
 from tilewright.runtime.trees import Tree
+from tilewright.runtime.variant_cache import Family, bounded
 from tilewright.staging.torch_modes import Modes, called_in
 from tilewright.torch import _symbolic
 from tilewright.torch._outlines import Outline, untraced

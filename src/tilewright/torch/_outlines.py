@@ -16,7 +16,7 @@ from tilewright.ir.assumptions import RELATIONS, Assumptions, Guard
 from tilewright.ir.index import ONE, Atom, Binary, Expr, Symbol, as_expr, exact_quotient, nonnegative
 from tilewright.ir.printer import format_ir
 from tilewright.ir.program import Field, TensorInput
-from tilewright.runtime.conditions import Condition
+from tilewright.runtime.argument_guards import Condition
 from tilewright.runtime.constants import freeze
 from tilewright.runtime.signature import Role, Specialisation
 from tilewright.runtime.trees import unflatten

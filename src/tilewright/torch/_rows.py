@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from tilewright.analysis.elements import Element, element, fresh_position
 from tilewright.ir import ops
-from tilewright.ir.elements import Element, axes_of, element, fresh_position
-from tilewright.ir.index import Axis, Expr, Index, Symbol, exact_quotient
+from tilewright.ir.index import Axis, Expr, Index, Symbol, axes_of, exact_quotient
 from tilewright.ir.maps import coordinates
 from tilewright.ir.ops import Buffer, Op, Tiling, Value
-from tilewright.passes.checks import drop_checks
-from tilewright.passes.simplify import simplify
+from tilewright.passes.simplify.guards import drop_checks
+from tilewright.passes.simplify.local import simplify
 from tilewright.torch._outlines import Outline, open_guards
 
 

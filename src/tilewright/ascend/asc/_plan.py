@@ -31,10 +31,10 @@ from tilewright.ir.index import as_expr
 from tilewright.ir.location import Location
 from tilewright.ir.program import FloatInput, Input, IntegerInput, TensorInput
 from tilewright.reporting.timeline import Timeline
-from tilewright.runtime.family import Family
 from tilewright.runtime.lowered import Lowered
 from tilewright.runtime.origin import Origin
 from tilewright.runtime.signature import Call, Role, Staged
+from tilewright.runtime.variant_cache import Family
 from tilewright.staging.blocks import Block, Nesting
 from tilewright.staging.stage import stage, until_settled
 from tilewright.staging.trace import Trace, current

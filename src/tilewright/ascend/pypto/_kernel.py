@@ -21,11 +21,11 @@ from tilewright.ascend.pypto._tensor import Tensor
 from tilewright.ascend.pypto.error import FeError, PyptoError
 from tilewright.ir.location import format_definition
 from tilewright.runtime import timelines
-from tilewright.runtime.family import Family
 from tilewright.runtime.lowered import Lowered
 from tilewright.runtime.origin import Origin
 from tilewright.runtime.parameters import bound_arguments
 from tilewright.runtime.signature import Role
+from tilewright.runtime.variant_cache import Family
 from tilewright.staging.hooks import callee
 from tilewright.staging.source import remember_source
 from tilewright.staging.trace import is_staging

@@ -27,8 +27,8 @@ from tilewright.ir.ops import Buffer
 from tilewright.ir.program import Input, TensorInput
 from tilewright.language import values
 from tilewright.reporting.timeline import Timeline
-from tilewright.runtime.family import Family
 from tilewright.runtime.signature import Call, Staged
+from tilewright.runtime.variant_cache import Family
 from tilewright.staging.hooks import callee
 from tilewright.staging.stage import stage, until_settled
 from tilewright.staging.storage import Memory

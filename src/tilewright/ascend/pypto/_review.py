@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from tilewright.analysis.dependences import iterations_are_disjoint
+from tilewright.analysis.steps import feeding
 from tilewright.ascend.pypto import _rules
 from tilewright.ascend.pypto._cells import Variable
 from tilewright.ascend.pypto._marks import report
@@ -18,8 +20,6 @@ from tilewright.ir import ops
 from tilewright.ir.index import ONE
 from tilewright.ir.ops import Buffer, Lint, Op, Space, Value
 from tilewright.ir.rewrite import with_blocks
-from tilewright.ir.steps import feeding
-from tilewright.passes.dependences import iterations_are_disjoint
 from tilewright.staging.trace import current
 
 # What holds a tensor's elements.

@@ -7,30 +7,30 @@ from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
+from tilewright.analysis.elements import Element
+from tilewright.analysis.steps import steps
 from tilewright.backends.code import Code, element_type, suffix
-from tilewright.backends.cpu import routines, watch
+from tilewright.backends.cpu import opaque_ops, watch
 from tilewright.backends.cpu.copies import row_copy
 from tilewright.backends.cpu.machine import CACHE_LINE, InstructionSet
 from tilewright.backends.cpu.schedule import CORES
 from tilewright.backends.cpu.traffic import GROUP, Traffic, row_loop
 from tilewright.backends.cpu.transpositions import transposition
+from tilewright.backends.loop_nests import Access, Domain, Sweep, cost, plan_sweeps
 from tilewright.backends.lowering import (
     KernelPrinter,
     kept_index,
     read_elsewhere,
 )
 from tilewright.backends.reuse import Room, keep_repeated
-from tilewright.backends.sweeps import Access, Domain, Sweep, cost, plan_sweeps
 from tilewright.backends.target import Tuning
 from tilewright.backends.vectors import ALL_LANES, Step, VectorPrinter
 from tilewright.ir import cores, dtypes, ops
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.bounds import capacity, upper_bound
 from tilewright.ir.dtypes import DType
-from tilewright.ir.elements import Element
 from tilewright.ir.index import ONE, ZERO, Axis, Expr, Index, as_expr, maximum, minimum, product
 from tilewright.ir.ops import Buffer, Grid, Load, Op
-from tilewright.ir.steps import steps
 
 # Scratch goes on the kernel's stack (stack.h) up to this many bytes.
 STACK_BYTES = 288 << 10
@@ -252,7 +252,9 @@ class CpuKernel(KernelPrinter):
                 continue
             for statement, move in zip(kept, moves, strict=True):
                 with self.code.made_for(statement.op.location), self.outer_loops(move.planes):
-                    self._call(routines.transposed_copy(move.source.buffer.dtype), move.arguments(self.code))
+                    self._call(
+                        opaque_ops.transposed_copy(move.source.buffer.dtype), move.arguments(self.code)
+                    )
 
     def _print_routine(self, store: ops.Store) -> None:
         op, index = store.value, self.code.index
@@ -260,22 +262,22 @@ class CpuKernel(KernelPrinter):
         source = self.pointer_and_strides(first)
         if isinstance(op, ops.Matmul):
             sizes = (*op.shape, first.shape[1])
-            routine = routines.product(first.buffer.dtype, self.isa, *(size.high for size in sizes))
+            routine = opaque_ops.product(first.buffer.dtype, self.isa, *(size.high for size in sizes))
             b, room = self.pointer_and_strides(self.view(op.b)), as_expr(routine.room)
             arguments = [*map(index, sizes), *source, *b, *out[:2], str(int(bool(op.addend))), "room"]
         elif isinstance(op, ops.Sort):
-            routine = routines.sort(op.source.dtype)
+            routine = opaque_ops.sort(op.source.dtype)
             room = capacity(first.shape[1]) * routine.room
             arguments = [*map(index, (*first.shape, op.count)), *source, *out, "room"]
         else:
             assert isinstance(op, ops.Scan)
-            routine, room = routines.scan(op.dtype), ZERO
+            routine, room = opaque_ops.scan(op.dtype), ZERO
             arguments = [*map(index, first.shape), *source, *out, str(int(op.combiner.name == "multiply"))]
         if "room" in arguments:
             self.room = maximum(room, ONE if self.room is None else self.room)
         self._call(routine, arguments)
 
-    def _call(self, routine: routines.Routine, arguments: list[str]) -> None:
+    def _call(self, routine: opaque_ops.Routine, arguments: list[str]) -> None:
         self.support += routine.support
         self.code.add(f"{routine.name}({', '.join(arguments)});")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterator
 
 from tilewright.backends.cpu.host import PARALLEL_WORK
-from tilewright.backends.cpu.routines import THIN_ROWS
+from tilewright.backends.cpu.opaque_ops import THIN_ROWS
 from tilewright.backends.cpu.schedule import PRODUCT_TILES
 from tilewright.backends.cpu.traffic import PREFETCHING_BYTES, STREAMING_BYTES
 from tilewright.backends.target import Tuning

@@ -7,7 +7,7 @@ import math
 import os
 from functools import partial
 
-from tilewright.backends.cpu.routines import THIN_ROWS
+from tilewright.backends.cpu.opaque_ops import THIN_ROWS
 from tilewright.backends.target import UNTUNED, Tuning
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.index import ceil_divide

@@ -11,7 +11,7 @@ from tilewright.backends.cpu import knobs, machine, watch
 from tilewright.backends.cpu.description import describe
 from tilewright.backends.cpu.host import INTERRUPTED, NO_THREADS, CpuHost
 from tilewright.backends.cpu.kernel import CpuKernel
-from tilewright.backends.cpu.routines import HEADERS
+from tilewright.backends.cpu.opaque_ops import HEADERS
 from tilewright.backends.cpu.schedule import CORES, LIMITS, tuned
 from tilewright.backends.description import for_launch
 from tilewright.backends.entry import ENTRY_SYMBOL, Device, EntryPrinter

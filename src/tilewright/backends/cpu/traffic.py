@@ -9,14 +9,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import cache
 
+from tilewright.analysis.steps import is_plain_store
 from tilewright.backends.code import Code
-from tilewright.backends.sweeps import Access, Domain, Sweep, cost
+from tilewright.backends.loop_nests import Access, Domain, Sweep, cost
 from tilewright.backends.target import Tuning
 from tilewright.ir.bounds import capacity
 from tilewright.ir.index import Expr, product, total
 from tilewright.ir.ops import Grid, Loop, Store, has_effect, read_buffers, slots_of, walk
 from tilewright.ir.rewrite import bound_in
-from tilewright.ir.steps import is_plain_store
 
 # Vectors that one turn of a loop takes, which is a cache line of the narrowest floats.
 GROUP = 4

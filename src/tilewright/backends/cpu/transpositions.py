@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tilewright.backends.code import Code
-from tilewright.backends.sweeps import Domain, Statement
+from tilewright.backends.loop_nests import Domain, Statement
 from tilewright.backends.vectors import bounds_of
 from tilewright.ir.bounds import at_corner
 from tilewright.ir.index import ZERO, Axis, Expr, nonnegative, offset

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+from tilewright.analysis.elements import disjoint
 from tilewright.backends.code import Code
-from tilewright.backends.sweeps import Domain
-from tilewright.ir.elements import disjoint
+from tilewright.backends.loop_nests import Domain
 from tilewright.ir.index import Index
 from tilewright.ir.ops import Buffer, Space
 

@@ -7,6 +7,7 @@ from ctypes import byref, c_void_p
 from dataclasses import dataclass
 from functools import cache
 
+from tilewright.analysis.steps import View, view_of
 from tilewright.backends.code import Code
 from tilewright.backends.cuda import driver
 from tilewright.errors import ToolchainError
@@ -15,7 +16,6 @@ from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import ONE, ZERO, Expr, Shape, Unknown, as_expr, product
 from tilewright.ir.ops import Buffer, Grid, Matmul, Space, Store, Tiling
-from tilewright.ir.steps import View, view_of
 
 # A product of fewer multiplications is over before the library has chosen a kernel.
 LEAST_WORK = 1 << 26

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from tilewright.analysis.steps import View
 from tilewright.backends.blocks import BlockPrinter
 from tilewright.backends.code import Code, element_type
 from tilewright.backends.cuda import driver
@@ -13,7 +14,6 @@ from tilewright.backends.launches import Launch
 from tilewright.errors import ArgumentError, Error, FailedCheck, ShapeError, ToolchainError
 from tilewright.ir import ops
 from tilewright.ir.ops import Op
-from tilewright.ir.steps import View
 
 # As in `launch.h`.
 TOO_MANY_TILES, WAITS_IN_CAPTURE, LIBRARY_ERRORS = range(10000, 10003)

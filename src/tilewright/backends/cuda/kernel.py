@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
+from tilewright.analysis.steps import View, cone
 from tilewright.backends.code import Variable, element_type, suffix
-from tilewright.backends.cuda import routines
+from tilewright.backends.cuda import opaque_ops
 from tilewright.backends.cuda.assertions import assertion
 from tilewright.backends.cuda.barriers import Touch
+from tilewright.backends.cuda.matmuls import MANY_THREADS, products_in, subdivide
 from tilewright.backends.cuda.operands import ProductPrinter
-from tilewright.backends.cuda.products import MANY_THREADS, products_in, subdivide
 from tilewright.backends.cuda.schedule import ACCESS_BYTES, WARP, Schedule
 from tilewright.backends.cuda.segments import SegmentPrinter
 from tilewright.ir import dtypes, ops
@@ -18,7 +19,6 @@ from tilewright.ir.bounds import upper_bound
 from tilewright.ir.index import Expr, as_expr, minimum
 from tilewright.ir.ops import Buffer, Grid, Op, Reduce, Space, Store, Value
 from tilewright.ir.rewrite import exprs_of
-from tilewright.ir.steps import View, cone
 
 # Scratch beyond this is in the workspace, so that a multiprocessor still has room for two blocks.
 SHARED_BYTES = 112 << 10
@@ -122,9 +122,9 @@ class CudaKernel(SegmentPrinter):
 
     def _plan_routine(self, store: Store, op: ops.Scan | ops.Sort) -> None:
         if isinstance(op, ops.Scan):
-            function, size = routines.scan(op, self.view(store), self.threads, self.assumptions)
+            function, size = opaque_ops.scan(op, self.view(store), self.threads, self.assumptions)
         else:
-            function, size = routines.sort(op, self.threads, self.assumptions)
+            function, size = opaque_ops.sort(op, self.threads, self.assumptions)
         self.functions[store] = function
         if size is None:
             return

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from tilewright.analysis.dependences import read_before_written
+from tilewright.analysis.steps import cone, is_plain_store, steps
 from tilewright.backends.cuda.schedule import ACCESS_BYTES
 from tilewright.ir import ops
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.ops import Buffer, Grid, If, Loop, Op, Space
-from tilewright.ir.steps import cone, is_plain_store, steps
-from tilewright.passes.dependences import read_before_written
 
 
 class Lifetimes:

@@ -7,21 +7,21 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from tilewright.analysis.elements import element
+from tilewright.analysis.steps import View, view_of
 from tilewright.backends.code import element_type, number_suffix
 from tilewright.backends.cuda.barriers import Barriers, Touch
 from tilewright.backends.cuda.lifetimes import SharedMemory
-from tilewright.backends.cuda.products import MANY_THREADS, products_in, uses_tensor_cores
+from tilewright.backends.cuda.matmuls import MANY_THREADS, products_in, uses_tensor_cores
 from tilewright.backends.cuda.schedule import ACCESS_BYTES, SLAB, Schedule
 from tilewright.backends.cuda.vectors import alignment_of
 from tilewright.backends.vectors import bounds_of
 from tilewright.errors import InternalError
 from tilewright.ir import maps, ops
 from tilewright.ir.assumptions import Assumptions
-from tilewright.ir.elements import element
 from tilewright.ir.index import as_expr
 from tilewright.ir.ops import Buffer, Grid, Load, Loop, Matmul, Op, Space, Store, Value
 from tilewright.ir.rewrite import bound_in
-from tilewright.ir.steps import View, view_of
 
 # The depth that the tensor cores take at once.
 STEP_BYTES = 32

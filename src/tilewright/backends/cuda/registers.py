@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from tilewright.analysis.steps import cone, view_of
 from tilewright.backends.cuda.lifetimes import Lifetimes
-from tilewright.backends.cuda.products import is_piece, is_whole_scratch, products_in, uses_tensor_cores
+from tilewright.backends.cuda.matmuls import is_piece, is_whole_scratch, products_in, uses_tensor_cores
 from tilewright.backends.cuda.schedule import WIDEST_FRAGMENTS, Layout, Schedule, registers_for
-from tilewright.backends.sweeps import Access, Domain, Sweep
+from tilewright.backends.loop_nests import Access, Domain, Sweep
 from tilewright.ir import ops
 from tilewright.ir.ops import Buffer, Grid, Load, Matmul, Op, Space, Store
-from tilewright.ir.steps import cone, view_of
 
 # What a thread may spend on a tile's values, of the 128 registers that it can have, or of 255 with fragments.
 KEPT_REGISTERS, FRAGMENT_REGISTERS = 64, 208

@@ -7,15 +7,15 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from tilewright.analysis.elements import Element
 from tilewright.backends.code import Code, element_type
 from tilewright.backends.cuda.knobs import CACHED_ROW_BYTES
 from tilewright.backends.cuda.schedule import ACCESS_BYTES
-from tilewright.backends.sweeps import Sweep
+from tilewright.backends.loop_nests import Sweep
 from tilewright.backends.vectors import bounds_of
 from tilewright.ir import ops
 from tilewright.ir.assumptions import Assumptions
-from tilewright.ir.elements import Element, axes_of
-from tilewright.ir.index import ZERO, Expr, as_expr, minimum, offset
+from tilewright.ir.index import ZERO, Expr, as_expr, axes_of, minimum, offset
 from tilewright.ir.ops import Buffer, Load, Scatter, Space, Store
 
 

@@ -8,12 +8,11 @@ from dataclasses import dataclass
 
 from tilewright.backends.cuda.chips import Chip
 from tilewright.backends.cuda.knobs import Knobs
-from tilewright.backends.sweeps import Domain, Statement
+from tilewright.backends.loop_nests import Domain, Statement
 from tilewright.ir import dtypes
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.dtypes import DType
-from tilewright.ir.elements import axes_of
-from tilewright.ir.index import Axis, Expr, ceil_divide, product
+from tilewright.ir.index import Axis, Expr, axes_of, ceil_divide, product
 from tilewright.ir.ops import Order, Reduce, Scatter
 from tilewright.ir.program import Program
 from tilewright.passes import Limits, Product, Row

@@ -8,20 +8,20 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
+from tilewright.analysis.elements import Element
 from tilewright.backends.code import Code, Variable, element_type, suffix
 from tilewright.backends.cuda.barriers import Barriers, Touch
 from tilewright.backends.cuda.lifetimes import Lifetimes, SharedMemory
+from tilewright.backends.cuda.opaque_ops import ROUTINE_THREADS
 from tilewright.backends.cuda.registers import KEPT_REGISTERS, held_buffers, register_budget, registers_held
-from tilewright.backends.cuda.routines import ROUTINE_THREADS
 from tilewright.backends.cuda.rows import CachedRow, rows_read_again
 from tilewright.backends.cuda.schedule import FRAGMENT_LANES, QUAD, WARP, Schedule, registers_for
 from tilewright.backends.cuda.vectors import IS_READER, CudaVectors
+from tilewright.backends.loop_nests import Access, Domain, Statement, Sweep, plan_sweeps
 from tilewright.backends.lowering import KernelPrinter, Read, Saved, read_elsewhere
 from tilewright.backends.reuse import Room, keep_repeated, load_ahead
-from tilewright.backends.sweeps import Access, Domain, Statement, Sweep, plan_sweeps
 from tilewright.backends.vectors import ALL_LANES, Step
 from tilewright.ir import ops
-from tilewright.ir.elements import Element
 from tilewright.ir.index import Axis, Expr, as_expr, nonnegative, product, unravel
 from tilewright.ir.ops import Buffer, Choose, Grid, Load, Op, Reduce, Space, Store, Value
 

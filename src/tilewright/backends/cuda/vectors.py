@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from tilewright.analysis.elements import Element
 from tilewright.backends.code import Code, Variable, suffix
 from tilewright.backends.cuda.assertions import assertion
 from tilewright.backends.cuda.rows import CachedRow
 from tilewright.backends.cuda.schedule import ACCESS_BYTES, WARP, Schedule
 from tilewright.backends.vectors import ALL_LANES, VectorPrinter
 from tilewright.ir.dtypes import DType
-from tilewright.ir.elements import Element, axes_of
-from tilewright.ir.index import Expr, Index, Unknown
+from tilewright.ir.index import Expr, Index, Unknown, axes_of
 from tilewright.ir.ops import Asserted, Buffer, Space
 
 # 1 in a thread that may load from `CudaVectors.overwritten`, and 0 in the others.

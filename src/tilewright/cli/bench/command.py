@@ -21,10 +21,10 @@ from tilewright.backends.cpu import machine
 from tilewright.cli.bench import peers, report
 from tilewright.cli.bench.dialects import ASC, DIALECTS, PYPTO
 from tilewright.cli.bench.gradients import DEFAULT_SHAPES, DIFFERENTIATED, measure_training
+from tilewright.cli.bench.matmuls import PRODUCTS
 from tilewright.cli.bench.measure import WORKLOADS, Case, measure
 from tilewright.cli.bench.models import DEFAULT_MODEL, measure_generation
 from tilewright.cli.bench.overheads import attention_memory, first_call, warm_call
-from tilewright.cli.bench.products import PRODUCTS
 from tilewright.cli.bench.serving import SERVING
 from tilewright.cli.bench.workloads import FUSIONS, OPERATORS, torch
 from tilewright.cli.pages import Html, page_file

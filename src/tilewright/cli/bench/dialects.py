@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilewright import ops
-from tilewright.cli.bench.products import PRODUCTS
+from tilewright.cli.bench.matmuls import PRODUCTS
 from tilewright.cli.bench.workloads import OPERATORS, Function, Workload, torch
 
 

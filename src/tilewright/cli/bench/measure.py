@@ -13,8 +13,8 @@ import numpy as np
 import tilewright.language as tw
 from tilewright.cli.bench import timing
 from tilewright.cli.bench.dialects import DIALECTS
+from tilewright.cli.bench.matmuls import DECODING, PRODUCTS, TILE_KERNELS
 from tilewright.cli.bench.peers import Peer
-from tilewright.cli.bench.products import DECODING, PRODUCTS, TILE_KERNELS
 from tilewright.cli.bench.serving import SERVING
 from tilewright.cli.bench.workloads import FUSIONS, OPERATORS, Function, Sizes, Workload, torch
 from tilewright.errors import Error

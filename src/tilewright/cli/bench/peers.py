@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tilewright.cli.bench.products import torch_attention, torch_decoding
+from tilewright.cli.bench.matmuls import torch_attention, torch_decoding
 from tilewright.cli.bench.workloads import EPS, Function, torch
 from tilewright.errors import ArgumentError
 

@@ -14,11 +14,11 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tilewright.analysis.iterations import Doubt
+from tilewright.analysis.work import count_work, total_work
 from tilewright.cli.profile.log import Compiled, Log, Site
 from tilewright.errors import Error
 from tilewright.ir import dtypes, ops
-from tilewright.ir.iterations import Doubt
-from tilewright.ir.work import count_work, total_work
 from tilewright.reporting import text
 from tilewright.runtime import events
 from tilewright.runtime.devices import HOST, Device, device_for

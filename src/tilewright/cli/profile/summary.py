@@ -79,7 +79,7 @@ def _limits(sites: Sequence[Site]) -> tuple[dict[str, Limits], list[str]]:
     for device in sorted({site.kernel[-1] for site in sites}):
         # The probes are kernels too, but not the user's to tune.
         os.environ[VARIABLE] = "0"
-        from tilewright.cli.profile.limits import measure
+        from tilewright.cli.profile.peak_rates import measure
 
         own = [site for site in sites if site.kernel[-1] == device]
         try:

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping
 from tilewright.errors import FailedCheck
 from tilewright.interpreter.checker.definedness import Causes
 from tilewright.interpreter.checker.findings import Finding, Findings
+from tilewright.interpreter.checker.loop_locals import Locals
 from tilewright.interpreter.checker.nans import Nans
 from tilewright.interpreter.checker.races import Races
-from tilewright.interpreter.checker.turns import Locals
 from tilewright.ir import ops
 from tilewright.ir.ops import Buffer, Op, Space
 

@@ -20,7 +20,7 @@ from tilewright.interpreter.checker.order import Access, Action, Clock, Tile
 from tilewright.interpreter.checker.outputs import finding_of, undefined_contents
 from tilewright.interpreter.checker.overlap import Touch, overlap_of
 from tilewright.interpreter.checker.shadow import Shadow
-from tilewright.interpreter.crew import Run
+from tilewright.interpreter.cooperative import Run
 from tilewright.interpreter.evaluate import Machine
 from tilewright.interpreter.integers import is_bookkeeping
 from tilewright.interpreter.places import Place

@@ -13,7 +13,7 @@ from tilewright.interpreter.checker.findings import lines_of
 from tilewright.interpreter.checker.launch import Launch
 from tilewright.interpreter.checker.machine import Checker
 from tilewright.interpreter.checker.order import Clock, Tile
-from tilewright.interpreter.crew import Run
+from tilewright.interpreter.cooperative import Run
 from tilewright.interpreter.places import Place
 from tilewright.interpreter.timing import costs
 from tilewright.interpreter.timing.budget import Budget, private

@@ -14,8 +14,9 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.analysis.steps import feeding
 from tilewright.interpreter.checker.findings import lines_of
-from tilewright.interpreter.crew import Run
+from tilewright.interpreter.cooperative import Run
 from tilewright.interpreter.evaluate import Machine
 from tilewright.interpreter.integers import wrapped
 from tilewright.interpreter.timing import costs
@@ -23,7 +24,6 @@ from tilewright.interpreter.timing.budget import Budget, private
 from tilewright.ir import maps, ops
 from tilewright.ir.operators import Array
 from tilewright.ir.ops import Buffer, Op, Value
-from tilewright.ir.steps import feeding
 from tilewright.ir.tasks import BeginTask, EndTask
 from tilewright.reporting.timeline import Lane, Span, Timeline
 

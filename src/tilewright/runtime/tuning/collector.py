@@ -15,9 +15,9 @@ from tilewright.backends.target import UNTUNED
 from tilewright.errors import Error
 from tilewright.ir.index import Expr
 from tilewright.runtime import events
+from tilewright.runtime.call_limits import HOST_MEMORY_BYTES
 from tilewright.runtime.devices import device_for
 from tilewright.runtime.events import Compilation, Entry
-from tilewright.runtime.limits import HOST_MEMORY_BYTES
 from tilewright.runtime.origin import Origin
 from tilewright.runtime.tensors import library_of
 from tilewright.runtime.tuning import file, lookup

@@ -13,12 +13,12 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from tilewright.analysis.work import sizes_of
 from tilewright.backends.entry import MISMATCH
 from tilewright.ir import dtypes, ops
 from tilewright.ir.dtypes import DType, Kind
 from tilewright.ir.operators import Array
 from tilewright.ir.program import Program
-from tilewright.ir.work import sizes_of
 from tilewright.runtime.devices import PAGE_BYTES, Device, Memory
 from tilewright.runtime.lowered import Native
 from tilewright.runtime.tensors import TensorArgument, library_of

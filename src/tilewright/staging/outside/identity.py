@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 
-from tilewright.runtime.conditions import Formula
+from tilewright.runtime.argument_guards import Formula
 from tilewright.staging.outside.containers import CopyRecord, DictRecord
 from tilewright.staging.trace import current, refusal
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.runtime.conditions import Formula
+from tilewright.runtime.argument_guards import Formula
 from tilewright.staging.trace import current, refusal
 
 

@@ -1,0 +1,1 @@
+"""Questions about a program. Each is answered here once, and nothing here changes one."""

@@ -1,0 +1,145 @@
+"""Follows one symbolic element of a value back through index maps to the loads that feed it.
+
+Fusion and loop lowering both see a program this way: slices, reshapes and broadcasts turn into index
+expressions, and two uses of a value at the same index become one.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from tilewright.ir import maps
+from tilewright.ir.index import Axis, Expr, Index, axes_of, nonnegative, nonzero, offset, position
+from tilewright.ir.ops import Choose, Iota, Load, Reduce, Reindex, Routine, Value
+
+
+class Element(NamedTuple):
+    value: Value
+    at: Index
+
+    @property
+    def axes(self) -> frozenset[Axis]:
+        return axes_of(self.at)
+
+    @property
+    def expr(self) -> Expr:
+        """The expression of an `Iota` or the margin of a `Choose`, here."""
+        value = self.value
+        assert isinstance(value, Iota | Choose)
+        expr = value.expr if isinstance(value, Iota) else value.margin
+        return expr.substitute(maps.bind(value.shape, self.at))
+
+    @property
+    def buffer_index(self) -> Index:
+        assert isinstance(self.value, Load)
+        return self.value.map.at(self.at)
+
+    @property
+    def address(self) -> Expr:
+        assert isinstance(self.value, Load)
+        return offset(self.buffer_index, self.value.buffer.strides)
+
+
+# Each element's operands. Users come before the elements that they use.
+Graph = dict[Element, tuple[Element, ...]]
+
+
+def fresh_position(prefix: str, extent: Expr, taken: Collection[Axis]) -> Expr:
+    """Named by extent and count alone, so that separate passes over one row agree on their elements."""
+    candidates = (position(f"{prefix}{number}", extent) for number in itertools.count())
+    return next(candidate for candidate in candidates if candidate.atom not in taken)
+
+
+def fresh_positions(prefix: str, shape: Sequence[Expr]) -> Index:
+    index: list[Expr] = []
+    for extent in shape:
+        index.append(fresh_position(prefix, extent, axes_of(index)))
+    return tuple(index)
+
+
+def element(value: Value, at: Index) -> Element:
+    """The element, past every index map and every choice that the index settles."""
+    while True:
+        at = at if value.shape else ()
+        if isinstance(value, Reindex):
+            at, value = value.map.at(at), value.source
+        elif isinstance(value, Choose) and nonnegative(margin := Element(value, at).expr):
+            value = value.yes
+        elif isinstance(value, Choose) and nonnegative(-margin - 1):
+            value = value.no
+        else:
+            return Element(value, at)
+
+
+def reduction_index(reduced: Element) -> tuple[Index, Index]:
+    """Where a reduction is evaluated to yield this element, and the index into its source that does it.
+
+    An entry such as `k // 64`, of an enclosing reduction's position `k`, would repeat the same work 64
+    times; the whole axis is evaluated once instead.
+    """
+    op = reduced.value
+    assert isinstance(op, Reduce)
+    evaluated = list(reduced.at)
+    for axis, entry in enumerate(reduced.at):
+        is_inner = entry.axes and not entry.unknowns and all(a.name.startswith("k") for a in entry.axes)
+        if entry.divisions and is_inner:
+            evaluated[axis] = fresh_position("k", op.shape[axis], axes_of(evaluated))
+    source = list(evaluated)
+    for axis in op.axes:
+        source.insert(axis, fresh_position("k", op.source.shape[axis], axes_of(source)))
+    return tuple(evaluated), tuple(source)
+
+
+def trace(roots: Iterable[Element], is_leaf: Callable[[Value, int], bool]) -> Graph:
+    """The elements that `roots` need. `is_leaf` is told at how many indices a value is needed."""
+    needed: dict[Value, dict[Element, None]] = {}
+    pending: list[tuple[int, Value]] = []
+
+    def request(elements: Iterable[Element]) -> None:
+        for wanted in elements:
+            if wanted.value not in needed:
+                heapq.heappush(pending, (-wanted.value.serial, wanted.value))
+            needed.setdefault(wanted.value, {})[wanted] = None
+
+    graph: Graph = {}
+    request(roots)
+    while pending:
+        _, value = heapq.heappop(pending)
+        operands = () if isinstance(value, Routine) or is_leaf(value, len(needed[value])) else value.operands
+        for wanted in needed[value]:
+            at = reduction_index(wanted)[1] if operands and isinstance(value, Reduce) else wanted.at
+            graph[wanted] = tuple(element(operand, at) for operand in operands)
+            request(graph[wanted])
+    return graph
+
+
+def speculative(graph: Graph) -> set[Element]:
+    """Elements that a choice may discard, whose indices can therefore be out of range."""
+    found: set[Element] = set()
+    for user, operands in graph.items():
+        if user in found or isinstance(user.value, Choose):
+            found.update(operands)
+    return found
+
+
+def gap_between(a: Expr, b: Expr, varying: Collection[Axis]) -> Expr:
+    """`a - b`, where the `varying` axes of `b` move independently of those of `a`."""
+    return a - b.substitute(
+        {axis: Axis(f"{axis.name}'", axis.extent).expr for axis in b.axes if axis in varying}
+    )
+
+
+def disjoint(a: Index, b: Index, varying: Collection[Axis]) -> bool:
+    """Whether two accesses to a buffer never meet, wherever each one's `varying` axes stand."""
+    for left, right in zip(a, b, strict=True):
+        if left.constant is not None and right.constant not in (None, left.constant):
+            return True
+        gap = gap_between(left, right, varying)
+        constant = gap.terms.get((), 0)
+        step = (gap - constant).common_factor
+        if (step and constant % step) or nonzero(gap):
+            return True
+    return False

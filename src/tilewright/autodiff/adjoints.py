@@ -1,0 +1,190 @@
+"""The gradients of the ops that move or combine elements: index maps, reductions, scans and products."""
+
+from __future__ import annotations
+
+from tilewright.autodiff.sums import summed, without
+from tilewright.autodiff.terms import Term
+from tilewright.autodiff.transposition import estimator, preimage
+from tilewright.ir import dtypes, maps, ops
+from tilewright.ir.index import ONE, ZERO, Shape, axes_of, dense_strides, nonnegative, offset, product
+from tilewright.ir.maps import IndexMap
+from tilewright.ir.ops import Value
+
+# A sum over a map's preimage may visit this many times the elements that a scatter would.
+MOST_WASTE = 8
+# With more picks from a row than this, to compare with each costs more than a scatter's passes.
+MOST_PICKS = 4
+
+
+def transposed(g: Term, view: IndexMap, source: Shape) -> Term:
+    """For each element of `source`, the sum of `g` over the elements of `view` that read it."""
+    emitter = g.emitter
+    view, source = emitter.resolve((view, source))
+    if ZERO in (*view.shape, *source):
+        return emitter.full(0, g.dtype, source)
+    used = axes_of(view.index)
+    unused = [axis for axis, at in enumerate(maps.coordinates(view.shape)) if at.axes - used]
+    g, view = summed(g, unused), without(view, unused)
+    found = preimage(view, source, estimator(emitter.assumptions.value))
+    if found is None or _is_wasteful(g, found.map.shape, source):
+        # As indices, since a scatter takes it that elements can meet only by those.
+        indices = tuple(emitter.add(ops.Iota(dtypes.int64, view.shape, at)).value for at in view.index)
+        slots = tuple(ops.index_slot(number, extent).expr for number, extent in enumerate(source))
+        return _scattered(g, IndexMap(view.shape, slots), source, indices, source)
+    return g.reindex(found.map).within(found.margins).reduce(range(len(source), len(found.map.shape)))
+
+
+def _is_wasteful(g: Term, visited: Shape, source: Shape) -> bool:
+    scattering = product(g.shape) + product(source)
+    return visited != source and not g.emitter.assumptions.at_most(product(visited), MOST_WASTE * scattering)
+
+
+def of_gather(g: Term, op: ops.Gather) -> Term:
+    emitter = g.emitter
+    view, extents, source = emitter.resolve((op.map, op.extents, op.buffer.shape))
+    # The view that was indexed, with the indexed axes last.
+    shape, slots = (*view.shape, *extents), emitter.resolve(tuple(slot.expr for slot in ops.slots_of(op)))
+    places = maps.coordinates(shape)[len(view.shape) :]
+    named = dict(zip((slot.name for slot in ops.slots_of(op)), places, strict=True))
+    indexed = IndexMap(shape, tuple(entry.substitute(named) for entry in view.index))
+    if nonnegative(MOST_PICKS * product(source) - product(shape)):
+        return transposed(_picked(g, op.indices, extents), indexed, source)
+    at = maps.coordinates(view.shape)
+    picking = [axis for axis, entry in enumerate(at) if entry.axes - axes_of(view.index)]
+    indexed = without(indexed, picking)
+    found = preimage(indexed, source, estimator(emitter.assumptions.value))
+    if found and found.map.shape == source:
+        return _scattered(g, view, source, op.indices, extents)
+    # That view repeats elements, which a scatter would not expect.
+    into = IndexMap(view.shape, (*(entry for axis, entry in enumerate(at) if axis not in picking), *slots))
+    return transposed(_scattered(g, into, indexed.shape, op.indices, extents), indexed, source)
+
+
+def _picked(g: Term, indices: tuple[Value, ...], extents: Shape) -> Term:
+    """With an axis for each index, along which it is zero but at that index."""
+    emitter, shape = g.emitter, (*g.shape, *extents)
+    places = maps.coordinates(shape)[len(g.shape) :]
+    added = range(len(g.shape), len(shape))
+    g = g.repeated(shape, added)
+    for index, place, extent in zip(indices, places, extents, strict=True):
+        # Vectors hold twice as many 32-bit places; an index that they cannot hold is out of range anyway.
+        dtype = dtypes.int32 if extent.high < 2**31 else dtypes.int64
+        entry = Term(emitter, index).apply("maximum", -1).apply("minimum", dtype.limits[1]).astype(dtype)
+        entry = entry.repeated(shape, added) if entry.shape else entry
+        g = g.only_if(entry.equals(emitter.add(ops.Iota(dtype, shape, place))))
+    return g
+
+
+def _scattered(g: Term, view: IndexMap, source: Shape, indices: tuple[Value, ...], extents: Shape) -> Term:
+    """The same sums, by adding each element where it came from."""
+    buffer = g.emitter.full(0, g.dtype, source).stored()
+    g.emitter.add(ops.Scatter(buffer, view, g.value, indices, extents, adds=True))
+    return g.emitter.load(buffer)
+
+
+def cleared(g: Term, view: IndexMap) -> Term:
+    """`g`, with zero wherever a store through `view` writes."""
+    emitter = g.emitter
+    view = emitter.resolve(view)
+    if ZERO in view.shape:
+        return g
+    found = preimage(view, g.shape, estimator(emitter.assumptions.value))
+    if found and found.map.shape == g.shape:
+        return emitter.full(0, g.dtype, g.shape).within(found.margins, g)
+    buffer = g.stored()
+    emitter.add(ops.Scatter(buffer, view, g.like(0).value, (), (), adds=False))
+    return emitter.load(buffer)
+
+
+def of_scatter(g: Term, op: ops.Scatter) -> tuple[Term, Term]:
+    """From the gradient of the buffer afterwards, those of the buffer before and of the value."""
+    emitter = g.emitter
+
+    def gather(buffer: ops.Buffer) -> Term:
+        return emitter.add(ops.Gather(buffer, op.map, True, op.indices, op.extents))
+
+    def scatter(buffer: ops.Buffer, value: Term) -> None:
+        emitter.add(ops.Scatter(buffer, op.map, value.value, op.indices, op.extents, adds=False))
+
+    taken = gather(g.stored())
+    if op.adds:
+        return g, taken
+    # Of several elements that name one place, only the one that is left there has any effect.
+    shape = taken.shape
+    numbers = emitter.add(
+        ops.Iota(dtypes.int64, shape, offset(maps.coordinates(shape), dense_strides(shape)))
+    )
+    winners, before = emitter.full(0, dtypes.int64, g.shape).stored(), g.stored()
+    scatter(winners, numbers)
+    scatter(before, g.like(0))
+    return emitter.load(before), taken.only_if(gather(winners).equals(numbers))
+
+
+def of_reduction(g: Term, y: Term, x: Term, op: ops.Reduce) -> Term:
+    if op.combiner.name == "add":
+        return g.repeated(x.shape, op.axes)
+    if op.combiner.name == "multiply":
+        return _of_product(g, x, op.axes)
+    # Equal extremes share it.
+    is_extreme = x.equals(y.repeated(x.shape, op.axes)).astype(x.dtype)
+    return (g / is_extreme.reduce(op.axes)).repeated(x.shape, op.axes) * is_extreme
+
+
+def _of_product(g: Term, x: Term, axes: tuple[int, ...]) -> Term:
+    """Each element's is the product of those before and after it, which needs no division by a zero."""
+    if not axes:
+        return g
+    *others, axis = axes
+    g = _of_product(g, x.reduce([axis], "multiply"), tuple(others)).repeated(x.shape, [axis])
+    return g * _product_before(x, axis) * _product_before(x.flip(axis), axis).flip(axis)
+
+
+def _product_before(x: Term, axis: int) -> Term:
+    shifted = x.reindex(maps.window(x.shape, axis, -ONE, x.shape[axis]))
+    return shifted.within([maps.coordinates(x.shape)[axis] - 1], 1).scan(axis, "multiply")
+
+
+def of_scan(g: Term, y: Term, x: Term, op: ops.Scan) -> Term:
+    def onwards(terms: Term) -> Term:
+        return terms.flip(op.axis).scan(op.axis).flip(op.axis)
+
+    if op.combiner.name == "add":
+        return onwards(g)
+    is_zero = x.equals(0)
+    rank, result = is_zero.astype(dtypes.int32).scan(op.axis), onwards(g * y) / x.unless(is_zero, 1)
+    # A zero cannot be divided out, so it is left out. A third has no first or second derivative to get wrong.
+    for number in (1, 2):
+        this = is_zero & rank.equals(number)
+        result = result.unless(this, onwards(g * x.unless(this, 1).scan(op.axis, "multiply")))
+    return result
+
+
+def of_matmul(g: Term, other: Term, op: ops.Matmul, *, is_left: bool) -> tuple[Value, Term]:
+    """The gradient of one operand, or of what it is a view of, and which value that is."""
+    emitter, operand = g.emitter, op.a if is_left else op.b
+    source, view = operand, maps.identity(operand.shape)
+    # An identity marks a value whose own gradient is wanted.
+    if isinstance(operand, ops.Reindex) and emitter.resolve(operand.map) != emitter.resolve(view):
+        source, view = operand.source, operand.map
+    view = emitter.resolve(view)
+    *batch, row, column = maps.coordinates(view.shape)
+    # The batch axes that share the operand are summed by the product itself.
+    shared = [axis for axis, at in enumerate(batch) if at.axes - axes_of(view.index)]
+    kept = [axis for axis in range(len(batch)) if axis not in shared]
+    dtype = other.dtype if other.dtype.itemsize > 1 else other.dtype.compute
+
+    def factor(x: Term) -> Term:
+        """With the axes to sum over as its last one."""
+        ends = (len(batch), len(batch) + 1)[:: 1 if is_left else -1]
+        x = x.astype(dtype).permute([*kept, ends[0], *shared, ends[1]])
+        return x.reshape((*x.shape[: len(kept) + 1], product(x.shape[len(kept) + 1 :])))
+
+    def swapped(x: Term) -> Term:
+        return x.permute([*range(len(kept)), len(kept) + 1, len(kept)])
+
+    left, right = (factor(g), factor(other)) if is_left else (factor(other), factor(g))
+    # An operand such as `weight.mT` gets its product the other way round, so that nothing is transposed.
+    is_turned = bool(view.index) and bool(row.axes & view.index[-1].axes) and bool(column.axes)
+    left, right = (right, left) if is_turned else (left, right)
+    result = emitter.add(ops.Matmul(left.value, swapped(right).value, op.of, op.tf32))
+    return source, transposed(swapped(result) if is_turned else result, without(view, shared), source.shape)

@@ -1,0 +1,37 @@
+"""Takes the values out of a branch, so that a gradient can use them afterwards.
+
+Both sides are then computed, and only the effects stay conditional. That is safe because an access brings its
+own guard, and relies on no branch around it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from tilewright.analysis.steps import users_in
+from tilewright.ir import ops
+from tilewright.ir.index import Expr
+from tilewright.ir.ops import If, Op
+
+# For an op that was in a branch: what is not negative where it would have run.
+Conditions = dict[Op, tuple[Expr, ...]]
+
+
+def speculated(branch: If, conditions: Conditions) -> list[Op] | None:
+    """The same ops, each effect in a branch of its own. `None` if an effect yields a value that is used."""
+    users = users_in([branch])
+    if any(isinstance(op, ops.Scatter) and users[op] for op in ops.walk([branch])):
+        return None
+    return list(_flattened([branch], (), conditions))
+
+
+def _flattened(block: Iterable[Op], margins: tuple[Expr, ...], conditions: Conditions) -> Iterator[Op]:
+    for op in block:
+        if isinstance(op, If):
+            yield from _flattened(op.body, (*margins, op.margin), conditions)
+            yield from _flattened(op.otherwise, (*margins, -op.margin - 1), conditions)
+            continue
+        conditions[op] = tuple(dict.fromkeys((*conditions.get(op, ()), *margins)))
+        for margin in reversed(margins) if ops.has_effect(op) and not isinstance(op, ops.Bind) else ():
+            op = If(margin, (op,), location=op.location)
+        yield op

@@ -1,0 +1,258 @@
+"""Plans the loops of one tile.
+
+A tile value is computed where it is used, a vector at a time. Only stores, reductions and a few saved
+values are statements; statements over the same domain share a loop nest, which is called a sweep.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from tilewright.analysis.elements import Element, Graph, disjoint, element, fresh_positions, trace
+from tilewright.analysis.sharing import widely_shared
+from tilewright.ir import maps
+from tilewright.ir.index import Atom, Axis, Expr, Index, axes_of, offset, product
+from tilewright.ir.ops import Apply, Buffer, Load, Op, Order, Reduce, Reindex, Scatter, Store, Value
+
+# An axis this short is not worth the vector lanes if there is another.
+SHORT_AXIS = 4
+# A value that costs this much (see `Operator.cost`) is saved when it is needed again.
+WORTH_SAVING = 8
+# Statements are ordered this many at a time, as each is compared with the others.
+MOST_STATEMENTS = 64
+
+
+@dataclass(frozen=True)
+class Domain:
+    """Loop axes: `lane` lies along the vectors, and `serial` is that of a sequential reduction."""
+
+    outer: tuple[Axis, ...]
+    lane: Axis | None
+    serial: Axis | None = None
+
+    @property
+    def parallel(self) -> tuple[Axis, ...]:
+        return (*self.outer, self.lane) if self.lane else self.outer
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return (*self.parallel, self.serial) if self.serial else self.parallel
+
+
+@dataclass(frozen=True)
+class Access:
+    op: Load | Store
+    index: Index
+
+    @cached_property
+    def address(self) -> Expr:
+        return offset(self.index, self.op.buffer.strides)
+
+    def step(self, axis: Atom) -> Expr | None:
+        return self.address.slope(axis)
+
+    def is_scattered_along(self, axis: Axis) -> bool:
+        """Whether a vector's elements are too far apart for whole loads and shuffles."""
+        return self.step(axis) not in (0, 1, -1, 2)
+
+
+@dataclass(eq=False)
+class Statement:
+    """A store, a reduction, or any other value that is saved for later statements to read."""
+
+    op: Store | Value
+    at: Index
+    source: Element
+    graph: Graph
+    # The results of earlier statements that this one reads.
+    inputs: list[Element]
+    domain: Domain = field(init=False)
+
+    @cached_property
+    def accesses(self) -> list[Access]:
+        loads = (node for node in self.graph if node not in self.inputs)
+        found = [Access(n.value, n.buffer_index) for n in loads if isinstance(n.value, Load)]
+        return [*found, Access(self.op, self.op.map.at(self.at))] if isinstance(self.op, Store) else found
+
+    @property
+    def result(self) -> Element:
+        assert isinstance(self.op, Value)
+        folded = self.op.axes if isinstance(self.op, Reduce) else ()
+        return Element(self.op, tuple(entry for axis, entry in enumerate(self.at) if axis not in folded))
+
+
+@dataclass(eq=False)
+class Sweep:
+    domain: Domain
+    statements: list[Statement] = field(default_factory=list)
+    # Elements that this sweep leaves for later ones over the same domain, and those it takes over.
+    keeps: list[Element] = field(default_factory=list)
+    takes: set[Element] = field(default_factory=set)
+
+    def evaluated(self) -> Graph:
+        """What this sweep computes itself."""
+        graph: Graph = {}
+        for statement in self.statements:
+            own = needed(statement.graph, statement.source, self.takes)
+            graph |= {node: statement.graph[node] for node in own if node not in statement.inputs}
+        return graph | {node: () for node in self.keeps if node not in graph}
+
+
+def needed(graph: Graph, top: Element, known: Iterable[Element] = ()) -> list[Element]:
+    """`top` and the elements below it, users first, down to and without the `known` ones."""
+    wanted, found, known = {top}, [], set(known)
+    for node, operands in graph.items():
+        if node in wanted and node not in known:
+            found.append(node)
+            wanted.update(operands)
+    return found
+
+
+def cost(nodes: Iterable[Element]) -> int:
+    return sum(node.value.operator.cost for node in nodes if isinstance(node.value, Apply))
+
+
+def plan_sweeps(
+    body: Sequence[Op],
+    *,
+    save_broadcasts: bool,
+    transposed_bytes: int,
+    domain_of: Callable[[Statement], Domain] = lambda statement: statement.domain,
+) -> list[Sweep]:
+    """A load of up to `transposed_bytes` that lies across the lanes is transposed through scratch.
+
+    With `domain_of`, a target can overrule the lane axis that suits a statement's accesses.
+    """
+    saved: set[Op] = {op for op in body if isinstance(op, Reduce | Scatter)}
+    saved |= widely_shared(body, saved)
+    if save_broadcasts:
+        _add_costly_broadcasts(body, saved)
+    statements = _statements(body, saved, domain_of)
+    if early := {*_overwritten_loads(statements), *_transposed_loads(statements, transposed_bytes)}:
+        statements = _statements(body, saved | early, domain_of)
+    starts = range(0, len(statements), MOST_STATEMENTS)
+    return [sweep for start in starts for sweep in _merged(statements[start : start + MOST_STATEMENTS])]
+
+
+def _merged(statements: list[Statement]) -> list[Sweep]:
+    """Each statement joins the first sweep over its domain that its dependences allow."""
+    sweeps: list[Sweep] = []
+    for statement in statements:
+        first = 0
+        for number, sweep in enumerate(sweeps):
+            for earlier in sweep.statements:
+                first = max([first, *(number + gap for gap in dependences(earlier, statement))])
+        home = next((sweep for sweep in sweeps[first:] if sweep.domain == statement.domain), None)
+        if home is None:
+            sweeps.append(home := Sweep(statement.domain))
+        home.statements.append(statement)
+    return sweeps
+
+
+def dependences(earlier: Statement, later: Statement) -> Iterator[int]:
+    """0 for each dependence that holds element by element, and 1 for each that needs the whole sweep."""
+    for node in later.inputs:
+        if node.value is earlier.op:
+            yield int(
+                isinstance(earlier.op, Reduce) or earlier.domain != later.domain or node.at != earlier.at
+            )
+    yield from memory_dependences(earlier, later)
+
+
+def memory_dependences(earlier: Statement, later: Statement) -> Iterator[int]:
+    for a in earlier.accesses:
+        for b in later.accesses:
+            if Store in (type(a.op), type(b.op)) and _may_meet(a, b, later):
+                yield int(earlier.domain != later.domain or (a.op.buffer, a.index) != (b.op.buffer, b.index))
+
+
+def _may_meet(a: Access, b: Access, holder_of_b: Statement) -> bool:
+    if a.op.buffer != b.op.buffer:
+        return a.op.buffer.root == b.op.buffer.root
+    return not disjoint(a.index, b.index, holder_of_b.domain.axes)
+
+
+def _statements(
+    body: Sequence[Op], saved: set[Op], domain_of: Callable[[Statement], Domain]
+) -> list[Statement]:
+    statements = [
+        _statement(op, saved)
+        for op in body
+        if isinstance(op, Store) or (op in saved and isinstance(op, Value))
+    ]
+    for statement in statements:
+        statement.domain = domain_of(statement)
+    return statements
+
+
+def _statement(op: Store | Value, saved: set[Op]) -> Statement:
+    shape = op.map.shape if isinstance(op, Store) else op.source.shape if isinstance(op, Reduce) else op.shape
+    at = fresh_positions("k", shape)
+    source = element(op.operands[0], at) if isinstance(op, Store | Reduce) else Element(op, at)
+    graph = trace([source], lambda value, uses: value in saved and value is not op)
+    statement = Statement(op, at, source, graph, [n for n in graph if n.value in saved and n.value is not op])
+
+    axes = [entry.atom for entry in at if isinstance(entry.atom, Axis)]
+    folded = next(iter(axes_of(at[axis] for axis in op.axes))) if isinstance(op, Reduce) else None
+    if isinstance(op, Reduce) and op.order is Order.INTERLEAVED:
+        lane, serial = folded, None
+    elif isinstance(op, Scatter):
+        lane, serial = axes[-1] if axes else None, None  # elements take effect in row-major order
+    else:
+        lane, serial = _lane_axis([axis for axis in axes if axis != folded], statement.accesses), folded
+    statement.domain = Domain(tuple(axis for axis in axes if axis not in (lane, serial)), lane, serial)
+    return statement
+
+
+def _lane_axis(axes: list[Axis], accesses: list[Access]) -> Axis | None:
+    def merit(axis: Axis) -> tuple[bool, float]:
+        # A scattered store costs more than a gathered load.
+        contiguous = (1.5 if isinstance(a.op, Store) else 1 for a in accesses if a.step(axis) == 1)
+        return axis.extent.high > SHORT_AXIS, sum(contiguous)
+
+    return max(reversed(axes), key=merit, default=None)
+
+
+def _add_costly_broadcasts(body: Sequence[Op], saved: set[Op]) -> None:
+    """Values that are used many times over, such as a scale for each row or a frequency for each column."""
+    for op in body:
+        if isinstance(op, Reindex) and len(axes_of(op.map.index)) < sum(extent != 1 for extent in op.shape):
+            source = op.source
+            if isinstance(source, Reindex) or product(source.shape).high <= SHORT_AXIS:
+                continue
+            top = Element(source, maps.coordinates(source.shape))
+            # Saving all of it for the sake of a part would do more work.
+            is_whole = all(entry.axes for entry, n in zip(op.map.index, source.shape, strict=True) if n != 1)
+            unsaved = (n for n in trace([top], lambda value, uses: value in saved) if n.value not in saved)
+            if is_whole and cost(unsaved) >= WORTH_SAVING:
+                saved.add(source)
+
+
+def _overwritten_loads(statements: list[Statement]) -> Iterator[Value]:
+    """Loads that cannot wait until they are used, because a store comes in between."""
+    writers: dict[Buffer, list[Statement]] = {}
+    for reader in statements:
+        if isinstance(reader.op, Store):
+            writers.setdefault(reader.op.buffer.root, []).append(reader)
+        for read in reader.accesses:
+            for writer in reversed(writers.get(read.op.buffer.root, ())):
+                if not isinstance(read.op, Load) or writer.op.serial < read.op.serial:
+                    break
+                write = writer.accesses[-1]
+                in_place = writer is reader and (read.index == write.index or bool(read.op.buffer.base))
+                if not in_place and _may_meet(write, read, reader):
+                    yield read.op
+                    break
+
+
+def _transposed_loads(statements: list[Statement], most_bytes: int) -> Iterator[Value]:
+    for statement in statements:
+        domain = statement.domain
+        for read in statement.accesses:
+            if type(read.op) is Load and domain.lane and read.is_scattered_along(domain.lane):
+                across = any(read.step(a) == 1 and a.extent.high > 2 * SHORT_AXIS for a in domain.axes)
+                size = product(read.op.shape).high * read.op.dtype.itemsize
+                if across and size <= most_bytes:
+                    yield read.op

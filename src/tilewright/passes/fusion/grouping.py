@@ -1,0 +1,314 @@
+"""Decides which stores share a kernel, and along which axes that kernel is parallel."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tilewright.analysis.elements import Element, disjoint, fresh_positions, gap_between, reduction_index
+from tilewright.ir.assumptions import Assumptions
+from tilewright.ir.index import (
+    ONE,
+    Axis,
+    Expr,
+    Index,
+    axes_of,
+    ceil_divide,
+    nonnegative,
+    position,
+    product,
+    unravel,
+)
+from tilewright.ir.ops import Buffer, Load, Order, Reduce, Store, Value
+from tilewright.ir.remarks import Remark, Topic
+from tilewright.passes.fusion.roots import MOST_USES, Root, is_overused
+from tilewright.passes.target_info import Limits, Row
+
+# The stores of a kernel are compared in pairs, and C compilers slow down on long functions.
+MOST_MEMBERS, FEW_MEMBERS = 64, 8
+
+
+class MustStore(Exception):
+    """These values cannot be computed where they are used; they have to go through memory."""
+
+    def __init__(self, values: Iterable[Value], reason: str = "") -> None:
+        self.values = dict.fromkeys(values, reason)
+
+
+@dataclass(frozen=True)
+class Member:
+    """A root in a kernel. Its `rows` become one grid axis, its `column` a second; a tile spans the rest."""
+
+    root: Root
+    rows: tuple[Axis, ...]
+    column: Axis | None
+
+    @property
+    def inner(self) -> list[Axis]:
+        return [axis for axis in self.root.axes if axis not in self.rows and axis != self.column]
+
+    @property
+    def row_count(self) -> Expr:
+        return product(axis.extent for axis in self.rows)
+
+    def placed(self, row: Expr, column: Expr) -> Root:
+        """The root at one place in the grid, over inner axes that are named alike in every member."""
+        values = dict(zip(self.rows, unravel(row, [axis.extent for axis in self.rows]), strict=True))
+        values |= zip(self.inner, fresh_positions("k", [axis.extent for axis in self.inner]), strict=True)
+        return self.root.changed(values | ({self.column: column} if self.column else {}))
+
+    def loops(self) -> Iterator[list[Axis]]:
+        """For each element that is computed, the axes that one place in the grid runs it over."""
+        yield self.inner
+        for axes in {node.axes for node in self.root.graph}:
+            yield sorted(axis for axis in axes if axis not in self.rows and axis != self.column)
+
+
+Kernel = list[Member]
+
+
+class Group(NamedTuple):
+    kernel: Kernel
+    # Why its first member did not join the kernel before it.
+    remarks: tuple[Remark, ...]
+
+
+class Grouper:
+    def __init__(self, assumptions: Assumptions, limits: Limits) -> None:
+        self.assumptions = assumptions
+        self.limits = limits
+
+    def group(self, roots: Sequence[Root]) -> list[Group]:
+        """Kernels in program order; each root joins the one before it if it can."""
+        members: list[Member] = []
+        demands = MustStore([])
+        for root in roots:
+            try:
+                members.append(self._widest_grid(root))
+            except MustStore as demand:
+                demands.values |= demand.values
+        if demands.values:
+            raise demands
+        groups: list[Group] = []
+        for start in range(0, len(members), MOST_MEMBERS):
+            batch = members[start : start + MOST_MEMBERS]
+            # Where they all fit, asking once saves comparing each with the others again and again.
+            whole = self._common_grid(batch) if len(batch) > FEW_MEMBERS else None
+            first, *others = [Group(whole, ())] if isinstance(whole, list) else self._in_turn(batch)
+            text = f"stores are fused {MOST_MEMBERS} at a time, which keeps compilation quick"
+            full = Remark(Topic.APART, batch[0].root.store.location, text)
+            groups += [first._replace(remarks=(full,)) if start else first, *others]
+        if overwritten := list(_overwritten_loads([group.kernel for group in groups])):
+            raise MustStore(overwritten, "an earlier kernel overwrites it")
+        return groups
+
+    def _in_turn(self, members: list[Member]) -> list[Group]:
+        groups: list[Group] = []
+        current: list[Member] = []
+        for member in members:
+            joined = self._common_grid([*current, member]) if current else None
+            if isinstance(joined, list):
+                groups[-1], current = Group(joined, groups[-1].remarks), [*current, member]
+            elif isinstance(alone := self._common_grid([member]), list):
+                groups.append(Group(alone, (joined,) if joined else ()))
+                current = [member]
+            else:
+                # As in `x[...] = x.mT`.
+                raise MustStore([member.root.store.value], "its store overwrites what other tiles read")
+        return groups
+
+    def _widest_grid(self, root: Root) -> Member:
+        """The root, parallel along every axis that none of its reductions would be repeated for."""
+        uses = Counter(node.value for node in root.graph)
+        if overused := [value for value, count in uses.items() if is_overused(value, count)]:
+            raise MustStore(overused, f"each element is needed in more than {MOST_USES} places")
+        if repeated := [node.value for node in root.reductions if self._is_repeated(node)]:
+            raise MustStore(repeated, "each use of an element would repeat the reduction")
+
+        everything = frozenset(root.axes)
+        grids = list(dict.fromkeys([*(node.axes & everything for node in root.reductions), everything]))
+        grids = list(dict.fromkeys([*grids, frozenset.intersection(*grids)]))
+        outside = {grid: [node for node in root.reductions if not grid <= node.axes] for grid in grids}
+        for grid in sorted(grids, key=lambda grid: (len(outside[grid]), -len(grid))):
+            if outside[grid]:
+                if grid == everything or self._has_parallelism([_member(root, grid)], stores_only=True):
+                    raise MustStore(_outermost(root, outside[grid]), "each tile would repeat the reduction")
+                continue
+            member = _member(root, grid)
+            if self._has_parallelism([member]):
+                return member
+            # The chunks of a long reduction are parallel, even if nothing else is.
+            if chunks := [node for node in root.reductions if node.axes - everything]:
+                raise MustStore(
+                    _outermost(root, chunks), "the chunks of a long reduction are shared among tiles"
+                )
+            if grid == everything:
+                return member
+        raise AssertionError("the grid of all axes always decides")
+
+    def _is_repeated(self, reduced: Element) -> bool:
+        evaluations = product(axis.extent for axis in sorted(axes_of(reduction_index(reduced)[0])))
+        size = product(reduced.value.shape)
+        return evaluations != size and not self.assumptions.at_most(evaluations, 2 * size)
+
+    def _has_parallelism(self, kernel: Kernel, *, stores_only: bool = False) -> bool:
+        """Whether tiles are small or else many. `stores_only` is for a kernel that is to lose reductions."""
+        limits, first = self.limits, kernel[0]
+        width = ONE * int(min(first.column.extent.high, limits.column_tile)) if first.column else ONE
+        loops = [first.inner] if stores_only else [loop for member in kernel for loop in member.loops()]
+        works = sorted({product(axis.extent for axis in loop) * width for loop in loops}, key=repr)
+        if all(work.high <= limits.largest_tile for work in works):
+            return True
+        if all(self.assumptions.at_most(work, limits.largest_tile) for work in works):
+            return True
+        count = first.row_count
+        if first.column:
+            # On a GPU a tile takes several rows however long their columns are, to have threads enough.
+            height = limits.rows_per_tile(Row(max(works, key=lambda work: work.high), width, width))
+            count = ceil_divide(count, height) * ceil_divide(first.column.extent, limits.column_tile)
+        return self.assumptions.at_most(limits.many_tiles, count)
+
+    def _common_grid(self, members: list[Member]) -> Kernel | Remark:
+        """The finest grid that all members share and that keeps each dependence within a tile, or why not."""
+        obstacle = None
+        for kernel in _grids(members):
+            unchanged = len(kernel) == 1 and kernel[0] == members[0]
+            if crossing := _dependence_between_tiles(kernel):
+                obstacle = obstacle or crossing
+            elif unchanged or self._has_parallelism(kernel):
+                return kernel
+        return obstacle or _no_common_tiles(members)
+
+
+def _member(root: Root, grid: frozenset[Axis]) -> Member:
+    """The last axis is a column, to lie along the vector lanes, unless a reduction needs those."""
+    axes = tuple(axis for axis in root.axes if axis in grid)
+    lanes_taken = any(
+        isinstance(node.value, Reduce) and node.value.order is Order.INTERLEAVED for node in root.reductions
+    )
+    if axes and axes[-1] == root.axes[-1] and not lanes_taken:
+        return Member(root, axes[:-1], axes[-1])
+    return Member(root, axes, None)
+
+
+def _outermost(root: Root, reductions: list[Element]) -> list[Value]:
+    """Those that no other one of them uses: the rest may yet fuse into the kernels that these get."""
+    below: set[Element] = set()
+    for node, operands in root.graph.items():
+        if node in below or node in reductions:
+            below.update(operands)
+    return [node.value for node in reductions if node not in below]
+
+
+def _grids(members: list[Member]) -> Iterator[Kernel]:
+    """Ways to give all members the same grid, finest first."""
+    if len({(m.row_count, m.column and m.column.extent) for m in members}) == 1 and members[0].column:
+        yield members
+    choices = []
+    for member in members:
+        axes = (*member.rows, *([member.column] if member.column else []))
+        longest = len(axes) if _column_joins_rows(member) else len(member.rows)
+        prefixes = (Member(member.root, axes[:length], None) for length in range(longest, -1, -1))
+        choices.append({prefix.row_count: prefix for prefix in prefixes})
+    for count in choices[0]:
+        if all(count in choice for choice in choices):
+            yield [choice[count] for choice in choices]
+
+
+def _column_joins_rows(member: Member) -> bool:
+    """Whether its addresses need no division then, which would be done for each vector or each lane."""
+    if not (member.rows and member.column):
+        return True
+    whole = Member(member.root, (*member.rows, member.column), None)
+    row = position("row", whole.row_count)
+    return not any(row.atom in d.left.axes for at in whole.placed(row, ONE).addresses for d in at.divisions)
+
+
+def _dependence_between_tiles(kernel: Kernel) -> Remark | None:
+    written = Counter(member.root.store.buffer for member in kernel)
+    read = {load.value.buffer for m in kernel for load in m.root.loads if isinstance(load.value, Load)}
+    if not any(count > 1 or buffer in read for buffer, count in written.items()):
+        return None
+    first = kernel[0]
+    row, column = (
+        position("row", first.row_count),
+        position("column", first.column.extent if first.column else ONE),
+    )
+    if not (grid := axes_of([row, column])):
+        return None
+    roots = [member.placed(row, column) for member in kernel]
+    accesses: dict[Buffer, list[tuple[Load | Store, Index, Root]]] = defaultdict(list)
+    for root in roots:
+        accesses[root.store.buffer].append((root.store, root.index, root))
+        for node in root.loads:
+            assert isinstance(node.value, Load)
+            accesses[node.value.buffer].append((node.value, node.buffer_index, root))
+    for writer in roots:
+        for op, index, other in accesses[writer.store.buffer]:
+            if not _meet_only_within_a_tile(writer.index, index, grid):
+                return _crossing(writer.store, op, other)
+    return None
+
+
+def _no_common_tiles(members: list[Member]) -> Remark:
+    *earlier, last = (member.root for member in members)
+    written = {root.store.buffer for root in earlier}
+    read = (node.value.buffer for node in last.loads if isinstance(node.value, Load))
+    if buffer := next((buffer for buffer in read if buffer in written), None):
+        text = "it reads {buffer} in tiles of another shape, and tiles that fit both would be too few"
+    else:
+        text = "it has another shape than the kernel before it, and tiles that fit both would be too few"
+    return Remark(Topic.APART, last.store.location, text, buffer=buffer)
+
+
+def _crossing(store: Store, access: Load | Store, root: Root) -> Remark:
+    if isinstance(access, Store):
+        text = "{0} and {1} write the same elements of {buffer} from different tiles"
+    elif access.serial < store.serial:
+        text = "{0} overwrites elements of {buffer} that {1} reads in other tiles"
+    elif store.buffer.remark:
+        # A load that a pass made has its value's line.
+        users = (
+            user.value for user, operands in root.graph.items() if any(n.value is access for n in operands)
+        )
+        reader = next(users, root.store).location
+        return Remark(Topic.APART, reader, "{0} needs {buffer} from other tiles", (reader,), store.buffer)
+    else:
+        text = "{1} reads elements of {buffer} that {0} writes in other tiles"
+    return Remark(Topic.APART, access.location, text, (store.location, access.location), store.buffer)
+
+
+def _meet_only_within_a_tile(write: Index, access: Index, grid: frozenset[Axis]) -> bool:
+    if write == access or disjoint(write, access, axes_of(access)):
+        return True
+    for a, b in zip(write, access, strict=True):
+        if not a.axes & grid:
+            continue
+        # Each place in the grid must own a run of this buffer axis, with both accesses inside it.
+        start = Expr({atoms: k for atoms, k in a.terms.items() if Expr({atoms: k}).axes & grid})
+        run = ONE * start.common_factor
+        if start.axes - grid or axes_of([a - start, b - start]) & grid:
+            return False
+        gap = gap_between(a, b, b.axes - grid)
+        if not (nonnegative(run - 1 - gap) and nonnegative(run - 1 + gap)):
+            return False
+    return True
+
+
+def _overwritten_loads(kernels: list[Kernel]) -> Iterator[Value]:
+    """Loads whose memory an earlier kernel changes, although the program reads it first."""
+    earlier: dict[Buffer, list[Root]] = defaultdict(list)
+    for kernel in kernels:
+        for load in dict.fromkeys(node for member in kernel for node in member.root.loads):
+            op, index = load.value, load.buffer_index
+            assert isinstance(op, Load)
+            for writer in reversed(earlier[op.buffer]):
+                if writer.store.serial < op.serial:
+                    break
+                if not disjoint(writer.index, index, axes_of(index)):
+                    yield op
+                    break
+        for member in kernel:
+            earlier[member.root.store.buffer].append(member.root)

@@ -1,0 +1,160 @@
+"""The stores of a whole-tensor program, each with the loop axes that suit what it reads."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from tilewright.analysis.elements import Element, Graph, element, trace
+from tilewright.ir.assumptions import Assumptions
+from tilewright.ir.index import (
+    ZERO,
+    Axis,
+    Expr,
+    Index,
+    dense_strides,
+    exact_quotient,
+    nonnegative,
+    offset,
+    position,
+    product,
+)
+from tilewright.ir.ops import Choose, Iota, Load, Order, Reduce, Store, Value
+from tilewright.passes.target_info import Limits
+
+# A value needed at more indices than this is stored and read back; chained stencils would otherwise explode.
+MOST_USES = 64
+# The most stores that one concatenation turns into.
+MOST_PARTS = 16
+
+
+def is_overused(value: Value, uses: int) -> bool:
+    return uses > MOST_USES and any(not isinstance(operand, Load) for operand in value.operands)
+
+
+@dataclass(frozen=True, eq=False)
+class Root:
+    """A store, or part of one: as `axes` vary, `at` runs over its elements."""
+
+    store: Store
+    axes: tuple[Axis, ...]
+    at: Index
+
+    @cached_property
+    def top(self) -> Element:
+        return element(self.store.value, self.at)
+
+    @cached_property
+    def graph(self) -> Graph:
+        return trace([self.top], is_overused)
+
+    @cached_property
+    def index(self) -> Index:
+        return self.store.map.at(self.at)
+
+    @cached_property
+    def loads(self) -> list[Element]:
+        return [node for node in self.graph if isinstance(node.value, Load)]
+
+    @cached_property
+    def reductions(self) -> list[Element]:
+        return [node for node in self.graph if isinstance(node.value, Reduce)]
+
+    @cached_property
+    def addresses(self) -> list[Expr]:
+        return [offset(self.index, self.store.buffer.strides), *(load.address for load in self.loads)]
+
+    def exprs(self, *, flat_columns: bool = False) -> list[Expr]:
+        """All the index arithmetic that runs for an element.
+
+        With `flat_columns`, the results of a sequential reduction count as one row.
+        """
+        return [
+            *self.addresses,
+            *(entry for node in self.reductions for entry in (_flat(node) if flat_columns else node.at)),
+            *(node.expr for node in self.graph if isinstance(node.value, Iota | Choose)),
+        ]
+
+    def changed(self, values: Mapping[Any, Expr]) -> Root:
+        """The same store over other axes: each old one is given in terms of the new."""
+        groups = (values[axis].atoms if axis in values else [axis] for axis in self.axes)
+        axes = dict.fromkeys(atom for group in groups for atom in group if isinstance(atom, Axis))
+        return Root(self.store, tuple(axes), tuple(entry.substitute(values) for entry in self.at))
+
+    def merged(self, outer: Axis, inner: Axis, *, flat_columns: bool = False) -> Root | None:
+        """With two axes as one, unless that would put a division into an inner loop."""
+        both = position(f"{outer.name}{inner.name}", outer.extent * inner.extent)
+        values = {outer: both // inner.extent, inner: both % inner.extent}
+        for expr in self.exprs(flat_columns=flat_columns):
+            if any(both.atom in division.left.axes for division in expr.substitute(values).divisions):
+                return None
+        return self.changed(values)
+
+
+def _flat(reduced: Element) -> Index:
+    op = reduced.value
+    assert isinstance(op, Reduce)
+    return (offset(reduced.at, dense_strides(op.shape)),) if op.order is Order.SEQUENTIAL else reduced.at
+
+
+def _whole(store: Store) -> Root:
+    at = tuple(position(f"a{number}", extent) for number, extent in enumerate(store.map.shape))
+    return Root(store, tuple(entry.atom for entry in at if isinstance(entry.atom, Axis)), at)
+
+
+def is_split(store: Store, assumptions: Assumptions, limits: Limits) -> bool:
+    """Whether other loop axes than its own suit it better, or it has a value that should be stored."""
+    root = _whole(store)
+    uses = Counter(node.value for node in root.graph)
+    splits = itertools.chain(_axis_splits(root), _range_splits(root, assumptions, limits))
+    return any(splits) or any(itertools.starmap(is_overused, uses.items()))
+
+
+def roots_of(store: Store, assumptions: Assumptions, limits: Limits) -> list[Root]:
+    pending = [_whole(store)]
+    done: list[Root] = []
+    while pending:
+        root = pending.pop()
+        parts = next(_axis_splits(root), None)
+        if parts is None and len(done) + len(pending) < MOST_PARTS:
+            parts = next(_range_splits(root, assumptions, limits), None)
+        if parts is None:
+            done.append(root)
+        else:
+            pending.extend(reversed(parts))
+    return done
+
+
+def _axis_splits(root: Root) -> Iterator[list[Root]]:
+    """Ways to undo a reshape: an axis that is divided by `n` becomes two, the inner of extent `n`."""
+    for division, axis in itertools.product((d for expr in root.exprs() for d in expr.divisions), root.axes):
+        slope, _ = division.left.linear_in(axis) or (ZERO, ZERO)
+        inner = exact_quotient(division.right, -slope if slope.high < 0 else slope)
+        outer = None if inner is None or inner.low < 1 else exact_quotient(axis.extent, inner)
+        if inner is not None and outer is not None and inner != 1 and outer != 1:
+            high, low = position(f"{axis.name}h", outer), position(f"{axis.name}l", inner)
+            parts = root.changed({axis: high * inner + low})
+            order = [part for old in root.axes for part in ([high.atom, low.atom] if old == axis else [old])]
+            yield [Root(root.store, tuple(a for a in order if isinstance(a, Axis)), parts.at)]
+
+
+def _range_splits(root: Root, assumptions: Assumptions, limits: Limits) -> Iterator[list[Root]]:
+    """Ways to undo a concatenation within a row: each side of the boundary becomes a store of its own."""
+    margins = (node.expr for node in root.graph if isinstance(node.value, Choose))
+    for margin, (number, axis) in itertools.product(margins, enumerate(root.axes)):
+        slope, rest = margin.linear_in(axis) or (ZERO, ZERO)
+        if slope.constant not in (1, -1) or rest.axes or number == 0:
+            continue
+        boundary = rest + 1 if slope == -1 else -rest
+        if not (nonnegative(boundary - 1) and nonnegative(axis.extent - boundary - 1)):
+            continue
+        rest_of_row = product(later.extent for later in root.axes[number:])
+        if number == len(root.axes) - 1 or (
+            axis.extent.high <= MOST_PARTS and assumptions.at_most(rest_of_row, limits.largest_tile)
+        ):
+            first, second = position(axis.name, boundary), position(axis.name, axis.extent - boundary)
+            yield [root.changed({axis: first}), root.changed({axis: boundary + second})]

@@ -1,0 +1,177 @@
+"""Turns a group of stores into a grid over tiles, with every index map pushed down into the loads."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from tilewright.analysis.elements import Element, Graph, reduction_index, speculative, trace
+from tilewright.ir import maps
+from tilewright.ir.assumptions import Assumptions
+from tilewright.ir.builder import Builder
+from tilewright.ir.index import ONE, ZERO, Axis, Expr, Index, Shape, axes_of, ceil_divide, position, product
+from tilewright.ir.maps import IndexMap
+from tilewright.ir.ops import Grid, Op, Reduce, Store, Tiling, Value
+from tilewright.passes.fusion.grouping import Kernel, Member
+from tilewright.passes.fusion.roots import Root
+from tilewright.passes.target_info import Limits, Row
+from tilewright.passes.windows import rebuilt
+
+# Elementwise work that transposes has tiles this many elements square, to use whole cache lines both ways.
+TRANSPOSE_TILE = 64
+
+
+def tile(kernel: Kernel, assumptions: Assumptions, limits: Limits) -> Grid:
+    kernel = [_with_inner_axes_merged(member) for member in _flattened(kernel)]
+    planes, rows, columns = tilings = _tilings(kernel, assumptions, limits)
+    row, column = (tiling.start + position(tiling.name[0], tiling.size) for tiling in (rows, columns))
+    body = tile_body(kernel, planes.start * rows.extent + row, column)
+    looped = tuple(tiling for tiling in tilings if tiling.count != 1)
+    return Grid(looped, body, location=kernel[-1].root.store.location)
+
+
+def tile_body(kernel: Kernel, row: Expr, column: Expr) -> tuple[Op, ...]:
+    """The ops for one place in the grid, or for as many as the axes in `row` and `column` run over."""
+    roots = [member.placed(row, column) for member in kernel]
+    graph = trace([root.top for root in roots], lambda value, uses: False)
+    emitter = _Emitter(graph)
+    # Program order, which keeps each load on its side of every store.
+    steps: list[Element | Root] = [*reversed(graph), *roots]
+    for step in sorted(steps, key=lambda s: (s.store if isinstance(s, Root) else s.value).serial):
+        emitter.emit(step)
+    return tuple(emitter.builder.ops)
+
+
+def _flattened(kernel: Kernel) -> Kernel:
+    """Rows that follow each other in memory are one long row."""
+    while all(member.rows and member.column for member in kernel):
+        roots = [m.root.merged(m.rows[-1], m.column, flat_columns=True) for m in kernel if m.column]
+        merged = [
+            Member(root, member.rows[:-1], root.axes[-1])
+            for root, member in zip(roots, kernel, strict=True)
+            if root and member.root.axes[-2:] == (member.rows[-1], member.column)
+        ]
+        if len(merged) < len(kernel) or len({member.root.axes[-1].extent for member in merged}) > 1:
+            break
+        kernel = merged
+    return kernel
+
+
+def _with_inner_axes_merged(member: Member) -> Member:
+    while len(last := list(member.root.axes[-2:])) == 2 and last == member.inner[-2:]:
+        root = member.root.merged(*last)
+        if root is None:
+            break
+        member = Member(root, member.rows, member.column)
+    return member
+
+
+def _tilings(kernel: Kernel, assumptions: Assumptions, limits: Limits) -> tuple[Tiling, Tiling, Tiling]:
+    """Planes, rows and columns. Only a transposition has planes, to keep a tile's rows side by side."""
+    first = kernel[0]
+    transposes = any(map(_transposes, kernel))
+    planes, rows = ONE, first.row_count
+    if transposes and all(m.rows and m.rows[-1].extent == first.rows[-1].extent for m in kernel):
+        planes, rows = product(axis.extent for axis in first.rows[:-1]), first.rows[-1].extent
+
+    loops = sorted((loop for member in kernel for loop in member.loops()), key=str)
+    work = max((product(axis.extent for axis in loop) for loop in loops), key=lambda size: size.high)
+    if first.column is None:
+        lanes = max((axis.extent for loop in loops for axis in loop), key=lambda n: n.high, default=ONE)
+        height = max(limits.rows_per_tile(Row(work, work, lanes)), limits.transposed_rows * transposes)
+        columns = Tiling("column", ONE, 1)
+    elif transposes and work == 1:
+        height, columns = TRANSPOSE_TILE, Tiling("column", first.column.extent, TRANSPOSE_TILE)
+    else:
+        width = limits.elementwise_tile if work == 1 else limits.column_tile
+        if limits.is_host and any(map(_reads_columns_along, kernel)):
+            width = TRANSPOSE_TILE
+        elif work != 1 and all(map(_streams_columns, kernel)):
+            count = first.row_count * ceil_divide(first.column.extent, limits.wide_column_tile)
+            width = limits.wide_column_tile if assumptions.at_most(limits.enough_tiles, count) else width
+        columns = Tiling("column", first.column.extent, width)
+        lanes = ONE * int(columns.size.high)
+        height = limits.rows_per_tile(Row(work * lanes, lanes, lanes))
+    return Tiling("plane", planes, 1), Tiling("row", rows, height), columns
+
+
+def _step(address: Expr, axis: Axis | None) -> Expr:
+    slope = address.slope(axis) if axis else None
+    return ZERO if slope is None else slope
+
+
+def _streams_columns(member: Member) -> bool:
+    """Whether it reads contiguous rows once, and only to reduce them."""
+    return not member.inner and all(_step(at, member.column) in (0, 1) for at in member.root.addresses)
+
+
+def _reads_columns_along(member: Member) -> bool:
+    """Whether it reduces columns that are contiguous, so that a tile has to transpose them."""
+    return any(
+        _step(address, member.column).high > 4 and _step(address, axis) == 1
+        for address in member.root.addresses
+        for axis in address.axes - set(member.root.axes)
+    )
+
+
+def _transposes(member: Member) -> bool:
+    """Whether some access lies in memory from row to row, and jumps from element to element of a row."""
+    return bool(member.rows) and any(
+        _step(address, member.rows[-1]) == 1 and _step(address, axis).high > 4
+        for address in member.root.addresses
+        for axis in address.axes - set(member.rows)
+    )
+
+
+class _Emitter:
+    """Makes a tile for each element: a value with every tile axis that the element varies on."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.speculative = speculative(graph)
+        self.builder = Builder()
+        self.tiles: dict[Element, Value] = {}
+
+    def axes(self, index: Index) -> list[Axis]:
+        """The tile axes in an index: rows, then inner axes in the order of the index, then columns."""
+        found = dict.fromkeys(axis for entry in index for axis in sorted(entry.axes))
+        return sorted(found, key=lambda axis: {"r": 0, "c": 2}.get(axis.name, 1))
+
+    def view(self, axes: list[Axis], index: Index) -> IndexMap:
+        shape: Shape = tuple(axis.extent for axis in axes)
+        values = dict(zip(axes, maps.coordinates(shape), strict=True))
+        return IndexMap(shape, tuple(entry.substitute(values) for entry in index))
+
+    def spread(self, node: Element, axes: list[Axis]) -> Value:
+        """An element's tile, broadcast and transposed to `axes`."""
+        own = tuple(axis.expr for axis in self.axes(node.at))
+        return self.builder.reindex(self.tiles[node], self.view(axes, own))
+
+    def operand(self, node: Element, axes: list[Axis]) -> Value:
+        return self.spread(node, axes) if self.tiles[node].shape else self.tiles[node]
+
+    def emit(self, step: Element | Root) -> None:
+        op = step.store if isinstance(step, Root) else step.value
+        self.builder.locate = lambda: op.location
+        axes = self.axes(step.at)
+        if isinstance(step, Root):
+            value = self.operand(step.top, axes)
+            self.builder.add(Store(step.store.buffer, self.view(axes, step.index), value))
+            return
+        made = self._reduce(step, axes) if isinstance(op, Reduce) else self._elementwise(step, axes)
+        self.tiles[step] = self.builder.broadcast(made, self.view(axes, ()).shape)
+
+    def _elementwise(self, node: Element, axes: list[Axis]) -> Value:
+        operands = [self.operand(operand, axes) for operand in self.graph[node]]
+        return rebuilt(self.builder, node, operands, partial(self.view, axes), node in self.speculative)
+
+    def _reduce(self, node: Element, axes: list[Axis]) -> Value:
+        op = node.value
+        assert isinstance(op, Reduce)
+        evaluated, source = reduction_index(node)
+        source_axes = self.axes(source)
+        [folded] = axes_of(source) - axes_of(evaluated)
+        tile = self.spread(self.graph[node][0], source_axes)
+        reduced = self.builder.add(Reduce(tile, op.combiner, (source_axes.index(folded),), op.order))
+        widened = {new.atom: old for new, old in zip(evaluated, node.at, strict=True) if new != old}
+        index = tuple(widened.get(axis, axis.expr) for axis in source_axes if axis != folded)
+        return self.builder.reindex(reduced, self.view(axes, index))

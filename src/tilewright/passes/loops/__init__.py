@@ -1,0 +1,1 @@
+"""Which loops run in parallel, and how grids become kernels."""

@@ -1,0 +1,124 @@
+"""Shapes the grids of an isolated program into kernels."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+
+from tilewright.analysis.steps import cone
+from tilewright.ir import ops
+from tilewright.ir.bounds import LARGEST_STATIC_CAPACITY, capacity
+from tilewright.ir.builder import Builder
+from tilewright.ir.dtypes import int64
+from tilewright.ir.index import ZERO, Unknown, as_expr, maximum, product, unravel
+from tilewright.ir.ops import Bind, Check, Grid, If, Loop, Op, Tiling
+from tilewright.ir.remarks import Remark, Topic, on_loops
+from tilewright.ir.rewrite import bound_in, rewrite, unknowns_of, with_blocks
+
+# Enough to fill a GPU, and few enough that those with no tile cost nothing.
+MOST_WORKERS = 1024
+
+
+def flatten_grids(body: Iterable[Op]) -> tuple[Op, ...]:
+    """A grid that is all that another one does joins it. Any other grid within a grid becomes loops."""
+    return tuple(_merged(op) if isinstance(op, Grid) else with_blocks(op, flatten_grids) for op in body)
+
+
+def _merged(grid: Grid) -> Grid:
+    *before, inner = grid.body or (grid,)
+    only_reads = all(isinstance(op, Bind | Check) for op in before if ops.has_effect(op))
+    if not isinstance(inner, Grid) or inner is grid or not only_reads:
+        return with_blocks(grid, _serial)
+    outer = {unknown.name for unknown in (*bound_in(before), *(t.counter for t in grid.tilings))}
+    ragged = [t for t in inner.tilings if any(unknown.name in outer for unknown in t.extent.unknowns)]
+    is_bounded = all(tiling.extent.high <= LARGEST_STATIC_CAPACITY for tiling in ragged)
+    if not is_bounded or ops.read_buffers(before) & ops.written_buffers([inner]):
+        return with_blocks(grid, _serial)
+    # An extent that varies with the outer tile is covered at its largest, and the excess is skipped.
+    body = inner.body
+    tilings = (dataclasses.replace(t, extent=capacity(t.extent)) if t in ragged else t for t in inner.tilings)
+    for tiling in ragged:
+        body = (If(tiling.count - 1 - Unknown(tiling.name, 0).expr, body, location=inner.location),)
+    remarks = (*grid.remarks, *on_loops(inner.remarks))
+    return _merged(Grid((*grid.tilings, *tilings), (*before, *body), remarks, location=grid.location))
+
+
+def _serial(block: Iterable[Op]) -> Iterator[Op]:
+    for op in block:
+        op = with_blocks(op, _serial)
+        if isinstance(op, Grid):
+            nest, text = op.body, "it is within a tile, and could not join the grid around it"
+            remarks = tuple(Remark(Topic.SERIAL, remark.subject, text) for remark in on_loops(op.remarks))
+            for tiling in reversed(op.tilings):
+                nest = (Loop(tiling, nest, remarks=remarks, location=op.location),)
+            yield from nest
+        else:
+            yield op
+
+
+def sink_bindings(block: Iterable[Op]) -> tuple[Op, ...]:
+    """Have kernels read an integer themselves, if only they need it: the host would have to wait for it."""
+    rest: list[Op] = []
+    for op in reversed([op if isinstance(op, Grid) else with_blocks(op, sink_bindings) for op in block]):
+        reading = cone([op]) if isinstance(op, Bind) else []
+        if isinstance(op, Bind) and not ops.read_buffers(reading) & ops.written_buffers(rest):
+            name = op.variable.name
+            fixed = _with_fixed_grids(rest, op.variable)
+            sunk = list(with_branches_inside(fixed, lambda branch: name in unknowns_of(branch)))  # noqa: B023
+            if not any(name in unknowns_of(user) for user in _outside_grids(sunk)):
+                rest = list(_reading_first(sunk, name, reading))
+                continue
+        rest.insert(0, op)
+    return tuple(rest)
+
+
+def _outside_grids(block: Iterable[Op]) -> Iterator[Op]:
+    """What the host runs. Values count only if a binding uses them."""
+    for op in filter(ops.has_effect, block):
+        yield from cone([op])
+        for inner in () if isinstance(op, Grid) else op.blocks:
+            yield from _outside_grids(inner)
+
+
+def _with_fixed_grids(block: Iterable[Op], variable: Unknown) -> Iterator[Op]:
+    """A grid whose extent comes from a tensor becomes a fixed number of workers that share out its tiles."""
+    for op in block:
+        if not isinstance(op, Grid):
+            yield with_blocks(op, lambda inner: _with_fixed_grids(inner, variable))
+        elif not variable.is_data or variable.name not in unknowns_of(op):
+            yield op
+        else:
+            counts, name = [tiling.count for tiling in op.tilings], op.tilings[0].name
+            count = int(min(max(product(counts).high, 1), MOST_WORKERS))
+            workers = Tiling(f"{name}_worker", as_expr(count), 1)
+            turns = Tiling(f"{name}_turn", maximum(product(counts) - workers.start, ZERO), count)
+            builder = Builder(lambda: op.location)  # noqa: B023
+            for tiling, at in zip(op.tilings, unravel(workers.start + turns.start, counts), strict=True):
+                builder.add(Bind(tiling.counter, builder.add(ops.Iota(int64, (), at))))
+            loop = Loop(turns, (*builder.ops, *op.body), location=op.location)
+            yield Grid((workers,), rewrite([loop]), op.remarks, location=op.location)
+
+
+def with_branches_inside(block: Iterable[Op], moves: Callable[[If], bool]) -> Iterator[Op]:
+    """A branch that `moves` and is around nothing but kernels becomes a branch within each."""
+    for op in block:
+        if not isinstance(op, Grid):
+            op = with_blocks(op, lambda inner: with_branches_inside(inner, moves))
+        sides = [[kernel for kernel in side if ops.has_effect(kernel)] for side in op.blocks]
+        if isinstance(op, If) and moves(op) and all(isinstance(k, Grid) for s in sides for k in s):
+            for margin, side in zip((op.margin, -op.margin - 1), sides, strict=True):
+                for kernel in side:
+                    yield with_blocks(kernel, lambda body: [If(margin, body, location=op.location)])  # noqa: B023
+        else:
+            yield op
+
+
+def _reading_first(block: Iterable[Op], name: str, reading: list[Op]) -> Iterator[Op]:
+    for op in block:
+        if not isinstance(op, Grid):
+            if ops.has_effect(op) or not any(name in unknowns_of(value) for value in cone([op])):
+                yield with_blocks(op, lambda inner: _reading_first(inner, name, reading))
+        elif any(name in unknowns_of(inner) for inner in ops.walk([op])):
+            yield with_blocks(op, lambda body: (*rewrite(reading), *body))
+        else:
+            yield op

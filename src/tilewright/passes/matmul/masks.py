@@ -1,0 +1,130 @@
+"""Skips a tile's product where a mask made of positions discards all of it, as above attention's diagonal.
+
+A product that is only multiplied by zeros still runs, since an infinity or a NaN in it would show.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+
+from tilewright.analysis.elements import Element, element
+from tilewright.ir import maps, ops
+from tilewright.ir.assumptions import Assumptions
+from tilewright.ir.bounds import at_corner
+from tilewright.ir.builder import Builder
+from tilewright.ir.dtypes import bool_, int64
+from tilewright.ir.index import Expr, as_expr, minimum, nonnegative
+from tilewright.ir.ops import Apply, Buffer, If, Load, Matmul, Op, Scatter, Select, Space, Store
+from tilewright.ir.rewrite import bound_in, with_blocks
+
+# Positions within this cannot wrap.
+LARGEST_POSITION = 1 << 48
+MOST_DEPTH = 8
+_ARITHMETIC: dict[str, Callable[..., Expr]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+}
+
+# A value matters only if none of these is negative.
+Margins = frozenset[Expr]
+
+
+def skip_masked_products(body: tuple[Op, ...], assumptions: Assumptions) -> tuple[Op, ...]:
+    if not {Matmul, Select} <= {type(op) for op in ops.walk(body)}:
+        return body
+    uses = Counter(op.buffer.root for op in ops.walk(body) if isinstance(op, Load | Store | Scatter))
+
+    def block(given: tuple[Op, ...]) -> Iterator[Op]:
+        skipped: dict[Op, If] = {}
+        for number, op in enumerate(given):
+            if isinstance(op, Store) and isinstance(op.value, Matmul) and op.buffer.space is Space.SCRATCH:
+                margin = _when_needed(op.buffer, given[number + 1 :], uses[op.buffer.root] - 1, assumptions)
+                if margin is not None:
+                    skipped[op] = _branch(op, margin)
+        products = {branch.body[0] for branch in skipped.values()}
+        return (skipped.get(op) or with_blocks(op, block) for op in given if op not in products)
+
+    return tuple(block(body))
+
+
+def _branch(store: Store, margin: Expr) -> If:
+    zeros = Builder(lambda: store.location)
+    zeros.add(Store(store.buffer, store.map, zeros.constant(0, store.buffer.dtype)))
+    return If(margin, (store.value, store), tuple(zeros.ops), location=store.location)
+
+
+def _when_needed(buffer: Buffer, later: tuple[Op, ...], reads: int, assumptions: Assumptions) -> Expr | None:
+    """A margin that is negative only if nothing that is read from `buffer` matters."""
+    order = list(ops.walk(later))
+    loads = [op for op in order if type(op) is Load and op.buffer == buffer]
+    if not loads or len(loads) < reads:
+        return None
+    made_from = set[Op](loads)
+    for op in order:
+        if not made_from.isdisjoint(op.operands):
+            made_from.add(op)
+
+    needs: dict[Op, Margins] = {}
+    for op in reversed(order):
+        own = frozenset[Expr]() if ops.has_effect(op) else needs.get(op, frozenset())
+        for place, operand in enumerate(op.operands):
+            if operand in made_from:
+                is_side = isinstance(op, Select) and place > 0
+                here = own.union(_Condition(assumptions).anywhere(op, place == 1)) if is_side else own
+                needs[operand] = needs.get(operand, here) & here
+    unbound = {unknown.name for unknown in bound_in(later)}
+    margins = [
+        margin
+        for margin in frozenset.intersection(*(needs.get(load, frozenset()) for load in loads))
+        if not nonnegative(margin) and unbound.isdisjoint(unknown.name for unknown in margin.unknowns)
+    ]
+    return functools.reduce(minimum, sorted(margins, key=str)) if margins else None
+
+
+class _Condition:
+    def __init__(self, assumptions: Assumptions) -> None:
+        self.assumptions = assumptions
+
+    def anywhere(self, select: Op, outcome: bool) -> Iterator[Expr]:
+        """Margins that are not negative if the condition has that outcome for any element."""
+        condition = element(select.operands[0], maps.coordinates(select.operands[0].shape))
+        for margin in self._margins(condition, outcome, MOST_DEPTH):
+            if (best := at_corner(margin, highest=True)) is not None:
+                yield best
+
+    def _margins(self, node: Element, outcome: bool, depth: int) -> Iterable[Expr]:
+        op = node.value
+        if not isinstance(op, Apply) or op.dtype is not bool_ or not depth:
+            return ()
+        name, operands = op.operator.name, [element(operand, node.at) for operand in op.operands]
+        if name == "bitwise_invert":
+            return self._margins(operands[0], not outcome, depth - 1)
+        if name == ("bitwise_and" if outcome else "bitwise_or"):
+            return [margin for operand in operands for margin in self._margins(operand, outcome, depth - 1)]
+        if name not in ("less", "less_equal"):
+            return ()
+        left, right = (self._position(operand, MOST_DEPTH) for operand in operands)
+        if left is None or right is None:
+            return ()
+        margin = right - left - int(name == "less")
+        return [margin if outcome else -margin - 1]
+
+    def _position(self, node: Element, depth: int) -> Expr | None:
+        op = node.value
+        if op.dtype is not int64 or not depth:
+            return None
+        if isinstance(op, ops.Iota | ops.Constant):
+            found = node.expr if isinstance(op, ops.Iota) else as_expr(int(op.value))
+        elif isinstance(op, Apply) and op.operator.name in _ARITHMETIC:
+            operands = [self._position(element(operand, node.at), depth - 1) for operand in op.operands]
+            if any(operand is None for operand in operands):
+                return None
+            found = _ARITHMETIC[op.operator.name](*operands)
+        else:
+            return None
+        at_most = self.assumptions.at_most
+        return found if at_most(found, LARGEST_POSITION) and at_most(-LARGEST_POSITION, found) else None

@@ -1,0 +1,1 @@
+"""Rewrites that change no bit of any result."""

@@ -1,0 +1,50 @@
+"""An access that may be out of range is both checked and guarded. The CPU needs only the check."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from tilewright.analysis.steps import users_in
+from tilewright.ir import ops
+from tilewright.ir.builder import Builder
+from tilewright.ir.index import Expr
+from tilewright.ir.ops import Check, Choose, If, Load, Op
+from tilewright.ir.rewrite import rewrite, with_blocks
+
+
+def drop_checks(body: Iterable[Op]) -> tuple[Op, ...]:
+    return tuple(with_blocks(op, drop_checks) for op in body if not isinstance(op, Check))
+
+
+def drop_guards(body: tuple[Op, ...]) -> tuple[Op, ...]:
+    """Decide every choice, branch and check whose margin an earlier check has established."""
+    settled: set[Op] = set()
+
+    def search(block: Iterable[Op], established: set[Expr]) -> None:
+        for op in block:
+            if isinstance(op, Check | Choose | If) and op.margin in established:
+                settled.add(op)
+            if isinstance(op, Check):
+                established = established | {op.margin}
+            for inner in op.blocks:
+                search(inner, established)
+
+    search(body, set())
+    users, originals = users_in(body), ops.walk_upwards(body)
+
+    def is_settled(value: Op) -> bool:
+        """A load has a choice around it for each index that may be out of range."""
+        guards = (user for user in users[value] if isinstance(user, Choose) and not user.margin.axes)
+        return all(guard in settled and is_settled(guard) for guard in guards)
+
+    def rule(builder: Builder, op: Op) -> Op | None:
+        original = next(originals)
+        if type(op) is Load and op.guarded and is_settled(original):
+            return builder.add(Load(op.buffer, op.map))
+        if original not in settled:
+            return builder.add(op)
+        if isinstance(op, If):
+            builder.ops += op.body
+        return builder.broadcast(op.yes, op.shape) if isinstance(op, Choose) else None
+
+    return rewrite(body, rule) if settled else body

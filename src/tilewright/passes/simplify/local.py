@@ -1,0 +1,161 @@
+"""Local rewrites that change no bit of any result, and removal of repeated and dead ops."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any
+
+from tilewright.ir import dtypes, maps, ops
+from tilewright.ir.builder import Builder
+from tilewright.ir.dtypes import Kind
+from tilewright.ir.index import ZERO, maximum, minimum, nonnegative, outcome
+from tilewright.ir.operators import identity_of
+from tilewright.ir.ops import Buffer, Op, Value
+from tilewright.ir.rewrite import attributes, rewrite, unknowns_of, with_blocks
+from tilewright.passes.simplify.ranges import is_idle_clamp, is_narrowed, widened
+
+
+def simplify(body: tuple[Op, ...]) -> tuple[Op, ...]:
+    body = rewrite(body, _Simplifier().visit)
+    # From nothing upwards, so that a loop goes too if only its own next turn reads what it carries.
+    read: set[Buffer] = set()
+    while True:
+        pruned = (pruner := _Pruner(read)).live(body)
+        if read.isdisjoint(pruner.unwritten):
+            return pruned
+
+
+def fold_branches(body: tuple[Op, ...]) -> tuple[Op, ...]:
+    """Like `simplify`, for a block whose local buffers may be read elsewhere."""
+    return _Pruner(set(ops.buffers(body))).live(rewrite(body, _Simplifier().visit))
+
+
+class _Simplifier:
+    def __init__(self) -> None:
+        self.known: dict[tuple[Any, ...], Value] = {}
+        self.last_store: dict[Buffer, Op] = {}
+
+    def visit(self, builder: Builder, op: Op) -> Op | None:
+        if isinstance(op, Value):
+            simpler = _rewritten(builder, op)
+            if simpler.serial < op.serial or (builder.ops and simpler.serial <= builder.ops[-1].serial):
+                return simpler
+            if not isinstance(op := simpler, ops.Scatter):
+                key = (builder, type(op), attributes(op), self._context(op))
+                if key not in self.known:
+                    self.known[key] = builder.add(op)
+                return self.known[key]
+        if isinstance(op, ops.Store):
+            copies_itself = (
+                builder,
+                ops.Load,
+                (op.buffer, op.map, False),
+                self.last_store.get(op.buffer.root),
+            )
+            if ZERO in op.map.shape or self.known.get(copies_itself) is op.value:
+                return None
+        if isinstance(op, ops.Store | ops.Scatter):
+            self.last_store[op.buffer.root] = op
+        if isinstance(op, ops.If) and outcome(op.margin) is not None:
+            builder.ops += op.body if nonnegative(op.margin) else op.otherwise
+            return None
+        never_runs = any(tiling.count == 0 for tiling in ops.tilings_of(op))
+        return (
+            None if never_runs or (isinstance(op, ops.Check) and nonnegative(op.margin)) else builder.add(op)
+        )
+
+    def _context(self, op: Value) -> Hashable:
+        """What else must agree for two ops with equal attributes to be one."""
+        if isinstance(op, ops.Load):
+            return self.last_store.get(op.buffer.root)
+        return repr(op.value) if isinstance(op, ops.Constant) else None  # 0.0 equals -0.0
+
+
+def _rewritten(builder: Builder, op: Value) -> Value:
+    """An op that is already in the block, or a new one that is not, with the same value."""
+    if ZERO in op.shape and not isinstance(op, ops.Reindex):
+        return ops.Reindex(builder.constant(0, op.dtype), maps.broadcast((), op.shape))
+    match op:
+        case ops.Reindex(source=source, map=view) if view == maps.identity(source.shape):
+            return source
+        case ops.Reindex(source=ops.Reindex(source=source, map=first), map=view):
+            return _rewritten(builder, ops.Reindex(source, first.then(view)))
+        case ops.Matmul(a=a, addend=None) if a.shape[-1] == 0:
+            return ops.Reindex(builder.constant(0, op.dtype), maps.broadcast((), op.shape))
+        case ops.Reduce(source=source) if ZERO in source.shape:
+            return builder.broadcast(builder.constant(identity_of(op.combiner, op.dtype), op.dtype), op.shape)
+        case ops.Reduce(source=source, axes=(axis,)) if (
+            source.shape[axis] == 1 and op.order is not ops.Order.OPEN
+        ):
+            # Its extent came to one after it was ordered, as in a peeled turn, and so it has no axis to fold.
+            at = maps.coordinates(op.shape)
+            only = builder.reindex(source, maps.IndexMap(op.shape, (*at[:axis], ZERO, *at[axis:])))
+            return builder.apply(
+                op.combiner.name, builder.constant(identity_of(op.combiner, op.dtype), op.dtype), only
+            )
+        case ops.Reduce(source=ops.Choose() as padded, order=ops.Order.SEQUENTIAL):
+            if (window := _without_padding(op, padded)) is not None:
+                return dataclasses.replace(op, source=builder.add(ops.Reindex(padded, window)))
+        case ops.Cast(source=ops.Cast(source=source, to=wide), to=back) if _round_trips(source, wide, back):
+            return source
+        case ops.Cast(source=narrow, to=dtypes.int32) if is_narrowed(narrow):
+            return widened(builder, narrow)
+        case ops.Apply() if is_idle_clamp(op):
+            return op.arguments[0]
+        case ops.Cast(source=ops.Iota(expr=expr) as iota, to=to) if iota.dtype is dtypes.int64:
+            # Few processors convert vectors of 64-bit integers.
+            if to is not dtypes.int32 and expr.low >= -(2**31) and expr.high < 2**31:
+                return ops.Cast(builder.add(ops.Iota(dtypes.int32, iota.shape, expr)), to)
+        case ops.Bitcast(source=ops.Bitcast(source=source), to=to):
+            return source if source.dtype is to else ops.Bitcast(source, to)
+    return op
+
+
+def _without_padding(op: ops.Reduce, padded: ops.Choose) -> maps.IndexMap | None:
+    """The rows that a tile's chunk really has, so that its loop ends there and tests nothing."""
+    [axis], neutral = op.axes, identity_of(op.combiner, op.dtype)
+    count = padded.margin + maps.coordinates(padded.shape)[axis] + 1
+    is_neutral = isinstance(padded.no, ops.Constant) and padded.no.value == neutral
+    if not is_neutral or count.axes or count.is_fixed or any(unknown.is_data for unknown in count.unknowns):
+        return None
+    return maps.window(padded.shape, axis, ZERO, maximum(minimum(padded.shape[axis], count), ZERO))
+
+
+def _round_trips(source: Value, wide: dtypes.DType, back: dtypes.DType) -> bool:
+    """Widening and then narrowing back changes nothing, except that float8 saturates an infinity."""
+    widens = wide.kind is back.kind and wide.itemsize > back.itemsize
+    return source.dtype is back and widens and (back.kind is Kind.INTEGER or back.itemsize > 1)
+
+
+class _Pruner:
+    """Drops values and bindings that nothing uses, and stores to local buffers that nothing reads.
+
+    It adds to `read` as it meets loads. If that comes too late for one of `unwritten`, it must run again.
+    """
+
+    def __init__(self, read: set[Buffer]) -> None:
+        self.read = read
+        self.unwritten: set[Buffer] = set()
+        self.used: set[Op] = set()
+        self.unknowns: set[str] = set()
+
+    def live(self, body: tuple[Op, ...]) -> tuple[Op, ...]:
+        kept: list[Op] = []
+        for op in reversed(body):
+            if self._is_needed(op := with_blocks(op, self.live)):
+                self.used.update(op.operands)
+                self.unknowns.update(unknowns_of(op))
+                self.read |= set() if op.blocks else ops.read_buffers([op])
+                kept.append(op)
+        return tuple(reversed(kept))
+
+    def _is_needed(self, op: Op) -> bool:
+        if op.blocks:
+            return any(op.blocks)
+        if isinstance(op, ops.Bind):
+            return op.variable.name in self.unknowns
+        if isinstance(op, ops.Store | ops.Scatter) and op.buffer.is_local and op not in self.used:
+            self.unwritten |= {op.buffer} - self.read
+            return op.buffer in self.read
+        return op in self.used or ops.has_effect(op)
