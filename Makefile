@@ -5,7 +5,7 @@ CALIBRATE := .venv-calibrate/bin
 FUZZ := PYTHONPATH=tests $(DEV)/python -m fuzzing --seed $(or $(SEED),0)
 PYTEST := $(DEV)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 # Between them, these generate C for every dtype, function and routine, and for cores that wait for each other.
-C_TESTS := $(patsubst %,tests/test_%.py,elementwise reductions layouts gathering products ordering asc_cores)
+C_TESTS := $(patsubst %,tests/test_%.py,elementwise reductions layouts gathering matmuls ordering asc_cores)
 DEPENDENCY_TESTS := $(patsubst %,tests/test_%.py,calls cli cache run check_command explain_command profile \
 	timeline pages torch_autograd torch_graphs npu streams doctor_on_a_gpu cuda elementwise)
 TOOLCHAINS := gcc-avx2 gcc-sse2 clang-avx2 clang-sse2 gcc-aarch64 gcc-avx512 clang-avx512

@@ -110,7 +110,7 @@ def send(address, value):
 
 
 @ways
-def test_cube_and_vector_cores_take_turns(way, capfd):
+def test_cube_and_vector_cores_take_iterations(way, capfd):
     @asc.jit(kernel_type=MIX.MIX_AIC_1_2)
     def kernel(cube, vector, rounds):
         me, pipe = asc.get_block_idx(), asc.PipeID.PIPE_MTE3
@@ -348,8 +348,8 @@ def test_a_bias_can_be_turned_off_at_run_time(way):
         product.set_tensor_a(gm(a))
         product.set_tensor_b(gm(b))
         product.set_bias(gm(bias))
-        for turn in range(2):
-            product.iterate_all(gm(c + 256 * turn))
+        for iteration in range(2):
+            product.iterate_all(gm(c + 256 * iteration))
             product.disable_bias()
 
     a, b, bias = (small(*shape, dtype=np.float32) for shape in ((16, 16), (16, 16), (16,)))

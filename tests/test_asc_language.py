@@ -126,15 +126,15 @@ def test_control_flow_structs_and_device_functions(way):
 def test_what_a_python_number_becomes_in_a_loop(way):
     @asc.jit
     def halving(out, small, half, lowest, unsigned):
-        width, turns, total, real = 100, 0, 0, 0.0
+        width, iterations, total, real = 100, 0, 0, 0.0
         while width > 0:
             width = width / 2
-            turns += 1
+            iterations += 1
             total += small
             real += half
         put(
             out,
-            turns,
+            iterations,
             total,
             real,
             (7 if small.dtype.is_int() else 9) / 2,
@@ -142,7 +142,7 @@ def test_what_a_python_number_becomes_in_a_loop(way):
             1 % lowest,
             lowest / 2**62,
         )
-        put(out + 7, unsigned if turns < 0 else -1)
+        put(out + 7, unsigned if iterations < 0 else -1)
 
     @asc.jit
     def fraction(out):

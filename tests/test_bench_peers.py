@@ -123,7 +123,7 @@ def test_a_bad_peer_is_refused(tilewright, tmp_path, name, text, problem):
     assert problem in tilewright(*QUICK, "--op", "softmax", "--peer", str(path))[0]
 
 
-def test_the_blocked_product_is_the_examples_beside_a_bare_one(tilewright, monkeypatch):
+def test_the_blocked_matmul_is_the_examples_beside_a_bare_one(tilewright, monkeypatch):
     example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "blocked_matmul.py"))["matmul_relu"]
     a = np.ones((40, 40), np.float32)
     assert example.lower(a, a).ir == matmuls.blocked_matmul.lower(a, a).ir

@@ -87,7 +87,7 @@ def test_a_move_leaves_nothing_of_the_former_value():
 
 @pytest.mark.parametrize("parallel", [False, True])
 @pytest.mark.parametrize("rebinds", [False, True])
-def test_an_accumulator_that_each_outer_turn_sets_is_clean(parallel, rebinds):
+def test_an_accumulator_that_each_outer_iteration_sets_is_clean(parallel, rebinds):
     def kernel(x: Rows, out: Rows):
         total = p.tensor([8, 8], DT_FP32)
         for i in loop(0, x.shape[0], 8, parallel=parallel):
@@ -224,7 +224,7 @@ def product(x):
     return p.matmul(x, x, DT_FP32, b_trans=True)
 
 
-LIMITS = {
+TARGET_INFO = {
     "before any vector tile": with_tiles(p.exp),
     "needs 2 to 4 positive tile sizes, not [8]": with_tiles(p.exp, 8),
     "positive tile sizes, not [0, 8]": with_tiles(p.exp, 0, 8),
@@ -244,7 +244,7 @@ LIMITS = {
 }
 
 
-@pytest.mark.parametrize(("message", "function"), LIMITS.items(), ids=LIMITS)
+@pytest.mark.parametrize(("message", "function"), TARGET_INFO.items(), ids=TARGET_INFO)
 def test_limits(message, function):
     [record] = stored(function)
     assert message in record.message and not record.is_error
@@ -252,8 +252,8 @@ def test_limits(message, function):
 
 def test_the_950_has_other_limits(monkeypatch):
     monkeypatch.setattr(p.platform, "npuarch", "DAV_3510")
-    assert stored(LIMITS["L0C"]) == stored(LIMITS["takes FP32, FP16 on the 910"]) == []
-    assert names(stored(LIMITS["L0B"])) == ["tile-capacity"]
+    assert stored(TARGET_INFO["L0C"]) == stored(TARGET_INFO["takes FP32, FP16 on the 910"]) == []
+    assert names(stored(TARGET_INFO["L0B"])) == ["tile-capacity"]
 
 
 def test_native_code_has_no_marks():

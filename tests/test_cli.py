@@ -29,7 +29,7 @@ def test_serving_workloads_are_checked_and_timed(tilewright):
     assert status == 0 and [result["op"] for result in json.loads(output)["results"]] == list(serving.SERVING)
 
 
-def test_products_are_checked_and_timed(tilewright, monkeypatch):
+def test_matmuls_are_checked_and_timed(tilewright, monkeypatch):
     monkeypatch.setattr(command, "MEMORY_LENGTHS", (1024,))
     monkeypatch.setattr(command, "first_call", dict)
     monkeypatch.setattr(measure, "POOL_PAUSE_SECONDS", 0)

@@ -15,7 +15,9 @@ from tilewright.runtime import variant_cache
 
 
 def limit(monkeypatch, **limits):
-    monkeypatch.setattr(target, "LIMITS", dataclasses.replace(target.LIMITS, busy_tiles=2, **limits))
+    monkeypatch.setattr(
+        target, "TARGET_INFO", dataclasses.replace(target.TARGET_INFO, busy_tiles=2, **limits)
+    )
 
 
 def scaled(xp, x):
@@ -53,7 +55,7 @@ def in_two_halves(xp, x, w):
 )
 def test_the_passes_keep_its_meaning(program, monkeypatch, interpreted):
     def entry(staged, names):
-        body = optimise(staged.body, staged.assumptions, target.LIMITS)
+        body = optimise(staged.body, staged.assumptions, target.TARGET_INFO)
         return plain_entry(dataclasses.replace(staged, body=body), names)
 
     plain_entry = variant_cache.interpreted_entry

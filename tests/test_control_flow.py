@@ -266,7 +266,7 @@ def helpers_of_every_kind(x, n):
 
 
 @case
-def the_first_turn_replaces_none(x, n):
+def the_first_iteration_replaces_none(x, n):
     acc = None
     for i in range(x.shape[0]):
         acc = x[i] if acc is None else acc + x[i]
@@ -274,7 +274,7 @@ def the_first_turn_replaces_none(x, n):
 
 
 @case
-def the_first_turn_assigns_a_name(x, n):
+def the_first_iteration_assigns_a_name(x, n):
     for i in range(data(x, n) + 1):
         if i == 0:  # noqa: SIM108
             acc = x[0] * 1
@@ -516,7 +516,7 @@ def differs_by_branch(x, n):
     return acc
 
 
-def turns_ragged(x, n):
+def iterations_ragged(x, n):
     acc = tw.zeros(4, dtype=x.dtype)
     for part in tw.tiles(x.shape[0], tile=4):
         acc = x[part, 0] + tw.sum(acc)
@@ -528,7 +528,7 @@ def turns_ragged(x, n):
         (grows, r"shape.*acc = tw.zeros\(1.*acc = acc \+ x\[i\]"),
         (widens, r"dtype.*acc = tw.zeros\(3.*acc = acc \+ 0.5"),
         (differs_by_branch, r"shape.*acc = x\[0\].*acc = x\[:2, 0\]"),
-        (turns_ragged, r"shape.*acc = tw.zeros\(4.*acc = x\[part, 0\]"),
+        (iterations_ragged, r"shape.*acc = tw.zeros\(4.*acc = x\[part, 0\]"),
     ],
 )
 def test_a_carried_value_that_changes_shows_both_lines(interpret, mistake, words):

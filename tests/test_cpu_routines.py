@@ -1,4 +1,4 @@
-"""The CPU's routines on one tile against NumPy, for every instruction set that the host can run."""
+"""The CPU's functions on one tile against NumPy, for every instruction set that the host can run."""
 
 import ctypes
 import itertools
@@ -29,20 +29,20 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def source_of(wanted):
     pieces = [
         *(header_text(name, HEADERS) for name in ("vector.h", "kernel.h")),
-        *(piece for routine in wanted for piece in routine.support),
-        *(f"void *address_of_{routine.name} = {routine.name};" for routine in wanted),
+        *(piece for function in wanted for piece in function.support),
+        *(f"void *address_of_{function.name} = {function.name};" for function in wanted),
     ]
     return "\n".join(dict.fromkeys(pieces))
 
 
 class Library:
-    """Every routine, in one file."""
+    """Every function, in one file."""
 
     def __init__(self, instruction_set, path):
         self.instruction_set = instruction_set
         wanted = [
-            *(opaque_ops.product(dtype, instruction_set, 1, 1, 1) for dtype in OPERANDS),
-            *(opaque_ops.product(dtype, instruction_set, 1, 1, math.inf) for dtype in DEEP),
+            *(opaque_ops.matmul(dtype, instruction_set, 1, 1, 1) for dtype in OPERANDS),
+            *(opaque_ops.matmul(dtype, instruction_set, 1, 1, math.inf) for dtype in DEEP),
             *map(opaque_ops.scan, SCANNED),
             *map(opaque_ops.sort, KEYS),
         ]
@@ -50,7 +50,7 @@ class Library:
         path.write_bytes(shared_library(source_of(wanted), flags).run())
         self.binary = ctypes.CDLL(str(path))
 
-    def call(self, routine, *arguments):
+    def call(self, function, *arguments):
         """A matrix stands for its address and its two strides."""
         words = []
         for value in arguments:
@@ -58,16 +58,16 @@ class Library:
                 words += [value.ctypes.data, *(stride // value.itemsize for stride in value.strides)]
             else:
                 words.append(value)
-        address = ctypes.c_void_p.in_dll(self.binary, f"address_of_{routine.name}").value
+        address = ctypes.c_void_p.in_dll(self.binary, f"address_of_{function.name}").value
         ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(words))(address)(*words)
 
-    def product(self, a, b, c, accumulate):
+    def matmul(self, a, b, c, accumulate):
         (m, k), n = a.shape, b.shape[1]
-        routine = opaque_ops.product(dtypes.as_dtype(a.dtype), self.instruction_set, m, n, k)
-        room = fenced(routine.room, at_end=True)
-        assert room.ctypes.data % 64 == 0
+        function = opaque_ops.matmul(dtypes.as_dtype(a.dtype), self.instruction_set, m, n, k)
+        scratch = fenced(function.scratch, at_end=True)
+        assert scratch.ctypes.data % 64 == 0
         c_row = c.strides[0] // c.itemsize
-        self.call(routine, m, n, k, a, b, c.ctypes.data, c_row, accumulate, room.ctypes.data)
+        self.call(function, m, n, k, a, b, c.ctypes.data, c_row, accumulate, scratch.ctypes.data)
         return c
 
     def scan(self, x, out, multiplies):
@@ -75,15 +75,15 @@ class Library:
         return out
 
     def sort(self, keys, out):
-        routine = opaque_ops.sort(dtypes.as_dtype(keys.dtype))
-        room = fenced(routine.room * keys.shape[1], at_end=True)
-        self.call(routine, *keys.shape, out.shape[1], keys, out, room.ctypes.data)
+        function = opaque_ops.sort(dtypes.as_dtype(keys.dtype))
+        scratch = fenced(function.scratch * keys.shape[1], at_end=True)
+        self.call(function, *keys.shape, out.shape[1], keys, out, scratch.ctypes.data)
         return out
 
 
 @pytest.fixture(scope="module")
 def libraries(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("routines")
+    folder = tmp_path_factory.mktemp("functions")
     available = machine.available_instruction_sets()
     with ThreadPoolExecutor() as pool:
         return dict(zip(available, pool.map(lambda s: Library(s, folder / s.name), available), strict=True))
@@ -138,7 +138,7 @@ def accumulator(dtype):
     return dtypes.int64 if dtype.bits == 64 else dtypes.int32
 
 
-def check_product(library, dtype, m, n, k, a_layout, b_layout, accumulate, at_end=True):
+def check_matmul(library, dtype, m, n, k, a_layout, b_layout, accumulate, at_end=True):
     total = accumulator(dtype)
     a, b = placed(random(dtype, m, k), a_layout, at_end), placed(random(dtype, k, n), b_layout, at_end)
     c = placed(random(total, m, n), "rows", at_end)
@@ -146,7 +146,7 @@ def check_product(library, dtype, m, n, k, a_layout, b_layout, accumulate, at_en
     if not accumulate:
         c.view(f"i{c.itemsize}")[...] = -1
     case = (m, n, k, a_layout, b_layout, accumulate)
-    assert np.array_equal(library.product(a, b, c, accumulate), expected), case
+    assert np.array_equal(library.matmul(a, b, c, accumulate), expected), case
     if m and n:
         assert (np.lib.stride_tricks.as_strided(c, (m - 1, n + 3))[:, n:].view(np.uint8) == 0xFF).all(), case
 
@@ -155,17 +155,17 @@ ORIENTATIONS = list(itertools.product(["rows", "columns"], repeat=2))
 
 
 @pytest.mark.parametrize("dtype", OPERANDS, ids=str)
-def test_products_of_ragged_sizes_in_any_layout(library, dtype):
+def test_matmuls_of_ragged_sizes_in_any_layout(library, dtype):
     rng = np.random.default_rng(OPERANDS.index(dtype))
     sizes = [*range(10), 13, 14, 15, 16, 17, 31, 32, 33, 47, 48, 49, 64, 67]
     layouts = [*LAYOUTS, *["rows", "columns"] * 3]
     for _ in range(150):
         m, n, k = map(int, rng.choice(sizes, 3))
-        check_product(library, dtype, m, n, k, *rng.choice(layouts, 2), *map(int, rng.integers(0, 2, 2)))
+        check_matmul(library, dtype, m, n, k, *rng.choice(layouts, 2), *map(int, rng.integers(0, 2, 2)))
 
 
 @pytest.mark.parametrize("dtype", DEEP, ids=str)
-def test_products_on_both_sides_of_each_block_size(library, dtype):
+def test_matmuls_on_both_sides_of_each_block_size(library, dtype):
     shapes = [
         *((m, 37, 70) for m in range(1, 19)),
         *((37, n, 70) for n in range(1, 7)),
@@ -176,11 +176,11 @@ def test_products_on_both_sides_of_each_block_size(library, dtype):
         *((m, n, 16384 + more) for m, n in ((2, 33), (17, 5)) for more in (0, 1)),
     ]
     for number, (shape, layouts) in enumerate(itertools.product(shapes, ORIENTATIONS)):
-        check_product(library, dtype, *shape, *layouts, accumulate=number % 3 == 0)
+        check_matmul(library, dtype, *shape, *layouts, accumulate=number % 3 == 0)
 
 
-def test_a_deep_product_of_many_sums(library):
-    check_product(library, dtypes.float32, 259, 261, 16400, "rows", "columns", accumulate=True)
+def test_a_deep_matmul_of_many_sums(library):
+    check_matmul(library, dtypes.float32, 259, 261, 16400, "rows", "columns", accumulate=True)
 
 
 @pytest.mark.parametrize(("m", "n"), [(1, 1), (1, 32), (17, 5)])
@@ -189,20 +189,20 @@ def test_long_sums_stay_accurate(library, m, n, b_layout):
     k, tenth = 10**6, np.float32(0.1)
     a = placed(np.broadcast_to(tenth, (m, k)), "one row")
     b = placed(np.broadcast_to(np.float32(1), (k, n)), b_layout)
-    c = library.product(a, b, np.empty((m, n), np.float32), False)
+    c = library.matmul(a, b, np.empty((m, n), np.float32), False)
     np.testing.assert_allclose(c, float(tenth) * k, rtol=5e-6)
 
 
 @pytest.mark.parametrize(("m", "n"), [(1, 35), (7, 35), (35, 2), (19, 35)])
 @pytest.mark.parametrize("layouts", ORIENTATIONS)
-def test_products_keep_special_values_in_place_and_ignore_alignment(library, m, n, layouts):
+def test_matmuls_keep_special_values_in_place_and_ignore_alignment(library, m, n, layouts):
     rng = np.random.default_rng(0)
     a, b = rng.random((m, 43), np.float32), rng.random((43, n), np.float32)
     b[:, 0] *= 1e-40
     b[-1, -1] = np.inf
     a[1:2, -1] = np.nan
     first, second = (
-        library.product(placed(a, layouts[0], end), placed(b, layouts[1], end), np.empty((m, n), a.dtype), 0)
+        library.matmul(placed(a, layouts[0], end), placed(b, layouts[1], end), np.empty((m, n), a.dtype), 0)
         for end in (False, True)
     )
     np.testing.assert_allclose(first, a.astype(np.float64) @ b, rtol=1e-4)
@@ -210,8 +210,8 @@ def test_products_keep_special_values_in_place_and_ignore_alignment(library, m, 
 
 
 @pytest.mark.skipif(machine.NEON in machine.available_instruction_sets(), reason="needs an x86 compiler")
-def test_products_compile_for_avx512_on_any_x86_host():
-    wanted = [opaque_ops.product(dtype, machine.X86[0], 1, 1, 1) for dtype in (dtypes.float64, dtypes.int8)]
+def test_matmuls_compile_for_avx512_on_any_x86_host():
+    wanted = [opaque_ops.matmul(dtype, machine.X86[0], 1, 1, 1) for dtype in (dtypes.float64, dtypes.int8)]
     assert shared_library(source_of(wanted), [*WARNINGS, "-march=skylake-avx512"]).run()
 
 

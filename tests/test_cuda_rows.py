@@ -139,9 +139,11 @@ def test_a_weights_gradient_is_summed_in_the_registers_of_the_row_kernel(run, mo
     )
 
     g, x = normal(2, 70, 1030)
-    apart, limits = run(gradients, g, x), schedule.Schedule.limits
-    few = {"busy_tiles": 2, "least_summed_elements": 0}
-    monkeypatch.setattr(schedule.Schedule, "limits", lambda self: dataclasses.replace(limits(self), **few))
+    apart, limits = run(gradients, g, x), schedule.Schedule.target_info
+    few = {"busy_tiles": 2, "min_summed_elements": 0}
+    monkeypatch.setattr(
+        schedule.Schedule, "target_info", lambda self: dataclasses.replace(limits(self), **few)
+    )
     assert "chunk in tiles" in tw.jit(gradients).lower(g, x, target="cuda:sm_90").ir
     for got, want in zip(run(lambda g, x: gradients(g, x), g, x), apart, strict=True):
         assert_same(got, want)

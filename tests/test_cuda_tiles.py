@@ -44,7 +44,7 @@ def test_a_grid_reads_its_own_extents(emulated, monkeypatch):
         for rows, column in tw.grid(sizes[0], sizes[1], tile=(4, None)):
             out[rows, column] += 1
 
-    monkeypatch.setattr(grids, "MOST_WORKERS", 4)
+    monkeypatch.setattr(grids, "MAX_WORKERS", 4)
     DRIVER.is_capturing = True
     for rows, columns in [(0, 3), (5, 0), (-3, -2), (1, 1), (9, 5)]:
         emulated(fill, out := np.zeros((12, 6), np.int32), np.array([rows, columns]))
@@ -71,8 +71,8 @@ def test_the_host_waits_for_an_extent_that_is_overwritten(emulated):
 
 
 def test_a_loop_of_launches_stops_at_the_first_error(emulated, monkeypatch):
-    def relax(x, turns):
-        for _ in range(turns):
+    def relax(x, iterations):
+        for _ in range(iterations):
             x[...] = x - tw.mean(x, axis=0)
 
     x = normal(2, 20_000)
@@ -100,15 +100,15 @@ def test_tiles_that_are_empty_at_run_time(run):
 
 
 def shuffling(x, limits):
-    """Every step reads what other threads wrote in the step or the turn before."""
+    """Every step reads what other threads wrote in the step or the iteration before."""
     for n in tw.grid(x.shape[0]):
-        state, turn = tw.asarray(x[n], copy=True), 0
+        state, iteration = tw.asarray(x[n], copy=True), 0
         while tw.max(state) < limits[n]:
             state = state.mT + state[::-1]
-            turn += 1
-            if turn % 2 == 0:
+            iteration += 1
+            if iteration % 2 == 0:
                 x[n] = state[:, ::-1]
-                if turn == 4:
+                if iteration == 4:
                     break
             else:
                 state = state + x[n, 0]
@@ -116,7 +116,7 @@ def shuffling(x, limits):
 
 
 @pytest.mark.parametrize("shared_bytes", [cuda_kernel.SHARED_BYTES, 256])
-def test_barriers_across_branches_breaks_and_turns(run, shared_bytes, monkeypatch):
+def test_barriers_across_branches_breaks_and_iterations(run, shared_bytes, monkeypatch):
     monkeypatch.setattr(cuda_kernel, "SHARED_BYTES", shared_bytes)
     monkeypatch.setattr(cuda_kernel, "SPILLING_BLOCKS", 2)
     x, limits = RANDOM.integers(1, 5, (5, 40, 40)).astype(np.int32), np.array([0, 6, 20, 30, 10**6])
@@ -181,9 +181,9 @@ def test_atomic_additions_keep_subnormals(run):
 @pytest.mark.parametrize("shape", [(300, 7), (11, 300), (2, 5000)])
 def test_scans_by_thread_warp_and_block(run, shape):
     x = RANDOM.integers(-(2**62), 2**62, shape) | 1
-    sums, products = run(lambda x: (tw.cumulative_sum(x, axis=1), tw.cumulative_prod(x, axis=1)), x)
+    sums, matmuls = run(lambda x: (tw.cumulative_sum(x, axis=1), tw.cumulative_prod(x, axis=1)), x)
     np.testing.assert_array_equal(sums, np.cumsum(x, 1))
-    np.testing.assert_array_equal(products, np.cumprod(x, 1))
+    np.testing.assert_array_equal(matmuls, np.cumprod(x, 1))
 
 
 @pytest.mark.parametrize(("length", "count"), [(7000, 50), (3000, 1100), (1300, 1300)])

@@ -76,7 +76,7 @@ def two_shapes(x, y):
     y[:1001, :7] = 2
 
 
-def around_a_product(x, y):
+def around_a_matmul(x, y):
     z = tw.tanh(tw.exp(x) @ y[:512])
     x[...] = z - tw.max(z, axis=1, keepdims=True)
 
@@ -94,7 +94,7 @@ def around_a_grid(x, y):
         (reversal, [[2], [3]], ["line 3 reads elements of `y` that line 2 writes in other tiles"]),
         (overwriting, [[2], [3]], ["line 3 overwrites elements of `x` that line 2 reads in other tiles"]),
         (two_shapes, [[2], [3]], ["it has another shape than the kernel before it, and tiles that fit both"]),
-        (around_a_product, [[2], [2], [3]], ["a product has tiles", "it follows the product at line 2"]),
+        (around_a_matmul, [[2], [2], [3]], ["a matmul has tiles", "it follows the matmul at line 2"]),
         (around_a_grid, [[2], [3, 4], [5]], ["a grid is a kernel", "nothing fuses with the loop at line 3"]),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
@@ -219,24 +219,33 @@ def first_apart(x, y):
 @pytest.mark.parametrize(
     ("function", "verdicts"),
     [
-        (independent, [(2, True, "its turns are independent")]),
-        (recurrent, [(2, False, "line 3 may read what line 4 wrote to `y` in an earlier turn")]),
-        (reads_ahead, [(2, False, "line 4 may overwrite what line 3 read from `y` in an earlier turn")]),
-        (carries, [(3, False, "line 4 may read what line 5 wrote to `total` in an earlier turn")]),
-        (stops, [(2, False, "any turn may be the last")]),
+        (independent, [(2, True, "its iterations are independent")]),
+        (recurrent, [(2, False, "line 3 may read what line 4 wrote to `y` in an earlier iteration")]),
+        (reads_ahead, [(2, False, "line 4 may overwrite what line 3 read from `y` in an earlier iteration")]),
+        (carries, [(3, False, "line 4 may read what line 5 wrote to `total` in an earlier iteration")]),
+        (stops, [(2, False, "any iteration may be the last")]),
         (prints, [(2, False, "line 3 prints")]),
         (
             few_and_large,
-            [(2, False, "its turns are independent, but not known to be enough for the whole processor")],
+            [
+                (
+                    2,
+                    False,
+                    "its iterations are independent, but not known to be enough for the whole processor",
+                )
+            ],
         ),
         (
             nested,
             [
-                (2, True, "its turns are independent"),
-                (3, False, "line 4 may read what line 4 wrote to `y` in an earlier turn"),
+                (2, True, "its iterations are independent"),
+                (3, False, "line 4 may read what line 4 wrote to `y` in an earlier iteration"),
             ],
         ),
-        (first_apart, [(3, True, "its turns are independent; its first turn runs before the rest")]),
+        (
+            first_apart,
+            [(3, True, "its iterations are independent; its first iteration runs before the rest")],
+        ),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
@@ -302,7 +311,9 @@ def test_a_pypto_kernel():
 
     text = str(running_sum.lower(torch.zeros(9, 64), torch.zeros(9, 64)))
     assert text.startswith("running_sum(x: float32[9, 64], out: float32[9, 64])")
-    assert re.search(r"in order: line (\d+) may read what line \1 wrote to `out` in an earlier turn", text)
+    assert re.search(
+        r"in order: line (\d+) may read what line \1 wrote to `out` in an earlier iteration", text
+    )
     assert "512 FLOP" in text
 
 

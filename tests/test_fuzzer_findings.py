@@ -55,7 +55,7 @@ def test_a_product_of_extents_has_a_bound_whatever_the_sign_of_an_int():
     """As in `tw.sum(x[i::-1, at[i]:])`, where `i` counts from an int argument."""
     rows, first = Symbol("rows", 1).expr, Symbol("first").expr
     width = Unknown("width", 0, rows - 5, is_data=True).expr
-    bound = upper_bound((counter("turn", rows).expr + first + 1) * width)
+    bound = upper_bound((counter("iteration", rows).expr + first + 1) * width)
     assert bound.evaluate({"rows": 8, "first": 2}) == 30
     assert bound.evaluate({"rows": 8, "first": -20}) == 0
 
@@ -91,7 +91,7 @@ def test_a_run_time_slice_of_an_empty_axis(run):
     assert_same(run(fill, np.zeros((3, 0)), np.array([1])), np.zeros(3))
 
 
-def test_a_reduction_that_has_one_element_once_its_turn_is_peeled(run):
+def test_a_reduction_that_has_one_element_once_its_iteration_is_peeled(run):
     def shifted(x, out):
         total = tw.zeros(x.shape[1:], dtype=x.dtype)
         for i in range(x.shape[0]):
@@ -104,7 +104,7 @@ def test_a_reduction_that_has_one_element_once_its_turn_is_peeled(run):
     assert_same(out, x - x[0])
 
 
-def test_a_peeled_turn_and_the_rest_each_read_their_own_integer(run):
+def test_a_peeled_iteration_and_the_rest_each_read_their_own_integer(run):
     def shifted(x, out):
         first = tw.zeros(x.shape[1:], dtype=x.dtype)
         for i in range(x.shape[0]):

@@ -158,8 +158,8 @@ def test_a_graph_follows_offsets_and_extents_in_tensors():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("transposed", [False, True])
-def test_the_library_and_our_kernel_give_the_same_product(dtype, transposed):
-    """Small integers make every sum exact, and an epilogue keeps a product from the library."""
+def test_the_library_and_our_kernel_give_the_same_matmul(dtype, transposed):
+    """Small integers make every sum exact, and an epilogue keeps a matmul from the library."""
     a, b = (
         torch.randint(-4, 5, sized((3, 1000, 1000), (2, 40, 40)), device="cuda").to(dtype) for _ in range(2)
     )
@@ -205,7 +205,7 @@ def test_an_assertion_ends_the_program_and_names_its_line(target, words, tmp_pat
 def test_the_pypto_example_runs_on_the_gpu():
     example = Path(__file__).parents[1] / "examples" / "pypto_softmax.py"
     assert "right for 1, 37 and 1000 rows" in output_of("run", "--device", "cuda", example)
-    assert "Limits measured on cuda:0" in output_of("profile", "--device", "cuda", example)
+    assert "TargetInfo measured on cuda:0" in output_of("profile", "--device", "cuda", example)
 
 
 def test_the_benchmark_times_graphs(tilewright):

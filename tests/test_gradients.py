@@ -124,8 +124,8 @@ def built_in_parts(x, y):
 
 
 def unrolled(x, y):
-    for turn in range(3):
-        x = tw.tanh(x * y) if x.shape[0] > turn + 2 else x + y[turn]
+    for iteration in range(3):
+        x = tw.tanh(x * y) if x.shape[0] > iteration + 2 else x + y[iteration]
     return x
 
 

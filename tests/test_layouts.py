@@ -163,13 +163,13 @@ def test_an_output_large_enough_to_stream(offset, width):
     assert not memory[:, :offset].any() and not memory[:, offset + width :].any()
 
 
-def test_stores_that_take_turns_never_stream_part_of_a_line():
+def test_stores_that_take_iterations_never_stream_part_of_a_line():
     x = normal(1600, 4096).astype(np.float16)  # half a cache line at most for each vector
     alone = tw.jit(lambda x: -x)
-    in_turns = tw.jit(lambda x: tw.concat([-x[:, 2048:], x[:, :2048] + x[:, 2048:]], axis=-1))
+    in_iterations = tw.jit(lambda x: tw.concat([-x[:, 2048:], x[:, :2048] + x[:, 2048:]], axis=-1))
     assert "if (streams0)" in alone.lower(x).source
-    assert "if (streams0)" not in in_turns.lower(x).source
-    assert_same(in_turns(x), np.concat([-x[:, 2048:], x[:, :2048] + x[:, 2048:]], axis=-1))
+    assert "if (streams0)" not in in_iterations.lower(x).source
+    assert_same(in_iterations(x), np.concat([-x[:, 2048:], x[:, :2048] + x[:, 2048:]], axis=-1))
 
 
 @pytest.mark.parametrize("shape", [(100, 70), (3, 130, 64), (20, 9000)], ids=str)

@@ -65,7 +65,7 @@ def nested(depth, x):
 
 @dialects
 def test_unrolled_operations(dialect, monkeypatch):
-    monkeypatch.setattr(program_limits, "MOST_OPS", 500)
+    monkeypatch.setattr(program_limits, "MAX_OPS", 500)
     with pytest.raises(ERRORS, match=r"more than 500 operations[\s\S]*x = x \+ 1.0[\s\S]*loop over a range"):
         dialect(endless)
 
@@ -76,15 +76,15 @@ def test_what_a_loop_stages_again_counts_once(monkeypatch, interpreted):
             x = functools.reduce(lambda x, _: x + 1, "a" * 100, x)
         return x
 
-    monkeypatch.setattr(program_limits, "MOST_OPS", 300)
+    monkeypatch.setattr(program_limits, "MAX_OPS", 300)
     assert in_tw(loop) == 401
 
 
 @dialects
 def test_inlining_depth(dialect, interpreted):
-    assert dialect(functools.partial(nested, program_limits.MOST_CALLS - 5)) == 2
+    assert dialect(functools.partial(nested, program_limits.MAX_CALLS - 5)) == 2
     with pytest.raises(ERRORS, match=r"calls nest more than 100 deep[\s\S]*in nested[\s\S]*as a loop"):
-        dialect(functools.partial(nested, program_limits.MOST_CALLS))
+        dialect(functools.partial(nested, program_limits.MAX_CALLS))
     with pytest.raises(ERRORS, match=r"calls nest too deeply[\s\S]*as a loop"):
         dialect(functools.partial(nested, -1))
 
@@ -94,7 +94,7 @@ def test_kernels_that_call_kernels(interpreted):
     def kernel(x, depth):
         return kernel(x, depth[1:]) if depth else x + 1
 
-    assert_same(kernel(X, "a" * (program_limits.MOST_CALLS - 1)), X + 1)
+    assert_same(kernel(X, "a" * (program_limits.MAX_CALLS - 1)), X + 1)
 
 
 def test_recursion_that_ends_only_at_run_time():
@@ -115,14 +115,14 @@ def with_exits(count):
 
 
 def test_nested_branches():
-    assert with_exits(program_limits.MOST_REGIONS).lower(X.copy()).launches
+    assert with_exits(program_limits.MAX_REGIONS).lower(X.copy()).launches
     with pytest.raises(tw.StagingError, match=r"nest more than 128 deep[\s\S]*in a tensor"):
-        with_exits(program_limits.MOST_REGIONS + 1)(X)
+        with_exits(program_limits.MAX_REGIONS + 1)(X)
 
 
 def test_rank(run):
     x = np.arange(24.0).reshape(2, *[1] * 14, 3, *[1] * 15, 4)
-    flip = tuple(range(call_limits.MOST_AXES))[::-1]
+    flip = tuple(range(call_limits.MAX_AXES))[::-1]
     assert_same(
         run(lambda x: tw.permute_dims(x - tw.max(x, axis=15, keepdims=True), flip), x),
         (x - x.max(15, keepdims=True)).T,
@@ -156,7 +156,7 @@ def test_workspace_also_when_warm(run, monkeypatch):
 
 def test_workspace_that_could_be_allocated(monkeypatch):
     for module in (call_limits, variant):
-        monkeypatch.setattr(module, "MOST_WORKSPACE_BYTES", 1 << 20)
+        monkeypatch.setattr(module, "MAX_WORKSPACE_BYTES", 1 << 20)
 
     @jit
     def kernel(x: Rows, out: Rows):
@@ -206,11 +206,11 @@ def tangled(xp, x, out):
 
 @pytest.mark.parametrize("in_tiles", [False, True])
 def test_programs_beyond_what_is_fused_at_once(run_compiled, in_tiles, monkeypatch):
-    monkeypatch.setattr(grouping, "MOST_MEMBERS", 5)
+    monkeypatch.setattr(grouping, "MAX_MEMBERS", 5)
     monkeypatch.setattr(grouping, "FEW_MEMBERS", 2)
-    monkeypatch.setattr(loop_nests, "MOST_STATEMENTS", 3)
-    monkeypatch.setattr(sharing, "MOST_REPEATED_OPS", 6)
-    monkeypatch.setattr(sharing, "MOST_SHARERS", 2)
+    monkeypatch.setattr(loop_nests, "MAX_STATEMENTS", 3)
+    monkeypatch.setattr(sharing, "MAX_REPEATED_OPS", 6)
+    monkeypatch.setattr(sharing, "MAX_SHARERS", 2)
 
     def kernel(x, out):
         for plane in tw.grid(2) if in_tiles else [0, 1]:

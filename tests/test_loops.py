@@ -51,7 +51,7 @@ def alternate_rows(x, y):
         y[2 * i] = y[2 * i + 1] + x[i]
 
 
-def accumulator_set_in_the_first_turn(x, y):
+def accumulator_set_in_the_first_iteration(x, y):
     total = xp(x).empty((2,), dtype=x.dtype)
     for i in range(x.shape[0]):
         for j in range(20):
@@ -71,7 +71,7 @@ def scratch_filled_in_parts(x, y):
         y[i] = row - row[0]
 
 
-def table_made_in_the_first_turn(x, y):
+def table_made_in_the_first_iteration(x, y):
     table = xp(x).empty((40,), dtype=x.dtype)
     for i in range(x.shape[0]):
         if i == 0:
@@ -140,9 +140,9 @@ PARALLEL = [
     backwards,
     through_a_reshape,
     alternate_rows,
-    accumulator_set_in_the_first_turn,
+    accumulator_set_in_the_first_iteration,
     scratch_filled_in_parts,
-    table_made_in_the_first_turn,
+    table_made_in_the_first_iteration,
 ]
 SERIAL = [
     recurrence,
@@ -177,7 +177,7 @@ def test_only_independent_iterations_run_in_parallel(function):
 @pytest.mark.parametrize("function", PARALLEL)
 def test_every_pass_keeps_the_meaning(function, monkeypatch):
     """The interpreter runs a grid backwards and on spoiled scratch, so a wrong promotion shows."""
-    from tilewright.backends.cpu.schedule import LIMITS
+    from tilewright.backends.cpu.schedule import TARGET_INFO
     from tilewright.runtime import interpreted
 
     interpret, x = interpreted.interpret, normal(30, 40)
@@ -186,7 +186,7 @@ def test_every_pass_keeps_the_meaning(function, monkeypatch):
     program = tw.jit(function).lower(x, want)._program
 
     def after_each_pass(body, memory, scalars):
-        for staged in pipeline.stages(body, program.assumptions, LIMITS):
+        for staged in pipeline.stages(body, program.assumptions, TARGET_INFO):
             copies = {name: array.copy() for name, array in memory.items()}
             interpret(staged, copies, scalars)
             results.append(copies["arg1_y"])
@@ -244,7 +244,7 @@ def test_the_workspace_is_reused(run_compiled):
     np.testing.assert_allclose(run_compiled(layers, x, w, 5), layers(x, w, 5), atol=1e-5)
 
 
-def test_an_unknown_number_of_huge_turns_shares_out_each_one():
+def test_an_unknown_number_of_huge_iterations_shares_out_each_one():
     def project(x, w, y, count):
         for i in range(count[0]):
             y[i] = x[i] @ w

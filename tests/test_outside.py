@@ -326,11 +326,11 @@ def test_what_differs_in_each_call_is_refused(function):
     assert random.getstate() == state and repr(STEPS) == "count(0)"
 
 
-@pytest.mark.parametrize("turns", [3, 40])
-def test_a_seeded_generator_gives_each_turn_its_own_number(turns):
+@pytest.mark.parametrize("iterations", [3, 40])
+def test_a_seeded_generator_gives_each_iteration_its_own_number(iterations):
     def function(x):
         generator = random.Random(7)
-        for _ in range(turns):
+        for _ in range(iterations):
             x = x + generator.random()
         return x
 

@@ -21,7 +21,7 @@ from tilewright import cli
 from tilewright.cli.outputs import OutputFile
 from tilewright.cli.pages.profile import page as profile_page
 from tilewright.errors import Error
-from tilewright.reporting.profile import Case, KernelProfile, Limits, Profile, Usage
+from tilewright.reporting.profile import Case, KernelProfile, PeakRates, Profile, Usage
 from tilewright.reporting.timeline import Timeline
 from tilewright.runtime import timelines
 
@@ -134,7 +134,7 @@ def test_profile_has_a_roofline_and_the_code(browse, tmp_path):
         KernelProfile(name, "tw", "main.py", 1, "cpu", 1, 0.1, (), (Case("x: float32[8]", own, False),))
         for name, own in (("_$a^$<img src=x>", usage), ("endless", unbounded))
     ]
-    limits = Limits("cpu", HOSTILE, ((1 << 10, 8e10), (1 << 28, 2e10)), {"float32": 1e11}, {}, 1e-6)
+    limits = PeakRates("cpu", HOSTILE, ((1 << 10, 8e10), (1 << 28, 2e10)), {"float32": 1e11}, {}, 1e-6)
     with timelines.collecting() as found:
         x, y, z = np.ones((3, 2 * 60 * 64), np.float16)
         lowered = asc_kernels.add.lower(x, y, z, 60, 64, core_num=2)

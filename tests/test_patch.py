@@ -20,7 +20,7 @@ import tilewright as tw
 import tilewright.torch as twt
 from tilewright.cli.bench import command, models, timing
 from tilewright.ops import _modules
-from tilewright.torch import _patching, _products
+from tilewright.torch import _matmuls, _patching
 
 
 @pytest.fixture(autouse=True)
@@ -168,7 +168,7 @@ def double(module, args, output):
 
 
 CHANGES = {
-    "hooked product": lambda mlp, _: mlp.up_proj.register_forward_hook(double),
+    "hooked matmul": lambda mlp, _: mlp.up_proj.register_forward_hook(double),
     "hooked activation": lambda mlp, _: mlp.act_fn.register_forward_hook(double),
     "adapter": lambda mlp, _: setattr(mlp, "gate_proj", nn.Sequential(mlp.gate_proj, nn.Tanh())),
     "activation": lambda mlp, _: setattr(mlp, "act_fn", nn.Mish()),
@@ -219,7 +219,7 @@ def test_global_hooks_see_every_module():
 
 
 def test_many_rows_stay_with_a_tuned_library(monkeypatch):
-    monkeypatch.setattr(_products, "_SLOW_IN_PYTORCH", ())
+    monkeypatch.setattr(_matmuls, "_SLOW_IN_PYTORCH", ())
     twt.patch(layer := nn.Linear(WIDTH, 7))
     assert "linear" not in operators(layer, torch.ones(2, 8, WIDTH))
     assert "linear" in operators(layer, torch.ones(1, 17, WIDTH))

@@ -204,7 +204,7 @@ def test_what_was_replaced_is_logged(caplog):
 
 
 class Halving(torch.Tensor):
-    """Its products and sums give half as much."""
+    """Its matmuls and sums give half as much."""
 
     @classmethod
     def __torch_function__(cls, function, types, args=(), kwargs=None):

@@ -144,7 +144,7 @@ def test_nothing_that_was_compiled_is_in_a_pickle(interpreted):
     kernel, dumps = tw.jit(lambda pair: pair[0] + pair[1]), pytest.importorskip("cloudpickle").dumps
     kernel([X, X])
     other = pickle.loads(dumps(kernel))
-    assert not other.lower.__self__.families and other([X, X]).tolist() == [0, 2, 4]
+    assert not other.lower.__self__.variant_caches and other([X, X]).tolist() == [0, 2, 4]
 
 
 def test_a_pickle_keeps_the_backward_and_the_option_to_tune(interpreted):

@@ -21,11 +21,11 @@ from tilewright.cli.profile.log import Compiled, Log, Site
 from tilewright.cli.profile.recorder import Recorder
 from tilewright.cli.profile.trace import trace_of
 from tilewright.reporting import profile_text
-from tilewright.reporting.profile import Limits
+from tilewright.reporting.profile import PeakRates
 from tilewright.runtime import events
 
 KERNEL = ("k", "tw", "/app.py", 3, "cpu")
-LIMITS = Limits(
+LIMITS = PeakRates(
     "cpu",
     "A Processor",
     ((10**5, 8e10), (10**7, 2e10), (10**9, 1e10)),
@@ -96,7 +96,7 @@ def small_probes(monkeypatch):
     monkeypatch.setattr(peak_rates, "SIZES", dict.fromkeys((True, False), [16 << 10, 32 << 10]))  # noqa: RUF024
     for name, value in {"ARITHMETIC_ROWS": 1, "PRODUCT_SIDE": 32}.items():
         monkeypatch.setattr(peak_rates, name, dict.fromkeys((True, False), value))
-    for name in ("STEPS", "TURNS", "MOST_CALLS"):
+    for name in ("STEPS", "TURNS", "MAX_CALLS"):
         monkeypatch.setattr(peak_rates, name, 2)
 
 
@@ -156,9 +156,9 @@ import sys
 sys.modules["torch"] = None
 from tilewright import cli
 from tilewright.ascend._imports import when_imported
-from tilewright.reporting.profile import Limits
-limits = Limits("cpu", "A Processor", ((1, 1e10),), dict(float32=1e11), dict(), 1e-6)
-when_imported("tilewright.cli.profile.peak_rates", lambda module: setattr(module, "measure", lambda *_: limits))
+from tilewright.reporting.profile import PeakRates
+limits = PeakRates("cpu", "A Processor", ((1, 1e10),), dict(float32=1e11), dict(), 1e-6)
+when_imported("tilewright.cli.profile.peak_rates", lambda rates: setattr(rates, "measure", lambda *_: limits))
 cli.main()
 """
 
@@ -238,14 +238,14 @@ def test_kernels_appear_in_the_torch_profiler_and_leave_no_code_behind():
 
     kernel, x = tw.jit(squared), torch.ones(4, 8)
     kernel(x), kernel(x.double())
-    [family] = kernel.lower.__self__.families.values()
-    code = family.call.__code__
+    [variant_cache] = kernel.lower.__self__.variant_caches.values()
+    code = variant_cache.call.__code__
     with torch.profiler.profile() as profiler:
         # A variant that refuses a call does not count, nor does the way through autograd count twice.
         kernel(x), kernel(x.double()), kernel(x)
         kernel(x.clone().requires_grad_()).sum().backward()
     assert counts(profiler) == {"tilewright::squared": 4, "tilewright::squared_backward": 1}
-    assert family.call.__code__ is code
+    assert variant_cache.call.__code__ is code
 
 
 def test_an_asc_kernel_gets_its_timeline_even_if_the_program_then_fails(tmp_path):

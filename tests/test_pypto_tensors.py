@@ -258,7 +258,7 @@ def test_a_cache_is_not_copied():
     assert_same(cache, X.index_add(0, index[0], X[:2]))
 
 
-def test_aliases_outlive_a_loop_of_one_turn():
+def test_aliases_outlive_a_loop_of_one_iteration():
     @jit
     def kernel(x: Rows, out: Rows):
         for _ in p.loop(1):

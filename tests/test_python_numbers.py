@@ -8,51 +8,53 @@ import tilewright as tw
 X = np.ones(2)
 
 
-def halves(x, turns):
-    for i in range(turns):
+def halves(x, iterations):
+    for i in range(iterations):
         x = x + 2**-i
     return x
 
 
-def factorial(x, turns):
+def factorial(x, iterations):
     product = 1
-    for i in range(turns):
+    for i in range(iterations):
         product *= 4 * i + 3
         x = x + 1 / product
     return x * (product % 1000)
 
 
-def powers(x, turns):
-    for i in range(turns):
+def powers(x, iterations):
+    for i in range(iterations):
         x = x + (7**i // 3**i) % 5
     return x
 
 
-def hashed(x, turns):
+def hashed(x, iterations):
     state = 1
-    for _ in range(turns):
+    for _ in range(iterations):
         state = (state * 6364136223846793005 + 1442695040888963407) % 2**61
         x = x + state % 7
     return x
 
 
-def inverted(x, turns):
-    for i in range(turns):
+def inverted(x, iterations):
+    for i in range(iterations):
         x = x + ~int(i > 3) + (i > 1) + (i > 2) + round(i / 2) + -i // 3
     return x
 
 
 @pytest.mark.parametrize("function", [halves, factorial, powers, hashed, inverted])
-@pytest.mark.parametrize("turns", [16, 17, 40])
-def test_a_loop_of_constant_length(interpreted, function, turns):
-    np.testing.assert_allclose(tw.jit(lambda x: function(x, turns))(X), function(X, turns), rtol=1e-12)
+@pytest.mark.parametrize("iterations", [16, 17, 40])
+def test_a_loop_of_constant_length(interpreted, function, iterations):
+    np.testing.assert_allclose(
+        tw.jit(lambda x: function(x, iterations))(X), function(X, iterations), rtol=1e-12
+    )
 
 
 @pytest.mark.parametrize("function", [halves, hashed, inverted])
 def test_a_loop_of_any_length(function):
     kernel = tw.jit(function)
-    for turns in (3, 17, 5000):
-        np.testing.assert_allclose(kernel(X, turns), function(X, turns), rtol=1e-12)
+    for iterations in (3, 17, 5000):
+        np.testing.assert_allclose(kernel(X, iterations), function(X, iterations), rtol=1e-12)
 
 
 def test_an_overflow_at_run_time_raises():

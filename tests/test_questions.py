@@ -159,10 +159,10 @@ def test_an_object_with_operators_of_its_own():
 
 
 def test_containers_that_swap_are_still_the_same_objects():
-    def function(x, turns):
+    def function(x, iterations):
         a, b = {"sum": 0.0}, {"sum": 1.0}
         first = a
-        for _ in range(turns):
+        for _ in range(iterations):
             a["sum"] += x[0]
             a, b = b, a
         return first["sum"]

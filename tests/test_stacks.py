@@ -88,9 +88,9 @@ def test_what_a_kernel_prints_may_call_a_kernel(python):
         @tw.jit
         def prints(x):
             total = x * 1
-            for turn in range(x.shape[0]):
+            for iteration in range(x.shape[0]):
                 total = total[::-1] + 1
-                if turn == 3:
+                if iteration == 3:
                     tw.print(total[0])
             return total
 

@@ -172,7 +172,7 @@ def test_blocks_beyond_the_cores_wait_for_one():
     assert [len(lane_of(timeline, "MTE2", f"vector core {n}").work) for n in (1, 2)] == [2, 1]
 
 
-def test_groups_that_wait_within_themselves_also_take_turns_on_the_chip():
+def test_groups_that_wait_within_themselves_also_take_iterations_on_the_chip():
     @asc.jit(kernel_type=asc.runtime.config.KernelType.MIX_AIC_1_1)
     def kernel():
         if asc.ascend_is_aic():
@@ -192,7 +192,7 @@ def test_groups_that_wait_within_themselves_also_take_turns_on_the_chip():
     ("blocks", "tiles", "kept", "copies"), [(9, 2, "2 of 9 blocks", 4), (1, 20, "35 instructions", 5)]
 )
 def test_a_large_launch_is_cut_short_and_still_runs_whole(monkeypatch, blocks, tiles, kept, copies):
-    monkeypatch.setattr(budget, "MOST_SPANS", 35)
+    monkeypatch.setattr(budget, "MAX_SPANS", 35)
     timeline = incremented(blocks, tiles, 2)
     assert f"only its first {kept}." in drawing(timeline)
     assert sum(len(lane.work) for lane in timeline.lanes if lane.pipe == "MTE2") == copies
@@ -213,7 +213,7 @@ def test_the_model_prints_nothing_and_bounds_a_loop_that_never_ends(monkeypatch,
         while global_tensor(x).get_value(0) == 0:
             pass
 
-    monkeypatch.setattr(budget, "MOST_OPS", 1000)
+    monkeypatch.setattr(budget, "MAX_OPS", 1000)
     monkeypatch.setenv("TILEWRIGHT_HANG_SECONDS", "0.2")
     with timelines.collecting() as found, pytest.raises(tw.Error, match="hang"):
         kernel[1](np.zeros(1, np.int32))

@@ -33,8 +33,8 @@ def cut(kernel, *arguments, axis=0, **options):
     """Along an axis of the first argument. A tuple stands for a tensor of that shape."""
     arguments = [torch.empty(x) if isinstance(x, tuple) else x for x in arguments]
     dispatcher = dispatcher_of(kernel)
-    family, leaves = dispatcher.family(dispatcher.parameters.bind(arguments, options))
-    operation = Operation.of(dispatcher, family, leaves)
+    variant_cache, leaves = dispatcher.variant_cache(dispatcher.parameters.bind(arguments, options))
+    operation = Operation.of(dispatcher, variant_cache, leaves)
     inputs = [leaves[leaf] for leaf in operation.first_leaves]
     return cut_along(operation.outline(inputs), inputs, {0: axis})
 

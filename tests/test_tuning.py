@@ -272,9 +272,9 @@ def test_no_cpu_alternative_changes_a_bit_of_a_sum(path):
     assert len({b"".join(map(np.ndarray.tobytes, found)) for found in results}) == 1
 
 
-def test_product_tiles_at_both_ends_of_their_range(path):
+def test_matmul_tiles_at_both_ends_of_their_range(path):
     a, b = (RANDOM.integers(-3, 4, shape).astype(np.float32) for shape in [(1100, 40), (40, 1100)])
-    name = key("test_product_tiles_at_both_ends_of_their_range.<lambda>", 40)
+    name = key("test_matmul_tiles_at_both_ends_of_their_range.<lambda>", 40)
     for rows, tuning in [
         (1100, {"product_rows": 1024, "product_columns": 48}),
         (3, {"thin_product_columns": 8192}),

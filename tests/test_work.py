@@ -85,11 +85,11 @@ def triangle(x, out):
         out[row] = total
 
 
-def test_loops_and_branches_that_depend_on_the_tile_are_counted_turn_by_turn(monkeypatch):
+def test_loops_and_branches_that_depend_on_the_tile_are_counted_iteration_by_iteration(monkeypatch):
     program = program_of(triangle, floats(301, 16), floats(301, 16))
     [work] = count_work(program)
     assert (work.flops, work.doubts) == (16 * sum(row // 2 + 1 for row in range(301)), ())
-    monkeypatch.setattr(iterations, "MOST_POINTS", 20000)
+    monkeypatch.setattr(iterations, "MAX_POINTS", 20000)
     assert count_work(program)[0].flops == pytest.approx(work.flops, rel=0.02)
 
 
@@ -179,7 +179,7 @@ def test_the_interpreter_does_what_is_counted(function, shape):
     tally.start(program.body)
     work = total_work(count_work(program))
     assert work.flops == tally.counts["flops"] and not work.doubts
-    # Turns that read the same rows again are counted by the box around them.
+    # Iterations that read the same rows again are counted by the box around them.
     assert work.bytes_moved == tally.counts["bytes"] or (
         function is triangle and work.bytes_moved == 2 * arguments[0].nbytes
     )

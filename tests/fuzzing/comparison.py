@@ -29,19 +29,19 @@ JUDGES = {"gradients": "gradient", "pypto": "pypto", "asc": "asc"}
 # That of each way which is not named after one.
 BACK_ENDS = {"checker": "interpreter", "passes": "interpreter", "sanitized": "cpu"}
 # The interpreter takes seconds over more, once they are cut into tiles.
-MOST_INTERPRETED_ELEMENTS = 25_000
+MAX_INTERPRETED_ELEMENTS = 25_000
 # Small enough for small tensors to be cut into chunks and tiles.
 TINY = {
-    "longest_row": 64,
+    "max_row": 64,
     "row_chunk": 32,
     "column_chunk": 8,
-    "largest_tile": 512,
+    "max_tile": 512,
     "many_tiles": 4,
     "elementwise_tile": 64,
     "column_tile": 32,
     "busy_tiles": 2,
-    "narrowest_summed_row": 8,
-    "least_summed_elements": 0,
+    "min_summed_row": 8,
+    "min_summed_elements": 0,
 }
 
 
@@ -49,15 +49,17 @@ def configure(settings, patch):
     tuning = {knob: int(value) for knob, _, value in (text.partition("=") for text in settings) if value}
     patch.setattr(Target, "__init__", lambda target, _=None, init=Target.__init__: init(target, tuning))
     if "tiny tiles" in settings:
-        limits = Schedule.limits
-        patch.setattr(Schedule, "limits", lambda schedule: dataclasses.replace(limits(schedule), **TINY))
-        patch.setattr(cpu_target, "LIMITS", dataclasses.replace(cpu_target.LIMITS, **TINY, operand_block=64))
-        patch.setattr(operands, "SHALLOWEST_BLOCK", 4)
+        limits = Schedule.target_info
+        patch.setattr(Schedule, "target_info", lambda schedule: dataclasses.replace(limits(schedule), **TINY))
+        patch.setattr(
+            cpu_target, "TARGET_INFO", dataclasses.replace(cpu_target.TARGET_INFO, **TINY, operand_block=64)
+        )
+        patch.setattr(operands, "MIN_BLOCK_K", 4)
         patch.setattr(host, "PARALLEL_WORK", 0)
         patch.setattr(traffic, "STREAMING_BYTES", 0)
         patch.setattr(traffic, "PREFETCHING_BYTES", 0)
         patch.setattr(rows, "CACHED_ROW_BYTES", 64)
-        patch.setattr(cuda_kernel, "LEAST_CACHED_BYTES", 64)
+        patch.setattr(cuda_kernel, "MIN_CACHED_BYTES", 64)
     if "little scratch" in settings:
         patch.setattr(cpu_kernel, "STACK_BYTES", 512)
         patch.setattr(cuda_kernel, "SHARED_BYTES", 256)
@@ -70,12 +72,12 @@ def configure(settings, patch):
 
 def interpret_after_each_pass(settings, patch):
     """The program must verify after every pass, and give the same results as before the first."""
-    limits = dataclasses.replace(cpu_target.LIMITS, is_host="passes for a device" not in settings)
+    limits = dataclasses.replace(cpu_target.TARGET_INFO, is_host="passes for a device" not in settings)
 
     def after_each_pass(program, names):
         def entry(*arguments):
             buffers = [interpreted._as_numpy(x) for x in arguments if hasattr(x, "shape")]
-            if sum(buffer.size for buffer in buffers) > MOST_INTERPRETED_ELEMENTS:
+            if sum(buffer.size for buffer in buffers) > MAX_INTERPRETED_ELEMENTS:
                 raise Unsettled
             written = [(buffer, buffer.copy()) for buffer in buffers]
             outcomes = []

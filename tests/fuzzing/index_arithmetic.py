@@ -20,7 +20,7 @@ OPERATIONS = {
     "min": (index.minimum, np.minimum),
     "max": (index.maximum, np.maximum),
 }
-MOST_POINTS = 3000
+MAX_POINTS = 3000
 
 
 class Space:
@@ -55,7 +55,7 @@ class Space:
         self.story.append(f"{low} <= {name} < {extent}")
         rows = np.repeat(np.arange(counts.size), counts.clip(0))
         column = low + np.arange(rows.size) - np.searchsorted(rows, rows)
-        kept = np.random.default_rng(0).permutation(rows.size)[:MOST_POINTS]
+        kept = np.random.default_rng(0).permutation(rows.size)[:MAX_POINTS]
         self.columns = {other: values[rows[kept]] for other, values in self.columns.items()}
         self._add(atom, column[kept])
 

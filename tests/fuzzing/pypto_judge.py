@@ -36,6 +36,10 @@ class _DeviceTensor(DeviceArray):
 
 def _move_to_device(patch, arguments):
     """In place of the copies that `--device cuda` makes."""
-    tensors, family = list(map(_DeviceTensor, arguments)), _kernel.Family
-    patch.setattr(_kernel, "_run", lambda family, *_: family.call(*tensors))
-    patch.setattr(_kernel, "Family", lambda *given, **named: family(*given[:4], tensors, *given[5:], **named))
+    tensors, variant_cache = list(map(_DeviceTensor, arguments)), _kernel.VariantCache
+    patch.setattr(_kernel, "_run", lambda variant_cache, *_: variant_cache.call(*tensors))
+    patch.setattr(
+        _kernel,
+        "VariantCache",
+        lambda *given, **named: variant_cache(*given[:4], tensors, *given[5:], **named),
+    )

@@ -33,8 +33,8 @@ class Blas:
         self.descriptors = {}
         self.created = 0
         self.handles = []
-        # What each product was asked to do.
-        self.products = []
+        # What each matmul was asked to do.
+        self.matmuls = []
         # What the search for an algorithm answers.
         self.search_status = 0
         self.functions = {
@@ -98,7 +98,7 @@ class Blas:
         a, b, d = matrices
         a, b = a.mT if operation["transposes_a"] else a, b.mT if operation["transposes_b"] else b
         d[...] = alpha * (a.astype(np.float64) @ b.astype(np.float64)) + (beta * d if beta else 0)
-        self.products.append({"compute": compute, "reductions": preference["reductions"], "stream": stream})
+        self.matmuls.append({"compute": compute, "reductions": preference["reductions"], "stream": stream})
         return 0
 
     def _matrix(self, address, layout, alignment):

@@ -34,11 +34,11 @@ SMALL = {
     "bench.timing.TURN_SECONDS": 1e-9,
     "bench.timing.GRAPH_CALLS": 1,
     "bench.timing.HOST_CALLS": 1,
-    "bench.measure.MOST_ROTATED": 2,
+    "bench.measure.MAX_ROTATED": 2,
     "profile.limits.SIZES": {False: [16 << 10, 32 << 10]},
     "profile.limits.ARITHMETIC_ROWS": {False: 2},
     "profile.limits.PRODUCT_SIDE": {False: 32},
-    "profile.limits.MOST_CALLS": 2,
+    "profile.limits.MAX_CALLS": 2,
 }
 
 

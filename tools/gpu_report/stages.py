@@ -22,7 +22,7 @@ MATRIX = "tests/test_gpu_architectures.py"
 SMOKE_CASES = ("readme", "layernorm", "blocked_matmul", "matmul_library", "attention_decoding")
 # The other tests whose kernels use shared memory. Their tensors have odd sizes, which `memcheck` objects to.
 RACING = [
-    f"tests/test_{name}.py" for name in ("cuda_products", "cuda_rows", "cuda_tiles", "ordering", "reductions")
+    f"tests/test_{name}.py" for name in ("cuda_matmuls", "cuda_rows", "cuda_tiles", "ordering", "reductions")
 ]
 TOOLS = ("memcheck", "racecheck", "synccheck")
 SANITIZED_OPTIONS = ("--disable-plugin-autoload", "-p", "no:cacheprovider", "-v", "-s", "--tb=line")

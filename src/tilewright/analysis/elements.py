@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from tilewright.ir import maps
 from tilewright.ir.index import Axis, Expr, Index, axes_of, nonnegative, nonzero, offset, position
-from tilewright.ir.ops import Choose, Iota, Load, Reduce, Reindex, Routine, Value
+from tilewright.ir.ops import Choose, Iota, Load, OpaqueOp, Reduce, Reindex, Value
 
 
 class Element(NamedTuple):
@@ -108,7 +108,7 @@ def trace(roots: Iterable[Element], is_leaf: Callable[[Value, int], bool]) -> Gr
     request(roots)
     while pending:
         _, value = heapq.heappop(pending)
-        operands = () if isinstance(value, Routine) or is_leaf(value, len(needed[value])) else value.operands
+        operands = () if isinstance(value, OpaqueOp) or is_leaf(value, len(needed[value])) else value.operands
         for wanted in needed[value]:
             at = reduction_index(wanted)[1] if operands and isinstance(value, Reduce) else wanted.at
             graph[wanted] = tuple(element(operand, at) for operand in operands)

@@ -1,4 +1,4 @@
-"""Sums over the turns of the loops and the tiles of the grids around an op, at a call's sizes."""
+"""Sums over the iterations of the loops and the tiles of the grids around an op, at a call's sizes."""
 
 from __future__ import annotations
 
@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.ir.bounds import LARGEST_STATIC_CAPACITY, upper_bound
+from tilewright.ir.bounds import MAX_STATIC_CAPACITY, upper_bound
 from tilewright.ir.index import ONE, ZERO, Expr, maximum, minimum
 from tilewright.ir.location import Location
 
-# Where more turns than this differ from each other, evenly spaced ones stand for the rest.
-MOST_POINTS = 1 << 21
+# Where more iterations than this differ from each other, evenly spaced ones stand for the rest.
+MAX_POINTS = 1 << 21
 
 
 class Doubt(NamedTuple):
-    """Something that only the running program knows, such as "the number of turns of the loop"."""
+    """Something that only the running program knows, such as "the number of iterations of the loop"."""
 
     what: str
     location: Location
@@ -46,7 +46,7 @@ class Amount:
 
 @dataclass(frozen=True)
 class Level:
-    """One of the things around an op. It has `count` turns; a branch has one turn or none."""
+    """One of the things around an op. It has `count` iterations; a branch has one iteration or none."""
 
     count: Expr
     # The counter or the bound integer that it gives to what is inside.
@@ -74,12 +74,12 @@ def names_in(exprs: Iterable[Expr]) -> set[str]:
 def sum_over(
     levels: Sequence[Level], factors: Sequence[Expr], where: Location, sizes: Mapping[str, int]
 ) -> Amount:
-    """The product of `factors`, summed over every turn of `levels`, which go from the outermost in."""
+    """The product of `factors`, summed over every iteration of `levels`, which go from the outermost in."""
     sized = Doubt("the size of a tensor", where)
     read: set[str] = set()
     known: list[Level] = []
     result = Amount(1)
-    # A factor counts as a loop with that many turns.
+    # A factor counts as a loop with that many iterations.
     for level in (*levels, *(Level(factor, doubt=sized) for factor in factors)):
         if level.is_read or (level.value is not None and level.needs & read):
             read.add(level.name)
@@ -91,14 +91,14 @@ def sum_over(
         else:
             known.append(level)
     for group in _independent_groups(known):
-        result *= Amount(_turns(group, sizes))
+        result *= Amount(_iterations(group, sizes))
     return result
 
 
 def _plausible_bound(count: Expr) -> Expr | None:
     """The range of an integer's dtype bounds a count too, but says nothing of the work."""
     bound = upper_bound(count)
-    return None if bound is None or bound.low > LARGEST_STATIC_CAPACITY else bound
+    return None if bound is None or bound.low > MAX_STATIC_CAPACITY else bound
 
 
 def _independent_groups(levels: Sequence[Level]) -> Iterator[list[Level]]:
@@ -111,7 +111,7 @@ def _independent_groups(levels: Sequence[Level]) -> Iterator[list[Level]]:
         yield [levels[number] for number in sorted(group)]
 
 
-def _turns(levels: Sequence[Level], sizes: Mapping[str, int]) -> float:
+def _iterations(levels: Sequence[Level], sizes: Mapping[str, int]) -> float:
     """A counter is spelled out only if something inside depends on it."""
     points: dict[str, Any] = {}
     weights = np.ones(1)
@@ -124,7 +124,7 @@ def _turns(levels: Sequence[Level], sizes: Mapping[str, int]) -> float:
         if not any(level.name in inner.needs for inner in levels[number + 1 :]):
             weights = weights * counts
             continue
-        step = max(math.ceil(counts.sum(dtype=float) / MOST_POINTS), 1)
+        step = max(math.ceil(counts.sum(dtype=float) / MAX_POINTS), 1)
         repeats = -(-counts // step)
         outer = np.repeat(np.arange(len(weights)), repeats)
         first = (np.arange(len(outer)) - (np.cumsum(repeats) - repeats)[outer]) * step

@@ -9,14 +9,14 @@ from tilewright.analysis.elements import element, trace
 from tilewright.ir import maps
 from tilewright.ir.bounds import capacity
 from tilewright.ir.index import Axis, Expr, Shape, dense_strides, offset, total
-from tilewright.ir.ops import Load, Reduce, Routine, Value, slots_of
+from tilewright.ir.ops import Load, OpaqueOp, Reduce, Value, slots_of
 
 # Stands for every symbolic size when strides are compared.
 LARGE = 1 << 20
 # Elements may share an address, as packed ones do, but this one has another. It is a prime, and so no period.
 FAR = 1021
 # The layout of a value follows from no more than this many ops before it.
-MOST_TRACED = 128
+MAX_TRACED = 128
 
 
 def addresses_of(value: Value, *, dense: bool = True) -> list[Expr]:
@@ -25,7 +25,7 @@ def addresses_of(value: Value, *, dense: bool = True) -> list[Expr]:
     addresses, traced, beyond = [], itertools.count(), set[Value]()
 
     def is_leaf(op: Value, uses: int) -> bool:
-        if next(traced) >= MOST_TRACED and op.operands:
+        if next(traced) >= MAX_TRACED and op.operands:
             beyond.add(op)
         return isinstance(op, Reduce) or uses > 8 or op in beyond
 
@@ -38,7 +38,7 @@ def addresses_of(value: Value, *, dense: bool = True) -> list[Expr]:
                 for slot, index in zip(slots_of(leaf.value), operands, strict=False)
             }
             addresses.append(address.substitute(counts))
-        elif isinstance(leaf.value, Reduce | Routine) or leaf.value in beyond:
+        elif isinstance(leaf.value, Reduce | OpaqueOp) or leaf.value in beyond:
             addresses.append(offset(leaf.at, _dense(leaf.value.shape)))
     return addresses
 

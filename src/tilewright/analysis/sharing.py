@@ -8,8 +8,8 @@ from collections.abc import Collection, Sequence
 from tilewright.ir.ops import Op, Reindex, Store, Value
 
 # A value is kept once it takes more than this many ops, and more than this many statements need it.
-MOST_REPEATED_OPS = 48
-MOST_SHARERS = 32
+MAX_REPEATED_OPS = 48
+MAX_SHARERS = 32
 
 
 def widely_shared(body: Sequence[Op], kept: Collection[Op] = ()) -> set[Value]:
@@ -21,15 +21,15 @@ def widely_shared(body: Sequence[Op], kept: Collection[Op] = ()) -> set[Value]:
         for operand in op.operands:
             sharers[operand] |= bits[op] if isinstance(op, Store) or op in kept else sharers[op]
     found: set[Value] = set()
-    cones: dict[Op, int] = {}
+    slices: dict[Op, int] = {}
     for op in body:
-        if not isinstance(op, Value) or op in kept or sharers[op].bit_count() <= MOST_SHARERS:
+        if not isinstance(op, Value) or op in kept or sharers[op].bit_count() <= MAX_SHARERS:
             continue
-        cone = bits[op]
+        needed = bits[op]
         for operand in op.operands:
-            cone |= cones.get(operand, 0)
-        if cone.bit_count() > MOST_REPEATED_OPS and not isinstance(op, Reindex):
+            needed |= slices.get(operand, 0)
+        if needed.bit_count() > MAX_REPEATED_OPS and not isinstance(op, Reindex):
             found.add(op)
         else:
-            cones[op] = cone
+            slices[op] = needed
     return found

@@ -9,11 +9,11 @@ from typing import NamedTuple
 from tilewright.analysis.elements import element
 from tilewright.ir import maps, ops
 from tilewright.ir.index import ZERO, Expr, Shape, offset
-from tilewright.ir.ops import Buffer, Load, Op, Routine, Scatter, Store, Value
+from tilewright.ir.ops import Buffer, Load, Op, OpaqueOp, Scatter, Store, Value
 
 
 def is_plain_store(op: Op) -> bool:
-    return isinstance(op, Store) and not isinstance(op.value, Routine | Scatter)
+    return isinstance(op, Store) and not isinstance(op.value, OpaqueOp | Scatter)
 
 
 def steps(block: Iterable[Op]) -> Iterator[list[Op]]:
@@ -44,7 +44,7 @@ def breaks(block: Iterable[Op]) -> bool:
     )
 
 
-def cone(step: Iterable[Op], follows: Callable[[Value], bool] = lambda value: True) -> list[Op]:
+def backward_slice(step: Iterable[Op], follows: Callable[[Value], bool] = lambda value: True) -> list[Op]:
     """The ops and the values that they need, in program order."""
     found = set(pending := list(step))
     while pending:
@@ -81,7 +81,7 @@ def users_in(body: Iterable[Op]) -> dict[Op, list[Op]]:
 
 
 class View(NamedTuple):
-    """Elements of a buffer at regular distances, which is what a routine works on."""
+    """Elements of a buffer at regular distances, which is what an opaque op works on."""
 
     buffer: Buffer
     start: Expr

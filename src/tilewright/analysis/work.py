@@ -33,10 +33,10 @@ class Work:
     launches: int | None
     bytes_read: int | None
     bytes_written: int | None
-    # Floating-point operations, of which `exp` is one and a multiply-add two, and the products' share.
+    # Floating-point operations, of which `exp` is one and a multiply-add two, and the matmuls' share.
     flops: int | None
     product_flops: int | None
-    # All arithmetic outside products, integer too, weighted by `Operator.cost`: `exp` counts 15 here.
+    # All arithmetic outside matmuls, integer too, weighted by `Operator.cost`: `exp` counts 15 here.
     weighted_operations: int | None
     doubts: tuple[Doubt, ...] = ()
 
@@ -116,12 +116,12 @@ class _Counter:
     def kernel(self, grid: Grid, host: Levels) -> Work:
         inside = list(_within([grid], host))
         launches = self.sum_over(host, (), grid.location)
-        flops = products = weighted = Amount(0)
+        flops = matmuls = weighted = Amount(0)
         reads: dict[ops.Buffer, list[tuple[Access, Levels]]] = {}
         writes: dict[ops.Buffer, list[tuple[Access, Levels]]] = {}
         for op, levels in inside:
             if isinstance(op, ops.Matmul):
-                products += self.sum_over(levels, (*op.shape, op.a.shape[-1]), op.location) * Amount(2)
+                matmuls += self.sum_over(levels, (*op.shape, op.a.shape[-1]), op.location) * Amount(2)
             elif arithmetic := _arithmetic(op):
                 shape, each, cost = arithmetic
                 elements = self.sum_over(levels, shape, op.location)
@@ -139,10 +139,10 @@ class _Counter:
             launches.count,
             read.count,
             written.count,
-            (flops + products).count,
-            products.count,
+            (flops + matmuls).count,
+            matmuls.count,
             weighted.count,
-            (launches + read + written + flops + products + weighted).doubts,
+            (launches + read + written + flops + matmuls + weighted).doubts,
         )
 
     def _bytes(self, accesses: Sequence[tuple[Access, Levels]], host_depth: int, launches: Amount) -> Amount:
@@ -191,7 +191,7 @@ def _varying(op: Access, levels: Levels, host_depth: int) -> tuple[Levels, Shape
     indices = op.indices if isinstance(op, ops.Gather | Scatter) else ()
     pairs = zip(op.map.shape, coordinates(op.map.shape), strict=True)
     shape = tuple(n for n, at in pairs if at.atom in address.axes or any(index.shape for index in indices))
-    # What is read from memory may differ in any turn of the loops around that read.
+    # What is read from memory may differ in any iteration of the loops around that read.
     needed, everything = names_in([address, *shape]), bool(indices)
     kept: list[Level] = []
     for depth, level in reversed(list(enumerate(levels))):

@@ -13,7 +13,7 @@ from tilewright.ir.program import FloatInput, TensorInput
 from tilewright.reporting.timeline import Timeline
 from tilewright.runtime import arguments
 from tilewright.runtime.signature import Stage, specialise
-from tilewright.runtime.variant_cache import Family
+from tilewright.runtime.variant_cache import VariantCache
 from tilewright.staging.unnoticed import unnoticed
 
 # Given the kernel's name, its body, its memory and its scalars. It writes to none of that memory.
@@ -21,7 +21,7 @@ Model = Callable[[str, tuple[Op, ...], Mapping[str, Array], Mapping[str, Any]], 
 
 
 def modelled(
-    family: Family,
+    variant_cache: VariantCache,
     leaves: Sequence[Any],
     stage: Stage,
     model: Model,
@@ -29,9 +29,9 @@ def modelled(
     is_checked: bool,
 ) -> Timeline:
     """A launch that cannot be modelled gets a timeline that says why, and is left to fail by itself."""
-    origin = family.origin
+    origin = variant_cache.origin
     try:
-        call = family.describe(leaves)
+        call = variant_cache.describe(leaves)
         with unnoticed():
             staged = specialise(origin.name, call, stage, 1, any_width=True, is_checked=is_checked)
         memory: dict[str, Array] = {}

@@ -1,4 +1,4 @@
-"""The gradients of the ops that move or combine elements: index maps, reductions, scans and products."""
+"""The gradients of the ops that move or combine elements: index maps, reductions, scans and matmuls."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from tilewright.ir.maps import IndexMap
 from tilewright.ir.ops import Value
 
 # A sum over a map's preimage may visit this many times the elements that a scatter would.
-MOST_WASTE = 8
+MAX_WASTE = 8
 # With more picks from a row than this, to compare with each costs more than a scatter's passes.
-MOST_PICKS = 4
+MAX_PICKS = 4
 
 
 def transposed(g: Term, view: IndexMap, source: Shape) -> Term:
@@ -36,7 +36,7 @@ def transposed(g: Term, view: IndexMap, source: Shape) -> Term:
 
 def _is_wasteful(g: Term, visited: Shape, source: Shape) -> bool:
     scattering = product(g.shape) + product(source)
-    return visited != source and not g.emitter.assumptions.at_most(product(visited), MOST_WASTE * scattering)
+    return visited != source and not g.emitter.assumptions.at_most(product(visited), MAX_WASTE * scattering)
 
 
 def of_gather(g: Term, op: ops.Gather) -> Term:
@@ -47,7 +47,7 @@ def of_gather(g: Term, op: ops.Gather) -> Term:
     places = maps.coordinates(shape)[len(view.shape) :]
     named = dict(zip((slot.name for slot in ops.slots_of(op)), places, strict=True))
     indexed = IndexMap(shape, tuple(entry.substitute(named) for entry in view.index))
-    if nonnegative(MOST_PICKS * product(source) - product(shape)):
+    if nonnegative(MAX_PICKS * product(source) - product(shape)):
         return transposed(_picked(g, op.indices, extents), indexed, source)
     at = maps.coordinates(view.shape)
     picking = [axis for axis, entry in enumerate(at) if entry.axes - axes_of(view.index)]
@@ -124,18 +124,18 @@ def of_reduction(g: Term, y: Term, x: Term, op: ops.Reduce) -> Term:
     if op.combiner.name == "add":
         return g.repeated(x.shape, op.axes)
     if op.combiner.name == "multiply":
-        return _of_product(g, x, op.axes)
+        return _of_matmul(g, x, op.axes)
     # Equal extremes share it.
     is_extreme = x.equals(y.repeated(x.shape, op.axes)).astype(x.dtype)
     return (g / is_extreme.reduce(op.axes)).repeated(x.shape, op.axes) * is_extreme
 
 
-def _of_product(g: Term, x: Term, axes: tuple[int, ...]) -> Term:
+def _of_matmul(g: Term, x: Term, axes: tuple[int, ...]) -> Term:
     """Each element's is the product of those before and after it, which needs no division by a zero."""
     if not axes:
         return g
     *others, axis = axes
-    g = _of_product(g, x.reduce([axis], "multiply"), tuple(others)).repeated(x.shape, [axis])
+    g = _of_matmul(g, x.reduce([axis], "multiply"), tuple(others)).repeated(x.shape, [axis])
     return g * _product_before(x, axis) * _product_before(x.flip(axis), axis).flip(axis)
 
 
@@ -168,7 +168,7 @@ def of_matmul(g: Term, other: Term, op: ops.Matmul, *, is_left: bool) -> tuple[V
         source, view = operand.source, operand.map
     view = emitter.resolve(view)
     *batch, row, column = maps.coordinates(view.shape)
-    # The batch axes that share the operand are summed by the product itself.
+    # The batch axes that share the operand are summed by the matmul itself.
     shared = [axis for axis, at in enumerate(batch) if at.axes - axes_of(view.index)]
     kept = [axis for axis in range(len(batch)) if axis not in shared]
     dtype = other.dtype if other.dtype.itemsize > 1 else other.dtype.compute
@@ -183,7 +183,7 @@ def of_matmul(g: Term, other: Term, op: ops.Matmul, *, is_left: bool) -> tuple[V
         return x.permute([*range(len(kept)), len(kept) + 1, len(kept)])
 
     left, right = (factor(g), factor(other)) if is_left else (factor(other), factor(g))
-    # An operand such as `weight.mT` gets its product the other way round, so that nothing is transposed.
+    # An operand such as `weight.mT` gets its matmul the other way round, so that nothing is transposed.
     is_turned = bool(view.index) and bool(row.axes & view.index[-1].axes) and bool(column.axes)
     left, right = (right, left) if is_turned else (left, right)
     result = emitter.add(ops.Matmul(left.value, swapped(right).value, op.of, op.tf32))

@@ -76,7 +76,7 @@ class Derivative:
             if self._is_active(op):
                 self.active.update([op, op.buffer] if isinstance(op, ops.Store | ops.Scatter) else [op])
             is_from_memory = isinstance(op, ops.Load) and op.buffer.is_local
-            if isinstance(op, ops.Routine) or is_from_memory or not self.costly.isdisjoint(op.operands):
+            if isinstance(op, ops.OpaqueOp) or is_from_memory or not self.costly.isdisjoint(op.operands):
                 self.costly.add(op)
 
     def _is_active(self, op: Op) -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilewright.analysis.steps import cone
+from tilewright.analysis.steps import backward_slice
 from tilewright.autodiff.terms import Term
 from tilewright.ir import maps
 from tilewright.ir.index import ZERO, axes_of
@@ -17,7 +17,7 @@ from tilewright.ir.maps import IndexMap
 from tilewright.ir.ops import Apply, Reduce, Reindex, Value
 
 # Each part is a reduction, which takes registers.
-MOST_PARTS = 3
+MAX_PARTS = 3
 
 
 def without(view: IndexMap, axes: Sequence[int]) -> IndexMap:
@@ -34,16 +34,16 @@ def summed(g: Term, axes: Sequence[int]) -> Term:
         is_uniform = isinstance(factor, Reindex) and folded.isdisjoint(
             axes_of(emitter.resolve(factor.map).index)
         )
-        return is_uniform and any(isinstance(op, Reduce) for op in cone([factor]))
+        return is_uniform and any(isinstance(op, Reduce) for op in backward_slice([factor]))
 
-    def parts(value: Value, room: int) -> int:
+    def parts(value: Value, budget: int) -> int:
         """How many sums it comes to if each of its terms has such a factor, and otherwise too many."""
-        if not isinstance(value, Apply) or room < 0:
-            return MOST_PARTS + 1
+        if not isinstance(value, Apply) or budget < 0:
+            return MAX_PARTS + 1
         if value.operator.name in ("add", "negative"):
-            return sum(parts(operand, room - 1) for operand in value.operands)
+            return sum(parts(operand, budget - 1) for operand in value.operands)
         has_factor = value.operator.name == "multiply" and sum(map(is_late, value.operands)) == 1
-        return 1 if has_factor and all(x.shape for x in value.operands) else MOST_PARTS + 1
+        return 1 if has_factor and all(x.shape for x in value.operands) else MAX_PARTS + 1
 
     def total(value: Value) -> Term:
         assert isinstance(value, Apply)
@@ -55,4 +55,4 @@ def summed(g: Term, axes: Sequence[int]) -> Term:
         outside = Term(emitter, factor.source).reindex(without(emitter.resolve(factor.map), axes))
         return Term(emitter, rest).reduce(axes) * outside
 
-    return total(g.value) if axes and parts(g.value, 2 * MOST_PARTS) <= MOST_PARTS else g.reduce(axes)
+    return total(g.value) if axes and parts(g.value, 2 * MAX_PARTS) <= MAX_PARTS else g.reduce(axes)

@@ -44,10 +44,10 @@ class BlockPrinter(abc.ABC):
         name, count = loop.tiling.name, self.code.index(loop.tiling.count)
         with self.code.block(f"for (int64_t {name} = 0; {name} < {count}; {name}++)"):
             self.code.bind(loop.tiling.counter, name)
-            self.begin_turn(loop)
+            self.begin_iteration(loop)
             self.print_block(loop.body)
 
-    def begin_turn(self, loop: ops.Loop) -> None:  # noqa: B027
+    def begin_iteration(self, loop: ops.Loop) -> None:  # noqa: B027
         """Comes first in the body of a loop."""
 
     def print_branch(self, branch: ops.If) -> None:

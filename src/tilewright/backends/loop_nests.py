@@ -1,7 +1,7 @@
 """Plans the loops of one tile.
 
 A tile value is computed where it is used, a vector at a time. Only stores, reductions and a few saved
-values are statements; statements over the same domain share a loop nest, which is called a sweep.
+values are statements; statements over the same domain share a loop nest.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ SHORT_AXIS = 4
 # A value that costs this much (see `Operator.cost`) is saved when it is needed again.
 WORTH_SAVING = 8
 # Statements are ordered this many at a time, as each is compared with the others.
-MOST_STATEMENTS = 64
+MAX_STATEMENTS = 64
 
 
 @dataclass(frozen=True)
@@ -84,15 +84,15 @@ class Statement:
 
 
 @dataclass(eq=False)
-class Sweep:
+class LoopNest:
     domain: Domain
     statements: list[Statement] = field(default_factory=list)
-    # Elements that this sweep leaves for later ones over the same domain, and those it takes over.
+    # Elements that this loop nest leaves for later ones over the same domain, and those it takes over.
     keeps: list[Element] = field(default_factory=list)
     takes: set[Element] = field(default_factory=set)
 
     def evaluated(self) -> Graph:
-        """What this sweep computes itself."""
+        """What this loop nest computes itself."""
         graph: Graph = {}
         for statement in self.statements:
             own = needed(statement.graph, statement.source, self.takes)
@@ -114,13 +114,13 @@ def cost(nodes: Iterable[Element]) -> int:
     return sum(node.value.operator.cost for node in nodes if isinstance(node.value, Apply))
 
 
-def plan_sweeps(
+def plan_nests(
     body: Sequence[Op],
     *,
     save_broadcasts: bool,
     transposed_bytes: int,
     domain_of: Callable[[Statement], Domain] = lambda statement: statement.domain,
-) -> list[Sweep]:
+) -> list[LoopNest]:
     """A load of up to `transposed_bytes` that lies across the lanes is transposed through scratch.
 
     With `domain_of`, a target can overrule the lane axis that suits a statement's accesses.
@@ -132,27 +132,27 @@ def plan_sweeps(
     statements = _statements(body, saved, domain_of)
     if early := {*_overwritten_loads(statements), *_transposed_loads(statements, transposed_bytes)}:
         statements = _statements(body, saved | early, domain_of)
-    starts = range(0, len(statements), MOST_STATEMENTS)
-    return [sweep for start in starts for sweep in _merged(statements[start : start + MOST_STATEMENTS])]
+    starts = range(0, len(statements), MAX_STATEMENTS)
+    return [nest for start in starts for nest in _merged(statements[start : start + MAX_STATEMENTS])]
 
 
-def _merged(statements: list[Statement]) -> list[Sweep]:
-    """Each statement joins the first sweep over its domain that its dependences allow."""
-    sweeps: list[Sweep] = []
+def _merged(statements: list[Statement]) -> list[LoopNest]:
+    """Each statement joins the first loop nest over its domain that its dependences allow."""
+    nests: list[LoopNest] = []
     for statement in statements:
         first = 0
-        for number, sweep in enumerate(sweeps):
-            for earlier in sweep.statements:
+        for number, nest in enumerate(nests):
+            for earlier in nest.statements:
                 first = max([first, *(number + gap for gap in dependences(earlier, statement))])
-        home = next((sweep for sweep in sweeps[first:] if sweep.domain == statement.domain), None)
+        home = next((nest for nest in nests[first:] if nest.domain == statement.domain), None)
         if home is None:
-            sweeps.append(home := Sweep(statement.domain))
+            nests.append(home := LoopNest(statement.domain))
         home.statements.append(statement)
-    return sweeps
+    return nests
 
 
 def dependences(earlier: Statement, later: Statement) -> Iterator[int]:
-    """0 for each dependence that holds element by element, and 1 for each that needs the whole sweep."""
+    """0 for each dependence that holds element by element, and 1 for each that needs the whole loop nest."""
     for node in later.inputs:
         if node.value is earlier.op:
             yield int(

@@ -1,4 +1,4 @@
-"""The one loop lowering: prints a grid as sweeps. A target says how its loops and its scratch look."""
+"""The one loop lowering: prints a grid as loop nests. A target says how its loops and its scratch look."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from contextlib import AbstractContextManager, ExitStack
 from functools import cached_property
 
 from tilewright.analysis.elements import Element, speculative
-from tilewright.analysis.steps import cone, is_segment, steps
+from tilewright.analysis.steps import backward_slice, is_segment, steps
 from tilewright.backends.blocks import BlockPrinter
 from tilewright.backends.code import Code, Variable, element_type, splat, string_literal, suffix
 from tilewright.backends.indirect import IndirectPrinter
-from tilewright.backends.loop_nests import Access, Domain, Statement, Sweep, needed
+from tilewright.backends.loop_nests import Access, Domain, LoopNest, Statement, needed
 from tilewright.backends.vectors import ALL_LANES, Step, VectorPrinter
 from tilewright.ir import dtypes, ops
 from tilewright.ir.assumptions import Assumptions
@@ -35,9 +35,9 @@ from tilewright.ir.operators import identity_of
 from tilewright.ir.ops import SCRATCH_ALIGNMENT, Buffer, Grid, Load, Op, Reduce, Space, Store, Value
 from tilewright.ir.rewrite import bound_in, exprs_of, rewrite, unknowns_of
 
-# The result of a statement, or an element that is kept between sweeps over one domain.
+# The result of a statement, or an element that is kept between loop nests over one domain.
 Saved = Value | tuple[Domain, Element]
-# An element of a saved value, as a sweep over that domain needs it.
+# An element of a saved value, as a loop nest over that domain needs it.
 Read = tuple[Domain, Element]
 
 
@@ -51,7 +51,7 @@ class KernelPrinter(BlockPrinter):
         grid: Grid,
         assumptions: Assumptions,
         vectors: VectorPrinter,
-        plan: Callable[[Sequence[Op]], list[Sweep]],
+        plan: Callable[[Sequence[Op]], list[LoopNest]],
     ) -> None:
         self.name = name
         self.grid = grid
@@ -60,15 +60,15 @@ class KernelPrinter(BlockPrinter):
         self.code: Code = vectors.code
         self.tiles = product(tiling.count for tiling in grid.tilings)
         self.kinds: set[type] = {type(op) for op in ops.walk(grid.body)}
-        # The sweeps of each segment, by its first op. Segments get their own copies of the values they share.
+        # The loop nests of each segment, by its first op. Each segment has its own copy of a shared value.
         self.segments = {
-            step[0]: plan(rewrite(cone(step)))
+            step[0]: plan(rewrite(backward_slice(step)))
             for op in ops.walk([grid])
             for block in op.blocks
             for step in steps(block)
-            if self.needs_sweeps(step)
+            if self.needs_nests(step)
         }
-        self.sweeps = [sweep for sweeps in self.segments.values() for sweep in sweeps]
+        self.nests = [nest for nests in self.segments.values() for nest in nests]
         # Workspace for scratch that does not fit on the chip.
         self.spills: list[Buffer] = []
         # Where saved values and kept elements are, unless the target holds them in registers.
@@ -89,20 +89,20 @@ class KernelPrinter(BlockPrinter):
         """Opens loops that bind `domain.outer`."""
 
     @abc.abstractmethod
-    def lane_loop(self, sweep: Sweep, axis: Axis) -> Iterator[Step]:
+    def lane_loop(self, nest: LoopNest, axis: Axis) -> Iterator[Step]:
         """Yields once for each copy of the loop's body that is to be printed."""
 
     @abc.abstractmethod
-    def serial_block(self, sweep: Sweep) -> int | None:
+    def serial_block(self, nest: LoopNest) -> int | None:
         """How many rows a sequential reduction folds before it moves along the lanes; `None` for all."""
 
-    def needs_sweeps(self, step: list[Op]) -> bool:
+    def needs_nests(self, step: list[Op]) -> bool:
         return is_segment(step)
 
     def fold(self, reduction: Reduce, vector: str, domain: Domain) -> str:
         return f"tw_fold_{reduction.combiner.name}_{suffix(reduction.dtype)}({vector})"
 
-    def begin_serial_step(self, sweep: Sweep) -> None:
+    def begin_serial_step(self, nest: LoopNest) -> None:
         """Comes first in the loop of a sequential reduction."""
 
     def print_store(self, store: Access, vector: str) -> None:
@@ -159,18 +159,18 @@ class KernelPrinter(BlockPrinter):
         order = [axis for axis in domain.parallel if axis.expr in index]
         for reader, read in reads[:1]:
             order.sort(key=lambda axis: reader.lane in read.at[index.index(axis.expr)].axes)
-        room = [capacity(axis.extent) for axis in order]
+        sizes = [capacity(axis.extent) for axis in order]
         if order and domain.lane in order:
             # When it is written across its rows, they must not all fall into one set of the cache.
-            vectors = ceil_divide(room[-1], self.vectors.lanes) + int(order[-1] != domain.lane)
-            room[-1] = vectors * self.vectors.lanes
-        strides = dict(zip((axis.expr for axis in order), dense_strides(room), strict=True))
+            vectors = ceil_divide(sizes[-1], self.vectors.lanes) + int(order[-1] != domain.lane)
+            sizes[-1] = vectors * self.vectors.lanes
+        strides = dict(zip((axis.expr for axis in order), dense_strides(sizes), strict=True))
         shape = tuple(entry.atom.extent if isinstance(entry.atom, Axis) else ONE for entry in index)
         steps = tuple(strides.get(entry, ZERO) for entry in index)
         buffer = Buffer(
             self.code.fresh("scratch"), node.value.dtype, shape, steps, Space.SCRATCH, SCRATCH_ALIGNMENT
         )
-        self.scratch_sizes[buffer] = product(room) * buffer.dtype.itemsize
+        self.scratch_sizes[buffer] = product(sizes) * buffer.dtype.itemsize
         return buffer
 
     def spill(self, buffer: Buffer, workers: Expr, worker: str) -> None:
@@ -201,69 +201,69 @@ class KernelPrinter(BlockPrinter):
                 arguments.append(f"({'' if dtype.signed else 'unsigned '}long long){number}")
         return arguments
 
-    def print_sweep(self, sweep: Sweep, saved: set[Value]) -> None:
-        """`saved` holds the values that some other sweep reads."""
-        domain = sweep.domain
-        reductions = [statement for statement in sweep.statements if isinstance(statement.op, Reduce)]
+    def print_nest(self, nest: LoopNest, saved: set[Value]) -> None:
+        """`saved` holds the values that some other loop nest reads."""
+        domain = nest.domain
+        reductions = [statement for statement in nest.statements if isinstance(statement.op, Reduce)]
         with (
-            self.code.made_for(sweep.statements[-1].op.location if sweep.statements else ()),
+            self.code.made_for(nest.statements[-1].op.location if nest.statements else ()),
             self.code.block(""),
         ):
             self.vectors.floor = self.code.depth
             with self.outer_loops(domain):
                 if domain.serial:
-                    self._fold_serially(sweep, domain.serial)
+                    self._fold_serially(nest, domain.serial)
                     return
                 sums = {statement: self._start(statement, self.accumulators) for statement in reductions}
-                for _ in self._steps(sweep):
-                    self._print_body(sweep, sums, saved)
+                for _ in self._steps(nest):
+                    self._print_body(nest, sums, saved)
                 for statement, names in sums.items():
                     with self.code.made_for(statement.op.location):
                         self._finish(statement, names)
 
-    def _steps(self, sweep: Sweep) -> Iterator[None]:
-        for step in self.lane_loop(sweep, sweep.domain.lane) if sweep.domain.lane else [None]:
+    def _steps(self, nest: LoopNest) -> Iterator[None]:
+        for step in self.lane_loop(nest, nest.domain.lane) if nest.domain.lane else [None]:
             self.vectors.step = step
             yield
         self.vectors.step = None
 
-    def _print_body(self, sweep: Sweep, sums: dict[Statement, list[str]], saved: set[Value]) -> None:
-        paired = dict(_interleaving_stores(sweep))
-        for statement in sweep.statements:
-            op, vector = statement.op, self._vector(statement, sweep)
+    def _print_body(self, nest: LoopNest, sums: dict[Statement, list[str]], saved: set[Value]) -> None:
+        paired = dict(_interleaving_stores(nest))
+        for statement in nest.statements:
+            op, vector = statement.op, self._vector(statement, nest)
             with self.code.made_for(op.location):
                 if isinstance(op, Reduce):
                     self._accumulate(op, sums[statement], vector.text)
                 elif isinstance(op, Value):
                     if op in saved:
-                        self.save(op, statement.result, sweep.domain, vector.text)
+                        self.save(op, statement.result, nest.domain, vector.text)
                 elif statement in paired:
                     even = paired[statement]
                     self.vectors.store(
-                        op.buffer, even.accesses[-1].index, self._vector(even, sweep).text, vector.text
+                        op.buffer, even.accesses[-1].index, self._vector(even, nest).text, vector.text
                     )
                 elif statement not in paired.values():
                     self.print_store(statement.accesses[-1], vector.text)
                     self.code.remember(
                         (op.buffer, statement.accesses[-1].index), Variable(vector.text, self.code.depth)
                     )
-        for node in sweep.keeps:
-            if node not in sweep.takes:
+        for node in nest.keeps:
+            if node not in nest.takes:
                 with self.code.made_for(node.value.location):
                     vector = self.code.recall(node) or self._load(node, node in self._speculative)
-                    self.save((sweep.domain, node), node, sweep.domain, vector.text)
+                    self.save((nest.domain, node), node, nest.domain, vector.text)
 
-    def _vector(self, statement: Statement, sweep: Sweep) -> Variable:
+    def _vector(self, statement: Statement, nest: LoopNest) -> Variable:
         """Print whatever the statement's source needs and is not known yet."""
         graph, code = statement.graph, self.code
         doubtful = speculative(graph)
         known = [node for node in graph if code.recall(node)]
-        wanted = set(needed(graph, statement.source, [*known, *sweep.takes]))
-        taken = {statement.source, *(operand for node in wanted for operand in graph[node])} & sweep.takes
+        wanted = set(needed(graph, statement.source, [*known, *nest.takes]))
+        taken = {statement.source, *(operand for node in wanted for operand in graph[node])} & nest.takes
         for node in reversed(graph):
             with code.made_for(node.value.location):
                 if node in taken and node not in known:
-                    code.remember(node, self.restore((sweep.domain, node), node))
+                    code.remember(node, self.restore((nest.domain, node), node))
                 elif node not in wanted:
                     continue
                 elif node in statement.inputs:
@@ -278,8 +278,8 @@ class KernelPrinter(BlockPrinter):
 
     @cached_property
     def _speculative(self) -> set[Element]:
-        """What may be out of range, for a sweep that loads ahead and so does not see the choice."""
-        return {node for sweep in self.sweeps for s in sweep.statements for node in speculative(s.graph)}
+        """What may be out of range, for a loop nest that loads ahead and so does not see the choice."""
+        return {node for nest in self.nests for s in nest.statements for node in speculative(s.graph)}
 
     def _indirect(self, node: Element, operands: Sequence[Element]) -> Variable:
         sources = operands[isinstance(node.value, ops.Scatter) :]
@@ -331,8 +331,8 @@ class KernelPrinter(BlockPrinter):
         result = self.vectors.define(op.dtype, self.fold(op, names[0], statement.domain), self.code.depth)
         self.save(op, statement.result, statement.domain, result.text)
 
-    def _fold_serially(self, sweep: Sweep, axis: Axis) -> None:
-        code, block = self.code, self.serial_block(sweep)
+    def _fold_serially(self, nest: LoopNest, axis: Axis) -> None:
+        code, block = self.code, self.serial_block(nest)
         first, last = "0", code.index(axis.extent)
         with ExitStack() as stack:
             if block:
@@ -343,8 +343,8 @@ class KernelPrinter(BlockPrinter):
                     code.block(f"for (int64_t {first} = 0; {first} < {end}; {first} += {block})")
                 )
                 last = f"tw_min({first} + {block}, {last})"
-            for _ in self._steps(sweep):
-                sums = {statement: self._start(statement, 1) for statement in sweep.statements}
+            for _ in self._steps(nest):
+                sums = {statement: self._start(statement, 1) for statement in nest.statements}
                 if block:
                     floor = self.vectors.floor
                     with code.block(f"if ({first})"):
@@ -357,27 +357,27 @@ class KernelPrinter(BlockPrinter):
                 row = code.fresh("i")
                 with code.block("TW_UNROLL_ROWS", f"for (int64_t {row} = {first}; {row} < {last}; {row}++)"):
                     code.bind(axis, row)
-                    self.begin_serial_step(sweep)
-                    self._print_body(sweep, sums, set())
+                    self.begin_serial_step(nest)
+                    self._print_body(nest, sums, set())
                 for statement, [name] in sums.items():
-                    self.save(statement.result.value, statement.result, sweep.domain, name)
+                    self.save(statement.result.value, statement.result, nest.domain, name)
 
 
 def kept_index(node: Element, domain: Domain) -> Index:
     return tuple(axis.expr for axis in domain.parallel if axis in node.axes)
 
 
-def read_elsewhere(sweeps: Sequence[Sweep]) -> dict[Statement, list[Read]]:
-    """For each statement whose result must outlive its sweep, how other sweeps read it."""
-    home = {statement.op: (statement, sweep) for sweep in sweeps for statement in sweep.statements}
+def read_elsewhere(nests: Sequence[LoopNest]) -> dict[Statement, list[Read]]:
+    """For each statement whose result must outlive its loop nest, how other loop nests read it."""
+    home = {statement.op: (statement, nest) for nest in nests for statement in nest.statements}
     readers: dict[Statement, list[Read]] = {
         statement: [] for statement, _ in home.values() if isinstance(statement.op, Reduce)
     }
-    for statement, sweep in home.values():
+    for statement, nest in home.values():
         for node in statement.inputs:
-            writer, writer_sweep = home[node.value]
-            if writer_sweep is not sweep:
-                readers.setdefault(writer, []).append((sweep.domain, node))
+            writer, writer_nest = home[node.value]
+            if writer_nest is not nest:
+                readers.setdefault(writer, []).append((nest.domain, node))
     return readers
 
 
@@ -385,11 +385,11 @@ def _identity(op: Reduce) -> str:
     return splat(identity_of(op.combiner, op.dtype), op.dtype)
 
 
-def _interleaving_stores(sweep: Sweep) -> Iterator[tuple[Statement, Statement]]:
+def _interleaving_stores(nest: LoopNest) -> Iterator[tuple[Statement, Statement]]:
     """`(odd, even)` for stores in a row that fill each other's gaps, as in `y[::2] = a; y[1::2] = b`."""
-    lane = sweep.domain.lane
-    stores = [statement for statement in sweep.statements if isinstance(statement.op, Store)]
-    reads = [a.op for statement in sweep.statements for a in statement.accesses if isinstance(a.op, Load)]
+    lane = nest.domain.lane
+    stores = [statement for statement in nest.statements if isinstance(statement.op, Store)]
+    reads = [a.op for statement in nest.statements for a in statement.accesses if isinstance(a.op, Load)]
     while lane and len(stores) > 1:
         even, odd = stores.pop(0), stores[0]
         a, b = even.accesses[-1], odd.accesses[-1]

@@ -1,19 +1,19 @@
-"""Chooses what one sweep keeps for the next, so that it is not read or computed twice."""
+"""Chooses what one loop nest keeps for the next, so that it is not read or computed twice."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
 from tilewright.analysis.elements import Element
-from tilewright.backends.loop_nests import WORTH_SAVING, Access, Domain, Statement, Sweep, cost, needed
+from tilewright.backends.loop_nests import WORTH_SAVING, Access, Domain, LoopNest, Statement, cost, needed
 from tilewright.ir.index import ZERO, Axis, Expr
 from tilewright.ir.ops import Cast, Load, Store
 
 Kept = tuple[Domain, Element]
 
 
-class Room:
-    """Accounts for what is held between sweeps; gap `n` is the one before sweep `n`.
+class Capacity:
+    """Accounts for what is held between loop nests; gap `n` is the one before loop nest `n`.
 
     `size` is `None` for an element that the target cannot keep, and `fits` says if a total is affordable.
     """
@@ -34,40 +34,40 @@ class Room:
         return True
 
 
-def keep_repeated(sweeps: list[Sweep], room: Room, *, loads: bool) -> None:
-    """Keep costly elements, and with `loads` every load, that a later sweep over the same domain needs."""
+def keep_repeated(nests: list[LoopNest], capacity: Capacity, *, loads: bool) -> None:
+    """Keep costly elements, and with `loads` every load, that a later nest over the same domain needs."""
     computed_in: dict[Kept, int] = {}
-    for number, sweep in enumerate(sweeps):
-        domain = sweep.domain
+    for number, nest in enumerate(nests):
+        domain = nest.domain
         if domain.lane is None or domain.serial:
             continue
-        for statement in sweep.statements:
+        for statement in nest.statements:
             wanted = {statement.source}
             for node, operands in statement.graph.items():
-                if node not in wanted or node in sweep.takes:
+                if node not in wanted or node in nest.takes:
                     continue
                 keeper = computed_in.get((domain, node))
                 if (
                     keeper is not None
-                    and ((domain, node) in room.gaps or _is_worth_keeping(node, statement, sweep, loads))
-                    and room.hold(node, domain, range(keeper + 1, number + 1))
+                    and ((domain, node) in capacity.gaps or _is_worth_keeping(node, statement, nest, loads))
+                    and capacity.hold(node, domain, range(keeper + 1, number + 1))
                 ):
-                    sweeps[keeper].keeps += [node] * (node not in sweeps[keeper].keeps)
-                    sweep.takes.add(node)
+                    nests[keeper].keeps += [node] * (node not in nests[keeper].keeps)
+                    nest.takes.add(node)
                 else:
                     wanted.update(operands)
-        computed_in |= {(domain, n): number for n in sweep.evaluated() if (domain, n) not in room.gaps}
+        computed_in |= {(domain, n): number for n in nest.evaluated() if (domain, n) not in capacity.gaps}
 
 
-def _is_worth_keeping(node: Element, statement: Statement, sweep: Sweep, loads: bool) -> bool:
-    op, lane = node.value, sweep.domain.lane
+def _is_worth_keeping(node: Element, statement: Statement, nest: LoopNest, loads: bool) -> bool:
+    op, lane = node.value, nest.domain.lane
     if lane is None or lane not in node.axes or node in statement.inputs:
         return False
     if loads and isinstance(op, Load):
         return True
     if loads and isinstance(op, Cast) and op.to.itemsize > op.source.dtype.itemsize:
         return False  # its source takes fewer registers
-    below = [n for n in needed(statement.graph, node, [*sweep.takes, *statement.inputs]) if lane in n.axes]
+    below = [n for n in needed(statement.graph, node, [*nest.takes, *statement.inputs]) if lane in n.axes]
     return cost(below) >= WORTH_SAVING or any(_gathers(n, lane) for n in below)
 
 
@@ -75,21 +75,23 @@ def _gathers(node: Element, lane: Axis) -> bool:
     return isinstance(node.value, Load) and Access(node.value, node.buffer_index).is_scattered_along(lane)
 
 
-def load_ahead(sweeps: list[Sweep], room: Room, wanted: Callable[[Element, Domain], bool]) -> list[Sweep]:
-    """Sweeps that come first and only load, so that all of a tile's reads are in flight together."""
-    stores = [s.op for sweep in sweeps for s in sweep.statements if isinstance(s.op, Store)]
-    ahead: dict[Domain, Sweep] = {}
-    for number, sweep in enumerate(sweeps):
-        domain = sweep.domain
+def load_ahead(
+    nests: list[LoopNest], capacity: Capacity, wanted: Callable[[Element, Domain], bool]
+) -> list[LoopNest]:
+    """Loop nests that come first and only load, so that all of a tile's reads are in flight together."""
+    stores = [s.op for nest in nests for s in nest.statements if isinstance(s.op, Store)]
+    ahead: dict[Domain, LoopNest] = {}
+    for number, nest in enumerate(nests):
+        domain = nest.domain
         if domain.lane is None or domain.serial:
             continue
-        loader = ahead.setdefault(domain, Sweep(domain))
-        for node in reversed(sweep.evaluated()):
+        loader = ahead.setdefault(domain, LoopNest(domain))
+        for node in reversed(nest.evaluated()):
             op = node.value
             if type(op) is not Load or domain.lane not in node.axes or not wanted(node, domain):
                 continue
             is_fresh = not any(store.buffer == op.buffer and store.serial < op.serial for store in stores)
-            if is_fresh and room.hold(node, domain, range(number + 1)):
+            if is_fresh and capacity.hold(node, domain, range(number + 1)):
                 loader.keeps += [node] * (node not in loader.keeps)
-                sweep.takes.add(node)
+                nest.takes.add(node)
     return [loader for loader in ahead.values() if loader.keeps]

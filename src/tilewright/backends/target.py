@@ -15,7 +15,7 @@ from tilewright.errors import Error
 from tilewright.ir.index import Expr
 from tilewright.ir.ops import Fallible
 from tilewright.ir.program import Program
-from tilewright.passes import Limits
+from tilewright.passes import TargetInfo
 
 # Settings of a target's knobs, by name. Users store these, so a name keeps its meaning for ever.
 Tuning = Mapping[str, int]
@@ -81,7 +81,7 @@ class Target(abc.ABC):
         return []
 
     @abc.abstractmethod
-    def limits(self, program: Program) -> Limits: ...
+    def target_info(self, program: Program) -> TargetInfo: ...
 
     @abc.abstractmethod
     def generate(self, program: Program) -> Generated:

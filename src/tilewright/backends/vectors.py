@@ -20,7 +20,7 @@ INFIX = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
 
 @dataclass(frozen=True)
 class Step:
-    """One turn of a loop along `axis`: vector number `number`, of which the lanes in `mask` exist."""
+    """One iteration of a loop along `axis`: vector number `number`, of which the lanes in `mask` exist."""
 
     axis: Axis
     number: Axis
@@ -33,7 +33,7 @@ class VectorPrinter:
         self.lanes = lanes
         self.lane = Axis("lane", as_expr(lanes))
         self.step: Step | None = None
-        # No read of memory is hoisted above this depth, where its sweep begins.
+        # No read of memory is hoisted above this depth, where its loop nest begins.
         self.floor = 0
         # A condition that every store is under, if some threads only mirror the work of others.
         self.store_condition = ""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tilewright.analysis.steps import cone
+from tilewright.analysis.steps import backward_slice
 from tilewright.ir import ops
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.index import ZERO, Expr, ceil_divide, maximum
@@ -50,7 +50,7 @@ def plan_workspace(
 
 
 def _lifetimes(body: Sequence[Op], spills: Mapping[Op, Iterable[Buffer]]) -> dict[Buffer, Span]:
-    """A buffer that a host loop uses may carry something from one turn to the next, so it spans the loop."""
+    """A buffer that a host loop uses may carry a value between iterations, so it spans the loop."""
     spans: dict[Buffer, Span] = {}
 
     def need(buffers: Iterable[Buffer], first: int, last: int) -> None:
@@ -63,5 +63,5 @@ def _lifetimes(body: Sequence[Op], spills: Mapping[Op, Iterable[Buffer]]) -> dic
     for op, moment in moments.items():
         if ops.has_effect(op) and not isinstance(op, ops.If):
             end = moment + len(list(ops.walk([op]))) - 1 if isinstance(op, Grid | Loop) else moment
-            need([*ops.buffers(cone([op])), *spills.get(op, ())], moment, end)
+            need([*ops.buffers(backward_slice([op])), *spills.get(op, ())], moment, end)
     return spans

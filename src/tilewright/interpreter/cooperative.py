@@ -13,7 +13,7 @@ from tilewright.ir.cores import RESIDENT_TILES
 Run = Iterator[bool]
 
 
-class Crew:
+class CooperativeGrid:
     def __init__(self) -> None:
         # By tile and channel. An arrival carries a note, and a rise of a counter has those that caused it.
         self.arrivals: dict[tuple[int, int], deque[Any]] = defaultdict(deque)

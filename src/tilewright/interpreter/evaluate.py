@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 
 from tilewright.errors import FailedCheck, InternalError
-from tilewright.interpreter.cooperative import Crew, Run
+from tilewright.interpreter.cooperative import CooperativeGrid, Run
 from tilewright.interpreter.integers import Steps, evaluator, wrapped
 from tilewright.interpreter.places import Place, place_of, rounds_of, run_of
 from tilewright.ir import cores, ops
@@ -47,8 +47,8 @@ class Machine:
         self.scalars = dict(scalars)
         self.values: dict[Value, Array] = {}
         self.in_grid = False
-        self.crew: Crew | None = None
-        # Of a member of a crew: what it prints, which comes out when all have ended.
+        self.cooperative: CooperativeGrid | None = None
+        # Of a member of a cooperative grid: what it prints, which comes out when all have ended.
         self.printed: list[str] | None = None
         self.loop_starts: dict[Op, float] = {}
 
@@ -98,19 +98,19 @@ class Machine:
             case cores.Issue():
                 yield from self.run(op.body)
             case ops.Loop():
-                yield from self.run_turns(op, range(self.integer(op.tiling.count)))
+                yield from self.run_iterations(op, range(self.integer(op.tiling.count)))
             case ops.Grid():
                 self.run_grid(op)
             case cores.Await():
-                assert self.crew
-                rises = self.crew.counters[self.integer(op.me), self.integer(op.counter)]
+                assert self.cooperative
+                rises = self.cooperative.counters[self.integer(op.me), self.integer(op.counter)]
                 while not rises:
-                    if self.crew.is_stuck:
+                    if self.cooperative.is_stuck:
                         self.fail(op)
                     yield True
                 self.receive(rises.popleft())
             case cores.Pause():
-                if not self.integer(op.turn):
+                if not self.integer(op.iteration):
                     self.loop_starts[op] = time.monotonic()
                 elif (
                     time.monotonic() - self.loop_starts.setdefault(op, time.monotonic())
@@ -133,10 +133,10 @@ class Machine:
             case ops.Check() if self.integer(op.margin) < 0:
                 self.fail(op)
             case cores.Arrive():
-                assert self.crew
+                assert self.cooperative
                 senders, receivers = range(*self.sizes(op.senders)), range(*self.sizes(op.receivers))
                 me, channel, counter = self.sizes((op.me, op.channel, op.counter))
-                self.crew.arrive(me, channel, senders, receivers, counter, self.send(op))
+                self.cooperative.arrive(me, channel, senders, receivers, counter, self.send(op))
             case ops.Print():
                 shown = itertools.starmap(format_number, zip(operands, op.specifiers, strict=True))
                 text = "".join(itertools.chain(*zip(op.texts, [*shown, ""], strict=True)))
@@ -145,7 +145,7 @@ class Machine:
                 else:
                     self.printed.append(text)
 
-    def run_turns(self, loop: ops.Loop, numbers: Iterable[int]) -> Run:
+    def run_iterations(self, loop: ops.Loop, numbers: Iterable[int]) -> Run:
         with contextlib.suppress(_LoopEnded):
             for number in numbers:
                 self.scalars[loop.tiling.name] = number
@@ -154,20 +154,20 @@ class Machine:
     def run_grid(self, grid: ops.Grid) -> None:
         step = 1 if self.runs_forwards(grid) else -1
         places = itertools.product(*(range(self.integer(t.count))[::step] for t in grid.tilings))
-        scratch, crew = self.scratch_of(grid), Crew() if _is_crew(grid) else None
+        scratch, cooperative = self.scratch_of(grid), CooperativeGrid() if _is_cooperative(grid) else None
         printed: list[list[str]] = []
 
         def tile(place: tuple[int, ...]) -> Run:
             machine = self.fork(grid, place)
             machine.allocate(scratch)
-            if crew:
-                machine.crew, machine.printed = crew, []
+            if cooperative:
+                machine.cooperative, machine.printed = cooperative, []
                 printed.append(machine.printed)
             return machine.run_tile(grid)
 
         try:
-            if crew:
-                crew.run(map(tile, places))
+            if cooperative:
+                cooperative.run(map(tile, places))
             for _ in itertools.chain.from_iterable(map(tile, places)):
                 pass
         finally:
@@ -330,4 +330,4 @@ class Machine:
 
 # Kept for the next launch of the same program.
 _steps_of = functools.lru_cache(maxsize=16)(Steps)
-_is_crew = functools.lru_cache(maxsize=16)(cores.is_crew)
+_is_cooperative = functools.lru_cache(maxsize=16)(cores.is_cooperative)

@@ -21,7 +21,7 @@ from tilewright.ir.index import (
 )
 
 # A larger bound may be far from what is used, as for a tile that is meant to cover any extent.
-LARGEST_STATIC_CAPACITY = 1 << 16
+MAX_STATIC_CAPACITY = 1 << 16
 
 
 @lru_cache(maxsize=1 << 12)
@@ -92,7 +92,7 @@ def without_quotient(margin: Expr) -> Expr:
 
 def capacity(extent: Expr) -> Expr:
     """What memory must hold of an axis: its static bound if that is small, or else a fixed expression."""
-    if extent.high <= LARGEST_STATIC_CAPACITY:
+    if extent.high <= MAX_STATIC_CAPACITY:
         return as_expr(max(int(extent.high), 0))
     bound = upper_bound(extent)
     if bound is None:

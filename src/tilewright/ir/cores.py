@@ -133,9 +133,9 @@ class Await(Fallible):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Pause(Fallible):
-    """Begins each turn of a loop that may never end. It lets other tiles run, and fails after `seconds`."""
+    """Begins each iteration of a loop that may not end. It lets other tiles run, and fails after `seconds`."""
 
-    turn: Expr
+    iteration: Expr
     seconds: float
     message: str
     values: tuple[Expr, ...] = ()
@@ -151,7 +151,7 @@ def patience() -> float:
     return float(text)
 
 
-def is_crew(grid: Grid) -> bool:
+def is_cooperative(grid: Grid) -> bool:
     """Whether its tiles must run at once: they wait for each other, or may be polling what another writes."""
     written = {buffer for buffer in ops.written_buffers(grid.body) if not buffer.is_local}
     return any(

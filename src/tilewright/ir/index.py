@@ -15,11 +15,11 @@ import numpy as np
 
 Interval = tuple[float, float]
 # Beyond these, proofs about an expression take too long, and its text is too long to print.
-MOST_NESTING, MOST_OPERATIONS = 24, 400
+MAX_NESTING, MAX_OPERATIONS = 24, 400
 # A product of more symbols than this is not multiplied out one symbol at a time.
-MOST_FACTORS = 6
+MAX_FACTORS = 6
 # Remainders within divisions are undone only this deep, as each level doubles the work.
-MOST_RECOMBINED_NESTING = 4
+MAX_RECOMBINED_NESTING = 4
 
 
 class Atom(str):
@@ -169,7 +169,7 @@ class Expr:
     @property
     def is_unwieldy(self) -> bool:
         """Whether a dialect should compute it as a value, and go on from a name for that."""
-        return self.complexity[0] > MOST_NESTING or self.complexity[1] > MOST_OPERATIONS
+        return self.complexity[0] > MAX_NESTING or self.complexity[1] > MAX_OPERATIONS
 
     @cached_property
     def interval(self) -> Interval:
@@ -227,7 +227,7 @@ class Expr:
             if len(undone.divisions) < len(best.divisions):
                 best = undone
         # Axes that were merged one after another leave digits such as `i % (m * n) // n`.
-        if remainders and len(best.terms) > 1 and 1 < best.complexity[0] <= MOST_RECOMBINED_NESTING:
+        if remainders and len(best.terms) > 1 and 1 < best.complexity[0] <= MAX_RECOMBINED_NESTING:
             undone = _in_quotients(best)
             return undone if set(undone.divisions) < set(best.divisions) else best
         return best
@@ -386,7 +386,7 @@ def nonnegative(expr: Expr) -> bool:
     atom = max((atom for monomial in expr.terms for atom in monomial), key=lambda atom: atom.depth)
     if isinstance(atom, Symbol):
         # Counted from its lower bound, each symbol is at least 0, so that `a * b - a` shows its sign.
-        expr = _with_products_named(expr) if max(map(len, expr.terms)) > MOST_FACTORS else expr
+        expr = _with_products_named(expr) if max(map(len, expr.terms)) > MAX_FACTORS else expr
         known = [symbol for symbol in expr.symbols if math.isfinite(symbol.interval[0])]
         shifted = {
             symbol: Symbol(symbol.name, 0, symbol.interval[1] - symbol.interval[0]).expr

@@ -69,20 +69,22 @@ class Buffer:
     @property
     def size_in_bytes(self) -> Expr:
         """Of a result or a local buffer, whose axes are in row-major order."""
-        return (_room(self.shape[0]) * self.strides[0] if self.shape else as_expr(1)) * self.dtype.itemsize
+        return (
+            _allocated(self.shape[0]) * self.strides[0] if self.shape else as_expr(1)
+        ) * self.dtype.itemsize
 
 
 WORKSPACE_ALIGNMENT, SCRATCH_ALIGNMENT = 64, 16
 
 
-def _room(extent: Expr) -> Expr:
+def _allocated(extent: Expr) -> Expr:
     return extent if extent.is_fixed else capacity(extent)
 
 
 def local_buffer(name: str, dtype: DType, shape: Shape, space: Space = Space.WORKSPACE) -> Buffer:
     """With room for the largest that `shape` can be."""
     alignment = WORKSPACE_ALIGNMENT if space is Space.WORKSPACE else SCRATCH_ALIGNMENT
-    return Buffer(name, dtype, shape, dense_strides(tuple(map(_room, shape))), space, alignment)
+    return Buffer(name, dtype, shape, dense_strides(tuple(map(_allocated, shape))), space, alignment)
 
 
 def overlay(base: Buffer, dtype: DType, handle: Expr = ZERO) -> Buffer:
@@ -290,12 +292,12 @@ class Reduce(Unary):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Routine(Value):
+class OpaqueOp(Value):
     """A value whose elements cannot be had one by one. A back end computes it from memory into memory."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Matmul(Routine):
+class Matmul(OpaqueOp):
     """`addend + a @ b` in the dtype `of`. `a` and `b` have one dtype and the same batch axes."""
 
     a: Value
@@ -314,7 +316,7 @@ class Matmul(Routine):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Scan(Unary, Routine):
+class Scan(Unary, OpaqueOp):
     """Each element combined with all before it along `axis`, by "add" or "multiply"."""
 
     combiner: Operator
@@ -325,7 +327,7 @@ class Scan(Unary, Routine):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Sort(Unary, Routine):
+class Sort(Unary, OpaqueOp):
     """The positions along `axis` of the `count` smallest unsigned keys, in order; equal ones keep theirs."""
 
     axis: int
@@ -561,7 +563,7 @@ class Loop(Op):
     REGIONS = ("body",)
     tiling: Tiling
     body: tuple[Op, ...]
-    # The program's promise that no turn touches what another writes, scratch that it sets first apart.
+    # The program's promise that no iteration touches what another writes, scratch that it sets first apart.
     is_independent: bool = False
     remarks: tuple[Remark, ...] = ()
 

@@ -22,7 +22,7 @@ class Topic(enum.Enum):
     # Of a grid or a loop: how one of the program's own loops runs, and why.
     PARALLEL = enum.auto()
     SERIAL = enum.auto()
-    # Of a loop: that its first turn has been taken out.
+    # Of a loop: that its first iteration has been taken out.
     PEELED = enum.auto()
     # Of a buffer: why a value goes through it.
     STORED = enum.auto()

@@ -1,4 +1,4 @@
-"""How tensors and numbers go through memory, from one turn of a loop to the next or out of a branch."""
+"""How tensors and numbers go through memory, from one iteration of a loop to the next or out of a branch."""
 
 from __future__ import annotations
 

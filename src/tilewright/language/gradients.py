@@ -148,10 +148,10 @@ def _staged(
     forward: Any, probe: Function, arguments: inspect.BoundArguments
 ) -> tuple[Specialisation, Callable[[], bool]]:
     dispatcher = kernel.dispatcher_for(_standing_for(forward, probe, arguments.signature))
-    family, leaves = dispatcher.family(list(arguments.arguments.values()))
-    call = family.describe(leaves)
+    variant_cache, leaves = dispatcher.variant_cache(list(arguments.arguments.values()))
+    call = variant_cache.describe(leaves)
     call.kind()
-    staged = specialise(family.name, call, family.stage, 1, any_width=False)
+    staged = specialise(variant_cache.name, call, variant_cache.stage, 1, any_width=False)
     return staged, outdated_test(staged.staged)
 
 

@@ -24,7 +24,7 @@ ON_INDICES: dict[str, Callable[..., Expr]] = {
 POLYNOMIAL = ("add", "subtract", "negative", "multiply")
 EXTREMES = ("minimum", "maximum")
 # How far into an integer's computation its structure is recovered.
-DEEPEST = 12
+MAX_DEPTH = 12
 
 
 def is_data(expr: Expr) -> bool:
@@ -85,7 +85,7 @@ def margin_of(truth: Value) -> Expr:
 
 def expr_of(value: Value, *, is_data: bool = True) -> Expr:
     """An integer scalar, with as much of its arithmetic as cannot have wrapped on purpose."""
-    return current().assumptions.resolve(_recovered(value, is_data, DEEPEST, may_multiply=True))
+    return current().assumptions.resolve(_recovered(value, is_data, MAX_DEPTH, may_multiply=True))
 
 
 def _recovered(value: Value, from_tensor: bool, depth: int, *, may_multiply: bool) -> Expr:
@@ -112,7 +112,7 @@ def _recovered(value: Value, from_tensor: bool, depth: int, *, may_multiply: boo
     trace, dtype = current(), value.dtype
     low, limit = (dtype.limits[0], as_expr(dtype.limits[1])) if dtype.itemsize < 4 else (-math.inf, None)
     return trace.once(
-        _identity(value, DEEPEST), lambda: trace.bind(value, low=low, limit=limit, is_data=from_tensor)
+        _identity(value, MAX_DEPTH), lambda: trace.bind(value, low=low, limit=limit, is_data=from_tensor)
     )
 
 

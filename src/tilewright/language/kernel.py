@@ -11,7 +11,7 @@ from typing import Annotated, Any, Protocol, TypeAlias, TypeVar, overload
 
 import numpy as np
 
-from tilewright.analysis.steps import cone
+from tilewright.analysis.steps import backward_slice
 from tilewright.errors import ArgumentError, StagingError
 from tilewright.ir import dtypes, maps
 from tilewright.ir.assumptions import Assumptions
@@ -249,7 +249,7 @@ class _Results:
         else:
             value = item._read() if isinstance(item, Tensor) else item.read()
             # The function has returned. Only the checker tells that apart from the last line that is needed.
-            needed = [] if self.trace.assumptions.is_checked else cone([value])
+            needed = [] if self.trace.assumptions.is_checked else backward_slice([value])
             location = next((op.location for op in reversed(needed) if op.location), ())
             self.trace.builder.add(Store(buffer, maps.identity(shape), value, location=location))
         return Returned(number, item.__class__ if isinstance(item, Scalar) else None)

@@ -1,4 +1,4 @@
-"""Matrix products. They accumulate in 32 bits or more, and are converted once."""
+"""Matmuls. They accumulate in 32 bits or more, and are converted once."""
 
 from __future__ import annotations
 

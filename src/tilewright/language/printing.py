@@ -75,12 +75,12 @@ class _Line:
         trace, (count, *rest) = self.trace, tensor._extents
         self.add("[")
         self.flush()
-        with trace.looping(count) as turn:
+        with trace.looping(count) as iteration:
             body = trace.block
-            trace.branch(turn - 1)
+            trace.branch(iteration - 1)
             self.add(", ")
             self.flush()
             trace.enter(body)
-            self.add(tensor._viewed(maps.IndexMap(tuple(rest), (turn, *maps.coordinates(tuple(rest))))))
+            self.add(tensor._viewed(maps.IndexMap(tuple(rest), (iteration, *maps.coordinates(tuple(rest))))))
             self.flush()
         self.add("]")

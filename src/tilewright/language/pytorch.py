@@ -10,7 +10,7 @@ from typing import Any
 from tilewright.runtime.dispatch import Dispatcher
 from tilewright.runtime.dynamo import hidden_from_dynamo
 from tilewright.runtime.source import Source
-from tilewright.runtime.variant_cache import Family
+from tilewright.runtime.variant_cache import VariantCache
 
 try:
     from torch.compiler import is_dynamo_compiling as _tw_is_traced
@@ -56,7 +56,7 @@ def traced_definition(function: Callable[..., Any]) -> Any:
     return defined(function)
 
 
-def intercept(dispatcher: Dispatcher, family: Family) -> Callable[..., Any]:
+def intercept(dispatcher: Dispatcher, variant_cache: VariantCache) -> Callable[..., Any]:
     from tilewright.torch._calls import interceptor
 
-    return interceptor(dispatcher, family)
+    return interceptor(dispatcher, variant_cache)

@@ -126,17 +126,17 @@ def are_unequal(a: Expr, b: Expr) -> bool:
     gap = trace.assumptions.resolve(a - b)
     if gap.is_fixed or nonzero(gap):
         return True
-    return trace.is_certain and any(_in_turn(gap, last=last) not in (None, 0) for last in (False, True))
+    return trace.is_certain and any(_in_iteration(gap, last=last) not in (None, 0) for last in (False, True))
 
 
-def _in_turn(expr: Expr, *, last: bool) -> int | None:
-    """Its value in this call, in the first or the last turn of every loop, if it depends on nothing else."""
+def _in_iteration(expr: Expr, *, last: bool) -> int | None:
+    """Its value in this call, in the first or last iteration of every loop, if nothing else decides it."""
     trace = current()
     known = dict(trace.assumptions.example)
     for unknown in expr.unknowns:
         if not unknown.name.startswith("loop") or unknown.limit is None:
             return None
-        if (limit := _in_turn(unknown.limit, last=last)) is None or limit < 0:
+        if (limit := _in_iteration(unknown.limit, last=last)) is None or limit < 0:
             return None
         known[unknown.name] = limit if last else 0
     return int(expr.evaluate(known))

@@ -41,7 +41,7 @@ from tilewright.staging.outside.questions import type_of
 from tilewright.staging.storage import Local, Memory, Storage
 from tilewright.staging.trace import NotConstant, current, is_ours, is_staging
 
-MOST_UNREAD = 24
+MAX_UNREAD = 24
 
 Operand: TypeAlias = "Tensor | Scalar | float"
 
@@ -149,7 +149,7 @@ class Scalar(_Arithmetic):
         self._key = self._trace.fresh_number()
         # Reading a number recurses into its sources, so a long chain is read a part at a time.
         self._depth: int = 1 + max((x._depth for x in sources if isinstance(x, Scalar)), default=0)
-        if self._depth > MOST_UNREAD:
+        if self._depth > MAX_UNREAD:
             self._depth = 0
             self.read()
 

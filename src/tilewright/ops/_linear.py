@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matmuls."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def linear(
         raise tw.ArgumentError(
             f"argument `activation` cannot be {activation!r}", f"use a function, or {', '.join(_ACTIVATIONS)}"
         )
-    # A lone row stays a matrix, so that what follows the product is still its epilogue.
+    # A lone row stays a matrix, so that what follows the matmul is still its epilogue.
     h = tw.matmul(x if x.ndim > 1 else x[None], weight.mT, out_dtype=compute_dtype(x))
     if bias is not None:
         h = h + per_column("bias", bias, h)

@@ -1,4 +1,4 @@
-"""What serving stacks fuse around a model's products."""
+"""What serving stacks fuse around a model's matmuls."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """IR to IR: from whole tensors to fused kernels."""
 
 from tilewright.passes.pipeline import optimise
-from tilewright.passes.target_info import Limits, Product, Row
+from tilewright.passes.target_info import MatmulShape, Row, TargetInfo
 
-__all__ = ["Limits", "Product", "Row", "optimise"]
+__all__ = ["MatmulShape", "Row", "TargetInfo", "optimise"]

@@ -1,7 +1,7 @@
 """Makes every step of a block stand alone, so that back ends and fusion can take one step at a time.
 
 Afterwards a step computes all that it needs from memory as it finds it. A value that later steps use is
-computed again in each of them, or else goes through a buffer. A routine works on matrices that are strided
+computed again in each of them, or else goes through a buffer. An opaque op works on matrices that are strided
 views and is stored at once; a binding and a print read scalars from memory.
 """
 
@@ -14,12 +14,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from tilewright.analysis.steps import cone, is_plain_store, steps, users_in, view_of
+from tilewright.analysis.steps import backward_slice, is_plain_store, steps, users_in, view_of
 from tilewright.ir import maps, ops
 from tilewright.ir.builder import Builder
 from tilewright.ir.index import ONE, Expr, Shape
 from tilewright.ir.maps import IndexMap
-from tilewright.ir.ops import Buffer, Load, Matmul, Op, Reduce, Reindex, Routine, Scatter, Store, Value
+from tilewright.ir.ops import Buffer, Load, Matmul, Op, OpaqueOp, Reduce, Reindex, Scatter, Store, Value
 from tilewright.ir.rewrite import copied, rewrite, with_blocks
 from tilewright.passes.memory import through_memory, to_store_for_view
 from tilewright.passes.windows import windowed
@@ -27,7 +27,7 @@ from tilewright.passes.windows import windowed
 # A value that costs this much (see `Operator.cost`) is not computed twice.
 WORTH_STORING = 8
 _READERS: dict[type, str] = {
-    Matmul: "a product",
+    Matmul: "a matmul",
     ops.Scan: "a scan",
     ops.Sort: "a sort",
     ops.Bind: "an index, a loop or a branch",
@@ -44,19 +44,19 @@ def isolate(body: tuple[Op, ...], names: Iterator[str]) -> tuple[Op, ...]:
 
 
 def _anchored(body: tuple[Op, ...], names: Iterator[str]) -> tuple[Op, ...]:
-    """Give each routine, and each scatter that has users, a store that directly follows it."""
-    users, in_place = users_in(body), dict[Op, Routine]()
+    """Give each opaque op, and each scatter that has users, a store that directly follows it."""
+    users, in_place = users_in(body), dict[Op, OpaqueOp]()
     for block in [body, *(block for op in ops.walk(body) for block in op.blocks)]:
         members = set(block)
         for store in block:
             if (
                 isinstance(store, Store)
-                and (routine := _computed_in_place(store, users))
-                and routine in members
+                and (opaque := _computed_in_place(store, users))
+                and opaque in members
             ):
-                in_place[store] = routine
+                in_place[store] = opaque
     moved = {*in_place.values(), *(store.operands[0] for store in in_place)}
-    loose = {op for op in ops.walk(body) if isinstance(op, Routine | Scatter) and users[op]} - moved
+    loose = {op for op in ops.walk(body) if isinstance(op, OpaqueOp | Scatter) and users[op]} - moved
     originals, delayed = ops.walk_upwards(body), set[Op]()
 
     def rule(builder: Builder, op: Op) -> Op:
@@ -65,28 +65,28 @@ def _anchored(body: tuple[Op, ...], names: Iterator[str]) -> tuple[Op, ...]:
             return op
         if original in in_place:
             assert isinstance(op, Store)
-            routine = op.value
-            if isinstance(routine, ops.Apply):
+            opaque = op.value
+            if isinstance(opaque, ops.Apply):
                 assert isinstance(original, Store)
                 side = original.value.operands.index(in_place[original])
-                builder.add(Store(op.buffer, op.map, routine.arguments[1 - side]))
+                builder.add(Store(op.buffer, op.map, opaque.arguments[1 - side]))
                 addend: Value = builder.add(Load(op.buffer, op.map))
-                routine = dataclasses.replace(routine.arguments[side], addend=addend)  # type: ignore[call-arg]
-            op = Store(op.buffer, op.map, builder.add(dataclasses.replace(routine)))
+                opaque = dataclasses.replace(opaque.arguments[side], addend=addend)  # type: ignore[call-arg]
+            op = Store(op.buffer, op.map, builder.add(dataclasses.replace(opaque)))
         delayed.update([op] * (original in loose))
         return builder.add(op)
 
     body = rewrite(body, rule)
-    reason = "a product, a scan, a sort or a scatter writes to memory"
+    reason = "a matmul, a scan, a sort or a scatter writes to memory"
     return through_memory(body, {op: reason for op in delayed if isinstance(op, Value)}, names)
 
 
-def _computed_in_place(store: Store, users: dict[Op, list[Op]]) -> Routine | None:
-    """The routine that can write straight to where this store does. A product can add to what is there."""
+def _computed_in_place(store: Store, users: dict[Op, list[Op]]) -> OpaqueOp | None:
+    """The opaque op that can write straight to where this store does. A matmul can add to what is there."""
     value = store.value
     if len(users[value]) > 1 or not view_of(store):
         return None
-    if isinstance(value, Routine) and not isinstance(value, Matmul):
+    if isinstance(value, OpaqueOp) and not isinstance(value, Matmul):
         return value
     if not store.buffer.is_local or store.map != maps.identity(store.buffer.shape):
         return None
@@ -133,10 +133,10 @@ class _Crossings:
             at = self.position[op]
             if isinstance(op, Store) and not is_plain_store(op):
                 self.place[op] = self.place[op.value]
-            elif isinstance(op, Routine | Scatter) or (ops.has_effect(op) and not is_plain_store(op)):
-                self.stage += isinstance(op, Routine | Scatter | ops.Loop | ops.Grid)
+            elif isinstance(op, OpaqueOp | Scatter) or (ops.has_effect(op) and not is_plain_store(op)):
+                self.stage += isinstance(op, OpaqueOp | Scatter | ops.Loop | ops.Grid)
                 # Such a step cannot order its reads before its own write, so it counts as beginning after it.
-                own_write = 2 if isinstance(op, Routine) else 1 if isinstance(op, Scatter) else 0
+                own_write = 2 if isinstance(op, OpaqueOp) else 1 if isinstance(op, Scatter) else 0
                 self.place[op], place = _Place(at + own_write, loops, self.stage), None
                 span = [(at, at + len(list(ops.walk([op]))))] * bool(
                     ops.tilings_of(op) or isinstance(op, ops.Grid)
@@ -151,7 +151,7 @@ class _Crossings:
         uses: dict[Op, set[_Place]] = defaultdict(set)
         for op in reversed(self.order):
             home = self.place[op]
-            if ops.has_effect(op) or isinstance(op, Routine) or op in stored:
+            if ops.has_effect(op) or isinstance(op, OpaqueOp) or op in stored:
                 places = {home}
             elif (places := uses[op]) and isinstance(op, Value) and (reason := self._must_store(op, places)):
                 stored[op] = reason
@@ -159,7 +159,7 @@ class _Crossings:
             operands = op.operands[:2] if isinstance(op, Matmul) else op.operands
             for operand in operands if places else ():
                 uses[operand] |= places
-                if isinstance(op, Routine | ops.Bind | ops.Print) and not _is_index(op, operand):
+                if isinstance(op, OpaqueOp | ops.Bind | ops.Print) and not _is_index(op, operand):
                     views = to_store_for_view(operand) or [operand] * self._is_clobbered(operand, home)
                     stored |= dict.fromkeys(views, f"{_READERS[type(op)]} reads it from memory")
         return stored
@@ -170,7 +170,7 @@ class _Crossings:
             return None
         repeated = len(places) > 1 or any(len(place.loops) > len(home.loops) for place in places)
         if repeated and self.cost[value] >= WORTH_STORING:
-            return "it is costly, and several steps or the turns of a loop use it"
+            return "it is costly, and several steps or the iterations of a loop use it"
         # A reduction is smaller than what it reads, which is at hand now.
         if isinstance(value, Reduce) and any(place.stage != home.stage for place in places):
             return "it is a reduction that a later step uses"
@@ -201,12 +201,12 @@ def _self_contained(block: Iterable[Op], near: set[Op], names: Iterator[str]) ->
             yield with_blocks(first, lambda inner: _self_contained(inner, outer, names))  # noqa: B023
             continue
         builder = Builder(lambda: first.location)  # noqa: B023
-        if isinstance(first, Store) and isinstance(first.value, Routine):
+        if isinstance(first, Store) and isinstance(first.value, OpaqueOp):
             _on_matrices(builder, first, names)
         elif isinstance(first, ops.Bind | ops.Print):
             builder.add(copied(first, lambda value: windowed(builder, value, maps.identity(()))))  # noqa: B023
         else:
-            _copy(builder, cone(step, near.__contains__))
+            _copy(builder, backward_slice(step, near.__contains__))
         yield from builder.ops
 
 
@@ -227,11 +227,11 @@ def _copy(builder: Builder, needed: list[Op]) -> None:
 
 def _on_matrices(builder: Builder, store: Store, names: Iterator[str]) -> None:
     """Loop over all axes but two. A scan or a sort then goes along the second."""
-    routine, shape = store.value, store.value.shape
-    along = routine.axis if isinstance(routine, ops.Scan | ops.Sort) else len(shape) - 1
+    opaque, shape = store.value, store.value.shape
+    along = opaque.axis if isinstance(opaque, ops.Scan | ops.Sort) else len(shape) - 1
     others = [axis for axis in range(len(shape)) if axis != along]
     across = max(reversed(others), key=lambda axis: shape[axis] != 1, default=None)
-    across = len(shape) - 2 if isinstance(routine, Matmul) else across
+    across = len(shape) - 2 if isinstance(opaque, Matmul) else across
     tilings = {axis: ops.Tiling(next(names), shape[axis], 1) for axis in others if axis != across}
 
     def matrix(of: Shape) -> IndexMap:
@@ -239,10 +239,10 @@ def _on_matrices(builder: Builder, store: Store, names: Iterator[str]) -> None:
         places: dict[int | None, Expr] = dict(zip((across, along), maps.coordinates(sides), strict=True))
         return IndexMap(sides, tuple(tilings[n].start if n in tilings else places[n] for n in range(len(of))))
 
-    routine = copied(routine, lambda value: windowed(builder, value, matrix(value.shape)))
-    if isinstance(routine, ops.Scan | ops.Sort):
-        routine = dataclasses.replace(routine, axis=1)
-    builder.add(Store(store.buffer, store.map.then(matrix(shape)), builder.add(routine)))
+    opaque = copied(opaque, lambda value: windowed(builder, value, matrix(value.shape)))
+    if isinstance(opaque, ops.Scan | ops.Sort):
+        opaque = dataclasses.replace(opaque, axis=1)
+    builder.add(Store(store.buffer, store.map.then(matrix(shape)), builder.add(opaque)))
     for tiling in reversed(tilings.values()):
         if tiling.count != 1:
             builder.ops = [ops.Loop(tiling, tuple(builder.ops), location=store.location)]

@@ -16,31 +16,31 @@ from tilewright.ir.index import ZERO, as_expr, ceil_divide
 from tilewright.ir.operators import Operator, identity_of
 from tilewright.ir.ops import Op, Order, Reduce, Value
 from tilewright.ir.rewrite import rewrite
-from tilewright.passes.target_info import Limits
+from tilewright.passes.target_info import TargetInfo
 
 # A reduction this short is spelled out, which leaves the vector lanes to another axis.
 UNROLLED = 4
 # Rows shorter than this are reduced together with the axis before them, not one by one.
 SHORT_ROW = 256
 # Chunks of chunks stop here, if no size class says when.
-MOST_LEVELS = 3
+MAX_LEVELS = 3
 
 
-def order_reductions(body: tuple[Op, ...], assumptions: Assumptions, limits: Limits) -> tuple[Op, ...]:
+def order_reductions(body: tuple[Op, ...], assumptions: Assumptions, target: TargetInfo) -> tuple[Op, ...]:
     def rule(builder: Builder, op: Op) -> Op:
         if not isinstance(op, Reduce) or op.order is not Order.OPEN:
             return builder.add(op)
-        return _Reducer(builder, op.combiner, assumptions, limits).over(op.source, op.axes)
+        return _Reducer(builder, op.combiner, assumptions, target).over(op.source, op.axes)
 
     return rewrite(body, rule)
 
 
 class _Reducer:
-    def __init__(self, builder: Builder, combiner: Operator, assumptions: Assumptions, limits: Limits):
+    def __init__(self, builder: Builder, combiner: Operator, assumptions: Assumptions, target: TargetInfo):
         self.builder = builder
         self.combiner = combiner
         self.assumptions = assumptions
-        self.limits = limits
+        self.target = target
 
     def over(self, value: Value, axes: Sequence[int]) -> Value:
         """One axis at a time, innermost first."""
@@ -63,15 +63,15 @@ class _Reducer:
         is_row = fastest_axis(value) == axis
         return None if is_row and self.assumptions.at_most(SHORT_ROW, shape[axis]) else merged
 
-    def _along(self, value: Value, axis: int, order: Order, levels: int = MOST_LEVELS) -> Value:
+    def _along(self, value: Value, axis: int, order: Order, levels: int = MAX_LEVELS) -> Value:
         builder, extent = self.builder, value.shape[axis]
         if extent.constant is not None and extent.constant <= UNROLLED:
             return self._unrolled(value, axis, extent.constant)
         if order is Order.INTERLEAVED and self.assumptions.at_most(extent, UNROLLED):
             order = Order.SEQUENTIAL  # as the variant for this very width would
-        longest, chunk = self.limits.longest_row, self.limits.row_chunk
+        longest, chunk = self.target.max_row, self.target.row_chunk
         if order is Order.SEQUENTIAL:
-            longest = chunk = self.limits.column_chunk
+            longest = chunk = self.target.column_chunk
         if not levels or self.assumptions.at_most(extent, longest):
             return builder.add(Reduce(value, self.combiner, (axis,), order))
         count = ceil_divide(extent, chunk)

@@ -21,8 +21,8 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Product:
-    """`batch` products of whole matrices. `b_strides` go along its depth and along its columns."""
+class MatmulShape:
+    """`batch` matmuls of whole matrices. `b_strides` go along its depth and along its columns."""
 
     dtype: DType
     batch: Expr
@@ -33,16 +33,16 @@ class Product:
 
 
 @dataclass(frozen=True)
-class Limits:
+class TargetInfo:
     """All counts are of elements."""
 
     # A longer reduction along memory is cut into chunks of `row_chunk`, for accuracy and for parallelism.
-    longest_row: int
+    max_row: int
     row_chunk: int
     # A reduction across memory is cut into chunks of this many rows.
     column_chunk: int
-    # A tile may hold more work than `largest_tile` only in a grid of `many_tiles` or more.
-    largest_tile: int
+    # A tile may hold more work than `max_tile` only in a grid of `many_tiles` or more.
+    max_tile: int
     many_tiles: int
     # The width of a tile of elementwise work, and of one that reduces columns.
     elementwise_tile: int
@@ -53,14 +53,14 @@ class Limits:
     # Rows for a tile at least, when they lie side by side in memory as those of a transposed matrix do.
     transposed_rows: int
     rows_per_tile: Callable[[Row], int]
-    # The rows and columns of a tile of a product.
-    product_tile: Callable[[Product, Assumptions], tuple[int, int]]
+    # The rows and columns of a tile of a matmul.
+    matmul_tile: Callable[[MatmulShape, Assumptions], tuple[int, int]]
     # A grid of this many tiles occupies the whole processor.
     busy_tiles: int
     # Whether the host can read a tensor's memory and a failed check stops a kernel at once, as on a CPU.
     is_host: bool
     # Columns are reduced while a tile goes through their rows only if rows are this wide and hold this much.
-    narrowest_summed_row: int = 0
-    least_summed_elements: int = 0
-    # A product's tile computes this much of its right operand at a time. With 0, that is stored whole.
+    min_summed_row: int = 0
+    min_summed_elements: int = 0
+    # A matmul's tile computes this much of its right operand at a time. With 0, that is stored whole.
     operand_block: int = 0

@@ -44,7 +44,7 @@ def windowed(
     *,
     guarded: bool = False,
 ) -> Value:
-    """`Reindex(value, window)`. Reductions and routines must be leaves, which `leaf` gives a window of."""
+    """`Reindex(value, window)`. Reductions and opaque ops must be leaves, which `leaf` gives a window of."""
     top = element(value, window.index)
     graph = trace([top], lambda op, uses: is_leaf(op))
     doubtful, made = speculative(graph), dict[Element, Value]()

@@ -16,7 +16,7 @@ from tilewright.reporting.text import printable, short_path
 
 WIDTH = 100
 # A kernel with more lines than this lists only their numbers.
-MOST_LINES = 16
+MAX_LINES = 16
 _LABEL_WIDTH = 10
 
 
@@ -90,9 +90,9 @@ def _fact(label: str, value: str, style: str = "") -> Text:
 def _kernel_lines(kernel: FusedKernel, home: str) -> Iterator[Text]:
     """A call's line, and under it those of the function that it inlines."""
     tree = list(dict.fromkeys(chain[:depth] for chain in kernel.lines for depth in range(1, len(chain) + 1)))
-    if len(tree) > MOST_LINES:
+    if len(tree) > MAX_LINES:
         tree = [chain for chain in tree if len(chain) == 1]
-    if len(tree) > MOST_LINES:
+    if len(tree) > MAX_LINES:
         yield _paragraph(words.lines_of(kernel, home), "    ")
     else:
         yield from _source_lines(tree, home)

@@ -16,7 +16,7 @@ USELESS_BOUND = 1.5
 
 
 @dataclass(frozen=True)
-class Limits:
+class PeakRates:
     """Measured on one device."""
 
     device: str
@@ -130,7 +130,7 @@ class KernelProfile:
 class Profile:
     # The slowest first.
     kernels: tuple[KernelProfile, ...]
-    limits: tuple[Limits, ...]
+    limits: tuple[PeakRates, ...]
     # The program's exit status, or the negated number of the signal that ended it.
     status: int
     # Whole sentences on what is missing.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 
-from tilewright.reporting.profile import LAUNCH, MEMORY, Case, KernelProfile, Limits, Profile, Usage
+from tilewright.reporting.profile import LAUNCH, MEMORY, Case, KernelProfile, PeakRates, Profile, Usage
 from tilewright.reporting.timeline_text import drawing
 from tilewright.reporting.units import counted, format_bytes, format_seconds, format_share
 
@@ -21,7 +21,7 @@ HEADINGS = (
     "of limit",
     "bound by",
 )
-MOST_CASES, MOST_REASONS, LONGEST_ARGUMENTS = 3, 3, 44
+MAX_CASES, MAX_REASONS, MAX_ARGUMENTS_LENGTH = 3, 3, 44
 # A kernel that reaches less than this of its nearest limit is held back by something else.
 FAR = 0.25
 
@@ -59,10 +59,10 @@ def _rows(kernel: KernelProfile, with_device: bool) -> Iterator[Sequence[str]]:
     )
     yield title, *_cells(kernel.cases, format_seconds(kernel.compile_seconds))
     if len(kernel.cases) > 1:
-        shown = kernel.cases[: MOST_CASES + (len(kernel.cases) == MOST_CASES + 1)]
+        shown = kernel.cases[: MAX_CASES + (len(kernel.cases) == MAX_CASES + 1)]
         for case in shown:
-            cut = len(case.arguments) > LONGEST_ARGUMENTS
-            yield f"  {case.arguments[: LONGEST_ARGUMENTS - 3 * cut]}{'...' * cut}", *_cells([case], "")
+            cut = len(case.arguments) > MAX_ARGUMENTS_LENGTH
+            yield f"  {case.arguments[: MAX_ARGUMENTS_LENGTH - 3 * cut]}{'...' * cut}", *_cells([case], "")
         if others := kernel.cases[len(shown) :]:
             yield f"  {len(others)} other sizes", *_cells(others, "")
 
@@ -109,7 +109,7 @@ def _remarks(kernel: KernelProfile) -> Iterator[str]:
     usage = kernel.usage
     if kernel.compilations > 1:
         reasons = "; ".join(
-            [*kernel.reasons[:MOST_REASONS], *["and more"] * (len(kernel.reasons) > MOST_REASONS)]
+            [*kernel.reasons[:MAX_REASONS], *["and more"] * (len(kernel.reasons) > MAX_REASONS)]
         )
         yield f"was compiled {kernel.compilations} times" + f": {reasons}" * bool(reasons)
     if untimed := usage.calls - usage.timed_calls:
@@ -121,12 +121,12 @@ def _remarks(kernel: KernelProfile) -> Iterator[str]:
         yield f"is far from every limit{few}; `tilewright explain` shows its schedule"
 
 
-def limit_lines(limits: Limits) -> Iterator[str]:
+def limit_lines(limits: PeakRates) -> Iterator[str]:
     *cached, (_, memory) = limits.bandwidths
     size, fastest = max(cached, key=lambda step: (step[1], step[0]), default=(0, memory))
     rates = [f"{name} {_billions(rate)}" for name, rate in limits.flops.items()]
     rates += [f"{name} products {_billions(rate)}" for name, rate in limits.product_flops.items()]
-    yield f"Limits measured on {limits.device} ({limits.name}):"
+    yield f"PeakRates measured on {limits.device} ({limits.name}):"
     yield (
         f"  GB/s: memory {_billions(memory)}"
         + f", and {_billions(fastest)} for {format_bytes(size)} in cache" * (fastest > memory)

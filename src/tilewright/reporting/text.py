@@ -15,7 +15,7 @@ from tilewright.reporting.records import Line, Record, Report
 from tilewright.reporting.units import counted
 
 # Of runs of numbers, and of labels that are not numbered.
-MOST_LISTED = 8
+MAX_LISTED = 8
 
 
 def finding(record: Record) -> str:
@@ -120,7 +120,7 @@ def _boxes(places: list[str]) -> list[str]:
 
 
 def _some(items: list[str], count: int) -> str:
-    return ", ".join(items[:MOST_LISTED]) + f", ... ({count} in all)" * (len(items) > MOST_LISTED)
+    return ", ".join(items[:MAX_LISTED]) + f", ... ({count} in all)" * (len(items) > MAX_LISTED)
 
 
 # Paths are shown from the directory that the user was in, wherever the program has gone since.

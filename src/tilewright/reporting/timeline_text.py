@@ -9,7 +9,7 @@ from tilewright.reporting import text
 from tilewright.reporting.timeline import CAVEAT, Lane, Span, Timeline
 from tilewright.reporting.units import counted
 
-WIDTH, MOST_KINDS_OF_CORES, MOST_CORES, MOST_STALLS = 64, 3, 8, 5
+WIDTH, MAX_KINDS_OF_CORES, MAX_CORES, MAX_STALLS = 64, 3, 8, 5
 _KEY = "# works   + works part of the time   . stalls"
 
 
@@ -40,10 +40,10 @@ def _pipes(timeline: Timeline) -> Iterator[str]:
         return dataclasses.replace(timeline, lanes=tuple(by_core[alike[rows][0]])).cycles
 
     ranked = sorted(alike, key=end, reverse=True)
-    for rows in ranked[:MOST_KINDS_OF_CORES]:
+    for rows in ranked[:MAX_KINDS_OF_CORES]:
         yield f"  {text.tiles(alike[rows])}"
         yield from rows  # type: ignore[misc]
-    if others := [core for rows in ranked[MOST_KINDS_OF_CORES:] for core in alike[rows]]:
+    if others := [core for rows in ranked[MAX_KINDS_OF_CORES:] for core in alike[rows]]:
         yield f"  not drawn: {text.tiles(others)}"
 
 
@@ -51,7 +51,7 @@ def _cores(timeline: Timeline) -> Iterator[str]:
     cycles = timeline.cycles
     for kind in dict.fromkeys(lane.kind for lane in timeline.lanes):
         lanes = [lane for lane in timeline.lanes if lane.kind == kind]
-        shown = lanes[:: -(-len(lanes) // MOST_CORES)]
+        shown = lanes[:: -(-len(lanes) // MAX_CORES)]
         busy = sum(lane.busy for lane in lanes) / (cycles * len(lanes))
         part = f", of which {len(shown)} are drawn" * (len(shown) < len(lanes))
         yield f"  {text.tiles(lane.core for lane in lanes)}{part}: {busy:.0%} busy"
@@ -77,7 +77,7 @@ def _shares(spans: Sequence[Span], cycles: int) -> list[float]:
 
 
 def _stalls(timeline: Timeline) -> Iterator[str]:
-    worst, busiest = timeline.worst_stalls[:MOST_STALLS], timeline.busiest
+    worst, busiest = timeline.worst_stalls[:MAX_STALLS], timeline.busiest
     if not any(total.kind == busiest for total in worst):
         yield f"  the busiest lane, {busiest}, never stalls" + "; the worst stalls of the others:" * bool(
             worst

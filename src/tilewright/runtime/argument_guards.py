@@ -46,7 +46,7 @@ def _is_true(evaluate: Callable[[], Any]) -> bool:
 
 
 @dataclass(frozen=True)
-class Condition:
+class ArgumentGuard:
     """A formula that raises does not hold."""
 
     formula: Formula
@@ -57,9 +57,9 @@ class Condition:
     @staticmethod
     def observed(
         formula: Formula, arguments: Mapping[str, Any], assumptions: Assumptions, objects: Mapping[str, Any]
-    ) -> Condition:
+    ) -> ArgumentGuard:
         holds = _is_true(lambda: formula.value({**arguments, **objects}, assumptions))
-        return Condition(formula, holds, objects)
+        return ArgumentGuard(formula, holds, objects)
 
     def broken(self, source: Source, assumptions: Assumptions) -> str:
         """True, or an exception, for a call that differs."""

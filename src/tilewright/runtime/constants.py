@@ -21,7 +21,7 @@ T = TypeVar("T")
 # Types whose values are their own keys.
 PLAIN = (type(None), bool, int, str, bytes, type(...), range, DType)
 _BY_IDENTITY = (type, enum.Enum, types.ModuleType, types.BuiltinFunctionType, np.ufunc)
-_DEEPEST = 12
+_MAX_DEPTH = 12
 
 
 class NotConstant(Exception):
@@ -155,9 +155,9 @@ def freeze(value: Any, *, strict: bool = True, depth: int = 0) -> Hashable:
     is_object = inner is None and kind.__module__ != "builtins" and not hasattr(kind, "__dlpack__")
     if is_object and kind.__weakrefoffset__:
         return _WeakIdentity(value)
-    if strict and not is_object and (inner is None or depth > _DEEPEST):
+    if strict and not is_object and (inner is None or depth > _MAX_DEPTH):
         raise NotConstant(kind.__name__)
-    if inner is None or depth > _DEEPEST:
+    if inner is None or depth > _MAX_DEPTH:
         return _Identity(value)
     head: Hashable = kind
     if is_record(value) and kind not in (tuple, list, dict):
@@ -172,5 +172,9 @@ def freeze(value: Any, *, strict: bool = True, depth: int = 0) -> Hashable:
         )
     if isinstance(value, types.FunctionType):
         # A lambda is a new object each time that its line runs, yet the same function.
-        head, strict, depth = (value.__code__, _Identity(value.__globals__)), False, max(depth, _DEEPEST - 5)
+        head, strict, depth = (
+            (value.__code__, _Identity(value.__globals__)),
+            False,
+            max(depth, _MAX_DEPTH - 5),
+        )
     return head, *(freeze(part, strict=strict, depth=depth + 1) for part in inner)

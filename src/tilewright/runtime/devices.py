@@ -28,7 +28,7 @@ from tilewright.runtime.tensors import NUMPY, PYTORCH, Library, TensorArgument, 
 PAGE_BYTES = 4096
 # A turn that loses more than this share of its time to other processes is void. Two threads that have to
 # share a core can be hundreds of times slower than one, for a whole second.
-MOST_LOST, SHORTEST_WATCH_SECONDS = 0.1, 0.004
+MAX_LOST, SHORTEST_WATCH_SECONDS = 0.1, 0.004
 _NOT_READY = 600
 
 
@@ -85,7 +85,7 @@ class Device(abc.ABC):
         """What a turn of timing returns, and whether other processes left it in peace."""
         lost, started = self.seconds_lost(), time.monotonic()
         seconds = turn()
-        allowed = MOST_LOST * max(time.monotonic() - started, SHORTEST_WATCH_SECONDS)
+        allowed = MAX_LOST * max(time.monotonic() - started, SHORTEST_WATCH_SECONDS)
         return seconds, self.seconds_lost() - lost <= allowed
 
     def has_reached(self, mark: Any) -> bool:

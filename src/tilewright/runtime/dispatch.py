@@ -1,4 +1,4 @@
-"""Sends a call to the family of variants for its arguments' types."""
+"""Sends a call to the variant cache for its arguments' types."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from tilewright.runtime.source import Source
 from tilewright.runtime.tensors import library_of
 from tilewright.runtime.trees import Tree, contains, flatten, is_container, unflatten
 from tilewright.runtime.unpacking import unpacker
-from tilewright.runtime.variant_cache import Family
+from tilewright.runtime.variant_cache import VariantCache
 
 
 class _Cache(dict[Any, Any]):
@@ -29,7 +29,7 @@ class _Cache(dict[Any, Any]):
 class Dispatcher:
     """`call` has the function's own parameters. While `is_staging()`, it just runs the function.
 
-    `preamble` writes the first line of `call`, and each family gets `intercept` with this dispatcher.
+    `preamble` writes the first line of `call`, and each variant cache gets `intercept` with this dispatcher.
     """
 
     def __init__(
@@ -38,7 +38,7 @@ class Dispatcher:
         stage: Stage,
         is_staging: Callable[[], bool],
         preamble: Callable[[Dispatcher, Source], str],
-        intercept: Callable[[Dispatcher, Family], Callable[..., Any]],
+        intercept: Callable[[Dispatcher, VariantCache], Callable[..., Any]],
     ) -> None:
         self.function = function
         self.intercept = intercept
@@ -47,9 +47,9 @@ class Dispatcher:
         self.parameters = Parameters(function, self.name)
         self.stage = stage
         self.is_staging = is_staging
-        self.families: dict[Hashable, Family] = _Cache()
-        self.trees: dict[Family, list[Tree | None]] = _Cache()
-        self.unpackers: dict[Family, Callable[..., Any]] = _Cache()
+        self.variant_caches: dict[Hashable, VariantCache] = _Cache()
+        self.trees: dict[VariantCache, list[Tree | None]] = _Cache()
+        self.unpackers: dict[VariantCache, Callable[..., Any]] = _Cache()
         # Kept for `intercept`, so that it lives as long as the kernel.
         self.operations: dict[Hashable, Any] = _Cache()
         self.routes: dict[tuple[type, ...], Callable[..., Any]] = _Cache()
@@ -61,8 +61,8 @@ class Dispatcher:
 
     @outside_graphs
     def lower(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> Lowered:
-        family, leaves = self.family(self.parameters.bind(args, kwargs))
-        return family.lower(leaves, target)
+        variant_cache, leaves = self.variant_cache(self.parameters.bind(args, kwargs))
+        return variant_cache.lower(leaves, target)
 
     @outside_graphs
     def route(self, *values: Any) -> Any:
@@ -70,16 +70,18 @@ class Dispatcher:
         if self.is_staging():
             pairs = zip(self.parameters.all, values, strict=True)
             return self.parameters.invoke([_fixed(value) if is_const(p) else value for p, value in pairs])
-        family, leaves = self.family(values)
+        variant_cache, leaves = self.variant_cache(values)
         if not any(map(is_container, values)):
-            self.routes[tuple(map(type, values))] = family.call
+            self.routes[tuple(map(type, values))] = variant_cache.call
         elif any(map(library_of, leaves)):
-            if family not in self.unpackers:
-                self.unpackers[family] = unpacker(self.trees[family], leaves, family.call, self.route)
-            self.routes[tuple(map(type, values))] = self.unpackers[family]
-        return family.call(*leaves)
+            if variant_cache not in self.unpackers:
+                self.unpackers[variant_cache] = unpacker(
+                    self.trees[variant_cache], leaves, variant_cache.call, self.route
+                )
+            self.routes[tuple(map(type, values))] = self.unpackers[variant_cache]
+        return variant_cache.call(*leaves)
 
-    def family(self, values: Sequence[Any]) -> tuple[Family, list[Any]]:
+    def variant_cache(self, values: Sequence[Any]) -> tuple[VariantCache, list[Any]]:
         leaves: list[Any] = []
         trees: list[Tree | None] = []
         spread = {id(v) for p, v in zip(self.parameters.all, values, strict=True) if p.kind in VARIADIC}
@@ -88,7 +90,7 @@ class Dispatcher:
                 flatten(value, leaves, lambda item: id(item) in spread or contains(item, library_of))
             )
         key = (*trees, *map(type, leaves))
-        if key not in self.families:
+        if key not in self.variant_caches:
             named = list(self.parameters.leaves(trees))
             roles = [role_of(leaf, const) for leaf, (_, const) in zip(leaves, named, strict=True)]
 
@@ -97,15 +99,17 @@ class Dispatcher:
                 return self.parameters.invoke([convert(unflatten(t, remaining), p.name) for p, t in pairs])
 
             names, intercept = [name for name, _ in named], functools.partial(self.intercept, self)
-            family = Family(self.origin, self.stage, names, roles, leaves, invoke, intercept=intercept)
-            self.trees[family] = trees
-            self.families.setdefault(key, family)
-        return self.families[key], leaves
+            variant_cache = VariantCache(
+                self.origin, self.stage, names, roles, leaves, invoke, intercept=intercept
+            )
+            self.trees[variant_cache] = trees
+            self.variant_caches.setdefault(key, variant_cache)
+        return self.variant_caches[key], leaves
 
-    def values(self, family: Family, leaves: Iterable[Any]) -> list[Any]:
-        """The inverse of `family`."""
+    def values(self, variant_cache: VariantCache, leaves: Iterable[Any]) -> list[Any]:
+        """The inverse of `variant_cache`."""
         remaining = iter(leaves)
-        return [unflatten(tree, remaining) for tree in self.trees[family]]
+        return [unflatten(tree, remaining) for tree in self.trees[variant_cache]]
 
 
 def dispatcher_of(kernel: object) -> Dispatcher | None:

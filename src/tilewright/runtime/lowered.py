@@ -44,7 +44,7 @@ class Lowered:
         # Of the call that it was made for, where that is to be shown.
         self._arguments: tuple[str, ...] = ()
         self._program = dataclasses.replace(
-            program, body=optimise(program.body, program.assumptions, target.limits(program))
+            program, body=optimise(program.body, program.assumptions, target.target_info(program))
         )
         self._generated = target.generate(self._program)
 

@@ -1,4 +1,4 @@
-"""Which kernel a family of variants belongs to, in terms that its author knows."""
+"""Which kernel a variant cache belongs to, in terms that its author knows."""
 
 from __future__ import annotations
 
@@ -20,15 +20,15 @@ class Origin:
     line: int
     # With the classes and functions around it.
     qualified_name: str = field(compare=False)
-    # The compile-time values that a dialect keeps out of the family's own arguments.
+    # The compile-time values that a dialect keeps out of the variant cache's own arguments.
     constants: Mapping[str, Any] = field(default_factory=dict, compare=False)
-    # How calls reach this family, where a kernel has several ways.
+    # How calls reach this variant cache, where a kernel has several ways.
     route: str = field(default="directly", compare=False)
     # The function, which tells apart the kernels that one `def` has made.
     definition: Any = field(default=None, compare=False, repr=False)
     # Whether it was defined with `tune=True`.
     tunes: bool = field(default=False, compare=False)
-    # How many of the family's first arguments the dialect has added, which the user never sees.
+    # How many of the variant cache's first arguments the dialect has added, which the user never sees.
     hidden: int = field(default=0, compare=False)
 
     @classmethod

@@ -18,8 +18,8 @@ from tilewright.ir.index import ONE, Expr, as_expr
 from tilewright.ir.ops import Buffer, Op, Space
 from tilewright.ir.program import FloatInput, Input, IntegerInput, Program, TensorInput
 from tilewright.ir.rewrite import map_exprs, rewrite
-from tilewright.runtime.argument_guards import Condition
-from tilewright.runtime.call_limits import MOST_AXES, RANK_HINT
+from tilewright.runtime.argument_guards import ArgumentGuard
+from tilewright.runtime.call_limits import MAX_AXES, RANK_HINT
 from tilewright.runtime.constants import NotConstant, freeze
 from tilewright.runtime.source import Source
 from tilewright.runtime.tensors import TensorArgument, library_of, symbolic_type
@@ -89,9 +89,9 @@ class Call:
                     f"argument `{name}` does not fit in a signed 64 bits", "annotate it `tw.Const`"
                 )
         for tensor in self.tensors.values():
-            if len(tensor.shape) > MOST_AXES:
+            if len(tensor.shape) > MAX_AXES:
                 raise ArgumentError(
-                    f"argument `{tensor.name}` has {len(tensor.shape)} axes, and the limit is {MOST_AXES}",
+                    f"argument `{tensor.name}` has {len(tensor.shape)} axes, and the limit is {MAX_AXES}",
                     RANK_HINT,
                 )
             if tensor.device != self.device:
@@ -170,7 +170,7 @@ class Staged:
     returned: list[Returned]
     # Python conditions that become true when a global or a closure variable that was read changes.
     outdated: Callable[[Source], list[str]]
-    conditions: tuple[Condition, ...] = ()
+    conditions: tuple[ArgumentGuard, ...] = ()
     # Makes the function's writes to objects from outside, after each call.
     effects: Callable[[], None] | None = None
     # The error to raise if those writes go on changing what it reads, so that no variant is used twice.

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from tilewright.reporting.timeline import Timeline
 
 # Each can take seconds to model.
-MOST_FOR_A_KERNEL, MOST_IN_ALL = 4, 24
+MAX_FOR_A_KERNEL, MAX_IN_ALL = 4, 24
 
 
 @dataclass
@@ -21,7 +21,7 @@ class Listener:
 
     def offer(self, kernel: Hashable, kind: Hashable, make: Callable[[], Timeline]) -> None:
         known = self._kinds.get(kernel, ())
-        if kind in known or len(known) >= MOST_FOR_A_KERNEL or self._count >= MOST_IN_ALL:
+        if kind in known or len(known) >= MAX_FOR_A_KERNEL or self._count >= MAX_IN_ALL:
             return
         self._kinds.setdefault(kernel, set()).add(kind)
         self.receive(make())

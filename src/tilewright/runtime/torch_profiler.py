@@ -1,6 +1,6 @@
 """Shows each call of a kernel by name in `torch.profiler`.
 
-A test of whether it is on would slow every call, so the code of each family's function is swapped when the
+A test of whether it is on would slow every call, so the code of each dispatch function is swapped when the
 profiler starts, and put back when it stops.
 """
 
@@ -18,7 +18,7 @@ from tilewright.runtime.dynamo import hidden_from_dynamo
 from tilewright.runtime.source import Source
 
 _RECORDED = "_tw_recorded"
-# The name and the own code of each family's function.
+# The name and the own code of each variant cache's function.
 _known: weakref.WeakKeyDictionary[Any, tuple[str, types.CodeType]] = weakref.WeakKeyDictionary()
 _thread = threading.local()
 
@@ -61,7 +61,7 @@ def _detour() -> types.CodeType:
 
 
 def _recorded(label: str, call: Callable[..., Any], *leaves: Any) -> Any:
-    # A call that autograd records goes on to a second family, and is still one call.
+    # A call that autograd records goes on to a second variant cache, and is still one call.
     if (outer := getattr(_thread, "label", None)) == label:
         return call(*leaves)
     _thread.label = label

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 # A dataclass that is nested more deeply is not looked into, as it may hold itself.
-_DEEPEST = 8
+_MAX_DEPTH = 8
 _ATTRIBUTE = "<attribute>"
 
 
@@ -63,14 +63,14 @@ def contains(value: Any, wanted: Callable[[Any], Any], depth: int = 0) -> bool:
         return any(contains(x, wanted, depth) for x in (value.values() if isinstance(value, dict) else value))
     if wanted(value):
         return True
-    return depth < _DEEPEST and is_dataclass(value) and contains(attributes_of(value), wanted, depth + 1)
+    return depth < _MAX_DEPTH and is_dataclass(value) and contains(attributes_of(value), wanted, depth + 1)
 
 
 def flatten(value: Any, leaves: list[Any], opens: Callable[[Any], bool], depth: int = 0) -> Tree | None:
     """Append the leaves of `value`; a container for which `opens` is false is one leaf."""
     if isinstance(value, tuple | list | dict) and opens(value):
         items = entries_of(value) if isinstance(value, dict) else dict(enumerate(value))
-    elif depth < _DEEPEST and is_dataclass(value) and opens(value):
+    elif depth < _MAX_DEPTH and is_dataclass(value) and opens(value):
         items, depth = attributes_of(value), depth + 1
     else:
         leaves.append(value)

@@ -12,7 +12,7 @@ from tilewright.ir import dtypes
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import Expr, Shape, dense_strides
 from tilewright.ir.program import TensorInput
-from tilewright.runtime.call_limits import MOST_WORKSPACE_BYTES, check_workspace
+from tilewright.runtime.call_limits import MAX_WORKSPACE_BYTES, check_workspace
 from tilewright.runtime.lowered import Native
 from tilewright.runtime.signature import Call, Role, Specialisation, Staged
 from tilewright.runtime.source import Source
@@ -106,8 +106,8 @@ class _Writer:
             return Refusal(status)
 
         # The slow path then says why.
-        too_large = f"if {native.workspace_bytes} > {MOST_WORKSPACE_BYTES}: return {refusal}()"
-        can_grow = native.workspace_bytes is not None and native.workspace_bytes.high > MOST_WORKSPACE_BYTES
+        too_large = f"if {native.workspace_bytes} > {MAX_WORKSPACE_BYTES}: return {refusal}()"
+        can_grow = native.workspace_bytes is not None and native.workspace_bytes.high > MAX_WORKSPACE_BYTES
         attempt = [
             f"if {' or '.join(conditions) or False}: return {refusal}()",
             *(f"{name} = {value}" for name, value in self.symbols.items()),

@@ -35,13 +35,13 @@ from tilewright.runtime.writing import check_writable, separate
 # After this many different widths, one variant serves all further ones.
 STATIC_WIDTHS = 8
 # Bounds what is remembered for callers whose constants or widths never repeat.
-MOST_KEYS = 4096
-# A caller that goes from variant to variant more often than this gains nothing from `Family.latest`.
-MOST_SWITCHES = 64
+MAX_KEYS = 4096
+# A caller that goes from variant to variant more often than this gains nothing from `VariantCache.latest`.
+MAX_SWITCHES = 64
 # Compilations for one call, if a global changes during each.
-MOST_ATTEMPTS = 3
+MAX_ATTEMPTS = 3
 # Compilations in a row for calls that are alike, if the kernel itself changes what it reads.
-MOST_RESTLESS = 8
+MAX_RESTLESS = 8
 
 _compiling = threading.RLock()
 
@@ -62,7 +62,7 @@ class _Variants:
 
 
 def bounded(table: dict[Hashable, Any]) -> dict[Hashable, Any]:
-    if len(table) >= MOST_KEYS:
+    if len(table) >= MAX_KEYS:
         table.clear()
     return table
 
@@ -72,7 +72,7 @@ def _on_first_use(make: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
     return lambda *leaves: made()(*leaves)
 
 
-class Family:
+class VariantCache:
     def __init__(
         self,
         origin: Origin,
@@ -83,7 +83,7 @@ class Family:
         invoke: Callable[..., Any],
         *,
         any_width: bool = False,
-        intercept: Callable[[Family], Callable[..., Any]] | None = None,
+        intercept: Callable[[VariantCache], Callable[..., Any]] | None = None,
     ) -> None:
         """With `any_width`, it is for staging to specialise the widths that it wants to.
 
@@ -135,7 +135,7 @@ class Family:
             "for variant in known:",
             f"    result = variant({values})",
             f"    if type(result) is not {refusal}:",
-            f"        if {source.name(self)}.switches <= {MOST_SWITCHES}:",
+            f"        if {source.name(self)}.switches <= {MAX_SWITCHES}:",
             f"            {source.name(self._switch)}(({constants}), variant)",
             "        return result",
             f"return {source.name(self._cold_path)}(({values}), key)",
@@ -164,7 +164,7 @@ class Family:
     def _switch(self, constants: Hashable, variant: Callable[..., Any]) -> None:
         self.switches += 1
         self.latest[constants] = variant
-        if self.switches > MOST_SWITCHES:
+        if self.switches > MAX_SWITCHES:
             self.latest.clear()
 
     def _cold_path(self, values: Sequence[Any], key: Hashable) -> Any:
@@ -176,7 +176,7 @@ class Family:
             return result
         call = self.describe(values)
         kind = call.kind()
-        when_dead(kind, self, Family.forget_the_dead)
+        when_dead(kind, self, VariantCache.forget_the_dead)
         interpreting = bool(modes.active())
         tried: list[Variant] = []
         attempts = itertools.count(1)
@@ -197,7 +197,7 @@ class Family:
                 raise result.error
             elif not variant.is_outdated():
                 raise InternalError(f"`{self.name}` refuses the call that it was compiled for")
-            elif next(attempts) == MOST_ATTEMPTS:
+            elif next(attempts) == MAX_ATTEMPTS:
                 raise StagingError(
                     f"a value that `{self.name}` reads keeps changing", "pass it as an argument"
                 )
@@ -219,7 +219,7 @@ class Family:
             )
             variant = self._compile(call, any_width)
             known.restless[call.widths] = known.restless[call.widths] + 1 if variant.restless else 0
-            if variant.restless and known.restless[call.widths] > MOST_RESTLESS:
+            if variant.restless and known.restless[call.widths] > MAX_RESTLESS:
                 raise variant.restless
             known.compiled.append(variant)
             if not any_width:

@@ -91,7 +91,7 @@ class Attempt:
         return len(self.hints) > count
 
     def is_complete(self, goes_on: bool) -> bool:
-        """Whether the body, as staged, is right for every turn. If not, there are new hints."""
+        """Whether the body, as staged, is right for every iteration. If not, there are new hints."""
         if not goes_on:
             return True
         back = self.back = Edge(capture(*(holder for holder, _ in self.base.holders.values())))

@@ -46,7 +46,7 @@ def restore(state: State) -> None:
 
 
 class Join:
-    """The end of a statement, a turn of a loop or a function. As a context, that of its body."""
+    """The end of a statement, an iteration of a loop or a function. As a context, that of its body."""
 
     def __init__(self) -> None:
         self.trace = current()

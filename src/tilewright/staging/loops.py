@@ -22,22 +22,22 @@ from tilewright.staging.merging import (
 )
 from tilewright.staging.trace import NotConstant, current
 
-# A loop with no more turns than this, counted while compiling, is unrolled.
-FEW_TURNS = 16
+# A loop with no more iterations than this, counted while compiling, is unrolled.
+FEW_ITERATIONS = 16
 # A nest of such loops is unrolled up to this many copies of its innermost body.
-MOST_COPIES = 64
+MAX_COPIES = 64
 # A loop that cannot run at run time is unrolled up to this many.
-MOST_TURNS = 4096
+MAX_ITERATIONS = 4096
 # Python's ints have no limit, so a loop in which they may overflow is unrolled up to this many.
-MOST_EXACT_TURNS = 256
+MAX_EXACT_ITERATIONS = 256
 # A loop that has nothing to stage is left to Python for this many.
-MOST_PYTHON_TURNS = 1 << 16
+MAX_PYTHON_ITERATIONS = 1 << 16
 # Each run-time exit from an unrolled loop nests the rest one level deeper.
-MOST_EXITS = 64
-MOST_ATTEMPTS = 16
+MAX_EXITS = 64
+MAX_ATTEMPTS = 16
 
 # Yields whenever the body is to run, and is thrown whatever that raises.
-Turns = Generator[bool, None, Any]
+Iterations = Generator[bool, None, Any]
 
 
 class _NotPython(BaseException):
@@ -81,7 +81,7 @@ def _after_first(steps: Steps, count: Expr) -> Steps:
 
 
 class Loop:
-    """Rewritten code runs the body in this context while `next_turn` says so. A `while` has no iterable."""
+    """Rewritten code runs the body in it while `next_iteration` says so. A `while` has no iterable."""
 
     def __init__(self, *iterable: Any) -> None:
         self.trace = current()
@@ -91,10 +91,10 @@ class Loop:
         self._wants_python = False
         self._is_staged = False
         self._depends_on_data = False
-        # How many turns it would have if it were unrolled, and whether that is the same in every call.
-        self._turn_count: float = math.inf
+        # Its trip count if it were unrolled, and whether that is the same in every call.
+        self._iteration_count: float = math.inf
         self._is_static = False
-        self._turns = self._for(*iterable) if iterable else self._while()
+        self._iterations = self._for(*iterable) if iterable else self._while()
 
     def __enter__(self) -> None:
         pass
@@ -103,12 +103,12 @@ class Loop:
         self._outcome = error
         return True
 
-    def next_turn(self) -> bool:
+    def next_iteration(self) -> bool:
         outcome, self._outcome = self._outcome, None
         try:
             if isinstance(outcome, StopIteration):
                 outcome = _Stopped(outcome)
-            return self._turns.throw(outcome) if outcome else next(self._turns)
+            return self._iterations.throw(outcome) if outcome else next(self._iterations)
         except StopIteration:
             return False
         except _Stopped as stopped:
@@ -127,30 +127,30 @@ class Loop:
             self.exit.arrive()
             self.trace.enter(rest)
 
-    def _turn(self, item: Any = None) -> Turns:
+    def _iteration(self, item: Any = None) -> Iterations:
         """Returns whether any path comes to the end of it."""
-        self.item, self.turn = item, Join()
+        self.item, self.iteration = item, Join()
         try:
-            with self.turn:
+            with self.iteration:
                 yield True
         except Jump:
             return False
         return True
 
-    def _unrolled(self, items: Iterable[Any]) -> Turns:
+    def _unrolled(self, items: Iterable[Any]) -> Iterations:
         for item in items:
-            if not (yield from self._turn(item)):
+            if not (yield from self._iteration(item)):
                 break
-            if len(self.exit.open_edges) > MOST_EXITS:
+            if len(self.exit.open_edges) > MAX_EXITS:
                 raise StagingError(
-                    "a loop that Python runs is left at run time in too many of its turns",
-                    "loop over a `range`, and keep what the turns need in tensors",
+                    "a loop that Python runs is left at run time in too many of its iterations",
+                    "loop over a `range`, and keep what the iterations need in tensors",
                 )
         else:
             self.exit.arrive()
         self.exit.close()
 
-    def _for(self, iterable: Any) -> Turns:
+    def _for(self, iterable: Any) -> Iterations:
         steps = self.trace.dialect.steps(iterable)
         if steps is None:
             return (yield from self._unrolled(iterable))
@@ -159,7 +159,7 @@ class Loop:
             self.exit, steps = Join(), steps.then
         yield from self._over(steps)
 
-    def _over(self, steps: Steps) -> Turns:
+    def _over(self, steps: Steps) -> Iterations:
         assumptions = self.trace.assumptions
         if ZERO in self.trace.resolve(steps.extents):
             return (yield from self._unrolled(()))
@@ -170,12 +170,12 @@ class Loop:
         def items() -> Iterable[Any]:
             return (steps.item(as_expr(number)) for number in range(assumptions.specialise(count)))
 
-        if steps.unrolls and count.constant is not None and count.constant <= FEW_TURNS:
+        if steps.unrolls and count.constant is not None and count.constant <= FEW_ITERATIONS:
             return (yield from self._short(steps, count.constant))
-        self._turn_count = assumptions.value(count) if count.is_fixed else math.inf
+        self._iteration_count = assumptions.value(count) if count.is_fixed else math.inf
         self._is_static = steps.unrolls and count.constant is not None
         start = _Checkpoint()
-        if self._is_static and self._turn_count <= MOST_PYTHON_TURNS:
+        if self._is_static and self._iteration_count <= MAX_PYTHON_ITERATIONS:
             if (yield from self._in_python(items(), 0)):
                 return None
             start.go_back()
@@ -187,41 +187,43 @@ class Loop:
             if not assumptions.at_most(1, count):
                 raise
             problem = error
-        # The first turn is often unlike the rest: it replaces a `None`, or assigns a name.
+        # The first iteration is often unlike the rest: it replaces a `None`, or assigns a name.
         start.go_back()
-        if not (yield from self._turn(steps.item(ZERO))):
+        if not (yield from self._iteration(steps.item(ZERO))):
             return self.exit.close()
         if count.is_fixed and assumptions.at_most(count, 1):
             return (yield from self._unrolled(()))
         try:
             return (yield from self._staged(_after_first(steps, count)))
         except Exception as error:
-            if not (self._is_static or self._turn_count <= MOST_TURNS) or isinstance(error, CarryError):
+            if not (self._is_static or self._iteration_count <= MAX_ITERATIONS) or isinstance(
+                error, CarryError
+            ):
                 raise (error if isinstance(error, CarryError) else problem) from None
         start.go_back()
         yield from self._unrolled(items())
 
-    def _short(self, steps: Steps, count: int) -> Turns:
-        """Unrolls it, unless its first turn shows that the loops inside would be copied too often."""
+    def _short(self, steps: Steps, count: int) -> Iterations:
+        """Unrolls it, unless its first iteration shows that the loops inside would be copied too often."""
         trace = self.trace
         copies, progress = trace.copies, trace.progress
-        if not (yield from self._turn(steps.item(ZERO))):
+        if not (yield from self._iteration(steps.item(ZERO))):
             return self.exit.close()
         if trace.copies == copies:
             trace.copies += count * (trace.progress != progress)
-        elif count > 2 and (trace.copies - copies) * count > MOST_COPIES and capture().can_be_restored:
+        elif count > 2 and (trace.copies - copies) * count > MAX_COPIES and capture().can_be_restored:
             start = _Checkpoint()
-            self._turn_count, self._is_static = count, True
+            self._iteration_count, self._is_static = count, True
             with contextlib.suppress(Exception):
                 return (yield from self._staged(_after_first(steps, as_expr(count))))
             start.go_back()
         yield from self._unrolled(steps.item(as_expr(number)) for number in range(1, count))
 
-    def _in_python(self, items: Iterable[Any], most_staged: int) -> Turns:
-        """Returns whether the loop came to its end before it had staged too many turns, or an exit."""
+    def _in_python(self, items: Iterable[Any], most_staged: int) -> Iterations:
+        """Returns whether the loop came to its end before it had staged too many iterations, or an exit."""
         for item in items:
             before = self.trace.progress
-            if not (yield from self._turn(item)):
+            if not (yield from self._iteration(item)):
                 break
             most_staged -= self.trace.progress != before
             self._depends_on_data = bool(self.exit.open_edges)
@@ -234,14 +236,14 @@ class Loop:
         self.exit.close()
         return True
 
-    def _while(self) -> Turns:
+    def _while(self) -> Iterations:
         start = _Checkpoint()
         self._wants_python = True
         with contextlib.suppress(_NotPython):
-            if (yield from self._in_python([None] * MOST_PYTHON_TURNS, 2 * FEW_TURNS)):
+            if (yield from self._in_python([None] * MAX_PYTHON_ITERATIONS, 2 * FEW_ITERATIONS)):
                 return None
         self._wants_python = False
-        self._turn_count = math.inf if self._depends_on_data else MOST_TURNS
+        self._iteration_count = math.inf if self._depends_on_data else MAX_ITERATIONS
         endless = Steps((FOREVER,), (1,), lambda at: None)
         start.go_back()
         try:
@@ -252,24 +254,24 @@ class Loop:
             problem = error
         start.go_back()
         if self._depends_on_data:
-            if not (yield from self._turn()):
+            if not (yield from self._iteration()):
                 return self.exit.close()
             with contextlib.suppress(Exception):
                 return (yield from self._staged(endless))
             start.go_back()
-        while len(self.exit.open_edges) <= FEW_TURNS:
-            if not (yield from self._turn()):
+        while len(self.exit.open_edges) <= FEW_ITERATIONS:
+            if not (yield from self._iteration()):
                 return self.exit.close()
         raise problem
 
-    def _staged(self, steps: Steps) -> Turns:
+    def _staged(self, steps: Steps) -> Iterations:
         start, hints = _Checkpoint(), dict[Slot, list[Sample]]()
         self._is_staged = True
         try:
-            for _ in range(MOST_ATTEMPTS):
+            for _ in range(MAX_ATTEMPTS):
                 attempt = Attempt(steps, start.state, hints)
                 try:
-                    goes_on = yield from self._turn(attempt.item)
+                    goes_on = yield from self._iteration(attempt.item)
                 except Exception:
                     # A branch may have assigned the name that the other one failed to read.
                     if steps.is_parallel or not attempt.learn_names(self.exit.open_edges):
@@ -290,12 +292,16 @@ class Loop:
 
     def _prefers_unrolling(self, attempt: Attempt, steps: Steps) -> bool:
         trace = self.trace
-        if self._turn_count > MOST_TURNS:
+        if self._iteration_count > MAX_ITERATIONS:
             return False
         # Text that was not printed may have chosen something by name.
         if steps.unrolls and trace.unprinted - attempt.unprinted:
             return True
-        if self._is_static and self._turn_count <= MOST_EXACT_TURNS and trace.number_checks > attempt.checks:
+        if (
+            self._is_static
+            and self._iteration_count <= MAX_EXACT_ITERATIONS
+            and trace.number_checks > attempt.checks
+        ):
             return True
         numbers = attempt.numbers()
         trace.has_number_loop |= bool(numbers)

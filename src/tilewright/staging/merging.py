@@ -300,10 +300,10 @@ class Merged(Deferred):
         if is_one and current().outside.is_mirror(first) and not isinstance(first, tuple):
             return _Same(first)
         parts = [sample.parts() for sample in samples]
-        is_whole = parts[0] is None or id(first) in self.base.holders or depth > MOST_NESTING
+        is_whole = parts[0] is None or id(first) in self.base.holders or depth > MAX_NESTING
         if is_one and is_whole and all(dialect.is_visible(first, segment) for segment in at):
             return _Same(first)
-        if parts[0] is not None and depth <= MOST_NESTING:
+        if parts[0] is not None and depth <= MAX_NESTING:
             for sample, own in zip(samples, parts, strict=True):
                 if (
                     own is None
@@ -358,7 +358,7 @@ class Merged(Deferred):
 
 
 # Containers are looked into this deep, which also ends the search in one that contains itself.
-MOST_NESTING = 6
+MAX_NESTING = 6
 
 
 def _described(value: Any) -> str:

@@ -8,12 +8,12 @@ from tilewright.errors import Error, ShapeError, StagingError
 from tilewright.ir.builder import Builder, OpT
 from tilewright.ir.location import Location
 from tilewright.ir.ops import Value
-from tilewright.runtime.call_limits import MOST_AXES, RANK_HINT
+from tilewright.runtime.call_limits import MAX_AXES, RANK_HINT
 
-MOST_OPS = 50_000
+MAX_OPS = 50_000
 # These two keep staging and the passes, which recurse, within Python's own limit of 1000 frames.
-MOST_CALLS = 100
-MOST_REGIONS = 128
+MAX_CALLS = 100
+MAX_REGIONS = 128
 RECURSION_HINT = "helpers are inlined, so recursion must end while compiling; write it as a loop"
 
 
@@ -26,15 +26,15 @@ class Exceeded(BaseException):
 
 def check_calls(chain: Location) -> None:
     """Lambdas and comprehensions do not count, as the rewriting of conditions makes some."""
-    if len(chain) > MOST_CALLS and sum(frame.code.co_name[:1] != "<" for frame in chain) > MOST_CALLS:
-        raise Exceeded(StagingError(f"calls nest more than {MOST_CALLS} deep in this kernel", RECURSION_HINT))
+    if len(chain) > MAX_CALLS and sum(frame.code.co_name[:1] != "<" for frame in chain) > MAX_CALLS:
+        raise Exceeded(StagingError(f"calls nest more than {MAX_CALLS} deep in this kernel", RECURSION_HINT))
 
 
 def check_regions(depth: int) -> None:
-    if depth > MOST_REGIONS:
+    if depth > MAX_REGIONS:
         raise Exceeded(
             StagingError(
-                f"run-time loops and branches nest more than {MOST_REGIONS} deep in this kernel",
+                f"run-time loops and branches nest more than {MAX_REGIONS} deep in this kernel",
                 "each `elif`, and each `return` under a condition, nests the rest one deeper; "
                 "keep the cases in a tensor, and index that or loop over it",
             )
@@ -48,15 +48,15 @@ class LimitedBuilder(Builder):
 
     def add(self, op: OpT) -> OpT:
         self.count += 1
-        if self.count > MOST_OPS:
+        if self.count > MAX_OPS:
             raise Exceeded(
                 StagingError(
-                    f"this kernel unrolls to more than {MOST_OPS:,} operations",
+                    f"this kernel unrolls to more than {MAX_OPS:,} operations",
                     "a loop over a Python list is unrolled: loop over a range and index a tensor, so that it "
                     "runs at run time, or split the kernel",
                 )
             )
-        if isinstance(op, Value) and len(op.shape) > MOST_AXES:
-            message = f"this tensor has {len(op.shape)} axes, and the limit is {MOST_AXES}"
+        if isinstance(op, Value) and len(op.shape) > MAX_AXES:
+            message = f"this tensor has {len(op.shape)} axes, and the limit is {MAX_AXES}"
             raise Exceeded(ShapeError(message, RANK_HINT))
         return super().add(op)

@@ -6,7 +6,7 @@ import abc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tilewright.analysis.steps import cone
+from tilewright.analysis.steps import backward_slice
 from tilewright.ir import maps
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import ZERO, Shape, axes_of
@@ -18,7 +18,7 @@ from tilewright.staging.blocks import Block, Segment
 from tilewright.staging.trace import Trace
 
 # After this many assignments to parts of it, a local tensor is cheaper to keep in memory.
-MOST_PATCHES = 16
+MAX_PATCHES = 16
 UNWRITTEN = "nothing has written it since its tensor was made"
 
 
@@ -30,7 +30,7 @@ def belatedly(trace: Trace, segment: Segment) -> Iterator[None]:
         yield
     added = [] if trace.assumptions.is_checked else segment.ops[before:]
     for store in (op for op in added if isinstance(op, Store)):
-        lines = (op.location for op in reversed(cone([store])) if op.location and op not in added)
+        lines = (op.location for op in reversed(backward_slice([store])) if op.location and op not in added)
         object.__setattr__(store, "location", next(lines, store.location))
 
 
@@ -123,7 +123,7 @@ class Local(Storage):
         is_value = not self.memory and self.trace.segment is self.segment
         if is_value and self.is_whole(view):
             self.value = value
-        elif is_value and self.patches < MOST_PATCHES and (patched := self._patched(view, value)):
+        elif is_value and self.patches < MAX_PATCHES and (patched := self._patched(view, value)):
             self.value, self.patches = patched, self.patches + 1
         else:
             self.trace.builder.add(Store(self.in_memory(to_write=True), view, value))

@@ -22,7 +22,7 @@ from tilewright.ir.dtypes import DType
 from tilewright.ir.index import Expr, Shape, Unknown
 from tilewright.ir.location import Frame, Location, format_location
 from tilewright.ir.ops import Bind, Buffer, If, Iota, Loop, Op, Space, Tiling, Value, local_buffer
-from tilewright.runtime.argument_guards import Condition, Formula
+from tilewright.runtime.argument_guards import ArgumentGuard, Formula
 from tilewright.staging import program_limits
 from tilewright.staging.blocks import Block, Nesting, Region, Segment
 from tilewright.staging.dialect import Dialect
@@ -87,7 +87,7 @@ class Trace:
         # The name of the tensor that each storage is.
         self.leaves: dict[Any, str] = {}
         # What it assumes of those, in Python, and the classes that the tensors' libraries give to results.
-        self.conditions: list[Condition] = []
+        self.conditions: list[ArgumentGuard] = []
         self.tensor_classes: set[type] = set()
         # What `.shape` has given, as PyTorch's has a class of its own.
         self.shapes: dict[int, tuple[Any, ...]] = {}
@@ -170,7 +170,7 @@ class Trace:
 
     @contextmanager
     def looping(self, count: Expr) -> Iterator[Expr]:
-        """A loop of a dialect's own, which carries nothing but memory. Yields the number of the turn."""
+        """A loop of a dialect's own, which carries nothing but memory. Yields the number of the iteration."""
         home, tiling = self.block, Tiling(self.fresh("loop"), count, 1)
         self.open(functools.partial(Loop, tiling), Block(Nesting.LOOP, home, is_entered=False))
         self.scopes[tiling.name] = self.segment
@@ -207,7 +207,7 @@ class Trace:
 
     def holds(self, formula: Formula, **objects: Any) -> bool:
         """Whether it is true of this call's arguments. The variant then takes only calls that agree."""
-        condition = Condition.observed(formula, self.arguments, self.assumptions, objects)
+        condition = ArgumentGuard.observed(formula, self.arguments, self.assumptions, objects)
         self.conditions.append(condition)
         return condition.holds
 

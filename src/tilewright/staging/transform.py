@@ -312,13 +312,13 @@ class _Rewriter(ast.NodeTransformer):
             header, arguments = node.test, []
             first = ast.Expr(_call(loop, "test", self.test(node.test)))
         self.loops.append(
-            (_name(after_else) if node.orelse else _member(loop, "exit"), _member(loop, "turn"))
+            (_name(after_else) if node.orelse else _member(loop, "exit"), _member(loop, "iteration"))
         )
-        turn = _with(_name(loop), [first, *self.block(node.body)])
+        iteration = _with(_name(loop), [first, *self.block(node.body)])
         self.loops.pop()
         statements = [
             _assign(loop, _call(HOOKS, "Loop", *arguments)),
-            ast.While(_call(loop, "next_turn"), [turn], []),
+            ast.While(_call(loop, "next_iteration"), [iteration], []),
         ]
         if node.orelse:
             statements = [_with(_call(HOOKS, "Join"), [*statements, *self.block(node.orelse)], after_else)]

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 import torch
 
 from tilewright.ops import _modules as kernels
-from tilewright.torch import _products, _rotary
+from tilewright.torch import _matmuls, _rotary
 from tilewright.torch._guards import Guard, is_watched
 from tilewright.torch._recognition import PLAIN
 from tilewright.torch._replacements import GemmaNorm, LlamaNorm, Replacement, bare_children, bare_linears
@@ -75,7 +75,7 @@ class NormedAttention(Attention):
             if norms := bare_children(self, ("q_norm", "k_norm"), kind):
                 q, k = norms
                 of_q, of_k = q._parameters.get("weight"), k._parameters.get("weight")
-                fit = _products.multiplies(of_q, x) and _products.multiplies(of_k, x)
+                fit = _matmuls.multiplies(of_q, x) and _matmuls.multiplies(of_k, x)
                 return (
                     (of_q, of_k, getattr(q, eps), family)
                     if fit and getattr(q, eps) == getattr(k, eps)
@@ -108,10 +108,10 @@ def _decode(module: Any, given: dict[str, Any], guard: Guard) -> Any:
     x: Any = given.get("hidden_states")
     angles, mask = given.get("position_embeddings"), given.get("attention_mask")
     cache: Any = given.get("cache", given.get("past_key_values"))
-    if not (_products.ours_is_faster(x) and x.ndim == 3 and angles):
+    if not (_matmuls.ours_is_faster(x) and x.ndim == 3 and angles):
         return None
     (batch, length, _), (cos, sin), size = x.shape, angles, module.head_dim
-    if length != 1 or batch > _products.FEW_ROWS or not (_is_plain(module, given, cache) and guard.holds()):
+    if length != 1 or batch > _matmuls.FEW_ROWS or not (_is_plain(module, given, cache) and guard.holds()):
         return None
     if not (type(cos) in PLAIN and type(sin) in PLAIN and cos.dtype is sin.dtype is x.dtype):
         return None

@@ -51,7 +51,7 @@ class Backward:
         self.forward, self._gradients = operation, cast(Any, operation.dispatcher.call)._gradients
         self._rule = self._gradients.rule
         # `plan_gradient` numbers the tensors among the leaves, where an input may stand twice.
-        leaves = zip(operation.options.slots, operation.family.roles, strict=True)
+        leaves = zip(operation.options.slots, operation.variant_cache.roles, strict=True)
         self._slots = [slot for slot, role in leaves if role is Role.TENSOR and slot is not None]
         stand_ins = [
             np.broadcast_to(np.zeros((), as_dtype(x.dtype).numpy), x.shape) if isinstance(x, Abstract) else x
@@ -194,11 +194,11 @@ class Backward:
         assert dispatcher
         grads = tuple(blank if has_grad else None for has_grad in present)
         results = self._spread([blank] * len(self.plan.saved_outputs))
-        family, leaves = dispatcher.family(
+        variant_cache, leaves = dispatcher.variant_cache(
             [grads, results, *forward.values([BLANKS[r] for r in forward.roles])]
         )
         count, own = sum(present) + len(self.plan.saved_outputs), len(leaves) - len(forward.constants)
-        operation = Operation.of(dispatcher, family, leaves)
+        operation = Operation.of(dispatcher, variant_cache, leaves)
         slots = [None if slot is None else count + slot for slot in forward.options.slots]
         return operation.varied(
             slots=(*operation.options.slots[:own], *slots),

@@ -16,7 +16,7 @@ from tilewright.runtime.dispatch import Dispatcher
 from tilewright.runtime.signature import Role, frozen_constants
 from tilewright.runtime.tensors import PYTORCH, symbolic_type
 from tilewright.runtime.trees import contains, flatten, unflatten
-from tilewright.runtime.variant_cache import Family
+from tilewright.runtime.variant_cache import VariantCache
 from tilewright.torch import _aliases, _autograd, _modes, _operators
 from tilewright.torch._operations import Operation
 from tilewright.torch._outlines import Outline
@@ -29,11 +29,11 @@ _NATIVE = {
 _dispatch_modes = torch.utils._python_dispatch
 
 
-def interceptor(dispatcher: Dispatcher, family: Family) -> Callable[..., Any]:
-    constants = [leaf for leaf, role in enumerate(family.roles) if role is Role.CONSTANT]
+def interceptor(dispatcher: Dispatcher, variant_cache: VariantCache) -> Callable[..., Any]:
+    constants = [leaf for leaf, role in enumerate(variant_cache.roles) if role is Role.CONSTANT]
     # The dispatcher owns them, and drops one when an object among its constants has gone.
     operations: weakref.WeakValueDictionary[Hashable, Operation] = weakref.WeakValueDictionary()
-    # It follows from the types of the leaves, which a family fixes.
+    # It follows from the types of the leaves, which a variant cache fixes.
     is_native = False
 
     def intercept(*leaves: Any) -> Any:
@@ -41,10 +41,10 @@ def interceptor(dispatcher: Dispatcher, family: Family) -> Callable[..., Any]:
         try:
             key = tuple([freeze(leaves[leaf]) for leaf in constants])
         except NotConstant:
-            leaves = tuple(with_static_constants(family, leaves))
-            key = tuple(frozen_constants(family.names, family.roles, leaves))
+            leaves = tuple(with_static_constants(variant_cache, leaves))
+            key = tuple(frozen_constants(variant_cache.names, variant_cache.roles, leaves))
         if (operation := operations.get(key)) is None:
-            operation = Operation.of(dispatcher, family, leaves)
+            operation = Operation.of(dispatcher, variant_cache, leaves)
             kinds = zip(operation.first_leaves, operation.roles, strict=True)
             is_native = all(_is_native(leaves[leaf], role) for leaf, role in kinds)
             operations[key] = operation
@@ -84,7 +84,7 @@ def untraceable_writes(outline: Outline) -> StagingError:
     )
 
 
-def with_static_constants(family: Family, leaves: Sequence[Any]) -> list[Any]:
+def with_static_constants(variant_cache: VariantCache, leaves: Sequence[Any]) -> list[Any]:
     """A symbolic number is given its value where the kernel is compiled for that."""
 
     def static(value: Any) -> Any:
@@ -92,7 +92,9 @@ def with_static_constants(family: Family, leaves: Sequence[Any]) -> list[Any]:
         tree = flatten(value, items, lambda container: contains(container, symbolic_type))
         return unflatten(tree, (kind(item) if (kind := symbolic_type(item)) else item for item in items))
 
-    return [static(x) if role is Role.CONSTANT else x for x, role in zip(leaves, family.roles, strict=True)]
+    return [
+        static(x) if role is Role.CONSTANT else x for x, role in zip(leaves, variant_cache.roles, strict=True)
+    ]
 
 
 def _is_native(value: Any, role: Role) -> bool:

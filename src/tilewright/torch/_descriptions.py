@@ -153,15 +153,15 @@ def _bound(dispatcher: Dispatcher, fields: dict[str, Any]) -> Operation:
         )
         slots += [None] * is_number
         values.append(_decoded(stored[name], slots) if name in stored else parameter.default)
-    family, leaves = dispatcher.family(values)
-    if len(slots) != sum(role is not Role.CONSTANT for role in family.roles):
+    variant_cache, leaves = dispatcher.variant_cache(values)
+    if len(slots) != sum(role is not Role.CONSTANT for role in variant_cache.roles):
         raise changed
     remaining = iter(slots)
-    slots = [None if role is Role.CONSTANT else next(remaining) for role in family.roles]
+    slots = [None if role is Role.CONSTANT else next(remaining) for role in variant_cache.roles]
     # In the first release, autocast reached matmuls only, and a node named their dtype.
     modes = Modes(products=as_dtype(fields["products"]) if "products" in fields else None)
     modes = Modes(*_decoded(fields["modes"], [])) if "modes" in fields else modes
-    return Operation(dispatcher, family, leaves, Options(tuple(slots), modes))
+    return Operation(dispatcher, variant_cache, leaves, Options(tuple(slots), modes))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -93,11 +93,11 @@ def _bind(context: Any) -> None:
         if any(strays := frame.read("strays")):
             dispatcher.parameters.reject(*strays)
         dispatcher.parameters.check_given(values := frame.read("values"))
-        family, leaves = dispatcher.family(values)
-        if Role.TENSOR not in family.roles:
+        variant_cache, leaves = dispatcher.variant_cache(values)
+        if Role.TENSOR not in variant_cache.roles:
             raise ArgumentError(f"`{dispatcher.name}` takes no tensor, so its results are NumPy arrays")
-        leaves = _calls.with_static_constants(family, leaves)
-        operation = Operation.of(dispatcher, family, leaves)
+        leaves = _calls.with_static_constants(variant_cache, leaves)
+        operation = Operation.of(dispatcher, variant_cache, leaves)
         inputs = [leaves[leaf] for leaf in operation.first_leaves]
         casts, outline = _outline(operation, inputs, frame)
     except Error as error:
@@ -110,7 +110,9 @@ def _bind(context: Any) -> None:
     frame.write("inputs", tuple(inputs))
     frame.write(
         "leaves",
-        tuple(x if role is Role.TENSOR else None for x, role in zip(leaves, family.roles, strict=True)),
+        tuple(
+            x if role is Role.TENSOR else None for x, role in zip(leaves, variant_cache.roles, strict=True)
+        ),
     )
 
 

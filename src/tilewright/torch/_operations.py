@@ -20,7 +20,7 @@ from tilewright.runtime.dispatch import Dispatcher
 from tilewright.runtime.signature import Call, Returned, Role, Staged, frozen_constants, specialise
 from tilewright.runtime.tensors import PYTORCH
 from tilewright.runtime.trees import Tree
-from tilewright.runtime.variant_cache import Family, bounded
+from tilewright.runtime.variant_cache import VariantCache, bounded
 from tilewright.staging.torch_modes import Modes, called_in
 from tilewright.torch import _symbolic
 from tilewright.torch._outlines import Outline, untraced
@@ -82,14 +82,19 @@ class Operation:
     """A kernel with its constants and the structure of its arguments fixed. The rest are its *inputs*."""
 
     def __init__(
-        self, dispatcher: Dispatcher, family: Family, constants: Sequence[Any], options: Options
+        self, dispatcher: Dispatcher, variant_cache: VariantCache, constants: Sequence[Any], options: Options
     ) -> None:
-        self.dispatcher, self.family, self.constants, self.options = dispatcher, family, constants, options
+        self.dispatcher, self.variant_cache, self.constants, self.options = (
+            dispatcher,
+            variant_cache,
+            constants,
+            options,
+        )
         self.name = dispatcher.name
         count = max((slot + 1 for slot in options.slots if slot is not None), default=0)
         self.first_leaves = [options.slots.index(number) for number in range(count)]
-        self.names = [family.names[leaf] for leaf in self.first_leaves]
-        self.roles = [family.roles[leaf] for leaf in self.first_leaves]
+        self.names = [variant_cache.names[leaf] for leaf in self.first_leaves]
+        self.roles = [variant_cache.roles[leaf] for leaf in self.first_leaves]
         self.tensors, self.integers, self.floats = (
             [number for number, role in enumerate(self.roles) if role is wanted]
             for wanted in (Role.TENSOR, Role.INTEGER, Role.FLOAT)
@@ -105,15 +110,17 @@ class Operation:
         self.in_modes: dict[Hashable, Operation] = {}
 
     @classmethod
-    def of(cls, dispatcher: Dispatcher, family: Family, leaves: Sequence[Any]) -> Operation:
+    def of(cls, dispatcher: Dispatcher, variant_cache: VariantCache, leaves: Sequence[Any]) -> Operation:
         """The same one whatever the types of the tensors, as tracers pass through several."""
-        frozen = frozen_constants(family.names, family.roles, leaves)
-        key = (*dispatcher.trees[family], *family.roles, *frozen)
+        frozen = frozen_constants(variant_cache.names, variant_cache.roles, leaves)
+        key = (*dispatcher.trees[variant_cache], *variant_cache.roles, *frozen)
         if key not in dispatcher.operations:
             numbers = iter(range(len(leaves)))
-            slots = tuple(None if role is Role.CONSTANT else next(numbers) for role in family.roles)
+            slots = tuple(None if role is Role.CONSTANT else next(numbers) for role in variant_cache.roles)
             constants = [_kept(x) if slot is None else None for slot, x in zip(slots, leaves, strict=True)]
-            bounded(dispatcher.operations).setdefault(key, cls(dispatcher, family, constants, Options(slots)))
+            bounded(dispatcher.operations).setdefault(
+                key, cls(dispatcher, variant_cache, constants, Options(slots))
+            )
             when_dead(key, dispatcher, _forget_the_dead)
         operation: Operation = dispatcher.operations[key]
         return operation
@@ -121,7 +128,7 @@ class Operation:
     def varied(self, **changes: Any) -> Operation:
         options = self.options._replace(**changes)
         if options not in self._variations:
-            other = Operation(self.dispatcher, self.family, self.constants, options)
+            other = Operation(self.dispatcher, self.variant_cache, self.constants, options)
             other._variations = self._variations
             self._variations.setdefault(options, other)
         return self._variations[options]
@@ -138,15 +145,15 @@ class Operation:
 
     def values(self, inputs: Sequence[Any]) -> list[Any]:
         """One for each of the kernel's parameters."""
-        return self.dispatcher.values(self.family, self.leaves(inputs))
+        return self.dispatcher.values(self.variant_cache, self.leaves(inputs))
 
     def run(self, outline: Outline, inputs: Sequence[Any]) -> tuple[torch.Tensor, ...]:
         """On real tensors, and unseen by PyTorch."""
         if self.floats and type(inputs[self.floats[0]]) is BoxedFloat:
             inputs = [x.tensor.item() if type(x) is BoxedFloat else x for x in inputs]
         # A width that is returned is a result only while it is symbolic, so that has to be as in the outline.
-        family = self._for_any_width if outline.may_return_width else self._for_each_width
-        results: tuple[torch.Tensor, ...] = family.call(*self.leaves(inputs))
+        variant_cache = self._for_any_width if outline.may_return_width else self._for_each_width
+        results: tuple[torch.Tensor, ...] = variant_cache.call(*self.leaves(inputs))
         return results
 
     def key(self, inputs: Sequence[Any]) -> Hashable:
@@ -201,7 +208,7 @@ class Operation:
             shape, dtype = example[number]
             stand_in = PYTORCH.contiguous(self.names[number], shape, dtype, number)
             stand_ins[number] = dataclasses.replace(stand_in, value=example[number])
-        call = self.family.describe(self.leaves(stand_ins))
+        call = self.variant_cache.describe(self.leaves(stand_ins))
         outline = Outline(
             self,
             specialise(self.name, call, self._stage, 1, any_width=any_width),
@@ -224,17 +231,17 @@ class Operation:
 
     def _stage(self, call: Call, inputs: dict[int, Input], assumptions: Assumptions) -> Staged:
         with called_in(self.options.modes):
-            return untraced(self.family.stage)(call, inputs, assumptions)
+            return untraced(self.variant_cache.stage)(call, inputs, assumptions)
 
     @functools.cached_property
-    def _for_each_width(self) -> Family:
+    def _for_each_width(self) -> VariantCache:
         return self._unwatched(any_width=False)
 
     @functools.cached_property
-    def _for_any_width(self) -> Family:
+    def _for_any_width(self) -> VariantCache:
         return self._unwatched(any_width=True)
 
-    def _unwatched(self, *, any_width: bool) -> Family:
+    def _unwatched(self, *, any_width: bool) -> VariantCache:
         def stage(call: Call, inputs: dict[int, Input], assumptions: Assumptions) -> Staged:
             staged = self._stage(call, inputs, assumptions)
             numbers = tuple(range(len(staged.results)))
@@ -242,11 +249,19 @@ class Operation:
             # Whoever calls the operation makes its writes to Python objects, as it may be run several times.
             return dataclasses.replace(staged, tree=flat, returned=list(map(Returned, numbers)), effects=None)
 
-        family, example = self.family, self.leaves([BLANKS[role] for role in self.roles])
+        variant_cache, example = self.variant_cache, self.leaves([BLANKS[role] for role in self.roles])
         products = self.options.modes.products
         cast = f" with products in {products.name}" if products else ""
-        origin = dataclasses.replace(family.origin, route=f"as a PyTorch operator{cast}")
-        return Family(origin, stage, family.names, family.roles, example, family.invoke, any_width=any_width)
+        origin = dataclasses.replace(variant_cache.origin, route=f"as a PyTorch operator{cast}")
+        return VariantCache(
+            origin,
+            stage,
+            variant_cache.names,
+            variant_cache.roles,
+            example,
+            variant_cache.invoke,
+            any_width=any_width,
+        )
 
 
 class Frozen(Operation):
@@ -254,7 +269,9 @@ class Frozen(Operation):
 
     def __init__(self, outline: Outline) -> None:
         operation, self._source = outline.operation, outline
-        super().__init__(operation.dispatcher, operation.family, operation.constants, operation.options)
+        super().__init__(
+            operation.dispatcher, operation.variant_cache, operation.constants, operation.options
+        )
 
     @staticmethod
     def at(outline: Outline) -> Operation:

@@ -16,7 +16,7 @@ from tilewright.ir.assumptions import RELATIONS, Assumptions, Guard
 from tilewright.ir.index import ONE, Atom, Binary, Expr, Symbol, as_expr, exact_quotient, nonnegative
 from tilewright.ir.printer import format_ir
 from tilewright.ir.program import Field, TensorInput
-from tilewright.runtime.argument_guards import Condition
+from tilewright.runtime.argument_guards import ArgumentGuard
 from tilewright.runtime.constants import freeze
 from tilewright.runtime.signature import Role, Specialisation
 from tilewright.runtime.trees import unflatten
@@ -94,7 +94,7 @@ class Outline:
         self.program, self.staged = specialisation.program, specialisation.staged
         self.may_return_width = any_width and any(item.number_type is int for item in self.staged.returned)
         self.is_outdated = untraced(outdated_test(self.staged))
-        roles = zip(operation.options.slots, operation.family.roles, strict=True)
+        roles = zip(operation.options.slots, operation.variant_cache.roles, strict=True)
         slots = [slot for slot, role in roles if role is not Role.CONSTANT]
         self.written = tuple(sorted({operation.options.slots[leaf] or 0 for leaf in specialisation.written}))
         recorded = set(specialisation.written) - self.staged.modes.unrecorded
@@ -164,7 +164,10 @@ class Outline:
         """The conditions on Python's numbers, such as that a divisor is not zero."""
         if not self.staged.conditions:
             return True
-        leaves, roles = self.operation.leaves(self.operation.example(inputs)), self.operation.family.roles
+        leaves, roles = (
+            self.operation.leaves(self.operation.example(inputs)),
+            self.operation.variant_cache.roles,
+        )
         given = [x for x, role in zip(leaves, roles, strict=True) if role is not Role.CONSTANT]
 
         def read(field: Field) -> int | None:
@@ -176,7 +179,7 @@ class Outline:
         now = dataclasses.replace(assumptions, example=assumptions.example | self.program.symbol_values(read))
         arguments = {f"a{leaf}": value for leaf, value in enumerate(leaves)}
         return all(
-            Condition.observed(each.formula, arguments, now, each.objects).holds == each.holds
+            ArgumentGuard.observed(each.formula, arguments, now, each.objects).holds == each.holds
             for each in self.staged.conditions
         )
 

@@ -15,7 +15,7 @@ from tilewright import ops
 from tilewright.ops import _modules as kernels
 from tilewright.torch import _layers
 from tilewright.torch._guards import Guard, is_watched, survey_forward
-from tilewright.torch._products import multiplies, ours_is_faster
+from tilewright.torch._matmuls import multiplies, ours_is_faster
 from tilewright.torch._recognition import (
     PLAIN,
     activation_name,
@@ -189,7 +189,7 @@ class GatedFeedForward(Replacement):
         activation = activation_name(self._modules.get("act_fn"))
         if activation is None:
             return None
-        # Autograd keeps the results of separate products, which a backward would otherwise compute again.
+        # Autograd keeps the results of separate matmuls, which a backward would otherwise compute again.
         if not torch.is_grad_enabled() and ours_is_faster(x):
             parameters = bare_linears(self, ("gate_proj", "up_proj", "down_proj"), x)
             if parameters:

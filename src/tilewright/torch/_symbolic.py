@@ -20,7 +20,7 @@ UNKNOWN_SIZE = 840
 # Sizes at which to try a guard, beside those near the numbers in it.
 LADDER = (0, 1, 2, 3, 7, 16, 33, 128, 257, 1024)
 # Each costs a staging.
-MOST_OUTLINES = 8
+MAX_OUTLINES = 8
 
 
 def hint(size: Any) -> int:
@@ -60,7 +60,7 @@ def _matters(outline: Outline, assumed: Guard) -> bool:
             continue
         others.add(other)
         is_alike = other.structure == outline.structure and outline.predicts(other, example)
-        if not is_alike or len(others) > MOST_OUTLINES:
+        if not is_alike or len(others) > MAX_OUTLINES:
             return True
     return not others
 

@@ -15,9 +15,9 @@ from tilewright.ascend.asc._integers import (
     bound,
     choice,
     equal,
+    iterations,
     most,
     rounded_up,
-    turns,
     unequal,
     when,
 )
@@ -25,8 +25,8 @@ from tilewright.ascend.asc._windows import Window
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import ZERO, Expr, as_expr
 
-# A card has `MOST_BUFFERS`; up to `SLOTS` work here.
-MOST_BUFFERS, SLOTS = 64, 256
+# A card has `MAX_BUFFERS`; up to `SLOTS` work here.
+MAX_BUFFERS, SLOTS = 64, 256
 FREE, HELD, QUEUED = range(3)
 # What a few instructions use of the top of UB.
 RESERVED_BYTES = 8 << 10
@@ -128,12 +128,12 @@ class Slots:
     def add(self, memory: Memory, count: Expr, size: Expr, state: int) -> Expr:
         """Returns the number of the first."""
         here, first = core(), self.count[0]
-        message = f"this makes {{}} buffers, and a `TPipe` can have {MOST_BUFFERS}"
+        message = f"this makes {{}} buffers, and a `TPipe` can have {MAX_BUFFERS}"
         here.require(SLOTS - first - count, _rules.OUT_OF_MEMORY, message, first + count)
-        here.lint(MOST_BUFFERS - first - count, _rules.OUT_OF_MEMORY, message, first + count)
+        here.lint(MAX_BUFFERS - first - count, _rules.OUT_OF_MEMORY, message, first + count)
         address = here.part(Allocator).take(memory, count * size)
         self.count[0] = first + count
-        with turns(count) as number:
+        with iterations(count) as number:
             self.states[first + number] = state
             self._addresses[first + number] = address + number * size
             self._lengths[first + number] = size

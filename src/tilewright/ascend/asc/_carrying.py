@@ -1,4 +1,4 @@
-"""How numbers and windows go from one turn of a loop to the next, or out of a branch."""
+"""How numbers and windows go from one iteration of a loop to the next, or out of a branch."""
 
 from __future__ import annotations
 

@@ -32,7 +32,7 @@ from tilewright.ir.cores import Overlap
 from tilewright.ir.index import ONE, ZERO, Expr, Shape
 from tilewright.ir.rules import Related
 
-MOST_BURSTS, LARGEST_FIELD = 4095, 2**16 - 1
+MAX_BURSTS, MAX_FIELD = 4095, 2**16 - 1
 _PADDING = Register(
     "padding",
     dtypes.float64,
@@ -117,11 +117,11 @@ def _elements(bursts: _Bursts, pitch: Expr, size: int) -> tuple[Shape, Expr]:
     return run(length) if bursts.count == 1 else rows(bursts.count, length, pitch // size)
 
 
-def _field(params: Any, name: str, largest: int = LARGEST_FIELD) -> Expr:
+def _field(params: Any, name: str, largest: int = MAX_FIELD) -> Expr:
     return ranged(getattr(params, name), name, largest, 2**32)
 
 
-def _gaps(params: Any, count: Expr, largest: int = LARGEST_FIELD) -> list[Expr]:
+def _gaps(params: Any, count: Expr, largest: int = MAX_FIELD) -> list[Expr]:
     """The destination's and the source's. A single burst uses neither."""
     sides = ("dst_stride", "src_stride")
     for side in sides:
@@ -138,7 +138,7 @@ def data_copy(
         unsupported("`data_copy` with anything but a count or `DataCopyParams`")
     target, source = _ends("data_copy", dst, src)
     if isinstance(params, _parameters.DataCopyParams):
-        blocks, length = _field(params, "block_count", MOST_BURSTS), _field(params, "block_len")
+        blocks, length = _field(params, "block_count", MAX_BURSTS), _field(params, "block_len")
         bursts = _Bursts(blocks, length * BLOCK, *((length + gap) * BLOCK for gap in _gaps(params, blocks)))
     else:
         asked = ranged(params, "count", 2**31) * source.element.itemsize
@@ -182,8 +182,8 @@ def data_copy_pad(dst: Any, src: Any, data_copy_params: Any, pad_params: Any = N
         _parameters.expected(_parameters.DataCopyExtParams, params, "`data_copy_params`")
     if not (target.is_global or source.is_global):
         unsupported("`data_copy_pad` within the chip")
-    largest = LARGEST_FIELD if isinstance(params, _parameters.DataCopyParams) else 2**31
-    count, length = _field(params, "block_count", MOST_BURSTS), _field(params, "block_len", largest)
+    largest = MAX_FIELD if isinstance(params, _parameters.DataCopyParams) else 2**31
+    count, length = _field(params, "block_count", MAX_BURSTS), _field(params, "block_len", largest)
     dst_gap, src_gap = _gaps(params, count, largest)
     if target.is_global:
         pitch = bound(rounded_up(length, BLOCK)) + src_gap * BLOCK

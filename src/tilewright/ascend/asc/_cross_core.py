@@ -18,7 +18,7 @@ from tilewright.ascend.asc._tensors import window_of
 from tilewright.ir import cores
 from tilewright.ir.index import ZERO, Expr, as_expr
 
-_FLAGS, _MOST_PENDING = 16, 15
+_FLAGS, _MAX_PENDING = 16, 15
 # Each mode has a channel for each flag. Barriers come after those.
 _BARRIER = 3 * _FLAGS
 _BARRIER_FLAGS = (11, 14)
@@ -69,7 +69,7 @@ def _arrive(
     channel: Expr, senders: tuple[Expr, Expr], receivers: tuple[Expr, Expr], counter: Expr, pipe: str
 ) -> None:
     arrival = cores.Arrive(
-        _me(), channel, senders, receivers, counter, pipe, _MOST_PENDING, _rules.CROSS_CORE_MISUSE
+        _me(), channel, senders, receivers, counter, pipe, _MAX_PENDING, _rules.CROSS_CORE_MISUSE
     )
     core().trace.builder.add(arrival)
 

@@ -25,7 +25,7 @@ from tilewright.staging.trace import NotConstant, current
 
 
 class Loop:
-    """What a `for` or a `with` runs over at run time. `item` takes the number of the turn."""
+    """What a `for` or a `with` runs over at run time. `item` takes the number of the iteration."""
 
     def __init__(self, count: Expr, item: Callable[[Expr], Any]) -> None:
         self._steps = Steps((count,), (1,), item, unrolls=False)
@@ -68,7 +68,7 @@ def _counting(*bounds: Any) -> Loop:
         count = current().bind(iota(count), low=0, limit=as_expr(2))
     low = max(start.low if step.low > 0 else min(start.low, stop.low), -(2**31))
     high = min(max(start.high, stop.high - 1), 2**31 - 1)
-    return Loop(count, lambda turn: Scalar(_scalars.INT32, bound(start + turn * step, low, high)))
+    return Loop(count, lambda iteration: Scalar(_scalars.INT32, bound(start + iteration * step, low, high)))
 
 
 class Asc:
@@ -131,10 +131,10 @@ class Asc:
     # What prepared code calls.
 
     def endless(self) -> Loop:
-        def pause(turn: Expr) -> None:
+        def pause(iteration: Expr) -> None:
             seconds = cores.patience()
             message = f"this loop does not end within {seconds:g} s, so the kernel is taken to hang"
-            current().builder.add(cores.Pause(turn, seconds, message, rule=_rules.ENDLESS_LOOP))
+            current().builder.add(cores.Pause(iteration, seconds, message, rule=_rules.ENDLESS_LOOP))
 
         return Loop(FOREVER, pause)
 

@@ -7,7 +7,7 @@ from typing import Any
 from tilewright.ascend.asc import _rules
 from tilewright.ascend.asc._core import core
 from tilewright.ascend.asc._enums import HardEvent, PipeID, member
-from tilewright.ascend.asc._integers import Cells, bound, equal, leave_loop, turns, unequal, when, within
+from tilewright.ascend.asc._integers import Cells, bound, equal, iterations, leave_loop, unequal, when, within
 from tilewright.ascend.asc._scalars import integer
 from tilewright.ir import cores
 from tilewright.ir.index import ONE, ZERO, Expr, as_expr
@@ -58,7 +58,7 @@ class Event:
         """The lowest that nobody holds."""
         found = Cells("found", high=_KEPT_IDS - 1)
         self._holder(ZERO)
-        with turns(_KEPT_IDS) as number:
+        with iterations(_KEPT_IDS) as number:
             found[0] = number
             with when(equal(self._holders[number], NOBODY)):
                 leave_loop()
@@ -100,7 +100,7 @@ class Event:
         core().lint(unequal(holder, FREED), _rules.LIKELY_COLLISION, message, number)
 
     def _check_lowered(self) -> None:
-        with turns(IDS) as number, when(self._sets[number] - 1):
+        with iterations(IDS) as number, when(self._sets[number] - 1):
             message = f"flag {{}} of `{self.name}` is still set at the end, where the next kernel finds it"
             core().blame(self, self._lines[number], -ONE, _rules.FLAG_MISUSE, message, number)
 

@@ -8,7 +8,16 @@ from tilewright.ascend.asc import _parameters, _rules
 from tilewright.ascend.asc._access import Span, check_span, instruction, overwrite, scratch_span
 from tilewright.ascend.asc._core import BLOCK, core
 from tilewright.ascend.asc._errors import WrongType
-from tilewright.ascend.asc._integers import Integer, all_of, cases, choice, iota, read_integer, scratch, turns
+from tilewright.ascend.asc._integers import (
+    Integer,
+    all_of,
+    cases,
+    choice,
+    iota,
+    iterations,
+    read_integer,
+    scratch,
+)
 from tilewright.ascend.asc._lanes import (
     Lanes,
     Operand,
@@ -163,10 +172,10 @@ def bilinear_interpolation(
         Span("src1", weights, choice(per_block, used, steps) * dtype.itemsize),
     ]
     total, shape = scratch("total", dtype, lanes.count), (lanes.count,)
-    with instruction(name, "V", spans, all_of(lanes.active, terms - 1)), turns(lanes.repeats) as row:
+    with instruction(name, "V", spans, all_of(lanes.active, terms - 1)), iterations(lanes.repeats) as row:
         repeat = Repeat(lanes, shape, row, maps.coordinates(shape)[0])
         builder.store(total, builder.constant(-0.0, dtype))
-        with turns(terms) as term:
+        with iterations(terms) as term:
             step = row * terms + term
             block = step * _BLOCKS + repeat.lane // each
             places = _places(name, repeat, source, repeat.read_at(offsets, block), BLOCK, repeat.lane % each)

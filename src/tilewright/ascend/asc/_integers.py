@@ -118,7 +118,7 @@ def cases(margin: Expr) -> Iterator[bool]:
                 yield holds
 
 
-def turns(count: Integer) -> contextlib.AbstractContextManager[Expr]:
+def iterations(count: Integer) -> contextlib.AbstractContextManager[Expr]:
     return contextlib.nullcontext(ZERO) if count == 1 else current().looping(as_expr(count))
 
 

@@ -21,7 +21,7 @@ from tilewright.ascend.asc._arguments import Arguments, constant_key
 from tilewright.ascend.asc._core import core
 from tilewright.ascend.asc._errors import FailedAssertion, WrongOption, WrongType, WrongValue, translated
 from tilewright.ascend.asc._integers import NEVER
-from tilewright.ascend.asc._plan import MOST_BLOCKS, Plan
+from tilewright.ascend.asc._plan import MAX_BLOCKS, Plan
 from tilewright.ascend.asc._scalars import Scalar, is_number, run_time
 from tilewright.ascend.asc.runtime import config
 from tilewright.ir.location import Frame, Location, format_definition
@@ -134,8 +134,8 @@ class JITFunction:
 
     def _blocks(self, launch: Any) -> int:
         blocks, *rest = launch if isinstance(launch, tuple) else (launch,)
-        if rest[1:] or not hasattr(blocks, "__index__") or not 0 < blocks.__index__() <= MOST_BLOCKS:
-            hint = f"write `kernel[blocks]` or `kernel[blocks, stream]`, with 1 to {MOST_BLOCKS} blocks"
+        if rest[1:] or not hasattr(blocks, "__index__") or not 0 < blocks.__index__() <= MAX_BLOCKS:
+            hint = f"write `kernel[blocks]` or `kernel[blocks, stream]`, with 1 to {MAX_BLOCKS} blocks"
             raise WrongValue(f"`{self._function.__name__}` cannot be launched on {blocks!r} blocks", hint)
         return int(blocks.__index__())
 

@@ -23,11 +23,11 @@ from tilewright.ascend.asc._integers import (
     choice,
     equal,
     iota,
+    iterations,
     least,
     most,
     negated,
     read_integer,
-    turns,
     within,
 )
 from tilewright.ascend.asc._parameters import expected
@@ -41,7 +41,7 @@ from tilewright.ir.maps import IndexMap
 from tilewright.ir.operators import OPERATORS
 from tilewright.ir.ops import Value
 
-REPEAT_BYTES, MOST_REPEATS = 256, 255
+REPEAT_BYTES, MAX_REPEATS = 256, 255
 # The timeline takes a function of `asc.adv` to be so many instructions.
 LIBRARY_PASSES = 8
 # More repeats than a card has are run, up to what fills the core's room.
@@ -64,8 +64,8 @@ def refuse_unless(holds: Expr, value: Any, name: str, largest: int) -> None:
 
 
 def repeat_count(value: Any, name: str = "repeat_times", kept: int = KEPT_REPEATS) -> Expr:
-    refuse_unless(kept - integer(value, f"`{name}`"), value, name, MOST_REPEATS)
-    return ranged(value, name, MOST_REPEATS, kept)
+    refuse_unless(kept - integer(value, f"`{name}`"), value, name, MAX_REPEATS)
+    return ranged(value, name, MAX_REPEATS, kept)
 
 
 def stride(value: Any, name: str) -> Expr:
@@ -333,7 +333,7 @@ def repeats(
     row, lane = (ZERO, *maps.coordinates(shape))[-2:]
     with (
         instruction(name, "V", spans, lanes.active, overlap=overlap, repeat=lanes.width, passes=passes),
-        turns(times) as number,
+        iterations(times) as number,
     ):
         yield Repeat(lanes, shape, number + row, lane)
 

@@ -34,12 +34,12 @@ from tilewright.reporting.timeline import Timeline
 from tilewright.runtime.lowered import Lowered
 from tilewright.runtime.origin import Origin
 from tilewright.runtime.signature import Call, Role, Staged
-from tilewright.runtime.variant_cache import Family
+from tilewright.runtime.variant_cache import VariantCache
 from tilewright.staging.blocks import Block, Nesting
 from tilewright.staging.stage import stage, until_settled
 from tilewright.staging.trace import Trace, current
 
-MOST_BLOCKS = 65535
+MAX_BLOCKS = 65535
 
 
 class Plan:
@@ -71,7 +71,7 @@ class Plan:
         ]
         origin = Origin.of(function, "asc", {name: example.values[name] for name in example.constants})
         origin = dataclasses.replace(origin, hidden=1)
-        self._family = Family(origin, self._stage, names, roles, leaves, tuple, any_width=True)
+        self._variant_cache = VariantCache(origin, self._stage, names, roles, leaves, tuple, any_width=True)
 
     def run(self, blocks: int, arguments: Arguments) -> Location:
         """Returns a line that ran past the end of its memory, if any did."""
@@ -91,7 +91,7 @@ class Plan:
     def lower(self, blocks: int, arguments: Arguments) -> Lowered:
         self._latest.arguments = arguments
         try:
-            return self._family.lower(self._leaves(blocks, arguments))
+            return self._variant_cache.lower(self._leaves(blocks, arguments))
         finally:
             del self._latest.arguments
 
@@ -102,7 +102,7 @@ class Plan:
             return pipe_timeline(*program, at_once=self._launch.most_blocks_at_once)
 
         leaves, self._latest.arguments = self._leaves(blocks, arguments), arguments
-        return modelled(self._family, leaves, self._stage, model, is_checked=True)
+        return modelled(self._variant_cache, leaves, self._stage, model, is_checked=True)
 
     def _leaves(self, blocks: int, arguments: Arguments) -> list[Any]:
         return [
@@ -119,7 +119,7 @@ class Plan:
             array.separate()
         leaves, self._latest.arguments = self._leaves(blocks, arguments), arguments
         try:
-            self._family.call(*leaves)
+            self._variant_cache.call(*leaves)
         finally:
             del self._latest.arguments
         written = self._written or set()
@@ -155,7 +155,7 @@ class Plan:
         trace.rewrites, trace.rewrites_helpers = True, False
         status, blocks, *given = inputs
         (cubes, vectors), home = self._launch.group, trace.block
-        groups = least(most(blocks.value, 1), MOST_BLOCKS)
+        groups = least(most(blocks.value, 1), MAX_BLOCKS)
         group, member = (
             ops.Tiling(trace.fresh("core"), count, 1) for count in (groups, as_expr(cubes + vectors))
         )

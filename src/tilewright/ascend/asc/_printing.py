@@ -10,7 +10,7 @@ from tilewright.ascend.asc._access import Span, instruction, load
 from tilewright.ascend.asc._core import PIPES, core
 from tilewright.ascend.asc._dtypes import DataType, KnownTypes
 from tilewright.ascend.asc._errors import WrongType, WrongValue
-from tilewright.ascend.asc._integers import NEVER, bound, cases, turns, when
+from tilewright.ascend.asc._integers import NEVER, bound, cases, iterations, when
 from tilewright.ascend.asc._scalars import converted, dtype_of, integer, of_integer, run_time
 from tilewright.ascend.asc._tensors import GlobalAddress, window_of
 from tilewright.ir import ops
@@ -81,7 +81,7 @@ def dump_tensor(tensor: Any, desc: Any, dump_size: Any, shape_info: Any = None) 
     span = Span("tensor", window, count * window.element.itemsize, 1)
     with instruction("dump_tensor", "S", [span], count - 1, follows=PIPES):
         for view in window.each_view():
-            with turns(count) as number:
+            with iterations(count) as number:
                 with when(number - 1):
                     for ends_row in cases(-(number % width)):
                         _show(",\n " if ends_row else ", ")

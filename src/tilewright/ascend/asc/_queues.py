@@ -36,8 +36,8 @@ from tilewright.ascend.asc._integers import (
     bound,
     equal,
     is_multiple,
+    iterations,
     leave_loop,
-    turns,
     when,
     within,
 )
@@ -74,7 +74,7 @@ class _Signals:
 
     def _check_dequeued(self) -> None:
         here, slots = core(), core().part(Slots)
-        with turns(slots.count[0]) as slot, when(equal(slots.states[slot], QUEUED)):
+        with iterations(slots.count[0]) as slot, when(equal(slots.states[slot], QUEUED)):
             message = "this tensor is never dequeued, so its signal is still set when the kernel ends"
             here.blame(self, self.lines[slot], NEVER, _rules.QUEUE_MISUSE, message)
 
@@ -174,7 +174,7 @@ class TQueBind(_Buffers):
         if isinstance(dtype, LocalTensor):
             unsupported("`alloc_tensor` into a tensor")
         here, slots, (first, count) = core(), core().part(Slots), self._slots()
-        with turns(count):
+        with iterations(count):
             with when(equal(slots.states[bound(first + self._next[0], 0, SLOTS - 1)], FREE)):
                 leave_loop()
             self._advance(count)
@@ -302,7 +302,7 @@ class TPipe(Partial):
     def reset(self) -> None:
         here, slots = core(), core().part(Slots)
         if here.is_checked:
-            with turns(slots.count[0]) as slot:
+            with iterations(slots.count[0]) as slot:
                 here.part(_Signals).ids[slot] = 0
                 for producer in _PRODUCERS:
                     here.mark(cores.Acquire(_freed_channel(producer, slot), producer, _AWAITED[FREED]))

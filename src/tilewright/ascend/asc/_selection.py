@@ -20,9 +20,9 @@ from tilewright.ascend.asc._integers import (
     choice,
     iota,
     is_multiple,
+    iterations,
     least,
     read_integer,
-    turns,
     unequal,
 )
 from tilewright.ascend.asc._lanes import (
@@ -161,7 +161,7 @@ def _gather_regular(target: Window, source: Operand, lanes: Lanes, pattern: int)
     period, phase = (2, pattern - 1) if pattern <= 2 else (4, pattern - 3) if pattern <= 6 else (1, 0)
     each = bound((lanes.count - phase + period - 1) // period, 0)
     spans = [Span("dst", target, lanes.repeats * each * target.element.itemsize), source.span(lanes)]
-    with instruction("gather_mask", "V", spans, lanes.active), turns(lanes.repeats) as number:
+    with instruction("gather_mask", "V", spans, lanes.active), iterations(lanes.repeats) as number:
         shape, lane = run(each)
         chosen = load(source.window, shape, source.index(lanes, number, lane * period + phase))
         store(target, shape, number * each + lane, chosen)
@@ -171,7 +171,7 @@ def _gather_regular(target: Window, source: Operand, lanes: Lanes, pattern: int)
 def _gather_by_bits(target: Window, source: Operand, lanes: Lanes, words: Window, step: Expr) -> Expr:
     builder, total = core().trace.builder, Cells("gathered", high=2**31 - 1)
     spans = [source.span(lanes), _bit_span("src1_pattern", words, (lanes.repeats - 1) * step + lanes.count)]
-    with instruction("gather_mask", "V", spans, lanes.active), turns(lanes.repeats) as number:
+    with instruction("gather_mask", "V", spans, lanes.active), iterations(lanes.repeats) as number:
         shape, lane = run(lanes.count)
         taken, before = _bits(words, shape, number * step + lane), total[0]
         ones = builder.cast(taken, dtypes.int32)

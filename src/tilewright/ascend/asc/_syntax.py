@@ -57,8 +57,8 @@ class _Preparer(ast.NodeTransformer):
         self.generic_visit(node)
         body = node.body
         for item in reversed(node.items):
-            turns = _call("entered", item.context_expr, item.context_expr)
-            body = [ast.copy_location(ast.For(item.optional_vars or _unused(), turns, body, []), node)]
+            iterations = _call("entered", item.context_expr, item.context_expr)
+            body = [ast.copy_location(ast.For(item.optional_vars or _unused(), iterations, body, []), node)]
         return body
 
     def visit_BoolOp(self, node: ast.BoolOp) -> Any:

@@ -9,7 +9,7 @@ from tilewright.ascend.asc._access import Span, instruction, load, overwrite, ru
 from tilewright.ascend.asc._core import BLOCK, ROOM, UB, core
 from tilewright.ascend.asc._enums import TransposeType, member
 from tilewright.ascend.asc._errors import WrongValue
-from tilewright.ascend.asc._integers import Cells, bit_of, bound, equal, scratch, turns
+from tilewright.ascend.asc._integers import Cells, bit_of, bound, equal, iterations, scratch
 from tilewright.ascend.asc._lanes import lint_dtype, repeat_count, same_dtype, stride
 from tilewright.ascend.asc._scalars import integer, is_number, margin_of
 from tilewright.ascend.asc._tensors import LocalTensor, in_ub
@@ -96,11 +96,11 @@ def trans_data_to_5hd(dst_or_list: Any, src_or_list: Any, params: Any) -> None:
         return Window(dtype, (UB,), address=starts[side][number] + repeat * steps[side])
 
     shape, lane = run(each)
-    with instruction(name, "V", spans, times - 1), turns(times) as repeat:
-        with turns(_SIDE) as number:
+    with instruction(name, "V", spans, times - 1), iterations(times) as repeat:
+        with iterations(_SIDE) as number:
             value = load(block("src", number, repeat), shape, halves["src"] + lane)
             builder.add(ops.Store(matrix, IndexMap(shape, (lane * _SIDE + number,)), value))
-        with turns(_SIDE) as number:
+        with iterations(_SIDE) as number:
             target = block("dst", number, repeat)
             store(
                 target,

@@ -43,7 +43,7 @@ class _Rehearsal:
     def __init__(self) -> None:
         self.asked: set[Any] = set()
 
-    def turns(self, steps: Steps | None) -> Iterator[Any]:
+    def iterations(self, steps: Steps | None) -> Iterator[Any]:
         trace = current()
         while steps:
             trace.scopes[name := trace.fresh("loop")] = trace.segment

@@ -32,7 +32,7 @@ def form_of(samples: Sequence[Any], at: Sequence[Segment]) -> Form | None:
     for other in others:
         if (other._cell.dtype, other._cell.shape) != (first._cell.dtype, first._cell.shape):
             if other._cell.root is first._cell.root:
-                return None  # reshaped in place, which staging the first turn apart settles
+                return None  # reshaped in place, which staging the first iteration apart settles
             raise Mismatch("shape" if other.dtype == first.dtype else "dtype", first, other)
 
     def is_known(extents: Shape) -> bool:

@@ -25,7 +25,7 @@ from tilewright.runtime.lowered import Lowered
 from tilewright.runtime.origin import Origin
 from tilewright.runtime.parameters import bound_arguments
 from tilewright.runtime.signature import Role
-from tilewright.runtime.variant_cache import Family
+from tilewright.runtime.variant_cache import VariantCache
 from tilewright.staging.hooks import callee
 from tilewright.staging.source import remember_source
 from tilewright.staging.trace import is_staging
@@ -39,7 +39,7 @@ class Kernel:
         functools.update_wrapper(self, function, updated=())
         remember_source(function)
         self._function, self._options, self._scope = function, options, scope
-        self._plans: dict[Hashable, tuple[Plan, Family]] = {}
+        self._plans: dict[Hashable, tuple[Plan, VariantCache]] = {}
 
     def __reduce__(self) -> str:
         """By name, as a function is pickled."""
@@ -72,7 +72,7 @@ class Kernel:
 
     def _call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         global compile_seconds
-        plan, family, tensors = self._prepare(args, kwargs)
+        plan, variant_cache, tensors = self._prepare(args, kwargs)
         given = (x._source if isinstance(x, Tensor) else x for x in (*args, *kwargs.values()))
         on_card = any(getattr(x, "is_npu", False) for x in given)
         is_simulated = self._run_mode(on_card) == RunMode.SIM
@@ -80,19 +80,19 @@ class Kernel:
         if is_simulated and self._asks_for_timeline(plan):
             listeners = [*listeners, _reports.own_simulation().listener]
         if listeners:
-            make = functools.cache(lambda: plan.timeline(family, tensors))
+            make = functools.cache(lambda: plan.timeline(variant_cache, tensors))
             for listener in listeners:
-                listener.offer(self, (family, *(x.shape for x in tensors)), make)
+                listener.offer(self, (variant_cache, *(x.shape for x in tensors)), make)
         start, before = time.perf_counter(), plan.stagings
         if self._option("host_options", "compile_stage") not in (CompStage.ALL_COMPLETE, None):
-            family.lower(tensors)
+            variant_cache.lower(tensors)
         elif on_card:
             # Imported late, as that sets up the device for the whole process.
             from tilewright.ascend import npu
 
-            npu.launch(_run, family, *tensors)
+            npu.launch(_run, variant_cache, *tensors)
         else:
-            _run(family, *tensors)
+            _run(variant_cache, *tensors)
         if plan.stagings != before:
             compile_seconds = time.perf_counter() - start
             if is_simulated:
@@ -105,8 +105,8 @@ class Kernel:
 
     def lower(self, /, *args: Any, target: str = "cpu", **kwargs: Any) -> Lowered:
         """Specialise for these arguments and run nothing, as for `tw.jit`. PyPTO has no such method."""
-        _, family, tensors = self._prepare(args, kwargs)
-        return family.lower(tensors, target)
+        _, variant_cache, tensors = self._prepare(args, kwargs)
+        return variant_cache.lower(tensors, target)
 
     def _option(self, kind: str, key: str) -> Any:
         return (self._options.get(kind) or {}).get(key, _hints.setting(kind, {}).get(key))
@@ -124,7 +124,7 @@ class Kernel:
             return dict(zip(self._signature.parameters, args, strict=True))
         return dict(bound_arguments(self._function.__name__, self._signature, args, kwargs).arguments)
 
-    def _prepare(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Plan, Family, list[Any]]:
+    def _prepare(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Plan, VariantCache, list[Any]]:
         parameters, constants = self._parameters, self._bind(args, kwargs)
         key: tuple[Hashable, ...] = ()
         if not parameters:
@@ -139,21 +139,23 @@ class Kernel:
             plan = Plan(self._function, parameters, constants, owners, formats)
             names, roles = [parameter.name for parameter in parameters], [Role.TENSOR] * len(tensors)
             origin = Origin.of(self._function, "pypto", constants)
-            family = Family(origin, plan.stage, names, roles, tensors, tuple, any_width=True)
-            self._plans.setdefault(key, (plan, family))
-        plan, family = self._plans[key]
+            variant_cache = VariantCache(origin, plan.stage, names, roles, tensors, tuple, any_width=True)
+            self._plans.setdefault(key, (plan, variant_cache))
+        plan, variant_cache = self._plans[key]
         # Those of an earlier call printed the same, but may have been changed since.
         plan.constants = constants
-        return plan, family, tensors
+        return plan, variant_cache, tensors
 
 
-def _run(family: Family, *tensors: Any) -> None:
+def _run(variant_cache: VariantCache, *tensors: Any) -> None:
     if kernel_device() == "cpu":
-        family.call(*tensors)
+        variant_cache.call(*tensors)
         return
     owners = owners_of(tensors)
     copies = {owner: tensors[owner].cuda() for owner in owners}
-    family.call(*(copies[owner].view(tensor.shape) for owner, tensor in zip(owners, tensors, strict=True)))
+    variant_cache.call(
+        *(copies[owner].view(tensor.shape) for owner, tensor in zip(owners, tensors, strict=True))
+    )
     for owner, copy in copies.items():
         tensors[owner].copy_(copy)
 

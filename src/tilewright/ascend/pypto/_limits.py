@@ -12,11 +12,11 @@ from tilewright.ascend.pypto._uses import Unit, Use
 from tilewright.ir.rules import Rule
 
 KIB = 1024
-MOST_AXES, MOST_ELEMENTS, MOST_JOINED = 4, 2**31 - 1, 128
+MAX_AXES, MAX_ELEMENTS, MAX_JOINED = 4, 2**31 - 1, 128
 BLOCK_BYTES, REDUCTION_TILE_BYTES, TOPK_TILE_BYTES = 32, 64 * KIB, 22 * KIB
 # Tiles of an operation, times one more than its inputs.
-MOST_TILE_OPERANDS = 18000
-LONGEST_MATMUL_ROW = 65535
+MAX_TILE_OPERANDS = 18000
+MAX_MATMUL_ROW = 65535
 
 
 class Chip(NamedTuple):
@@ -78,12 +78,12 @@ def _short(dtype: DataType) -> str:
 
 def _operands(use: Use) -> Breaches:
     for x in use.tiled:
-        if x.dim > MOST_AXES + (use.name in ("transpose", "permute")):
-            yield _rules.OPERAND_SHAPE, f"takes at most {MOST_AXES} axes, not {x.dim}"
+        if x.dim > MAX_AXES + (use.name in ("transpose", "permute")):
+            yield _rules.OPERAND_SHAPE, f"takes at most {MAX_AXES} axes, not {x.dim}"
         elif not _is_static(x.shape):
             yield _rules.OPERAND_SHAPE, "takes only constant shapes, but an operand has a dynamic axis"
-        elif not 0 < math.prod(x.shape) <= MOST_ELEMENTS:
-            yield _rules.OPERAND_SHAPE, f"takes from 1 to {MOST_ELEMENTS} elements, not the shape {x.shape}"
+        elif not 0 < math.prod(x.shape) <= MAX_ELEMENTS:
+            yield _rules.OPERAND_SHAPE, f"takes from 1 to {MAX_ELEMENTS} elements, not the shape {x.shape}"
     if use.unit in (Unit.VECTOR, Unit.REDUCTION) and any(map(use.is_nz, use.inputs)):
         yield _rules.OPERAND_FORMAT, "does not take a tensor in the NZ format"
 
@@ -102,10 +102,10 @@ def _vector_tile(use: Use, chip: Chip) -> Breaches:
         yield _rules.VECTOR_TILE, "comes before any vector tile shape is set"
         return
     rank = max(x.dim for x in use.results or tensors)
-    if not tile or not min(rank, MOST_AXES) <= len(tile) <= max(rank, MOST_AXES):
+    if not tile or not min(rank, MAX_AXES) <= len(tile) <= max(rank, MAX_AXES):
         yield (
             _rules.VECTOR_TILE,
-            f"of rank {rank} needs {rank} to {MOST_AXES} positive tile sizes, not {given}",
+            f"of rank {rank} needs {rank} to {MAX_AXES} positive tile sizes, not {given}",
         )
         return
     itemsize = bytes_of((use.inputs or use.results)[use.name == "where" and len(use.inputs) > 1].dtype)
@@ -128,8 +128,8 @@ def _vector_tile(use: Use, chip: Chip) -> Breaches:
     count = max(
         math.prod(-(-size // step) for size, step in zip(x.shape, tile, strict=False)) for x in tensors
     )
-    if count * (1 + len(use.inputs)) >= MOST_TILE_OPERANDS:
-        most = (MOST_TILE_OPERANDS - 1) // (1 + len(use.inputs))
+    if count * (1 + len(use.inputs)) >= MAX_TILE_OPERANDS:
+        most = (MAX_TILE_OPERANDS - 1) // (1 + len(use.inputs))
         yield _rules.TILE_COUNT, f"is cut into {count} tiles of {tile}, and should have at most {most}"
 
 
@@ -143,8 +143,8 @@ def _overflow(what: str, needed: int, buffer: str, kib: int, chip: Chip) -> tupl
 def _product(use: Use, chip: Chip) -> Breaches:
     for x in (x for x in use.inputs[:2] if _is_static(x.shape[-2:])):
         rows, width = x.shape[-2:]
-        if not use.is_nz(x) and width > LONGEST_MATMUL_ROW:
-            yield _rules.OPERAND_SHAPE, f"takes rows of at most {LONGEST_MATMUL_ROW} elements, not {width}"
+        if not use.is_nz(x) and width > MAX_MATMUL_ROW:
+            yield _rules.OPERAND_SHAPE, f"takes rows of at most {MAX_MATMUL_ROW} elements, not {width}"
         elif use.is_nz(x) and x.dtype is DataType.DT_FP32:
             yield _rules.OPERAND_FORMAT, "does not take FP32 in the NZ format"
         elif use.is_nz(x) and (width * bytes_of(x.dtype) % BLOCK_BYTES or rows % 16):
@@ -210,8 +210,8 @@ def _transpose(use: Use) -> Breaches:
 
 
 def _concat(use: Use) -> Breaches:
-    if not 2 <= len(use.inputs) <= MOST_JOINED:
-        yield _rules.OPERAND_SHAPE, f"joins 2 to {MOST_JOINED} tensors, not {len(use.inputs)}"
+    if not 2 <= len(use.inputs) <= MAX_JOINED:
+        yield _rules.OPERAND_SHAPE, f"joins 2 to {MAX_JOINED} tensors, not {len(use.inputs)}"
 
 
 def _topk(use: Use) -> Breaches:

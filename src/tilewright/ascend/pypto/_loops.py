@@ -23,11 +23,11 @@ class Loop:
         rehearsal = notes().rehearsal
         if rehearsal is None:
             raise NotConstant("a `pypto.loop` works only as the iterable of a `for` statement")
-        return rehearsal.turns(self.steps)  # type: ignore[no-any-return]
+        return rehearsal.iterations(self.steps)  # type: ignore[no-any-return]
 
 
 def _bounds(bounds: Sequence[Any], step: Any) -> tuple[Expr, Expr, Expr]:
-    """The start, the step and the number of turns."""
+    """The start, the step and the number of iterations."""
     if not 1 <= len(bounds) <= 3:
         raise misuse("a loop takes a stop; or a start, a stop and perhaps a step")
     start, stop, stride = (expr_of(bound, "a loop's bound") for bound in range_bounds(bounds, step))
@@ -37,16 +37,16 @@ def _bounds(bounds: Sequence[Any], step: Any) -> tuple[Expr, Expr, Expr]:
     return start, stride, maximum(ceil_divide(length, distance), ZERO)
 
 
-def _index(start: Expr, stride: Expr, count: Expr, turn: Expr, group: int = 1) -> SymbolicScalar:
-    index = SymbolicScalar(start + turn * stride)
-    index._ends = -turn, turn + group - count
+def _index(start: Expr, stride: Expr, count: Expr, iteration: Expr, group: int = 1) -> SymbolicScalar:
+    index = SymbolicScalar(start + iteration * stride)
+    index._ends = -iteration, iteration + group - count
     return index
 
 
 @operation
 def loop(*bounds: Any, step: Any = 1, parallel: bool = False, **hints: Any) -> Loop:
     start, stride, count = _bounds(bounds, step)
-    return Loop(_steps(count, lambda turn: _index(start, stride, count, turn), parallel, hints))
+    return Loop(_steps(count, lambda iteration: _index(start, stride, count, iteration), parallel, hints))
 
 
 @operation
@@ -64,8 +64,8 @@ def loop_unroll(
             return None
         factor = factors[number]
 
-        def item(turn: Expr) -> tuple[SymbolicScalar, int]:
-            index = _index(start, stride, count, count - left + turn * factor, factor)
+        def item(iteration: Expr) -> tuple[SymbolicScalar, int]:
+            index = _index(start, stride, count, count - left + iteration * factor, factor)
             return index, factor * (stride.constant or 1)
 
         return _steps(left // factor, item, parallel, hints, from_factor(number + 1, left % factor))
@@ -83,13 +83,13 @@ def _steps(
     def is_independent() -> bool:
         return bool(parallel) and notes().shared_writes == before
 
-    def begin(turn: Expr) -> Any:
+    def begin(iteration: Expr) -> Any:
         notes().loop_boundaries += 1
-        return item(turn)
+        return item(iteration)
 
     if is_checked():
         item = _noting(item, hints, parallel)
-    # A loop of one turn only groups operations, so the aliases and tensors that it names stay as they are.
+    # A loop of one iteration only groups operations, so the aliases and tensors that it names stay the same.
     return Steps((count,), (1,), begin, unrolls=count == 1, is_independent=is_independent, then=then)
 
 
@@ -100,12 +100,12 @@ def _noting(item: Callable[[Expr], Any], hints: dict[str, Any], parallel: bool) 
     if name and name in map(names.get, home.outwards()):
         report(INDEX_NAME, f"this loop and one around it both have the `idx_name` {name!r}")
 
-    def noted(turn: Expr) -> Any:
+    def noted(iteration: Expr) -> Any:
         if name and trace.block is not home:
             names[trace.block] = name
         if not parallel and not hints.get("submit_before_loop"):
-            notes().review.unsubmitted.update(counter.name for counter in turn.unknowns)
-        return item(turn)
+            notes().review.unsubmitted.update(counter.name for counter in iteration.unknowns)
+        return item(iteration)
 
     return noted
 

@@ -28,7 +28,7 @@ from tilewright.ir.program import Input, TensorInput
 from tilewright.language import values
 from tilewright.reporting.timeline import Timeline
 from tilewright.runtime.signature import Call, Staged
-from tilewright.runtime.variant_cache import Family
+from tilewright.runtime.variant_cache import VariantCache
 from tilewright.staging.hooks import callee
 from tilewright.staging.stage import stage, until_settled
 from tilewright.staging.storage import Memory
@@ -47,11 +47,11 @@ class Plan:
     stagings: int = 0
     marks_tasks: bool = False
 
-    def timeline(self, family: Family, tensors: Sequence[Any]) -> Timeline:
+    def timeline(self, variant_cache: VariantCache, tensors: Sequence[Any]) -> Timeline:
         """Runs nothing, and changes no argument."""
         stage = dataclasses.replace(self, marks_tasks=True).stage
         model = functools.partial(tile_timeline, cores=_tasks.CORES)
-        return modelled(family, tensors, stage, model, is_checked=False)
+        return modelled(variant_cache, tensors, stage, model, is_checked=False)
 
     def stage(self, call: Call, inputs: dict[int, Input], assumptions: Assumptions) -> Staged:
         buffers = [given.buffer for given in inputs.values() if isinstance(given, TensorInput)]

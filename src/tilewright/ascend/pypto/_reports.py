@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tilewright.reporting.chrome_trace import ChromeTrace
 from tilewright.reporting.timeline import Timeline
-from tilewright.runtime.timelines import MOST_IN_ALL, Listener
+from tilewright.runtime.timelines import MAX_IN_ALL, Listener
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Simulation:
     def mention(self, kernel: str) -> None:
         """Programs look for the file whether or not they have asked for a timeline."""
         hint = "A timeline takes the option `run_mode=RunMode.SIM` or `runtime_debug_mode=1`"
-        if kernel not in self._kernels and len(self._kernels) <= MOST_IN_ALL:
+        if kernel not in self._kernels and len(self._kernels) <= MAX_IN_ALL:
             self._add(Timeline(kernel, (), (f"{hint}, and only a process's first launches get one.",)))
         elif not self._path.exists():
             self._write()

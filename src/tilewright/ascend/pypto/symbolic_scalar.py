@@ -69,7 +69,7 @@ class SymbolicScalar:
         if self._expr.is_unwieldy and is_staging():
             self._expr = bound(self._expr, self._expr.low if self._expr.low > -(2**63) else -math.inf)
         self._comparison: Expr | None = None
-        # Of a loop's index: margins that are not negative in its first turn, and in its last.
+        # Of a loop's index: margins that are not negative in its first iteration, and in its last.
         self._ends: tuple[Expr, Expr] | None = None
 
     @property

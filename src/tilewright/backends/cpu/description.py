@@ -22,7 +22,7 @@ def describe(kernel: CpuKernel) -> PrintedKernel:
 def _threads(kernel: CpuKernel) -> str:
     """As `CpuHost` launches it."""
     tiles, work = value_in_call(kernel, kernel.tiles), kernel.work_per_tile()
-    if kernel.is_crew:
+    if kernel.is_cooperative:
         return "one for each tile, as tiles wait for each other"
     if kernel.prints:
         return "one, as it prints"
@@ -41,18 +41,16 @@ def _threads(kernel: CpuKernel) -> str:
 def _vectors(kernel: CpuKernel) -> str:
     parts = [f"{kernel.isa.lanes} lanes ({kernel.isa.name})"]
     if len(kernel.segments) == 1:
-        parts.append(
-            f"{counted(sum(bool(sweep.domain.lane) for sweep in kernel.sweeps), 'pass')} over a tile"
-        )
+        parts.append(f"{counted(sum(bool(nest.domain.lane) for nest in kernel.nests), 'pass')} over a tile")
     scattered = any(
-        access.is_scattered_along(sweep.domain.lane)
-        for sweep in kernel.sweeps
-        if sweep.domain.lane
-        for statement in sweep.statements
+        access.is_scattered_along(nest.domain.lane)
+        for nest in kernel.nests
+        if nest.domain.lane
+        for statement in nest.statements
         for access in statement.accesses
     )
     parts += ["some filled or stored lane by lane, as their elements are not adjacent"] * scattered
-    return ", ".join(parts) if any(sweep.domain.lane for sweep in kernel.sweeps) else parts[0]
+    return ", ".join(parts) if any(nest.domain.lane for nest in kernel.nests) else parts[0]
 
 
 def _memory(kernel: CpuKernel) -> str:

@@ -60,7 +60,7 @@ class CpuHost(BlockPrinter):
         self.print_block(self.body)
         self.code.add("return 0;")
 
-    def begin_turn(self, loop: ops.Loop) -> None:
+    def begin_iteration(self, loop: ops.Loop) -> None:
         if loop in self.watched_loops:
             self.code.add(f"if (tw_spend(&budget, {LAUNCH_WORK}, watch)) {self._failure()}")
 
@@ -71,10 +71,12 @@ class CpuHost(BlockPrinter):
             self.code.add(f"if ({self.code.index(op.margin)} < 0) {failure(self.code, op, self.checks)}")
         else:
             kernel, arguments = self.launches[op].kernel, self.launches[op].arguments()
-            self.code.add(*(self._crew_launch if kernel.is_crew else self._launch)(kernel, arguments))
+            self.code.add(
+                *(self._cooperative_launch if kernel.is_cooperative else self._launch)(kernel, arguments)
+            )
             if op in self.counted:
                 self.code.add(f"tw_charge(&budget, {self._work(kernel) or watch.WHOLE_BUDGET});")
-            may_fail = may_fail or kernel.is_crew or bool(kernel.watched_loops)
+            may_fail = may_fail or kernel.is_cooperative or bool(kernel.watched_loops)
         if may_fail:
             self.code.add(f"if (fault->check) {self._failure()}")
 
@@ -87,9 +89,9 @@ class CpuHost(BlockPrinter):
             return None
         return f"(double)({self.code.index(kernel.tiles)}) * ({self.code.index(work)})"
 
-    def _crew_launch(self, kernel: CpuKernel, arguments: list[str]) -> list[str]:
+    def _cooperative_launch(self, kernel: CpuKernel, arguments: list[str]) -> list[str]:
         sizes = ", ".join(map(self.code.index, (kernel.tiles, kernel.workers)))
-        run = f"tw_run_crew(watch, {sizes}, {CHANNELS}, {kernel.closure(arguments)})"
+        run = f"tw_run_cooperative(watch, {sizes}, {CHANNELS}, {kernel.closure(arguments)})"
         return [f"if ({run}) return tw_answer(result, {self.no_threads});"]
 
     def _launch(self, kernel: CpuKernel, arguments: list[str]) -> list[str]:

@@ -16,13 +16,13 @@ from tilewright.backends.cpu.machine import CACHE_LINE, InstructionSet
 from tilewright.backends.cpu.schedule import CORES
 from tilewright.backends.cpu.traffic import GROUP, Traffic, row_loop
 from tilewright.backends.cpu.transpositions import transposition
-from tilewright.backends.loop_nests import Access, Domain, Sweep, cost, plan_sweeps
+from tilewright.backends.loop_nests import Access, Domain, LoopNest, cost, plan_nests
 from tilewright.backends.lowering import (
     KernelPrinter,
     kept_index,
     read_elsewhere,
 )
-from tilewright.backends.reuse import Room, keep_repeated
+from tilewright.backends.reuse import Capacity, keep_repeated
 from tilewright.backends.target import Tuning
 from tilewright.backends.vectors import ALL_LANES, Step, VectorPrinter
 from tilewright.ir import cores, dtypes, ops
@@ -39,7 +39,7 @@ TRANSPOSED_BYTES = 2 << 20
 # A loop whose body costs no more than this is unrolled.
 UNROLLED_COST = 40
 # In a longer kernel no loop is, as that would take seconds to compile.
-MOST_UNROLLED_SWEEPS = 32
+MAX_UNROLLED_NESTS = 32
 # Rows, of all inputs together, that are added to their columns' sums at once. More overflow a cache set.
 SUMMED_ROWS = 8
 # For each key, in the same units.
@@ -77,30 +77,32 @@ class CpuKernel(KernelPrinter):
         checks: list[ops.Fallible],
         tuning: Tuning,
     ) -> None:
-        plan = partial(plan_sweeps, save_broadcasts=True, transposed_bytes=TRANSPOSED_BYTES)
+        plan = partial(plan_nests, save_broadcasts=True, transposed_bytes=TRANSPOSED_BYTES)
         super().__init__(name, grid, assumptions, VectorPrinter(Code(hoists_divisions=True), isa.lanes), plan)
         self.isa = isa
         self.tuning = tuning
         self.checks = checks
         self.prints = ops.Print in self.kinds
         self.overlays = ops.overlays(grid.body)
-        self.is_crew = cores.is_crew(grid)
-        self.cooperates = self.is_crew or any(map(_involves_others, ops.walk(grid.body)))
+        self.is_cooperative = cores.is_cooperative(grid)
+        self.cooperates = self.is_cooperative or any(map(_involves_others, ops.walk(grid.body)))
         self.watched_loops = watch.long_loops(grid.body, assumptions)
         branches = ops.If in self.kinds and len(self.segments) > 1
         self.is_uneven = branches or not self.kinds.isdisjoint({ops.Loop, ops.Matmul, ops.Sort})
         # Only a kernel that is one pass over its tile has a plain pattern to keep ahead of.
         streams = not self.is_uneven and len(self.segments) == 1 and ops.Scatter not in self.kinds
         streams = streams and not self.overlays
-        self.traffic = Traffic(grid, self.sweeps if streams else [], isa.lanes, tuning)
+        self.traffic = Traffic(grid, self.nests if streams else [], isa.lanes, tuning)
         if (loop := row_loop(grid)) and not self.overlays:
             self.traffic = Traffic(grid, self.segments[next(steps(loop.body))[0]], isa.lanes, tuning, loop)
         self.stream_flags: dict[Access, str] = {}
         self.stack_bytes = ZERO
-        self.workers = minimum(self.tiles, as_expr(cores.RESIDENT_TILES)) if self.is_crew else as_expr(CORES)
-        # The C of the routines that it calls, and the scratch that they take turns with.
+        self.workers = (
+            minimum(self.tiles, as_expr(cores.RESIDENT_TILES)) if self.is_cooperative else as_expr(CORES)
+        )
+        # The C of the functions that it calls, and the scratch that they take turns with.
         self.support: list[str] = []
-        self.room: Expr | None = None
+        self.op_scratch: Expr | None = None
 
     def print(self) -> str:
         for buffer in list(self.scratch_sizes):
@@ -119,13 +121,13 @@ class CpuKernel(KernelPrinter):
         with self.code.block("for (int64_t tile = first; tile < last; tile++)"):
             self.bind_tile()
             self.print_block(self.grid.body)
-            if self.room is not None:
-                room = ops.local_buffer("room", dtypes.uint8, (self.room,), ops.Space.SCRATCH)
-                self.scratch_sizes[room] = self.room
-                self._place(room)
+            if self.op_scratch is not None:
+                scratch = ops.local_buffer("scratch", dtypes.uint8, (self.op_scratch,), ops.Space.SCRATCH)
+                self.scratch_sizes[scratch] = self.op_scratch
+                self._place(scratch)
         if self.stream_flags:
             self.code.add("tw_stream_fence();")
-        # A member of a crew must see what the others have written, each time that it looks.
+        # A member of a cooperative grid must see what the others have written, each time that it looks.
         pointer = "*" if self.cooperates else "*restrict "
         parameters = [declaration.replace("*", pointer) for declaration in self.parameters().values()]
         parameters += ["int64_t worker", "int64_t first", "int64_t last"]
@@ -136,11 +138,17 @@ class CpuKernel(KernelPrinter):
 
     def _closure(self) -> str:
         """A function that `tw_run_tiles` or `tw_run_crew` can call, and the record of its arguments."""
-        name, given = self.name, {n: declared for n, declared in self.parameters().items() if n != "crew"}
+        name, given = (
+            self.name,
+            {n: declared for n, declared in self.parameters().items() if n != "cooperative"},
+        )
         arguments = "".join(f"given->{parameter}, " for parameter in given)
         declared, passed = (
-            ("tw_crew *crew, int64_t worker, int64_t tile", "crew, worker, tile, tile + 1")
-            if self.is_crew
+            (
+                "tw_cooperative_grid *cooperative, int64_t worker, int64_t tile",
+                "cooperative, worker, tile, tile + 1",
+            )
+            if self.is_cooperative
             else ("int64_t worker, int64_t first, int64_t last", "worker, first, last")
         )
         return (
@@ -151,7 +159,7 @@ class CpuKernel(KernelPrinter):
 
     def closure(self, arguments: list[str]) -> str:
         """C for that function and that record, in the host program."""
-        given = ", ".join(name for name in arguments if name != "crew")
+        given = ", ".join(name for name in arguments if name != "cooperative")
         return f"{self.name}_tiles, &({self.name}_arguments){{{given}}}"
 
     def parameters(self) -> dict[str, str]:
@@ -162,10 +170,10 @@ class CpuKernel(KernelPrinter):
             declared["state"] = "const tw_state *state"
         if self.watched_loops:
             declared["watch"] = "tw_watch *watch"
-        return declared | ({"crew": "tw_crew *crew"} if self.is_crew else {})
+        return declared | ({"cooperative": "tw_cooperative_grid *cooperative"} if self.is_cooperative else {})
 
-    def needs_sweeps(self, step: list[Op]) -> bool:
-        return super().needs_sweeps(step) and not (all(map(_assigns_index, step)) or row_copy(step))
+    def needs_nests(self, step: list[Op]) -> bool:
+        return super().needs_nests(step) and not (all(map(_assigns_index, step)) or row_copy(step))
 
     def print_loop(self, loop: ops.Loop) -> None:
         """A watched loop is strip-mined: a call in its body would keep carried values out of registers."""
@@ -202,12 +210,16 @@ class CpuKernel(KernelPrinter):
                 self.code.add(failure(self.code, op, self.checks), "return;")
         elif isinstance(op, cores.Arrive):
             numbers = map(self.code.index, (op.me, op.channel, *op.senders, *op.receivers, op.counter))
-            self.code.add(f"tw_arrive(crew, {', '.join(numbers)});")
+            self.code.add(f"tw_arrive(cooperative, {', '.join(numbers)});")
         elif isinstance(op, ops.Print):
             widths = (int(digits) for text in op.formats for digits in re.findall(r"\d+", text))
-            room = sum(len(text.encode()) + NUMBER_BYTES for text in op.texts) + sum(widths)
-            show = "tw_print_later(crew, tile, text)" if self.is_crew else "tw_print_now(state, text)"
-            self.code.add(f"TW_PRINT({show}, {room}, {', '.join(self.print_format(op))})")
+            size = sum(len(text.encode()) + NUMBER_BYTES for text in op.texts) + sum(widths)
+            show = (
+                "tw_print_later(cooperative, tile, text)"
+                if self.is_cooperative
+                else "tw_print_now(state, text)"
+            )
+            self.code.add(f"TW_PRINT({show}, {size}, {', '.join(self.print_format(op))})")
         elif copy := row_copy(step):
             self.code.add(copy.call(self.code))
         elif _assigns_index(op):
@@ -216,39 +228,41 @@ class CpuKernel(KernelPrinter):
                 self.code.add(f"{self.read(self.view(store))} = {self.code.index(store.value.expr)};")
         else:
             assert isinstance(op, ops.Store)
-            self._print_routine(op)
+            self._print_opaque_op(op)
 
     def _has_failed(self, op: ops.Fallible) -> str:
         index = self.code.index
         if isinstance(op, cores.Await):
-            return f"!tw_await(crew, {index(op.me)}, {index(op.counter)})"
+            return f"!tw_await(cooperative, {index(op.me)}, {index(op.counter)})"
         if isinstance(op, cores.Pause):
             since = self.code.fresh("since")
             self.code.add(f"double {since} = 0;", depth=0)
-            return f"!tw_pause(fault, {index(op.turn)}, &{since}, {op.seconds}, {int(self.is_crew)})"
+            return (
+                f"!tw_pause(fault, {index(op.iteration)}, &{since}, {op.seconds}, {int(self.is_cooperative)})"
+            )
         assert isinstance(op, ops.Check)
         return f"{index(op.margin)} < 0"
 
-    def _print_segment(self, sweeps: list[Sweep]) -> None:
-        readers = read_elsewhere(sweeps)
+    def _print_segment(self, nests: list[LoopNest]) -> None:
+        readers = read_elsewhere(nests)
         for statement, reads in readers.items():
             node = statement.result
             self.scratch[node.value] = self.new_scratch(node, statement.domain, node.at, reads)
             self._place(self.scratch[node.value])
-        self._keep_repeated(sweeps)
-        for sweep in sweeps:
-            self.print_sweep(sweep, {statement.result.value for statement in readers})
+        self._keep_repeated(nests)
+        for nest in nests:
+            self.print_nest(nest, {statement.result.value for statement in readers})
 
-    def print_sweep(self, sweep: Sweep, saved: set[ops.Value]) -> None:
-        kept = [statement for statement in sweep.statements if statement.op in saved]
+    def print_nest(self, nest: LoopNest, saved: set[ops.Value]) -> None:
+        kept = [statement for statement in nest.statements if statement.op in saved]
         moves = [move for s in kept if (move := transposition(s, self.scratch[s.result.value]))]
-        if sweep.keeps or len(moves) < len(sweep.statements):
-            super().print_sweep(sweep, saved)
+        if nest.keeps or len(moves) < len(nest.statements):
+            super().print_nest(nest, saved)
             return
         tests = [f"{self.code.index(margin)} >= 0" for move in moves for margin in move.margins]
         for is_in_range in self.code.branches(" && ".join(tests), True) if tests else [True]:
             if not is_in_range:
-                super().print_sweep(sweep, saved)
+                super().print_nest(nest, saved)
                 continue
             for statement, move in zip(kept, moves, strict=True):
                 with self.code.made_for(statement.op.location), self.outer_loops(move.planes):
@@ -256,30 +270,30 @@ class CpuKernel(KernelPrinter):
                         opaque_ops.transposed_copy(move.source.buffer.dtype), move.arguments(self.code)
                     )
 
-    def _print_routine(self, store: ops.Store) -> None:
+    def _print_opaque_op(self, store: ops.Store) -> None:
         op, index = store.value, self.code.index
         first, out = self.view(op.operands[0]), self.pointer_and_strides(self.view(store))
         source = self.pointer_and_strides(first)
         if isinstance(op, ops.Matmul):
             sizes = (*op.shape, first.shape[1])
-            routine = opaque_ops.product(first.buffer.dtype, self.isa, *(size.high for size in sizes))
-            b, room = self.pointer_and_strides(self.view(op.b)), as_expr(routine.room)
-            arguments = [*map(index, sizes), *source, *b, *out[:2], str(int(bool(op.addend))), "room"]
+            function = opaque_ops.matmul(first.buffer.dtype, self.isa, *(size.high for size in sizes))
+            b, scratch = self.pointer_and_strides(self.view(op.b)), as_expr(function.scratch)
+            arguments = [*map(index, sizes), *source, *b, *out[:2], str(int(bool(op.addend))), "scratch"]
         elif isinstance(op, ops.Sort):
-            routine = opaque_ops.sort(op.source.dtype)
-            room = capacity(first.shape[1]) * routine.room
-            arguments = [*map(index, (*first.shape, op.count)), *source, *out, "room"]
+            function = opaque_ops.sort(op.source.dtype)
+            scratch = capacity(first.shape[1]) * function.scratch
+            arguments = [*map(index, (*first.shape, op.count)), *source, *out, "scratch"]
         else:
             assert isinstance(op, ops.Scan)
-            routine, room = opaque_ops.scan(op.dtype), ZERO
+            function, scratch = opaque_ops.scan(op.dtype), ZERO
             arguments = [*map(index, first.shape), *source, *out, str(int(op.combiner.name == "multiply"))]
-        if "room" in arguments:
-            self.room = maximum(room, ONE if self.room is None else self.room)
-        self._call(routine, arguments)
+        if "scratch" in arguments:
+            self.op_scratch = maximum(scratch, ONE if self.op_scratch is None else self.op_scratch)
+        self._call(function, arguments)
 
-    def _call(self, routine: opaque_ops.Routine, arguments: list[str]) -> None:
-        self.support += routine.support
-        self.code.add(f"{routine.name}({', '.join(arguments)});")
+    def _call(self, function: opaque_ops.CFunction, arguments: list[str]) -> None:
+        self.support += function.support
+        self.code.add(f"{function.name}({', '.join(arguments)});")
 
     def work_per_tile(self) -> Expr | None:
         """Roughly, in operations on single elements. `None` if only the tile itself can tell."""
@@ -290,9 +304,9 @@ class CpuKernel(KernelPrinter):
         for op in (op for op in block if op not in but):
             if row_copy([op]):
                 work += product(map(capacity, op.operands[0].shape))
-            for sweep in self.segments.get(op, ()):
-                costs = cost(node for node in sweep.evaluated() if sweep.domain.lane in node.axes)
-                work += product(capacity(axis.extent) for axis in sweep.domain.axes) * (2 + costs)
+            for nest in self.segments.get(op, ()):
+                costs = cost(node for node in nest.evaluated() if nest.domain.lane in node.axes)
+                work += product(capacity(axis.extent) for axis in nest.domain.axes) * (2 + costs)
             if isinstance(op, ops.Matmul):
                 # Few rows are bound by reading `b`.
                 work += product(map(capacity, op.b.shape)) * (2 + capacity(op.shape[0]) // 2)
@@ -301,11 +315,11 @@ class CpuKernel(KernelPrinter):
                     SORT_COST if isinstance(op, ops.Sort) else 16
                 )
             for inner in op.blocks:
-                turns = upper_bound(op.tiling.count) if isinstance(op, ops.Loop) else ONE
+                iterations = upper_bound(op.tiling.count) if isinstance(op, ops.Loop) else ONE
                 each = self._work(inner, but)
-                if turns is None or each is None or turns.low >= ops.FOREVER.low:
+                if iterations is None or each is None or iterations.low >= ops.FOREVER.low:
                     return None
-                work += turns * each
+                work += iterations * each
         return None if any(abs(factor) >= ops.FOREVER.low for factor in work.terms.values()) else work
 
     @contextmanager
@@ -317,12 +331,12 @@ class CpuKernel(KernelPrinter):
                 self.code.bind(axis, name)
             yield
 
-    def lane_loop(self, sweep: Sweep, axis: Axis) -> Iterator[Step]:
+    def lane_loop(self, nest: LoopNest, axis: Axis) -> Iterator[Step]:
         """Whole groups of vectors, then the few that are left, of which the last may be partial."""
         code, lanes, number = self.code, self.vectors.lanes, self.vectors.vector_numbers(axis)
         name = code.fresh("j")
-        group = 1 if len(self.sweeps) > MOST_UNROLLED_SWEEPS else GROUP
-        grouped = ZERO if sweep.domain.serial else axis.extent // (group * lanes) * group
+        group = 1 if len(self.nests) > MAX_UNROLLED_NESTS else GROUP
+        grouped = ZERO if nest.domain.serial else axis.extent // (group * lanes) * group
         if grouped != 0 and group == 1:
             with code.block(
                 "TW_NO_UNROLL", f"for (int64_t {name} = 0; {name} < {code.index(grouped)}; {name}++)"
@@ -332,8 +346,8 @@ class CpuKernel(KernelPrinter):
         elif grouped != 0:
             with code.block(f"for (int64_t group = 0; group < {code.index(grouped)}; group += {GROUP})"):
                 code.bind(number, "group")
-                self._prefetch(sweep, GROUP)
-                in_loop = (node for node in sweep.evaluated() if axis in node.axes)
+                self._prefetch(nest, GROUP)
+                in_loop = (node for node in nest.evaluated() if axis in node.axes)
                 unroll = ["TW_UNROLL_SOME"] * (cost(in_loop) <= UNROLLED_COST)
                 with code.block(*unroll, f"for (int step = 0; step < {GROUP}; step++)"):
                     code.bind(number, name, "group + step")
@@ -342,12 +356,12 @@ class CpuKernel(KernelPrinter):
             first, last = code.index(grouped), code.index(number.extent)
             with code.block(f"for (int64_t {name} = {first}; {name} < {last}; {name}++)"):
                 code.bind(number, name)
-                if grouped == 0 and not sweep.domain.serial:
-                    self._prefetch(sweep, 1)
+                if grouped == 0 and not nest.domain.serial:
+                    self._prefetch(nest, 1)
                 yield self.step_with_tail(axis, number)
 
-    def begin_serial_step(self, sweep: Sweep) -> None:
-        self._prefetch(sweep, 1)
+    def begin_serial_step(self, nest: LoopNest) -> None:
+        self._prefetch(nest, 1)
 
     def print_store(self, store: Access, vector: str) -> None:
         step, kind = self.vectors.step, suffix(store.op.buffer.dtype)
@@ -360,10 +374,10 @@ class CpuKernel(KernelPrinter):
             f"else tw_store_{kind}({place}, {vector}, {ALL_LANES});",
         )
 
-    def _prefetch(self, sweep: Sweep, vectors: int) -> None:
+    def _prefetch(self, nest: LoopNest, vectors: int) -> None:
         """Once for each cache line that the next `vectors` steps go through."""
-        lane = sweep.domain.lane
-        for access, address in self.traffic.prefetches.get(sweep, ()):
+        lane = nest.domain.lane
+        for access, address in self.traffic.prefetches.get(nest, ()):
             assert lane
             buffer, flag = access.op.buffer, self.stream_flags.get(access)
             elements = vectors * self.vectors.lanes * (2 if access.step(lane) == 2 else 1)
@@ -376,16 +390,16 @@ class CpuKernel(KernelPrinter):
         start = self.vectors.vector_numbers(axis).expr * self.vectors.lanes
         return self.vectors.pointer(buffer, address.substitute({axis: start}))
 
-    def serial_block(self, sweep: Sweep) -> int | None:
+    def serial_block(self, nest: LoopNest) -> int | None:
         """The sums of very short rows stay in registers."""
-        lane, serial = sweep.domain.lane, sweep.domain.serial
+        lane, serial = nest.domain.lane, nest.domain.serial
         if lane is None or lane.extent.high <= GROUP * self.vectors.lanes:
             return None
-        places = {(a.op.buffer, a.address) for statement in sweep.statements for a in statement.accesses}
+        places = {(a.op.buffer, a.address) for statement in nest.statements for a in statement.accesses}
         streams = sum(address.axes >= {lane, serial} for _, address in places)
         return max(SUMMED_ROWS // max(streams, 1), 1)
 
-    def _keep_repeated(self, sweeps: list[Sweep]) -> None:
+    def _keep_repeated(self, nests: list[LoopNest]) -> None:
         """A kept element takes over the array of a like one that is no longer needed."""
 
         def size(node: Element, domain: Domain) -> Expr:
@@ -394,19 +408,19 @@ class CpuKernel(KernelPrinter):
                 * node.value.dtype.itemsize
             )
 
-        keep_repeated(sweeps, room := Room(size, self._fits_stack), loads=False)
+        keep_repeated(nests, kept := Capacity(size, self._fits_stack), loads=False)
         arrays: dict[tuple[Domain, DType, Index], dict[Buffer, int]] = {}
-        for number, sweep in enumerate(sweeps):
-            for node in sweep.keeps:
-                domain, index = sweep.domain, kept_index(node, sweep.domain)
+        for number, nest in enumerate(nests):
+            for node in nest.keeps:
+                domain, index = nest.domain, kept_index(node, nest.domain)
                 last_read = arrays.setdefault((domain, node.value.dtype, index), {})
-                # One sweep can read and then replace an element, unless its next row reads that one again.
+                # A loop nest can read and then replace an element, unless its next row reads that again.
                 free_by = number if len(index) == len(domain.parallel) else number - 1
                 buffer = next((buffer for buffer, last in last_read.items() if last <= free_by), None)
                 if buffer is None:
                     self._declare(buffer := self.new_scratch(node, domain, index))
                 self.scratch[domain, node] = buffer
-                last_read[buffer] = max(room.gaps[domain, node])
+                last_read[buffer] = max(kept.gaps[domain, node])
 
     def _place(self, buffer: Buffer) -> None:
         if self._fits_stack(self.scratch_sizes[buffer]):

@@ -6,7 +6,7 @@ from collections.abc import Container, Iterator
 
 from tilewright.backends.cpu.host import PARALLEL_WORK
 from tilewright.backends.cpu.opaque_ops import THIN_ROWS
-from tilewright.backends.cpu.schedule import PRODUCT_TILES
+from tilewright.backends.cpu.schedule import MATMUL_TILES
 from tilewright.backends.cpu.traffic import PREFETCHING_BYTES, STREAMING_BYTES
 from tilewright.backends.target import Tuning
 from tilewright.ir import ops
@@ -36,11 +36,11 @@ def alternatives(program: Program) -> Iterator[Tuning]:
     below = 1 << max(size.bit_length() - 2, 0)
     if size < SURELY_PARALLEL_BYTES:
         yield from ({"parallel_work": work} for work in (PARALLEL_WORK >> 4, PARALLEL_WORK << 3))
-    products = [op for op in ops.walk(program.body) if isinstance(op, ops.Matmul)]
-    if any(program.assumptions.value(op.shape[-2]) <= THIN_ROWS for op in products if op.shape[-2].is_fixed):
+    matmuls = [op for op in ops.walk(program.body) if isinstance(op, ops.Matmul)]
+    if any(program.assumptions.value(op.shape[-2]) <= THIN_ROWS for op in matmuls if op.shape[-2].is_fixed):
         yield from ({"thin_product_columns": columns} for columns in (48, 192, 512, 2048))
-    if products:
-        tiles = (*PRODUCT_TILES, (512, 512), (1024, 256), (96, 256))
+    if matmuls:
+        tiles = (*MATMUL_TILES, (512, 512), (1024, 256), (96, 256))
         yield from ({"product_rows": rows, "product_columns": columns} for rows, columns in tiles)
         return
     for knob, usual in (("prefetching_bytes", PREFETCHING_BYTES), ("streaming_bytes", STREAMING_BYTES)):

@@ -1,4 +1,4 @@
-"""The routines that a kernel calls on one tile, on one thread: product, scan, sort and transposition."""
+"""The functions that a kernel calls on one tile, on one thread: matmul, scan, sort and transposition."""
 
 from __future__ import annotations
 
@@ -17,33 +17,33 @@ _DEPTH = 256
 _BLOCK_BYTES = 1024
 # The rows of a that are packed at once: whole register blocks, and whole vectors.
 _STRIP = 48
-# A product of at most this many rows reads b where it lies: as dot products of a bounded number of
+# A matmul of at most this many rows reads b where it lies: as dot products of a bounded number of
 # vectors, or row by row into a bounded number of sums.
 THIN_ROWS = 16
 _DOT_VECTORS = 512
 _THIN_SUMS = 1 << 14
-# A deeper product is summed in parts, a bounded number of sums at a time.
+# A deeper matmul is summed in parts, a bounded number of sums at a time.
 _LONG_DEPTH = 1 << 14
 _PART_SUMS = 1 << 16
 
 
 @dataclass(frozen=True)
-class Routine:
+class CFunction:
     """A C function."""
 
     name: str
     # What it needs after `vector.h` and `kernel.h`, in order. A file takes each distinct piece once.
     support: tuple[str, ...]
     # Bytes of scratch, aligned to a cache line.
-    room: int
+    scratch: int
 
 
-def product(
+def matmul(
     operand: DType, instruction_set: InstructionSet, rows: float, columns: float, depth: float
-) -> Routine:
+) -> CFunction:
     """`c = a @ b` or `c += a @ b`, for sizes up to the given bounds, which may be infinite.
 
-    The arguments are `m, n, k, a, a_row, a_step, b, b_row, b_step, c, c_row, accumulate, room`.
+    The arguments are `m, n, k, a, a_row, a_step, b, b_row, b_step, c, c_row, accumulate, scratch`.
     """
     total = operand.compute if operand.kind is Kind.FLOAT else dtypes.DTYPES[f"int{max(operand.bits, 32)}"]
     # Six rows of sums and one of b leave a register or more for a.
@@ -77,23 +77,23 @@ def product(
         "LOAD": f"tw_load_strided_{stored}",
         "WIDEN": _conversion(operand, operand.compute),
     }
-    shared = [sizes + header_text("product.h", HEADERS), _instance("product_registers.h", sums)]
+    shared = [sizes + header_text("matmul.h", HEADERS), _instance("matmul_registers.h", sums)]
     # x86 multiplies pairs of 16-bit integers and adds the two products in one instruction.
     if operand in (dtypes.int8, dtypes.uint8, dtypes.int16) and instruction_set in X86:
         pairs = {"SUMS(name)": "name##_pairs", "ADD_PRODUCT": "TW_ADD_PRODUCT_pairs"}
-        shared += [_instance("product_registers.h", sums | pairs), header_text("product_pairs.h", HEADERS)]
+        shared += [_instance("matmul_registers.h", sums | pairs), header_text("matmul_pairs.h", HEADERS)]
         own["IN_PAIRS"] = "1"
-    support = (*shared, _instance("product_operand.h", sums | own))
+    support = (*shared, _instance("matmul_operand.h", sums | own))
 
     panel = vectors * instruction_set.lanes * 4 // total.itemsize
-    room = _product_room(total.itemsize, instruction_set.lanes, panel, rows, columns, depth)
+    scratch = _matmul_scratch(total.itemsize, instruction_set.lanes, panel, rows, columns, depth)
     if total.kind is not Kind.FLOAT or depth <= _LONG_DEPTH:
-        return Routine(f"tw_product_{number_suffix(operand)}", support, room)
+        return CFunction(f"tw_matmul_{number_suffix(operand)}", support, scratch)
     part = _round_up(min(max(rows, 1) * max(columns, 1), _PART_SUMS) * total.itemsize, CACHE_LINE)
-    return Routine(f"tw_long_product_{number_suffix(operand)}", support, part + room)
+    return CFunction(f"tw_long_matmul_{number_suffix(operand)}", support, part + scratch)
 
 
-def scan(dtype: DType) -> Routine:
+def scan(dtype: DType) -> CFunction:
     """Running sums or products along rows, for a dtype of 32 or 64 bits.
 
     The arguments are `rows, n, x, x_row, x_step, out, out_row, out_step, multiplies`.
@@ -107,27 +107,27 @@ def scan(dtype: DType) -> Routine:
         "WIDEN": _conversion(dtype, carry),
         "NARROW": _conversion(carry, dtype),
     }
-    return Routine(f"tw_scan_{suffix(dtype)}", (_instance("scan.h", parameters),), 0)
+    return CFunction(f"tw_scan_{suffix(dtype)}", (_instance("scan.h", parameters),), 0)
 
 
-def sort(dtype: DType) -> Routine:
-    """The positions of each row's `count` smallest keys, in stable order. The room is per key of a row.
+def sort(dtype: DType) -> CFunction:
+    """The positions of each row's `count` smallest keys, in stable order. The scratch is per key of a row.
 
-    The arguments are `rows, n, count, keys, keys_row, keys_step, out, out_row, out_step, room`.
+    The arguments are `rows, n, count, keys, keys_row, keys_step, out, out_row, out_step, scratch`.
     """
     assert dtype in (dtypes.uint32, dtypes.uint64), dtype
     item = dtype.itemsize + dtypes.int64.itemsize
-    return Routine(f"tw_sort_{suffix(dtype)}", (_instance("sort.h", _element(dtype)),), 2 * item)
+    return CFunction(f"tw_sort_{suffix(dtype)}", (_instance("sort.h", _element(dtype)),), 2 * item)
 
 
-def transposed_copy(dtype: DType) -> Routine:
+def transposed_copy(dtype: DType) -> CFunction:
     """The arguments are `rows, columns, source, source_pitch, target, target_pitch`."""
     bits, side = dtypes.UNSIGNED_OF_SIZE[dtype.itemsize], 16 // dtype.itemsize
     parameters = {**_element(bits), "SIDE": str(side), "EACH_OF_SIDE": f"TW_EACH_{side}"}
-    return Routine(f"tw_transposed_copy_{number_suffix(bits)}", (_instance("transpose.h", parameters),), 0)
+    return CFunction(f"tw_transposed_copy_{number_suffix(bits)}", (_instance("transpose.h", parameters),), 0)
 
 
-def _product_room(itemsize: int, lanes: int, panel: int, rows: float, columns: float, depth: float) -> int:
+def _matmul_scratch(itemsize: int, lanes: int, panel: int, rows: float, columns: float, depth: float) -> int:
     """The most that any path takes. Each pads its rows by a line, which spreads them over a cache's sets."""
     line = CACHE_LINE // itemsize
     pitch = _round_up(min(depth, _DEPTH), panel) + line

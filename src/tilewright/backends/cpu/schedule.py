@@ -11,13 +11,13 @@ from tilewright.backends.cpu.opaque_ops import THIN_ROWS
 from tilewright.backends.target import UNTUNED, Tuning
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.index import ceil_divide
-from tilewright.passes import Limits, Product, Row
+from tilewright.passes import MatmulShape, Row, TargetInfo
 
 CORES = os.cpu_count() or 1
 # A tile of this many float32 elements stays in the first-level cache, together with its scratch.
 TILE_ELEMENTS = 2048
 # Each tile packs its own operands, so a larger one does less of that, until its sums leave the cache.
-PRODUCT_TILES = ((512, 256), (256, 256), (256, 128), (128, 128), (128, 64))
+MATMUL_TILES = ((512, 256), (256, 256), (256, 128), (128, 128), (128, 64))
 
 
 def _rows_per_tile(row: Row, elements: int = TILE_ELEMENTS) -> int:
@@ -25,35 +25,35 @@ def _rows_per_tile(row: Row, elements: int = TILE_ELEMENTS) -> int:
     return 1 << int(math.log2(max(rows, 1)))
 
 
-def _product_tile(product: Product, assumptions: Assumptions, tuning: Tuning = UNTUNED) -> tuple[int, int]:
-    if assumptions.at_most(product.rows, THIN_ROWS):
+def _matmul_tile(matmul: MatmulShape, assumptions: Assumptions, tuning: Tuning = UNTUNED) -> tuple[int, int]:
+    if assumptions.at_most(matmul.rows, THIN_ROWS):
         if "thin_product_columns" in tuning:
             return THIN_ROWS, tuning["thin_product_columns"]
         # Rows of `b` that run along the columns are best read in long pieces.
-        along_depth = product.b_strides[0] == 1
+        along_depth = matmul.b_strides[0] == 1
         candidates = [
             (THIN_ROWS, width) for width in ((96,) if along_depth else (4096, 2048, 1024, 512, 256))
         ]
         wanted = CORES
     else:
-        candidates, wanted = list(PRODUCT_TILES), 2 * CORES
+        candidates, wanted = list(MATMUL_TILES), 2 * CORES
         if "product_rows" in tuning and "product_columns" in tuning:
-            # It takes the place of the largest, so a much smaller product still has a tile for each core.
+            # It takes the place of the largest, so a much smaller matmul still has a tile for each core.
             chosen = tuning["product_rows"], tuning["product_columns"]
             smaller = [tile for tile in candidates if math.prod(tile) < math.prod(chosen)]
             candidates, wanted = [chosen, *smaller], CORES
     for height, width in candidates[:-1]:
-        count = product.batch * ceil_divide(product.rows, height) * ceil_divide(product.columns, width)
+        count = matmul.batch * ceil_divide(matmul.rows, height) * ceil_divide(matmul.columns, width)
         if not assumptions.at_most(count, wanted - 1):
             return height, width
     return candidates[-1]
 
 
-LIMITS = Limits(
-    longest_row=1 << 15,
+TARGET_INFO = TargetInfo(
+    max_row=1 << 15,
     row_chunk=1 << 12,
     column_chunk=256,
-    largest_tile=1 << 17,
+    max_tile=1 << 17,
     many_tiles=32,
     elementwise_tile=4096,
     column_tile=512,
@@ -61,19 +61,19 @@ LIMITS = Limits(
     enough_tiles=2 * CORES,
     transposed_rows=16,
     rows_per_tile=_rows_per_tile,
-    product_tile=_product_tile,
+    matmul_tile=_matmul_tile,
     busy_tiles=CORES,
     is_host=True,
     operand_block=48 << 10,
 )
 
 
-def tuned(limits: Limits, tuning: Tuning) -> Limits:
+def tuned(target: TargetInfo, tuning: Tuning) -> TargetInfo:
     if tuning:
-        limits = dataclasses.replace(limits, product_tile=partial(_product_tile, tuning=tuning))
+        target = dataclasses.replace(target, matmul_tile=partial(_matmul_tile, tuning=tuning))
     if elements := tuning.get("tile_elements"):
         rows_per_tile = partial(_rows_per_tile, elements=elements)
-        limits = dataclasses.replace(limits, rows_per_tile=rows_per_tile, elementwise_tile=2 * elements)
+        target = dataclasses.replace(target, rows_per_tile=rows_per_tile, elementwise_tile=2 * elements)
     if columns := tuning.get("column_tile"):
-        limits = dataclasses.replace(limits, column_tile=columns, wide_column_tile=columns)
-    return limits
+        target = dataclasses.replace(target, column_tile=columns, wide_column_tile=columns)
+    return target

@@ -12,7 +12,7 @@ from tilewright.backends.cpu.description import describe
 from tilewright.backends.cpu.host import INTERRUPTED, NO_THREADS, CpuHost
 from tilewright.backends.cpu.kernel import CpuKernel
 from tilewright.backends.cpu.opaque_ops import HEADERS
-from tilewright.backends.cpu.schedule import CORES, LIMITS, tuned
+from tilewright.backends.cpu.schedule import CORES, TARGET_INFO, tuned
 from tilewright.backends.description import for_launch
 from tilewright.backends.entry import ENTRY_SYMBOL, Device, EntryPrinter
 from tilewright.backends.launches import plan_launches
@@ -21,7 +21,7 @@ from tilewright.errors import Error, ToolchainError
 from tilewright.ir import ops
 from tilewright.ir.ops import WORKSPACE_ALIGNMENT
 from tilewright.ir.program import Program
-from tilewright.passes import Limits
+from tilewright.passes import TargetInfo
 
 # Leaving out these passes takes a third off the time that a long kernel takes to compile.
 THRIFTY_GCC = (
@@ -59,8 +59,8 @@ class CpuTarget(Target):
     def alternatives(self, program: Program) -> list[Tuning]:
         return list(knobs.alternatives(program))
 
-    def limits(self, program: Program) -> Limits:
-        return tuned(LIMITS, self.tuning)
+    def target_info(self, program: Program) -> TargetInfo:
+        return tuned(TARGET_INFO, self.tuning)
 
     def generate(self, program: Program) -> Generated:
         every_op = list(ops.walk(program.body))
@@ -96,7 +96,7 @@ class CpuTarget(Target):
             "entry.h": True,
             "threads.h": True,
             "watch.h": host.has_watch,
-            "crew.h": any(kernel.cooperates for kernel in kernels),
+            "cooperative.h": any(kernel.cooperates for kernel in kernels),
         }
         isa = self.instruction_set
         source = "\n".join(

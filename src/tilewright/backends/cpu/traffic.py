@@ -1,6 +1,6 @@
 """Keeps memory busy while a CPU kernel computes: what it prefetches, and which stores bypass the cache.
 
-A row is read in its first sweep and written in its last, so left alone the reads, the arithmetic and the
+A row is read in its first loop nest and written in its last, so left alone the reads, the arithmetic and the
 writes would take turns.
 """
 
@@ -11,14 +11,14 @@ from functools import cache
 
 from tilewright.analysis.steps import is_plain_store
 from tilewright.backends.code import Code
-from tilewright.backends.loop_nests import Access, Domain, Sweep, cost
+from tilewright.backends.loop_nests import Access, Domain, LoopNest, cost
 from tilewright.backends.target import Tuning
 from tilewright.ir.bounds import capacity
 from tilewright.ir.index import Expr, product, total
 from tilewright.ir.ops import Grid, Loop, Store, has_effect, read_buffers, slots_of, walk
 from tilewright.ir.rewrite import bound_in
 
-# Vectors that one turn of a loop takes, which is a cache line of the narrowest floats.
+# Vectors that one iteration of a loop takes, which is a cache line of the narrowest floats.
 GROUP = 4
 # Less than this is probably in the cache already, where a prefetch only takes a load's turn.
 PREFETCHING_BYTES = 4 << 20
@@ -27,30 +27,30 @@ STREAMING_BYTES = 24 << 20
 # What streaming needs of each run of stores: its alignment, and its length at least.
 PIECE_BYTES, LINE_BYTES = 16, 64
 # The next tile is fetched only if it and this one fit the second-level cache; otherwise, a little way ahead.
-LARGEST_FETCHED_TILE_BYTES, AHEAD_BYTES = 128 << 10, 2048
+MAX_FETCHED_TILE_BYTES, AHEAD_BYTES = 128 << 10, 2048
 # Where rows are far apart, this many are fetched ahead, or fewer if that is over `ROWS_AHEAD_BYTES`.
 ROWS_AHEAD, ROWS_AHEAD_BYTES = 8, 16 << 10
-# Up to this many turns, a loop's bound says well enough how much memory it moves.
-MOST_LOOPED_ROWS = 1024
+# Up to this many iterations, a loop's bound says well enough how much memory it moves.
+MAX_LOOPED_ROWS = 1024
 
 
 def row_loop(grid: Grid) -> Loop | None:
     """The loop in which a tile takes its rows one by one, if it has just that besides plain stores."""
     others = [op for op in walk(grid.body) if has_effect(op) and not is_plain_store(op)]
     match others:
-        case [Loop(tiling=tiling) as loop] if tiling.tile == 1 and 1 < tiling.count.high <= MOST_LOOPED_ROWS:
+        case [Loop(tiling=tiling) as loop] if tiling.tile == 1 and 1 < tiling.count.high <= MAX_LOOPED_ROWS:
             return loop if any(map(is_plain_store, loop.body)) else None
     return None
 
 
 class Traffic:
     def __init__(
-        self, grid: Grid, sweeps: Sequence[Sweep], lanes: int, tuning: Tuning, loop: Loop | None = None
+        self, grid: Grid, nests: Sequence[LoopNest], lanes: int, tuning: Tuning, loop: Loop | None = None
     ) -> None:
-        """With a `loop`, the sweeps are its body's, and each turn counts as a tile."""
+        """With a `loop`, the loop nests are its body's, and each iteration counts as a tile."""
         self.read = read_buffers(grid.body)
         self.grid = grid = Grid((*grid.tilings, loop.tiling), loop.body) if loop else grid
-        self.sweeps = sweeps
+        self.nests = nests
         self.lanes = lanes
         self.prefetching_bytes = tuning.get("prefetching_bytes", PREFETCHING_BYTES)
         self.streaming_bytes = tuning.get("streaming_bytes", STREAMING_BYTES)
@@ -59,29 +59,29 @@ class Traffic:
         bound = {
             u.name for u in (*bound_in(grid.body), *(slot for op in walk(grid.body) for slot in slots_of(op)))
         }
-        # Each run of memory that differs from tile to tile, with the sweep that first touches it.
-        self.runs: dict[Access, Sweep] = {}
+        # Each run of memory that differs from tile to tile, with the loop nest that first touches it.
+        self.runs: dict[Access, LoopNest] = {}
         seen = set()
-        for sweep in sweeps:
-            for access in (access for statement in sweep.statements for access in statement.accesses):
+        for nest in nests:
+            for access in (access for statement in nest.statements for access in statement.accesses):
                 place = (access.op.buffer, access.address)
-                along = sweep.domain.lane and access.step(sweep.domain.lane) in (1, 2)
+                along = nest.domain.lane and access.step(nest.domain.lane) in (1, 2)
                 unknowns = {unknown.name for unknown in access.address.unknowns}
                 if along and place not in seen and unknowns & tiles and not unknowns & bound:
                     seen.add(place)
-                    self.runs[access] = sweep
+                    self.runs[access] = nest
         count = product(t.count if t.count.is_fixed or not loop else capacity(t.count) for t in grid.tilings)
-        self.bytes = count * total(_bytes(access, sweep.domain) for access, sweep in self.runs.items())
-        self._cost = cache(lambda sweep: cost(sweep.evaluated()))
-        self.prefetches: dict[Sweep, list[tuple[Access, Expr]]] = {}
-        for access, sweep in self.runs.items():
-            host, address = self._prefetch(access, sweep)
+        self.bytes = count * total(_bytes(access, nest.domain) for access, nest in self.runs.items())
+        self._cost = cache(lambda nest: cost(nest.evaluated()))
+        self.prefetches: dict[LoopNest, list[tuple[Access, Expr]]] = {}
+        for access, nest in self.runs.items():
+            host, address = self._prefetch(access, nest)
             self.prefetches.setdefault(host, []).append((access, address))
 
-    def _prefetch(self, access: Access, home: Sweep) -> tuple[Sweep, Expr]:
-        """The sweep that fetches for this access, and from where."""
+    def _prefetch(self, access: Access, home: LoopNest) -> tuple[LoopNest, Expr]:
+        """The loop nest that fetches for this access, and from where."""
         domain, itemsize = home.domain, access.op.buffer.dtype.itemsize
-        alike = [sweep for sweep in self.sweeps if sweep.domain == domain]
+        alike = [nest for nest in self.nests if nest.domain == domain]
         before, after = alike[: alike.index(home)], alike[alike.index(home) + 1 :]
         if domain.serial and (step := access.step(domain.serial)) is not None:
             fitting = ROWS_AHEAD_BYTES // _run_bytes(access, domain)
@@ -95,14 +95,14 @@ class Traffic:
         # By name, as the address may know a closer limit of the counter than the grid does.
         counters = (u for u in access.address.unknowns if u.name == self.grid.tilings[-1].name)
         step = access.step(next(counters, self.grid.tilings[-1].counter))
-        if step is None or step == 0 or _bytes(access, domain).low > LARGEST_FETCHED_TILE_BYTES:
+        if step is None or step == 0 or _bytes(access, domain).low > MAX_FETCHED_TILE_BYTES:
             return home, access.address + AHEAD_BYTES // itemsize
         return max(after, key=self._cost, default=home), access.address + step
 
     def streaming_conditions(self, code: Code) -> Iterator[tuple[Access, str]]:
         """C for whether each store that could bypass the cache should, in this call."""
-        for store, sweep in self.runs.items():
-            buffer, lane = store.op.buffer, sweep.domain.lane
+        for store, nest in self.runs.items():
+            buffer, lane = store.op.buffer, nest.domain.lane
             if buffer in self.read or buffer.is_local or lane is None or store.step(lane) != 1:
                 continue
             if (
@@ -111,7 +111,7 @@ class Traffic:
             ):
                 continue
             alignment = PIECE_BYTES
-            if sum(isinstance(run.op, Store) and home is sweep for run, home in self.runs.items()) > 1:
+            if sum(isinstance(run.op, Store) and home is nest for run, home in self.runs.items()) > 1:
                 # Streams that take turns must fill a line at once; half-filled lines can be ten times slower.
                 alignment = LINE_BYTES
                 if self.lanes * buffer.dtype.itemsize < LINE_BYTES:

@@ -1,4 +1,4 @@
-"""A load that is saved across its rows, which a routine moves faster than stores of single lanes do."""
+"""A load that is saved across its rows, which a function moves faster than stores of single lanes do."""
 
 from __future__ import annotations
 

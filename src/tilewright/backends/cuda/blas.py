@@ -1,4 +1,4 @@
-"""Offers large plain products to cuBLASLt. Our own kernel runs where that is missing, or declines one."""
+"""Offers large plain matmuls to cuBLASLt. Our own kernel runs where that is missing, or declines one."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ from tilewright.ir.dtypes import DType
 from tilewright.ir.index import ONE, ZERO, Expr, Shape, Unknown, as_expr, product
 from tilewright.ir.ops import Buffer, Grid, Matmul, Space, Store, Tiling
 
-# A product of fewer multiplications is over before the library has chosen a kernel.
-LEAST_WORK = 1 << 26
+# A matmul of fewer multiplications is over before the library has chosen a kernel.
+MIN_WORK = 1 << 26
 # A thinner one is bound by memory, which our kernel streams.
-LEAST_SIDE = 17
+MIN_SIDE = 17
 # The library adds up float32 terms one after another, which is not accurate beyond this depth.
-DEEPEST_FLOAT32 = 1 << 15
+MAX_FLOAT32_K = 1 << 15
 # What its manual advises for Hopper, and room to align that.
 WORKSPACE_BYTES = (32 << 20) + 256
 
@@ -40,7 +40,7 @@ _FUNCTIONS = (
 
 
 @dataclass(frozen=True)
-class PlainProduct:
+class PlainMatmul:
     """`out = a @ b`. The first axis of each view is the batch."""
 
     a: View
@@ -51,7 +51,7 @@ class PlainProduct:
     workspace: Buffer
 
     def initialiser(self, code: Code) -> str:
-        """Of a `tw_product`."""
+        """Of a `tw_matmul`."""
         fields = []
         for view in (self.a, self.b, self.out):
             dtype, place = view.buffer.dtype, f"&{view.buffer.name}[{code.index(view.start)}]"
@@ -67,7 +67,7 @@ class PlainProduct:
         return f"{{{', '.join(fields)}}}"
 
 
-def large_plain_product(grid: Grid, name: str, assumptions: Assumptions) -> PlainProduct | None:
+def large_plain_matmul(grid: Grid, name: str, assumptions: Assumptions) -> PlainMatmul | None:
     """What the tiles of a grid make up, if each only multiplies, converts and stores."""
     match [op for op in grid.body if ops.has_effect(op)]:
         case [Store(value=Matmul() as op) as first, Store() as last]:
@@ -88,13 +88,13 @@ def large_plain_product(grid: Grid, name: str, assumptions: Assumptions) -> Plai
     if not all(1 in view.strides[1:] and view.buffer.space is not Space.SCRATCH for view in whole):
         return None
     if not (
-        all(at_most(LEAST_SIDE, n) for n in out.shape[1:]) and at_most(LEAST_WORK, product(out.shape) * depth)
+        all(at_most(MIN_SIDE, n) for n in out.shape[1:]) and at_most(MIN_WORK, product(out.shape) * depth)
     ):
         return None
-    if dtype is dtypes.float32 and not op.tf32 and not at_most(depth, DEEPEST_FLOAT32):
+    if dtype is dtypes.float32 and not op.tf32 and not at_most(depth, MAX_FLOAT32_K):
         return None
     workspace = ops.local_buffer(f"{name}_blas", dtypes.uint8, (as_expr(WORKSPACE_BYTES),))
-    return PlainProduct(a, b, out, op.dtype, op.tf32, workspace)
+    return PlainMatmul(a, b, out, op.dtype, op.tf32, workspace)
 
 
 def _joined(tiles: list[View], tilings: tuple[Tiling, ...]) -> list[View] | None:

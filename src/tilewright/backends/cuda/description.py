@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from tilewright.backends.cuda.kernel import CudaKernel
-from tilewright.backends.cuda.matmuls import products_in, uses_tensor_cores
+from tilewright.backends.cuda.matmuls import matmuls_in, uses_tensor_cores
 from tilewright.backends.description import described, scratch
 from tilewright.backends.target import PrintedKernel
 from tilewright.reporting.units import counted
 
 
 def describe(kernel: CudaKernel, is_offered: bool) -> PrintedKernel:
-    """It `is_offered` to cuBLASLt if it is a large plain product."""
+    """It `is_offered` to cuBLASLt if it is a large plain matmul."""
     schedule = {
         "threads": _threads(kernel),
         "vectors": _vectors(kernel),
-        "products": _products(kernel),
+        "products": _matmuls(kernel),
         "scratch": scratch(kernel, kernel.shared.bytes, "of shared memory"),
         "library": "cuBLASLt runs in its place, if that is installed and accepts it" * is_offered,
     }
@@ -37,9 +37,9 @@ def _vectors(kernel: CudaKernel) -> str:
     return ", ".join(parts)
 
 
-def _products(kernel: CudaKernel) -> str:
-    kinds = {uses_tensor_cores(op) for _, op in products_in([kernel.grid])}
+def _matmuls(kernel: CudaKernel) -> str:
+    kinds = {uses_tensor_cores(op) for _, op in matmuls_in([kernel.grid])}
     parts = [" and ".join("mma.sync" if kind else "multiply-adds" for kind in sorted(kinds))] * bool(kinds)
-    if stages := max(kernel.products.stages.values(), default=0):
-        parts.append(f"operands copied {counted(stages - 1, 'turn')} ahead")
+    if stages := max(kernel.matmuls.stages.values(), default=0):
+        parts.append(f"operands copied {counted(stages - 1, 'iteration')} ahead")
     return ", ".join(parts)

@@ -8,7 +8,7 @@ from tilewright.analysis.steps import View
 from tilewright.backends.blocks import BlockPrinter
 from tilewright.backends.code import Code, element_type
 from tilewright.backends.cuda import driver
-from tilewright.backends.cuda.blas import PlainProduct
+from tilewright.backends.cuda.blas import PlainMatmul
 from tilewright.backends.cuda.kernel import CudaKernel
 from tilewright.backends.launches import Launch
 from tilewright.errors import ArgumentError, Error, FailedCheck, ShapeError, ToolchainError
@@ -27,10 +27,10 @@ class CudaHost(BlockPrinter):
         code: Code,
         kernels: Sequence[CudaKernel],
         launches: Mapping[Op, Launch[CudaKernel]],
-        products: Mapping[Op, PlainProduct],
+        matmuls: Mapping[Op, PlainMatmul],
     ) -> None:
         self.code = code
-        self.products = products
+        self.matmuls = matmuls
         self.kernels = kernels
         self.launches = launches
 
@@ -47,14 +47,14 @@ class CudaHost(BlockPrinter):
         parameters = ", ".join(f"(void *)&{values.get(name, name)}" for name in arguments) or "0"
         sizes = f"{self.code.index(kernel.blocks)}, {kernel.threads}, {kernel.shared.bytes}"
         launch = f"TW_TRY(tw_launch(state, {number}, {sizes}, ((void *[]){{{parameters}}})))"
-        if grid not in self.products:
+        if grid not in self.matmuls:
             self.code.add(launch)
             return
-        product = self.code.fresh("product")
+        matmul = self.code.fresh("matmul")
         self.code.add(
-            f"tw_product {product} = {self.products[grid].initialiser(self.code)};",
-            f"TW_TRY(tw_offer_product(state, &{product}))",
-            f"if (!{product}.is_taken) {launch}",
+            f"tw_matmul {matmul} = {self.matmuls[grid].initialiser(self.code)};",
+            f"TW_TRY(tw_offer_matmul(state, &{matmul}))",
+            f"if (!{matmul}.is_taken) {launch}",
         )
 
     def read(self, view: View) -> str:

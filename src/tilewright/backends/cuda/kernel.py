@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
-from tilewright.analysis.steps import View, cone
+from tilewright.analysis.steps import View, backward_slice
 from tilewright.backends.code import Variable, element_type, suffix
 from tilewright.backends.cuda import opaque_ops
 from tilewright.backends.cuda.assertions import assertion
 from tilewright.backends.cuda.barriers import Touch
-from tilewright.backends.cuda.matmuls import MANY_THREADS, products_in, subdivide
-from tilewright.backends.cuda.operands import ProductPrinter
+from tilewright.backends.cuda.matmuls import MANY_THREADS, matmuls_in, subdivide
+from tilewright.backends.cuda.operands import MatmulPrinter
 from tilewright.backends.cuda.schedule import ACCESS_BYTES, WARP, Schedule
 from tilewright.backends.cuda.segments import SegmentPrinter
 from tilewright.ir import dtypes, ops
@@ -23,7 +23,7 @@ from tilewright.ir.rewrite import exprs_of
 # Scratch beyond this is in the workspace, so that a multiprocessor still has room for two blocks.
 SHARED_BYTES = 112 << 10
 TRANSPOSED_BYTES = 20 << 10
-LEAST_CACHED_BYTES = 8 << 10
+MIN_CACHED_BYTES = 8 << 10
 # A kernel whose scratch is in the workspace runs this many blocks, each of which takes many tiles.
 SPILLING_BLOCKS = 256
 # CUDA's `printf` takes no more.
@@ -41,11 +41,11 @@ def plan_kernel(name: str, grid: Grid, schedule: Schedule) -> CudaKernel:
 
 
 def _plan(name: str, grid: Grid, schedule: Schedule) -> CudaKernel:
-    """A product whose destination turns out not to be in registers gets sums of its own."""
+    """A matmul whose destination turns out not to be in registers gets sums of its own."""
     in_memory: set[Buffer] = set()
     while True:
         kernel = CudaKernel(name, *subdivide(grid, schedule, in_memory))
-        missing = {store.buffer for store, _ in products_in([kernel.grid])} - kernel.held.keys()
+        missing = {store.buffer for store, _ in matmuls_in([kernel.grid])} - kernel.held.keys()
         if not missing:
             return kernel
         assert not missing <= in_memory, "a piece is always in registers"
@@ -56,11 +56,11 @@ class CudaKernel(SegmentPrinter):
     def __init__(self, name: str, grid: Grid, schedule: Schedule) -> None:
         super().__init__(name, grid, schedule, min(TRANSPOSED_BYTES, SHARED_BYTES // 2))
         # Each reduction and each binding may have a small array of its own beside what is planned.
-        arrays = sum(isinstance(s.op, Reduce) for sweep in self.sweeps for s in sweep.statements)
-        arrays *= 2 if schedule.fragments else 1  # those sweeps are printed for full and for ragged tiles
+        arrays = sum(isinstance(s.op, Reduce) for nest in self.nests for s in nest.statements)
+        arrays *= 2 if schedule.fragments else 1  # those loop nests are printed for full and for ragged tiles
         arrays += sum(isinstance(op, ops.Bind) for op in ops.walk(grid.body))
         self.shared_limit = schedule.chip.shared_bytes - arrays * self.threads // WARP * 16
-        self.products = ProductPrinter(grid, schedule, self.held, self.barriers)
+        self.matmuls = MatmulPrinter(grid, schedule, self.held, self.barriers)
         for step in self.lifetimes.steps:
             if (op := step[0]) in self.segments:
                 self.plan_segment(op)
@@ -72,9 +72,9 @@ class CudaKernel(SegmentPrinter):
         self.quotients = {self.code.fresh("quotient"): division for division in dict.fromkeys(divisions)}
         for parameter, division in self.quotients.items():
             self.code.remember(division, Variable(parameter))
-        # The function of each scan and sort, and the room of those that need some.
+        # The function of each scan and sort, and the scratch of those that need some.
         self.functions: dict[Op, str] = {}
-        self.rooms: dict[Op, Buffer] = {}
+        self.op_scratch: dict[Op, Buffer] = {}
         # For each loop that is open, what has been touched where a `break` leaves it.
         self.exits: list[set[Touch]] = []
 
@@ -86,7 +86,7 @@ class CudaKernel(SegmentPrinter):
         code = self.code
         for step in self.lifetimes.steps:
             if isinstance(op := step[0], Store) and isinstance(op.value, ops.Scan | ops.Sort):
-                self._plan_routine(op, op.value)
+                self._plan_opaque_op(op, op.value)
         self._place_scratch()
 
         code.add(f"TW_ASSUME(tw_thread() < {self.threads});", "tw_await_previous_kernel();")
@@ -120,7 +120,7 @@ class CudaKernel(SegmentPrinter):
     def _first_step(self) -> Op | None:
         return next((op for op in self.grid.body if ops.has_effect(op) and type(op) is not ops.Check), None)
 
-    def _plan_routine(self, store: Store, op: ops.Scan | ops.Sort) -> None:
+    def _plan_opaque_op(self, store: Store, op: ops.Scan | ops.Sort) -> None:
         if isinstance(op, ops.Scan):
             function, size = opaque_ops.scan(op, self.view(store), self.threads, self.assumptions)
         else:
@@ -128,15 +128,15 @@ class CudaKernel(SegmentPrinter):
         self.functions[store] = function
         if size is None:
             return
-        room = self.rooms[store] = ops.local_buffer(
-            self.code.fresh("room"), dtypes.uint8, (size,), Space.SCRATCH
+        scratch = self.op_scratch[store] = ops.local_buffer(
+            self.code.fresh("scratch"), dtypes.uint8, (size,), Space.SCRATCH
         )
-        self.scratch_sizes[room] = size
-        self.lifetimes.extend(room, store)
+        self.scratch_sizes[scratch] = size
+        self.lifetimes.extend(scratch, store)
 
     def _place_scratch(self) -> None:
         """Registers, else shared memory, else the workspace."""
-        self.products.place(self.shared, self.shared_limit)
+        self.matmuls.place(self.shared, self.shared_limit)
         limit = min(SHARED_BYTES, self.shared_limit)
         tiles = upper_bound(self.tiles)
         workers = as_expr(SPILLING_BLOCKS) if tiles is None else minimum(tiles, as_expr(SPILLING_BLOCKS))
@@ -161,15 +161,15 @@ class CudaKernel(SegmentPrinter):
         for rows in (plan.rows for plan in self.plans.values()):
             for number, row in enumerate(rows):
                 share = (limit - self.shared.bytes) // (len(rows) - number) // ACCESS_BYTES * ACCESS_BYTES
-                if share >= LEAST_CACHED_BYTES:
+                if share >= MIN_CACHED_BYTES:
                     whole = self.assumptions.bound(row.wanted_bytes, share)
                     row.bytes, row.is_whole = whole or share, bool(whole)
-                    self.shared.place(row.room, row.bytes, limit)
+                    self.shared.place(row.scratch, row.bytes, limit)
 
     def print_work(self, step: list[Op]) -> None:
         op, moment = step[0], self.lifetimes.moments[step[0]]
         for buffer, holding in self.held.items():
-            # A ragged edge is not written, so what an earlier turn left there would stay in its registers.
+            # A ragged edge is not written, so its registers would keep what an earlier iteration left.
             if self.exits and holding.along_lanes and self.lifetimes.spans[buffer].start == moment:
                 self.code.add(f"tw_clear({buffer.name});")
         if isinstance(op, ops.Check):
@@ -178,19 +178,19 @@ class CudaKernel(SegmentPrinter):
         elif op in self.segments:
             self.print_segment(op, lets_next_kernel_start=op is self._first_step)
         elif isinstance(op, Store) and isinstance(op.value, ops.Matmul):
-            self.products.print_product(op, op.value)
+            self.matmuls.print_matmul(op, op.value)
         else:
             self.barriers.before(self._touches(step))
             if isinstance(op, ops.Print):
                 self._print_text(op)
             else:
                 assert isinstance(op, Store)
-                self._print_routine(op)
+                self._print_opaque_op(op)
 
     def print_loop(self, loop: ops.Loop) -> None:
-        """A turn may follow anything that the turn before it has done."""
+        """An iteration may follow anything that the iteration before it has done."""
         barriers, during = self.barriers, self.lifetimes.during(loop)
-        with self.products.around(loop):
+        with self.matmuls.around(loop):
             self.exits.append(set(barriers.pending))
             for step in self.lifetimes.steps:
                 if self.lifetimes.moments[step[0]] in during and not step[0].blocks:
@@ -198,8 +198,8 @@ class CudaKernel(SegmentPrinter):
             super().print_loop(loop)
             barriers.note(self.exits.pop())
 
-    def begin_turn(self, loop: ops.Loop) -> None:
-        self.products.begin_turn(loop)
+    def begin_iteration(self, loop: ops.Loop) -> None:
+        self.matmuls.begin_iteration(loop)
 
     def branches(self, condition: str, has_otherwise: bool) -> Iterator[bool]:
         return self.barriers.branches(condition, has_otherwise)
@@ -227,20 +227,20 @@ class CudaKernel(SegmentPrinter):
 
     def _touches(self, step: list[Op]) -> set[Touch]:
         """Everything in memory that a step may touch."""
-        used, first = cone(step), step[0]
-        own = self.plans[first].memory if first in self.plans else filter(None, [self.rooms.get(first)])
+        used, first = backward_slice(step), step[0]
+        own = self.plans[first].memory if first in self.plans else filter(None, [self.op_scratch.get(first)])
         written = {*ops.written_buffers(used), *own}
         touches = [Touch(buffer, buffer in written) for buffer in (*ops.buffers(used), *written)]
-        return {touch for touch in (*touches, *self.products.touches(first)) if touch.buffer not in self.held}
+        return {touch for touch in (*touches, *self.matmuls.touches(first)) if touch.buffer not in self.held}
 
-    def _print_routine(self, store: Store) -> None:
-        op, room = store.value, self.rooms.get(store)
+    def _print_opaque_op(self, store: Store) -> None:
+        op, scratch = store.value, self.op_scratch.get(store)
         source = self.view(op.operands[0])
         sizes = (*source.shape, op.count) if isinstance(op, ops.Sort) else source.shape
         arguments = [*map(self.code.index, sizes), *self.pointer_and_strides(source)]
         arguments += self.pointer_and_strides(self.view(store))
-        if room:
-            arguments += [room.name, *[self.code.index(room.shape[0])] * isinstance(op, ops.Sort)]
+        if scratch:
+            arguments += [scratch.name, *[self.code.index(scratch.shape[0])] * isinstance(op, ops.Sort)]
         self.code.add(f"{self.functions[store]}({', '.join(arguments)});")
 
     def _print_text(self, op: ops.Print) -> None:

@@ -35,7 +35,7 @@ class Knobs:
     block_threads: int | None = None
     row_cache_kilobytes: int | None = None
     column_chunk: int | None = None
-    # How many turns of a loop have their operands in shared memory, or on the way there.
+    # How many iterations of a loop have their operands in shared memory, or on the way there.
     stages: int | None = None
     product_warps: int | None = None
     product_rows: int | None = None

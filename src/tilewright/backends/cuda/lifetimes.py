@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from tilewright.analysis.dependences import read_before_written
-from tilewright.analysis.steps import cone, is_plain_store, steps
+from tilewright.analysis.steps import backward_slice, is_plain_store, steps
 from tilewright.backends.cuda.schedule import ACCESS_BYTES
 from tilewright.ir import ops
 from tilewright.ir.assumptions import Assumptions
@@ -27,7 +27,7 @@ class Lifetimes:
         ]
         self.spans: dict[Buffer, range] = {}
         for step in self.steps:
-            for buffer in () if step[0].blocks else ops.buffers(cone(step)):
+            for buffer in () if step[0].blocks else ops.buffers(backward_slice(step)):
                 if buffer.space is Space.SCRATCH:
                     self.extend(buffer, step[0])
         for loop in (op for op in ops.walk_upwards(grid.body) if isinstance(op, Loop)):

@@ -1,4 +1,4 @@
-"""Cuts a kernel's products into ones whose sums fit in registers and whose operands fit in shared memory.
+"""Cuts a kernel's matmuls into ones whose sums fit in registers and whose operands fit in shared memory.
 
 What comes out is ordinary loops and stores around those, so every size and every dtype takes the same path.
 """
@@ -13,11 +13,11 @@ from contextlib import contextmanager
 from tilewright.analysis.steps import View, view_of
 from tilewright.backends.cuda.schedule import (
     FRAGMENT_LANES,
+    MAX_FRAGMENT_COLUMNS,
     SLAB,
     TENSOR_CORE_DTYPES,
     THIN_ROWS,
     WARP,
-    WIDEST_FRAGMENTS,
     Fragments,
     Schedule,
     registers_for,
@@ -36,19 +36,19 @@ from tilewright.passes.windows import windowed
 
 # Four warps, or eight where that halves what each thread holds.
 FEW_THREADS, MANY_THREADS = 128, 256
-# For the sums of one product and for all that a chain of them holds, of the 255 that a thread can have.
+# For the sums of one matmul and for all that a chain of them holds, of the 255 that a thread can have.
 SUM_REGISTERS, CHAIN_REGISTERS = 128, 160
-MOST_SLABS = 4
-# The columns of each piece of a product that is too large.
+MAX_SLABS = 4
+# The columns of each piece of a matmul that is too large.
 PIECE_WIDTH = 64
 PIECE = "piece"
 # Operands of up to `WHOLE_BYTES` are staged at once, and deeper ones in chunks of up to `CHUNK_BYTES`.
 WHOLE_BYTES, CHUNK_BYTES = 64 << 10, 32 << 10
-# A product that is deeper than two parts is summed part by part, for accuracy.
+# A matmul that is deeper than two parts is summed part by part, for accuracy.
 PART_DEPTH, TENSOR_CORE_PART_DEPTH = 1 << 10, 1 << 13
 
 
-def products_in(body: Iterable[Op]) -> list[tuple[Store, Matmul]]:
+def matmuls_in(body: Iterable[Op]) -> list[tuple[Store, Matmul]]:
     return [(op, op.value) for op in ops.walk(body) if isinstance(op, Store) and isinstance(op.value, Matmul)]
 
 
@@ -70,14 +70,14 @@ def is_piece(buffer: Buffer) -> bool:
 
 
 def subdivide(grid: Grid, schedule: Schedule, in_memory: Collection[Buffer]) -> tuple[Grid, Schedule]:
-    """Afterwards each product fills a scratch buffer that is not one of those `in_memory`."""
-    if not (products := [op for _, op in products_in([grid])]):
+    """Afterwards each matmul fills a scratch buffer that is not one of those `in_memory`."""
+    if not (matmuls := [op for _, op in matmuls_in([grid])]):
         return grid, schedule
     warps = schedule.knobs.product_warps
-    fragments = Fragments(warps * WARP if warps else _threads([op for op in products if not _is_thin(op)]))
+    fragments = Fragments(warps * WARP if warps else _threads([op for op in matmuls if not _is_thin(op)]))
     divider = _Divider(schedule, fragments, in_memory)
     grid = dataclasses.replace(grid, body=fold_branches(tuple(divider.block(grid.body))))
-    if rows := frozenset(op.shape[0] for _, op in products_in([grid])):
+    if rows := frozenset(op.shape[0] for _, op in matmuls_in([grid])):
         schedule = schedule.with_fragments(Fragments(fragments.threads, rows))
     return grid, schedule
 
@@ -87,16 +87,16 @@ def _is_thin(op: Matmul) -> bool:
 
 
 def _registers(fragments: Fragments, shape: Shape, dtype: DType) -> float:
-    if shape[0].high > MOST_SLABS * fragments.height or shape[1].high > WIDEST_FRAGMENTS:
+    if shape[0].high > MAX_SLABS * fragments.height or shape[1].high > MAX_FRAGMENT_COLUMNS:
         return float("inf")
     return registers_for(fragments.layout(*shape), dtype, FRAGMENT_LANES)
 
 
-def _threads(products: list[Matmul]) -> int:
+def _threads(matmuls: list[Matmul]) -> int:
     few, many = Fragments(FEW_THREADS), Fragments(MANY_THREADS)
     tall = [
         op
-        for op in products
+        for op in matmuls
         if op.shape[0].high > few.height and _registers(many, op.shape, op.dtype) <= SUM_REGISTERS
     ]
     sums = sum(_registers(few, op.shape, op.dtype) for op in tall)
@@ -146,7 +146,7 @@ class _Divider:
         sums = builder.add(ops.Reduce(builder.apply("multiply", a, b), OPERATORS["add"], (axis,), order))
         self._store(store.buffer, store.map, sums, adds=bool(op.addend))
         builder.ops = list(
-            order_reductions(tuple(builder.ops), self.schedule.assumptions, self.schedule.limits())
+            order_reductions(tuple(builder.ops), self.schedule.assumptions, self.schedule.target_info())
         )
 
     def _in_parts(self, store: Store, op: Matmul) -> None:
@@ -170,7 +170,7 @@ class _Divider:
         """Each piece is summed in a buffer of its own, and then goes to its place."""
         is_small = _registers(self.fragments, op.shape, op.dtype) <= SUM_REGISTERS // 2
         height, width = (
-            (MOST_SLABS * self.fragments.height, WIDEST_FRAGMENTS)
+            (MAX_SLABS * self.fragments.height, MAX_FRAGMENT_COLUMNS)
             if is_small
             else (self.fragments.height, PIECE_WIDTH)
         )

@@ -1,4 +1,4 @@
-"""Brings the operands of products into shared memory, early where a loop allows, and multiplies them."""
+"""Brings the operands of matmuls into shared memory, early where a loop allows, and multiplies them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tilewright.analysis.steps import View, view_of
 from tilewright.backends.code import element_type, number_suffix
 from tilewright.backends.cuda.barriers import Barriers, Touch
 from tilewright.backends.cuda.lifetimes import SharedMemory
-from tilewright.backends.cuda.matmuls import MANY_THREADS, products_in, uses_tensor_cores
+from tilewright.backends.cuda.matmuls import MANY_THREADS, matmuls_in, uses_tensor_cores
 from tilewright.backends.cuda.schedule import ACCESS_BYTES, SLAB, Schedule
 from tilewright.backends.cuda.vectors import alignment_of
 from tilewright.backends.vectors import bounds_of
@@ -27,15 +27,15 @@ from tilewright.ir.rewrite import bound_in
 STEP_BYTES = 32
 BANKS_BYTES = 128
 # More would only take room from a second block.
-MOST_STAGES = 4
+MAX_STAGES = 4
 
 
 class Timing(enum.Enum):
-    AT_PRODUCT = enum.auto()
-    # It is the same in every turn.
+    AT_MATMUL = enum.auto()
+    # It is the same in every iteration.
     BEFORE_LOOP = enum.auto()
     # Into one of several slots, while another is multiplied.
-    TURNS_AHEAD = enum.auto()
+    ITERATIONS_AHEAD = enum.auto()
 
 
 @dataclass
@@ -46,7 +46,7 @@ class Operand:
     view: View
     side: int
     on_tensor_cores: bool
-    timing: Timing = Timing.AT_PRODUCT
+    timing: Timing = Timing.AT_MATMUL
     slots: int = 1
 
     @property
@@ -102,7 +102,7 @@ class Operand:
         return f"tw_staged<{facts}>{{{self.name}, {slot if self.slots > 1 else 0}}}"
 
 
-class ProductPrinter:
+class MatmulPrinter:
     def __init__(self, grid: Grid, schedule: Schedule, held: Collection[Buffer], barriers: Barriers) -> None:
         self.schedule = schedule
         self.barriers = barriers
@@ -110,12 +110,12 @@ class ProductPrinter:
         self.loops = dict(_innermost_loops(grid.body, None))
         # For each loop with operands that are copied ahead, their number of slots.
         self.stages: dict[Loop, int] = {}
-        # The variable that has the slot of the current turn.
+        # The variable that has the slot of the current iteration.
         self.slots: dict[Loop | None, str] = {}
-        # Each product's `a`, unless that is in registers, and `b`.
+        # Each matmul's `a`, unless that is in registers, and `b`.
         self.operands: dict[Store, list[Operand]] = {}
         self.threads = schedule.fragments.threads if schedule.fragments else 0
-        for store, op in products_in([grid]):
+        for store, op in matmuls_in([grid]):
             a, b, fragments = view_of(op.a), view_of(op.b), schedule.fragments
             assert a and b and fragments
             b = b._replace(shape=b.shape[::-1], strides=b.strides[::-1])
@@ -129,40 +129,40 @@ class ProductPrinter:
             ]
 
     def place(self, shared: SharedMemory, limit: int) -> None:
-        """An operand stays for a whole loop if that leaves room for those of any one product."""
+        """An operand stays for a whole loop if that leaves room for those of any one matmul."""
         for store, operands in self.operands.items():
             for operand in operands if store in self.loops else ():
                 operand.timing = _timing(operand, store, self.loops[store], self.schedule.assumptions)
-                operand.slots = 1 + (operand.timing is Timing.TURNS_AHEAD)
+                operand.slots = 1 + (operand.timing is Timing.ITERATIONS_AHEAD)
                 if self._bytes() > limit:
-                    operand.timing, operand.slots = Timing.AT_PRODUCT, 1
+                    operand.timing, operand.slots = Timing.AT_MATMUL, 1
         for loop in dict.fromkeys(self.loops.values()):
             self._deepen(loop, limit)
         placed = [(x, store) for store, xs in self.operands.items() for x in xs]
-        for operand, store in sorted(placed, key=lambda pair: pair[0].timing is Timing.AT_PRODUCT):
+        for operand, store in sorted(placed, key=lambda pair: pair[0].timing is Timing.AT_MATMUL):
             shared.lifetimes.extend(
-                operand.buffer, store if operand.timing is Timing.AT_PRODUCT else self.loops[store]
+                operand.buffer, store if operand.timing is Timing.AT_MATMUL else self.loops[store]
             )
             if not shared.place(operand.buffer, operand.bytes, limit):
-                raise InternalError("the operands of a product do not fit in shared memory")
+                raise InternalError("the operands of a matmul do not fit in shared memory")
 
     def _deepen(self, loop: Loop, limit: int) -> None:
         """By default as far as leaves room for two blocks on a multiprocessor."""
-        if not (ahead := self._of_loop(loop, Timing.TURNS_AHEAD)):
+        if not (ahead := self._of_loop(loop, Timing.ITERATIONS_AHEAD)):
             return
         wanted = self.schedule.knobs.stages
         is_alone = self.threads == MANY_THREADS  # by its registers
-        room = limit if wanted or is_alone else min(limit, self.schedule.chip.shared_bytes_of_two)
-        for stages in range(int(max(min(wanted or MOST_STAGES, loop.tiling.count.high), 2)), 1, -1):
+        budget = limit if wanted or is_alone else min(limit, self.schedule.chip.shared_bytes_of_two)
+        for stages in range(int(max(min(wanted or MAX_STAGES, loop.tiling.count.high), 2)), 1, -1):
             self.stages[loop] = stages
             for operand in ahead:
                 operand.slots = stages
-            if self._bytes() <= room:
+            if self._bytes() <= budget:
                 break
 
     def _bytes(self) -> int:
-        early = sum(x.bytes for xs in self.operands.values() for x in xs if x.timing is not Timing.AT_PRODUCT)
-        late = (sum(x.bytes for x in xs if x.timing is Timing.AT_PRODUCT) for xs in self.operands.values())
+        early = sum(x.bytes for xs in self.operands.values() for x in xs if x.timing is not Timing.AT_MATMUL)
+        late = (sum(x.bytes for x in xs if x.timing is Timing.AT_MATMUL) for xs in self.operands.values())
         return early + max(late)
 
     def _of_loop(self, loop: Loop, timing: Timing) -> list[Operand]:
@@ -175,17 +175,17 @@ class ProductPrinter:
 
     @contextmanager
     def around(self, loop: Loop) -> Iterator[None]:
-        """Each turn's copies are one batch, and the first batch has those that serve all turns too."""
-        fixed, ahead = self._of_loop(loop, Timing.BEFORE_LOOP), self._of_loop(loop, Timing.TURNS_AHEAD)
+        """Each iteration's copies are one batch, and the first batch also has the loop-invariant ones."""
+        fixed, ahead = self._of_loop(loop, Timing.BEFORE_LOOP), self._of_loop(loop, Timing.ITERATIONS_AHEAD)
         touches = [touch for operand in (*fixed, *ahead) for touch in operand.touches]
         self.barriers.before(touches)
-        self._stage_for_turn(fixed, loop, "0", "0")
+        self._stage_for_iteration(fixed, loop, "0", "0")
         if ahead:
             last = self.stages[loop] - 1
             self.code.add(f"uint32_t {(slot := self.code.fresh('slot'))} = {last};")
             self.slots[loop] = slot
             with self.code.block("TW_NO_UNROLL", f"for (uint32_t first = 0; first < {last}; first++)"):
-                self._stage_for_turn(ahead, loop, "first", "first")
+                self._stage_for_iteration(ahead, loop, "first", "first")
                 self.code.add("tw_end_batch();")
         elif fixed:
             self._await(fixed)
@@ -193,19 +193,19 @@ class ProductPrinter:
         self.code.add(*["tw_await_copies();"] * bool(ahead))  # a `break` may have left some under way
         self.barriers.note(touches)
 
-    def begin_turn(self, loop: Loop) -> None:
+    def begin_iteration(self, loop: Loop) -> None:
         if stages := self.stages.get(loop):
-            # After this, all have this turn's operands, and none still reads the slot that is filled next.
+            # Now all have this iteration's operands, and none still reads the slot that is filled next.
             self.code.add(f"tw_await_batches_but<{stages - 2}>();")
             self.barriers.wait()
-            ahead = self._of_loop(loop, Timing.TURNS_AHEAD)
+            ahead = self._of_loop(loop, Timing.ITERATIONS_AHEAD)
             slot = self.slots[loop]
-            self._stage_for_turn(ahead, loop, f"{loop.tiling.name} + {stages - 1}", slot)
+            self._stage_for_iteration(ahead, loop, f"{loop.tiling.name} + {stages - 1}", slot)
             self.code.add("tw_end_batch();", f"{slot} = {slot} == {stages - 1} ? 0 : {slot} + 1;")
 
-    def print_product(self, store: Store, op: Matmul) -> None:
+    def print_matmul(self, store: Store, op: Matmul) -> None:
         code, operands, loop = self.code, self.operands[store], self.loops.get(store)
-        if late := [operand for operand in operands if operand.timing is Timing.AT_PRODUCT]:
+        if late := [operand for operand in operands if operand.timing is Timing.AT_MATMUL]:
             self.barriers.before(touch for operand in late for touch in operand.touches)
             for operand in late:
                 self._stage(operand, "0")
@@ -226,11 +226,11 @@ class ProductPrinter:
         self.code.add(*["tw_await_copies();"] * any(operand.is_asynchronous for operand in operands))
         self.barriers.wait()
 
-    def _stage_for_turn(self, operands: list[Operand], loop: Loop, turn: str, slot: str) -> None:
+    def _stage_for_iteration(self, operands: list[Operand], loop: Loop, iteration: str, slot: str) -> None:
         if not operands:
             return
-        with self.code.block(f"if ({turn} < {self.code.index(loop.tiling.count)})"):
-            self.code.bind(loop.tiling.counter, "turn", turn)
+        with self.code.block(f"if ({iteration} < {self.code.index(loop.tiling.count)})"):
+            self.code.bind(loop.tiling.counter, "iteration", iteration)
             for operand in operands:
                 self._stage(operand, slot)
 
@@ -253,13 +253,13 @@ def _timing(operand: Operand, store: Store, loop: Loop, assumptions: Assumptions
     view = operand.view
     names = {unknown.name for expr in (view.start, *view.shape, *view.strides) for unknown in expr.unknowns}
     if view.buffer in ops.written_buffers(loop.body) or names & {u.name for u in bound_in(loop.body)}:
-        return Timing.AT_PRODUCT
+        return Timing.AT_MATMUL
     # A branch may be all that keeps it in range.
     if store not in loop.body and not all(_is_in_range(x, assumptions) for x in store.value.operands[:2]):
-        return Timing.AT_PRODUCT
+        return Timing.AT_MATMUL
     if loop.tiling.name not in names:
         return Timing.BEFORE_LOOP
-    return Timing.TURNS_AHEAD if operand.is_asynchronous else Timing.AT_PRODUCT
+    return Timing.ITERATIONS_AHEAD if operand.is_asynchronous else Timing.AT_MATMUL
 
 
 def _is_in_range(operand: Value, assumptions: Assumptions) -> bool:

@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from tilewright.analysis.steps import cone, view_of
+from tilewright.analysis.steps import backward_slice, view_of
 from tilewright.backends.cuda.lifetimes import Lifetimes
-from tilewright.backends.cuda.matmuls import is_piece, is_whole_scratch, products_in, uses_tensor_cores
-from tilewright.backends.cuda.schedule import WIDEST_FRAGMENTS, Layout, Schedule, registers_for
-from tilewright.backends.loop_nests import Access, Domain, Sweep
+from tilewright.backends.cuda.matmuls import is_piece, is_whole_scratch, matmuls_in, uses_tensor_cores
+from tilewright.backends.cuda.schedule import MAX_FRAGMENT_COLUMNS, Layout, Schedule, registers_for
+from tilewright.backends.loop_nests import Access, Domain, LoopNest
 from tilewright.ir import ops
 from tilewright.ir.ops import Buffer, Grid, Load, Matmul, Op, Space, Store
 
@@ -34,20 +34,20 @@ SCALAR = Holding(Layout(1, 1, 1), along_lanes=False)
 
 def held_buffers(
     grid: Grid,
-    segments: Mapping[Op, list[Sweep]],
+    segments: Mapping[Op, list[LoopNest]],
     layouts: Mapping[Domain, Layout],
     schedule: Schedule,
     lifetimes: Lifetimes,
 ) -> tuple[dict[Buffer, Holding], bool]:
-    """Sums of products first, and the rest as far as there is room; and whether there was room for all."""
+    """Sums of matmuls first, and the rest as far as there is room; and whether there was room for all."""
     # How each use needs the buffer to be held; `None` stands for memory.
     needs: dict[Buffer, set[Holding | None]] = defaultdict(set)
     written = {buffer for buffer in ops.written_buffers([grid]) if buffer.space is not Space.SCRATCH}
     for step in lifetimes.steps:
-        op, used = step[0], cone(step)
-        for sweep in segments.get(op, ()):
-            for access in (access for statement in sweep.statements for access in statement.accesses):
-                need = _holding(access, sweep.domain, layouts[sweep.domain])
+        op, used = step[0], backward_slice(step)
+        for nest in segments.get(op, ()):
+            for access in (access for statement in nest.statements for access in statement.accesses):
+                need = _holding(access, nest.domain, layouts[nest.domain])
                 is_unsafe = (
                     need == SCALAR and isinstance(access.op, Store) and _may_differ(access.op, written)
                 )
@@ -58,13 +58,13 @@ def held_buffers(
             for buffer in ops.buffers(used):
                 needs[buffer].add(SCALAR if all(extent == 1 for extent in buffer.shape) else None)
         elif isinstance(op, Store) and isinstance(op.value, Matmul):
-            for buffer, need in _product_needs(op, op.value, schedule):
+            for buffer, need in _matmul_needs(op, op.value, schedule):
                 needs[buffer].add(need)
         elif op not in segments and not op.blocks:
             for buffer in ops.buffers(used):
                 needs[buffer].add(None)
 
-    sums = [store.buffer for store, _ in products_in([grid])]
+    sums = [store.buffer for store, _ in matmuls_in([grid])]
     held: dict[Buffer, Holding] = {}
     all_fit = True
     for buffer in sorted(lifetimes.spans, key=lambda buffer: buffer not in sums):
@@ -101,7 +101,7 @@ def registers_held(held: Mapping[Buffer, Holding], lifetimes: Lifetimes, moment:
 
 def _may_differ(store: Store, written: set[Buffer]) -> bool:
     """Threads that read what other tiles write could disagree on a scalar, and then on a branch."""
-    used = cone([store])
+    used = backward_slice([store])
     return any(isinstance(op, ops.Scatter) for op in used) or not written.isdisjoint(ops.read_buffers(used))
 
 
@@ -124,11 +124,11 @@ def _holding(access: Access, domain: Domain, layout: Layout) -> Holding | None:
     return None
 
 
-def _product_needs(store: Store, op: Matmul, schedule: Schedule) -> list[tuple[Buffer, Holding | None]]:
+def _matmul_needs(store: Store, op: Matmul, schedule: Schedule) -> list[tuple[Buffer, Holding | None]]:
     """The fragments of a 16-bit tile are, pair by pair, those that the tensor cores take for `a`."""
     fragments, a, b = schedule.fragments, view_of(op.a), view_of(op.b)
     assert fragments and a and b
-    fits = is_whole_scratch(a) and a.shape[1].high <= WIDEST_FRAGMENTS
+    fits = is_whole_scratch(a) and a.shape[1].high <= MAX_FRAGMENT_COLUMNS
     takes_fragments = fits and uses_tensor_cores(op) and op.a.dtype.itemsize == 2
     return [
         (store.buffer, Holding(fragments.layout(*op.shape), along_lanes=True)),

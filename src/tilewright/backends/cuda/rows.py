@@ -11,7 +11,7 @@ from tilewright.analysis.elements import Element
 from tilewright.backends.code import Code, element_type
 from tilewright.backends.cuda.knobs import CACHED_ROW_BYTES
 from tilewright.backends.cuda.schedule import ACCESS_BYTES
-from tilewright.backends.loop_nests import Sweep
+from tilewright.backends.loop_nests import LoopNest
 from tilewright.backends.vectors import bounds_of
 from tilewright.ir import ops
 from tilewright.ir.assumptions import Assumptions
@@ -26,8 +26,8 @@ class CachedRow:
     source: Buffer
     start: Expr
     length: Expr
-    room: Buffer
-    # Of the room, once it has been placed.
+    scratch: Buffer
+    # Of the scratch, once it has been placed.
     bytes: int = 0
     is_whole: bool = False
 
@@ -42,9 +42,9 @@ class CachedRow:
 
     def start_copy(self, code: Code, threads: int) -> None:
         count = self.length if self.is_whole else minimum(self.length, as_expr(self.capacity))
-        arguments = f"{self.room.name}, &{self.source.name}[{code.index(self.start)}], {code.index(count)}"
+        arguments = f"{self.scratch.name}, &{self.source.name}[{code.index(self.start)}], {code.index(count)}"
         kind = element_type(self.source.dtype)
-        code.add(f"const {kind} *const {self.room.name}_row = tw_start_row<{threads}>({arguments});")
+        code.add(f"const {kind} *const {self.scratch.name}_row = tw_start_row<{threads}>({arguments});")
 
     def holds(self, start: Expr) -> bool:
         """An address with other unknowns is a gather's, which may be in any row."""
@@ -52,24 +52,24 @@ class CachedRow:
 
     def pointer(self, code: Code, start: Expr) -> str:
         """To the copy of the vector at `start` of the source."""
-        return f"&{self.room.name}_row[{code.index(start - self.start)}]"
+        return f"&{self.scratch.name}_row[{code.index(start - self.start)}]"
 
     def has(self, code: Code, start: Expr, lanes: int) -> str:
         return f"{code.index(start - self.start)} <= {self.capacity - lanes}"
 
 
-def rows_read_again(sweeps: Sequence[Sweep], assumptions: Assumptions, code: Code) -> Iterator[CachedRow]:
-    """Those of which each tile has its own, and that several sweeps read along their lanes."""
+def rows_read_again(nests: Sequence[LoopNest], assumptions: Assumptions, code: Code) -> Iterator[CachedRow]:
+    """Those of which each tile has its own, and that several loop nests read along their lanes."""
     loads: dict[Buffer, list[Element]] = defaultdict(list)
-    readers: dict[Buffer, set[Sweep]] = defaultdict(set)
-    for sweep in sweeps:
-        for node in sweep.evaluated():
-            lane = sweep.domain.lane
+    readers: dict[Buffer, set[LoopNest]] = defaultdict(set)
+    for nest in nests:
+        for node in nest.evaluated():
+            lane = nest.domain.lane
             if type(node.value) is Load and lane and node.address.slope(lane) not in (None, 0):
                 loads[node.value.buffer].append(node)
                 if node.address.slope(lane) == 1:
-                    readers[node.value.buffer].add(sweep)
-    writes = [s.op for sweep in sweeps for s in sweep.statements if isinstance(s.op, Store | Scatter)]
+                    readers[node.value.buffer].add(nest)
+    writes = [s.op for nest in nests for s in nest.statements if isinstance(s.op, Store | Scatter)]
     for buffer, nodes in loads.items():
         last_read = max(node.value.serial for node in nodes)
         is_stale = any(write.buffer.root == buffer.root and write.serial < last_read for write in writes)
@@ -78,8 +78,8 @@ def rows_read_again(sweeps: Sequence[Sweep], assumptions: Assumptions, code: Cod
         if (window := _window(buffer, nodes, assumptions)) and not assumptions.at_most(
             window[1] * buffer.dtype.itemsize, CACHED_ROW_BYTES
         ):
-            room = ops.local_buffer(code.fresh("cached"), buffer.dtype, (window[1],), Space.SCRATCH)
-            yield CachedRow(buffer, *window, room)
+            scratch = ops.local_buffer(code.fresh("cached"), buffer.dtype, (window[1],), Space.SCRATCH)
+            yield CachedRow(buffer, *window, scratch)
 
 
 def _window(buffer: Buffer, loads: list[Element], assumptions: Assumptions) -> tuple[Expr, Expr] | None:

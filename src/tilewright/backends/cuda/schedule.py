@@ -15,32 +15,32 @@ from tilewright.ir.dtypes import DType
 from tilewright.ir.index import Axis, Expr, axes_of, ceil_divide, product
 from tilewright.ir.ops import Order, Reduce, Scatter
 from tilewright.ir.program import Program
-from tilewright.passes import Limits, Product, Row
+from tilewright.passes import MatmulShape, Row, TargetInfo
 
 WARP = 32
 ACCESS_BYTES = 16
-MOST_LANES = 16
+MAX_LANES = 16
 # (accesses in a row at most, threads for the row). It follows from the width alone, and so does the order
 # of a sum. In bf16 this gives 16, 64, 256, 256 and 512 threads to widths of 128, 1024, 4096, 8192 and 16384.
 THREADS_BY_WIDTH = ((4, 4), (8, 8), (16, 16), (64, 32), (256, 64), (1024, 256))
-MOST_THREADS = 512
+MAX_THREADS = 512
 # Loops of up to this many steps are unrolled, so that what they keep can live in registers.
-MOST_UNROLLED = 16
+MAX_UNROLLED = 16
 # Short rows share a block until it has this many threads.
 BLOCK_THREADS = 128
-MOST_SHARING_THREADS = 256
+MAX_SHARING_THREADS = 256
 # The rows that are summed by columns at a time. If a block is to reduce each of them too, it takes fewer.
 COLUMN_CHUNK, CHUNK_BESIDE_ROWS = 128, 32
 
 # Fragments are the layout of the tensor cores' accumulators. A warp has slabs of 16 rows, and of those a quad
 # of threads has two rows that are 8 apart. A thread's vector is two neighbouring columns.
 FRAGMENT_LANES, QUAD, SLAB = 2, 4, 16
-WIDEST_FRAGMENTS = 256
+MAX_FRAGMENT_COLUMNS = 256
 TENSOR_CORE_DTYPES = (dtypes.float16, dtypes.bfloat16, dtypes.int8, dtypes.uint8)
-# Without tensor cores, a product of so few rows is computed as sums, which stream `b`.
+# Without tensor cores, a matmul of so few rows is computed as sums, which stream `b`.
 THIN_ROWS = 8
 # The largest that leaves about a tile for each multiprocessor is taken.
-PRODUCT_TILES = ((128, 128), (128, 64), (64, 64), (64, 32))
+MATMUL_TILES = ((128, 128), (128, 64), (64, 64), (64, 32))
 MULTIPROCESSORS = 128
 
 
@@ -56,7 +56,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Fragments:
-    """In a kernel with products, every tile with one of these extents of `rows` is held as fragments."""
+    """In a kernel with matmuls, every tile with one of these extents of `rows` is held as fragments."""
 
     threads: int
     rows: frozenset[Expr] = frozenset()
@@ -71,7 +71,7 @@ class Fragments:
         return Layout(QUAD, lane_steps, 2 * _steps(rows.high, self.height), is_fragments=True)
 
     def covers(self, domain: Domain) -> bool:
-        narrow = domain.lane is None or domain.lane.extent.high <= WIDEST_FRAGMENTS
+        narrow = domain.lane is None or domain.lane.extent.high <= MAX_FRAGMENT_COLUMNS
         return len(domain.outer) == 1 and domain.outer[0].extent in self.rows and narrow and not domain.serial
 
     def domain_of(self, statement: Statement) -> Domain:
@@ -117,15 +117,15 @@ class Schedule:
     def lanes(self) -> int:
         """Elements in a thread's vector."""
         is_double = self.has_wide_accesses and not self.fragments
-        return min(self.access_lanes << is_double, MOST_LANES)
+        return min(self.access_lanes << is_double, MAX_LANES)
 
-    def limits(self) -> Limits:
+    def target_info(self) -> TargetInfo:
         column_chunk = self.knobs.column_chunk or COLUMN_CHUNK
-        return Limits(
-            longest_row=1 << 15,
+        return TargetInfo(
+            max_row=1 << 15,
             row_chunk=1024 * self.access_lanes,
             column_chunk=column_chunk,
-            largest_tile=1 << 16,
+            max_tile=1 << 16,
             many_tiles=128,
             elementwise_tile=512 * self.access_lanes,
             column_tile=WARP * self.lanes,
@@ -133,22 +133,22 @@ class Schedule:
             enough_tiles=1,
             transposed_rows=1,
             rows_per_tile=self._rows_per_tile,
-            product_tile=self._product_tile,
+            matmul_tile=self._matmul_tile,
             busy_tiles=64,
             is_host=False,
             # A block has one row in flight, and each multiprocessor needs about 4096 elements.
-            narrowest_summed_row=1024,
-            least_summed_elements=MULTIPROCESSORS * 4096 * column_chunk,
+            min_summed_row=1024,
+            min_summed_elements=MULTIPROCESSORS * 4096 * column_chunk,
         )
 
     def block_threads(self, domains: list[Domain], least: int = WARP) -> int:
         if self.fragments:
             return self.fragments.threads
-        wanted, sharing = least, self.knobs.block_threads or MOST_SHARING_THREADS
+        wanted, sharing = least, self.knobs.block_threads or MAX_SHARING_THREADS
         for domain in domains:
             threads = self._along(domain.lane.extent if domain.lane else None)[0]
             # Long rows are the chunks of a longer one, whose block may be alone on its multiprocessor.
-            most = MOST_THREADS if threads >= MOST_SHARING_THREADS else sharing
+            most = MAX_THREADS if threads >= MAX_SHARING_THREADS else sharing
             rows = min(_outer_count(domain).high, most)
             wanted = max(wanted, threads, min(threads * _power_of_two_from(rows), most))
         return wanted
@@ -160,10 +160,10 @@ class Schedule:
         threads, lane_steps = self._along(width)
         if threads > block_threads:
             lane_steps = lane_steps and lane_steps * threads // block_threads
-            threads, lane_steps = block_threads, lane_steps if (lane_steps or 0) <= MOST_UNROLLED else None
+            threads, lane_steps = block_threads, lane_steps if (lane_steps or 0) <= MAX_UNROLLED else None
         outer_steps = _outer_count(domain).high / (block_threads // threads)
         # The chunks of a long row are read again from shared memory, and not kept in registers.
-        most = MOST_UNROLLED // 2 if threads >= MOST_SHARING_THREADS else MOST_UNROLLED
+        most = MAX_UNROLLED // 2 if threads >= MAX_SHARING_THREADS else MAX_UNROLLED
         if outer_steps > 1 and outer_steps * (lane_steps or math.inf) > most:
             return Layout(threads, lane_steps, None)
         return Layout(threads, lane_steps, _steps(outer_steps, 1))
@@ -179,41 +179,41 @@ class Schedule:
             ):
                 most = most * self.access_lanes // self.lanes
                 return min(threads, most), _steps(min(vectors.high, most), min(threads, most))
-        return MOST_THREADS, None
+        return MAX_THREADS, None
 
     def _rungs(self) -> list[tuple[int, int]]:
-        longest = [(MOST_THREADS * steps, MOST_THREADS) for steps in (4, 8, MOST_UNROLLED)]
+        longest = [(MAX_THREADS * steps, MAX_THREADS) for steps in (4, 8, MAX_UNROLLED)]
         if not self.knobs.vectors_per_thread:
             return [*THREADS_BY_WIDTH, *longest]
         each = self.knobs.vectors_per_thread * self.lanes // self.access_lanes
-        counts = (1 << power for power in range(2, MOST_THREADS.bit_length()))
+        counts = (1 << power for power in range(2, MAX_THREADS.bit_length()))
         return [*((threads * each, threads) for threads in counts), *longest]
 
     def _rows_per_tile(self, row: Row) -> int:
         threads = self._along(row.lanes)[0] if row.lanes != 1 else 1
         groups = (row.breadth // row.lanes).high
-        wanted = self.knobs.block_threads or (MOST_SHARING_THREADS if threads <= WARP else BLOCK_THREADS)
+        wanted = self.knobs.block_threads or (MAX_SHARING_THREADS if threads <= WARP else BLOCK_THREADS)
         return _power_of_two_from(wanted / (threads * groups))
 
-    def _product_tile(self, product: Product, assumptions: Assumptions) -> tuple[int, int]:
+    def _matmul_tile(self, matmul: MatmulShape, assumptions: Assumptions) -> tuple[int, int]:
         """Few rows get narrow tiles, so that many multiprocessors stream `b`."""
-        along_depth, on_tensor_cores = product.b_strides[0] == 1, product.dtype in TENSOR_CORE_DTYPES
-        if product.columns == 1:
+        along_depth, on_tensor_cores = matmul.b_strides[0] == 1, matmul.dtype in TENSOR_CORE_DTYPES
+        if matmul.columns == 1:
             return THIN_ROWS, 1
-        if product.rows == 1 or (not on_tensor_cores and assumptions.at_most(product.rows, THIN_ROWS)):
+        if matmul.rows == 1 or (not on_tensor_cores and assumptions.at_most(matmul.rows, THIN_ROWS)):
             return THIN_ROWS, 4 if along_depth else QUAD * self.lanes
-        if on_tensor_cores and assumptions.at_most(product.rows, SLAB):
+        if on_tensor_cores and assumptions.at_most(matmul.rows, SLAB):
             return SLAB, 16 if along_depth else 32
         if self.knobs.product_rows and self.knobs.product_columns:
             return self.knobs.product_rows, self.knobs.product_columns
-        for height, width in PRODUCT_TILES[not on_tensor_cores : -1]:
-            count = product.batch * ceil_divide(product.rows, height) * ceil_divide(product.columns, width)
-            if product.columns.high > width // 2 and not (
+        for height, width in MATMUL_TILES[not on_tensor_cores : -1]:
+            count = matmul.batch * ceil_divide(matmul.rows, height) * ceil_divide(matmul.columns, width)
+            if matmul.columns.high > width // 2 and not (
                 assumptions.at_most(count, MULTIPROCESSORS - 1)
-                or (height > 64 and assumptions.at_most(product.rows, height // 2))
+                or (height > 64 and assumptions.at_most(matmul.rows, height // 2))
             ):
                 return height, width
-        return PRODUCT_TILES[-1]
+        return MATMUL_TILES[-1]
 
 
 def registers_for(layout: Layout, dtype: DType, lanes: int) -> int:

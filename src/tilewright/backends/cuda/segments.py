@@ -1,4 +1,4 @@
-"""How the threads of a block run a segment's sweeps, each a vector at a time."""
+"""How the threads of a block run a segment's loop nests, each a vector at a time."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from tilewright.analysis.elements import Element
 from tilewright.backends.code import Code, Variable, element_type, suffix
 from tilewright.backends.cuda.barriers import Barriers, Touch
 from tilewright.backends.cuda.lifetimes import Lifetimes, SharedMemory
-from tilewright.backends.cuda.opaque_ops import ROUTINE_THREADS
+from tilewright.backends.cuda.opaque_ops import OPAQUE_OP_THREADS
 from tilewright.backends.cuda.registers import KEPT_REGISTERS, held_buffers, register_budget, registers_held
 from tilewright.backends.cuda.rows import CachedRow, rows_read_again
 from tilewright.backends.cuda.schedule import FRAGMENT_LANES, QUAD, WARP, Schedule, registers_for
 from tilewright.backends.cuda.vectors import IS_READER, CudaVectors
-from tilewright.backends.loop_nests import Access, Domain, Statement, Sweep, plan_sweeps
+from tilewright.backends.loop_nests import Access, Domain, LoopNest, Statement, plan_nests
 from tilewright.backends.lowering import KernelPrinter, Read, Saved, read_elsewhere
-from tilewright.backends.reuse import Room, keep_repeated, load_ahead
+from tilewright.backends.reuse import Capacity, keep_repeated, load_ahead
 from tilewright.backends.vectors import ALL_LANES, Step
 from tilewright.ir import ops
 from tilewright.ir.index import Axis, Expr, as_expr, nonnegative, product, unravel
@@ -29,17 +29,17 @@ from tilewright.ir.ops import Buffer, Choose, Grid, Load, Op, Reduce, Space, Sto
 @dataclasses.dataclass
 class _Segment:
     free_registers: int
-    # The values that a sweep reads from another, and the memory of those that are not in registers.
+    # The values that a loop nest reads from another, and the memory of those that are not in registers.
     saved: set[Value] = dataclasses.field(default_factory=set)
     scratch: list[Buffer] = dataclasses.field(default_factory=list)
-    loaders: list[Sweep] = dataclasses.field(default_factory=list)
+    loaders: list[LoopNest] = dataclasses.field(default_factory=list)
     # The declarations of what it has in registers.
     arrays: list[str] = dataclasses.field(default_factory=list)
     rows: list[CachedRow] = dataclasses.field(default_factory=list)
 
     @property
     def memory(self) -> list[Buffer]:
-        return [*self.scratch, *(row.room for row in self.rows)]
+        return [*self.scratch, *(row.scratch for row in self.rows)]
 
 
 class SegmentPrinter(KernelPrinter):
@@ -48,14 +48,14 @@ class SegmentPrinter(KernelPrinter):
     vectors: CudaVectors
 
     def __init__(self, name: str, grid: Grid, schedule: Schedule, transposed_bytes: int) -> None:
-        plan = partial(plan_sweeps, save_broadcasts=False, transposed_bytes=transposed_bytes)
+        plan = partial(plan_nests, save_broadcasts=False, transposed_bytes=transposed_bytes)
         if schedule.fragments:
             plan = partial(plan, domain_of=schedule.fragments.domain_of)
         super().__init__(name, grid, schedule.assumptions, CudaVectors(Code(), schedule), plan)
         self.schedule = schedule
-        domains = [sweep.domain for sweep in self.sweeps]
-        has_routines = not self.kinds.isdisjoint({ops.Scan, ops.Sort})
-        self.threads = schedule.block_threads(domains, ROUTINE_THREADS if has_routines else WARP)
+        domains = [nest.domain for nest in self.nests]
+        has_opaque_ops = not self.kinds.isdisjoint({ops.Scan, ops.Sort})
+        self.threads = schedule.block_threads(domains, OPAQUE_OP_THREADS if has_opaque_ops else WARP)
         self.layouts = {domain: schedule.layout(domain, self.threads) for domain in domains}
         self.lifetimes = Lifetimes(grid, self.assumptions)
         self.held, self.all_fit = held_buffers(grid, self.segments, self.layouts, schedule, self.lifetimes)
@@ -68,7 +68,7 @@ class SegmentPrinter(KernelPrinter):
         # Of the segment being printed: whether it is in a loop, and which ragged axes are full here.
         self.is_repeated = False
         self.full: set[Axis] = set()
-        # What the sweep being printed must have read in every thread before one of them writes it.
+        # What the loop nest being printed must have read in every thread before one of them writes it.
         self.read_by_all: set[Buffer] = set()
         self.warps_are_in_one_row = False
 
@@ -77,9 +77,9 @@ class SegmentPrinter(KernelPrinter):
         return [row for plan in self.plans.values() for row in plan.rows]
 
     def plan_segment(self, first: Op) -> None:
-        sweeps, moment = self.segments[first], self.lifetimes.moments[first]
+        nests, moment = self.segments[first], self.lifetimes.moments[first]
         held = registers_held(self.held, self.lifetimes, moment, self.vectors.lanes)
-        readers = read_elsewhere(sweeps)
+        readers = read_elsewhere(nests)
         plan = self.plans[first] = _Segment(min(register_budget(self.schedule) - held, KEPT_REGISTERS))
         plan.saved = {statement.result.value for statement in readers}
         for statement, reads in readers.items():
@@ -88,15 +88,15 @@ class SegmentPrinter(KernelPrinter):
                 self.scratch[node.value] = self.new_scratch(node, statement.domain, node.at, reads)
                 plan.scratch.append(self.scratch[node.value])
                 self.lifetimes.extend(self.scratch[node.value], first)
-        room = Room(self._registers_to_keep, lambda total: total.high <= plan.free_registers)
-        keep_repeated(sweeps, room, loads=True)
+        kept = Capacity(self._registers_to_keep, lambda total: total.high <= plan.free_registers)
+        keep_repeated(nests, kept, loads=True)
         if not self.schedule.fragments:
-            plan.loaders = load_ahead(sweeps, room, self._is_worth_loading_ahead)
-            plan.rows = list(rows_read_again(sweeps, self.assumptions, self.code))
+            plan.loaders = load_ahead(nests, kept, self._is_worth_loading_ahead)
+            plan.rows = list(rows_read_again(nests, self.assumptions, self.code))
         for row in plan.rows:
             self.kinds.add(CachedRow)
-            self.lifetimes.extend(row.room, first)
-        plan.arrays += [self._new_array((domain, node), node, domain) for domain, node in room.gaps]
+            self.lifetimes.extend(row.scratch, first)
+        plan.arrays += [self._new_array((domain, node), node, domain) for domain, node in kept.gaps]
 
     def _save_in_registers(self, plan: _Segment, statement: Statement, reads: list[Read]) -> bool:
         node, home = statement.result, statement.domain
@@ -148,14 +148,14 @@ class SegmentPrinter(KernelPrinter):
         return varies or (self.layouts[domain].lane_steps or math.inf) <= 2
 
     def print_segment(self, first: Op, *, lets_next_kernel_start: bool) -> None:
-        code, plan, sweeps = self.code, self.plans[first], self.segments[first]
+        code, plan, nests = self.code, self.plans[first], self.segments[first]
         self.is_repeated = first in self.lifetimes.in_loops
         code.add(*plan.arrays)
         rows = [row for row in plan.rows if row.bytes]
         for row in rows:
-            self.barriers.before([Touch(row.source, writes=False), Touch(row.room, writes=True)])
+            self.barriers.before([Touch(row.source, writes=False), Touch(row.scratch, writes=True)])
             row.start_copy(code, self.threads)
-        self._print_sweeps(plan.loaders, plan.saved)
+        self._print_nests(plan.loaders, plan.saved)
         code.add(*["tw_let_next_kernel_start();"] * lets_next_kernel_start)
         if rows:
             code.add("tw_await_copies();")
@@ -164,37 +164,37 @@ class SegmentPrinter(KernelPrinter):
         # All tiles but the last are full, and the many short steps over fragments are better off untested.
         ragged = {
             lane: int(lane.extent.high)
-            for sweep in sweeps
-            if (lane := sweep.domain.lane) and self.layouts[sweep.domain].is_fragments
+            for nest in nests
+            if (lane := nest.domain.lane) and self.layouts[nest.domain].is_fragments
             if lane.extent.low < lane.extent.high and lane.extent.high % (QUAD * FRAGMENT_LANES) == 0
         }
         all_full = " && ".join(f"{code.index(lane.extent)} == {most}" for lane, most in ragged.items())
         for is_full in self.barriers.branches(all_full, has_otherwise=True) if ragged else [False]:
             self.full = set(ragged) if is_full else set()
-            self._print_sweeps(sweeps, plan.saved)
+            self._print_nests(nests, plan.saved)
         self.vectors.cached = {}
-        self.barriers.note(Touch(row.room, writes=False) for row in rows)
+        self.barriers.note(Touch(row.scratch, writes=False) for row in rows)
         self.barriers.forget_indices()
 
-    def _print_sweeps(self, sweeps: Iterable[Sweep], saved: set[Value]) -> None:
-        for sweep in sweeps:
-            self.barriers.before(touches := list(self._sweep_touches(sweep)))
-            fills_registers = bool(sweep.keeps) or any(
+    def _print_nests(self, nests: Iterable[LoopNest], saved: set[Value]) -> None:
+        for nest in nests:
+            self.barriers.before(touches := list(self._nest_touches(nest)))
+            fills_registers = bool(nest.keeps) or any(
                 s.op.buffer in self.held if isinstance(s.op, Store) else s.op in self.registers
-                for s in sweep.statements
+                for s in nest.statements
             )
-            is_replicated = fills_registers and sweep.domain.lane is None
+            is_replicated = fills_registers and nest.domain.lane is None
             self.read_by_all = {touch.buffer for touch in touches if is_replicated and not touch.writes}
             overwritten = {t.buffer for t in touches if t.writes and t.buffer.space is Space.SCRATCH}
             # Every thread needs a scalar, but drops a row that it only mirrors.
-            self.vectors.overwritten = overwritten if sweep.domain.outer else overwritten - self.read_by_all
-            self.warps_are_in_one_row = self.layouts[sweep.domain].threads >= WARP
-            self.print_sweep(sweep, saved)
+            self.vectors.overwritten = overwritten if nest.domain.outer else overwritten - self.read_by_all
+            self.warps_are_in_one_row = self.layouts[nest.domain].threads >= WARP
+            self.print_nest(nest, saved)
             self.vectors.overwritten, self.vectors.store_condition = set(), ""
 
-    def _sweep_touches(self, sweep: Sweep) -> Iterator[Touch]:
-        accesses = [Access(n.value, n.buffer_index) for n in sweep.keeps if isinstance(n.value, Load)]
-        for statement in sweep.statements:
+    def _nest_touches(self, nest: LoopNest) -> Iterator[Touch]:
+        accesses = [Access(n.value, n.buffer_index) for n in nest.keeps if isinstance(n.value, Load)]
+        for statement in nest.statements:
             accesses += statement.accesses
             if isinstance(statement.op, ops.Scatter):
                 yield Touch(statement.op.buffer, writes=True)
@@ -203,7 +203,7 @@ class SegmentPrinter(KernelPrinter):
                     yield Touch(self.scratch[value], writes=value is statement.op)
         for access in accesses:
             if access.op.buffer not in self.held:
-                yield Touch(access.op.buffer, isinstance(access.op, Store), access.index, sweep.domain)
+                yield Touch(access.op.buffer, isinstance(access.op, Store), access.index, nest.domain)
 
     @contextmanager
     def outer_loops(self, domain: Domain) -> Iterator[None]:
@@ -247,16 +247,16 @@ class SegmentPrinter(KernelPrinter):
                     code.bind(axis, code.fresh("i"), code.index(at))
             yield
 
-    def lane_loop(self, sweep: Sweep, axis: Axis) -> Iterator[Step]:
+    def lane_loop(self, nest: LoopNest, axis: Axis) -> Iterator[Step]:
         """Only the last chunk of a reduction is padded, so the others get a loop without its masks."""
-        padding = {} if self.layouts[sweep.domain].is_fragments else dict(_padding(sweep))
+        padding = {} if self.layouts[nest.domain].is_fragments else dict(_padding(nest))
         test = " && ".join(f"{self.code.index(least)} >= 0" for least in padding.values())
         for is_unpadded in self.code.branches(test, has_otherwise=True) if padding else [False]:
             self.vectors.satisfied = set(padding) if is_unpadded else set()
-            yield from self._lane_steps(sweep, axis)
+            yield from self._lane_steps(nest, axis)
 
-    def _lane_steps(self, sweep: Sweep, axis: Axis) -> Iterator[Step]:
-        code, layout = self.code, self.layouts[sweep.domain]
+    def _lane_steps(self, nest: LoopNest, axis: Axis) -> Iterator[Step]:
+        code, layout = self.code, self.layouts[nest.domain]
         number, name = self.vectors.vector_numbers(axis), code.fresh("j")
         thread = f"tw_thread() % {layout.threads}"
         if layout.lane_steps:
@@ -266,7 +266,7 @@ class SegmentPrinter(KernelPrinter):
         else:
             # Unrolling sends threads with different numbers of iterations to different copies of an
             # instruction. So if a store shuffles, all threads of a warp count the same iterations.
-            has_spare_threads = self._has_shifted_store(sweep, axis, number)
+            has_spare_threads = self._has_shifted_store(nest, axis, number)
             self.warps_are_in_one_row &= has_spare_threads
             counter, first, place = name, thread, None
             if has_spare_threads:
@@ -290,15 +290,15 @@ class SegmentPrinter(KernelPrinter):
                 code.add(f"if ({name} >= {code.index(number.extent)}) continue;")
             yield self.step_with_tail(axis, number)
 
-    def _has_shifted_store(self, sweep: Sweep, axis: Axis, number: Axis) -> bool:
-        stores = (s.accesses[-1] for s in sweep.statements if isinstance(s.op, Store))
+    def _has_shifted_store(self, nest: LoopNest, axis: Axis, number: Axis) -> bool:
+        stores = (s.accesses[-1] for s in nest.statements if isinstance(s.op, Store))
         first_lane = {axis: number.expr * self.vectors.lanes}
         return any(
             self.vectors.gains_by_shifting(store.op.buffer, store.address.substitute(first_lane))
             for store in stores
         )
 
-    def serial_block(self, sweep: Sweep) -> int | None:
+    def serial_block(self, nest: LoopNest) -> int | None:
         return None
 
     def fold(self, reduction: Reduce, vector: str, domain: Domain) -> str:
@@ -337,11 +337,11 @@ class SegmentPrinter(KernelPrinter):
         return self.vectors.register(*self.registers[key])
 
 
-def _padding(sweep: Sweep) -> Iterator[tuple[Expr, Expr]]:
-    """The margins that fall along what a sweep reduces, and the least that each is within one reduction."""
-    folded = sweep.domain.serial or sweep.domain.lane
-    if folded and any(isinstance(statement.op, Reduce) for statement in sweep.statements):
-        for margin in (node.expr for node in sweep.evaluated() if isinstance(node.value, Choose)):
+def _padding(nest: LoopNest) -> Iterator[tuple[Expr, Expr]]:
+    """The margins that fall along the reduced axis, and the least that each is within one reduction."""
+    folded = nest.domain.serial or nest.domain.lane
+    if folded and any(isinstance(statement.op, Reduce) for statement in nest.statements):
+        for margin in (node.expr for node in nest.evaluated() if isinstance(node.value, Choose)):
             least = margin.substitute({folded: folded.extent - 1})
-            if margin.slope(folded) == -1 and not least.is_fixed and least.axes <= set(sweep.domain.outer):
+            if margin.slope(folded) == -1 and not least.is_fixed and least.axes <= set(nest.domain.outer):
                 yield margin, least

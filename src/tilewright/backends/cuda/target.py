@@ -24,7 +24,7 @@ from tilewright.backends.target import UNTUNED, Build, Generated, Target, Tuning
 from tilewright.errors import Error
 from tilewright.ir import ops
 from tilewright.ir.program import Program
-from tilewright.passes import Limits
+from tilewright.passes import TargetInfo
 
 HEADERS = Path(__file__).with_name("include")
 
@@ -34,12 +34,12 @@ INSTRUCTIONS: dict[str, set[type]] = {
     "device_atomic.cuh": {ops.Scatter, ops.Sort},
     "device_check.cuh": {ops.Check, ops.Asserted},
     "device_copy.cuh": {ops.Matmul, CachedRow},
-    "device_product.cuh": {ops.Matmul},
+    "device_matmul.cuh": {ops.Matmul},
 }
-ROUTINES: dict[str, set[type]] = {
+OP_HEADERS: dict[str, set[type]] = {
     "atomic.cuh": {ops.Scatter},
     "operand.cuh": {ops.Matmul},
-    "product.cuh": {ops.Matmul},
+    "matmul.cuh": {ops.Matmul},
     "rows.cuh": {CachedRow},
     "scan.cuh": {ops.Scan},
     "sort.cuh": {ops.Sort},
@@ -65,8 +65,8 @@ class CudaTarget(Target):
     def alternatives(self, program: Program) -> list[Tuning]:
         return list(alternatives(program, self.chip))
 
-    def limits(self, program: Program) -> Limits:
-        return self._schedule(program).limits()
+    def target_info(self, program: Program) -> TargetInfo:
+        return self._schedule(program).target_info()
 
     def _schedule(self, program: Program) -> Schedule:
         return Schedule.of(program, self.chip, Knobs(**self.tuning))
@@ -78,17 +78,17 @@ class CudaTarget(Target):
             program.body, lambda number, grid: plan_kernel(f"{prefix}_{number}", grid, schedule)
         )
         source = _device_source(kernels)
-        products: dict[ops.Op, blas.PlainProduct] = {}
+        matmuls: dict[ops.Op, blas.PlainMatmul] = {}
         spills = {grid: launch.spills for grid, launch in launches.items()}
         for grid, launch in launches.items():
             assert isinstance(grid, ops.Grid)
-            if product := blas.large_plain_product(grid, f"{prefix}_{launch.number}", program.assumptions):
-                products[grid] = product
-                spills[grid].append(product.workspace)
+            if matmul := blas.large_plain_matmul(grid, f"{prefix}_{launch.number}", program.assumptions):
+                matmuls[grid] = matmul
+                spills[grid].append(matmul.workspace)
         entry = EntryPrinter(program, spills, self.device)
         entry.begin()
-        CudaHost(entry.code, kernels, launches, products).print_program(program.body)
-        headers = ["launch.h", *["blas.h"] * bool(products)]
+        CudaHost(entry.code, kernels, launches, matmuls).print_program(program.body)
+        headers = ["launch.h", *["blas.h"] * bool(matmuls)]
         host_source = "\n".join([*(header_text(name, HEADERS) for name in headers), entry.text(HEADERS)])
         shared_bytes = {kernel.name: kernel.shared.bytes for kernel in kernels}
         return CudaGenerated(
@@ -97,10 +97,10 @@ class CudaTarget(Target):
             [launch.kernel.name for launch in launches.values()],
             entry.workspace.size,
             kernels=[
-                for_launch(describe(each.kernel, grid in products), each) for grid, each in launches.items()
+                for_launch(describe(each.kernel, grid in matmuls), each) for grid, each in launches.items()
             ],
             shared_bytes=shared_bytes,
-            uses_blas=bool(products),
+            uses_blas=bool(matmuls),
         )
 
     def builds(self, generated: Generated) -> list[Build]:
@@ -135,7 +135,7 @@ def _device_source(kernels: Sequence[CudaKernel]) -> str:
     for lanes in dict.fromkeys(kernel.vectors.lanes for kernel in kernels):
         members = [kernel for kernel in kernels if kernel.vectors.lanes == lanes]
         kinds = {kind for kernel in members for kind in kernel.kinds}
-        headers = [*VECTORS, *(name for name, users in ROUTINES.items() if kinds & users)]
+        headers = [*VECTORS, *(name for name, users in OP_HEADERS.items() if kinds & users)]
         parts.append(f"#define TW_LANES {lanes}\nnamespace tw_lanes_{lanes} {{\n")
         parts += [header_text(name, HEADERS) for name in headers]
         parts += [*(kernel.print() for kernel in members), "}\n#undef TW_LANES\n"]

@@ -31,7 +31,7 @@ class CudaVectors(VectorPrinter):
         self.satisfied: set[Expr] = set()
         # Scratch that is an array of vectors, indexed by outer step and lane step.
         self.held: set[Buffer] = set()
-        # Shared memory that the sweep being printed writes. A mirroring thread's load would be a race.
+        # Shared memory that the loop nest being printed writes. A mirroring thread's load would be a race.
         self.overwritten: set[Buffer] = set()
 
     def compute(self, node: Element, operands: Sequence[Variable]) -> Variable:
@@ -67,7 +67,7 @@ class CudaVectors(VectorPrinter):
         self.code.add(f"{self._held(buffer, index).text} = {value};")
 
     def register(self, array: str, per_lane_step: bool) -> Variable:
-        """Within a sweep's block come its outer loop and then its lane loop."""
+        """Within a loop nest's block come its outer loop and then its lane loop."""
         if not per_lane_step:
             return Variable(f"{array}[outer_step]", self.floor + 1)
         assert self.step

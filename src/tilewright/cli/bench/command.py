@@ -21,7 +21,7 @@ from tilewright.backends.cpu import machine
 from tilewright.cli.bench import peers, report
 from tilewright.cli.bench.dialects import ASC, DIALECTS, PYPTO
 from tilewright.cli.bench.gradients import DEFAULT_SHAPES, DIFFERENTIATED, measure_training
-from tilewright.cli.bench.matmuls import PRODUCTS
+from tilewright.cli.bench.matmuls import MATMULS
 from tilewright.cli.bench.measure import WORKLOADS, Case, measure
 from tilewright.cli.bench.models import DEFAULT_MODEL, measure_generation
 from tilewright.cli.bench.overheads import attention_memory, first_call, warm_call
@@ -38,7 +38,7 @@ GROUPS = {
     "library": list(OPERATORS),
     "serving": list(SERVING),
     "fusions": list(FUSIONS),
-    "products": list(PRODUCTS),
+    "products": list(MATMULS),
     "pypto": list(PYPTO),
     "asc": list(ASC),
     # A whole model, which is timed apart from the workloads.
@@ -58,7 +58,7 @@ def bench(
     op: Annotated[Names, typer.Option(help=f"Any of {', '.join([*GROUPS, *WORKLOADS])}.")] = None,
     dtype: Annotated[Names, typer.Option(help="Any of fp16, bf16, fp32, fp64.")] = None,
     shape: Annotated[
-        Names, typer.Option(help="ROWSxWIDTH, as in 1024x4096 or 16/512x128/4096; three sizes for a product.")
+        Names, typer.Option(help="ROWSxWIDTH, as in 1024x4096 or 16/512x128/4096; three sizes for a matmul.")
     ] = None,
     peer: Annotated[
         list[Path] | None,

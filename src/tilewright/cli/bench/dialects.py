@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilewright import ops
-from tilewright.cli.bench.matmuls import PRODUCTS
+from tilewright.cli.bench.matmuls import MATMULS
 from tilewright.cli.bench.workloads import OPERATORS, Function, Workload, torch
 
 
@@ -43,7 +43,7 @@ PYPTO = {
     "pypto_softmax": _into_last("softmax", "xo", lambda x, out: ops.softmax(x, out=out)),
     "pypto_layernorm": _into_last("layernorm", "xwwo", lambda x, w, b, out: ops.layernorm(x, w, b, out=out)),
     "pypto_matmul": dataclasses.replace(
-        PRODUCTS["matmul"],
+        MATMULS["matmul"],
         tilewright=lambda a, b: _matmul(a, b, torch.empty(len(a), b.shape[1], dtype=a.dtype)),
         cases={"cpu": [("fp32", (1024,) * 3), ("bf16", (1024,) * 3)]},
         beside_blas=False,

@@ -81,7 +81,7 @@ def _finished(step: Callable[[], Any], device: str) -> Callable[[], Any]:
 
 def _check(case: Case, name: str, found: list[Any], expected: list[Any]) -> None:
     """Compare with the formula in float64; a wrong result is never timed."""
-    # A product's operands are rounded on the way back too, by every contender.
+    # A matmul's operands are rounded on the way back too, by every contender.
     tolerance = (32 if WORKLOADS[case.workload].operations else 4) * max(tw.finfo(case.dtype).eps, 4e-6)
     tolerance *= 1 if name == "tilewright" else 8
     for got, want in zip(found, expected, strict=True):

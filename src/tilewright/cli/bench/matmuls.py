@@ -39,7 +39,7 @@ def _decoding_by_groups(xp: Any, q: Any, k: Any, v: Any) -> Any:
 
 @tw.jit
 def blocked_matmul(a: Any, b: Any) -> Any:
-    """That of `examples/blocked_matmul.py`: a product that its author has tiled, with a ReLU."""
+    """That of `examples/blocked_matmul.py`: a matmul that its author has tiled, with a ReLU."""
     out = tw.empty((a.shape[0], b.shape[1]), dtype=a.dtype)
     for rows, columns in tw.grid(*out.shape, tile=(128, 128)):
         total = tw.zeros((rows.size, columns.size), dtype=tw.float32)
@@ -59,7 +59,7 @@ def _cases(*dtypes_and_sizes: tuple[str, Sizes]) -> list[tuple[str, Sizes]]:
     return [(dtype, sizes) for dtypes, sizes in dtypes_and_sizes for dtype in dtypes.split()]
 
 
-PRODUCTS = {
+MATMULS = {
     "matmul": Workload(
         "xx",
         ops.matmul,
@@ -94,7 +94,7 @@ PRODUCTS = {
         _numpy_attention,
         sizes="HEADSxLENGTHxSIZE",
         shapes=lambda *sizes: [(1, *sizes)] * 3,
-        # Two products, of which causality needs half.
+        # Two matmuls, of which causality needs half.
         operations=lambda heads, length, size: 2 * heads * length * length * size,
         cases={"cpu": _cases(("fp32 bf16", (8, 1024, 64))), "cuda": _cases(("bf16", (128, 4096, 128)))},
         reference=_attention_by_heads,
@@ -102,11 +102,11 @@ PRODUCTS = {
 }
 TILE_KERNELS = {
     "blocked_matmul": dataclasses.replace(
-        PRODUCTS["matmul"],
+        MATMULS["matmul"],
         tilewright=blocked_matmul,
         torch=lambda a, b: (a @ b).relu(),
         numpy=lambda a, b: np.maximum(a @ b, 0),
-        bare_product=lambda a, b: a @ b,
+        bare_matmul=lambda a, b: a @ b,
     ),
 }
 DECODING = {

@@ -13,20 +13,20 @@ import numpy as np
 import tilewright.language as tw
 from tilewright.cli.bench import timing
 from tilewright.cli.bench.dialects import DIALECTS
-from tilewright.cli.bench.matmuls import DECODING, PRODUCTS, TILE_KERNELS
+from tilewright.cli.bench.matmuls import DECODING, MATMULS, TILE_KERNELS
 from tilewright.cli.bench.peers import Peer
 from tilewright.cli.bench.serving import SERVING
 from tilewright.cli.bench.workloads import FUSIONS, OPERATORS, Function, Sizes, Workload, torch
 from tilewright.errors import Error
 from tilewright.ir.dtypes import DType
 
-WORKLOADS = OPERATORS | SERVING | FUSIONS | PRODUCTS | TILE_KERNELS | DECODING | DIALECTS
+WORKLOADS = OPERATORS | SERVING | FUSIONS | MATMULS | TILE_KERNELS | DECODING | DIALECTS
 # Buffers rotate until they add up to this, which is several times any GPU's cache.
 ROTATED_BYTES = 512 << 20
-MOST_ROTATED = 64
+MAX_ROTATED = 64
 # Captured in a graph, a larger `copy_` runs below the memory's speed.
-LARGEST_GPU_COPY = 256 << 20
-# With fewer operations than this for each byte, a product is bound by reading its operands.
+MAX_GPU_COPY = 256 << 20
+# With fewer operations than this for each byte, a matmul is bound by reading its operands.
 STREAMING_INTENSITY = 4
 # Long enough for one pool's idle threads to stop spinning before the other pool starts.
 POOL_PAUSE_SECONDS = 0.15
@@ -104,17 +104,17 @@ def measure(case: Case, rounds: int, use_compile: bool, peers: Sequence[Peer] = 
             contenders[peer.name] = peer.functions[case.workload]
         except Exception as error:
             skipped[peer.name] = brief(error)
-    contenders |= {"a@b": workload.bare_product} if workload.bare_product else {}
+    contenders |= {"a@b": workload.bare_matmul} if workload.bare_matmul else {}
     inputs = [x for x, letter in zip(arguments, workload.arguments, strict=True) if letter != "o"]
     moved = sum(x.nbytes for x in (*inputs, *outputs))
     del outputs, expected
 
     on_gpu = case.device != "cpu"
-    copies = min(math.ceil(ROTATED_BYTES / moved), MOST_ROTATED) if on_gpu else 1
+    copies = min(math.ceil(ROTATED_BYTES / moved), MAX_ROTATED) if on_gpu else 1
     rotation = [arguments, *(list(map(_copy, arguments)) for _ in range(copies - 1))]
     largest = max(range(len(arguments)), key=lambda number: arguments[number].nbytes)
     rows = len(arguments[largest])
-    rows = max(min(rows, LARGEST_GPU_COPY // arguments[largest][0].nbytes), 1) if on_gpu else rows
+    rows = max(min(rows, MAX_GPU_COPY // arguments[largest][0].nbytes), 1) if on_gpu else rows
     pairs = [(_copy(given[largest][:rows]), given[largest][:rows]) for given in rotation]
     plain_copy = torch.Tensor.copy_ if torch else np.copyto
     mostly_reads = workload.mostly_reads or (
@@ -223,7 +223,7 @@ def usual_size(x: Any) -> Any:
 def _check(case: Case, name: str, outputs: Sequence[Any], expected: Sequence[Any]) -> None:
     """A wrong result is never timed."""
     tolerance = 4 * max(tw.finfo(case.dtype).eps, 1e-6)
-    # A product rounds once for each term.
+    # A matmul rounds once for each term.
     tolerance *= 4 if WORKLOADS[case.workload].operations and case.dtype.itemsize > 2 else 1
     wrong = f"{name} gets {case.workload} wrong in {case.dtype} at {case.shape}"
     if [got.shape for got in outputs] != [want.shape for want in expected]:

@@ -51,7 +51,7 @@ def as_data(
         }
         for m in measurements
     ]
-    # Products are a different contest, so they count only where they are all that was run.
+    # Matmuls are a different contest, so they count only where they are all that was run.
     speedups = [m.speedup for m in measurements if not m.operations] or [m.speedup for m in measurements]
     by_peer: dict[str, dict[str, list[float]]] = {}
     for m in measurements:
@@ -169,7 +169,7 @@ def machine_line(report: dict[str, Any]) -> str:
 
 
 def kinds(report: dict[str, Any]) -> list[list[dict[str, Any]]]:
-    """The results that are bound by memory, and the products."""
+    """The results that are bound by memory, and the matmuls."""
     results = report["results"]
     return [
         [result for result in results if (result["gflops"] is None) == of_rows] for of_rows in (True, False)
@@ -186,7 +186,7 @@ def remarks(report: dict[str, Any]) -> list[str]:
     lines = list(map(_generation_line, report["generate"]))
     lines += (_peers_line(op, peers) for op, peers in report["speedup_by_peer"].items() if len(peers) > 1)
     if speedup:
-        scope = ", products apart" * all(kinds(report))
+        scope = ", matmuls apart" * all(kinds(report))
         mean, lowest = speedup["geometric_mean"], speedup["lowest"]
         lines.append(f"Over best peer{scope}: geometric mean {mean:.2f}x, lowest {lowest:.2f}x")
     skipped = (result["skipped"].items() for result in (*report["results"], *report["backward"]))

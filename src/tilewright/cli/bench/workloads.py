@@ -46,8 +46,8 @@ class Workload:
     beside_blas: bool = False
     # For a program in another dialect, the same by `tw.ops`.
     library: Function | None = None
-    # For a product with an epilogue, the library's product alone, which is timed as a further peer.
-    bare_product: Function | None = None
+    # For a matmul with an epilogue, the library's matmul alone, which is timed as a further peer.
+    bare_matmul: Function | None = None
     # The formula, where `torch` would take too much memory in float64.
     reference: Function | None = None
     # Whether memory should bound it, however many operations it does for each byte.

@@ -20,7 +20,7 @@ INK, FAINT, RULE, PAPER = "#1f2430", "#667085", "#dfe3ea", "#fffffe"
 COLOURS = ("#3a76d6", "#e8912d", "#1b9e77", "#cc5fa0", "#8064d0", "#d6543a", "#56b4e9", "#b5a300")
 # A page's style sheet gives these a value for each colour scheme.
 _VARIABLES = {INK: "ink", FAINT: "faint", RULE: "rule", PAPER: "card"}
-LONGEST_LABEL = 32
+MAX_LABEL_LENGTH = 32
 
 _STYLE: dict[str, Any] = {
     # A name may have dollar signs in it.
@@ -63,7 +63,7 @@ def drawing(width: float, height: float) -> Iterator[Figure]:
 def label(text: str) -> str:
     """The user's text, fit for a chart."""
     text = printable(" ".join(text.split())).encode(errors="backslashreplace").decode()
-    return text if len(text) <= LONGEST_LABEL else text[: LONGEST_LABEL - 1] + "…"
+    return text if len(text) <= MAX_LABEL_LENGTH else text[: MAX_LABEL_LENGTH - 1] + "…"
 
 
 def svg(figure: Figure) -> str:

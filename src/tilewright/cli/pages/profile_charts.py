@@ -13,10 +13,10 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, NullFormatter, PercentFormatter
 
 from tilewright.cli.pages import charts
-from tilewright.reporting.profile import KernelProfile, Limits
+from tilewright.reporting.profile import KernelProfile, PeakRates
 from tilewright.reporting.units import format_seconds, format_share
 
-MOST_BARS, MOST_POINTS_OF_A_KERNEL = 16, 12
+MAX_BARS, MAX_POINTS_OF_A_KERNEL = 16, 12
 BILLION = 1e9
 
 
@@ -27,7 +27,7 @@ class Point(NamedTuple):
     is_bound: bool
 
 
-def roofline(kernels: Sequence[KernelProfile], limits: Limits) -> Markup | None:
+def roofline(kernels: Sequence[KernelProfile], limits: PeakRates) -> Markup | None:
     """`None` if no kernel on that device has a known rate of floating-point work."""
     series = [
         (kernel.name, colour, points)
@@ -67,9 +67,7 @@ def roofline(kernels: Sequence[KernelProfile], limits: Limits) -> Markup | None:
 
 
 def times(kernels: Sequence[KernelProfile]) -> Markup | None:
-    shown = [(kernel, colour) for kernel, colour in _coloured(kernels) if kernel.usage.timed_calls][
-        :MOST_BARS
-    ]
+    shown = [(kernel, colour) for kernel, colour in _coloured(kernels) if kernel.usage.timed_calls][:MAX_BARS]
     if not shown:
         return None
     usages, colours = [kernel.usage for kernel, _ in shown], [colour for _, colour in shown]
@@ -102,7 +100,7 @@ def _coloured(kernels: Sequence[KernelProfile]) -> list[tuple[KernelProfile, str
 def _points(kernel: KernelProfile) -> list[Point]:
     return [
         Point(usage.flops / usage.bytes, usage.flops_per_second / BILLION, bool(usage.doubts))
-        for usage in (case.usage for case in kernel.cases[:MOST_POINTS_OF_A_KERNEL])
+        for usage in (case.usage for case in kernel.cases[:MAX_POINTS_OF_A_KERNEL])
         if usage.flops_per_second and 0 < usage.bytes < math.inf
     ]
 

@@ -14,7 +14,7 @@ from tilewright.cli.pages import charts
 T = TypeVar("T")
 PANELS_IN_A_ROW = 4
 # A longer bar is drawn broken, or it would flatten all the others.
-LONGEST_BAR = 8.0
+MAX_BAR_LENGTH = 8.0
 _DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "float64": "fp64"}
 
 
@@ -36,7 +36,7 @@ def speed_chart(
     columns = min(len(panels), PANELS_IN_A_ROW)
     rows, shapes = math.ceil(len(panels) / columns), max(map(len, panels.values()))
     height = rows * (0.55 + shapes * (0.1 + 0.16 * len(colours))) + 0.35 + 0.2 * bool(note)
-    longest = min(max(1.0, *(result[key] for result in results)), LONGEST_BAR)
+    longest = min(max(1.0, *(result[key] for result in results)), MAX_BAR_LENGTH)
 
     with charts.drawing(max(2.45 * columns, 5), height) as figure:
         for number, (op, cases) in enumerate(panels.items(), 1):

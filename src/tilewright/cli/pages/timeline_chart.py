@@ -17,7 +17,7 @@ from tilewright.reporting import text
 from tilewright.reporting.timeline import Lane, Span, StallTotal, Timeline
 
 WORK_COLOUR, *STALL_COLOURS = charts.COLOURS[:6]
-MOST_LANES, MOST_CLOSE_LANES = 120, 12
+MAX_LANES, MAX_CLOSE_LANES = 120, 12
 WIDTH_INCHES, LETTERS_PER_INCH = 11, 14
 # Across the chart. What is closer together than one of these is drawn as one bar.
 RESOLUTION = 1000
@@ -48,7 +48,7 @@ def draw(timeline: Timeline) -> Drawn:
         for total, colour in zip(totals, STALL_COLOURS, strict=False)
     }
     cores = _cores_alike(timeline)
-    shown, close, close_up = _first(cores, MOST_LANES), _first(cores, MOST_CLOSE_LANES), None
+    shown, close, close_up = _first(cores, MAX_LANES), _first(cores, MAX_CLOSE_LANES), None
     crowded = max((lane.work for _, lanes in close for lane in lanes), key=len)
     if len(crowded) > CROWDED:
         middle = crowded[len(crowded) // 2 :][:CLOSE_SPANS]

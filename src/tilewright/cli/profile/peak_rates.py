@@ -17,7 +17,7 @@ from tilewright.backends.cuda import driver
 from tilewright.errors import InternalError
 from tilewright.ir.dtypes import DTYPES, DType, Kind
 from tilewright.language.kernel import Kernel
-from tilewright.reporting.profile import Limits
+from tilewright.reporting.profile import PeakRates
 from tilewright.runtime.devices import HOST, Device, Memory, device_for
 from tilewright.runtime.lowered import load
 
@@ -32,7 +32,7 @@ WIDTH = 1024
 # Independent sums, enough to hide the latency of two units, and the steps of each.
 CHAINS, STEPS = 10, 24
 # A limit is the best of so many turns, each of which has some attempts to go undisturbed.
-TURNS, ATTEMPTS, TURN_SECONDS, MOST_CALLS = 5, 3, 0.003, 200
+TURNS, ATTEMPTS, TURN_SECONDS, MAX_CALLS = 5, 3, 0.003, 200
 # Every float that is made of this byte is normal and below one.
 FILLING = 0x38
 
@@ -61,13 +61,13 @@ def _product(a: Any, b: Any, precision: str | None) -> Any:
     return tw.matmul(a, b, precision=precision)
 
 
-def measure(name: str, arithmetic: Iterable[str], products: Iterable[str]) -> Limits:
+def measure(name: str, arithmetic: Iterable[str], products: Iterable[str]) -> PeakRates:
     """Of the device `name`, with the rates for these dtypes."""
     with contextlib.ExitStack() as cleanup:
         return _measure(_Probe(device_for(name), cleanup), arithmetic, products)
 
 
-def _measure(probe: _Probe, arithmetic: Iterable[str], products: Iterable[str]) -> Limits:
+def _measure(probe: _Probe, arithmetic: Iterable[str], products: Iterable[str]) -> PeakRates:
     device = probe.device
     flops = {dtype: probe.flops(DTYPES[dtype]) for dtype in sorted({"float32", *arithmetic})}
     product_flops = {}
@@ -83,7 +83,7 @@ def _measure(probe: _Probe, arithmetic: Iterable[str], products: Iterable[str]) 
     # What a larger size reaches, a smaller one lacks only for the cost of the launch.
     rates = list(itertools.accumulate(map(probe.bandwidth, reversed(sizes)), max))[::-1]
     title = machine.processor_name() if device is HOST else driver.device_name(device.dlpack[1])
-    return Limits(
+    return PeakRates(
         device.name,
         title,
         tuple(zip(sizes, rates, strict=True)),
@@ -125,7 +125,7 @@ class _Probe:
     def launch_seconds(self) -> float:
         """One at a time, as a profile's are timed."""
         timer = self._timer(_copy, *self._tensors(tw.float32, (1, 16), (1, 16)))
-        return statistics.median(timer(1) for _ in range(MOST_CALLS))
+        return statistics.median(timer(1) for _ in range(MAX_CALLS))
 
     def _filled(self, size: int) -> Memory:
         memory = self.device.allocate(size)
@@ -174,7 +174,7 @@ class _Probe:
     def _best(self, timer: Callable[[int], float]) -> float:
         best, valid = min(timer(1), timer(1)), 0
         for _ in range(ATTEMPTS * TURNS):
-            calls = min(math.ceil(TURN_SECONDS / best), MOST_CALLS)
+            calls = min(math.ceil(TURN_SECONDS / best), MAX_CALLS)
             seconds, is_valid = self.device.watched(functools.partial(timer, calls))
             best, valid = min(best, seconds), valid + is_valid
             if valid == TURNS:

@@ -15,7 +15,7 @@ import numpy as np
 from tilewright.cli.profile.log import Compiled, Log, Site
 from tilewright.errors import Error
 from tilewright.ir.operators import Array
-from tilewright.reporting.profile import Case, KernelProfile, Limits, Profile, Usage
+from tilewright.reporting.profile import Case, KernelProfile, PeakRates, Profile, Usage
 from tilewright.reporting.timeline import Timeline
 from tilewright.runtime import modes
 from tilewright.runtime.tuning import VARIABLE
@@ -74,7 +74,7 @@ def _by_site(recording: Recording) -> Iterator[tuple[Site, Array]]:
         yield recording.sites[int(number)], launches
 
 
-def _limits(sites: Sequence[Site]) -> tuple[dict[str, Limits], list[str]]:
+def _limits(sites: Sequence[Site]) -> tuple[dict[str, PeakRates], list[str]]:
     found, notes = {}, []
     for device in sorted({site.kernel[-1] for site in sites}):
         # The probes are kernels too, but not the user's to tune.
@@ -94,7 +94,7 @@ def _limits(sites: Sequence[Site]) -> tuple[dict[str, Limits], list[str]]:
     ]
 
 
-def _case(site: Site, launches: Array, limits: Limits | None) -> Case:
+def _case(site: Site, launches: Array, limits: PeakRates | None) -> Case:
     times = launches["device"][np.isfinite(launches["device"])]
     usage = Usage(
         int(np.isfinite(launches["host"]).sum()), len(times), float(times.sum()), doubts=site.doubts
@@ -108,7 +108,7 @@ def _case(site: Site, launches: Array, limits: Limits | None) -> Case:
     return Case(site.arguments, dataclasses.replace(usage, **sums), fits_cache)
 
 
-def _least_seconds(site: Site, limits: Limits | None) -> dict[str, float]:
+def _least_seconds(site: Site, limits: PeakRates | None) -> dict[str, float]:
     """For one call, by each limit alone."""
     if limits is None:
         return dict.fromkeys(

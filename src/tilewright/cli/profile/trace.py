@@ -8,7 +8,7 @@ from tilewright.cli.profile.summary import Recording
 from tilewright.reporting.chrome_trace import ChromeTrace
 
 # Perfetto takes no more than some hundred megabytes of JSON.
-MOST_TRACED = 500_000
+MAX_TRACED = 500_000
 
 
 def trace_of(recording: Recording) -> ChromeTrace:
@@ -33,7 +33,7 @@ def trace_of(recording: Recording) -> ChromeTrace:
             reasons=each.reasons,
         )
     ends: dict[tuple[int, str], float] = {}
-    for number, process, lane, start, host, device in recording.launches[:MOST_TRACED].tolist():
+    for number, process, lane, start, host, device in recording.launches[:MAX_TRACED].tolist():
         site = recording.sites[number]
         name, _, file, line, where = site.kernel
         details: dict[str, object] = {"arguments": site.arguments, "line": f"{file}:{line}"}

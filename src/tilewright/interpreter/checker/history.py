@@ -13,8 +13,8 @@ from tilewright.ir.operators import Array
 # Granules, by their numbers.
 Granules = slice | Array
 # Reads that are remembered for one granule. Where nothing synchronises, a few are as good as all.
-MOST_READS, MOST_READS_OF_CORES = 4, 256
-MOST_VICTIMS = 8
+MAX_READS, MAX_READS_OF_CORES = 4, 256
+MAX_VICTIMS = 8
 
 
 def numbers_of(granules: Granules) -> Array:
@@ -87,7 +87,7 @@ class History:
         for key in distinct(keys):
             earlier = (*self.groups[key >> 32], *self.groups[key & 0xFFFFFFFF]) if write.handle else ()
             lost = [access for access in earlier if access.handle not in (0, write.handle)]
-            victims[keys == key] = self._group(tuple(lost[:MOST_VICTIMS])) if lost else 0
+            victims[keys == key] = self._group(tuple(lost[:MAX_VICTIMS])) if lost else 0
         self.victims[granules] = victims
 
     def _group(self, accesses: tuple[Access, ...]) -> int:
@@ -100,6 +100,6 @@ def _with(reads: tuple[Access, ...], new: Access) -> tuple[Access, ...]:
     mine = (new.tile, new.pipe, new.action, new.handle)
     kept = [read for read in reads if (read.tile, read.pipe, read.action, read.handle) != mine]
     alike = [read for read in kept if read.action is new.action]
-    if len(alike) >= (MOST_READS_OF_CORES if new.instruction else MOST_READS):
+    if len(alike) >= (MAX_READS_OF_CORES if new.instruction else MAX_READS):
         kept.remove(next((read for read in alike if not read.tile.runs_beside(new.tile)), alike[1]))
     return (*kept, new)

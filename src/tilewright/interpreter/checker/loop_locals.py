@@ -1,7 +1,7 @@
-"""The local tensors of a loop whose turns are promised to be independent.
+"""The local tensors of a loop whose iterations are promised to be independent.
 
-Each turn may use one as its own scratch, and a carried one is copied even if nothing needs it. So a conflict
-there only leaves elements undefined, and is a race once those matter.
+Each iteration may use one as its own scratch, and a carried one is copied even if nothing needs it. So a
+conflict there only leaves elements undefined, and is a race once those matter.
 """
 
 from __future__ import annotations
@@ -20,22 +20,24 @@ from tilewright.ir.operators import Array
 
 
 class _Write(NamedTuple):
-    turn: Tile
+    iteration: Tile
     location: Location
     adds: bool
-    # If it replaced another turn's write: the one of `turn.path` that runs beside that.
+    # If it replaced another iteration's write: the one of `iteration.path` that runs beside that.
     rival: Tile | None
 
 
 class Locals:
     def __init__(self, causes: Causes) -> None:
         self.causes = causes
-        # For each granule, its last write as a number of `_writes`, or -1 if no turn made that.
+        # For each granule, its last write as a number of `_writes`, or -1 if no iteration made that.
         self._last: dict[Shadow, Array] = {}
         self._writes: list[_Write] = []
 
-    def write(self, shadow: Shadow, granules: Granules, turn: Tile | None, at: Location, adds: bool) -> None:
-        if turn is None:
+    def write(
+        self, shadow: Shadow, granules: Granules, iteration: Tile | None, at: Location, adds: bool
+    ) -> None:
+        if iteration is None:
             if shadow in self._last:
                 self._last[shadow][granules] = -1
             return
@@ -46,13 +48,15 @@ class Locals:
         for number in distinct(before):
             rival = None
             if number >= 0 and not (adds and self._writes[number].adds):
-                rival = _rival(turn, self._writes[number])
+                rival = _rival(iteration, self._writes[number])
             after[before == number] = len(self._writes)
-            self._writes.append(_Write(turn, at, adds, rival))
+            self._writes.append(_Write(iteration, at, adds, rival))
         self._last[shadow][granules] = after
 
-    def conflicts(self, shadow: Shadow, granules: Granules, turn: Tile | None, adds: bool) -> Array | None:
-        """A cause for each granule whose contents depend on the order of turns."""
+    def conflicts(
+        self, shadow: Shadow, granules: Granules, iteration: Tile | None, adds: bool
+    ) -> Array | None:
+        """A cause for each granule whose contents depend on the order of iterations."""
         if shadow not in self._last:
             return None
         last, found = self._last[shadow][granules], None
@@ -60,9 +64,9 @@ class Locals:
             write = self._writes[number] if number >= 0 else None
             if write is None or (adds and write.adds):
                 continue
-            if turn and turn.runs_beside(write.turn):
+            if iteration and iteration.runs_beside(write.iteration):
                 why = "it is read in one iteration of a parallel loop and written in another"
-            elif write.rival and not (turn and write.rival in turn.path):
+            elif write.rival and not (iteration and write.rival in iteration.path):
                 why = "several iterations of a parallel loop write it"
             else:
                 continue
@@ -71,7 +75,7 @@ class Locals:
         return found
 
 
-def _rival(turn: Tile, earlier: _Write) -> Tile | None:
-    if turn.runs_beside(earlier.turn):
-        return next(mine for mine in turn.path if mine not in earlier.turn.path)
-    return earlier.rival if earlier.rival in turn.path else None
+def _rival(iteration: Tile, earlier: _Write) -> Tile | None:
+    if iteration.runs_beside(earlier.iteration):
+        return next(mine for mine in iteration.path if mine not in earlier.iteration.path)
+    return earlier.rival if earlier.rival in iteration.path else None

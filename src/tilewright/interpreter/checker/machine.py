@@ -33,7 +33,7 @@ from tilewright.ir.ops import Buffer, Op, Space, Value
 _OUTPUTS = (Space.ARGUMENT, Space.RESULT)
 _UNWRITTEN = Cause("nothing has written it")
 # Once a tile has failed, no other is given the time to show that its loop hangs too.
-MOST_TURNS_AFTER_FAILURE = 64
+MAX_ITERATIONS_AFTER_FAILURE = 64
 
 
 def check(
@@ -78,8 +78,8 @@ class Checker(Machine):
         # Likewise, where their NaNs were made.
         self.origins: dict[Value, Array] = {}
         self.tile: Tile | None = None
-        # Of the innermost loop whose turns are promised to be independent.
-        self.turn: Tile | None = None
+        # Of the innermost loop whose iterations are promised to be independent.
+        self.iteration: Tile | None = None
         self.execution = object()
         self.instruction: Instruction | None = None
         self.clock: Clock = {}
@@ -132,7 +132,9 @@ class Checker(Machine):
 
     def _causes_at(self, op: ops.Load | ops.Scatter, shadow: Shadow, granules: Granules) -> Array | None:
         causes = shadow.causes(granules, op.buffer.dtype.itemsize)
-        conflicts = self.launch.locals.conflicts(shadow, granules, self.turn, isinstance(op, ops.Scatter))
+        conflicts = self.launch.locals.conflicts(
+            shadow, granules, self.iteration, isinstance(op, ops.Scatter)
+        )
         return (
             causes if conflicts is None else np.where(conflicts, conflicts, 0 if causes is None else causes)
         )
@@ -147,7 +149,7 @@ class Checker(Machine):
             return np.repeat(same, target.itemsize // shadow.granule)
 
         # The language forbids a grid's iterations to write one element, whatever the values.
-        may_repeat = is_output and (self.instruction or self.turn)
+        may_repeat = is_output and (self.instruction or self.iteration)
         self._touch(
             op, shadow, granules, Action.ATOMIC if adds else Action.WRITE, unchanged if may_repeat else None
         )
@@ -166,7 +168,7 @@ class Checker(Machine):
             causes = self.launch.causes.stored(causes, op.location, self.label)
         shadow.set_causes(granules, target.itemsize, causes)
         if op.buffer.is_local:
-            self.launch.locals.write(shadow, granules, self.turn, op.location, adds)
+            self.launch.locals.write(shadow, granules, self.iteration, op.location, adds)
         if self.launch.nans:
             self.launch.nans.store(self, op, (shadow, granules), place, value)
         super().store(op, target, place, value)
@@ -184,15 +186,15 @@ class Checker(Machine):
         if (
             tile is None
             or is_empty
-            or (self.turn and buffer.is_local)
+            or (self.iteration and buffer.is_local)
             or (buffer.root.name in self.private and not (instruction and _is_bytes(buffer)))
         ):
             return
         is_output = buffer.space in _OUTPUTS
         if instruction and instruction.overlap is not Overlap.FREELY:
-            turn = self.touches[-1].turn + self.touches[-1].is_write if self.touches else 0
+            iteration = self.touches[-1].iteration + self.touches[-1].is_write if self.touches else 0
             self.touches.append(
-                Touch(shadow, granules, buffer.dtype.itemsize, action is not Action.READ, turn)
+                Touch(shadow, granules, buffer.dtype.itemsize, action is not Action.READ, iteration)
             )
         access = Access(
             Action.ATOMIC if instruction and instruction.is_atomic and is_output else action,
@@ -266,9 +268,9 @@ class Checker(Machine):
             self._set_causes(name := op.variable.name, self.undefined.get(op.source))
             self.undefined_unknowns = {*self.undefined_unknowns, name} & self.undefined.keys()
         elif isinstance(op, cores.Arrive):
-            assert self.crew
+            assert self.cooperative
             counts = (
-                len(self.crew.counters[at, self.integer(op.counter)])
+                len(self.cooperative.counters[at, self.integer(op.counter)])
                 for at in range(*self.sizes(op.receivers))
             )
             if max(counts, default=0) > op.most:
@@ -306,26 +308,26 @@ class Checker(Machine):
         if (
             isinstance(op, cores.Pause)
             and self.launch.failure
-            and self.integer(op.turn) > MOST_TURNS_AFTER_FAILURE
+            and self.integer(op.iteration) > MAX_ITERATIONS_AFTER_FAILURE
         ):
             raise self.launch.failure
         if self.undefined_unknowns:
             decisive = [op.margin] if isinstance(op, ops.If) else [t.extent for t in ops.tilings_of(op)]
             self._require_defined(op, "a branch", decisive)
         if isinstance(op, ops.Loop) and op.is_independent:
-            return self._independent_turns(op)
+            return self._independent_iterations(op)
         return super().control(op)
 
-    def _independent_turns(self, loop: ops.Loop) -> Run:
-        outer, execution = (self.tile, self.turn), object()
+    def _independent_iterations(self, loop: ops.Loop) -> Run:
+        outer, execution = (self.tile, self.iteration), object()
 
-        def turns() -> Iterator[int]:
+        def iterations() -> Iterator[int]:
             for number in range(self.integer(loop.tiling.count)):
-                self.tile = self.turn = Tile(outer[0], execution, _label(outer[0], (number,)))
+                self.tile = self.iteration = Tile(outer[0], execution, _label(outer[0], (number,)))
                 yield number
 
-        yield from self.run_turns(loop, turns())
-        self.tile, self.turn = outer
+        yield from self.run_iterations(loop, iterations())
+        self.tile, self.iteration = outer
 
     def _issue(self, issue: cores.Issue) -> Run:
         tile, instruction = self.tile, issue.instruction

@@ -101,7 +101,7 @@ def _is_nan(values: Array) -> Array:
 
 def _told(machine: Checker, op: ops.Op, made: Array) -> str:
     if not isinstance(op, ops.Apply):
-        what = {ops.Reduce: "a reduction", ops.Matmul: "a product", ops.Scan: "a running total"}
+        what = {ops.Reduce: "a reduction", ops.Matmul: "a matmul", ops.Scan: "a running total"}
         return f"{what.get(type(op), 'an atomic addition')} makes a NaN from operands that hold none"
     at = tuple(np.argwhere(made)[0])
     operands = (f"{float(np.broadcast_to(machine.values[x], made.shape)[at]):g}" for x in op.operands)

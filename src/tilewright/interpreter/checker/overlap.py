@@ -18,13 +18,13 @@ class Touch(NamedTuple):
     itemsize: int
     is_write: bool
     # How many stores the instruction had made before.
-    turn: int
+    iteration: int
 
     def table(self, repeat: int) -> Array:
         """Rows of the granule, the repeat and the element within the store."""
         granules = numbers_of(self.granules)
         elements = np.arange(len(granules)) // (self.itemsize // self.shadow.granule)
-        return np.stack([granules, (self.turn << 32) + elements // repeat, elements])
+        return np.stack([granules, (self.iteration << 32) + elements // repeat, elements])
 
     @property
     def bounds(self) -> tuple[int, int]:

@@ -10,7 +10,7 @@ import numpy as np
 from tilewright.errors import ArgumentError, FailedCheck
 from tilewright.ir.operators import Array
 
-MOST_SPANS, MOST_OPS, MOST_COPIED_BYTES = 10_000, 80_000, 1 << 30
+MAX_SPANS, MAX_OPS, MAX_COPIED_BYTES = 10_000, 80_000, 1 << 30
 # So many elements take about as long to interpret as an op on none.
 ELEMENTS_IN_AN_OP = 1024
 
@@ -25,11 +25,11 @@ class Budget:
 
     def spend_op(self, elements: int = 0) -> None:
         self._ops += 1 + elements // ELEMENTS_IN_AN_OP
-        if self._ops > MOST_OPS:
+        if self._ops > MAX_OPS:
             raise _Spent
 
     def spend_span(self) -> None:
-        if self.spans == MOST_SPANS:
+        if self.spans == MAX_SPANS:
             raise _Spent
         self.spans += 1
 
@@ -48,8 +48,8 @@ def private(
     memory: Mapping[str, Array], written: AbstractSet[str], read: AbstractSet[str]
 ) -> dict[str, Array]:
     """The same arrays, but for those that a model writes. Fresh zeros cost nothing until they are touched."""
-    if sum(array.nbytes for name, array in memory.items() if name in written & read) > MOST_COPIED_BYTES:
-        raise ArgumentError(f"the arguments that it updates have more than {MOST_COPIED_BYTES >> 30} GiB")
+    if sum(array.nbytes for name, array in memory.items() if name in written & read) > MAX_COPIED_BYTES:
+        raise ArgumentError(f"the arguments that it updates have more than {MAX_COPIED_BYTES >> 30} GiB")
     return {
         name: array
         if name not in written

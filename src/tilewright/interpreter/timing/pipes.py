@@ -123,7 +123,7 @@ class _Core(Tile):
 class _Model(Checker):
     core: _Core
     blocks: int
-    is_crew: bool
+    is_cooperative: bool
 
     def __init__(
         self, launch: Launch, memory: Mapping[str, Array], scalars: Mapping[str, Any], at_once: int
@@ -138,7 +138,7 @@ class _Model(Checker):
 
     def cut(self) -> str:
         """Blocks that run one after another are kept whole, if any has ended."""
-        if len(self.groups) == 1 or self.is_crew:
+        if len(self.groups) == 1 or self.is_cooperative:
             return f"{self.budget.spans} instructions"
         del self.groups[max(self.groups)]
         return f"{len(self.groups)} of {self.blocks} blocks"
@@ -163,7 +163,7 @@ class _Model(Checker):
         )
 
     def run_grid(self, grid: ops.Grid) -> None:
-        self.blocks, self.is_crew = self.integer(grid.tilings[0].count), cores.is_crew(grid)
+        self.blocks, self.is_cooperative = self.integer(grid.tilings[0].count), cores.is_cooperative(grid)
         super().run_grid(grid)
 
     def fork(self, grid: ops.Grid, place: tuple[int, ...]) -> Self:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilewright.analysis.elements import element, trace
-from tilewright.analysis.steps import cone
+from tilewright.analysis.steps import backward_slice
 from tilewright.ir import maps, ops
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.builder import Builder
@@ -25,7 +25,7 @@ from tilewright.ir.rewrite import rewrite
 from tilewright.passes.fusion.grouping import Group, Kernel, Member
 from tilewright.passes.fusion.roots import is_overused
 from tilewright.passes.fusion.tiling import tile, tile_body
-from tilewright.passes.target_info import Limits
+from tilewright.passes.target_info import TargetInfo
 
 Body = tuple[Op, ...]
 
@@ -57,25 +57,27 @@ def with_column_sums(
     body: Body,
     group: Callable[[Body], list[Group]],
     assumptions: Assumptions,
-    limits: Limits,
+    target: TargetInfo,
     names: Iterator[str],
 ) -> tuple[list[Grid], Body] | None:
     """Grids for the chunks' sums and the stores beside them, and the rest; `None` if nothing is gained."""
     stores = [op for op in body if isinstance(op, Store)]
-    found = {op: rows for op in body if isinstance(op, Reduce) and (rows := _rows_of(op, limits))}
+    found = {op: rows for op in body if isinstance(op, Reduce) and (rows := _rows_of(op, target))}
     if not found or not ops.read_buffers(body).isdisjoint(ops.written_buffers(body)):
         return None
     rows = next(iter(found.values()))
-    reductions = [op for op in found if found[op] == rows and found.keys().isdisjoint(cone(op.operands))]
+    reductions = [
+        op for op in found if found[op] == rows and found.keys().isdisjoint(backward_slice(op.operands))
+    ]
     matrices, reduces_rows = _inputs(reductions)
     first = [
         store
-        for store, needed in ((store, cone([store])) for store in stores)
+        for store, needed in ((store, backward_slice([store])) for store in stores)
         if set(reductions).isdisjoint(needed) and ops.read_buffers(needed) & matrices
     ]
     if ops.written_buffers(first) & ops.written_buffers(store for store in stores if store not in first):
         return None
-    if not ((first or reduces_rows) and _fills_the_processor(reductions[0], rows, assumptions, limits)):
+    if not ((first or reduces_rows) and _fills_the_processor(reductions[0], rows, assumptions, target)):
         return None
 
     sums, builder = list[_Sum](), Builder()
@@ -86,11 +88,11 @@ def with_column_sums(
         remark = Remark(Topic.STORED, op.location, "each tile reduces its own chunk of the rows")
         own_shape = op.shape[len(rows.planes) + 1 :]
         running = (
-            None if limits.is_host else ops.local_buffer(next(names), op.dtype, own_shape, Space.SCRATCH)
+            None if target.is_host else ops.local_buffer(next(names), op.dtype, own_shape, Space.SCRATCH)
         )
         sums.append(_Sum(op, terms, dataclasses.replace(totals, remark=remark), running))
         builder.add(Store(sums[-1].terms, maps.identity(view.shape), builder.reindex(op.source, view)))
-    groups = group(rewrite(cone([*first, *builder.ops])))
+    groups = group(rewrite(backward_slice([*first, *builder.ops])))
     by_terms = {each.terms: each for each in sums}
     holders = [
         kernel for kernel, _ in groups if any(member.root.store.buffer in by_terms for member in kernel)
@@ -100,7 +102,7 @@ def with_column_sums(
         return None
     grids = [
         dataclasses.replace(
-            _chunks(shared, rows, by_terms) if kernel is holders[0] else tile(kernel, assumptions, limits),
+            _chunks(shared, rows, by_terms) if kernel is holders[0] else tile(kernel, assumptions, target),
             remarks=remarks,
         )
         for kernel, remarks in groups
@@ -108,13 +110,13 @@ def with_column_sums(
     return grids, _reading(body, first, sums)
 
 
-def _rows_of(op: Reduce, limits: Limits) -> _Rows | None:
+def _rows_of(op: Reduce, target: TargetInfo) -> _Rows | None:
     """Sees through the chunks that ordering cut it into."""
     [axis], shape = op.axes, op.source.shape
     if (
         op.order is not Order.SEQUENTIAL
         or not 0 < axis < len(shape) - 1
-        or shape[axis] != limits.column_chunk
+        or shape[axis] != target.column_chunk
     ):
         return None
     at, count = maps.coordinates(shape), shape[axis - 1] * shape[axis]
@@ -122,9 +124,9 @@ def _rows_of(op: Reduce, limits: Limits) -> _Rows | None:
     if isinstance(padded.value, Choose) and isinstance(padding := padded.value.no, ops.Constant):
         length = padded.expr + 1 + at[axis - 1] * shape[axis] + at[axis]
         is_padding = length.is_fixed and padding.value == identity_of(op.combiner, op.dtype)
-        if is_padding and Tiling("", length, limits.column_chunk).count == shape[axis - 1]:
+        if is_padding and Tiling("", length, target.column_chunk).count == shape[axis - 1]:
             count = length
-    return _Rows(shape[: axis - 1], count, limits.column_chunk) if all(n.is_fixed for n in shape) else None
+    return _Rows(shape[: axis - 1], count, target.column_chunk) if all(n.is_fixed for n in shape) else None
 
 
 def _unchunked(op: Reduce, rows: _Rows) -> IndexMap:
@@ -152,13 +154,13 @@ def _inputs(reductions: list[Reduce]) -> tuple[set[Buffer], bool]:
     return matrices, reduces_rows
 
 
-def _fills_the_processor(op: Reduce, rows: _Rows, assumptions: Assumptions, limits: Limits) -> bool:
+def _fills_the_processor(op: Reduce, rows: _Rows, assumptions: Assumptions, target: TargetInfo) -> bool:
     width = product(op.shape[len(rows.planes) + 1 :])
     return (
-        assumptions.at_most(width, limits.longest_row)
-        and assumptions.at_most(limits.narrowest_summed_row, width)
-        and assumptions.at_most(limits.busy_tiles * rows.chunk, rows.total)
-        and assumptions.at_most(limits.least_summed_elements, rows.total * width)
+        assumptions.at_most(width, target.max_row)
+        and assumptions.at_most(target.min_summed_row, width)
+        and assumptions.at_most(target.busy_tiles * rows.chunk, rows.total)
+        and assumptions.at_most(target.min_summed_elements, rows.total * width)
     )
 
 
@@ -178,7 +180,7 @@ def _by_rows(kernel: Kernel, rows: _Rows, sums: dict[Buffer, _Sum]) -> Kernel | 
 
 def _chunks(kernel: Kernel, rows: _Rows, sums: dict[Buffer, _Sum]) -> Grid:
     planes, chunks = Tiling("plane", product(rows.planes), 1), Tiling("chunk", rows.length, rows.chunk)
-    turns, location = Tiling("row", chunks.size, 1), kernel[-1].root.store.location
+    iterations, location = Tiling("row", chunks.size, 1), kernel[-1].root.store.location
     place = (*unravel(planes.start, rows.planes), chunks.start // rows.chunk)
 
     def running(own: _Sum, shape: Shape, index: Index) -> tuple[Buffer, IndexMap]:
@@ -197,8 +199,8 @@ def _chunks(kernel: Kernel, rows: _Rows, sums: dict[Buffer, _Sum]) -> Grid:
         shape = own.op.shape[len(place) :]
         start = builder.constant(identity_of(own.op.combiner, own.op.dtype), own.op.dtype)
         builder.add(Store(*running(own, shape, maps.coordinates(shape)), start))
-    row = planes.start * rows.length + chunks.start + turns.start
-    builder.add(Loop(turns, rewrite(tile_body(kernel, row, ZERO), accumulate)))
+    row = planes.start * rows.length + chunks.start + iterations.start
+    builder.add(Loop(iterations, rewrite(tile_body(kernel, row, ZERO), accumulate)))
     for own in sums.values():
         if own.running:
             whole = maps.identity(own.running.shape)
@@ -217,4 +219,4 @@ def _reading(body: Body, done: list[Store], sums: list[_Sum]) -> Body:
             return builder.add(Load(buffers[original], maps.identity(original.shape)))
         return None if original in done else builder.add(op)
 
-    return rewrite(cone(op for op in rewrite(body, rule) if isinstance(op, Store)))
+    return rewrite(backward_slice(op for op in rewrite(body, rule) if isinstance(op, Store)))

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 
 from tilewright.analysis.sharing import widely_shared
-from tilewright.analysis.steps import cone, is_plain_store, steps
+from tilewright.analysis.steps import backward_slice, is_plain_store, steps
 from tilewright.ir import ops
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.bounds import capacity
@@ -21,22 +21,22 @@ from tilewright.passes.fusion.roots import is_split, roots_of
 from tilewright.passes.fusion.tiling import tile
 from tilewright.passes.memory import through_memory
 from tilewright.passes.opaque_ops import noun_for
-from tilewright.passes.target_info import Limits
+from tilewright.passes.target_info import TargetInfo
 
 
 def fuse(
-    body: tuple[Op, ...], assumptions: Assumptions, limits: Limits, names: Iterator[str]
+    body: tuple[Op, ...], assumptions: Assumptions, target: TargetInfo, names: Iterator[str]
 ) -> tuple[Op, ...]:
     """Make grids of the stores of an isolated program. Within a grid, only of those that gain by it."""
     # A tile's work is already shared out, so no value is stored for the sake of parallelism.
-    within = dataclasses.replace(limits, many_tiles=0, largest_tile=1 << 62)
+    within = dataclasses.replace(target, many_tiles=0, max_tile=1 << 62)
 
     def block(body: Iterable[Op], in_grid: bool, before: Op | None = None) -> Iterator[Op]:
         """`before` is the last step so far, or at first the region that this block is in."""
         for step in steps(body):
-            needed = rewrite(cone(step)) if not step[0].blocks else tuple(step)
-            if is_plain_store(step[0]) and (not in_grid or _is_unwieldy(needed, assumptions, limits)):
-                grids = _grids(needed, assumptions, within if in_grid else limits, names, in_grid)
+            needed = rewrite(backward_slice(step)) if not step[0].blocks else tuple(step)
+            if is_plain_store(step[0]) and (not in_grid or _is_unwieldy(needed, assumptions, target)):
+                grids = _grids(needed, assumptions, within if in_grid else target, names, in_grid)
                 yield from _after(grids, _obstacle(before)) if before and not in_grid else grids
             else:
                 inside = in_grid or isinstance(step[0], Grid)
@@ -48,13 +48,13 @@ def fuse(
 
 def _obstacle(step: Op) -> Remark:
     """The step that has ended a run of stores."""
-    routine = next((op for op in ops.walk([step]) if isinstance(op, ops.Routine | ops.Scatter)), None)
+    opaque = next((op for op in ops.walk([step]) if isinstance(op, ops.OpaqueOp | ops.Scatter)), None)
     if isinstance(step, ops.Check | ops.Bind):
         text = (
             f"the host has to {'check' if isinstance(step, ops.Check) else 'read'} a number for {{0}} first"
         )
-    elif isinstance(step, Grid) and routine and not on_loops(step.remarks):
-        text = f"it follows the {noun_for(routine)} at {{0}}, and cannot be done in its tiles"
+    elif isinstance(step, Grid) and opaque and not on_loops(step.remarks):
+        text = f"it follows the {noun_for(opaque)} at {{0}}, and cannot be done in its tiles"
     elif isinstance(step, Grid):
         prints = not on_loops(step.remarks) and any(isinstance(op, ops.Print) for op in step.body)
         text = f"nothing fuses with the {'print' if prints else 'loop'} at {{0}}, or across it"
@@ -67,44 +67,44 @@ def _after(grids: list[Grid], obstacle: Remark) -> list[Grid]:
     return [*(dataclasses.replace(first, remarks=(obstacle,)) for first in grids[:1]), *grids[1:]]
 
 
-def _is_unwieldy(segment: tuple[Op, ...], assumptions: Assumptions, limits: Limits) -> bool:
+def _is_unwieldy(segment: tuple[Op, ...], assumptions: Assumptions, target: TargetInfo) -> bool:
     """Whether a tile's rows would leave the cache between passes, or a reshape would split its vectors."""
     if overlays(segment):
         return False
     # On a GPU, scratch may be spread over the registers of the whole block.
-    if not limits.is_host and any(buffer.space is Space.SCRATCH for buffer in buffers(segment)):
+    if not target.is_host and any(buffer.space is Space.SCRATCH for buffer in buffers(segment)):
         return False
     reductions = (op for op in segment if isinstance(op, Reduce) and op.order is Order.INTERLEAVED)
-    if any(product(map(capacity, op.source.shape)).high > 2 * limits.elementwise_tile for op in reductions):
+    if any(product(map(capacity, op.source.shape)).high > 2 * target.elementwise_tile for op in reductions):
         return True
     stores = (op for op in segment if isinstance(op, Store))
-    return any(is_split(store, assumptions, limits) for store in stores)
+    return any(is_split(store, assumptions, target) for store in stores)
 
 
 def _grids(
-    body: tuple[Op, ...], assumptions: Assumptions, limits: Limits, names: Iterator[str], in_grid: bool
+    body: tuple[Op, ...], assumptions: Assumptions, target: TargetInfo, names: Iterator[str], in_grid: bool
 ) -> list[Grid]:
-    group = partial(_kernels, assumptions=assumptions, limits=limits, names=names, in_grid=in_grid)
-    if not in_grid and (shared := with_column_sums(body, group, assumptions, limits, names)):
+    group = partial(_kernels, assumptions=assumptions, target=target, names=names, in_grid=in_grid)
+    if not in_grid and (shared := with_column_sums(body, group, assumptions, target, names)):
         grids, rest = shared
         obstacle = Remark(Topic.APART, (), "it comes after the column reductions of every chunk of rows")
-        return grids + _after(_grids(rest, assumptions, limits, names, in_grid), obstacle)
+        return grids + _after(_grids(rest, assumptions, target, names, in_grid), obstacle)
     return [
-        dataclasses.replace(tile(kernel, assumptions, limits), remarks=remarks)
+        dataclasses.replace(tile(kernel, assumptions, target), remarks=remarks)
         for kernel, remarks in group(body)
     ]
 
 
 def _kernels(
-    body: tuple[Op, ...], assumptions: Assumptions, limits: Limits, names: Iterator[str], in_grid: bool
+    body: tuple[Op, ...], assumptions: Assumptions, target: TargetInfo, names: Iterator[str], in_grid: bool
 ) -> list[Group]:
     """Everything is computed where it is used, until grouping names values for which that cannot work."""
-    grouper = Grouper(assumptions, limits)
+    grouper = Grouper(assumptions, target)
     shared = dict.fromkeys(widely_shared(body), "it takes many operations, and many stores need it")
     body = through_memory(body, shared, names, in_grid)
     while True:
         stores = (op for op in body if isinstance(op, Store))
-        roots = [root for store in stores for root in roots_of(store, assumptions, limits)]
+        roots = [root for store in stores for root in roots_of(store, assumptions, target)]
         try:
             return grouper.group(roots)
         except MustStore as demand:

@@ -23,11 +23,11 @@ from tilewright.ir.index import (
 )
 from tilewright.ir.ops import Buffer, Load, Order, Reduce, Store, Value
 from tilewright.ir.remarks import Remark, Topic
-from tilewright.passes.fusion.roots import MOST_USES, Root, is_overused
-from tilewright.passes.target_info import Limits, Row
+from tilewright.passes.fusion.roots import MAX_USES, Root, is_overused
+from tilewright.passes.target_info import Row, TargetInfo
 
 # The stores of a kernel are compared in pairs, and C compilers slow down on long functions.
-MOST_MEMBERS, FEW_MEMBERS = 64, 8
+MAX_MEMBERS, FEW_MEMBERS = 64, 8
 
 
 class MustStore(Exception):
@@ -76,9 +76,9 @@ class Group(NamedTuple):
 
 
 class Grouper:
-    def __init__(self, assumptions: Assumptions, limits: Limits) -> None:
+    def __init__(self, assumptions: Assumptions, target: TargetInfo) -> None:
         self.assumptions = assumptions
-        self.limits = limits
+        self.target = target
 
     def group(self, roots: Sequence[Root]) -> list[Group]:
         """Kernels in program order; each root joins the one before it if it can."""
@@ -92,19 +92,19 @@ class Grouper:
         if demands.values:
             raise demands
         groups: list[Group] = []
-        for start in range(0, len(members), MOST_MEMBERS):
-            batch = members[start : start + MOST_MEMBERS]
+        for start in range(0, len(members), MAX_MEMBERS):
+            batch = members[start : start + MAX_MEMBERS]
             # Where they all fit, asking once saves comparing each with the others again and again.
             whole = self._common_grid(batch) if len(batch) > FEW_MEMBERS else None
-            first, *others = [Group(whole, ())] if isinstance(whole, list) else self._in_turn(batch)
-            text = f"stores are fused {MOST_MEMBERS} at a time, which keeps compilation quick"
+            first, *others = [Group(whole, ())] if isinstance(whole, list) else self._in_iteration(batch)
+            text = f"stores are fused {MAX_MEMBERS} at a time, which keeps compilation quick"
             full = Remark(Topic.APART, batch[0].root.store.location, text)
             groups += [first._replace(remarks=(full,)) if start else first, *others]
         if overwritten := list(_overwritten_loads([group.kernel for group in groups])):
             raise MustStore(overwritten, "an earlier kernel overwrites it")
         return groups
 
-    def _in_turn(self, members: list[Member]) -> list[Group]:
+    def _in_iteration(self, members: list[Member]) -> list[Group]:
         groups: list[Group] = []
         current: list[Member] = []
         for member in members:
@@ -123,7 +123,7 @@ class Grouper:
         """The root, parallel along every axis that none of its reductions would be repeated for."""
         uses = Counter(node.value for node in root.graph)
         if overused := [value for value, count in uses.items() if is_overused(value, count)]:
-            raise MustStore(overused, f"each element is needed in more than {MOST_USES} places")
+            raise MustStore(overused, f"each element is needed in more than {MAX_USES} places")
         if repeated := [node.value for node in root.reductions if self._is_repeated(node)]:
             raise MustStore(repeated, "each use of an element would repeat the reduction")
 
@@ -155,20 +155,20 @@ class Grouper:
 
     def _has_parallelism(self, kernel: Kernel, *, stores_only: bool = False) -> bool:
         """Whether tiles are small or else many. `stores_only` is for a kernel that is to lose reductions."""
-        limits, first = self.limits, kernel[0]
-        width = ONE * int(min(first.column.extent.high, limits.column_tile)) if first.column else ONE
+        target, first = self.target, kernel[0]
+        width = ONE * int(min(first.column.extent.high, target.column_tile)) if first.column else ONE
         loops = [first.inner] if stores_only else [loop for member in kernel for loop in member.loops()]
         works = sorted({product(axis.extent for axis in loop) * width for loop in loops}, key=repr)
-        if all(work.high <= limits.largest_tile for work in works):
+        if all(work.high <= target.max_tile for work in works):
             return True
-        if all(self.assumptions.at_most(work, limits.largest_tile) for work in works):
+        if all(self.assumptions.at_most(work, target.max_tile) for work in works):
             return True
         count = first.row_count
         if first.column:
             # On a GPU a tile takes several rows however long their columns are, to have threads enough.
-            height = limits.rows_per_tile(Row(max(works, key=lambda work: work.high), width, width))
-            count = ceil_divide(count, height) * ceil_divide(first.column.extent, limits.column_tile)
-        return self.assumptions.at_most(limits.many_tiles, count)
+            height = target.rows_per_tile(Row(max(works, key=lambda work: work.high), width, width))
+            count = ceil_divide(count, height) * ceil_divide(first.column.extent, target.column_tile)
+        return self.assumptions.at_most(target.many_tiles, count)
 
     def _common_grid(self, members: list[Member]) -> Kernel | Remark:
         """The finest grid that all members share and that keeps each dependence within a tile, or why not."""

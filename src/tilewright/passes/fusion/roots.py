@@ -24,16 +24,16 @@ from tilewright.ir.index import (
     product,
 )
 from tilewright.ir.ops import Choose, Iota, Load, Order, Reduce, Store, Value
-from tilewright.passes.target_info import Limits
+from tilewright.passes.target_info import TargetInfo
 
 # A value needed at more indices than this is stored and read back; chained stencils would otherwise explode.
-MOST_USES = 64
+MAX_USES = 64
 # The most stores that one concatenation turns into.
-MOST_PARTS = 16
+MAX_PARTS = 16
 
 
 def is_overused(value: Value, uses: int) -> bool:
-    return uses > MOST_USES and any(not isinstance(operand, Load) for operand in value.operands)
+    return uses > MAX_USES and any(not isinstance(operand, Load) for operand in value.operands)
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,22 +106,22 @@ def _whole(store: Store) -> Root:
     return Root(store, tuple(entry.atom for entry in at if isinstance(entry.atom, Axis)), at)
 
 
-def is_split(store: Store, assumptions: Assumptions, limits: Limits) -> bool:
+def is_split(store: Store, assumptions: Assumptions, target: TargetInfo) -> bool:
     """Whether other loop axes than its own suit it better, or it has a value that should be stored."""
     root = _whole(store)
     uses = Counter(node.value for node in root.graph)
-    splits = itertools.chain(_axis_splits(root), _range_splits(root, assumptions, limits))
+    splits = itertools.chain(_axis_splits(root), _range_splits(root, assumptions, target))
     return any(splits) or any(itertools.starmap(is_overused, uses.items()))
 
 
-def roots_of(store: Store, assumptions: Assumptions, limits: Limits) -> list[Root]:
+def roots_of(store: Store, assumptions: Assumptions, target: TargetInfo) -> list[Root]:
     pending = [_whole(store)]
     done: list[Root] = []
     while pending:
         root = pending.pop()
         parts = next(_axis_splits(root), None)
-        if parts is None and len(done) + len(pending) < MOST_PARTS:
-            parts = next(_range_splits(root, assumptions, limits), None)
+        if parts is None and len(done) + len(pending) < MAX_PARTS:
+            parts = next(_range_splits(root, assumptions, target), None)
         if parts is None:
             done.append(root)
         else:
@@ -142,7 +142,7 @@ def _axis_splits(root: Root) -> Iterator[list[Root]]:
             yield [Root(root.store, tuple(a for a in order if isinstance(a, Axis)), parts.at)]
 
 
-def _range_splits(root: Root, assumptions: Assumptions, limits: Limits) -> Iterator[list[Root]]:
+def _range_splits(root: Root, assumptions: Assumptions, target: TargetInfo) -> Iterator[list[Root]]:
     """Ways to undo a concatenation within a row: each side of the boundary becomes a store of its own."""
     margins = (node.expr for node in root.graph if isinstance(node.value, Choose))
     for margin, (number, axis) in itertools.product(margins, enumerate(root.axes)):
@@ -154,7 +154,7 @@ def _range_splits(root: Root, assumptions: Assumptions, limits: Limits) -> Itera
             continue
         rest_of_row = product(later.extent for later in root.axes[number:])
         if number == len(root.axes) - 1 or (
-            axis.extent.high <= MOST_PARTS and assumptions.at_most(rest_of_row, limits.largest_tile)
+            axis.extent.high <= MAX_PARTS and assumptions.at_most(rest_of_row, target.max_tile)
         ):
             first, second = position(axis.name, boundary), position(axis.name, axis.extent - boundary)
             yield [root.changed({axis: first}), root.changed({axis: boundary + second})]

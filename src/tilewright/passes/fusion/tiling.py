@@ -13,16 +13,16 @@ from tilewright.ir.maps import IndexMap
 from tilewright.ir.ops import Grid, Op, Reduce, Store, Tiling, Value
 from tilewright.passes.fusion.grouping import Kernel, Member
 from tilewright.passes.fusion.roots import Root
-from tilewright.passes.target_info import Limits, Row
+from tilewright.passes.target_info import Row, TargetInfo
 from tilewright.passes.windows import rebuilt
 
 # Elementwise work that transposes has tiles this many elements square, to use whole cache lines both ways.
 TRANSPOSE_TILE = 64
 
 
-def tile(kernel: Kernel, assumptions: Assumptions, limits: Limits) -> Grid:
+def tile(kernel: Kernel, assumptions: Assumptions, target: TargetInfo) -> Grid:
     kernel = [_with_inner_axes_merged(member) for member in _flattened(kernel)]
-    planes, rows, columns = tilings = _tilings(kernel, assumptions, limits)
+    planes, rows, columns = tilings = _tilings(kernel, assumptions, target)
     row, column = (tiling.start + position(tiling.name[0], tiling.size) for tiling in (rows, columns))
     body = tile_body(kernel, planes.start * rows.extent + row, column)
     looped = tuple(tiling for tiling in tilings if tiling.count != 1)
@@ -65,7 +65,7 @@ def _with_inner_axes_merged(member: Member) -> Member:
     return member
 
 
-def _tilings(kernel: Kernel, assumptions: Assumptions, limits: Limits) -> tuple[Tiling, Tiling, Tiling]:
+def _tilings(kernel: Kernel, assumptions: Assumptions, target: TargetInfo) -> tuple[Tiling, Tiling, Tiling]:
     """Planes, rows and columns. Only a transposition has planes, to keep a tile's rows side by side."""
     first = kernel[0]
     transposes = any(map(_transposes, kernel))
@@ -77,20 +77,20 @@ def _tilings(kernel: Kernel, assumptions: Assumptions, limits: Limits) -> tuple[
     work = max((product(axis.extent for axis in loop) for loop in loops), key=lambda size: size.high)
     if first.column is None:
         lanes = max((axis.extent for loop in loops for axis in loop), key=lambda n: n.high, default=ONE)
-        height = max(limits.rows_per_tile(Row(work, work, lanes)), limits.transposed_rows * transposes)
+        height = max(target.rows_per_tile(Row(work, work, lanes)), target.transposed_rows * transposes)
         columns = Tiling("column", ONE, 1)
     elif transposes and work == 1:
         height, columns = TRANSPOSE_TILE, Tiling("column", first.column.extent, TRANSPOSE_TILE)
     else:
-        width = limits.elementwise_tile if work == 1 else limits.column_tile
-        if limits.is_host and any(map(_reads_columns_along, kernel)):
+        width = target.elementwise_tile if work == 1 else target.column_tile
+        if target.is_host and any(map(_reads_columns_along, kernel)):
             width = TRANSPOSE_TILE
         elif work != 1 and all(map(_streams_columns, kernel)):
-            count = first.row_count * ceil_divide(first.column.extent, limits.wide_column_tile)
-            width = limits.wide_column_tile if assumptions.at_most(limits.enough_tiles, count) else width
+            count = first.row_count * ceil_divide(first.column.extent, target.wide_column_tile)
+            width = target.wide_column_tile if assumptions.at_most(target.enough_tiles, count) else width
         columns = Tiling("column", first.column.extent, width)
         lanes = ONE * int(columns.size.high)
-        height = limits.rows_per_tile(Row(work * lanes, lanes, lanes))
+        height = target.rows_per_tile(Row(work * lanes, lanes, lanes))
     return Tiling("plane", planes, 1), Tiling("row", rows, height), columns
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 
-from tilewright.analysis.steps import cone
+from tilewright.analysis.steps import backward_slice
 from tilewright.ir import ops
-from tilewright.ir.bounds import LARGEST_STATIC_CAPACITY, capacity
+from tilewright.ir.bounds import MAX_STATIC_CAPACITY, capacity
 from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import int64
 from tilewright.ir.index import ZERO, Unknown, as_expr, maximum, product, unravel
@@ -16,7 +16,7 @@ from tilewright.ir.remarks import Remark, Topic, on_loops
 from tilewright.ir.rewrite import bound_in, rewrite, unknowns_of, with_blocks
 
 # Enough to fill a GPU, and few enough that those with no tile cost nothing.
-MOST_WORKERS = 1024
+MAX_WORKERS = 1024
 
 
 def flatten_grids(body: Iterable[Op]) -> tuple[Op, ...]:
@@ -31,7 +31,7 @@ def _merged(grid: Grid) -> Grid:
         return with_blocks(grid, _serial)
     outer = {unknown.name for unknown in (*bound_in(before), *(t.counter for t in grid.tilings))}
     ragged = [t for t in inner.tilings if any(unknown.name in outer for unknown in t.extent.unknowns)]
-    is_bounded = all(tiling.extent.high <= LARGEST_STATIC_CAPACITY for tiling in ragged)
+    is_bounded = all(tiling.extent.high <= MAX_STATIC_CAPACITY for tiling in ragged)
     if not is_bounded or ops.read_buffers(before) & ops.written_buffers([inner]):
         return with_blocks(grid, _serial)
     # An extent that varies with the outer tile is covered at its largest, and the excess is skipped.
@@ -60,7 +60,7 @@ def sink_bindings(block: Iterable[Op]) -> tuple[Op, ...]:
     """Have kernels read an integer themselves, if only they need it: the host would have to wait for it."""
     rest: list[Op] = []
     for op in reversed([op if isinstance(op, Grid) else with_blocks(op, sink_bindings) for op in block]):
-        reading = cone([op]) if isinstance(op, Bind) else []
+        reading = backward_slice([op]) if isinstance(op, Bind) else []
         if isinstance(op, Bind) and not ops.read_buffers(reading) & ops.written_buffers(rest):
             name = op.variable.name
             fixed = _with_fixed_grids(rest, op.variable)
@@ -75,7 +75,7 @@ def sink_bindings(block: Iterable[Op]) -> tuple[Op, ...]:
 def _outside_grids(block: Iterable[Op]) -> Iterator[Op]:
     """What the host runs. Values count only if a binding uses them."""
     for op in filter(ops.has_effect, block):
-        yield from cone([op])
+        yield from backward_slice([op])
         for inner in () if isinstance(op, Grid) else op.blocks:
             yield from _outside_grids(inner)
 
@@ -89,7 +89,7 @@ def _with_fixed_grids(block: Iterable[Op], variable: Unknown) -> Iterator[Op]:
             yield op
         else:
             counts, name = [tiling.count for tiling in op.tilings], op.tilings[0].name
-            count = int(min(max(product(counts).high, 1), MOST_WORKERS))
+            count = int(min(max(product(counts).high, 1), MAX_WORKERS))
             workers = Tiling(f"{name}_worker", as_expr(count), 1)
             turns = Tiling(f"{name}_turn", maximum(product(counts) - workers.start, ZERO), count)
             builder = Builder(lambda: op.location)  # noqa: B023
@@ -116,7 +116,7 @@ def with_branches_inside(block: Iterable[Op], moves: Callable[[If], bool]) -> It
 def _reading_first(block: Iterable[Op], name: str, reading: list[Op]) -> Iterator[Op]:
     for op in block:
         if not isinstance(op, Grid):
-            if ops.has_effect(op) or not any(name in unknowns_of(value) for value in cone([op])):
+            if ops.has_effect(op) or not any(name in unknowns_of(value) for value in backward_slice([op])):
                 yield with_blocks(op, lambda inner: _reading_first(inner, name, reading))
         elif any(name in unknowns_of(inner) for inner in ops.walk([op])):
             yield with_blocks(op, lambda body: (*rewrite(reading), *body))

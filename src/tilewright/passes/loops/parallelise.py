@@ -20,23 +20,23 @@ from tilewright.ir.ops import Buffer, Grid, If, Loop, Op, Space
 from tilewright.ir.remarks import Remark, Topic
 from tilewright.ir.rewrite import rewrite, with_blocks, with_own_names
 from tilewright.passes.simplify.local import fold_branches
-from tilewright.passes.target_info import Limits
+from tilewright.passes.target_info import TargetInfo
 
-# A product does this many multiplications in the time that other operations take for an element.
-PRODUCT_SPEED = 32
+# A matmul does this many multiplications in the time that other operations take for an element.
+MATMUL_SPEED = 32
 _TOO_FEW = "its turns are independent, but not known to be enough for the whole processor"
 
 
 def parallelise(
-    body: tuple[Op, ...], assumptions: Assumptions, limits: Limits, names: Iterator[str]
+    body: tuple[Op, ...], assumptions: Assumptions, target: TargetInfo, names: Iterator[str]
 ) -> tuple[Op, ...]:
-    return tuple(_Paralleliser(assumptions, limits, names).block(body, set()))
+    return tuple(_Paralleliser(assumptions, target, names).block(body, set()))
 
 
 @dataclass
 class _Paralleliser:
     assumptions: Assumptions
-    limits: Limits
+    target: TargetInfo
     names: Iterator[str]
     peelings: Iterator[int] = dataclasses.field(default_factory=itertools.count)
 
@@ -67,7 +67,7 @@ class _Paralleliser:
                 peeled = fold_branches((*first, rest))
                 yield If(loop.tiling.count - 1, tuple(self.block(peeled, live)), location=loop.location)
                 return
-        is_small = self._is_within(loop, self.limits.largest_tile // 4)
+        is_small = self._is_within(loop, self.target.max_tile // 4)
         grid, count = (None, ZERO) if isinstance(private, Remark) else self._as_grid(loop, private, live)
         if grid and self._has_enough_tiles(loop, count, is_small):
             yield grid
@@ -96,12 +96,12 @@ class _Paralleliser:
 
     def _has_enough_tiles(self, loop: Loop, count: Expr, is_small: bool) -> bool:
         """If the count cannot be known, one turn must not be left to do what could occupy every core."""
-        limits, at_most = self.limits, self.assumptions.at_most
+        target, at_most = self.target, self.assumptions.at_most
         if is_small:
-            return not at_most(count, limits.busy_tiles - 1)
-        if at_most(limits.many_tiles, count):
+            return not at_most(count, target.busy_tiles - 1)
+        if at_most(target.many_tiles, count):
             return True
-        return not at_most(count, limits.many_tiles - 1) and self._is_within(loop, 4 * limits.largest_tile)
+        return not at_most(count, target.many_tiles - 1) and self._is_within(loop, 4 * target.max_tile)
 
     def _is_within(self, loop: Loop, most: int) -> bool:
         """Whether none of its operations has more elements than that."""
@@ -110,8 +110,8 @@ class _Paralleliser:
         }
         for op in ops.walk(loop.body):
             if isinstance(op, ops.Matmul):
-                sizes |= {product(op.shape) * op.a.shape[-1] // PRODUCT_SPEED, product(op.b.shape)}
-            elif isinstance(op, ops.Reduce | ops.Routine):
+                sizes |= {product(op.shape) * op.a.shape[-1] // MATMUL_SPEED, product(op.b.shape)}
+            elif isinstance(op, ops.Reduce | ops.OpaqueOp):
                 sizes.add(product(op.operands[0].shape))
         return all(self.assumptions.at_most(size, most) for size in sorted(sizes, key=repr))
 

@@ -1,6 +1,6 @@
-"""Skips a tile's product where a mask made of positions discards all of it, as above attention's diagonal.
+"""Skips a tile's matmul where a mask made of positions discards all of it, as above attention's diagonal.
 
-A product that is only multiplied by zeros still runs, since an infinity or a NaN in it would show.
+A matmul that is only multiplied by zeros still runs, since an infinity or a NaN in it would show.
 """
 
 from __future__ import annotations
@@ -21,8 +21,8 @@ from tilewright.ir.ops import Apply, Buffer, If, Load, Matmul, Op, Scatter, Sele
 from tilewright.ir.rewrite import bound_in, with_blocks
 
 # Positions within this cannot wrap.
-LARGEST_POSITION = 1 << 48
-MOST_DEPTH = 8
+MAX_POSITION = 1 << 48
+MAX_DEPTH = 8
 _ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "add": operator.add,
     "subtract": operator.sub,
@@ -33,7 +33,7 @@ _ARITHMETIC: dict[str, Callable[..., Expr]] = {
 Margins = frozenset[Expr]
 
 
-def skip_masked_products(body: tuple[Op, ...], assumptions: Assumptions) -> tuple[Op, ...]:
+def skip_masked_matmuls(body: tuple[Op, ...], assumptions: Assumptions) -> tuple[Op, ...]:
     if not {Matmul, Select} <= {type(op) for op in ops.walk(body)}:
         return body
     uses = Counter(op.buffer.root for op in ops.walk(body) if isinstance(op, Load | Store | Scatter))
@@ -45,8 +45,8 @@ def skip_masked_products(body: tuple[Op, ...], assumptions: Assumptions) -> tupl
                 margin = _when_needed(op.buffer, given[number + 1 :], uses[op.buffer.root] - 1, assumptions)
                 if margin is not None:
                     skipped[op] = _branch(op, margin)
-        products = {branch.body[0] for branch in skipped.values()}
-        return (skipped.get(op) or with_blocks(op, block) for op in given if op not in products)
+        matmuls = {branch.body[0] for branch in skipped.values()}
+        return (skipped.get(op) or with_blocks(op, block) for op in given if op not in matmuls)
 
     return tuple(block(body))
 
@@ -92,7 +92,7 @@ class _Condition:
     def anywhere(self, select: Op, outcome: bool) -> Iterator[Expr]:
         """Margins that are not negative if the condition has that outcome for any element."""
         condition = element(select.operands[0], maps.coordinates(select.operands[0].shape))
-        for margin in self._margins(condition, outcome, MOST_DEPTH):
+        for margin in self._margins(condition, outcome, MAX_DEPTH):
             if (best := at_corner(margin, highest=True)) is not None:
                 yield best
 
@@ -107,7 +107,7 @@ class _Condition:
             return [margin for operand in operands for margin in self._margins(operand, outcome, depth - 1)]
         if name not in ("less", "less_equal"):
             return ()
-        left, right = (self._position(operand, MOST_DEPTH) for operand in operands)
+        left, right = (self._position(operand, MAX_DEPTH) for operand in operands)
         if left is None or right is None:
             return ()
         margin = right - left - int(name == "less")
@@ -127,4 +127,4 @@ class _Condition:
         else:
             return None
         at_most = self.assumptions.at_most
-        return found if at_most(found, LARGEST_POSITION) and at_most(-LARGEST_POSITION, found) else None
+        return found if at_most(found, MAX_POSITION) and at_most(-MAX_POSITION, found) else None

@@ -1,6 +1,6 @@
 """Drops stores to local buffers that are overwritten before anything that matters reads them.
 
-A variable that a loop sets in its first turn then owes nothing to what came before the loop.
+A variable that a loop sets in its first iteration then owes nothing to what came before the loop.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from tilewright.analysis.dependences import read_before_written
-from tilewright.analysis.steps import cone
+from tilewright.analysis.steps import backward_slice
 from tilewright.ir import maps, ops
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.ops import Buffer, If, Load, Op, Store
@@ -28,7 +28,9 @@ def drop_overwritten(body: tuple[Op, ...], assumptions: Assumptions) -> tuple[Op
     }
     while True:
         kept = {op for op in ops.walk(body) if ops.has_effect(op)} - doubtful
-        idle = {op for op in set(ops.walk(body)) - set(cone(kept)) if type(op) in (Load, ops.Gather)}
+        idle = {
+            op for op in set(ops.walk(body)) - set(backward_slice(kept)) if type(op) in (Load, ops.Gather)
+        }
         needed = set(_Liveness(idle, assumptions).needed(body, set()))
         if not needed & doubtful:
             return _without(body, stores - needed)
@@ -37,8 +39,8 @@ def drop_overwritten(body: tuple[Op, ...], assumptions: Assumptions) -> tuple[Op
 
 def _copied(store: Store) -> list[Op]:
     """What it reads, if it computes nothing."""
-    computing = ops.Apply | ops.Reduce | ops.Routine
-    sources = cone([store], lambda value: not isinstance(value, computing))
+    computing = ops.Apply | ops.Reduce | ops.OpaqueOp
+    sources = backward_slice([store], lambda value: not isinstance(value, computing))
     return [] if any(isinstance(value, computing) for op in sources for value in op.operands) else sources
 
 

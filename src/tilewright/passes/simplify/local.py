@@ -18,7 +18,7 @@ from tilewright.passes.simplify.ranges import is_idle_clamp, is_narrowed, widene
 
 def simplify(body: tuple[Op, ...]) -> tuple[Op, ...]:
     body = rewrite(body, _Simplifier().visit)
-    # From nothing upwards, so that a loop goes too if only its own next turn reads what it carries.
+    # From nothing upwards, so that a loop goes too if only its own next iteration reads what it carries.
     read: set[Buffer] = set()
     while True:
         pruned = (pruner := _Pruner(read)).live(body)
@@ -88,7 +88,7 @@ def _rewritten(builder: Builder, op: Value) -> Value:
         case ops.Reduce(source=source, axes=(axis,)) if (
             source.shape[axis] == 1 and op.order is not ops.Order.OPEN
         ):
-            # Its extent came to one after it was ordered, as in a peeled turn, and so it has no axis to fold.
+            # Its extent came to one after it was ordered, as in a peeled iteration, so no axis is left.
             at = maps.coordinates(op.shape)
             only = builder.reindex(source, maps.IndexMap(op.shape, (*at[:axis], ZERO, *at[axis:])))
             return builder.apply(

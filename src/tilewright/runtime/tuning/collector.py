@@ -26,7 +26,7 @@ from tilewright.runtime.tuning.samples import Refused, Sample, inspected
 from tilewright.runtime.tuning.search import Outcome, obstacle, search
 
 # Of one kernel, the widths and dtypes that move the most bytes are tuned, each on its heaviest samples.
-MOST_CASES, MOST_SAMPLES = 8, 3
+MAX_CASES, MAX_SAMPLES = 8, 3
 # Samples may take this share of the host's memory. A GPU says when it has no more.
 MEMORY_SHARE = 0.25
 # Addresses that agree modulo this are alike to every target.
@@ -127,13 +127,11 @@ class Collector(events.Observer):
             file.require_writable(path)
         for origin, cases in kernels.items():
             cases.sort(key=lambda case: -case.load)
-            if cases[MOST_CASES:]:
-                self.left_out[origin] = (
-                    f"only the {MOST_CASES} heaviest of its {len(cases)} widths were tuned"
-                )
+            if cases[MAX_CASES:]:
+                self.left_out[origin] = f"only the {MAX_CASES} heaviest of its {len(cases)} widths were tuned"
             # The lightest first, so that the time that they leave goes to the heaviest.
             left = seconds
-            for number, case in reversed(list(enumerate(cases[:MOST_CASES]))):
+            for number, case in reversed(list(enumerate(cases[:MAX_CASES]))):
                 outcome = _tune(case, left / (number + 1))
                 left -= outcome.seconds if isinstance(outcome, Outcome) else 0
                 yield case, outcome
@@ -144,7 +142,7 @@ def _load(sample: Sample) -> int:
 
 
 def _tune(case: Case, seconds: float) -> Outcome | str:
-    samples = sorted(case.samples.values(), key=_load, reverse=True)[:MOST_SAMPLES]
+    samples = sorted(case.samples.values(), key=_load, reverse=True)[:MAX_SAMPLES]
     samples = [sample for sample in samples if sample.device.name == samples[0].device.name]
     case.samples.clear()
     try:

@@ -20,7 +20,7 @@ from tilewright.runtime.tuning.samples import Refused, Sample, agree
 
 # The shares of the budget by which compiling, checking and ranking end. The rest is for the duels.
 COMPILED_BY, CHECKED_BY, RANKED_BY = 0.4, 0.55, 0.75
-TURN_SECONDS, MOST_CALLS = 0.004, 500
+TURN_SECONDS, MAX_CALLS = 0.004, 500
 RANKING_ROUNDS = 9
 # At a turn, if other processes disturb it.
 ATTEMPTS = 4
@@ -192,7 +192,7 @@ class _Search:
         """For all the calls that the samples stand for."""
         total = 0.0
         for number, (sample, native) in enumerate(zip(self.samples, candidate.natives, strict=True)):
-            calls = min(math.ceil(TURN_SECONDS / max(self.fastest[number], 1e-9)), MOST_CALLS)
+            calls = min(math.ceil(TURN_SECONDS / max(self.fastest[number], 1e-9)), MAX_CALLS)
             seconds = sample.seconds(native, calls)
             self.fastest[number] = min(self.fastest[number], seconds)
             total += sample.weight * seconds

@@ -28,14 +28,14 @@ if TYPE_CHECKING:
     from tilewright.staging.outside.border import Outside
 
 # Comparing an array of this size costs about as much as a call does.
-LARGEST_COPIED_BYTES = 16 << 10
+MAX_COPIED_BYTES = 16 << 10
 _LAYOUT = trust.words("size dim numel stride is_contiguous element_size is_floating_point")
 # Works out a value from the program's own objects, as they are then.
 Recipe = Callable[[], Any]
 
 
 def is_small_array(value: Any) -> bool:
-    return type(value) is np.ndarray and value.nbytes <= LARGEST_COPIED_BYTES and not value.dtype.hasobject
+    return type(value) is np.ndarray and value.nbytes <= MAX_COPIED_BYTES and not value.dtype.hasobject
 
 
 def is_torch_dtype(value: Any) -> bool:

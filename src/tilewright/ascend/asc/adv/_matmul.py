@@ -25,9 +25,9 @@ from tilewright.ascend.asc._integers import (
     cases,
     choice,
     equal,
+    iterations,
     least,
     most,
-    turns,
     when,
     within,
 )
@@ -60,7 +60,7 @@ class Matmul(MatmulSetup):
                 self._multiply("iterate_all", *self._operands(), self._result(tensor), en_atomic)
                 continue
             written = Cells("written", high=2**31 - 1)
-            with turns(self.iterate()._steps.extents[0]):
+            with iterations(self.iterate()._steps.extents[0]):
                 height, width = self._tile_place()[2:]
                 self.get_tensor_c(tensor[of_integer(written[0]) :], en_atomic, True)
                 written[0] = written[0] + height * width
@@ -91,7 +91,7 @@ class Matmul(MatmulSetup):
             choice(integer(x) - 1, integer(x), size)
             for x, size in ((matrix_stride_a, m * k), (matrix_stride_b, k * n), (matrix_stride_c, m * n))
         ]
-        with turns(count) as number:
+        with iterations(count) as number:
             a, b, c = (
                 dataclasses.replace(
                     matrix, window=matrix.window.advanced(bound(number * own // count) * step)

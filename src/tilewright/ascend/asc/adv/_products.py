@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from tilewright.ascend.asc._access import Span, load
 from tilewright.ascend.asc._core import PIPES, core
-from tilewright.ascend.asc._integers import NEVER, Integer, bound, cases, choice, least, scratch, turns
+from tilewright.ascend.asc._integers import NEVER, Integer, bound, cases, choice, iterations, least, scratch
 from tilewright.ascend.asc._windows import Window
 from tilewright.ir import dtypes, maps, ops
 from tilewright.ir.cores import Instruction
@@ -58,7 +58,7 @@ def sum_dtype(operand: DType) -> DType:
 @contextlib.contextmanager
 def _blocks(extent: Expr) -> Iterator[tuple[Expr, Expr]]:
     """The start and the size of each."""
-    with turns(bound(ceil_divide(extent, _BLOCK), 0)) as number:
+    with iterations(bound(ceil_divide(extent, _BLOCK), 0)) as number:
         yield number * _BLOCK, bound(least(extent - number * _BLOCK, _BLOCK), 1, _BLOCK)
 
 

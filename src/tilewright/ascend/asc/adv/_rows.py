@@ -19,9 +19,9 @@ from tilewright.ascend.asc._integers import (
     choice,
     equal,
     is_multiple,
+    iterations,
     least,
     most,
-    turns,
     when,
 )
 from tilewright.ascend.asc._lanes import LIBRARY_PASSES, reduced, same_dtype
@@ -38,7 +38,7 @@ from tilewright.ir.index import ZERO, Expr, product
 from tilewright.language.values import tensor_of
 
 # More than UB holds of float32, and few enough that the exponentials are kept on the stack.
-_LONGEST_ROW = 1 << 16
+_MAX_ROW = 1 << 16
 
 SoftmaxTiling = integer_struct(
     "SoftmaxTiling",
@@ -114,8 +114,8 @@ def softmax(
         here.require(all_of(count - 1, pitch - 1), _rules.PRECONDITION, message, fix=fix)
         here.remark(_rules.PRECONDITION, message, fix)
     width = least(source.original_shape[-1], pitch) if source.original_shape else pitch
-    here.require(_LONGEST_ROW - width, _rules.OUT_OF_MEMORY, "`softmax` has no room for a row of {}", width)
-    width = bound(width, 0, _LONGEST_ROW)
+    here.require(_MAX_ROW - width, _rules.OUT_OF_MEMORY, "`softmax` has no room for a row of {}", width)
+    width = bound(width, 0, _MAX_ROW)
     _lint_row("softmax", pitch, dtype)
     size, lanes = ((count - 1) * pitch + width) * dtype.itemsize, BLOCK // sums.element.itemsize
     spans = [
@@ -127,7 +127,7 @@ def softmax(
     _lint_in_place("softmax", target, source, size)
     with (
         instruction("softmax", "V", spans, all_of(count - 1, width - 1), passes=LIBRARY_PASSES),
-        turns(count) as row,
+        iterations(count) as row,
     ):
         x = _read(source, width, row * pitch)
         weights = tw.exp(x - (peak := _folded(x, "maximum")))
@@ -199,11 +199,11 @@ def rmsnorm(
         here.lint(is_apart, OPERAND_OVERLAP, "`dst` of `rmsnorm` overlaps `gamma`")
     with (
         instruction("rmsnorm", "V", spans, size - 1, passes=LIBRARY_PASSES),
-        turns(rounds + bit_of(tail_rows - 1)) as number,
+        iterations(rounds + bit_of(tail_rows - 1)) as number,
     ):
         is_tail = number - rounds
         first = choice(is_tail, tail_start, number * chunk)
-        with turns(choice(is_tail, tail_rows, main_rows)) as row:
+        with iterations(choice(is_tail, tail_rows, main_rows)) as row:
             start, (share, least_square) = (
                 first + row * pitch,
                 (tensor_of(number._read()) for number in numbers),

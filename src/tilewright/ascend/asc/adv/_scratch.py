@@ -16,7 +16,7 @@ from tilewright.ir import dtypes
 from tilewright.ir.index import ZERO, as_expr
 
 # The least that a function takes if its need is not known. It takes more where there is more.
-LEAST_BYTES = 8 * BLOCK
+MIN_BYTES = 8 * BLOCK
 
 
 def use_scratch(name: str, temp_buffer: Any, spans: Sequence[Span], need: Integer | None = None) -> None:
@@ -31,7 +31,7 @@ def use_scratch(name: str, temp_buffer: Any, spans: Sequence[Span], need: Intege
         return
     if not here.is_checked:
         return
-    top, size = here.part(Allocator).top(), as_expr(LEAST_BYTES if need is None else need)
+    top, size = here.part(Allocator).top(), as_expr(MIN_BYTES if need is None else need)
     message = f"`{name}` needs {{}} bytes of UB above the last allocation, and {{}} are left"
     left = here.part(Allocator).left()
     here.lint(left - size, _rules.OUT_OF_MEMORY, message, size, left, span=(UB, top, size))

@@ -20,7 +20,7 @@ _SIZES = {"FLOAT": 4, "FLOAT16": 2, "BF16": 2, "BFLOAT16": 2, "INT4": 1, "DOUBLE
     f"{sign}INT{bits}": bits // 8 for sign in ("", "U") for bits in (8, 16, 32, 64)
 }
 # Some programs keep two float32 tiles of the result in UB.
-_LARGEST_FREE_BASE = 128
+_MAX_FREE_BASE = 128
 
 TPosition = numbered("TPosition", "GM A1 A2 B1 B2 C1 C2 CO1 CO2 VECIN VECOUT VECCALC")
 CubeFormat = numbered("CubeFormat", "ND NZ ZN ZZ NN ND_ALIGN SCALAR VECTOR")
@@ -148,7 +148,7 @@ class MatmulApiTiling(Partial):
         )
         base_m, base_n = self._tile(single_m, single_n)
         deepest = OPERAND_BYTES // self._itemsize // max(base_m, base_n)
-        base_k = _base(k, self._bases[2], min(deepest, _LARGEST_FREE_BASE))
+        base_k = _base(k, self._bases[2], min(deepest, _MAX_FREE_BASE))
         if base_k > deepest or 4 * base_m * base_n > self._result_bytes:
             return -1
         fields = dict(zip(("m", "n", "k_a", "k_b"), self._whole_shape or (m, n, k, k), strict=True))
@@ -185,7 +185,7 @@ class MatmulApiTiling(Partial):
 
     def _tile(self, single_m: int, single_n: int) -> tuple[int, int]:
         most_sums, (fixed_m, fixed_n, fixed_k) = self._result_bytes // 4, self._bases
-        largest = min(_LARGEST_FREE_BASE, OPERAND_BYTES // self._itemsize // (fixed_k or FRACTAL))
+        largest = min(_MAX_FREE_BASE, OPERAND_BYTES // self._itemsize // (fixed_k or FRACTAL))
         base_m = _base(single_m, fixed_m, min(largest, most_sums // (fixed_n or FRACTAL)))
         return base_m, _base(single_n, fixed_n, min(largest, most_sums // base_m))
 

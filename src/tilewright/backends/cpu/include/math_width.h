@@ -133,10 +133,10 @@ TW_ROUTINE TW_F TW_OWN(tw_log1p)(TW_F x) {
   return (TW_F)((TW_U)TW_OWN(tw_finish_log)(sum, TW_OWN(tw_natural_log)(parts)) | TW_SIGN_BIT(x));
 }
 
-#define TW_LARGEST_ANGLE 0x1p20f
+#define TW_MAX_ANGLE 0x1p20f
 TW_OUTLINE __attribute__((cold)) TW_F TW_OWN(tw_mend_large_angles)(TW_F x, int cosine, TW_F value) {
   for (unsigned l = 0; l < sizeof x / sizeof x[0]; l++)
-    if (__builtin_fabs(x[l]) > TW_LARGEST_ANGLE)
+    if (__builtin_fabs(x[l]) > TW_MAX_ANGLE)
       value[l] = cosine ? __builtin_cos(x[l]) : __builtin_sin(x[l]);
   return value;
 }
@@ -152,7 +152,7 @@ TW_INLINE TW_F TW_OWN(tw_sine_or_cosine)(TW_F x, int cosine) {
                      TW_MAD(TW_POLYNOMIAL(cos, z), z, TW_K(1)));
   TW_U flip = quarter << TW_BY_WIDTH(30, 62);
   value = (TW_F)((TW_U)value ^ TW_SIGN_BIT(cosine ? flip : flip ^ (TW_U)x));
-  if (TW_LIKELY(!TW_ANY(size > TW_LARGEST_ANGLE))) return value;
+  if (TW_LIKELY(!TW_ANY(size > TW_MAX_ANGLE))) return value;
   return TW_OWN(tw_mend_large_angles)(x, cosine, value);
 }
 TW_ROUTINE TW_F TW_OWN(tw_sin)(TW_F x) { return TW_OWN(tw_sine_or_cosine)(x, 0); }

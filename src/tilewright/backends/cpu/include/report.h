@@ -17,9 +17,9 @@ double fabs(double);
 int snprintf(char *, unsigned long, const char *, ...);
 #define tw_print_now(state, text) tw_on_other_stack(state, (tw_task *)(state)->print, text)
 // On the heap, as a text may be longer than a thread's stack.
-#define TW_PRINT(show, room, ...)                       \
+#define TW_PRINT(show, size, ...)                       \
   {                                                     \
-    char *text = __builtin_malloc(room);                \
-    if (text) snprintf(text, room, __VA_ARGS__), show;  \
+    char *text = __builtin_malloc(size);                \
+    if (text) snprintf(text, size, __VA_ARGS__), show;  \
     __builtin_free(text);                               \
   }

@@ -1,4 +1,4 @@
-// The stable order of unsigned keys. A template over the key TW_E; the room holds two items per key.
+// The stable order of unsigned keys. A template over the key TW_E; the scratch holds two items per key.
 
 typedef struct __attribute__((packed, aligned(4))) { TW_E key; int64_t position; } TW_OWN(tw_item);
 #define TW_ITEM TW_OWN(tw_item)
@@ -54,10 +54,10 @@ TW_OUTLINE TW_ITEM *TW_OWN(tw_sort_items)(int64_t n, TW_ITEM *items, TW_ITEM *sp
 // `count` new keys pay for each sort, so that the time is linear for any input.
 TW_OUTLINE void TW_OWN(tw_sort)(int64_t rows, int64_t n, int64_t count, const TW_E *keys, int64_t keys_row,
                                 int64_t keys_step, int64_t *out, int64_t out_row, int64_t out_step,
-                                void *room) {
+                                void *scratch) {
   const int64_t most = tw_min(n, tw_min(8 * count, 2 * count + 16));
   for (; rows > 0 && count > 0; rows--, keys += keys_row, out += out_row) {
-    TW_ITEM *items = room, *spare = items + most;
+    TW_ITEM *items = scratch, *spare = items + most;
     int64_t next = 0;
     for (; next < most; next++) items[next] = (TW_ITEM){keys[next * keys_step], next};
     for (int64_t held = most; held > count || next == most;) {

@@ -1,4 +1,4 @@
-// A product through cuBLASLt, whose matrices are column-major. The few types that it needs are restated here.
+// A matmul through cuBLASLt, whose matrices are column-major. The few types that it needs are restated here.
 
 typedef struct { // cublasLtMatmulHeuristicResult_t
   uint64_t algorithm[8], workspace_bytes;
@@ -20,7 +20,7 @@ typedef struct tw_blas {
                 int wanted, tw_blas_choice *choices, int *found);
   int (*multiply)(void *handle, void *operation, const void *alpha, const void *a, void *a_layout,
                   const void *b, void *b_layout, const void *beta, const void *c, void *c_layout, void *d,
-                  void *d_layout, const void *algorithm, void *workspace, uint64_t room, void *stream);
+                  void *d_layout, const void *algorithm, void *workspace, uint64_t size, void *stream);
   void *handle;
 } tw_blas;
 
@@ -41,7 +41,7 @@ typedef struct {
   uint8_t *workspace;
   uint64_t workspace_bytes;
   int is_taken;
-} tw_product;
+} tw_matmul;
 
 static tw_matrix tw_transposed(tw_matrix m) {
   return (tw_matrix){m.data,          m.batch,      m.columns, m.rows,    m.batch_stride,
@@ -56,11 +56,11 @@ static int tw_is_column_major(tw_matrix m) {
 #define TW_BLAS_SET(kind, object, attribute, T, value) \
   blas->set_##kind(object, attribute, &(T){value}, sizeof(T))
 
-static int tw_blas_multiply(const tw_blas *blas, tw_product *product, void *stream) {
-  tw_matrix matrices[] = {product->a, product->b, product->out};
-  if (!tw_is_column_major(product->out)) {
-    matrices[0] = tw_transposed(product->b), matrices[1] = tw_transposed(product->a);
-    matrices[2] = tw_transposed(product->out);
+static int tw_blas_multiply(const tw_blas *blas, tw_matmul *matmul, void *stream) {
+  tw_matrix matrices[] = {matmul->a, matmul->b, matmul->out};
+  if (!tw_is_column_major(matmul->out)) {
+    matrices[0] = tw_transposed(matmul->b), matrices[1] = tw_transposed(matmul->a);
+    matrices[2] = tw_transposed(matmul->out);
   }
   const int transposes[] = {!tw_is_column_major(matrices[0]), !tw_is_column_major(matrices[1]), 0};
   for (int m = 0; m < 3; m++) {
@@ -68,12 +68,12 @@ static int tw_blas_multiply(const tw_blas *blas, tw_product *product, void *stre
     if (!tw_is_column_major(matrices[m])) return 0;
   }
 
-  uint8_t *workspace = product->workspace + -(uintptr_t)product->workspace % TW_BLAS_WORKSPACE_ALIGNMENT;
-  const uint64_t room = product->workspace_bytes - TW_BLAS_WORKSPACE_ALIGNMENT;
+  uint8_t *workspace = matmul->workspace + -(uintptr_t)matmul->workspace % TW_BLAS_WORKSPACE_ALIGNMENT;
+  const uint64_t size = matmul->workspace_bytes - TW_BLAS_WORKSPACE_ALIGNMENT;
   void *operation = 0, *preference = 0, *layouts[3] = {0};
-  int status = blas->create_operation(&operation, product->compute_type, product->scale_type)
+  int status = blas->create_operation(&operation, matmul->compute_type, matmul->scale_type)
       ?: blas->create_preference(&preference)
-      ?: TW_BLAS_SET(preference, preference, TW_BLAS_WORKSPACE_BYTES, uint64_t, room)
+      ?: TW_BLAS_SET(preference, preference, TW_BLAS_WORKSPACE_BYTES, uint64_t, size)
       ?: TW_BLAS_SET(preference, preference, TW_BLAS_REDUCTIONS, uint32_t, TW_BLAS_REDUCE_IN_COMPUTE_TYPE);
   for (int m = 0; m < 3 && !status; m++) {
     const tw_matrix x = matrices[m];
@@ -94,12 +94,12 @@ static int tw_blas_multiply(const tw_blas *blas, tw_product *product, void *stre
                           1, &choice, &found);
   if (!status && found) {
     union { float single; double wide; int32_t integer; } one = {.integer = 1}, zero = {.wide = 0};
-    if (product->scale_type == TW_BLAS_FLOAT) one.single = 1;
-    if (product->scale_type == TW_BLAS_DOUBLE) one.wide = 1;
+    if (matmul->scale_type == TW_BLAS_FLOAT) one.single = 1;
+    if (matmul->scale_type == TW_BLAS_DOUBLE) one.wide = 1;
     status = blas->multiply(blas->handle, operation, &one, matrices[0].data, layouts[0], matrices[1].data,
                             layouts[1], &zero, matrices[2].data, layouts[2], matrices[2].data, layouts[2],
-                            choice.algorithm, workspace, room, stream);
-    product->is_taken = !status;
+                            choice.algorithm, workspace, size, stream);
+    matmul->is_taken = !status;
   }
   for (int m = 0; m < 3; m++)
     if (layouts[m]) blas->destroy_layout(layouts[m]);
@@ -108,7 +108,7 @@ static int tw_blas_multiply(const tw_blas *blas, tw_product *product, void *stre
   return status && status != TW_BLAS_NOT_SUPPORTED ? TW_LIBRARY_ERRORS + status : 0;
 }
 
-static int tw_offer_product(const tw_state *state, tw_product *product) {
+static int tw_offer_matmul(const tw_state *state, tw_matmul *matmul) {
   if (!state->blas) return 0;
-  TW_RETURN_ON_DEVICE(state, tw_blas_multiply(state->blas, product, tw_stream(state)))
+  TW_RETURN_ON_DEVICE(state, tw_blas_multiply(state->blas, matmul, tw_stream(state)))
 }

@@ -1,4 +1,4 @@
-// The operands of a product. An operand's side is the rows of a, or the columns of b. In fragments,
+// The operands of a matmul. An operand's side is the rows of a, or the columns of b. In fragments,
 // `sums[step][n]` has the row `tw_fragment_row(step)`, and the columns `8 * n + 2 * (thread % 4)` and the next.
 
 template <int THREADS> TW_INLINE int tw_slab_row(int slab) {
@@ -66,7 +66,7 @@ TW_INLINE void tw_stage(tw_staged<E, SIDE, DEPTH, PITCH, ALONG_DEPTH> tile, cons
                         int64_t side_stride, int64_t depth_stride, int side, int depth) {
   constexpr int LINES = ALONG_DEPTH ? SIDE : DEPTH, LENGTH = decltype(tile)::LENGTH;
   constexpr int EACH = PIECE ? PIECE / sizeof(E) : 1, PIECES = LENGTH / EACH;
-  // The threads form a rectangle, so that their places differ from turn to turn by constants.
+  // The threads form a rectangle, so that their places differ between iterations by constants.
   constexpr int ACROSS = PIECES > 16 ? 32 : PIECES > 8 ? 16 : PIECES > 4 ? 8 : PIECES > 2 ? 4 : 2;
   constexpr int DOWN = THREADS / ACROSS;
   const int lines = ALONG_DEPTH ? side : depth, length = ALONG_DEPTH ? depth : side;

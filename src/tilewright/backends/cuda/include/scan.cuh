@@ -7,10 +7,10 @@ template <> struct tw_carried<uint32_t> { typedef uint32_t type; };
 template <> struct tw_carried<float> { typedef double type; };
 template <> struct tw_carried<double> { typedef double type; };
 
-// A block needs `room` for the total of each of its warps.
+// A block needs `scratch` for the total of each of its warps.
 template <int THREADS, int GROUP, bool MULTIPLIES, class E>
 TW_INLINE void tw_scan(int64_t rows, int64_t length, const E *x, int64_t x_row, int64_t x_step, E *out,
-                       int64_t out_row, int64_t out_step, uint8_t *room = nullptr) {
+                       int64_t out_row, int64_t out_step, uint8_t *scratch = nullptr) {
   typedef typename tw_carried<E>::type C;
   constexpr int RUN = 8;
   // Adding a negative zero changes nothing, not even another zero.
@@ -34,7 +34,7 @@ TW_INLINE void tw_scan(int64_t rows, int64_t length, const E *x, int64_t x_row, 
       }
       C base = carry;
       if constexpr (GROUP > 32) {
-        C *totals = (C *)room;
+        C *totals = (C *)scratch;
         if (member % 32 == 0) totals[member / 32] = total;
         tw_barrier();
         TW_UNROLL for (int warp = 0; warp < GROUP / 32; warp++) {

@@ -37,15 +37,15 @@ template <int THREADS, class K> TW_INLINE void tw_sort_items(K *keys, int64_t *p
   }
 }
 
-// Keys that beat the worst of the best so far gather in `room`, which is sorted and cut back as it fills.
+// Keys that beat the worst of the best so far gather in `scratch`, which is sorted and cut back as it fills.
 // It has 16 bytes for a counter, and then holds either the whole row or at least twice `count` items.
 template <int THREADS, class K>
 TW_INLINE void tw_sort(int64_t rows, int64_t length, int64_t count, const K *keys, int64_t keys_row,
-                       int64_t keys_step, int64_t *out, int64_t out_row, int64_t out_step, uint8_t *room,
-                       int64_t room_bytes) {
-  const int64_t capacity = (room_bytes - 16) / (int64_t)(8 + sizeof(K));
-  uint64_t *const counter = (uint64_t *)room;
-  int64_t *const positions = (int64_t *)(room + 16);
+                       int64_t keys_step, int64_t *out, int64_t out_row, int64_t out_step, uint8_t *scratch,
+                       int64_t scratch_bytes) {
+  const int64_t capacity = (scratch_bytes - 16) / (int64_t)(8 + sizeof(K));
+  uint64_t *const counter = (uint64_t *)scratch;
+  int64_t *const positions = (int64_t *)(scratch + 16);
   K *const kept = (K *)(positions + capacity);
   for (int64_t row = 0; row < rows && count > 0; row++) {
     const K *line = keys + row * keys_row;

@@ -1,4 +1,4 @@
-"""Products that a mask discards whole are skipped, and no others."""
+"""Matmuls that a mask discards whole are skipped, and no others."""
 
 import sys
 
@@ -48,7 +48,7 @@ def test_every_element_that_a_mask_keeps_is_computed(run, name, keeps):
         lambda scores, seen: scores * seen,
     ],
 )
-def test_a_product_that_shows_elsewhere_is_not_skipped(use):
+def test_a_matmul_that_shows_elsewhere_is_not_skipped(use):
     def kernel(a, out):
         for rows, columns in tw.grid(*out.shape, tile=(16, 16)):
             out[rows, columns] = use(a[rows] @ a[columns].mT, columns.indices <= rows.indices[:, None])

@@ -1,5 +1,5 @@
 // The matrix product of one tile. A template over the operands' element TW_E and the accumulator TW_A.
-// routines.py states what the room must hold.
+// opaque_ops.py states what the scratch must hold.
 
 #include "product_pack.h"
 #include "product_thin.h"
@@ -7,11 +7,11 @@
 // Packs a block of b that fits the second-level cache, and takes all of a past it.
 TW_OUTLINE void TW_OWN(tw_product_of_blocks)(int64_t m, int64_t n, int64_t k, const TW_E *a, int64_t a_row,
                                              int64_t a_step, const TW_E *b, int64_t b_row, int64_t b_step,
-                                             TW_A *c, int64_t c_row, int accumulate, TW_A *room) {
+                                             TW_A *c, int64_t c_row, int accumulate, TW_A *scratch) {
   const int64_t pitch = tw_round_up(tw_min(k, TW_DEPTH), TW_PANEL) + TW_LINE;
   const int64_t most = TW_BLOCK_BYTES / sizeof(TW_A);
   const int in_place = sizeof(TW_E) == sizeof(TW_A) && a_step == 1;
-  TW_A *panels = room + TW_STRIP * pitch;
+  TW_A *panels = scratch + TW_STRIP * pitch;
   for (int64_t j = 0; j < n; j += most)
     for (int64_t l = 0; l < k; l += TW_DEPTH) {
       const int64_t width = tw_min(n - j, most), depth = tw_min(k - l, TW_DEPTH);
@@ -20,14 +20,14 @@ TW_OUTLINE void TW_OWN(tw_product_of_blocks)(int64_t m, int64_t n, int64_t k, co
       for (int64_t i = 0, height; i < m; i += height) {
         const TW_E *strip = a + i * a_row + l * a_step;
         height = in_place ? m : tw_min(m - i, TW_STRIP);
-        if (!in_place) TW_OWN(tw_pack)(height, depth, strip, a_row, a_step, room, pitch, TW_PANEL);
+        if (!in_place) TW_OWN(tw_pack)(height, depth, strip, a_row, a_step, scratch, pitch, TW_PANEL);
 #ifdef TW_IN_PAIRS
         if (i == 0) tw_pair_rows(depth, width, panels, panel);
-        tw_pair_columns(height, depth, room, pitch);
-        tw_multiply_panels_pairs(height, width, (depth + 1) / 2, room, pitch, panels, panel,
+        tw_pair_columns(height, depth, scratch, pitch);
+        tw_multiply_panels_pairs(height, width, (depth + 1) / 2, scratch, pitch, panels, panel,
                                  c + i * c_row + j, c_row, accumulate || l);
 #else
-        TW_SUMS(tw_multiply_panels)(height, width, depth, in_place ? (const TW_A *)strip : room,
+        TW_SUMS(tw_multiply_panels)(height, width, depth, in_place ? (const TW_A *)strip : scratch,
                                     in_place ? a_row : pitch, panels, panel, c + i * c_row + j, c_row,
                                     accumulate || l);
 #endif
@@ -38,7 +38,7 @@ TW_OUTLINE void TW_OWN(tw_product_of_blocks)(int64_t m, int64_t n, int64_t k, co
 // Inlined, so that a path which the caller's sizes and strides rule out is not compiled.
 TW_INLINE void TW_OWN(tw_product)(int64_t m, int64_t n, int64_t k, const TW_E *a, int64_t a_row,
                                   int64_t a_step, const TW_E *b, int64_t b_row, int64_t b_step, TW_A *c,
-                                  int64_t c_row, int accumulate, void *room) {
+                                  int64_t c_row, int accumulate, void *scratch) {
   if (m <= 0 || n <= 0) return;
   if (k <= 0) {
     for (int64_t i = 0; i < m && !accumulate; i++) __builtin_memset(c + i * c_row, 0, n * sizeof(TW_A));
@@ -49,38 +49,38 @@ TW_INLINE void TW_OWN(tw_product)(int64_t m, int64_t n, int64_t k, const TW_E *a
   const int few_columns = n <= 4 && n < m;
   if (few_columns && a_step == 1 && k >= TW_SHORTEST_DOT) {
     depth -= k % TW_WIDTH;
-    TW_OWN(tw_product_of_dots)(n, m, depth, b, b_step, b_row, a, a_row, c, 1, c_row, accumulate, room);
+    TW_OWN(tw_product_of_dots)(n, m, depth, b, b_step, b_row, a, a_row, c, 1, c_row, accumulate, scratch);
   } else if (few_columns && a_row == 1 && m >= 2 * TW_WIDTH && k >= 4) {
     rows -= m % (2 * TW_WIDTH), depth -= k % 4;
-    TW_OWN(tw_product_of_rows)(n, rows, depth, b, b_step, b_row, a, a_step, c, 1, c_row, accumulate, room);
+    TW_OWN(tw_product_of_rows)(n, rows, depth, b, b_step, b_row, a, a_step, c, 1, c_row, accumulate, scratch);
   } else if (m <= TW_THIN && b_row == 1 && k >= TW_SHORTEST_DOT) {
     depth -= k % TW_WIDTH;
-    TW_OWN(tw_product_of_dots)(m, n, depth, a, a_row, a_step, b, b_step, c, c_row, 1, accumulate, room);
+    TW_OWN(tw_product_of_dots)(m, n, depth, a, a_row, a_step, b, b_step, c, c_row, 1, accumulate, scratch);
   } else if (m <= TW_THIN && b_step == 1 && n >= 2 * TW_WIDTH && k >= 4) {
     columns -= n % (2 * TW_WIDTH), depth -= k % 4;
-    TW_OWN(tw_product_of_rows)(m, columns, depth, a, a_row, a_step, b, b_row, c, c_row, 1, accumulate, room);
+    TW_OWN(tw_product_of_rows)(m, columns, depth, a, a_row, a_step, b, b_row, c, c_row, 1, accumulate, scratch);
   } else {
     rows = columns = 0;
   }
   if (depth < k)
     TW_OWN(tw_product_of_blocks)(rows, columns, k - depth, a + depth * a_step, a_row, a_step,
-                                 b + depth * b_row, b_row, b_step, c, c_row, 1, room);
+                                 b + depth * b_row, b_row, b_step, c, c_row, 1, scratch);
   if (rows < m || columns < n) {
     const int64_t i = rows < m ? rows : 0, j = columns < n ? columns : 0;
     TW_OWN(tw_product_of_blocks)(m - i, n - j, k, a + i * a_row, a_row, a_step, b + j * b_step, b_row, b_step,
-                                 c + i * c_row + j, c_row, accumulate, room);
+                                 c + i * c_row + j, c_row, accumulate, scratch);
   }
 }
 
 // Sums each TW_LONG_DEPTH terms apart, so that no value is rounded more than a few hundred times.
 TW_INLINE void TW_OWN(tw_long_product)(int64_t m, int64_t n, int64_t k, const TW_E *a, int64_t a_row,
                                        int64_t a_step, const TW_E *b, int64_t b_row, int64_t b_step, TW_A *c,
-                                       int64_t c_row, int accumulate, void *room) {
+                                       int64_t c_row, int accumulate, void *scratch) {
   if (m <= 0 || n <= 0) return;
   const int parted = k > TW_LONG_DEPTH;
   const int64_t height = parted ? tw_min(m, TW_PART_ROWS) : m;
   const int64_t width = parted ? tw_min(n, TW_PART_SUMS / height / TW_PANEL * TW_PANEL) : n;
-  TW_A *part = room, *rest = part + (parted ? tw_round_up(height * width, TW_LINE) : 0);
+  TW_A *part = scratch, *rest = part + (parted ? tw_round_up(height * width, TW_LINE) : 0);
   for (int64_t i = 0; i < m; i += height)
     for (int64_t j = 0; j < n; j += width)
       for (int64_t l = 0; l == 0 || l < k; l += TW_LONG_DEPTH) {

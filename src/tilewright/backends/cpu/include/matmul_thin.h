@@ -40,20 +40,20 @@ TW_INLINE void TW_OWN(tw_dot_block)(const int height, const int width, int64_t m
 // again as many of a kilobyte.
 TW_OUTLINE void TW_OWN(tw_product_of_dots)(int64_t m, int64_t n, int64_t k, const TW_E *a, int64_t a_row,
                                            int64_t a_step, const TW_E *b, int64_t b_step, TW_A *c,
-                                           int64_t c_row, int64_t c_step, int accumulate, TW_A *room) {
+                                           int64_t c_row, int64_t c_step, int accumulate, TW_A *scratch) {
   const int passes = (m + 3) / 4;
   for (int64_t l = 0; l < k; l += TW_DOT_DEPTH, accumulate = 1) {
     const int64_t depth = tw_min(k - l, TW_DOT_DEPTH), pitch = tw_round_up(depth, TW_PANEL) + TW_LINE;
     const int64_t ahead = depth == b_step || depth > 4 * TW_DOT_AHEAD ? TW_DOT_AHEAD : b_step;
     const int64_t share = depth / passes;
-    TW_OWN(tw_pack)(m, depth, a + l * a_step, a_row, a_step, room, pitch, TW_PANEL);
+    TW_OWN(tw_pack)(m, depth, a + l * a_step, a_row, a_step, scratch, pitch, TW_PANEL);
     for (int64_t first = 0; first < n; first += TW_DOT_COLUMNS) {
       const int64_t columns = tw_min(n - first, TW_DOT_COLUMNS);
       const int64_t apart = m <= 2 ? (columns + 3) / 4 : (columns + 2) / 3;
       TW_A totals[TW_THIN * TW_DOT_COLUMNS];
       for (int64_t j = 0; j < apart; j++) {
 #define TW_BLOCK(height, width, i, ahead, slower)                                                       \
-  TW_OWN(tw_dot_block)(height, width, m - i, columns - j, depth, room + i * pitch, pitch,               \
+  TW_OWN(tw_dot_block)(height, width, m - i, columns - j, depth, scratch + i * pitch, pitch,               \
                        b + (first + j) * b_step + l, b_step, apart, ahead, slower,                      \
                        totals + i * TW_DOT_COLUMNS + j)
         if (m == 1) TW_BLOCK(1, 4, 0, ahead, 0);
@@ -70,15 +70,15 @@ TW_OUTLINE void TW_OWN(tw_product_of_dots)(int64_t m, int64_t n, int64_t k, cons
 // For a b whose rows are contiguous, an n that is a multiple of 2 * TW_WIDTH, and a k that is one of 4.
 TW_OUTLINE void TW_OWN(tw_product_of_rows)(int64_t m, int64_t n, int64_t k, const TW_E *a, int64_t a_row,
                                            int64_t a_step, const TW_E *b, int64_t b_row, TW_A *c,
-                                           int64_t c_row, int64_t c_step, int accumulate, TW_A *room) {
+                                           int64_t c_row, int64_t c_step, int accumulate, TW_A *scratch) {
   const int64_t pitch = tw_round_up(tw_min(k, TW_DEPTH), TW_PANEL);
   const int64_t most = TW_THIN_SUMS / m / TW_PANEL * TW_PANEL;
-  TW_A *sums = room + TW_THIN * pitch;
+  TW_A *sums = scratch + TW_THIN * pitch;
   for (int64_t first = 0; first < n; first += most)
     for (int64_t top = 0; top < k; top += TW_DEPTH) {
       const int64_t depth = tw_min(k - top, TW_DEPTH), width = tw_min(n - first, most);
       const int64_t sums_row = width + TW_LINE;
-      TW_OWN(tw_pack)(m, depth, a + top * a_step, a_row, a_step, room, pitch, TW_PANEL);
+      TW_OWN(tw_pack)(m, depth, a + top * a_step, a_row, a_step, scratch, pitch, TW_PANEL);
       __builtin_memset(sums, 0, m * sums_row * sizeof(TW_A));
       for (int64_t l = 0; l < depth; l += 4)
         for (int64_t j = 0; j < width; j += 2 * TW_WIDTH) {
@@ -93,7 +93,7 @@ TW_OUTLINE void TW_OWN(tw_product_of_rows)(int64_t m, int64_t n, int64_t k, cons
             TW_A *place = sums + i * sums_row + j;
             TW_V low = TW_AT(place), high = TW_AT(place + TW_WIDTH);
             TW_UNROLLED for (int r = 0; r < 4; r++) {
-              const TW_V left = TW_SPREAD(room[i * pitch + l + r]);
+              const TW_V left = TW_SPREAD(scratch[i * pitch + l + r]);
               low = TW_ADD_PRODUCT(left, right[r][0], low);
               high = TW_ADD_PRODUCT(left, right[r][1], high);
             }

@@ -1,4 +1,4 @@
-// The GPU's instructions for products. Those on matrices need all threads of a warp.
+// The GPU's instructions for matmuls. Those on matrices need all threads of a warp.
 
 // Four matrices of 8 lines of 16 bytes. Thread `t` of the warp names line `t % 8` of matrix `t / 8`.
 template <bool TRANSPOSES> TW_INLINE void tw_load_matrices(uint32_t *words, const void *line) {
@@ -11,7 +11,7 @@ template <bool TRANSPOSES> TW_INLINE void tw_load_matrices(uint32_t *words, cons
   else TW_LDMATRIX("");
 }
 
-// Adds a product of 16 rows, 8 columns and a depth of 32 bytes to `sums`.
+// Adds a matmul of 16 rows, 8 columns and a depth of 32 bytes to `sums`.
 #define TW_MMA(name, S, constraint, instruction)                                                        \
   TW_INLINE void name(S *sums, const uint32_t *a, const uint32_t *b) {                                  \
     asm volatile("mma.sync.aligned." instruction                                                        \

@@ -134,7 +134,7 @@ def test_activations_are_fused(activation, monkeypatch):
     assert_near(ops.linear(x, weight, activation=activation), want, np.float32)
 
 
-def test_products_of_several_tiles():
+def test_matmuls_of_several_tiles():
     a, b = normal(600, 300), normal(300, 530, seed=1)
     np.testing.assert_allclose(ops.matmul(a, b), wide(a) @ b, atol=1e-4)
     np.testing.assert_allclose(ops.linear(a[:3], b.T), wide(a[:3]) @ b, atol=1e-4)

@@ -1,4 +1,4 @@
-// What the matrix products of all dtypes share. routines.py defines the block sizes before it, and then
+// What the matrix products of all dtypes share. opaque_ops.py defines the block sizes before it, and then
 // instantiates product_registers.h for each accumulator and product_operand.h for each dtype.
 
 #define TW_UNROLLED _Pragma("GCC unroll 16")

@@ -11,7 +11,7 @@ def normal(*shape, dtype=np.float32):
     return RANDOM.standard_normal(shape).astype(dtype)
 
 
-def product(a, b):
+def matmul(a, b):
     return a @ b
 
 
@@ -40,7 +40,7 @@ def close(got, want, dtype=np.float32):
 )
 def test_shapes_follow_numpy(run, left, right):
     a, b = normal(*left), normal(*right)
-    close(np.asarray(run(product, a, b)), np.asarray(a.astype(np.float64) @ b))
+    close(np.asarray(run(matmul, a, b)), np.asarray(a.astype(np.float64) @ b))
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64])
@@ -48,25 +48,25 @@ def test_shapes_follow_numpy(run, left, right):
 def test_float_dtypes_and_layouts(run, dtype, transposed):
     a, b = normal(70, 72, dtype=dtype), normal(72, 40, dtype=dtype)
     a, b = (np.asfortranarray(x) if name in transposed else x for name, x in zip("ab", (a, b), strict=True))
-    close(run(product, a, b), a.astype(np.float64) @ b.astype(np.float64), dtype)
+    close(run(matmul, a, b), a.astype(np.float64) @ b.astype(np.float64), dtype)
 
 
 def test_strided_reversed_and_expanded_operands(run):
     a, b = normal(20, 60)[::-1, 1::2], np.broadcast_to(normal(30, 1), (30, 11))
-    close(run(product, a, b), a.astype(np.float64) @ b)
+    close(run(matmul, a, b), a.astype(np.float64) @ b)
 
 
 def test_int8_accumulates_in_int32(run):
     a, b = (RANDOM.integers(-128, 128, shape).astype(np.int8) for shape in [(19, 301), (301, 35)])
     a[0], b[:, 0] = -128, -128
-    got = run(product, a, b)
+    got = run(matmul, a, b)
     assert got.dtype == np.int32
     np.testing.assert_array_equal(got, a.astype(np.int32) @ b)
 
 
 def test_float8_gives_float32(run):
     a, b = (normal(*shape, dtype=ml_dtypes.float8_e4m3fn) for shape in [(9, 40), (40, 20)])
-    close(run(product, a, b), a.astype(np.float64) @ b.astype(np.float64))
+    close(run(matmul, a, b), a.astype(np.float64) @ b.astype(np.float64))
 
 
 def test_the_accumulator_is_converted_once(run):
@@ -78,7 +78,7 @@ def test_the_accumulator_is_converted_once(run):
     assert (narrow == 1000).all() and (wide == 1001).all()
 
 
-def test_an_epilogue_is_part_of_the_product(run):
+def test_an_epilogue_is_part_of_the_matmul(run):
     def layer(x, w, bias, residual):
         y = x @ w.mT + bias
         return y * tw.sigmoid(y) + residual
@@ -90,7 +90,7 @@ def test_an_epilogue_is_part_of_the_product(run):
         assert tw.jit(layer).lower(x, w, bias, residual, target=target).launches == 1
 
 
-def test_products_among_reductions(run):
+def test_matmuls_among_reductions(run):
     def attend(q, k, v):
         scores = (q - tw.mean(q, axis=-1, keepdims=True)) @ k.mT
         weights = tw.exp(scores - tw.max(scores, axis=-1, keepdims=True))
@@ -101,7 +101,7 @@ def test_products_among_reductions(run):
     close(run(attend, q, k, v), weights @ v / weights.sum(-1, keepdims=True))
 
 
-def test_a_product_may_overwrite_its_operands(run):
+def test_a_matmul_may_overwrite_its_operands(run):
     def square(x, y):
         x[...] = x @ x
         y += x @ y
@@ -126,7 +126,7 @@ def test_operands_that_are_not_strided_views(run):
     close(plain, heads @ w[3:])
 
 
-def test_the_heads_of_a_product_are_multiplied_where_they_lie(run):
+def test_the_heads_of_a_matmul_are_multiplied_where_they_lie(run):
     def scores(xp, x, w):
         q, k = xp.permute_dims((x @ w).reshape(*x.shape[:2], 2, 3, 8), (2, 0, 3, 1, 4))
         return q @ k.mT
@@ -204,4 +204,4 @@ def test_vecdot_and_tensordot(run):
 )
 def test_operands_that_do_not_fit(a, b, error, text):
     with pytest.raises(error, match=text):
-        tw.jit(product)(a, b)
+        tw.jit(matmul)(a, b)

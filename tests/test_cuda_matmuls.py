@@ -1,4 +1,4 @@
-"""Products on CUDA: fragments and tensor cores, products that are cut up, and cuBLASLt."""
+"""Matmuls on CUDA: fragments and tensor cores, matmuls that are cut up, and cuBLASLt."""
 
 import re
 
@@ -77,7 +77,7 @@ def test_operands_of_any_alignment(run, offset):
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16, np.uint32, np.int64])
-def test_integer_products_wrap(run, dtype):
+def test_integer_matmuls_wrap(run, dtype):
     def both(a, b):
         return a @ b, b.mT @ a.mT
 
@@ -103,7 +103,7 @@ def test_tf32_is_only_used_where_asked_for(run):
 
 
 @pytest.mark.parametrize(("rows", "order"), [(9, "C"), (2, "C"), (2, "F")])
-def test_deep_products_stay_accurate(run, rows, order):
+def test_deep_matmuls_stay_accurate(run, rows, order):
     a, b = np.full((rows, 12_000), 0.1, np.float32), np.ones((12_000, 5), np.float32, order)
     close(run(lambda a, b: a @ b, a, b), wide(a) @ b, 2e-5)
 
@@ -146,12 +146,12 @@ def test_sums_that_other_threads_read(run):
     close(columns, np.stack([y.sum(0) for y in tiles]))
 
 
-def test_a_loop_of_products_may_end_early_or_never_begin(run):
-    def partial(a, b, turns, stops):
-        out = tw.empty((turns.shape[0], 32, 32), dtype=tw.float32)
-        for n in tw.grid(turns.shape[0]):
+def test_a_loop_of_matmuls_may_end_early_or_never_begin(run):
+    def partial(a, b, iterations, stops):
+        out = tw.empty((iterations.shape[0], 32, 32), dtype=tw.float32)
+        for n in tw.grid(iterations.shape[0]):
             total = tw.zeros((32, 32), dtype=tw.float32)
-            for k in tw.tiles(tw.minimum(turns[n], 4) * 16, tile=16):
+            for k in tw.tiles(tw.minimum(iterations[n], 4) * 16, tile=16):
                 if k.start == stops[n]:
                     break
                 total = total + tw.matmul(a[:, k], b[k], out_dtype=tw.float32)
@@ -207,12 +207,12 @@ def test_sums_stay_in_registers(kernel, arguments, architecture):
     assert "0 bytes stack frame, 0 bytes spill stores" in log
 
 
-def test_other_kernels_of_a_program_with_products_keep_wide_accesses():
+def test_other_kernels_of_a_program_with_matmuls_keep_wide_accesses():
     ptx, _ = compiled(tw.jit(lambda x, w: ops.rmsnorm(x, w[0]) @ w), SQUARE, SQUARE)
     assert "ld.global.v4" in ptx and "mma.sync" in ptx
 
 
-def test_a_thin_product_keeps_many_multiprocessors_busy():
+def test_a_thin_matmul_keeps_many_multiprocessors_busy():
     lowered = ops.linear.lower(
         SQUARE.reshape(-1, 4096)[:4], np.empty((4096, 4096), bfloat16), target="cuda:sm_90"
     )
@@ -221,7 +221,7 @@ def test_a_thin_product_keeps_many_multiprocessors_busy():
 
 @pytest.fixture
 def library(monkeypatch):
-    monkeypatch.setattr(blas, "LEAST_WORK", 20_000)
+    monkeypatch.setattr(blas, "MIN_WORK", 20_000)
     monkeypatch.setattr(DRIVER.blas, "products", [])
     monkeypatch.setattr(DRIVER, "launches", [])
     DRIVER.install(monkeypatch)
@@ -245,14 +245,14 @@ def on_device(function, *arrays, device=0):
         ((20, 30), (5, 30, 18), "FC", np.float32),
     ],
 )
-def test_large_plain_products_go_to_the_library(library, left, right, orders, dtype):
+def test_large_plain_matmuls_go_to_the_library(library, left, right, orders, dtype):
     a, b = (
         np.array(normal(*shape, dtype=dtype), order=order)
         for shape, order in zip((left, right), orders, strict=True)
     )
     close(on_device(lambda a, b: a @ b, a, b), wide(a) @ wide(b), float(ml_dtypes.finfo(dtype).eps))
     compute = "64F" if dtype is np.float64 else "32F"
-    assert library.products == [{"compute": compute, "reductions": 2, "stream": None}]
+    assert library.matmuls == [{"compute": compute, "reductions": 2, "stream": None}]
     assert not DRIVER.launches
 
 
@@ -264,7 +264,7 @@ def test_the_library_follows_the_device_the_stream_and_the_destination(library):
     with tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", 1), 0x1234):
         on_device(into, a, b, out, device=1)
     close(out, np.pad(wide(a) @ b, ((1, 0), (2, 0))))
-    assert library.products == [{"compute": "32F_FAST_TF32", "reductions": 2, "stream": 0x1234}]
+    assert library.matmuls == [{"compute": "32F_FAST_TF32", "reductions": 2, "stream": 0x1234}]
 
 
 @pytest.mark.parametrize("reason", ["missing", "declines", "epilogue", "strided", "expanded", "small"])
@@ -274,7 +274,7 @@ def test_our_kernel_takes_what_the_library_does_not(library, reason, monkeypatch
     monkeypatch.setattr(blas, "library", lambda: None if reason == "missing" else library)
     monkeypatch.setattr(library, "search_status", NOT_SUPPORTED * (reason == "declines"))
     close(on_device(lambda a, b: a @ b + 1 if offset else a @ b, a, b), wide(a) @ b + offset)
-    assert (len(library.products), len(DRIVER.launches)) == (0, 1)
+    assert (len(library.matmuls), len(DRIVER.launches)) == (0, 1)
 
 
 def test_a_failure_of_the_library_is_reported(library, monkeypatch):
@@ -287,8 +287,8 @@ def test_the_static_arrays_of_full_and_ragged_tiles_fit_in_the_room_that_is_left
     def peaks(a, b, out):
         for rows, columns in tw.grid(*out.shape, tile=(64, 64)):
             for depth in tw.tiles(a.shape[1], tile=32):
-                product = a[rows, depth] @ b[depth, columns]
-                out[rows, columns] += product - tw.max(product)
+                matmul = a[rows, depth] @ b[depth, columns]
+                out[rows, columns] += matmul - tw.max(matmul)
 
     rooms, print_kernel = [], CudaKernel.print
 

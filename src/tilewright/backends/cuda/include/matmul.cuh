@@ -1,4 +1,4 @@
-// Products of tiles whose sums are fragments.
+// Matmuls of tiles whose sums are fragments.
 
 // How a dtype is multiplied: by the tensor cores, or else widened and with one multiply-add at a time.
 #define TW_BY_MMA(T, ROUNDED)                                                                               \
