@@ -19,7 +19,6 @@ from tilewright.ir.index import (
     nonnegative,
     nonzero,
     offset,
-    outcome,
 )
 from tilewright.ir.ops import Buffer, If, Load, Loop, Op, Scatter, Store, Tiling
 from tilewright.ir.rewrite import bound_in, substituted
@@ -94,9 +93,9 @@ def treats_first_apart(loop: Loop) -> bool:
     """Whether some branch goes one way in the first iteration and the other way in all the rest."""
     name = loop.tiling.name
     for op in ops.walk(loop.body):
-        if isinstance(op, If) and any(unknown.name == name for unknown in op.margin.unknowns):
-            first, later = (op.margin.substitute({name: at}) for at in (ZERO, Unknown(name, 1).expr))
-            if {outcome(first), outcome(later)} == {True, False}:
+        if isinstance(op, If) and any(unknown.name == name for unknown in op.condition.slack.unknowns):
+            first, later = (op.condition.substitute({name: at}) for at in (ZERO, Unknown(name, 1).expr))
+            if {first.outcome, later.outcome} == {True, False}:
                 return True
     return False
 
@@ -125,7 +124,7 @@ class _Coverage:
                 if op.buffer not in self.exposed and not _is_covered(op, written):
                     self.exposed.add(op.buffer)
             elif isinstance(op, If):
-                taken = {True: op.blocks[:1], False: op.blocks[1:], None: op.blocks}[outcome(op.margin)]
+                taken = {True: op.blocks[:1], False: op.blocks[1:], None: op.blocks}[op.condition.outcome]
                 sides = [_outside(self.follow(side, written), side) for side in taken]
                 written |= frozenset.intersection(*sides)
             elif op.blocks:

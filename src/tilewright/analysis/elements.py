@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from tilewright.ir import maps
-from tilewright.ir.index import Axis, Expr, Index, axes_of, nonnegative, nonzero, offset, position
+from tilewright.ir.index import Axis, Condition, Expr, Index, axes_of, nonzero, offset, position
 from tilewright.ir.ops import Choose, Iota, Load, OpaqueOp, Reduce, Reindex, Value
 
 
@@ -26,11 +26,15 @@ class Element(NamedTuple):
 
     @property
     def expr(self) -> Expr:
-        """The expression of an `Iota` or the margin of a `Choose`, here."""
+        """The expression of an `Iota`, or the slack of the condition of a `Choose`, here."""
         value = self.value
         assert isinstance(value, Iota | Choose)
-        expr = value.expr if isinstance(value, Iota) else value.margin
+        expr = value.expr if isinstance(value, Iota) else value.condition.slack
         return expr.substitute(maps.bind(value.shape, self.at))
+
+    @property
+    def condition(self) -> Condition:
+        return Condition(self.expr)
 
     @property
     def buffer_index(self) -> Index:
@@ -66,10 +70,8 @@ def element(value: Value, at: Index) -> Element:
         at = at if value.shape else ()
         if isinstance(value, Reindex):
             at, value = value.map.at(at), value.source
-        elif isinstance(value, Choose) and nonnegative(margin := Element(value, at).expr):
-            value = value.yes
-        elif isinstance(value, Choose) and nonnegative(-margin - 1):
-            value = value.no
+        elif isinstance(value, Choose) and (holds := Element(value, at).condition.outcome) is not None:
+            value = value.yes if holds else value.no
         else:
             return Element(value, at)
 

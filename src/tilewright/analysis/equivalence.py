@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from tilewright.ir import ops
-from tilewright.ir.index import Axis, Binary, Expr, Unknown
+from tilewright.ir.index import Axis, Binary, Condition, Expr, Unknown
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.ops import Buffer, Grid, Op, Tiling
 from tilewright.ir.rewrite import attribute_names, attributes, bound_in
@@ -63,7 +63,7 @@ class Structure:
                 return self._number(item.name), item.dtype.name, item.space, item.alignment, self._key(layout)
             case Tiling():
                 return self._number(item.name), self._key(item.extent), item.tile
-            case IndexMap():
+            case IndexMap() | Condition():
                 return self._key(attributes(item))
             case float():  # which tells the zeros apart
                 return repr(item)

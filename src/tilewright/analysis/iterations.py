@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.ir.bounds import MAX_STATIC_CAPACITY, upper_bound
-from tilewright.ir.index import ONE, ZERO, Expr, maximum, minimum
+from tilewright.ir.index import ONE, ZERO, Condition, Expr, maximum, minimum
 from tilewright.ir.location import Location
 
 # Where more iterations than this differ from each other, evenly spaced ones stand for the rest.
@@ -63,8 +63,8 @@ class Level:
         return names_in([self.count, ZERO if self.value is None else self.value])
 
 
-def branch(margin: Expr, doubt: Doubt) -> Level:
-    return Level(minimum(maximum(margin + 1, ZERO), ONE), doubt=doubt)
+def branch(condition: Condition, doubt: Doubt) -> Level:
+    return Level(minimum(maximum(condition.slack + 1, ZERO), ONE), doubt=doubt)
 
 
 def names_in(exprs: Iterable[Expr]) -> set[str]:

@@ -86,8 +86,8 @@ def _within(block: Iterable[Op], levels: Levels) -> Iterator[tuple[Op, Levels]]:
             levels = (*levels, _binding(op))
         elif isinstance(op, ops.If):
             doubt = Doubt("the outcome of a test", op.location)
-            for margin, side in zip((op.margin, -op.margin - 1), op.blocks, strict=True):
-                yield from _within(side, (*levels, branch(margin, doubt)))
+            for condition, side in zip((op.condition, ~op.condition), op.blocks, strict=True):
+                yield from _within(side, (*levels, branch(condition, doubt)))
         elif op.blocks:
             yield from _within(op.blocks[0], (*levels, *_loops(op)))
 

@@ -159,8 +159,8 @@ class Derivative:
                 self._give(op.yes, g.only_if(operands[0]))
                 self._give(op.no, g.unless(operands[0]))
             case ops.Choose():
-                self._give(op.yes, g.within([op.margin]))
-                self._give(op.no, g.within([-op.margin - 1]))
+                self._give(op.yes, g.within([op.condition.slack]))
+                self._give(op.no, g.within([-op.condition.slack - 1]))
             case ops.Cast():
                 self._give(op.source, g)
             case ops.Reindex():

@@ -28,10 +28,10 @@ def speculated(branch: If, conditions: Conditions) -> list[Op] | None:
 def _flattened(block: Iterable[Op], margins: tuple[Expr, ...], conditions: Conditions) -> Iterator[Op]:
     for op in block:
         if isinstance(op, If):
-            yield from _flattened(op.body, (*margins, op.margin), conditions)
-            yield from _flattened(op.otherwise, (*margins, -op.margin - 1), conditions)
+            yield from _flattened(op.body, (*margins, op.condition.slack), conditions)
+            yield from _flattened(op.otherwise, (*margins, -op.condition.slack - 1), conditions)
             continue
         conditions[op] = tuple(dict.fromkeys((*conditions.get(op, ()), *margins)))
         for margin in reversed(margins) if ops.has_effect(op) and not isinstance(op, ops.Bind) else ():
-            op = If(margin, (op,), location=op.location)
+            op = If(margin >= 0, (op,), location=op.location)
         yield op

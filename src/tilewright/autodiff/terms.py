@@ -91,7 +91,7 @@ class Term:
         """Itself where no margin is negative at an element's coordinates."""
         value, outside = self.value, self.like(other).value
         for margin in margins:
-            value = self._builder.choose(self.shape, self.emitter.resolve(margin), value, outside)
+            value = self._builder.choose(self.shape, self.emitter.resolve(margin) >= 0, value, outside)
         return self._term(value)
 
     def doubled(self) -> Term:

@@ -51,7 +51,7 @@ class BlockPrinter(abc.ABC):
         """Comes first in the body of a loop."""
 
     def print_branch(self, branch: ops.If) -> None:
-        for holds in self.branches(f"{self.code.index(branch.margin)} >= 0", bool(branch.otherwise)):
+        for holds in self.branches(self.code.holds(branch.condition), bool(branch.otherwise)):
             self.print_block(branch.body if holds else branch.otherwise)
 
     def branches(self, condition: str, has_otherwise: bool) -> Iterator[bool]:

@@ -16,7 +16,7 @@ import numpy as np
 
 from tilewright.ir import dtypes
 from tilewright.ir.dtypes import DType, Kind
-from tilewright.ir.index import Atom, Axis, Binary, Expr, Symbol, Unknown, nonnegative
+from tilewright.ir.index import Atom, Axis, Binary, Condition, Expr, Symbol, Unknown, nonnegative
 from tilewright.ir.location import Location
 from tilewright.ir.ops import Buffer, Space
 
@@ -128,6 +128,12 @@ class Code:
 
     def index(self, expr: Expr) -> str:
         return expr.format(self._atom)
+
+    def holds(self, condition: Condition) -> str:
+        return f"{self.index(condition.slack)} >= 0"
+
+    def fails(self, condition: Condition) -> str:
+        return f"{self.index(condition.slack)} < 0"
 
     def pointer(self, buffer: Buffer, start: Expr) -> str:
         """`start` may lie outside the buffer, if the lanes there are off or the access is empty."""

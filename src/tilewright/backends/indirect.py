@@ -10,7 +10,7 @@ from tilewright.backends.code import Variable, element_type, number_suffix, spla
 from tilewright.backends.vectors import ALL_LANES, VectorPrinter, bounds_of
 from tilewright.ir import dtypes, ops
 from tilewright.ir.dtypes import DType
-from tilewright.ir.index import Expr, Index, Unknown, nonnegative, offset
+from tilewright.ir.index import Condition, Index, Unknown, offset
 from tilewright.ir.ops import Gather, Scatter
 
 
@@ -32,15 +32,15 @@ class IndirectPrinter:
         self.entries = [Unknown(self.code.fresh("entry"), 0, slot.limit) for slot in slots]
         renamed = {slot.name: entry.expr for slot, entry in zip(slots, self.entries, strict=True)}
         self.index: Index = tuple(at.substitute(renamed) for at in self.op.map.at(node.at))
-        self.margins: list[Expr] = []
+        self.conditions: list[Condition] = []
         for entry, extent in zip(self.entries, self.op.extents, strict=True):
-            self.margins += [Unknown(entry.name).expr, extent - 1 - Unknown(entry.name).expr]
+            self.conditions += [Unknown(entry.name).expr >= 0, Unknown(entry.name).expr < extent]
 
     def gather(self) -> Variable:
         op, vectors = self.op, self.vectors
         if self.is_uniform:
             self._bind_first_lanes()
-            return vectors.load(op.buffer, self.index, guarded=True, margins=self.margins)
+            return vectors.load(op.buffer, self.index, guarded=True, conditions=self.conditions)
         values = self._array(op.dtype)
         with self._each_lane() as place:
             self.code.add(f"{values}[lane] = {place};")
@@ -54,13 +54,11 @@ class IndirectPrinter:
             self._bind_first_lanes()
             previous = Variable(splat(0, op.dtype), code.depth)
             if op.adds:
-                previous = vectors.load(op.buffer, self.index, guarded=False, margins=self.margins)
+                previous = vectors.load(op.buffer, self.index, guarded=False, conditions=self.conditions)
                 value = vectors.define(
                     op.dtype, vectors.apply("add", op.dtype, previous.text, value.text), code.depth
                 )
-            with code.block(
-                f"if ({' && '.join(f'{code.index(margin)} >= 0' for margin in self.margins) or 1})"
-            ):
+            with code.block(f"if ({' && '.join(map(code.holds, self.conditions)) or 1})"):
                 vectors.store(op.buffer, self.index, value.text)
             return previous
         values, before = self._array(op.dtype, value), self._array(op.dtype)
@@ -103,7 +101,10 @@ class IndirectPrinter:
         with code.block(f"TW_FOR_LANES({vectors.step.mask if vectors.step else 1})"):
             for entry, array in zip(self.entries, arrays, strict=True):
                 code.bind(entry, entry.name, f"{array}[lane]")
-            margins = [*self.margins, *(margin for margin in bounds if not nonnegative(margin))]
-            tests = [*(f"{vectors.in_lane(margin)} >= 0" for margin in margins), *filter(None, [condition])]
+            bounds = [*self.conditions, *(bound for bound in bounds if not bound.is_proved)]
+            tests = [
+                *(f"{vectors.in_lane(bound.slack)} >= 0" for bound in bounds),
+                *filter(None, [condition]),
+            ]
             with code.block(f"if ({' && '.join(tests) or 1})"):
                 yield f"{buffer.name}[{vectors.in_lane(offset(self.index, buffer.strides))}]"

@@ -11,7 +11,7 @@ from tilewright.errors import InternalError
 from tilewright.ir import dtypes, ops
 from tilewright.ir.bounds import without_quotient
 from tilewright.ir.dtypes import DType
-from tilewright.ir.index import ZERO, Axis, Expr, Index, as_expr, ceil_divide, nonnegative, offset
+from tilewright.ir.index import ZERO, Axis, Condition, Expr, Index, as_expr, ceil_divide, offset
 from tilewright.ir.ops import Buffer
 
 ALL_LANES = "TW_ALL"
@@ -64,7 +64,7 @@ class VectorPrinter:
             case ops.Select():
                 text = f"tw_select_{suffix(op.dtype)}({', '.join(names)})"
             case ops.Choose():
-                mask = self._lanes_where(node.expr)
+                mask = self._lanes_where(node.condition)
                 depth = max(depth, mask.depth)
                 text = self.choose(op.dtype, mask.text, *names)
             case ops.Cast():
@@ -85,11 +85,13 @@ class VectorPrinter:
             return f" {INFIX[operator]} ".join(operands)
         return f"tw_{operator}_{suffix(dtype)}({', '.join(operands)})"
 
-    def load(self, buffer: Buffer, index: Index, *, guarded: bool, margins: Sequence[Expr] = ()) -> Variable:
-        """It reads zero where one of `margins` is negative."""
+    def load(
+        self, buffer: Buffer, index: Index, *, guarded: bool, conditions: Sequence[Condition] = ()
+    ) -> Variable:
+        """It reads zero where one of `conditions` is false."""
         if stored := self.code.recall((buffer, index)):
             return stored
-        masks = self._masks([*margins, *(bounds_of(buffer, index) if guarded else ())])
+        masks = self._masks([*conditions, *(bounds_of(buffer, index) if guarded else ())])
         address = self._across_lanes(offset(index, buffer.strides))
         stride, start = address.linear_in(self.lane) or (None, address)
         if self.step and stride != 0:
@@ -183,18 +185,18 @@ class VectorPrinter:
             text = text if stride == 0 else self.apply("add", dtype, text, steps)
         return self.define(dtype, text, depth)
 
-    def _masks(self, margins: Iterable[Expr]) -> list[Variable]:
-        return [self._lanes_where(margin) for margin in margins if not nonnegative(margin)]
+    def _masks(self, conditions: Iterable[Condition]) -> list[Variable]:
+        return [self._lanes_where(condition) for condition in conditions if not condition.is_proved]
 
-    def _lanes_where(self, margin: Expr) -> Variable:
-        """The set of lanes in which `margin >= 0`."""
-        margin = self._across_lanes(margin)
-        if self.lane in margin.axes and self.lane not in (coarse := margin // self.lanes).axes:
-            margin = coarse  # the boundary falls between vectors
-        if known := self.code.recall(("lanes", margin)):
+    def _lanes_where(self, condition: Condition) -> Variable:
+        """The set of lanes in which it holds."""
+        slack = self._across_lanes(condition.slack)
+        if self.lane in slack.axes and self.lane not in (coarse := slack // self.lanes).axes:
+            slack = coarse  # the boundary falls between vectors
+        if known := self.code.recall(("lanes", slack)):
             return known
-        stride, start = margin.linear_in(self.lane) or (None, ZERO)
-        name, depth = self.code.fresh("m"), self._depth(margin)
+        stride, start = slack.linear_in(self.lane) or (None, ZERO)
+        name, depth = self.code.fresh("m"), self._depth(slack)
         if stride == 0:
             lines = [f"const tw_lanes {name} = {self.code.index(start)} >= 0 ? {ALL_LANES} : 0;"]
             self.uniform_masks.add(name)
@@ -203,16 +205,18 @@ class VectorPrinter:
         elif stride == 1:
             lines = [f"const tw_lanes {name} = {ALL_LANES} ^ tw_first_lanes({self.code.index(-start)});"]
         else:
-            test = f"(tw_lanes)({self._with_lane(margin)} >= 0)"
+            test = f"(tw_lanes)({self._with_lane(slack)} >= 0)"
             lines = [f"tw_lanes {name} = 0;", f"TW_FOR_LANES({ALL_LANES}) {name} |= {test} << lane;"]
         self.code.add(*lines, depth=depth)
-        return self.code.remember(("lanes", margin), Variable(name, depth))
+        return self.code.remember(("lanes", slack), Variable(name, depth))
 
 
-def bounds_of(buffer: Buffer, index: Index) -> list[Expr]:
+def bounds_of(buffer: Buffer, index: Index) -> list[Condition]:
     """Margins, none of which is negative if the index is in range."""
-    margins = (margin for at, size in zip(index, buffer.shape, strict=True) for margin in (at, size - 1 - at))
-    return [margin if nonnegative(margin) else without_quotient(margin) for margin in margins]
+    conditions = (
+        condition for at, size in zip(index, buffer.shape, strict=True) for condition in (at >= 0, at < size)
+    )
+    return [condition if condition.is_proved else without_quotient(condition) for condition in conditions]
 
 
 def _both(masks: Iterable[str]) -> str:

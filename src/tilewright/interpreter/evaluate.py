@@ -94,7 +94,7 @@ class Machine:
     def control(self, op: Op) -> Run:
         match op:
             case ops.If():
-                yield from self.run(op.body if self.integer(op.margin) >= 0 else op.otherwise)
+                yield from self.run(op.body if self.integer(op.condition.slack) >= 0 else op.otherwise)
             case cores.Issue():
                 yield from self.run(op.body)
             case ops.Loop():
@@ -130,7 +130,7 @@ class Machine:
                 self.store(op, target, self.place(op, target), operands[0])
             case ops.Break():
                 raise _LoopEnded
-            case ops.Check() if self.integer(op.margin) < 0:
+            case ops.Check() if self.integer(op.condition.slack) < 0:
                 self.fail(op)
             case cores.Arrive():
                 assert self.cooperative
@@ -234,7 +234,7 @@ class Machine:
                     raise error
                 return operands[0]
             case ops.Choose():
-                return np.where(self.over(op.shape, op.margin) >= 0, *operands)
+                return np.where(self.over(op.shape, op.condition.slack) >= 0, *operands)
             case ops.Cast():
                 return cast_array(operands[0], op.to)
             case ops.Bitcast():

@@ -57,18 +57,18 @@ class Assumptions:
 
     def at_most(self, a: Expr | int, b: Expr | int) -> bool:
         """For what varies within a call, whether it is sure to hold everywhere; "no" then proves nothing."""
-        margin = self.resolve(as_expr(b) - a)
-        if not margin.is_fixed:
-            return nonnegative(margin) or (
-                (least := lower_bound(margin)) is not None and self.at_most(0, least)
+        slack = self.resolve(as_expr(b) - a)
+        if not slack.is_fixed:
+            return nonnegative(slack) or (
+                (least := lower_bound(slack)) is not None and self.at_most(0, least)
             )
-        if any(symbol.name in self.unguarded for symbol in margin.symbols):
-            return nonnegative(margin)
-        return self._decide(margin)
+        if any(symbol.name in self.unguarded for symbol in slack.symbols):
+            return nonnegative(slack)
+        return self._decide(slack)
 
-    def _decide(self, margin: Expr) -> bool:
-        holds = self.value(margin) >= 0
-        claim = margin if holds else -margin - 1
+    def _decide(self, slack: Expr) -> bool:
+        holds = self.value(slack) >= 0
+        claim = slack if holds else -slack - 1
         if not nonnegative(claim):
             self.guards[Guard(claim, ">=")] = None
         return holds

@@ -10,6 +10,7 @@ from tilewright.ir.index import (
     ZERO,
     Axis,
     Binary,
+    Condition,
     Expr,
     Unknown,
     as_expr,
@@ -77,17 +78,18 @@ def at_corner(expr: Expr, *, highest: bool) -> Expr | None:
     return expr.substitute({axis: axis.extent - 1 if is_last else ZERO for axis, is_last in ends.items()})
 
 
-def without_quotient(margin: Expr) -> Expr:
-    """A margin of the same sign, in which a position is compared with a product and not divided."""
-    if any(unknown.is_data for unknown in margin.unknowns):
-        return margin  # the product might wrap
-    for atom in margin.divisions:
-        sign = margin.terms.get((atom,))
+def without_quotient(condition: Condition) -> Condition:
+    """The same condition, with a position compared with a product and not divided."""
+    slack = condition.slack
+    if any(unknown.is_data for unknown in slack.unknowns):
+        return condition  # the product might wrap
+    for atom in slack.divisions:
+        sign = slack.terms.get((atom,))
         if atom.operator == "//" and sign in (1, -1) and atom.left.axes and atom.right.low > 0:
-            rest = margin - atom.expr * sign
+            rest = slack - atom.expr * sign
             if not rest.axes:
-                return rest * atom.right + (atom.left if sign == 1 else atom.right - 1 - atom.left)
-    return margin
+                return rest * atom.right + (atom.left if sign == 1 else atom.right - 1 - atom.left) >= 0
+    return condition
 
 
 def capacity(extent: Expr) -> Expr:

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilewright.ir import dtypes, maps
 from tilewright.ir.dtypes import DType, Kind
-from tilewright.ir.index import Expr, Shape, outcome
+from tilewright.ir.index import Condition, Shape
 from tilewright.ir.location import Location
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.numerics import cast_array
@@ -65,10 +65,10 @@ class Builder:
     def select(self, condition: Value, yes: Value, no: Value) -> Value:
         return self.add(Select(condition, yes, no))
 
-    def choose(self, shape: Shape, margin: Expr, yes: Value, no: Value) -> Value:
-        if (holds := outcome(margin)) is not None:
+    def choose(self, shape: Shape, condition: Condition, yes: Value, no: Value) -> Value:
+        if (holds := condition.outcome) is not None:
             return self.broadcast(yes if holds else no, shape)
-        return self.add(Choose(shape, margin, yes, no))
+        return self.add(Choose(shape, condition, yes, no))
 
     def reindex(self, source: Value, map: IndexMap) -> Value:
         return source if map == maps.identity(source.shape) else self.add(Reindex(source, map))
@@ -86,7 +86,7 @@ class Builder:
         extent = boundary + second.shape[axis]
         yes = self.reindex(first, maps.window(first.shape, axis, boundary * 0, extent))
         no = self.reindex(second, maps.window(second.shape, axis, -boundary, extent))
-        return self.choose(yes.shape, boundary - 1 - maps.coordinates(yes.shape)[axis], yes, no)
+        return self.choose(yes.shape, maps.coordinates(yes.shape)[axis] < boundary, yes, no)
 
     def cast(self, value: Value, to: DType) -> Value:
         source = value.dtype

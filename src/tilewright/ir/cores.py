@@ -133,7 +133,7 @@ class Await(Fallible):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Pause(Fallible):
-    """Begins each iteration of a loop that may not end. It lets other tiles run, and fails after `seconds`."""
+    """Begins each iteration of a loop that may not end. It lets other tiles run and fails after `seconds`."""
 
     iteration: Expr
     seconds: float

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, Self
 
@@ -277,6 +278,22 @@ class Expr:
     def __hash__(self) -> int:
         return self._hash
 
+    def __ge__(self, other: Expr | int) -> Condition:
+        return Condition(self - other)
+
+    def __le__(self, other: Expr | int) -> Condition:
+        return Condition(other - self)
+
+    def __gt__(self, other: Expr | int) -> Condition:
+        return Condition(self - other - 1)
+
+    def __lt__(self, other: Expr | int) -> Condition:
+        return Condition(other - self - 1)
+
+    def equals(self, other: Expr | int) -> Condition:
+        """At run time. `==` asks whether the two are the same expression."""
+        return (self >= other) & (self <= other)
+
     def __bool__(self) -> bool:
         raise TypeError("an index expression has no truth value; compare it with 0")
 
@@ -295,6 +312,40 @@ class Expr:
         return text or "0"
 
 
+@dataclass(frozen=True)
+class Condition:
+    """`slack >= 0`. Comparing expressions gives one, and `~`, `&` and `|` combine them."""
+
+    slack: Expr
+
+    @property
+    def is_proved(self) -> bool:
+        return nonnegative(self.slack)
+
+    @property
+    def outcome(self) -> bool | None:
+        """Whether it holds, if that or its opposite can be proved."""
+        return True if self.is_proved else False if (~self).is_proved else None
+
+    def substitute(self, values: Mapping[Any, Expr]) -> Condition:
+        return Condition(self.slack.substitute(values))
+
+    def __invert__(self) -> Condition:
+        return Condition(-self.slack - 1)
+
+    def __and__(self, other: Condition) -> Condition:
+        return Condition(minimum(self.slack, other.slack))
+
+    def __or__(self, other: Condition) -> Condition:
+        return Condition(maximum(self.slack, other.slack))
+
+    def __bool__(self) -> bool:
+        raise TypeError("a condition may be known only at run time; ask for its `outcome`")
+
+    def __repr__(self) -> str:
+        return f"{self.slack} >= 0"
+
+
 Shape = tuple[Expr, ...]
 Index = tuple[Expr, ...]
 
@@ -309,6 +360,7 @@ def _constant(value: int) -> Expr:
 
 
 ZERO, ONE = as_expr(0), as_expr(1)
+ALWAYS, NEVER = Condition(ZERO), Condition(as_expr(-1))
 
 
 def position(name: str, extent: Expr) -> Expr:

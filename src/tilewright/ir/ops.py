@@ -14,6 +14,7 @@ from tilewright.ir.bounds import capacity
 from tilewright.ir.dtypes import DType, bool_, int64
 from tilewright.ir.index import (
     ZERO,
+    Condition,
     Expr,
     Shape,
     Unknown,
@@ -214,13 +215,13 @@ class Select(Value):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Choose(Value):
-    """`yes` where `margin >= 0` at an element's coordinates, else `no`: concatenation and padding.
+    """`yes` where `condition` holds at an element's coordinates, else `no`: concatenation and padding.
 
     The side that is not chosen may come from an index that is out of range.
     """
 
     extents: Shape
-    margin: Expr
+    condition: Condition
     yes: Value
     no: Value
 
@@ -440,9 +441,9 @@ class Fallible(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Check(Fallible):
-    """It fails unless `margin >= 0`. On a GPU other threads go on meanwhile, so what follows must be safe."""
+    """It fails unless `condition` holds. On a GPU other threads go on, so what follows must be safe."""
 
-    margin: Expr
+    condition: Condition
     message: str
     values: tuple[Expr, ...] = ()
     hint: str | None = None
@@ -472,9 +473,9 @@ class Mark(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Lint(Mark):
-    """A finding unless `margin >= 0`. `span` is empty, or the start and the stop of bytes of `memory`."""
+    """A finding unless `condition` holds. `span` is empty, or the start and the stop of bytes of `memory`."""
 
-    margin: Expr
+    condition: Condition
     rule: Rule
     message: str
     values: tuple[Expr, ...] = ()
@@ -575,10 +576,10 @@ class Break(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class If(Op):
-    """Run `body` if `margin >= 0`, and else `otherwise`."""
+    """Run `body` if `condition` holds, and else `otherwise`."""
 
     REGIONS = ("body", "otherwise")
-    margin: Expr
+    condition: Condition
     body: tuple[Op, ...]
     otherwise: tuple[Op, ...] = ()
 

@@ -28,7 +28,7 @@ def _format_block(body: Iterable[Op], names: dict[Op, str], indent: str) -> Iter
     for op in body:
         if op.blocks:
             tiles = _join(f"{t.name} in tiles({t.extent}, {t.tile})" for t in ops.tilings_of(op))
-            head = f"{op.margin} >= 0" if isinstance(op, ops.If) else tiles
+            head = f"{op.condition}" if isinstance(op, ops.If) else tiles
             head = f"{op.instruction.name} on {op.instruction.pipe}" if isinstance(op, cores.Issue) else head
             for opening, block in zip(
                 (f"{type(op).__name__.lower()} {head}", "else"), op.blocks, strict=False
@@ -55,7 +55,7 @@ def _format_op(op: Op, operands: str) -> str:
         case ops.Apply():
             return f"{op.operator} {operands}"
         case ops.Choose():
-            return f"choose {op.margin} >= 0, {operands}"
+            return f"choose {op.condition}, {operands}"
         case ops.Reindex():
             return f"{operands}[{_join(op.map.index)}]"
         case ops.Reduce():
@@ -70,7 +70,7 @@ def _format_op(op: Op, operands: str) -> str:
         case ops.Bind():
             return f"bind {op.variable.name} = {operands}"
         case ops.Check():
-            return f"check {op.margin} >= 0"
+            return f"check {op.condition}"
         case ops.Print():
             return f"print {'{}'.join(op.texts)!r} {operands}".rstrip()
         case ops.Load():

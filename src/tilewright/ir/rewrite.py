@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 from tilewright.ir.builder import Builder, OpT
-from tilewright.ir.index import Expr, Unknown
+from tilewright.ir.index import Condition, Expr, Unknown
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.ops import Bind, Buffer, Op, Tiling, Value, slots_of, tilings_of, walk
 
@@ -39,7 +39,7 @@ def map_exprs(item: T, function: Callable[[Expr], Expr]) -> T:
         mapped = function(item.expr).atom
     elif isinstance(item, tuple):
         mapped = tuple(map_exprs(part, function) for part in item)
-    elif isinstance(item, IndexMap | Buffer | Tiling):
+    elif isinstance(item, IndexMap | Buffer | Tiling | Condition):
         mapped = type(item)(*map_exprs(attributes(item), function))
     return mapped  # type: ignore[no-any-return]
 

@@ -59,7 +59,11 @@ def _rules(op: Op) -> Iterator[tuple[bool, str]]:
             yield op.holds.dtype is dtypes.bool_, "the condition is boolean"
             yield fits(op.shape, *op.operands)
         case ops.Choose():
-            yield from (alike(op.yes, op.no), fits(op.shape, *op.operands), closed(op.shape, op.margin))
+            yield from (
+                alike(op.yes, op.no),
+                fits(op.shape, *op.operands),
+                closed(op.shape, op.condition.slack),
+            )
         case ops.Iota():
             yield closed(op.shape, op.expr)
         case ops.Cast(source=Value(dtype=source), to=to):

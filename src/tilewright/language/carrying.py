@@ -155,7 +155,7 @@ class _TensorCarrier:
                     message = "a carried value changes the size of an axis from {} to {}"
                     gap = extent - shape[axis]
                     hint = f"keep its shape the same\n{self.describe(value)}"
-                    trace.builder.add(Check(minimum(gap, -gap), message, (shape[axis], extent), hint))
+                    trace.builder.add(Check(minimum(gap, -gap) >= 0, message, (shape[axis], extent), hint))
         for axis, length in self.lengths.items():
             _store(length, trace.builder.add(Iota(dtypes.int64, (), shape[axis])), edge)
         with detaching.recording():

@@ -121,7 +121,7 @@ def _check_range(index: Value, extent: Expr, tensor: values.Tensor) -> None:
     margin = minimum(worst, extent - 1 - worst)
     if not (count := product(shape)).is_fixed and extent.low < 1:
         margin = maximum(margin, -count)
-    builder.add(Check(margin, indexing.out_of_range(tensor), (worst, extent), rule=BAD_INDEX))
+    builder.add(Check(margin >= 0, indexing.out_of_range(tensor), (worst, extent), rule=BAD_INDEX))
 
 
 def gather(tensor: values.Tensor, key: Any, *, checked: bool = True) -> values.Tensor:

@@ -89,7 +89,7 @@ def _position(entry: Any, extent: Expr, tensor: values.Tensor, margins: list[Exp
         )
     if sides:
         margins.append(functools.reduce(minimum, sides))
-        trace.builder.add(Check(margins[-1], out_of_range(tensor), (given, extent), rule=BAD_INDEX))
+        trace.builder.add(Check(margins[-1] >= 0, out_of_range(tensor), (given, extent), rule=BAD_INDEX))
     return at
 
 

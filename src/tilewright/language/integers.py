@@ -131,7 +131,7 @@ def _identity(value: Value, depth: int) -> Hashable:
         case ops.Iota():
             return value.dtype.name, value.shape, value.expr
         case ops.Apply() | ops.Cast() | ops.Choose() | ops.Reindex() if depth:
-            details = (getattr(value, name, None) for name in ("operator", "margin", "map"))
+            details = (getattr(value, name, None) for name in ("operator", "condition", "map"))
             return value.dtype.name, *details, *(_identity(x, depth // 2) for x in value.operands)
     return value
 

@@ -215,7 +215,7 @@ def beside_diagonal(x: values.Tensor, diagonal: Expr, side: int) -> values.Tenso
     """It and what is above it if `side` is 1, or below it if that is -1; the rest is zero."""
     builder, (*_, row, column) = current().builder, maps.coordinates(x._extents)
     margin = (column - row - diagonal) * side
-    return values.tensor_of(builder.choose(x._extents, margin, x._read(), builder.constant(0, x.dtype)))
+    return values.tensor_of(builder.choose(x._extents, margin >= 0, x._read(), builder.constant(0, x.dtype)))
 
 
 def tril(x: values.Tensor, /, *, k: int = 0) -> values.Tensor:

@@ -253,7 +253,7 @@ def _check(truth: Any, message: str, hint: str | None = None) -> None:
     if truth is not True:
         margin = -ONE if truth is False else truth.margin
         current().builder.add(
-            Check(integers.margin_of(truth.read()) if margin is None else margin, message, (), hint)
+            Check((integers.margin_of(truth.read()) if margin is None else margin) >= 0, message, (), hint)
         )
 
 
@@ -387,7 +387,7 @@ def _check_overflow(name: str, operands: Sequence[Any], result: values.Scalar) -
         estimate = arithmetic.apply("multiply" if name == "shift_left" else name, first, *rest)
         _check(abs(estimate - result * 1.0) < 2.0**62, *_OVERFLOW)
         return
-    current().builder.add(Check(margin, _OVERFLOW[0], (), _OVERFLOW[1]))
+    current().builder.add(Check(margin >= 0, _OVERFLOW[0], (), _OVERFLOW[1]))
 
 
 def _as_computed(expr: Expr) -> Expr:
@@ -443,7 +443,9 @@ def truncated(number: values.Scalar | Value, *, is_data: bool) -> Any:
 
     def check() -> None:
         margin = minimum(MAX_INT - 1 - maximum(expr, ZERO), MAX_INT + minimum(expr, ZERO))
-        current().builder.add(Check(margin, "this number is NaN, infinite or too large to become an int"))
+        current().builder.add(
+            Check(margin >= 0, "this number is NaN, infinite or too large to become an int")
+        )
 
     given = formula_of(number)
     formula = None if given is None else Formula("int({})", (given,))

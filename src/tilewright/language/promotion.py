@@ -69,7 +69,7 @@ def common_extent(a: Expr, b: Expr) -> Expr | None:
     if not sizes.are_equal(a, b):
         if sizes.are_unequal(a, b):
             return None
-        current().builder.add(Check(minimum(a - b, b - a), "the sizes {} and {} must be equal", (a, b)))
+        current().builder.add(Check(minimum(a - b, b - a) >= 0, "the sizes {} and {} must be equal", (a, b)))
     return b if b.is_fixed and not a.is_fixed else a
 
 
@@ -144,7 +144,7 @@ def spread(value: Value, shape: Shape) -> Value:
         return value
     result = builder.reindex(value, map := broadcast(source, shape))
     for margin in shortfalls(source, map):
-        result = builder.choose(shape, margin, result, builder.constant(0, value.dtype))
+        result = builder.choose(shape, margin >= 0, result, builder.constant(0, value.dtype))
     return result
 
 

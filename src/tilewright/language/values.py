@@ -509,7 +509,7 @@ class Tensor(_Arithmetic):
     def _guarded(self, value: Value) -> Value:
         builder = self._storage.trace.builder
         for margin in self._margins:
-            value = builder.choose(value.shape, margin, value, builder.constant(0, value.dtype))
+            value = builder.choose(value.shape, margin >= 0, value, builder.constant(0, value.dtype))
         return value
 
     def _check_writable(self) -> None:

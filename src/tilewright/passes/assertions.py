@@ -75,8 +75,10 @@ def _hoisted(block: Iterable[Op]) -> list[Op]:
 
 def checks_into_kernels(body: tuple[Op, ...]) -> tuple[Op, ...]:
     """The host checks nothing. A kernel beside a check makes it, if that is sure to have a tile."""
-    checked = {op.margin for op in ops.walk(body) if isinstance(op, Check)}
-    return _placed(with_branches_inside(body, lambda branch: branch.margin in checked)) if checked else body
+    checked = {op.condition for op in ops.walk(body) if isinstance(op, Check)}
+    return (
+        _placed(with_branches_inside(body, lambda branch: branch.condition in checked)) if checked else body
+    )
 
 
 def _placed(block: Iterable[Op]) -> tuple[Op, ...]:

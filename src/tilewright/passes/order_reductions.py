@@ -76,8 +76,8 @@ class _Reducer:
             return builder.add(Reduce(value, self.combiner, (axis,), order))
         count = ceil_divide(extent, chunk)
         padded = builder.reindex(value, maps.window(value.shape, axis, ZERO, count * chunk))
-        margin = extent - 1 - maps.coordinates(padded.shape)[axis]
-        padded = builder.choose(padded.shape, margin, padded, self._identity(value))
+        inside = maps.coordinates(padded.shape)[axis] < extent
+        padded = builder.choose(padded.shape, inside, padded, self._identity(value))
         shape = (*value.shape[:axis], count, as_expr(chunk), *value.shape[axis + 1 :])
         chunks = builder.reindex(padded, maps.reshape(padded.shape, shape))
         return self._along(

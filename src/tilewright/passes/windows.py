@@ -30,7 +30,7 @@ def rebuilt(
         here = view((node.expr,))
         if isinstance(op, Iota):
             return builder.add(Iota(op.dtype, here.shape, *here.index))
-        return builder.choose(here.shape, here.index[0], *operands)
+        return builder.choose(here.shape, here.index[0] >= 0, *operands)
     fresh = iter(operands)
     return builder.add(copied(op, lambda old: next(fresh)))
 

@@ -91,7 +91,7 @@ def finished(block: Block) -> tuple[Op, ...]:
             continue
         op = item.make(*map(finished, item.blocks), location=item.location)
         if isinstance(op, ops.If) and op.body and isinstance(op.body[-1], ops.Break):
-            body += [ops.If(op.margin, op.body, location=op.location), *op.otherwise]
+            body += [ops.If(op.condition, op.body, location=op.location), *op.otherwise]
         elif any(op.blocks) or isinstance(op, ops.Loop):
             body.append(op)
     return tuple(body)

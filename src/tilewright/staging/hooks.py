@@ -307,7 +307,9 @@ def _check(margin: Expr, kind: str, text: str) -> None:
     values = [trace.dialect.index(value) for value, _ in pieces[1::2]]
     pieces[::2] = [piece.replace("{", "{{").replace("}", "}}") for piece in pieces[::2]]
     pieces[1::2] = ["?" if value is None else "{}" for value in values]
-    trace.builder.add(Check(margin, "".join(pieces), tuple(value for value in values if value is not None)))
+    trace.builder.add(
+        Check(margin >= 0, "".join(pieces), tuple(value for value in values if value is not None))
+    )
 
 
 class Shielded:

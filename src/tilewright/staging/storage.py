@@ -178,5 +178,5 @@ class Local(Storage):
             margins += [-(distance % step), distance, (axis.extent - 1) * step - distance]
         patched, before = builder.reindex(value, IndexMap(shape, tuple(index))), self._contents()
         for margin in reversed(margins):
-            patched = builder.choose(shape, margin, patched, before)
+            patched = builder.choose(shape, margin >= 0, patched, before)
         return patched

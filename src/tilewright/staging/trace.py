@@ -165,7 +165,7 @@ class Trace:
             Block(Nesting.BRANCH, self.block, is_entered=False, margin=known, state=state)
             for known in (margin, -margin - 1)
         )
-        self.open(functools.partial(If, margin), yes, no)
+        self.open(functools.partial(If, margin >= 0), yes, no)
         return no
 
     @contextmanager

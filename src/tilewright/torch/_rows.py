@@ -118,7 +118,7 @@ class _Proof:
             elif isinstance(op, ops.Bind):
                 self._read(op.source, (), self._own_row())
             elif isinstance(op, ops.If):
-                self._fixed([op.margin])
+                self._fixed([op.condition.slack])
             before = self.tiling
             for tiling in ops.tilings_of(op):
                 if self._moves(tiling.extent):

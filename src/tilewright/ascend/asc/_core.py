@@ -162,7 +162,7 @@ class Core:
             rule = dataclasses.replace(rule, fix=fix) if fix else rule
             shown = tuple(map(as_expr, values))
             self.mark(
-                ops.Lint(as_expr(margin), rule, message, shown, memory, ends, related, location=location)
+                ops.Lint(as_expr(margin) >= 0, rule, message, shown, memory, ends, related, location=location)
             )
 
     def remark(self, rule: Rule, message: str, fix: str = "", related: Related | None = None) -> None:
@@ -172,7 +172,7 @@ class Core:
     def require(self, margin: Integer, rule: Rule, message: str, *values: Integer, fix: str = "") -> None:
         """The launch ends with an error unless `margin` holds."""
         if as_expr(margin).low < 0:
-            check = ops.Check(as_expr(margin), message, tuple(map(as_expr, values)), fix or None, rule)
+            check = ops.Check(as_expr(margin) >= 0, message, tuple(map(as_expr, values)), fix or None, rule)
             self.trace.builder.add(check)
 
     def note_overrun(self, margin: Expr) -> None:

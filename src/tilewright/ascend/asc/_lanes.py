@@ -98,7 +98,7 @@ class Lanes:
             return None
         builder = core().trace.builder
         words = [converted(word, KnownTypes.uint64)._read() for word in self.bits]
-        word = builder.choose(shape, 63 - lane, *words) if self.width > 64 else words[0]
+        word = builder.choose(shape, 63 - lane >= 0, *words) if self.width > 64 else words[0]
         shifted = builder.apply(
             "shift_right", word, builder.cast(iota(lane % 64, shape, dtypes.int32), dtypes.uint64)
         )

@@ -146,7 +146,7 @@ class Plan:
         arguments.require_writable(self._written)
         problems = arguments.problems(self._written) if assumptions.is_checked else ()
         lints = tuple(
-            ops.Lint(NEVER, rule, text, memory=text.split()[0], location=(arguments.caller,))
+            ops.Lint(NEVER >= 0, rule, text, memory=text.split()[0], location=(arguments.caller,))
             for rule, text in problems
         )
         return dataclasses.replace(staged, body=(*lints, *staged.body))

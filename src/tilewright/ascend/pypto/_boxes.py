@@ -85,7 +85,7 @@ def resized(data: Tensor, extents: Shape, why: str = OUTSIDE, rule: Rule | None 
     kept = tuple(map(minimum, own, extents))
     value = builder.reindex(resized(data, kept)._read(), IndexMap(extents, at))
     for margin in margins:
-        value = builder.choose(extents, margin, value, undefined(data.dtype, why, rule))
+        value = builder.choose(extents, margin >= 0, value, undefined(data.dtype, why, rule))
     return tensor_of(value)
 
 

@@ -63,7 +63,9 @@ def _check_dynamic_sizes(first: tuple[Expr, Expr], second: tuple[Expr, Expr]) ->
     margin = index.maximum(*(index.minimum(a - b, b - a) for a, b in zip(first, second, strict=True)))
     if first[0] != second[0] and not index.nonnegative(margin):
         hint = "a dynamic axis is not broadcast, even if its size is 1; take a view of constant shape"
-        current().builder.add(Check(margin, "the operands differ in the size of a dynamic axis", hint=hint))
+        current().builder.add(
+            Check(margin >= 0, "the operands differ in the size of a dynamic axis", hint=hint)
+        )
 
 
 def alike(*operands: Any) -> list[Any]:

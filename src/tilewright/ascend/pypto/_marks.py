@@ -32,12 +32,12 @@ def undefined(dtype: DType, why: str, rule: Rule | None = None, location: Locati
 def require(margin: Expr, rule: Rule, message: str, *values: Expr | int, **details: Any) -> None:
     """`message` has a `{}` for each of `values`."""
     if not nonnegative(margin):
-        current().builder.add(Lint(margin, rule, message, tuple(map(as_expr, values)), **details))
+        current().builder.add(Lint(margin >= 0, rule, message, tuple(map(as_expr, values)), **details))
 
 
 def report(rule: Rule, message: str) -> Lint:
     """Whenever the program comes here."""
-    return current().builder.add(Lint(-ONE, rule, message.replace("{", "{{").replace("}", "}}")))
+    return current().builder.add(Lint(-ONE >= 0, rule, message.replace("{", "{{").replace("}", "}}")))
 
 
 def listed(count: int) -> str:

@@ -45,7 +45,7 @@ def reshape(input: Tensor, shape: Any, *, valid_shape: Any = None, inplace: bool
             kept, to, valid, defaulted=None if source.valid == source.shape else defaulted(valid_shape)
         )
     builder, compacted = current().builder, reshaped(source.part(), valid)
-    either = builder.choose(valid, minimum(gap, -gap), compacted._read(), resized(kept, valid)._read())
+    either = builder.choose(valid, minimum(gap, -gap) >= 0, compacted._read(), resized(kept, valid)._read())
     return made(tensor_of(either), to)
 
 

@@ -86,7 +86,7 @@ class Review:
         shared = ops.written_buffers(loop.body) & ops.read_buffers(loop.body)
         if any(b.space is Space.ARGUMENT and not iterations_are_disjoint(loop, b) for b in shared):
             message = "an iteration of this loop may read a part of a parameter that another one writes"
-            yield Lint(ONE - loop.tiling.count, _rules.LOOP_DEPENDENCE, message, location=loop.location)
+            yield Lint(ONE - loop.tiling.count >= 0, _rules.LOOP_DEPENDENCE, message, location=loop.location)
 
 
 def _only_shows(source: Source | None, parameter: Buffer) -> bool:

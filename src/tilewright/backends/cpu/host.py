@@ -68,7 +68,7 @@ class CpuHost(BlockPrinter):
         [op] = step
         may_fail = any(isinstance(inner, ops.Fallible) for inner in ops.walk(step))
         if isinstance(op, ops.Check):
-            self.code.add(f"if ({self.code.index(op.margin)} < 0) {failure(self.code, op, self.checks)}")
+            self.code.add(f"if ({self.code.fails(op.condition)}) {failure(self.code, op, self.checks)}")
         else:
             kernel, arguments = self.launches[op].kernel, self.launches[op].arguments()
             self.code.add(

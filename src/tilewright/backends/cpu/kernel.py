@@ -241,7 +241,7 @@ class CpuKernel(KernelPrinter):
                 f"!tw_pause(fault, {index(op.iteration)}, &{since}, {op.seconds}, {int(self.is_cooperative)})"
             )
         assert isinstance(op, ops.Check)
-        return f"{index(op.margin)} < 0"
+        return self.code.fails(op.condition)
 
     def _print_segment(self, nests: list[LoopNest]) -> None:
         readers = read_elsewhere(nests)
@@ -259,7 +259,7 @@ class CpuKernel(KernelPrinter):
         if nest.keeps or len(moves) < len(nest.statements):
             super().print_nest(nest, saved)
             return
-        tests = [f"{self.code.index(margin)} >= 0" for move in moves for margin in move.margins]
+        tests = [self.code.holds(condition) for move in moves for condition in move.conditions]
         for is_in_range in self.code.branches(" && ".join(tests), True) if tests else [True]:
             if not is_in_range:
                 super().print_nest(nest, saved)

@@ -8,7 +8,7 @@ from tilewright.backends.code import Code
 from tilewright.backends.loop_nests import Domain, Statement
 from tilewright.backends.vectors import bounds_of
 from tilewright.ir.bounds import at_corner
-from tilewright.ir.index import ZERO, Axis, Expr, nonnegative, offset
+from tilewright.ir.index import ZERO, Axis, Condition, Expr, offset
 from tilewright.ir.ops import Buffer, Load
 
 
@@ -28,7 +28,7 @@ class Transposition(NamedTuple):
     source: Matrix
     target: Matrix
     # None of these is negative if all of the source is in range.
-    margins: list[Expr]
+    conditions: list[Condition]
 
     def arguments(self, code: Code) -> list[str]:
         texts = [code.index(self.rows), code.index(self.columns)]
@@ -43,16 +43,16 @@ def transposition(statement: Statement, scratch: Buffer) -> Transposition | None
     if type(load) is not Load or lane is None:
         return None
     bounds = bounds_of(load.buffer, statement.result.buffer_index) if load.guarded else []
-    lowest = [at_corner(bound, highest=False) for bound in bounds if not nonnegative(bound)]
-    margins = [margin for margin in lowest if margin is not None]
-    if len(margins) < len(lowest):
+    lowest = [at_corner(bound.slack, highest=False) for bound in bounds if not bound.is_proved]
+    conditions = [slack >= 0 for slack in lowest if slack is not None]
+    if len(conditions) < len(lowest):
         return None
     saved = offset(statement.at, scratch.strides)
     for across in domain.outer:
         source = _matrix(load.buffer, statement.result.address, across, lane)
         if source and (target := _matrix(scratch, saved, lane, across)):
             planes = Domain(tuple(axis for axis in domain.outer if axis != across), None)
-            return Transposition(planes, across.extent, lane.extent, source, target, margins)
+            return Transposition(planes, across.extent, lane.extent, source, target, conditions)
     return None
 
 

@@ -173,7 +173,7 @@ class CudaKernel(SegmentPrinter):
             if self.exits and holding.along_lanes and self.lifetimes.spans[buffer].start == moment:
                 self.code.add(f"tw_clear({buffer.name});")
         if isinstance(op, ops.Check):
-            failed = f"{self.code.index(op.margin)} < 0 && tw_thread() == 0"
+            failed = f"{self.code.fails(op.condition)} && tw_thread() == 0"
             self.code.add(assertion(failed, op.static_message, op.location))
         elif op in self.segments:
             self.print_segment(op, lets_next_kernel_start=op is self._first_step)

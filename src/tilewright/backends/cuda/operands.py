@@ -265,7 +265,10 @@ def _timing(operand: Operand, store: Store, loop: Loop, assumptions: Assumptions
 def _is_in_range(operand: Value, assumptions: Assumptions) -> bool:
     node = element(operand, maps.coordinates(operand.shape))
     assert isinstance(node.value, Load)
-    return all(assumptions.at_most(0, margin) for margin in bounds_of(node.value.buffer, node.buffer_index))
+    return all(
+        assumptions.at_most(0, condition.slack)
+        for condition in bounds_of(node.value.buffer, node.buffer_index)
+    )
 
 
 def _round_up(count: float, unit: int) -> int:

@@ -88,7 +88,7 @@ def _window(buffer: Buffer, loads: list[Element], assumptions: Assumptions) -> t
     row = next(iter(rows))
     if len(rows) > 1 or axes_of(row) or buffer.strides[-1] != 1 or any(at.unknowns for at in along):
         return None
-    is_inside = all(assumptions.at_most(0, margin) for margin in bounds_of(buffer, (*row, ZERO)))
+    is_inside = all(assumptions.at_most(0, condition.slack) for condition in bounds_of(buffer, (*row, ZERO)))
     if not is_inside or not any(at.unknowns for at in row):
         return None
     first, last = max(min(at.low for at in along), 0), max(at.high for at in along)

@@ -22,7 +22,7 @@ from tilewright.backends.lowering import KernelPrinter, Read, Saved, read_elsewh
 from tilewright.backends.reuse import Capacity, keep_repeated, load_ahead
 from tilewright.backends.vectors import ALL_LANES, Step
 from tilewright.ir import ops
-from tilewright.ir.index import Axis, Expr, as_expr, nonnegative, product, unravel
+from tilewright.ir.index import Axis, Condition, Expr, as_expr, nonnegative, product, unravel
 from tilewright.ir.ops import Buffer, Choose, Grid, Load, Op, Reduce, Space, Store, Value
 
 
@@ -250,7 +250,7 @@ class SegmentPrinter(KernelPrinter):
     def lane_loop(self, nest: LoopNest, axis: Axis) -> Iterator[Step]:
         """Only the last chunk of a reduction is padded, so the others get a loop without its masks."""
         padding = {} if self.layouts[nest.domain].is_fragments else dict(_padding(nest))
-        test = " && ".join(f"{self.code.index(least)} >= 0" for least in padding.values())
+        test = " && ".join(map(self.code.holds, padding.values()))
         for is_unpadded in self.code.branches(test, has_otherwise=True) if padding else [False]:
             self.vectors.satisfied = set(padding) if is_unpadded else set()
             yield from self._lane_steps(nest, axis)
@@ -337,11 +337,11 @@ class SegmentPrinter(KernelPrinter):
         return self.vectors.register(*self.registers[key])
 
 
-def _padding(nest: LoopNest) -> Iterator[tuple[Expr, Expr]]:
-    """The margins that fall along the reduced axis, and the least that each is within one reduction."""
+def _padding(nest: LoopNest) -> Iterator[tuple[Condition, Condition]]:
+    """The conditions that end along the reduced axis, and each of them at that axis's last element."""
     folded = nest.domain.serial or nest.domain.lane
     if folded and any(isinstance(statement.op, Reduce) for statement in nest.statements):
-        for margin in (node.expr for node in nest.evaluated() if isinstance(node.value, Choose)):
-            least = margin.substitute({folded: folded.extent - 1})
-            if margin.slope(folded) == -1 and not least.is_fixed and least.axes <= set(nest.domain.outer):
-                yield margin, least
+        for choice in (node for node in nest.evaluated() if isinstance(node.value, Choose)):
+            last = choice.expr.substitute({folded: folded.extent - 1})
+            if choice.expr.slope(folded) == -1 and not last.is_fixed and last.axes <= set(nest.domain.outer):
+                yield choice.condition, last >= 0

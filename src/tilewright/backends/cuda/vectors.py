@@ -12,7 +12,7 @@ from tilewright.backends.cuda.rows import CachedRow
 from tilewright.backends.cuda.schedule import ACCESS_BYTES, WARP, Schedule
 from tilewright.backends.vectors import ALL_LANES, VectorPrinter
 from tilewright.ir.dtypes import DType
-from tilewright.ir.index import Expr, Index, Unknown, axes_of
+from tilewright.ir.index import Condition, Expr, Index, Unknown, axes_of
 from tilewright.ir.ops import Asserted, Buffer, Space
 
 # 1 in a thread that may load from `CudaVectors.overwritten`, and 0 in the others.
@@ -28,7 +28,7 @@ class CudaVectors(VectorPrinter):
         self.warps_are_in_one_row = False
         self.has_shifted = False
         # Margins that a branch has shown not to be negative.
-        self.satisfied: set[Expr] = set()
+        self.satisfied: set[Condition] = set()
         # Scratch that is an array of vectors, indexed by outer step and lane step.
         self.held: set[Buffer] = set()
         # Shared memory that the loop nest being printed writes. A mirroring thread's load would be a race.
@@ -47,11 +47,13 @@ class CudaVectors(VectorPrinter):
         self.code.add(assertion(failed, op.message, op.location), depth=depth)
         return Variable(source.text, depth)
 
-    def load(self, buffer: Buffer, index: Index, *, guarded: bool, margins: Sequence[Expr] = ()) -> Variable:
+    def load(
+        self, buffer: Buffer, index: Index, *, guarded: bool, conditions: Sequence[Condition] = ()
+    ) -> Variable:
         if buffer in self.overwritten:
-            margins = [*margins, IS_READER.expr - 1]
+            conditions = [*conditions, IS_READER.expr > 0]
         if buffer not in self.held:
-            return super().load(buffer, index, guarded=guarded, margins=margins)
+            return super().load(buffer, index, guarded=guarded, conditions=conditions)
         if stored := self.code.recall((buffer, index)):
             return stored
         return self.define(buffer.dtype, *self._held(buffer, index))
@@ -78,9 +80,11 @@ class CudaVectors(VectorPrinter):
             return Variable(f"{buffer.name}[0]", self.floor)
         return self.register(buffer.name, self.step is not None and self.step.axis in axes)
 
-    def _lanes_where(self, margin: Expr) -> Variable:
+    def _lanes_where(self, condition: Condition) -> Variable:
         return (
-            Variable(ALL_LANES, self.code.depth) if margin in self.satisfied else super()._lanes_where(margin)
+            Variable(ALL_LANES, self.code.depth)
+            if condition in self.satisfied
+            else super()._lanes_where(condition)
         )
 
     def choose(self, dtype: DType, mask: str, yes: str, no: str) -> str:

@@ -65,7 +65,7 @@ def propagated(machine: Machine, op: ops.Value, causes: Sequence[Array]) -> Arra
         case ops.Select():
             return np.where(causes[0], causes[0], np.where(machine.values[op.condition], *causes[1:]))
         case ops.Choose():
-            return np.where(machine.over(op.shape, op.margin) >= 0, *causes)
+            return np.where(machine.over(op.shape, op.condition.slack) >= 0, *causes)
         case ops.Apply() if op.dtype.kind is Kind.BOOL and op.operator.name in _DECISIVE:
             # A mask that is joined to an undefined one decides alone wherever it can.
             decides = (

@@ -262,7 +262,7 @@ class Checker(Machine):
             self._heed(op)
             return
         if self.undefined and isinstance(op, ops.Check) and op.rule is rules.BAD_INDEX:
-            self._require_defined(op, "an index", [op.margin])
+            self._require_defined(op, "an index", [op.condition.slack])
         super().execute(op, *operands)
         if self.undefined and isinstance(op, ops.Bind):
             self._set_causes(name := op.variable.name, self.undefined.get(op.source))
@@ -280,7 +280,7 @@ class Checker(Machine):
         tile: Any = self.tile
         match mark:
             case ops.Lint():
-                if self.integer(mark.margin) < 0 and not self._causes_in([mark.margin]):
+                if self.integer(mark.condition.slack) < 0 and not self._causes_in([mark.condition.slack]):
                     message, span = mark.message.format(*self.sizes(mark.values)), self.sizes(mark.span)
                     self._report(Finding(mark.rule, message, mark.location, mark.related, mark.memory, span))
             case ops.Forget() if mark.buffer.root.name in self.shadows:
@@ -312,7 +312,9 @@ class Checker(Machine):
         ):
             raise self.launch.failure
         if self.undefined_unknowns:
-            decisive = [op.margin] if isinstance(op, ops.If) else [t.extent for t in ops.tilings_of(op)]
+            decisive = (
+                [op.condition.slack] if isinstance(op, ops.If) else [t.extent for t in ops.tilings_of(op)]
+            )
             self._require_defined(op, "a branch", decisive)
         if isinstance(op, ops.Loop) and op.is_independent:
             return self._independent_iterations(op)

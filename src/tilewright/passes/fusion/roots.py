@@ -144,9 +144,9 @@ def _axis_splits(root: Root) -> Iterator[list[Root]]:
 
 def _range_splits(root: Root, assumptions: Assumptions, target: TargetInfo) -> Iterator[list[Root]]:
     """Ways to undo a concatenation within a row: each side of the boundary becomes a store of its own."""
-    margins = (node.expr for node in root.graph if isinstance(node.value, Choose))
-    for margin, (number, axis) in itertools.product(margins, enumerate(root.axes)):
-        slope, rest = margin.linear_in(axis) or (ZERO, ZERO)
+    slacks = (node.expr for node in root.graph if isinstance(node.value, Choose))
+    for slack, (number, axis) in itertools.product(slacks, enumerate(root.axes)):
+        slope, rest = slack.linear_in(axis) or (ZERO, ZERO)
         if slope.constant not in (1, -1) or rest.axes or number == 0:
             continue
         boundary = rest + 1 if slope == -1 else -rest

@@ -38,7 +38,7 @@ def _merged(grid: Grid) -> Grid:
     body = inner.body
     tilings = (dataclasses.replace(t, extent=capacity(t.extent)) if t in ragged else t for t in inner.tilings)
     for tiling in ragged:
-        body = (If(tiling.count - 1 - Unknown(tiling.name, 0).expr, body, location=inner.location),)
+        body = (If(Unknown(tiling.name, 0).expr < tiling.count, body, location=inner.location),)
     remarks = (*grid.remarks, *on_loops(inner.remarks))
     return _merged(Grid((*grid.tilings, *tilings), (*before, *body), remarks, location=grid.location))
 
@@ -106,9 +106,9 @@ def with_branches_inside(block: Iterable[Op], moves: Callable[[If], bool]) -> It
             op = with_blocks(op, lambda inner: with_branches_inside(inner, moves))
         sides = [[kernel for kernel in side if ops.has_effect(kernel)] for side in op.blocks]
         if isinstance(op, If) and moves(op) and all(isinstance(k, Grid) for s in sides for k in s):
-            for margin, side in zip((op.margin, -op.margin - 1), sides, strict=True):
+            for condition, side in zip((op.condition, ~op.condition), sides, strict=True):
                 for kernel in side:
-                    yield with_blocks(kernel, lambda body: [If(margin, body, location=op.location)])  # noqa: B023
+                    yield with_blocks(kernel, lambda body: [If(condition, body, location=op.location)])  # noqa: B023
         else:
             yield op
 

@@ -65,7 +65,7 @@ class _Paralleliser:
                 rest = dataclasses.replace(rest, tiling=tiling, remarks=remarks)
                 first = with_own_names(dependences.first_iteration(loop), f"peeled{next(self.peelings)}")
                 peeled = fold_branches((*first, rest))
-                yield If(loop.tiling.count - 1, tuple(self.block(peeled, live)), location=loop.location)
+                yield If(loop.tiling.count > 0, tuple(self.block(peeled, live)), location=loop.location)
                 return
         is_small = self._is_within(loop, self.target.max_tile // 4)
         grid, count = (None, ZERO) if isinstance(private, Remark) else self._as_grid(loop, private, live)

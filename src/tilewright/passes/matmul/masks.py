@@ -16,7 +16,7 @@ from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.bounds import at_corner
 from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import bool_, int64
-from tilewright.ir.index import Expr, as_expr, minimum, nonnegative
+from tilewright.ir.index import Condition, Expr, as_expr
 from tilewright.ir.ops import Apply, Buffer, If, Load, Matmul, Op, Scatter, Select, Space, Store
 from tilewright.ir.rewrite import bound_in, with_blocks
 
@@ -29,8 +29,8 @@ _ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "multiply": operator.mul,
 }
 
-# A value matters only if none of these is negative.
-Margins = frozenset[Expr]
+# A value matters only if all of these hold.
+Conditions = frozenset[Condition]
 
 
 def skip_masked_matmuls(body: tuple[Op, ...], assumptions: Assumptions) -> tuple[Op, ...]:
@@ -42,23 +42,27 @@ def skip_masked_matmuls(body: tuple[Op, ...], assumptions: Assumptions) -> tuple
         skipped: dict[Op, If] = {}
         for number, op in enumerate(given):
             if isinstance(op, Store) and isinstance(op.value, Matmul) and op.buffer.space is Space.SCRATCH:
-                margin = _when_needed(op.buffer, given[number + 1 :], uses[op.buffer.root] - 1, assumptions)
-                if margin is not None:
-                    skipped[op] = _branch(op, margin)
+                condition = _when_needed(
+                    op.buffer, given[number + 1 :], uses[op.buffer.root] - 1, assumptions
+                )
+                if condition is not None:
+                    skipped[op] = _branch(op, condition)
         matmuls = {branch.body[0] for branch in skipped.values()}
         return (skipped.get(op) or with_blocks(op, block) for op in given if op not in matmuls)
 
     return tuple(block(body))
 
 
-def _branch(store: Store, margin: Expr) -> If:
+def _branch(store: Store, condition: Condition) -> If:
     zeros = Builder(lambda: store.location)
     zeros.add(Store(store.buffer, store.map, zeros.constant(0, store.buffer.dtype)))
-    return If(margin, (store.value, store), tuple(zeros.ops), location=store.location)
+    return If(condition, (store.value, store), tuple(zeros.ops), location=store.location)
 
 
-def _when_needed(buffer: Buffer, later: tuple[Op, ...], reads: int, assumptions: Assumptions) -> Expr | None:
-    """A margin that is negative only if nothing that is read from `buffer` matters."""
+def _when_needed(
+    buffer: Buffer, later: tuple[Op, ...], reads: int, assumptions: Assumptions
+) -> Condition | None:
+    """A condition that is false only if nothing that is read from `buffer` matters."""
     order = list(ops.walk(later))
     loads = [op for op in order if type(op) is Load and op.buffer == buffer]
     if not loads or len(loads) < reads:
@@ -68,50 +72,54 @@ def _when_needed(buffer: Buffer, later: tuple[Op, ...], reads: int, assumptions:
         if not made_from.isdisjoint(op.operands):
             made_from.add(op)
 
-    needs: dict[Op, Margins] = {}
+    needs: dict[Op, Conditions] = {}
     for op in reversed(order):
-        own = frozenset[Expr]() if ops.has_effect(op) else needs.get(op, frozenset())
+        own = frozenset[Condition]() if ops.has_effect(op) else needs.get(op, frozenset())
         for place, operand in enumerate(op.operands):
             if operand in made_from:
                 is_side = isinstance(op, Select) and place > 0
-                here = own.union(_Condition(assumptions).anywhere(op, place == 1)) if is_side else own
+                here = own.union(_Mask(assumptions).anywhere(op, place == 1)) if is_side else own
                 needs[operand] = needs.get(operand, here) & here
     unbound = {unknown.name for unknown in bound_in(later)}
-    margins = [
-        margin
-        for margin in frozenset.intersection(*(needs.get(load, frozenset()) for load in loads))
-        if not nonnegative(margin) and unbound.isdisjoint(unknown.name for unknown in margin.unknowns)
+    conditions = [
+        condition
+        for condition in frozenset.intersection(*(needs.get(load, frozenset()) for load in loads))
+        if not condition.is_proved and unbound.isdisjoint(x.name for x in condition.slack.unknowns)
     ]
-    return functools.reduce(minimum, sorted(margins, key=str)) if margins else None
+    return functools.reduce(operator.and_, sorted(conditions, key=str)) if conditions else None
 
 
-class _Condition:
+class _Mask:
     def __init__(self, assumptions: Assumptions) -> None:
         self.assumptions = assumptions
 
-    def anywhere(self, select: Op, outcome: bool) -> Iterator[Expr]:
-        """Margins that are not negative if the condition has that outcome for any element."""
-        condition = element(select.operands[0], maps.coordinates(select.operands[0].shape))
-        for margin in self._margins(condition, outcome, MAX_DEPTH):
-            if (best := at_corner(margin, highest=True)) is not None:
-                yield best
+    def anywhere(self, select: Op, outcome: bool) -> Iterator[Condition]:
+        """Conditions that hold if the mask has that outcome for any element."""
+        mask = element(select.operands[0], maps.coordinates(select.operands[0].shape))
+        for condition in self._conditions(mask, outcome, MAX_DEPTH):
+            if (best := at_corner(condition.slack, highest=True)) is not None:
+                yield best >= 0
 
-    def _margins(self, node: Element, outcome: bool, depth: int) -> Iterable[Expr]:
+    def _conditions(self, node: Element, outcome: bool, depth: int) -> Iterable[Condition]:
         op = node.value
         if not isinstance(op, Apply) or op.dtype is not bool_ or not depth:
             return ()
         name, operands = op.operator.name, [element(operand, node.at) for operand in op.operands]
         if name == "bitwise_invert":
-            return self._margins(operands[0], not outcome, depth - 1)
+            return self._conditions(operands[0], not outcome, depth - 1)
         if name == ("bitwise_and" if outcome else "bitwise_or"):
-            return [margin for operand in operands for margin in self._margins(operand, outcome, depth - 1)]
+            return [
+                condition
+                for operand in operands
+                for condition in self._conditions(operand, outcome, depth - 1)
+            ]
         if name not in ("less", "less_equal"):
             return ()
         left, right = (self._position(operand, MAX_DEPTH) for operand in operands)
         if left is None or right is None:
             return ()
-        margin = right - left - int(name == "less")
-        return [margin if outcome else -margin - 1]
+        condition = left < right if name == "less" else left <= right
+        return [condition if outcome else ~condition]
 
     def _position(self, node: Element, depth: int) -> Expr | None:
         op = node.value

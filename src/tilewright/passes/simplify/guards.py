@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from tilewright.analysis.steps import users_in
 from tilewright.ir import ops
 from tilewright.ir.builder import Builder
-from tilewright.ir.index import Expr
+from tilewright.ir.index import Condition
 from tilewright.ir.ops import Check, Choose, If, Load, Op
 from tilewright.ir.rewrite import rewrite, with_blocks
 
@@ -17,15 +17,15 @@ def drop_checks(body: Iterable[Op]) -> tuple[Op, ...]:
 
 
 def drop_guards(body: tuple[Op, ...]) -> tuple[Op, ...]:
-    """Decide every choice, branch and check whose margin an earlier check has established."""
+    """Decide every choice, branch and check whose condition an earlier check has established."""
     settled: set[Op] = set()
 
-    def search(block: Iterable[Op], established: set[Expr]) -> None:
+    def search(block: Iterable[Op], established: set[Condition]) -> None:
         for op in block:
-            if isinstance(op, Check | Choose | If) and op.margin in established:
+            if isinstance(op, Check | Choose | If) and op.condition in established:
                 settled.add(op)
             if isinstance(op, Check):
-                established = established | {op.margin}
+                established = established | {op.condition}
             for inner in op.blocks:
                 search(inner, established)
 
@@ -34,7 +34,7 @@ def drop_guards(body: tuple[Op, ...]) -> tuple[Op, ...]:
 
     def is_settled(value: Op) -> bool:
         """A load has a choice around it for each index that may be out of range."""
-        guards = (user for user in users[value] if isinstance(user, Choose) and not user.margin.axes)
+        guards = (user for user in users[value] if isinstance(user, Choose) and not user.condition.slack.axes)
         return all(guard in settled and is_settled(guard) for guard in guards)
 
     def rule(builder: Builder, op: Op) -> Op | None:

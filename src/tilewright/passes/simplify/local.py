@@ -9,7 +9,7 @@ from typing import Any
 from tilewright.ir import dtypes, maps, ops
 from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import Kind
-from tilewright.ir.index import ZERO, maximum, minimum, nonnegative, outcome
+from tilewright.ir.index import ZERO, maximum, minimum
 from tilewright.ir.operators import identity_of
 from tilewright.ir.ops import Buffer, Op, Value
 from tilewright.ir.rewrite import attributes, rewrite, unknowns_of, with_blocks
@@ -57,12 +57,12 @@ class _Simplifier:
                 return None
         if isinstance(op, ops.Store | ops.Scatter):
             self.last_store[op.buffer.root] = op
-        if isinstance(op, ops.If) and outcome(op.margin) is not None:
-            builder.ops += op.body if nonnegative(op.margin) else op.otherwise
+        if isinstance(op, ops.If) and op.condition.outcome is not None:
+            builder.ops += op.body if op.condition.is_proved else op.otherwise
             return None
         never_runs = any(tiling.count == 0 for tiling in ops.tilings_of(op))
         return (
-            None if never_runs or (isinstance(op, ops.Check) and nonnegative(op.margin)) else builder.add(op)
+            None if never_runs or (isinstance(op, ops.Check) and op.condition.is_proved) else builder.add(op)
         )
 
     def _context(self, op: Value) -> Hashable:
@@ -115,7 +115,7 @@ def _rewritten(builder: Builder, op: Value) -> Value:
 def _without_padding(op: ops.Reduce, padded: ops.Choose) -> maps.IndexMap | None:
     """The rows that a tile's chunk really has, so that its loop ends there and tests nothing."""
     [axis], neutral = op.axes, identity_of(op.combiner, op.dtype)
-    count = padded.margin + maps.coordinates(padded.shape)[axis] + 1
+    count = padded.condition.slack + maps.coordinates(padded.shape)[axis] + 1
     is_neutral = isinstance(padded.no, ops.Constant) and padded.no.value == neutral
     if not is_neutral or count.axes or count.is_fixed or any(unknown.is_data for unknown in count.unknowns):
         return None

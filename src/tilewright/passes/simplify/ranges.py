@@ -26,7 +26,7 @@ def is_narrowed(value: Value, depth: int = 2) -> bool:
 def widened(builder: Builder, narrow: Value) -> Value:
     """The int32 of a value that `is_narrowed`, without a change of width, which takes several shuffles."""
     if isinstance(narrow, ops.Choose):
-        return builder.choose(narrow.shape, narrow.margin, *(widened(builder, x) for x in narrow.operands))
+        return builder.choose(narrow.shape, narrow.condition, *(widened(builder, x) for x in narrow.operands))
     [source], dtype = narrow.operands, narrow.dtype
     if _is_within(range_of(source), dtype.limits):
         return source
