@@ -4,9 +4,10 @@ DEMO := .venv-demo/bin
 CALIBRATE := .venv-calibrate/bin
 FUZZ := PYTHONPATH=tests $(DEV)/python -m fuzzing --seed $(or $(SEED),0)
 PYTEST := $(DEV)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+tests_named = $(foreach name,$(1),$(wildcard tests/*/test_$(name).py tests/*/*/test_$(name).py))
 # Between them, these generate C for every dtype, function and routine, and for cores that wait for each other.
-C_TESTS := $(patsubst %,tests/test_%.py,elementwise reductions layouts gathering matmuls ordering asc_cores)
-DEPENDENCY_TESTS := $(patsubst %,tests/test_%.py,calls cli cache run check_command explain_command profile \
+C_TESTS := $(call tests_named,elementwise reductions layouts gathering matmuls ordering asc_cores)
+DEPENDENCY_TESTS := $(call tests_named,calls cli cache run check_command explain_command profile \
 	timeline pages torch_autograd torch_graphs npu streams doctor_on_a_gpu cuda elementwise)
 TOOLCHAINS := gcc-avx2 gcc-sse2 clang-avx2 clang-sse2 gcc-aarch64 gcc-avx512 clang-avx512
 WHEELS := build/wheels
@@ -38,9 +39,9 @@ sanitize: .venv/ready
 
 # The tests of the prelude go through each width by themselves.
 portability: $(TOOLCHAINS:%=portability-%)
-	CC=clang $(PYTEST) tests/test_cpu_prelude.py
+	CC=clang $(PYTEST) tests/backends/cpu/test_cpu_prelude.py
 	CC=aarch64-linux-gnu-gcc PRELUDE_EMULATOR="qemu-aarch64 -L /usr/aarch64-linux-gnu" \
-		$(PYTEST) tests/test_cpu_prelude.py
+		$(PYTEST) tests/backends/cpu/test_cpu_prelude.py
 
 portability-%: .venv/ready
 	CC=$(word 1,$(subst -, ,$*)) $(PYTEST) -p support.processors --processor $(word 2,$(subst -, ,$*)) $(C_TESTS)
@@ -53,7 +54,7 @@ minimum-versions:
 	PYTHON=$(PYTHON) tools/check_minimum_versions.sh $(or $(TESTS),$(DEPENDENCY_TESTS))
 
 leaks: .venv/ready
-	LEAK_CALLS=1000000 $(PYTEST) tests/test_leaks.py
+	LEAK_CALLS=1000000 $(PYTEST) tests/runtime/test_leaks.py
 
 scaling: .venv/ready
 	$(DEV)/python tools/scaling.py
@@ -62,7 +63,7 @@ scaling: .venv/ready
 # That environment has no PyTorch, which tests/conftest.py imports.
 calibrate: .venv-calibrate/ready
 	TRITON_CACHE_DIR=build/triton TRITON_DEFAULT_FP_FUSION=1 $(CALIBRATE)/python -m pytest -q \
-		--confcutdir tests/calibration tests/calibration/calibrate_*.py tests/test_nvidia_headers.py
+		--confcutdir tests/calibration tests/calibration/calibrate_*.py tests/backends/cuda/test_nvidia_headers.py
 
 lint: .venv/ready
 	$(DEV)/ruff check .
@@ -75,7 +76,7 @@ bench: .venv/ready
 
 
 architectures: .venv/ready
-	ALL_ARCHITECTURES=1 $(PYTEST) tests/test_gpu_architectures.py
+	ALL_ARCHITECTURES=1 $(PYTEST) tests/backends/cuda/test_gpu_architectures.py
 
 # For whichever Python the other machine has. Hatchling builds the checkout there.
 gpu-wheels:

@@ -53,3 +53,8 @@ def layernorm(x, weight, bias, eps=1e-5):
 
 def softmax(x, axis=-1):
     return torch.softmax(torch.from_numpy(wide(x)), axis).numpy()
+
+
+UNARY = """abs acos acosh asin asinh atan atanh ceil cos cosh erf exp exp2 expm1 floor log log10 log1p log2
+negative positive reciprocal round rsqrt sigmoid sin sinh sqrt square tan tanh trunc""".split()  # noqa: SIM905
+BINARY = "add subtract multiply divide maximum minimum atan2 copysign hypot logaddexp pow".split()  # noqa: SIM905

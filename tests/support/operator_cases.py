@@ -4,14 +4,13 @@ import ast
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import torch
 from torch.nn import functional
 
+from support import ROOT
 from tilewright import ops
 
-ROOT = Path(__file__).parents[2]
 # Patterns in the PTX, which show that a case got the schedule that it is here for.
 VECTORS = (r"ld\.global\S*\.v[48]\.", r"st\.global\S*\.v[48]\.")
 ROWS = (*VECTORS, r"shfl\.sync")

@@ -1,6 +1,6 @@
 """A pytest plugin that runs the tests' CPU kernels, and only those, for one kind of processor.
 
-pytest -p support.processors --processor sse2 tests/test_ops.py
+pytest -p support.processors --processor sse2 tests/ops/test_ops.py
 """
 
 import contextlib

@@ -17,12 +17,13 @@ from gpu_report.pool import Pool
 from gpu_report.records import FAILED, PASSED, SKIPPED, Job, Record, ReportError, StageReport
 
 JOBS = "gpu_report.jobs"
-MATRIX = "tests/test_gpu_architectures.py"
+MATRIX = "tests/backends/cuda/test_gpu_architectures.py"
 # A row, a backward, tensor cores with pipelined copies, and cuBLASLt.
 SMOKE_CASES = ("readme", "layernorm", "blocked_matmul", "matmul_library", "attention_decoding")
 # The other tests whose kernels use shared memory. Their tensors have odd sizes, which `memcheck` objects to.
 RACING = [
-    f"tests/test_{name}.py" for name in ("cuda_matmuls", "cuda_rows", "cuda_tiles", "ordering", "reductions")
+    *(f"tests/backends/cuda/test_cuda_{name}.py" for name in ("matmuls", "rows", "tiles")),
+    *(f"tests/language/test_{name}.py" for name in ("ordering", "reductions")),
 ]
 TOOLS = ("memcheck", "racecheck", "synccheck")
 SANITIZED_OPTIONS = ("--disable-plugin-autoload", "-p", "no:cacheprovider", "-v", "-s", "--tb=line")
@@ -87,7 +88,7 @@ def smoke(context: Context) -> None:
 
 def tests(context: Context) -> None:
     found = context.tests("-m", "gpu")
-    first = [test for test in found if test.startswith("tests/test_gpu")]
+    first = [test for test in found if "/test_gpu" in test]
     context.run(
         list(map(_test_job, [*_interleaved(first), *_interleaved([x for x in found if x not in first])]))
     )
