@@ -26,7 +26,6 @@ def divided_addresses(lowered):
     return [address for address in addresses if any(part.left.axes for part in address.divisions)]
 
 
-@pytest.mark.parametrize("target", ["cpu", "cuda:sm_90"])
 def goes_lane_by_lane(lowered):
     return "TW_FOR_LANES" in lowered.source[lowered.source.index("static void kernel0") :]
 
@@ -35,6 +34,7 @@ def test_a_gather_does_go_lane_by_lane():
     assert goes_lane_by_lane(tw.jit(lambda x, at: x[at % 7]).lower(normal(100), np.arange(100)))
 
 
+@pytest.mark.parametrize("target", ["cpu", "cuda:sm_90"])
 @pytest.mark.parametrize("name", CONTIGUOUS)
 def test_contiguous_tensors_of_any_rank(name, target):
     for shape in [(3, 5, 100), (3, 5, 7, 128), (3, 500, 7, 3), (2, 3, 5, 7, 80)]:

@@ -91,11 +91,11 @@ def _with_fixed_grids(block: Iterable[Op], variable: Unknown) -> Iterator[Op]:
             counts, name = [tiling.count for tiling in op.tilings], op.tilings[0].name
             count = int(min(max(product(counts).high, 1), MAX_WORKERS))
             workers = Tiling(f"{name}_worker", as_expr(count), 1)
-            turns = Tiling(f"{name}_turn", maximum(product(counts) - workers.start, ZERO), count)
+            iterations = Tiling(f"{name}_iteration", maximum(product(counts) - workers.start, ZERO), count)
             builder = Builder(lambda: op.location)  # noqa: B023
-            for tiling, at in zip(op.tilings, unravel(workers.start + turns.start, counts), strict=True):
+            for tiling, at in zip(op.tilings, unravel(workers.start + iterations.start, counts), strict=True):
                 builder.add(Bind(tiling.counter, builder.add(ops.Iota(int64, (), at))))
-            loop = Loop(turns, (*builder.ops, *op.body), location=op.location)
+            loop = Loop(iterations, (*builder.ops, *op.body), location=op.location)
             yield Grid((workers,), rewrite([loop]), op.remarks, location=op.location)
 
 

@@ -24,7 +24,7 @@ from tilewright.passes.target_info import TargetInfo
 
 # A matmul does this many multiplications in the time that other operations take for an element.
 MATMUL_SPEED = 32
-_TOO_FEW = "its turns are independent, but not known to be enough for the whole processor"
+_TOO_FEW = "its iterations are independent, but not known to be enough for the whole processor"
 
 
 def parallelise(
@@ -61,7 +61,7 @@ class _Paralleliser:
             rest = with_blocks(dependences.later_iterations(loop), fold_branches)
             if not isinstance(self._private_buffers(rest, live), Remark):
                 tiling = dataclasses.replace(rest.tiling, extent=maximum(rest.tiling.extent, ZERO))
-                remarks = (Remark(Topic.PEELED, loop.location, "its first turn runs before the rest"),)
+                remarks = (Remark(Topic.PEELED, loop.location, "its first iteration runs before the rest"),)
                 rest = dataclasses.replace(rest, tiling=tiling, remarks=remarks)
                 first = with_own_names(dependences.first_iteration(loop), f"peeled{next(self.peelings)}")
                 peeled = fold_branches((*first, rest))
@@ -95,7 +95,7 @@ class _Paralleliser:
         return private
 
     def _has_enough_tiles(self, loop: Loop, count: Expr, is_small: bool) -> bool:
-        """If the count cannot be known, one turn must not be left to do what could occupy every core."""
+        """If the count cannot be known, one iteration must not get what could occupy every core."""
         target, at_most = self.target, self.assumptions.at_most
         if is_small:
             return not at_most(count, target.busy_tiles - 1)
@@ -133,9 +133,9 @@ class _Paralleliser:
         copies = {b: ops.local_buffer(next(self.names), b.dtype, b.shape, Space.SCRATCH) for b in private}
         body = rewrite(body, change=lambda item: copies.get(item, item) if isinstance(item, Buffer) else item)
         text = (
-            "the program says that its turns are independent"
+            "the program says that its iterations are independent"
             if loop.is_independent
-            else "its turns are independent"
+            else "its iterations are independent"
         )
         remarks = (_apart(loop), *_decided(loop, Remark(Topic.PARALLEL, loop.location, text)))
         return Grid((loop.tiling,), body, remarks, location=loop.location), count
@@ -144,7 +144,7 @@ class _Paralleliser:
 def _order_of(loop: Loop) -> Remark | None:
     """Whether it prints, or may end early."""
     if breaks(loop.body):
-        return Remark(Topic.SERIAL, loop.location, "any turn may be the last")
+        return Remark(Topic.SERIAL, loop.location, "any iteration may be the last")
     for op in ops.walk(loop.body):
         if isinstance(op, ops.Print):
             return Remark(Topic.SERIAL, loop.location, "{0} prints", (op.location,))
@@ -153,11 +153,11 @@ def _order_of(loop: Loop) -> Remark | None:
 
 def _dependence(loop: Loop, earlier: dependences.Access, later: dependences.Access) -> Remark:
     if isinstance(later, ops.Load):
-        text = "{1} may read what {0} wrote to {buffer} in an earlier turn"
+        text = "{1} may read what {0} wrote to {buffer} in an earlier iteration"
     elif isinstance(earlier, ops.Load):
-        text = "{1} may overwrite what {0} read from {buffer} in an earlier turn"
+        text = "{1} may overwrite what {0} read from {buffer} in an earlier iteration"
     else:
-        text = "{1} may overwrite what {0} wrote to {buffer} in an earlier turn"
+        text = "{1} may overwrite what {0} wrote to {buffer} in an earlier iteration"
     return Remark(Topic.SERIAL, loop.location, text, (earlier.location, later.location), later.buffer)
 
 

@@ -1,5 +1,5 @@
-// What the matrix products of all dtypes share. opaque_ops.py defines the block sizes before it, and then
-// instantiates product_registers.h for each accumulator and product_operand.h for each dtype.
+// What the matmuls of all dtypes share. opaque_ops.py defines the block sizes before it, and then
+// instantiates matmul_registers.h for each accumulator and matmul_operand.h for each dtype.
 
 #define TW_UNROLLED _Pragma("GCC unroll 16")
 

@@ -1,11 +1,11 @@
-// The matrix product of one tile. A template over the operands' element TW_E and the accumulator TW_A.
+// The matmul of one tile. A template over the operands' element TW_E and the accumulator TW_A.
 // opaque_ops.py states what the scratch must hold.
 
-#include "product_pack.h"
-#include "product_thin.h"
+#include "matmul_pack.h"
+#include "matmul_thin.h"
 
 // Packs a block of b that fits the second-level cache, and takes all of a past it.
-TW_OUTLINE void TW_OWN(tw_product_of_blocks)(int64_t m, int64_t n, int64_t k, const TW_E *a, int64_t a_row,
+TW_OUTLINE void TW_OWN(tw_matmul_of_blocks)(int64_t m, int64_t n, int64_t k, const TW_E *a, int64_t a_row,
                                              int64_t a_step, const TW_E *b, int64_t b_row, int64_t b_step,
                                              TW_A *c, int64_t c_row, int accumulate, TW_A *scratch) {
   const int64_t pitch = tw_round_up(tw_min(k, TW_DEPTH), TW_PANEL) + TW_LINE;
@@ -36,7 +36,7 @@ TW_OUTLINE void TW_OWN(tw_product_of_blocks)(int64_t m, int64_t n, int64_t k, co
 }
 
 // Inlined, so that a path which the caller's sizes and strides rule out is not compiled.
-TW_INLINE void TW_OWN(tw_product)(int64_t m, int64_t n, int64_t k, const TW_E *a, int64_t a_row,
+TW_INLINE void TW_OWN(tw_matmul)(int64_t m, int64_t n, int64_t k, const TW_E *a, int64_t a_row,
                                   int64_t a_step, const TW_E *b, int64_t b_row, int64_t b_step, TW_A *c,
                                   int64_t c_row, int accumulate, void *scratch) {
   if (m <= 0 || n <= 0) return;
@@ -44,36 +44,36 @@ TW_INLINE void TW_OWN(tw_product)(int64_t m, int64_t n, int64_t k, const TW_E *a
     for (int64_t i = 0; i < m && !accumulate; i++) __builtin_memset(c + i * c_row, 0, n * sizeof(TW_A));
     return;
   }
-  // A thin path takes this corner of the product in whole vectors, and leaves the fringes.
+  // A thin path takes this corner of the matmul in whole vectors, and leaves the fringes.
   int64_t rows = m, columns = n, depth = k;
   const int few_columns = n <= 4 && n < m;
   if (few_columns && a_step == 1 && k >= TW_SHORTEST_DOT) {
     depth -= k % TW_WIDTH;
-    TW_OWN(tw_product_of_dots)(n, m, depth, b, b_step, b_row, a, a_row, c, 1, c_row, accumulate, scratch);
+    TW_OWN(tw_matmul_of_dots)(n, m, depth, b, b_step, b_row, a, a_row, c, 1, c_row, accumulate, scratch);
   } else if (few_columns && a_row == 1 && m >= 2 * TW_WIDTH && k >= 4) {
     rows -= m % (2 * TW_WIDTH), depth -= k % 4;
-    TW_OWN(tw_product_of_rows)(n, rows, depth, b, b_step, b_row, a, a_step, c, 1, c_row, accumulate, scratch);
+    TW_OWN(tw_matmul_of_rows)(n, rows, depth, b, b_step, b_row, a, a_step, c, 1, c_row, accumulate, scratch);
   } else if (m <= TW_THIN && b_row == 1 && k >= TW_SHORTEST_DOT) {
     depth -= k % TW_WIDTH;
-    TW_OWN(tw_product_of_dots)(m, n, depth, a, a_row, a_step, b, b_step, c, c_row, 1, accumulate, scratch);
+    TW_OWN(tw_matmul_of_dots)(m, n, depth, a, a_row, a_step, b, b_step, c, c_row, 1, accumulate, scratch);
   } else if (m <= TW_THIN && b_step == 1 && n >= 2 * TW_WIDTH && k >= 4) {
     columns -= n % (2 * TW_WIDTH), depth -= k % 4;
-    TW_OWN(tw_product_of_rows)(m, columns, depth, a, a_row, a_step, b, b_row, c, c_row, 1, accumulate, scratch);
+    TW_OWN(tw_matmul_of_rows)(m, columns, depth, a, a_row, a_step, b, b_row, c, c_row, 1, accumulate, scratch);
   } else {
     rows = columns = 0;
   }
   if (depth < k)
-    TW_OWN(tw_product_of_blocks)(rows, columns, k - depth, a + depth * a_step, a_row, a_step,
+    TW_OWN(tw_matmul_of_blocks)(rows, columns, k - depth, a + depth * a_step, a_row, a_step,
                                  b + depth * b_row, b_row, b_step, c, c_row, 1, scratch);
   if (rows < m || columns < n) {
     const int64_t i = rows < m ? rows : 0, j = columns < n ? columns : 0;
-    TW_OWN(tw_product_of_blocks)(m - i, n - j, k, a + i * a_row, a_row, a_step, b + j * b_step, b_row, b_step,
+    TW_OWN(tw_matmul_of_blocks)(m - i, n - j, k, a + i * a_row, a_row, a_step, b + j * b_step, b_row, b_step,
                                  c + i * c_row + j, c_row, accumulate, scratch);
   }
 }
 
 // Sums each TW_LONG_DEPTH terms apart, so that no value is rounded more than a few hundred times.
-TW_INLINE void TW_OWN(tw_long_product)(int64_t m, int64_t n, int64_t k, const TW_E *a, int64_t a_row,
+TW_INLINE void TW_OWN(tw_long_matmul)(int64_t m, int64_t n, int64_t k, const TW_E *a, int64_t a_row,
                                        int64_t a_step, const TW_E *b, int64_t b_row, int64_t b_step, TW_A *c,
                                        int64_t c_row, int accumulate, void *scratch) {
   if (m <= 0 || n <= 0) return;
@@ -86,7 +86,7 @@ TW_INLINE void TW_OWN(tw_long_product)(int64_t m, int64_t n, int64_t k, const TW
       for (int64_t l = 0; l == 0 || l < k; l += TW_LONG_DEPTH) {
         const int64_t rows = tw_min(m - i, height), columns = tw_min(n - j, width);
         TW_A *corner = c + i * c_row + j;
-        TW_OWN(tw_product)(rows, columns, tw_min(k - l, TW_LONG_DEPTH), a + i * a_row + l * a_step, a_row,
+        TW_OWN(tw_matmul)(rows, columns, tw_min(k - l, TW_LONG_DEPTH), a + i * a_row + l * a_step, a_row,
                            a_step, b + l * b_row + j * b_step, b_row, b_step, l ? part : corner,
                            l ? width : c_row, accumulate && !l, rest);
         if (l) TW_SUMS(tw_deliver)(rows, columns, part, width, corner, c_row, 1, 1);

@@ -1,4 +1,4 @@
-// Copies of an operand in the accumulator's type. Part of product_operand.h.
+// Copies of an operand in the accumulator's type. Part of matmul_operand.h.
 
 #define TW_READ(p, stride, lanes) ((TW_V)TW_WIDEN(TW_LOAD((const void *)(p), stride, lanes)))
 

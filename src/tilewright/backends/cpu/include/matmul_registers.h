@@ -1,4 +1,4 @@
-// The parts of a matrix product that see only widened values. A template over the accumulator TW_A.
+// The parts of a matmul that see only widened values. A template over the accumulator TW_A.
 
 typedef TW_V TW_SUMS(tw_unaligned_sums) __attribute__((aligned(1), may_alias));
 

@@ -1,6 +1,6 @@
-// Products with so few rows that packing b would cost more than using it. They read b once, where it lies,
-// and take a stride for the columns of c so that they also serve a transposed product. Part of
-// product_operand.h.
+// Matmuls with so few rows that packing b would cost more than using it. They read b once, where it lies,
+// and take a stride for the columns of c so that they also serve a transposed matmul. Part of
+// matmul_operand.h.
 
 // Totals are delivered this many columns at a time.
 #define TW_DOT_COLUMNS 96
@@ -38,7 +38,7 @@ TW_INLINE void TW_OWN(tw_dot_block)(const int height, const int width, int64_t m
 // For a b whose columns are contiguous, and a k that is a multiple of TW_WIDTH. The columns of a block are far
 // apart, so that each goes on where one of the last block ended: memory serves a few long streams half as fast
 // again as many of a kilobyte.
-TW_OUTLINE void TW_OWN(tw_product_of_dots)(int64_t m, int64_t n, int64_t k, const TW_E *a, int64_t a_row,
+TW_OUTLINE void TW_OWN(tw_matmul_of_dots)(int64_t m, int64_t n, int64_t k, const TW_E *a, int64_t a_row,
                                            int64_t a_step, const TW_E *b, int64_t b_step, TW_A *c,
                                            int64_t c_row, int64_t c_step, int accumulate, TW_A *scratch) {
   const int passes = (m + 3) / 4;
@@ -68,7 +68,7 @@ TW_OUTLINE void TW_OWN(tw_product_of_dots)(int64_t m, int64_t n, int64_t k, cons
 }
 
 // For a b whose rows are contiguous, an n that is a multiple of 2 * TW_WIDTH, and a k that is one of 4.
-TW_OUTLINE void TW_OWN(tw_product_of_rows)(int64_t m, int64_t n, int64_t k, const TW_E *a, int64_t a_row,
+TW_OUTLINE void TW_OWN(tw_matmul_of_rows)(int64_t m, int64_t n, int64_t k, const TW_E *a, int64_t a_row,
                                            int64_t a_step, const TW_E *b, int64_t b_row, TW_A *c,
                                            int64_t c_row, int64_t c_step, int accumulate, TW_A *scratch) {
   const int64_t pitch = tw_round_up(tw_min(k, TW_DEPTH), TW_PANEL);
