@@ -8,7 +8,7 @@ from support.guarded_memory import shared_with_torch
 from fuzzing import pypto_model
 from fuzzing.data import array_maker, assert_output
 from tilewright.ascend import pypto
-from tilewright.ascend.pypto import _kernel
+from tilewright.ascend.pypto._kernel import kernel as launching
 
 
 class Judge:
@@ -36,10 +36,10 @@ class _DeviceTensor(DeviceArray):
 
 def _move_to_device(patch, arguments):
     """In place of the copies that `--device cuda` makes."""
-    tensors, variant_cache = list(map(_DeviceTensor, arguments)), _kernel.VariantCache
-    patch.setattr(_kernel, "_run", lambda variant_cache, *_: variant_cache.call(*tensors))
+    tensors, variant_cache = list(map(_DeviceTensor, arguments)), launching.VariantCache
+    patch.setattr(launching, "_run", lambda variant_cache, *_: variant_cache.call(*tensors))
     patch.setattr(
-        _kernel,
+        launching,
         "VariantCache",
         lambda *given, **named: variant_cache(*given[:4], tensors, *given[5:], **named),
     )

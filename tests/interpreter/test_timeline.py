@@ -20,7 +20,7 @@ from support.pypto_kernels import Fixed, Rows
 import tilewright as tw
 from tilewright.ascend import asc
 from tilewright.ascend import pypto as p
-from tilewright.ascend.pypto import _reports
+from tilewright.ascend.pypto._kernel import reports
 from tilewright.interpreter.timing import budget, costs
 from tilewright.reporting import text
 from tilewright.reporting.chrome_trace import ChromeTrace
@@ -354,7 +354,7 @@ def test_a_simulation_writes_its_timeline_when_an_option_asks(tmp_path, monkeypa
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("ASCEND_HOME_PATH", raising=False)
-    _reports._simulation.cache_clear()
+    reports._simulation.cache_clear()
     for x in (torch.zeros(3, 8), torch.zeros(3, 8), torch.zeros(5, 8)):
         add(x)
         assert (x == 1).all()

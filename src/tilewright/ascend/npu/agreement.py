@@ -74,7 +74,7 @@ def _sums(a: Any, b: Any) -> Any:
 @functools.cache
 def _kernel() -> Callable[..., Any]:
     from tilewright import language as tw
-    from tilewright.ascend._products import product
+    from tilewright.ascend._matmul import product
 
     @tw.jit
     def npu_matmul(a: tw.Tensor, b: tw.Tensor) -> tw.Tensor:

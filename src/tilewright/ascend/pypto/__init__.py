@@ -7,19 +7,9 @@ from typing import Any
 
 from tilewright.ascend._unsupported import refuse_other_names
 from tilewright.ascend.pypto import (
-    _casts,
-    _elementwise,
     _enums,
-    _failures,
+    _errors,
     _hints,
-    _indexing,
-    _layout,
-    _loops,
-    _matmul,
-    _methods,
-    _reductions,
-    _reshape,
-    _views,
     distributed,
     error,
     experimental,
@@ -29,8 +19,18 @@ from tilewright.ascend.pypto import (
     runtime,
 )
 from tilewright.ascend.pypto import symbolic_scalar as _scalars
-from tilewright.ascend.pypto._builder import function
-from tilewright.ascend.pypto._tensor import Element, Tensor, from_torch
+from tilewright.ascend.pypto._kernel.builder import function
+from tilewright.ascend.pypto._operations import casts as _casts
+from tilewright.ascend.pypto._operations import elementwise as _elementwise
+from tilewright.ascend.pypto._operations import indexing as _indexing
+from tilewright.ascend.pypto._operations import layout as _layout
+from tilewright.ascend.pypto._operations import loops as _loops
+from tilewright.ascend.pypto._operations import matmul as _matmul
+from tilewright.ascend.pypto._operations import methods as _methods
+from tilewright.ascend.pypto._operations import reductions as _reductions
+from tilewright.ascend.pypto._operations import reshape as _reshape
+from tilewright.ascend.pypto._operations import views as _views
+from tilewright.ascend.pypto._tensors.tensor import Element, Tensor, from_torch
 
 
 def _names(module: types.ModuleType, names: str) -> dict[str, Any]:
@@ -79,7 +79,7 @@ _SURFACE = {
         for name, accessor in _hints.accessors(kind).items()
     },
     **dict.fromkeys(_IGNORED.split(), _hints.ignored),
-    **{name: _failures.left_out(name, what) for what, names in _LEFT_OUT.items() for name in names.split()},
+    **{name: _errors.left_out(name, what) for what, names in _LEFT_OUT.items() for name in names.split()},
     **_names(_layout, "arange concat full ones zeros"),
     **_names(_loops, "is_loop_begin is_loop_end loop loop_unroll"),
     **_names(_scalars, "SymInt SymbolicScalar ceildiv cond max min"),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from typing import Any
 
-from tilewright.ascend.pypto._failures import misuse
+from tilewright.ascend.pypto._errors import misuse
 from tilewright.ir import dtypes
 from tilewright.ir.dtypes import DType
 

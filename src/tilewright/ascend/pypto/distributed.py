@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tilewright.ascend.pypto._failures import left_out
+from tilewright.ascend.pypto._errors import left_out
 
 
 def __getattr__(name: str) -> Any:

@@ -1,10 +1,10 @@
 """`pypto.experimental`."""
 
 from tilewright.ascend.pypto import _hints
-from tilewright.ascend.pypto._failures import left_out
-from tilewright.ascend.pypto._indexing import gather_in_l1, gather_in_ub
-from tilewright.ascend.pypto._matmul import transposed_batchmatmul
-from tilewright.ascend.pypto._reductions import online_softmax, online_softmax_update
+from tilewright.ascend.pypto._errors import left_out
+from tilewright.ascend.pypto._operations.indexing import gather_in_l1, gather_in_ub
+from tilewright.ascend.pypto._operations.matmul import transposed_batchmatmul
+from tilewright.ascend.pypto._operations.reductions import online_softmax, online_softmax_update
 
 __all__ = [
     "gather_in_l1",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from tilewright.ascend.pypto._kernel import jit
+from tilewright.ascend.pypto._kernel.kernel import jit
 from tilewright.ascend.pypto.symbolic_scalar import NamedSize
 
 __all__ = ["dynamic", "function", "jit"]

@@ -1,9 +1,9 @@
 """The names of the native module that models use."""
 
-from tilewright.ascend.pypto import _kernel
-from tilewright.ascend.pypto._elementwise import OPERATIONS
 from tilewright.ascend.pypto._enums import DataType
-from tilewright.ascend.pypto._tensor import Element, Tensor
+from tilewright.ascend.pypto._kernel import kernel as _kernel
+from tilewright.ascend.pypto._operations.elementwise import OPERATIONS
+from tilewright.ascend.pypto._tensors.tensor import Element, Tensor
 
 __all__ = ["DataType", "Element", "GetCompilerMonitorTotalElapsed", "ScalarDivS"]
 

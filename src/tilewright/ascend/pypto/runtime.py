@@ -1,7 +1,8 @@
 """The private launch functions. A call has ended when it returns, so there is nothing to wait for."""
 
-from tilewright.ascend.pypto import _builder, _hints
+from tilewright.ascend.pypto import _hints
 from tilewright.ascend.pypto._enums import RunMode
+from tilewright.ascend.pypto._kernel import builder as _builder
 
 __all__ = ["RunMode"]
 

@@ -7,8 +7,8 @@ import numbers
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from tilewright.ascend.pypto._failures import misuse
-from tilewright.ascend.pypto._notes import notes
+from tilewright.ascend.pypto._errors import misuse
+from tilewright.ascend.pypto._state import notes
 from tilewright.errors import ShapeError
 from tilewright.ir.index import ONE, ZERO, Expr, as_expr, maximum, minimum, outcome
 from tilewright.language.integers import bound

@@ -9,12 +9,19 @@ from typing import Any
 
 from tilewright import language as tw
 from tilewright.ascend.asc._dtypes import KnownTypes
-from tilewright.ascend.asc._elementwise import FLOATS, Formula, named_functions, scalar_for
 from tilewright.ascend.asc._errors import WrongType
-from tilewright.ascend.asc._lanes import LIBRARY_PASSES, Operand, counted, repeats, same_dtype, width_of
+from tilewright.ascend.asc._operations.elementwise import FLOATS, Formula, named_functions, scalar_for
+from tilewright.ascend.asc._operations.lanes import (
+    LIBRARY_PASSES,
+    Operand,
+    counted,
+    repeats,
+    same_dtype,
+    width_of,
+)
 from tilewright.ascend.asc._parameters import record
-from tilewright.ascend.asc._scalars import converted
-from tilewright.ascend.asc._tensors import in_ub
+from tilewright.ascend.asc._values.scalars import converted
+from tilewright.ascend.asc._values.tensors import in_ub
 from tilewright.ascend.asc.adv._scratch import use_scratch
 from tilewright.ir import dtypes
 from tilewright.ir.ops import Value

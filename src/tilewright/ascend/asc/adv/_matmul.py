@@ -10,13 +10,11 @@ from tilewright import language as tw
 from tilewright.ascend._rounding import saturated
 from tilewright.ascend._scales import SCALE_MASK
 from tilewright.ascend.asc import _rules
-from tilewright.ascend.asc._access import Span, load, reaching, rows
-from tilewright.ascend.asc._atomics import COMBINERS, combine, modes
-from tilewright.ascend.asc._core import ROOM, core
-from tilewright.ascend.asc._dialect import Loop
 from tilewright.ascend.asc._dtypes import KnownTypes
 from tilewright.ascend.asc._errors import WrongValue
-from tilewright.ascend.asc._integers import (
+from tilewright.ascend.asc._hardware.access import Span, load, reaching, rows
+from tilewright.ascend.asc._hardware.core import ROOM, core
+from tilewright.ascend.asc._hardware.integers import (
     NEVER,
     Cells,
     all_of,
@@ -31,11 +29,13 @@ from tilewright.ascend.asc._integers import (
     when,
     within,
 )
+from tilewright.ascend.asc._kernel.dialect import Loop
+from tilewright.ascend.asc._operations.atomics import COMBINERS, combine, modes
 from tilewright.ascend.asc._parameters import expected
-from tilewright.ascend.asc._scalars import integer, margin_of, of_integer
-from tilewright.ascend.asc._tensors import GlobalAddress
+from tilewright.ascend.asc._values.scalars import integer, margin_of, of_integer
+from tilewright.ascend.asc._values.tensors import GlobalAddress
+from tilewright.ascend.asc.adv._matmul_blocks import Matrix, issuing, product_blocks
 from tilewright.ascend.asc.adv._matmul_setup import COLUMN_SCALES, ONE_SCALE, MatmulSetup
-from tilewright.ascend.asc.adv._products import Matrix, issuing, product_blocks
 from tilewright.ir import maps, ops
 from tilewright.ir.dtypes import Kind
 from tilewright.ir.index import ZERO, Expr, Shape, ceil_divide

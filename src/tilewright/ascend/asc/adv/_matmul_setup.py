@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from tilewright.ascend.asc import _rules
-from tilewright.ascend.asc._core import ROOM, core
 from tilewright.ascend.asc._dtypes import DataType, KnownTypes, native
 from tilewright.ascend.asc._enums import CubeFormat, LayoutMode, TPosition, member
 from tilewright.ascend.asc._errors import Partial, WrongType, unsupported
-from tilewright.ascend.asc._integers import (
+from tilewright.ascend.asc._hardware.core import ROOM, core
+from tilewright.ascend.asc._hardware.integers import (
     Cells,
     any_of,
     bound,
@@ -18,11 +18,11 @@ from tilewright.ascend.asc._integers import (
     negated,
     scratch,
 )
+from tilewright.ascend.asc._hardware.windows import Window
 from tilewright.ascend.asc._parameters import expected
-from tilewright.ascend.asc._scalars import converted, integer, margin_of, of_integer, truth
-from tilewright.ascend.asc._tensors import window_of
-from tilewright.ascend.asc._windows import Window
-from tilewright.ascend.asc.adv._products import sum_dtype
+from tilewright.ascend.asc._values.scalars import converted, integer, margin_of, of_integer, truth
+from tilewright.ascend.asc._values.tensors import window_of
+from tilewright.ascend.asc.adv._matmul_blocks import sum_dtype
 from tilewright.ascend.asc.adv._tiling import TCubeTiling, lint_tiling
 from tilewright.ir import dtypes, ops
 from tilewright.ir.dtypes import DType

@@ -6,12 +6,11 @@ from typing import Any
 
 from tilewright import language as tw
 from tilewright.ascend.asc import _rules
-from tilewright.ascend.asc._access import Span, instruction, load, run, store
-from tilewright.ascend.asc._core import BLOCK, ROOM, core
 from tilewright.ascend.asc._dtypes import KnownTypes
-from tilewright.ascend.asc._elementwise import FLOATS
 from tilewright.ascend.asc._errors import WrongType, unsupported
-from tilewright.ascend.asc._integers import (
+from tilewright.ascend.asc._hardware.access import Span, instruction, load, run, store
+from tilewright.ascend.asc._hardware.core import BLOCK, ROOM, core
+from tilewright.ascend.asc._hardware.integers import (
     all_of,
     any_of,
     bit_of,
@@ -24,12 +23,13 @@ from tilewright.ascend.asc._integers import (
     most,
     when,
 )
-from tilewright.ascend.asc._lanes import LIBRARY_PASSES, reduced, same_dtype
+from tilewright.ascend.asc._hardware.windows import Window
+from tilewright.ascend.asc._operations.elementwise import FLOATS
+from tilewright.ascend.asc._operations.lanes import LIBRARY_PASSES, reduced, same_dtype
 from tilewright.ascend.asc._parameters import expected
-from tilewright.ascend.asc._records import Field, integer_struct
-from tilewright.ascend.asc._scalars import converted, integer, margin_of
-from tilewright.ascend.asc._tensors import in_ub
-from tilewright.ascend.asc._windows import Window
+from tilewright.ascend.asc._values.records import Field, integer_struct
+from tilewright.ascend.asc._values.scalars import converted, integer, margin_of
+from tilewright.ascend.asc._values.tensors import in_ub
 from tilewright.ascend.asc.adv._scratch import use_scratch
 from tilewright.interpreter.checker.rules import OPERAND_OVERLAP
 from tilewright.ir import dtypes

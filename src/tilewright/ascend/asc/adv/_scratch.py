@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.ascend.asc import _rules
-from tilewright.ascend.asc._access import Span, overwrite, scratch_span
-from tilewright.ascend.asc._allocator import Allocator
-from tilewright.ascend.asc._core import BLOCK, UB, core
-from tilewright.ascend.asc._integers import Cells, Integer, any_of, least, negated, unequal, when
-from tilewright.ascend.asc._tensors import in_ub
-from tilewright.ascend.asc._windows import BY_HAND, Window
+from tilewright.ascend.asc._hardware.access import Span, overwrite, scratch_span
+from tilewright.ascend.asc._hardware.allocator import Allocator
+from tilewright.ascend.asc._hardware.core import BLOCK, UB, core
+from tilewright.ascend.asc._hardware.integers import Cells, Integer, any_of, least, negated, unequal, when
+from tilewright.ascend.asc._hardware.windows import BY_HAND, Window
+from tilewright.ascend.asc._values.tensors import in_ub
 from tilewright.ir import dtypes
 from tilewright.ir.index import ZERO, as_expr
 

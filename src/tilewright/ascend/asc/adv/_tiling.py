@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from tilewright.ascend.asc import _rules
-from tilewright.ascend.asc._core import core
-from tilewright.ascend.asc._integers import all_of, any_of, equal, is_multiple, most
-from tilewright.ascend.asc._records import integer_struct
+from tilewright.ascend.asc._hardware.core import core
+from tilewright.ascend.asc._hardware.integers import all_of, any_of, equal, is_multiple, most
+from tilewright.ascend.asc._values.records import integer_struct
 from tilewright.ir.index import Expr, ceil_divide
 
 # Bases are multiples of `FRACTAL`. A tile of A, one of B and one of 4-byte sums have this many bytes at most.

@@ -1,5 +1,5 @@
 """`asc.language.core.struct`."""
 
-from tilewright.ascend.asc._records import Field, Struct, StructField
+from tilewright.ascend.asc._values.records import Field, Struct, StructField
 
 __all__ = ["Field", "Struct", "StructField"]

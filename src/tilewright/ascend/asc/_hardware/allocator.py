@@ -1,0 +1,165 @@
+"""Hands out a core's on-chip memory, and keeps a numbered slot for each buffer of its `TPipe`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilewright.ascend.asc import _rules
+from tilewright.ascend.asc._enums import TPosition, member
+from tilewright.ascend.asc._errors import WrongValue
+from tilewright.ascend.asc._hardware.core import BLOCK, ROOM, UB, Memory, core, on_chip
+from tilewright.ascend.asc._hardware.integers import (
+    Cells,
+    Integer,
+    any_of,
+    bound,
+    choice,
+    equal,
+    iterations,
+    most,
+    rounded_up,
+    unequal,
+    when,
+)
+from tilewright.ascend.asc._hardware.windows import Window
+from tilewright.ir.dtypes import DType
+from tilewright.ir.index import ZERO, Expr, as_expr
+
+# A card has `MAX_BUFFERS`; up to `SLOTS` work here.
+MAX_BUFFERS, SLOTS = 64, 256
+FREE, HELD, QUEUED = range(3)
+# What a few instructions use of the top of UB.
+RESERVED_BYTES = 8 << 10
+_AUTOMATIC_START = ROOM // 2
+_MEMORIES = {
+    TPosition[position]: UB if name == "UB" else on_chip(name)
+    for name, positions in {
+        "UB": "VECIN VECOUT VECCALC",
+        "L1": "A1 B1 C1",
+        "L0A": "A2",
+        "L0B": "B2",
+        "L0C": "CO1 CO2",
+        "BIAS": "C2",
+    }.items()
+    for position in positions.split()
+}
+_NUMBERS = {memory: number for number, memory in enumerate(dict.fromkeys(_MEMORIES.values()))}
+
+
+def memory_at(position: Any) -> Memory:
+    if (position := member(TPosition, position)) not in _MEMORIES:
+        raise WrongValue(f"`TPosition.{position.name}` is not on the chip")
+    return _MEMORIES[position]
+
+
+def byte_count(size: Expr) -> Expr:
+    """In whole blocks."""
+    return bound(rounded_up(bound(size, 0, 2**31), BLOCK))
+
+
+class Allocator:
+    """A bump pointer for each memory."""
+
+    def __init__(self) -> None:
+        self._tops = Cells("tops", len(_NUMBERS))
+        # The bytes that automatic tensors need, and those that they have been given.
+        self._automatic = Cells("automatic", 2)
+
+    def top(self, memory: Memory = UB) -> Expr:
+        return self._tops[_NUMBERS[memory]]
+
+    def take(self, memory: Memory, size: Expr) -> Expr:
+        address = self.top(memory)
+        self._tops[_NUMBERS[memory]] = address + size
+        self._check_fit(memory, size)
+        return address
+
+    def left(self) -> Expr:
+        """The bytes of UB that nothing has taken."""
+        return UB.size - self.top() - self._automatic[0]
+
+    def grow(self, tensor: Cells, size: Expr) -> Expr:
+        """The address of an automatic tensor, whose cells have its offset, its room and its largest size.
+
+        These lie beyond a card's UB, so that they outlive a reset and are out of a `TPipe`'s way.
+        """
+        with when(size - tensor[2] - 1):
+            self._automatic[0] = self._automatic[0] + size - tensor[2]
+            tensor[2] = size
+            self._check_fit(UB, size)
+        with when(size - tensor[1] - 1):
+            room, end = tensor[1], self._automatic[1]
+            is_last = equal(tensor[0] + room, end)
+            start = choice(is_last, end - room, end)
+            room = choice(is_last, size, most(size, 2 * room))
+            tensor[0], tensor[1], self._automatic[1] = start, room, start + room
+            core().note_overrun(ROOM - _AUTOMATIC_START - start - size)
+        return _AUTOMATIC_START + tensor[0]
+
+    def reset(self) -> None:
+        self._tops.clear()
+
+    def _check_fit(self, memory: Memory, size: Expr) -> None:
+        left = self.left() if memory == UB else memory.size - self.top(memory)
+        message = f"this takes {memory.label} to {{}} bytes, and it has {{}}"
+        core().lint(
+            left,
+            _rules.OUT_OF_MEMORY,
+            message,
+            memory.size - left,
+            memory.size,
+            span=(memory, memory.size - left - size, size),
+        )
+        core().note_overrun(left)
+
+
+def _births() -> Cells:
+    """How often each buffer has been allocated."""
+    return Cells("births", SLOTS)
+
+
+class Slots:
+    def __init__(self) -> None:
+        self.count = Cells("slots", high=SLOTS)
+        self.states = Cells("states", SLOTS, QUEUED, is_cleared=False)
+        self._addresses = Cells("addresses", SLOTS, is_cleared=False)
+        self._lengths = Cells("lengths", SLOTS, is_cleared=False)
+
+    def add(self, memory: Memory, count: Expr, size: Expr, state: int) -> Expr:
+        """Returns the number of the first."""
+        here, first = core(), self.count[0]
+        message = f"this makes {{}} buffers, and a `TPipe` can have {MAX_BUFFERS}"
+        here.require(SLOTS - first - count, _rules.OUT_OF_MEMORY, message, first + count)
+        here.lint(MAX_BUFFERS - first - count, _rules.OUT_OF_MEMORY, message, first + count)
+        address = here.part(Allocator).take(memory, count * size)
+        self.count[0] = first + count
+        with iterations(count) as number:
+            self.states[first + number] = state
+            self._addresses[first + number] = address + number * size
+            self._lengths[first + number] = size
+        return first
+
+    def window(self, slot: Expr, position: Any, dtype: DType) -> Window:
+        address, length = self._addresses[slot], self._lengths[slot]
+        memory, stop = memory_at(position), address + length
+        window = Window(dtype, (memory,), ZERO, address, length, address, stop, slot, as_expr(int(position)))
+        return window.but(birth=core().part(_births)[slot]) if core().is_checked else window
+
+    def allocate(self, slot: Expr) -> None:
+        self.states[slot] = HELD
+        if core().is_checked:
+            births = core().part(_births)
+            births[slot] = births[slot] + 1
+
+    def lint_birth(self, window: Window, message: str) -> None:
+        if window.slot.high >= 0:
+            is_current = equal(core().part(_births)[bound(window.slot, 0, SLOTS - 1)], window.birth)
+            core().lint(
+                any_of(-window.slot - 1, is_current), _rules.QUEUE_MISUSE, message, fix="use the new tensor"
+            )
+
+    def lint_state(self, slot: Expr, state: Integer, message: str, fix: str = "") -> None:
+        """A finding if the buffer is in that state."""
+        if core().is_checked and slot.high >= 0:
+            found = self.states[bound(slot, 0, SLOTS - 1)]
+            core().lint(any_of(-slot - 1, unequal(found, state)), _rules.QUEUE_MISUSE, message, fix=fix)

@@ -1,0 +1,82 @@
+"""What a tensor or an address is at one point of the program: a typed place in flat memory."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.ascend.asc._hardware.core import Memory
+from tilewright.ascend.asc._hardware.integers import Integer, equal, when
+from tilewright.ir import ops
+from tilewright.ir.dtypes import DType
+from tilewright.ir.index import ZERO, Expr, Shape, as_expr
+from tilewright.ir.location import Location
+
+# The `slot` of a tensor that no `TPipe` has given out.
+AUTOMATIC, BY_HAND = -1, -2
+INTEGER_FIELDS = ("which", "address", "length", "start", "stop", "slot", "position", "handle", "birth")
+
+
+@dataclass(frozen=True)
+class Window:
+    """All sizes are in bytes."""
+
+    dtype: DType | None = None
+    # None if it is empty, and several if the running program chooses an argument: the one numbered `which`.
+    memories: tuple[Memory, ...] = ()
+    which: Expr = ZERO
+    address: Expr = ZERO
+    length: Expr = ZERO
+    # The buffer that it lies in, and that buffer's number.
+    start: Expr = ZERO
+    stop: Expr = ZERO
+    slot: Expr = dataclasses.field(default=as_expr(AUTOMATIC))
+    position: Expr = ZERO
+    # Tells the results of `TBuf.get` apart, for the checker.
+    handle: Expr = ZERO
+    # Which allocation of its buffer it comes from, for the checker.
+    birth: Expr = ZERO
+    shape: Shape = ()
+    original_shape: Shape = ()
+    # Where the program last moved it, if it is global.
+    origin: Location = dataclasses.field(default=(), compare=False)
+
+    @property
+    def element(self) -> DType:
+        assert self.dtype
+        return self.dtype
+
+    @property
+    def is_global(self) -> bool:
+        return self.memories[0].is_global
+
+    @property
+    def integers(self) -> tuple[Expr, ...]:
+        return (*(getattr(self, name) for name in INTEGER_FIELDS), *self.shape, *self.original_shape)
+
+    @property
+    def first(self) -> Expr:
+        """The number of its first element among those of its memory."""
+        return self.address // self.element.itemsize
+
+    def but(self, **changes: Any) -> Window:
+        return dataclasses.replace(self, **changes)
+
+    def advanced(self, elements: Integer) -> Window:
+        step = as_expr(elements) * self.element.itemsize
+        return self.but(address=self.address + step, length=self.length - step)
+
+    def view(self, memory: Memory | None = None) -> ops.Buffer:
+        return ops.overlay((memory or self.memories[0]).buffer, self.element, self.handle)
+
+    def each_view(self) -> Iterator[ops.Buffer]:
+        return map(self.view, self.each_memory())
+
+    def each_memory(self) -> Iterator[Memory]:
+        """Yields each where the running program has chosen it."""
+        for memory in self.memories:
+            with when(equal(self.which, memory.number)) if self.memories[1:] else contextlib.nullcontext():
+                yield memory

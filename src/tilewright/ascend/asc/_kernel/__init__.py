@@ -1,0 +1,1 @@
+"""Kernels: their arguments, their staging and their launches."""

@@ -1,0 +1,196 @@
+"""Tells staging what asc's values mean to Python's control flow."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from tilewright.ascend.asc import _rules
+from tilewright.ascend.asc._errors import WrongType
+from tilewright.ascend.asc._hardware.core import Core, core
+from tilewright.ascend.asc._hardware.integers import all_of, any_of, bound, iota, most
+from tilewright.ascend.asc._hardware.windows import Window
+from tilewright.ascend.asc._kernel.carrying import form_of
+from tilewright.ascend.asc._values import scalars
+from tilewright.ascend.asc._values.scalars import Scalar, integer, is_number, margin_of
+from tilewright.ir import cores
+from tilewright.ir.index import Expr, as_expr
+from tilewright.ir.ops import FOREVER
+from tilewright.staging.blocks import Segment
+from tilewright.staging.dialect import Form, Steps, compared_items, range_bounds
+from tilewright.staging.joins import choose
+from tilewright.staging.outside.guards import is_same
+from tilewright.staging.trace import NotConstant, current
+
+
+class Loop:
+    """What a `for` or a `with` runs over at run time. `item` takes the number of the iteration."""
+
+    def __init__(self, count: Expr, item: Callable[[Expr], Any]) -> None:
+        self._steps = Steps((count,), (1,), item, unrolls=False)
+
+    def __iter__(self) -> Iterator[Any]:
+        raise NotConstant(
+            "this loop runs at run time, so it works only in a `for` or `with` of a jit function"
+        )
+
+    __enter__ = __exit__ = __bool__ = __iter__
+
+
+def run_time_range(*bounds: Any) -> Any:
+    """With Python's ints it is Python's own, which a `for` still runs over at run time."""
+    if not 1 <= len(bounds) <= 3:
+        raise WrongType("`range` takes a stop; or a start, a stop and perhaps a step")
+    return (
+        _counting(*bounds) if any(isinstance(value, Scalar | float) for value in bounds) else range(*bounds)
+    )
+
+
+def static_range(*bounds: Any) -> tuple[int, ...]:
+    return tuple(range(*bounds))
+
+
+def _counting(*bounds: Any) -> Loop:
+    start, stop, step = (integer(value, "a loop's bound") for value in range_bounds(bounds))
+    if step.high < 0:
+        core().remark(_rules.UNPORTABLE, "pyasc takes a loop's step to be positive")
+        count = (start - stop - step - 1) // -step
+    else:
+        message = "this loop would never end, as its step is {}"
+        core().require(
+            any_of(step - 1, start - stop), _rules.ENDLESS_LOOP, message, step, fix="make it positive"
+        )
+        count = (stop - start + step - 1) // most(step, 1)
+    count = bound(count, 0)
+    if count == 0 and core().is_checked:
+        # pyasc compiles the body all the same, which matters to the functions that it calls.
+        count = current().bind(iota(count), low=0, limit=as_expr(2))
+    low = max(start.low if step.low > 0 else min(start.low, stop.low), -(2**31))
+    high = min(max(start.high, stop.high - 1), 2**31 - 1)
+    return Loop(count, lambda iteration: Scalar(scalars.INT32, bound(start + iteration * step, low, high)))
+
+
+class Asc:
+    def __init__(self) -> None:
+        self.core: Core | None = None
+        self._expressions = 0
+
+    def condition(self, value: Any, *, guards: bool = True) -> Expr | bool:
+        margin = margin_of(value)
+        return True if margin.low >= 0 else False if margin.high < 0 else margin
+
+    def truth(self, value: Any) -> Any:
+        return scalars.truth(margin_of(value)) if isinstance(value, Scalar) else bool(value)
+
+    def negation(self, value: Any) -> Any:
+        return scalars.logical_not(value) if isinstance(value, Scalar) else not value
+
+    def are_scalars(self, yes: Any, no: Any) -> bool:
+        return is_number(yes) and is_number(no)
+
+    def select(self, condition: Any, yes: Any, no: Any) -> Any:
+        return scalars.select(margin_of(condition), yes, no)
+
+    def steps(self, iterable: Any) -> Steps | None:
+        if isinstance(iterable, range):
+            iterable = _counting(iterable.start, iterable.stop, iterable.step)
+        return iterable._steps if isinstance(iterable, Loop) else None
+
+    def builtin(self, function: Any, *, in_loop_header: bool) -> Any:
+        name = getattr(function, "__name__", "")
+        return _BUILTINS[name] if name in _BUILTINS and function is getattr(builtins, name) else function
+
+    def index(self, value: Any) -> Expr | None:
+        return value._content if value.dtype.is_int() else None
+
+    def is_staged(self, value: Any) -> bool:
+        return isinstance(value, Scalar | Window)
+
+    def same(self, a: Any, b: Any) -> bool:
+        if isinstance(a, Scalar) and isinstance(b, Scalar):
+            return a.dtype == b.dtype and (
+                a._content == b._content if a.dtype.is_int() else is_same(a._content, b._content)
+            )
+        return isinstance(a, Window) and a == b
+
+    def is_visible(self, value: Any, at: Segment) -> bool:
+        if isinstance(value, Window):
+            return current().knows(value.integers, at)
+        if not isinstance(value, Scalar) or value._constant is not None:
+            return True
+        if not value.dtype.is_int():
+            return at.sees(value._segment)
+        return current().knows(
+            (value._content, value._content if value._margin is None else value._margin), at
+        )
+
+    def form(self, values: Sequence[Any], at: Sequence[Segment], *, exact: bool) -> Form | None:
+        return form_of(values, at, is_variable=not self._expressions, is_loop=exact)
+
+    # What prepared code calls.
+
+    def endless(self) -> Loop:
+        def pause(iteration: Expr) -> None:
+            seconds = cores.patience()
+            message = f"this loop does not end within {seconds:g} s, so the kernel is taken to hang"
+            current().builder.add(cores.Pause(iteration, seconds, message, rule=_rules.ENDLESS_LOOP))
+
+        return Loop(FOREVER, pause)
+
+    def entered(self, manager: Any) -> Any:
+        if isinstance(manager, Loop):
+            return manager
+        raise WrongType(f"`with` in a kernel takes `Matmul.iterate(...)`, not {manager!r}")
+
+    def both(self, first: Any, second: Callable[[], Any]) -> Any:
+        if not isinstance(first, Scalar):
+            return first and second()
+        return self._joined(first, second(), all_of)
+
+    def either(self, first: Any, second: Callable[[], Any]) -> Any:
+        if not isinstance(first, Scalar):
+            return first or second()
+        return self._joined(first, second(), any_of)
+
+    def _joined(self, first: Scalar, second: Any, join: Callable[..., Expr]) -> Scalar:
+        """Both sides are evaluated, but to the checker the left one can decide alone."""
+        a, b = margin_of(first), margin_of(second)
+        if not core().is_checked or a.constant is not None or b.constant is not None:
+            return scalars.truth(join(a, b))
+        sides = (scalars.truth(b), scalars.truth(a))
+        return scalars.select(a, *(sides if join is all_of else sides[::-1]))
+
+    def one_of(self, condition: Any, yes: Callable[[], Any], no: Callable[[], Any]) -> Any:
+        self._expressions += 1
+        try:
+            result = choose(condition, yes, no)
+        finally:
+            self._expressions -= 1
+        return scalars.run_time(result) if type(result) in (int, float) else result
+
+
+def _cast(kind: type, dtype: Any, *arguments: Any) -> Any:
+    if not arguments or not isinstance(value := arguments[0], Scalar):
+        return kind(*arguments)
+    return value if value.dtype.is_float() == dtype.is_float() else value.cast(dtype)
+
+
+def _extreme(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    core().remark(_rules.UNPORTABLE, f"pyasc has no `{function.__name__}`", "use a conditional expression")
+    items = compared_items(arguments)
+    if options or not any(isinstance(item, Scalar) for item in items):
+        return function(*arguments, **options)
+    return functools.reduce(
+        lambda a, b: scalars.select(margin_of(b < a if function is min else a < b), b, a), items
+    )
+
+
+_BUILTINS: dict[str, Callable[..., Any]] = {
+    "range": run_time_range,
+    "int": functools.partial(_cast, int, scalars.INT32),
+    "float": functools.partial(_cast, float, scalars.FLOAT32),
+    "min": functools.partial(_extreme, min),
+    "max": functools.partial(_extreme, max),
+}

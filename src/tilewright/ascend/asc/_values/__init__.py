@@ -1,0 +1,1 @@
+"""What a kernel's variables hold: numbers, arrays, structs and tensors."""

@@ -1,0 +1,97 @@
+"""A core's matrix product, in blocks that go through the back end's own routine."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from tilewright.ascend.asc._hardware.access import Span, load
+from tilewright.ascend.asc._hardware.core import PIPES, core
+from tilewright.ascend.asc._hardware.integers import (
+    NEVER,
+    Integer,
+    bound,
+    cases,
+    choice,
+    iterations,
+    least,
+    scratch,
+)
+from tilewright.ascend.asc._hardware.windows import Window
+from tilewright.ir import dtypes, maps, ops
+from tilewright.ir.cores import Instruction
+from tilewright.ir.dtypes import DType, Kind
+from tilewright.ir.index import Expr, Shape, as_expr, ceil_divide
+from tilewright.ir.ops import Value
+
+_BLOCK = 256
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Its rows are `pitch` apart; or its columns are, where `is_transposed` holds."""
+
+    name: str
+    window: Window
+    pitch: Expr
+    is_transposed: Expr = dataclasses.field(default=NEVER)
+
+    def at(self, row: Integer, column: Integer) -> Matrix:
+        row, column = as_expr(row), as_expr(column)
+        offset = choice(self.is_transposed, column * self.pitch + row, row * self.pitch + column)
+        return dataclasses.replace(self, window=self.window.advanced(offset))
+
+    def span(self, height: Expr, width: Expr) -> Span:
+        last = self.at(height - 1, width - 1).window
+        size = last.element.itemsize
+        return Span(self.name, self.window, last.address + size - self.window.address, size)
+
+    def copied(self, shape: Shape) -> Value:
+        """By way of scratch, so that the routine sees nothing that is out of range or chosen at run time."""
+        builder, (row, column) = core().trace.builder, maps.coordinates(shape)
+        panel = scratch("panel", self.window.element, *shape)
+        for is_transposed in cases(self.is_transposed):
+            index = column * self.pitch + row if is_transposed else row * self.pitch + column
+            for view in self.window.each_view():
+                builder.store(panel, load(self.window, shape, index, view))
+        return builder.load(panel)
+
+
+def sum_dtype(operand: DType) -> DType:
+    return dtypes.float32 if operand.kind is Kind.FLOAT else dtypes.int32
+
+
+@contextlib.contextmanager
+def _blocks(extent: Expr) -> Iterator[tuple[Expr, Expr]]:
+    """The start and the size of each."""
+    with iterations(bound(ceil_divide(extent, _BLOCK), 0)) as number:
+        yield number * _BLOCK, bound(least(extent - number * _BLOCK, _BLOCK), 1, _BLOCK)
+
+
+def issuing(name: str, *, is_atomic: bool = False) -> contextlib.AbstractContextManager[None]:
+    """The library waits for what it depends on, apart from copies out; and the program waits for it."""
+    return core().issuing(Instruction(name, "M", PIPES - {"MTE3"}, is_atomic=is_atomic, is_blocking=True))
+
+
+@contextlib.contextmanager
+def product_blocks(
+    a: Matrix, b: Matrix, sizes: Shape, addends: Callable[[Expr, Expr, Shape], Iterable[Value]]
+) -> Iterator[tuple[Expr, Expr, ops.Buffer]]:
+    """Runs the body for each block of `a @ b`, with its first row and column. `sizes` are m, n and k.
+
+    Given those and its shape, `addends` yields what a block's sums start from, in the branch where they do.
+    """
+    builder, dtype = core().trace.builder, sum_dtype(a.window.element)
+    with _blocks(sizes[0]) as (top, rows), _blocks(sizes[1]) as (left, columns):
+        sums = scratch("sums", dtype, rows, columns)
+        with issuing("Matmul"):
+            for addend in itertools.chain([builder.constant(0, dtype)], addends(top, left, sums.shape)):
+                builder.store(sums, builder.cast(addend, dtype))
+            with _blocks(sizes[2]) as (start, terms):
+                panels = a.at(top, start).copied((rows, terms)), b.at(start, left).copied((terms, columns))
+                product = builder.add(ops.Matmul(*panels, dtype))
+                builder.store(sums, builder.apply("add", builder.load(sums), product))
+        yield top, left, sums

@@ -1,0 +1,1 @@
+"""What `tilewright check` looks for in PyPTO programs. `_rules.py` names the findings."""

@@ -1,0 +1,243 @@
+"""The limits of the vendor's toolchain and chips. None changes a result here, so each is only a warning."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from tilewright.ascend.pypto import _hints, _rules
+from tilewright.ascend.pypto._checks.uses import Unit, Use
+from tilewright.ascend.pypto._enums import DataType, ReLuType, TopKAlgo, TransMode, bytes_of
+from tilewright.ir.rules import Rule
+
+KIB = 1024
+MAX_AXES, MAX_ELEMENTS, MAX_JOINED = 4, 2**31 - 1, 128
+BLOCK_BYTES, REDUCTION_TILE_BYTES, TOPK_TILE_BYTES = 32, 64 * KIB, 22 * KIB
+# Tiles of an operation, times one more than its inputs.
+MAX_TILE_OPERANDS = 18000
+MAX_MATMUL_ROW = 65535
+
+
+class Chip(NamedTuple):
+    """Its buffers, in KiB."""
+
+    name: str
+    vector: int
+    l0a: int
+    l0b: int
+    l0c: int
+    l1: int
+
+
+CHIP_910, CHIP_950 = Chip("910", 192, 64, 64, 128, 512), Chip("950", 248, 64, 64, 256, 512)
+DTYPES_ON_910 = {
+    name: dtypes.split()
+    for names, dtypes in {
+        "add sub mul div amax amin maximum minimum where": "FP32 FP16 BF16 INT32 INT16",
+        "sum": "FP32 BF16 INT32 INT16",
+        "eq ne lt le gt ge greater": "FP32 FP16",
+        "topk": "FP32",
+    }.items()
+    for name in names.split()
+}
+CASTS_ON_910 = {
+    "FP32": "FP16 BF16 INT16 INT32 INT64",
+    "FP16": "FP32 INT32 INT16 INT8 UINT8",
+    "BF16": "FP32 INT32",
+    "INT32": "FP32 FP16 INT16 INT64",
+    "INT16": "FP32 FP16",
+    "INT64": "FP32 INT32",
+    "INT8": "FP16",
+    "UINT8": "FP16",
+}
+
+
+Breaches = Iterator[tuple[Rule, str]]
+
+
+def breaches(use: Use) -> Breaches:
+    """Each message follows the operation's name."""
+    if use.unit is Unit.NONE or (use.name == "cast" and use.results[0] is use.inputs[0]):
+        return
+    chip = CHIP_950 if _hints.platform.npuarch == "DAV_3510" else CHIP_910
+    yield from _operands(use)
+    yield from _product(use, chip) if use.unit is Unit.CUBE else _vector_tile(use, chip)
+    yield from _on_910(use) if chip is CHIP_910 else ()
+    if use.name in _OWN_LIMITS:
+        yield from _OWN_LIMITS[use.name](use)
+
+
+def _is_static(sizes: Any) -> bool:
+    return all(isinstance(size, int) for size in sizes)
+
+
+def _short(dtype: DataType) -> str:
+    return dtype.name.removeprefix("DT_")
+
+
+def _operands(use: Use) -> Breaches:
+    for x in use.tiled:
+        if x.dim > MAX_AXES + (use.name in ("transpose", "permute")):
+            yield _rules.OPERAND_SHAPE, f"takes at most {MAX_AXES} axes, not {x.dim}"
+        elif not _is_static(x.shape):
+            yield _rules.OPERAND_SHAPE, "takes only constant shapes, but an operand has a dynamic axis"
+        elif not 0 < math.prod(x.shape) <= MAX_ELEMENTS:
+            yield _rules.OPERAND_SHAPE, f"takes from 1 to {MAX_ELEMENTS} elements, not the shape {x.shape}"
+    if use.unit in (Unit.VECTOR, Unit.REDUCTION) and any(map(use.is_nz, use.inputs)):
+        yield _rules.OPERAND_FORMAT, "does not take a tensor in the NZ format"
+
+
+def _tile() -> list[int]:
+    """Empty unless it is set to positive ints."""
+    tile = _hints.get_vec_tile_shapes()
+    return tile if _is_static(tile) and min(tile, default=0) > 0 else []
+
+
+def _vector_tile(use: Use, chip: Chip) -> Breaches:
+    given, tile, tensors = _hints.get_vec_tile_shapes(), _tile(), use.tiled
+    if use.name == "gather_in_l1" or not _is_static(given):
+        return
+    if not given:
+        yield _rules.VECTOR_TILE, "comes before any vector tile shape is set"
+        return
+    rank = max(x.dim for x in use.results or tensors)
+    if not tile or not min(rank, MAX_AXES) <= len(tile) <= max(rank, MAX_AXES):
+        yield (
+            _rules.VECTOR_TILE,
+            f"of rank {rank} needs {rank} to {MAX_AXES} positive tile sizes, not {given}",
+        )
+        return
+    itemsize = bytes_of((use.inputs or use.results)[use.name == "where" and len(use.inputs) > 1].dtype)
+    if tile[-1] * itemsize % BLOCK_BYTES:
+        yield (
+            _rules.VECTOR_TILE,
+            f"has tile rows of {tile[-1] * itemsize} bytes, not a multiple of {BLOCK_BYTES}",
+        )
+    if not all(_is_static(x.shape) for x in tensors):
+        return
+    sizes = [math.prod(map(min, x.shape, tile)) * bytes_of(x.dtype) for x in tensors]
+    if use.unit is Unit.REDUCTION and sizes[0] > REDUCTION_TILE_BYTES:
+        yield (
+            _rules.TILE_CAPACITY,
+            f"reduces tiles of {sizes[0]} bytes, and the most is {REDUCTION_TILE_BYTES}",
+        )
+    # A tile of the result of `concat` comes from one input.
+    elif (needed := sum(sizes[-2:] if use.name == "concat" else sizes)) > chip.vector * KIB:
+        yield _overflow("its tiles", needed, "the vector buffer", chip.vector, chip)
+    count = max(
+        math.prod(-(-size // step) for size, step in zip(x.shape, tile, strict=False)) for x in tensors
+    )
+    if count * (1 + len(use.inputs)) >= MAX_TILE_OPERANDS:
+        most = (MAX_TILE_OPERANDS - 1) // (1 + len(use.inputs))
+        yield _rules.TILE_COUNT, f"is cut into {count} tiles of {tile}, and should have at most {most}"
+
+
+def _overflow(what: str, needed: int, buffer: str, kib: int, chip: Chip) -> tuple[Rule, str]:
+    return (
+        _rules.TILE_CAPACITY,
+        f"needs {needed} bytes for {what}, but {buffer} of the {chip.name} has {kib * KIB}",
+    )
+
+
+def _product(use: Use, chip: Chip) -> Breaches:
+    for x in (x for x in use.inputs[:2] if _is_static(x.shape[-2:])):
+        rows, width = x.shape[-2:]
+        if not use.is_nz(x) and width > MAX_MATMUL_ROW:
+            yield _rules.OPERAND_SHAPE, f"takes rows of at most {MAX_MATMUL_ROW} elements, not {width}"
+        elif use.is_nz(x) and x.dtype is DataType.DT_FP32:
+            yield _rules.OPERAND_FORMAT, "does not take FP32 in the NZ format"
+        elif use.is_nz(x) and (width * bytes_of(x.dtype) % BLOCK_BYTES or rows % 16):
+            yield (
+                _rules.OPERAND_FORMAT,
+                f"takes NZ only in blocks of 16 rows by {BLOCK_BYTES} bytes, not {x.shape}",
+            )
+    *pairs, splits = _hints.get_cube_tile_shapes()
+    extra = use.arguments.get("extend_params") or {}
+    fuses = any(extra.get(key) is not None for key in ("bias_tensor", "scale_tensor")) or extra.get("scale")
+    is_wide = use.results[0].dtype in (DataType.DT_FP32, DataType.DT_INT32)
+    if splits and (fuses or extra.get("relu_type") is ReLuType.RELU or not is_wide):
+        yield _rules.SPLIT_K, "with `enable_split_k` must give FP32 or INT32, with no bias, scale or ReLU"
+    if _hints.setting("cube_tile_shapes") is None:
+        yield _rules.CUBE_TILE, "comes before any cube tile shape is set"
+    elif all(map(_is_static, pairs)):
+        yield from _cube_tile(pairs, bytes_of(use.inputs[0].dtype), chip)
+
+
+def _cube_tile(pairs: list[list[int]], itemsize: int, chip: Chip) -> Breaches:
+    step = 32 if itemsize == 1 else 16
+    for name, pair in zip("mkn", pairs, strict=True):
+        if len(pair) < 2 or any(not 0 < pair[0] <= outer or outer % pair[0] for outer in pair[1:]):
+            yield (
+                _rules.CUBE_TILE,
+                f"has the tiles {pair} for {name}; the second must be a multiple of the first",
+            )
+            return
+        if any(size % step for size in pair):
+            yield _rules.CUBE_TILE, f"has the tiles {pair} for {name}, which must be multiples of {step}"
+    (m, outer_m), (k, outer_k), (n, outer_n) = (
+        [-(-size // step) * step for size in pair[:2]] for pair in pairs
+    )
+    for what, needed, buffer, kib in (
+        ("the inner m by k", m * k * itemsize, "L0A", chip.l0a),
+        ("the inner k by n", k * n * itemsize, "L0B", chip.l0b),
+        ("the inner m by n", m * n * 4, "L0C", chip.l0c),
+        ("the outer tiles", (outer_m + outer_n) * outer_k * itemsize, "L1", chip.l1),
+    ):
+        if needed > kib * KIB:
+            yield _overflow(what, needed, buffer, kib, chip)
+
+
+def _on_910(use: Use) -> Breaches:
+    dtypes = [_short(x.dtype) for x in (*use.inputs, *use.results)]
+    extra, own = use.arguments.get("extend_params") or {}, dtypes[-1 if use.name == "where" else 0]
+    if any(dtype.startswith("FP8") for dtype in dtypes):
+        yield _rules.NEEDS_950, "uses FP8, which only the 950 has"
+    elif extra.get("trans_mode") not in (None, TransMode.CAST_NONE):
+        yield _rules.NEEDS_950, "rounds to TF32, which only the 950 can"
+    elif use.arguments.get("algo") is TopKAlgo.RADIX_SELECT:
+        yield _rules.NEEDS_950, "uses `RADIX_SELECT`, which only the 950 has"
+    if own not in DTYPES_ON_910.get(use.name, [own]):
+        yield _rules.OPERAND_DTYPE, f"takes {', '.join(DTYPES_ON_910[use.name])} on the 910, not {own}"
+    if use.name == "cast" and dtypes[1] not in (own, *CASTS_ON_910.get(own, "").split()):
+        yield _rules.INDIRECT_CAST, f"cannot go straight from {own} to {dtypes[1]} on the 910"
+
+
+def _transpose(use: Use) -> Breaches:
+    rank, axes = use.inputs[0].dim, tuple(sorted((use.axis("dim0"), use.axis("dim1"))))
+    if (rank == 4 and axes in ((0, 1), (0, 3))) or (rank == 5 and axes != (3, 4) and axes[0] != axes[1]):
+        yield _rules.TRANSPOSE_AXES, f"cannot swap the axes {axes} at rank {rank}"
+
+
+def _concat(use: Use) -> Breaches:
+    if not 2 <= len(use.inputs) <= MAX_JOINED:
+        yield _rules.OPERAND_SHAPE, f"joins 2 to {MAX_JOINED} tensors, not {len(use.inputs)}"
+
+
+def _topk(use: Use) -> Breaches:
+    for last in _tile()[-1:]:
+        if int(use.arguments["k"]) > last:
+            yield (
+                _rules.VECTOR_TILE,
+                f"needs a last tile size of at least k = {use.arguments['k']}, not {last}",
+            )
+        if (size := last * bytes_of(use.inputs[0].dtype)) >= TOPK_TILE_BYTES:
+            yield (
+                _rules.TILE_CAPACITY,
+                f"has tile rows of {size} bytes, which must be under {TOPK_TILE_BYTES}",
+            )
+
+
+def _scatter(use: Use) -> Breaches:
+    tile, axis = _tile(), -1 if use.name == "scatter_update" else use.axis()
+    size = use.inputs[0].shape[axis]
+    if tile and axis < len(tile) and isinstance(size, int) and tile[axis] < size:
+        yield _rules.INDEXED_AXIS, f"cannot cut axis {axis}, of size {size}, into tiles of {tile[axis]}"
+
+
+_OWN_LIMITS: dict[str, Callable[[Use], Breaches]] = {
+    "transpose": _transpose,
+    "concat": _concat,
+    "topk": _topk,
+    **dict.fromkeys(("scatter", "scatter_", "scatter_update"), _scatter),
+}

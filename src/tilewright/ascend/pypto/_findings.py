@@ -1,0 +1,56 @@
+"""Stages the findings that the checker may report. Native code gets none of them."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from tilewright import language as tw
+from tilewright.ir.dtypes import DType
+from tilewright.ir.index import ONE, Expr, Shape, as_expr, maximum, minimum, nonnegative
+from tilewright.ir.location import Location
+from tilewright.ir.ops import Lint, Undefined, Value
+from tilewright.ir.rules import Rule
+from tilewright.staging.trace import current
+
+OUTSIDE = "it lies outside a valid shape"
+UNWRITTEN = "nothing has written it since its tensor was declared"
+
+
+def is_checked() -> bool:
+    return current().assumptions.is_checked
+
+
+def undefined(dtype: DType, why: str, rule: Rule | None = None, location: Location = ()) -> Value:
+    """Zero, on which the program cannot rely."""
+    builder = current().builder
+    return (
+        builder.add(Undefined(dtype, 0, why, rule, location=location))
+        if is_checked()
+        else builder.constant(0, dtype)
+    )
+
+
+def require(margin: Expr, rule: Rule, message: str, *values: Expr | int, **details: Any) -> None:
+    """`message` has a `{}` for each of `values`."""
+    if not nonnegative(margin):
+        current().builder.add(Lint(margin >= 0, rule, message, tuple(map(as_expr, values)), **details))
+
+
+def report(rule: Rule, message: str) -> Lint:
+    """Whenever the program comes here."""
+    return current().builder.add(Lint(-ONE >= 0, rule, message.replace("{", "{{").replace("}", "}}")))
+
+
+def listed(count: int) -> str:
+    """A list of so many values, in a message."""
+    return f"[{', '.join(['{}'] * count)}]"
+
+
+def label_of(data: tw.Tensor) -> str:
+    name = getattr(data._storage, "argument", "")
+    return f"`{name}`" if name else "a local tensor"
+
+
+def unless_empty(margin: Expr, valid: Shape) -> Expr:
+    return maximum(margin, -functools.reduce(minimum, valid))

@@ -1,0 +1,1 @@
+"""Kernels: their parameters, their staging and their launches."""

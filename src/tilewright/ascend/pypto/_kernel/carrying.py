@@ -1,0 +1,122 @@
+"""Takes the integers and tensors of rebound names through run-time loops and out of branches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.ascend.pypto._findings import UNWRITTEN, undefined
+from tilewright.ascend.pypto._tensors.boxes import are_equal
+from tilewright.ascend.pypto._tensors.cells import Alias, Variable, new_buffer
+from tilewright.ascend.pypto._tensors.tensor import Tensor, made
+from tilewright.ascend.pypto.symbolic_scalar import SymbolicScalar, expr_of, is_scalar
+from tilewright.ir import dtypes
+from tilewright.ir.dtypes import DType
+from tilewright.ir.index import Expr, Shape
+from tilewright.ir.ops import Buffer
+from tilewright.language import values
+from tilewright.staging.blocks import Segment
+from tilewright.staging.dialect import Carrier, Form, Mismatch
+from tilewright.staging.merging import Edge
+from tilewright.staging.storage import Memory
+from tilewright.staging.trace import current
+
+
+def form_of(samples: Sequence[Any], at: Sequence[Segment]) -> Form | None:
+    if all(map(is_scalar, samples)):
+        return _Integer()
+    if not all(isinstance(sample, Tensor) for sample in samples):
+        return None
+    first, *others = tensors = [sample for sample in samples if not _is_unset(sample)] or samples[:1]
+    for other in others:
+        if (other._cell.dtype, other._cell.shape) != (first._cell.dtype, first._cell.shape):
+            if other._cell.root is first._cell.root:
+                return None  # reshaped in place, which staging the first iteration apart settles
+            raise Mismatch("shape" if other.dtype == first.dtype else "dtype", first, other)
+
+    def is_known(extents: Shape) -> bool:
+        return all(current().knows(extents, segment) for segment in at)
+
+    def steady(one: Expr | None, *rest: Expr | None) -> Expr | None:
+        if one is None or not is_known((one,)):
+            return None
+        return one if all(own is not None and are_equal(own, one) for own in rest) else None
+
+    if not is_known(first._cell.shape):
+        return None
+    valid = tuple(map(steady, *(tensor._cell.settled_valid() for tensor in tensors)))
+    return _Tile(first._cell.shape, first._cell.dtype, valid, _are_shared(samples, at[-1]))
+
+
+def _is_unset(tensor: Tensor) -> bool:
+    return isinstance(tensor._cell, Variable) and tensor._cell.is_unset
+
+
+def _are_shared(tensors: Sequence[Tensor], place: Segment) -> bool:
+    """Whether one is memory that others see, or the choice is between tensors that were there before."""
+    earlier = {id(tensor) for tensor in tensors if tensor._birth and place.sees(tensor._birth)}
+    return len(earlier) > 1 or any(
+        isinstance(tensor._cell, Alias) or tensor._cell.is_parameter or tensor._is_detached
+        for tensor in tensors
+    )
+
+
+@dataclass(frozen=True)
+class _Integer:
+    def allocate(self, describe: Callable[[Any], str]) -> Carrier:
+        return _IntegerCarrier(new_buffer(dtypes.int64, ()))
+
+
+@dataclass(frozen=True)
+class _IntegerCarrier:
+    buffer: Buffer
+
+    def put(self, value: Any, edge: Edge) -> None:
+        with current().at(edge.stores):
+            current().store_integer(self.buffer, expr_of(value))
+
+    def get(self) -> SymbolicScalar:
+        return SymbolicScalar(current().load_integer(self.buffer))
+
+
+@dataclass(frozen=True)
+class _Tile:
+    shape: Shape
+    dtype: DType
+    # `None` for an extent that has to be carried too.
+    valid: tuple[Expr | None, ...]
+    is_shared: bool
+
+    def allocate(self, describe: Callable[[Any], str]) -> Carrier:
+        lengths = {axis: new_buffer(dtypes.int64, ()) for axis, own in enumerate(self.valid) if own is None}
+        box = tuple(size if own is None else own for size, own in zip(self.shape, self.valid, strict=True))
+        return _TileCarrier(self, values.Tensor(Memory(current(), new_buffer(self.dtype, box))), lengths)
+
+
+@dataclass(frozen=True, eq=False)
+class _TileCarrier:
+    form: _Tile
+    memory: values.Tensor
+    lengths: dict[int, Buffer]
+
+    def put(self, value: Tensor, edge: Edge) -> None:
+        trace, box = current(), self.memory._extents
+        if _is_unset(value):
+            unwritten = undefined(self.form.dtype, UNWRITTEN, location=value._origin)
+            valid, data = box, trace.builder.broadcast(unwritten, box)
+        else:
+            contents = value._cell.read()
+            valid, data = contents.valid, contents.part(box)._read()
+        with trace.at(edge.stores):
+            for axis, length in self.lengths.items():
+                trace.store_integer(length, valid[axis])
+            self.memory._write(data)
+
+    def get(self) -> Tensor:
+        valid = list(self.memory._extents)
+        for axis, length in self.lengths.items():
+            valid[axis] = current().load_integer(length, low=0, limit=valid[axis])
+        tensor = made(self.memory, self.form.shape, valid)
+        tensor._is_detached = self.form.is_shared
+        return tensor

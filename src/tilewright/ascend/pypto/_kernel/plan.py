@@ -1,0 +1,105 @@
+"""Stages a kernel's body for one set of constants."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright import errors
+from tilewright.ascend._modelling import modelled
+from tilewright.ascend.pypto import _hints
+from tilewright.ascend.pypto._checks.calls import Inspector
+from tilewright.ascend.pypto._checks.whole_kernel import Review
+from tilewright.ascend.pypto._enums import TileOpFormat
+from tilewright.ascend.pypto._kernel import tasks
+from tilewright.ascend.pypto._kernel.dialect import Pypto
+from tilewright.ascend.pypto._kernel.parameters import Parameter, is_dynamic
+from tilewright.ascend.pypto._state import notes
+from tilewright.ascend.pypto._tensors.cells import Alias, Cell, Variable
+from tilewright.ascend.pypto._tensors.tensor import Tensor, holding
+from tilewright.ascend.pypto.symbolic_scalar import NamedSize
+from tilewright.interpreter.timing import tile_timeline
+from tilewright.ir.assumptions import Assumptions
+from tilewright.ir.ops import Buffer
+from tilewright.ir.program import Input, TensorInput
+from tilewright.language import values
+from tilewright.reporting.timeline import Timeline
+from tilewright.runtime.signature import Call, Staged
+from tilewright.runtime.variant_cache import VariantCache
+from tilewright.staging.hooks import callee
+from tilewright.staging.stage import stage, until_settled
+from tilewright.staging.storage import Memory
+from tilewright.staging.trace import Trace
+
+
+@dataclass
+class Plan:
+    """`owners` has, for each tensor, the first one that is the same memory."""
+
+    function: Callable[..., Any]
+    parameters: list[Parameter]
+    constants: dict[str, Any]
+    owners: tuple[int, ...]
+    formats: tuple[TileOpFormat, ...]
+    stagings: int = 0
+    marks_tasks: bool = False
+
+    def timeline(self, variant_cache: VariantCache, tensors: Sequence[Any]) -> Timeline:
+        """Runs nothing, and changes no argument."""
+        stage = dataclasses.replace(self, marks_tasks=True).stage
+        model = functools.partial(tile_timeline, cores=tasks.CORES)
+        return modelled(variant_cache, tensors, stage, model, is_checked=False)
+
+    def stage(self, call: Call, inputs: dict[int, Input], assumptions: Assumptions) -> Staged:
+        buffers = [given.buffer for given in inputs.values() if isinstance(given, TensorInput)]
+        for parameter, tensor, buffer in zip(self.parameters, call.values, buffers, strict=True):
+            parameter.check(tensor)
+            declared = parameter.annotation._declared
+            for axis, size in enumerate(buffer.shape):
+                if axis < len(declared) and is_dynamic(declared[axis]):
+                    assumptions.unguarded.update(symbol.name for symbol in size.symbols)
+                else:
+                    assumptions.specialise(size)
+        dialect, run = Pypto(), functools.partial(self._run, buffers=buffers)
+        self.stagings += 1
+        staged, _ = until_settled(lambda: stage(run, assumptions, dialect), dialect.notes.varying)
+        if not assumptions.is_checked:
+            return staged
+        return dataclasses.replace(staged, body=dialect.notes.review.settled(staged.body))
+
+    def _run(self, trace: Trace, buffers: Sequence[Buffer]) -> None:
+        trace.rewrites = True
+        if self.marks_tasks:
+            notes().inspector = tasks.marked
+        elif trace.assumptions.is_checked:
+            notes().inspector, notes().review = Inspector(), Review()
+            trace.on_rebinding = notes().review.note_rebinding
+        arguments = {tensor.name: tensor for tensor in self._tensors(trace, buffers)}
+        arguments |= {name: trace.outside.argument(value, name) for name, value in self.constants.items()}
+        bound = inspect.BoundArguments(inspect.signature(self.function), arguments)
+        with _hints.options():
+            if callee(self.function)(*bound.args, **bound.kwargs) is not None:
+                raise errors.StagingError("a kernel cannot return a value", "store it in a tensor parameter")
+
+    def _tensors(self, trace: Trace, buffers: Sequence[Buffer]) -> Iterator[Tensor]:
+        cells: list[Cell] = []
+        for parameter, buffer, owner, format in zip(
+            self.parameters, buffers, self.owners, self.formats, strict=True
+        ):
+            shape = trace.resolve(buffer.shape)
+            for size, extent in zip(parameter.annotation._declared, shape, strict=False):
+                if isinstance(size, NamedSize):
+                    notes().named_sizes.setdefault(size.name, extent)
+            if owner < len(cells):
+                cells.append(Alias(cells[owner], shape))
+            else:
+                memory = Memory(trace, buffer, parameter.name)
+                memory.shape = shape
+                cells.append(Variable.parameter(parameter.name, values.Tensor(memory)))
+            tensor = holding(cells[-1])
+            tensor.name, tensor._format = parameter.name, format
+            yield tensor

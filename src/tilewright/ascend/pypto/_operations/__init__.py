@@ -1,0 +1,1 @@
+"""What a kernel can do with tensors."""

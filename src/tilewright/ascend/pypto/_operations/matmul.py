@@ -1,0 +1,134 @@
+"""Matrix products, with their bias, ReLU and scale."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tilewright import language as tw
+from tilewright.ascend._matmul import product
+from tilewright.ascend._scales import SCALE_MASK
+from tilewright.ascend.pypto._enums import CastMode, DataType, ReLuType, TransMode, native
+from tilewright.ascend.pypto._errors import misuse, operation
+from tilewright.ascend.pypto._findings import is_checked
+from tilewright.ascend.pypto._operations import layout
+from tilewright.ascend.pypto._operations.casts import converted
+from tilewright.ascend.pypto._operations.elementwise import mapped
+from tilewright.ascend.pypto._state import notes
+from tilewright.ascend.pypto._tensors.tensor import Tensor, made, read
+from tilewright.ir import maps
+from tilewright.ir.dtypes import DType, Kind
+from tilewright.ir.index import ONE, minimum
+from tilewright.staging.trace import current
+
+_PARAMETERS = ("bias_tensor", "relu_type", "scale", "scale_tensor", "trans_mode")
+# TF32 keeps the same bits as a scale does. This is the lowest of them.
+_LAST_BIT = SCALE_MASK & -SCALE_MASK
+
+
+@operation
+def matmul(
+    input: Tensor,
+    mat2: Tensor,
+    out_dtype: DataType,
+    *,
+    a_trans: bool = False,
+    b_trans: bool = False,
+    c_matrix_nz: bool = False,
+    extend_params: dict[str, Any] | None = None,
+) -> Tensor:
+    extra, to = extend_params or {}, native(out_dtype)
+    if c_matrix_nz or not set(extra) <= set(_PARAMETERS):
+        raise misuse(
+            f"`c_matrix_nz` must be false, and `extend_params` can have only {', '.join(_PARAMETERS)}"
+        )
+    if len(read(input).shape) != len(read(mat2, "`mat2`").shape) or input.dim < 2:
+        raise misuse(f"cannot multiply {input!r} by {mat2!r}", "they must have the same rank, of 2 or more")
+    operands = [
+        layout.transpose(x, -1, -2) if swaps else x for x, swaps in ((input, a_trans), (mat2, b_trans))
+    ]
+    scale = _scale(extra)
+    _check_dtypes(native(input.dtype), native(mat2.dtype), to, is_scaled=scale is not None)
+    result = _product(operands[0], operands[1], extra.get("trans_mode") or TransMode.CAST_NONE)
+    if (bias := extra.get("bias_tensor")) is not None:
+        result = mapped(lambda total, term: total + term.astype(total.dtype), result, bias)
+    if extra.get("relu_type") is ReLuType.RELU:
+        result = mapped(lambda total: tw.maximum(total, 0), result)
+    if scale is not None:
+        result = mapped(lambda total, factor: total.astype(tw.float32) * factor, result, scale)
+    if native(result.dtype) is to:
+        return result
+    return mapped(lambda total: converted(total, to, CastMode.CAST_RINT, saturates=True), result)
+
+
+def _scale(extra: dict[str, Any]) -> Any:
+    if (factors := extra.get("scale_tensor")) is not None:
+        if read(factors, "`scale_tensor`").data.dtype not in (tw.int64, tw.uint64):
+            raise misuse(f"`scale_tensor` must be DT_INT64 or DT_UINT64, not {factors.dtype}")
+        return mapped(lambda bits: (bits.astype(tw.uint32) & SCALE_MASK).view(tw.float32), factors)
+    bits = np.float32(extra.get("scale") or 0).view(np.uint32) & np.uint32(SCALE_MASK)
+    return float(bits.view(np.float32)) or None
+
+
+def _check_dtypes(a: DType, b: DType, to: DType, *, is_scaled: bool) -> None:
+    is_float8 = all(dtype.kind is Kind.FLOAT and dtype.bits == 8 for dtype in (a, b))
+    if a is not b and not is_float8:
+        raise misuse(f"cannot multiply {a} by {b}", "convert one of them with `cast`")
+    if a is tw.int8:
+        allowed = [tw.float16] if is_scaled else [tw.int32]
+    else:
+        allowed = [tw.float16, tw.bfloat16, tw.float32] if is_float8 else [a, tw.float32]
+    allowed += [tw.int8] * is_scaled
+    if to not in allowed or (a.kind is not Kind.FLOAT and a is not tw.int8):
+        raise misuse(f"a product of {a} {'with a scale ' * is_scaled}cannot give {to}")
+
+
+def _product(left: Tensor, right: Tensor, mode: TransMode) -> Tensor:
+    """It is zero beyond what the operands hold, so that is left out, and they stay views of memory."""
+    a, b = read(left), read(right)
+    batch = list(zip(a.shape[:-2], b.shape[:-2], strict=True))
+    unfit = [
+        (x - y).constant
+        for x, y in [(a.shape[-1], b.shape[-2]), *(pair for pair in batch if ONE not in pair)]
+    ]
+    depths = a.valid[-1].constant, b.valid[-2].constant
+    are_certain = None not in depths and not notes().has_loops and current().block is current().root
+    if any(unfit) or (are_certain and depths[0] != depths[1]):
+        raise misuse(f"cannot multiply {left!r}, valid {list(a.valid)}, by {right!r}, valid {list(b.valid)}")
+
+    def joint(of_a: Any, of_b: Any) -> tuple[Any, ...]:
+        sides = zip(batch, of_a, of_b, strict=False)
+        common = (
+            y if own == 1 != other else x if other == 1 != own else minimum(x, y)
+            for (own, other), x, y in sides
+        )
+        return (*common, of_a[-2], of_b[-1])
+
+    *planes, rows, columns = joint(a.known, b.known)
+    # The checker has to see what is undefined take part.
+    depth = a.valid[-1] if is_checked() else minimum(a.known[-1], b.held[-2])
+    operands = []
+    for source, other, sides in ((a, b, (rows, depth)), (b, a, (depth, columns))):
+        own = [
+            ONE if size == 1 != to else n
+            for size, to, n in zip(source.shape, other.shape, planes, strict=False)
+        ]
+        part = _operand(source.part((*own, *sides)), mode, mixed=a.data.dtype is not b.data.dtype)
+        operands.append(part._viewed(maps.broadcast(part._extents, (*planes, *sides))))
+    return made(product(*operands), joint(a.shape, b.shape), joint(a.valid, b.valid))
+
+
+def _operand(x: tw.Tensor, mode: TransMode, *, mixed: bool) -> tw.Tensor:
+    if mixed:
+        return x.astype(tw.float16)
+    if mode is TransMode.CAST_NONE or x.dtype is not tw.float32:
+        return x
+    bits, half = x.view(tw.uint32), _LAST_BIT // 2
+    nudge = half if mode is TransMode.CAST_ROUND else half - 1 + (bits >> (_LAST_BIT.bit_length() - 1) & 1)
+    return tw.asarray(tw.where(tw.isnan(x), x, ((bits + nudge) & SCALE_MASK).view(tw.float32)))
+
+
+@operation
+def transposed_batchmatmul(tensor_a: Tensor, tensor_b: Tensor, out_dtype: DataType) -> Tensor:
+    return layout.transpose(matmul(layout.transpose(tensor_a, 0, 1), tensor_b, out_dtype), 0, 1)

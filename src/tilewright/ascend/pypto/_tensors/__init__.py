@@ -1,0 +1,1 @@
+"""Tensors, with their static shapes and valid shapes."""

@@ -1,0 +1,118 @@
+"""Boxes at the origin of a tensor: cutting one out, and changing its size. Nothing here guards on a size."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.ascend.pypto._findings import OUTSIDE, undefined
+from tilewright.ir import maps
+from tilewright.ir.index import ZERO, Expr, Shape, maximum, minimum, nonnegative
+from tilewright.ir.location import Location
+from tilewright.ir.maps import IndexMap
+from tilewright.ir.rules import Rule
+from tilewright.language import integers
+from tilewright.language.values import Tensor, tensor_of
+from tilewright.staging.storage import Memory
+from tilewright.staging.trace import current
+
+
+@dataclass(frozen=True)
+class Behind:
+    """The parameter that a tensor is a view of, and where the view starts in it."""
+
+    read: Callable[[], Contents]
+    origin: Shape
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a tensor holds. `data` may be larger or smaller than the valid box; the rest reads as zero."""
+
+    shape: Shape
+    valid: Shape
+    data: Tensor
+    # For the checker: the line that made it wholly valid, for want of a `valid_shape`.
+    defaulted: Location | None = None
+    behind: Behind | None = None
+
+    @property
+    def held(self) -> Shape:
+        return self.data._extents
+
+    @property
+    def known(self) -> Shape:
+        """The box that is both valid and held."""
+        return tuple(map(minimum, self.valid, self.held))
+
+    def part(self, extents: Sequence[Expr] | None = None) -> Tensor:
+        """By default, the valid part."""
+        return resized(self.data, self.valid if extents is None else tuple(extents))
+
+
+def are_equal(a: Expr, b: Expr) -> bool:
+    return nonnegative(a - b) and nonnegative(b - a)
+
+
+def clamped(extent: Expr, size: Expr) -> Expr:
+    return maximum(minimum(extent, size), ZERO)
+
+
+def snapshot(data: Tensor) -> Tensor:
+    copy, source = tensor_of(data._read()), addressable(data)
+    if isinstance(source._storage, Memory):
+        current().segment.loads[copy._storage] = source  # type: ignore[assignment]
+    return copy
+
+
+def addressable(data: Tensor) -> Tensor:
+    """A snapshot as the memory that it was taken of, if nothing has been written since. It saves a copy."""
+    source = current().segment.loads.get(data._storage)
+    return source._viewed(data._view) if isinstance(source, Tensor) else data
+
+
+def resized(data: Tensor, extents: Shape, why: str = OUTSIDE, rule: Rule | None = None) -> Tensor:
+    """Cut down, or padded with zeros that are undefined because of `why`."""
+    own, builder = data._extents, current().builder
+    if own == extents:
+        return data
+    at = maps.coordinates(extents)
+    margins = [
+        held - 1 - here for held, to, here in zip(own, extents, at, strict=True) if not nonnegative(held - to)
+    ]
+    if not margins:
+        return data._viewed(IndexMap(extents, at))
+    kept = tuple(map(minimum, own, extents))
+    value = builder.reindex(resized(data, kept)._read(), IndexMap(extents, at))
+    for margin in margins:
+        value = builder.choose(extents, margin >= 0, value, undefined(data.dtype, why, rule))
+    return tensor_of(value)
+
+
+def is_tame(offset: Expr) -> bool:
+    return nonnegative(offset) and not integers.is_wild(offset)
+
+
+def start_of(offset: Expr, size: Expr) -> Expr:
+    """An offset that is not negative, whatever it was computed from: a negative one is past the end."""
+    if is_tame(offset):
+        return offset
+    return integers.bound(maximum(offset, size * integers.is_negative(offset)), 0, size)
+
+
+def window(data: Tensor, starts: Sequence[Expr], sizes: Sequence[Expr]) -> Tensor:
+    """A view of as much of the box as lies inside `data`."""
+    sides = zip(data._extents, starts, sizes, strict=True)
+    extents = tuple(clamped(held - start, size) for held, start, size in sides)
+    index = tuple(start + at for start, at in zip(starts, maps.coordinates(extents), strict=True))
+    return data._viewed(IndexMap(extents, index))
+
+
+def reshaped(data: Tensor, shape: Shape) -> Tensor:
+    return data._viewed(maps.reshape(data._extents, shape))
+
+
+def is_bare(key: Any) -> bool:
+    entries = key if isinstance(key, tuple) else (key,)
+    return all(isinstance(e, slice) and e.start is e.stop is e.step is None for e in entries)
