@@ -19,9 +19,9 @@ from tilewright.backends.cuda import rows
 from tilewright.backends.cuda.schedule import Schedule
 from tilewright.backends.target import Target
 from tilewright.interpreter.checker.findings import collecting
-from tilewright.ir.verifier import verify
+from tilewright.ir.verifier import STAGED, verify
 from tilewright.passes.matmul import operands
-from tilewright.passes.pipeline import stages
+from tilewright.passes.pipeline import run_passes
 from tilewright.runtime import interpreted, variant_cache
 
 # The module that judges each kind of case, if it is not that of `tw`.
@@ -42,6 +42,12 @@ TINY = {
     "busy_tiles": 2,
     "min_summed_row": 8,
     "min_summed_elements": 0,
+}
+DEVICE = {
+    "stops_at_checks": False,
+    "host_reads_tensors": False,
+    "has_threads_in_tile": True,
+    "scatters_atomically": True,
 }
 
 
@@ -72,7 +78,9 @@ def configure(settings, patch):
 
 def interpret_after_each_pass(settings, patch):
     """The program must verify after every pass, and give the same results as before the first."""
-    limits = dataclasses.replace(cpu_target.TARGET_INFO, is_host="passes for a device" not in settings)
+    target = dataclasses.replace(
+        cpu_target.TARGET_INFO, **DEVICE if "passes for a device" in settings else {}
+    )
 
     def after_each_pass(program, names):
         def entry(*arguments):
@@ -81,8 +89,11 @@ def interpret_after_each_pass(settings, patch):
                 raise Unsettled
             written = [(buffer, buffer.copy()) for buffer in buffers]
             outcomes = []
-            for body in [*stages(program.body, program.assumptions, limits), program.body]:
-                verify(body)
+            for _, stage, body in [
+                *run_passes(program.body, program.assumptions, target),
+                ("", STAGED, program.body),
+            ]:
+                verify(body, stage)
                 for buffer, before in written:
                     buffer[...] = before
                 run = interpreted.interpreted_entry(dataclasses.replace(program, body=body), names)

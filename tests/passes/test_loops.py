@@ -186,7 +186,7 @@ def test_every_pass_keeps_the_meaning(function, monkeypatch):
     program = tw.jit(function).lower(x, want)._program
 
     def after_each_pass(body, memory, scalars):
-        for staged in pipeline.stages(body, program.assumptions, TARGET_INFO):
+        for _, _, staged in pipeline.run_passes(body, program.assumptions, TARGET_INFO):
             copies = {name: array.copy() for name, array in memory.items()}
             interpret(staged, copies, scalars)
             results.append(copies["arg1_y"])

@@ -20,10 +20,9 @@ from tilewright.ir.index import (
     nonzero,
     offset,
 )
-from tilewright.ir.ops import Buffer, If, Load, Loop, Op, Scatter, Store, Tiling
+from tilewright.ir.ops import Access, Buffer, If, Loop, Op, Read, Scatter, Store, Tiling
 from tilewright.ir.rewrite import bound_in, substituted
 
-Access = Load | Store | Scatter
 # A start and an extent for each axis of a buffer.
 Box = tuple[tuple[Expr, Expr], ...]
 
@@ -41,9 +40,9 @@ def conflicts(loop: Loop, buffer: Buffer) -> Iterator[tuple[Access, Access]]:
         later[unknown.name] = _twin(unknown, later)
     accesses = [op for op in ops.walk(loop.body) if isinstance(op, Access) and op.buffer == buffer]
     # A write and a later read come first, as they say best what holds a loop back.
-    accesses.sort(key=lambda op: isinstance(op, Load))
-    firsts = {(_places(op, {}), isinstance(op, Load)): op for op in accesses}
-    seconds = {(_places(op, later), isinstance(op, Load)): op for op in reversed(accesses)}
+    accesses.sort(key=lambda op: isinstance(op, Read))
+    firsts = {(_places(op, {}), isinstance(op, Read)): op for op in accesses}
+    seconds = {(_places(op, later), isinstance(op, Read)): op for op in reversed(accesses)}
     # Many accesses mostly agree along the axis that tells iterations apart, which saves comparing each pair.
     for axis in range(len(buffer.shape)):
         own, others = ({places[axis] for places, _ in side} for side in (firsts, seconds))
@@ -120,7 +119,7 @@ class _Coverage:
         for op in block:
             if isinstance(op, Store):
                 written |= {(op.buffer, box) for box in _boxes(op) if op.buffer.is_local}
-            elif isinstance(op, Load | Scatter) and op.buffer.is_local:
+            elif isinstance(op, Read | Scatter) and op.buffer.is_local:
                 if op.buffer not in self.exposed and not _is_covered(op, written):
                     self.exposed.add(op.buffer)
             elif isinstance(op, If):
@@ -145,7 +144,7 @@ class _Coverage:
         return _outside(after, [op]) if runs and not ends_early else frozenset()
 
 
-def _is_covered(op: Load | Scatter, written: Written) -> bool:
+def _is_covered(op: Read | Scatter, written: Written) -> bool:
     """Most reads are of just what one store wrote, which is found without a search."""
     if any((op.buffer, box) in written and _holds(box, op) for box in _boxes(op)):
         return True
@@ -167,7 +166,7 @@ def _boxes(access: Access) -> Iterator[Box]:
         yield tuple(box)
 
 
-def _holds(box: Box, op: Load | Scatter) -> bool:
+def _holds(box: Box, op: Read | Scatter) -> bool:
     return all(
         (start == 0 and extent == size) or (nonnegative(at - start) and nonnegative(start + extent - 1 - at))
         for (start, extent), size, at in zip(box, op.buffer.shape, op.map.index, strict=True)

@@ -12,8 +12,8 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from tilewright.ir import maps
-from tilewright.ir.index import Axis, Condition, Expr, Index, axes_of, nonzero, offset, position
-from tilewright.ir.ops import Choose, Iota, Load, OpaqueOp, Reduce, Reindex, Value
+from tilewright.ir.index import Axis, Condition, Expr, Index, InnerAxis, axes_of, nonzero, offset, position
+from tilewright.ir.ops import Choose, Iota, OpaqueOp, Read, Reduce, Reindex, Value
 
 
 class Element(NamedTuple):
@@ -38,12 +38,12 @@ class Element(NamedTuple):
 
     @property
     def buffer_index(self) -> Index:
-        assert isinstance(self.value, Load)
+        assert isinstance(self.value, Read)
         return self.value.map.at(self.at)
 
     @property
     def address(self) -> Expr:
-        assert isinstance(self.value, Load)
+        assert isinstance(self.value, Read)
         return offset(self.buffer_index, self.value.buffer.strides)
 
 
@@ -51,16 +51,16 @@ class Element(NamedTuple):
 Graph = dict[Element, tuple[Element, ...]]
 
 
-def fresh_position(prefix: str, extent: Expr, taken: Collection[Axis]) -> Expr:
+def inner_position(extent: Expr, taken: Collection[Axis]) -> Expr:
     """Named by extent and count alone, so that separate passes over one row agree on their elements."""
-    candidates = (position(f"{prefix}{number}", extent) for number in itertools.count())
+    candidates = (position(f"k{number}", extent, InnerAxis) for number in itertools.count())
     return next(candidate for candidate in candidates if candidate.atom not in taken)
 
 
-def fresh_positions(prefix: str, shape: Sequence[Expr]) -> Index:
+def inner_positions(shape: Sequence[Expr]) -> Index:
     index: list[Expr] = []
     for extent in shape:
-        index.append(fresh_position(prefix, extent, axes_of(index)))
+        index.append(inner_position(extent, axes_of(index)))
     return tuple(index)
 
 
@@ -86,12 +86,12 @@ def reduction_index(reduced: Element) -> tuple[Index, Index]:
     assert isinstance(op, Reduce)
     evaluated = list(reduced.at)
     for axis, entry in enumerate(reduced.at):
-        is_inner = entry.axes and not entry.unknowns and all(a.name.startswith("k") for a in entry.axes)
+        is_inner = entry.axes and not entry.unknowns and all(isinstance(a, InnerAxis) for a in entry.axes)
         if entry.divisions and is_inner:
-            evaluated[axis] = fresh_position("k", op.shape[axis], axes_of(evaluated))
+            evaluated[axis] = inner_position(op.shape[axis], axes_of(evaluated))
     source = list(evaluated)
     for axis in op.axes:
-        source.insert(axis, fresh_position("k", op.source.shape[axis], axes_of(source)))
+        source.insert(axis, inner_position(op.source.shape[axis], axes_of(source)))
     return tuple(evaluated), tuple(source)
 
 

@@ -9,7 +9,7 @@ from tilewright.analysis.elements import element, trace
 from tilewright.ir import maps
 from tilewright.ir.bounds import capacity
 from tilewright.ir.index import Axis, Expr, Shape, dense_strides, offset, total
-from tilewright.ir.ops import Load, OpaqueOp, Reduce, Value, slots_of
+from tilewright.ir.ops import OpaqueOp, Read, Reduce, Value, slots_of
 
 # Stands for every symbolic size when strides are compared.
 LARGE = 1 << 20
@@ -30,7 +30,7 @@ def addresses_of(value: Value, *, dense: bool = True) -> list[Expr]:
         return isinstance(op, Reduce) or uses > 8 or op in beyond
 
     for leaf, operands in trace([root], is_leaf).items():
-        if isinstance(leaf.value, Load):
+        if isinstance(leaf.value, Read):
             address = offset(leaf.buffer_index, _dense(leaf.value.buffer.shape)) if dense else leaf.address
             # The indices of a gather are taken to count up, along the axes that only they vary on.
             counts = {

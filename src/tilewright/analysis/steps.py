@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tilewright.analysis.elements import element
 from tilewright.ir import maps, ops
 from tilewright.ir.index import ZERO, Expr, Shape, offset
-from tilewright.ir.ops import Buffer, Load, Op, OpaqueOp, Scatter, Store, Value
+from tilewright.ir.ops import Buffer, Load, Op, OpaqueOp, Read, Scatter, Store, Value
 
 
 def is_plain_store(op: Op) -> bool:
@@ -68,7 +68,7 @@ def feeding(body: Iterable[Op], buffers: Iterable[Buffer]) -> set[Value | Buffer
         if (source := waiting.pop()) not in found:
             found.add(source)
             waiting += source.operands if isinstance(source, Value) else stored[source]
-            waiting += [source.buffer] if isinstance(source, Load | Scatter) else []
+            waiting += [source.buffer] if isinstance(source, Read | Scatter) else []
     return found
 
 

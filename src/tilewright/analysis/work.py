@@ -19,10 +19,9 @@ from tilewright.ir.bounds import lower_bound, upper_bound
 from tilewright.ir.dtypes import Kind
 from tilewright.ir.index import ONE, Expr, Shape, as_expr, maximum, minimum, offset
 from tilewright.ir.maps import coordinates
-from tilewright.ir.ops import Grid, Load, Op, Scatter, Space, Store
+from tilewright.ir.ops import Access, Grid, Load, Op, Read, Scatter, Space, Store
 from tilewright.ir.program import Field, Program
 
-Access = Load | Store | Scatter
 Levels = tuple[Level, ...]
 
 
@@ -127,9 +126,9 @@ class _Counter:
                 elements = self.sum_over(levels, shape, op.location)
                 flops, weighted = flops + elements * Amount(each), weighted + elements * Amount(cost)
             if isinstance(op, Access) and op.buffer.space is not Space.SCRATCH:
-                if isinstance(op, Load) or (isinstance(op, Scatter) and op.adds):
+                if isinstance(op, Read) or (isinstance(op, Scatter) and op.adds):
                     reads.setdefault(op.buffer, []).append((op, levels))
-                if not isinstance(op, Load):
+                if not isinstance(op, Read):
                     writes.setdefault(op.buffer, []).append((op, levels))
         read, written = (
             sum((self._bytes(accesses, len(host), launches) for accesses in table.values()), Amount(0))
@@ -151,7 +150,7 @@ class _Counter:
         for op, levels in accesses:
             if (each := self.sum_over(levels, op.map.shape, op.location)).value:
                 varying, repeated = _varying(op, levels, host_depth), repeated + each
-                distinct[op.map if type(op) in (Load, Store) else op, varying[0]] = op, varying
+                distinct[op.map if isinstance(op, Load | Store) else op, varying[0]] = op, varying
         if not distinct:
             return Amount(0)
         touched = sum((self.sum_over(*varying, op.location) for op, varying in distinct.values()), Amount(0))

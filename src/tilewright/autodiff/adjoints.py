@@ -101,7 +101,7 @@ def of_scatter(g: Term, op: ops.Scatter) -> tuple[Term, Term]:
     emitter = g.emitter
 
     def gather(buffer: ops.Buffer) -> Term:
-        return emitter.add(ops.Gather(buffer, op.map, True, op.indices, op.extents))
+        return emitter.add(ops.Gather(buffer, op.map, op.indices, op.extents))
 
     def scatter(buffer: ops.Buffer, value: Term) -> None:
         emitter.add(ops.Scatter(buffer, op.map, value.value, op.indices, op.extents, adds=False))

@@ -75,7 +75,7 @@ class Derivative:
                     break
             if self._is_active(op):
                 self.active.update([op, op.buffer] if isinstance(op, ops.Store | ops.Scatter) else [op])
-            is_from_memory = isinstance(op, ops.Load) and op.buffer.is_local
+            is_from_memory = isinstance(op, ops.Read) and op.buffer.is_local
             if isinstance(op, ops.OpaqueOp) or is_from_memory or not self.costly.isdisjoint(op.operands):
                 self.costly.add(op)
 
@@ -84,7 +84,7 @@ class Derivative:
             assert isinstance(op, Value)
             return op.dtype.kind is Kind.FLOAT and not self.active.isdisjoint(self.opaque[op].inputs)
         match op:
-            case ops.Load():
+            case ops.Read():
                 return op.buffer in self.active
             case ops.Store() | ops.Scatter():
                 return op.value in self.active or op.buffer in self.active
@@ -167,7 +167,7 @@ class Derivative:
                 self._give(op.source, adjoints.transposed(g, op.map, op.source.shape))
             case ops.Gather():
                 self._give(op.buffer, adjoints.of_gather(g, op))
-            case ops.Load():
+            case ops.Read():
                 self._give(op.buffer, adjoints.transposed(g, op.map, op.buffer.shape))
             case ops.Reduce():
                 self._give(op.source, adjoints.of_reduction(g, y, operands[0], op))

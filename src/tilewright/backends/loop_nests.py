@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from tilewright.analysis.elements import Element, Graph, disjoint, element, fresh_positions, trace
+from tilewright.analysis.elements import Element, Graph, disjoint, element, inner_positions, trace
 from tilewright.analysis.sharing import widely_shared
 from tilewright.ir import maps
 from tilewright.ir.index import Atom, Axis, Expr, Index, axes_of, offset, product
-from tilewright.ir.ops import Apply, Buffer, Load, Op, Order, Reduce, Reindex, Scatter, Store, Value
+from tilewright.ir.ops import Apply, Buffer, Load, Op, Order, Read, Reduce, Reindex, Scatter, Store, Value
 
 # An axis this short is not worth the vector lanes if there is another.
 SHORT_AXIS = 4
@@ -43,7 +43,7 @@ class Domain:
 
 @dataclass(frozen=True)
 class Access:
-    op: Load | Store
+    op: Read | Store
     index: Index
 
     @cached_property
@@ -73,7 +73,7 @@ class Statement:
     @cached_property
     def accesses(self) -> list[Access]:
         loads = (node for node in self.graph if node not in self.inputs)
-        found = [Access(n.value, n.buffer_index) for n in loads if isinstance(n.value, Load)]
+        found = [Access(n.value, n.buffer_index) for n in loads if isinstance(n.value, Read)]
         return [*found, Access(self.op, self.op.map.at(self.at))] if isinstance(self.op, Store) else found
 
     @property
@@ -189,7 +189,7 @@ def _statements(
 
 def _statement(op: Store | Value, saved: set[Op]) -> Statement:
     shape = op.map.shape if isinstance(op, Store) else op.source.shape if isinstance(op, Reduce) else op.shape
-    at = fresh_positions("k", shape)
+    at = inner_positions(shape)
     source = element(op.operands[0], at) if isinstance(op, Store | Reduce) else Element(op, at)
     graph = trace([source], lambda value, uses: value in saved and value is not op)
     statement = Statement(op, at, source, graph, [n for n in graph if n.value in saved and n.value is not op])
@@ -238,7 +238,7 @@ def _overwritten_loads(statements: list[Statement]) -> Iterator[Value]:
             writers.setdefault(reader.op.buffer.root, []).append(reader)
         for read in reader.accesses:
             for writer in reversed(writers.get(read.op.buffer.root, ())):
-                if not isinstance(read.op, Load) or writer.op.serial < read.op.serial:
+                if not isinstance(read.op, Read) or writer.op.serial < read.op.serial:
                     break
                 write = writer.accesses[-1]
                 in_place = writer is reader and (read.index == write.index or bool(read.op.buffer.base))
@@ -251,7 +251,7 @@ def _transposed_loads(statements: list[Statement], most_bytes: int) -> Iterator[
     for statement in statements:
         domain = statement.domain
         for read in statement.accesses:
-            if type(read.op) is Load and domain.lane and read.is_scattered_along(domain.lane):
+            if isinstance(read.op, Load) and domain.lane and read.is_scattered_along(domain.lane):
                 across = any(read.step(a) == 1 and a.extent.high > 2 * SHORT_AXIS for a in domain.axes)
                 size = product(read.op.shape).high * read.op.dtype.itemsize
                 if across and size <= most_bytes:

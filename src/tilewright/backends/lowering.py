@@ -32,7 +32,7 @@ from tilewright.ir.index import (
     unravel,
 )
 from tilewright.ir.operators import identity_of
-from tilewright.ir.ops import SCRATCH_ALIGNMENT, Buffer, Grid, Load, Op, Reduce, Space, Store, Value
+from tilewright.ir.ops import SCRATCH_ALIGNMENT, Buffer, Grid, Op, Reduce, Space, Store, Value
 from tilewright.ir.rewrite import bound_in, exprs_of, rewrite, unknowns_of
 
 # The result of a statement, or an element that is kept between loop nests over one domain.
@@ -106,6 +106,7 @@ class KernelPrinter(BlockPrinter):
         """Comes first in the loop of a sequential reduction."""
 
     def print_store(self, store: Access, vector: str) -> None:
+        assert isinstance(store.op, Store)
         self.vectors.store(store.op.buffer, store.index, vector, guarded=store.op.guarded)
 
     def save(self, key: Saved, node: Element, domain: Domain, vector: str) -> None:
@@ -270,7 +271,7 @@ class KernelPrinter(BlockPrinter):
                     code.remember(node, self.restore(node.value, node, node in doubtful))
                 elif isinstance(node.value, ops.Gather | ops.Scatter):
                     code.remember(node, self._indirect(node, graph[node]))
-                elif isinstance(node.value, Load):
+                elif isinstance(node.value, ops.Load):
                     code.remember(node, self._load(node, node in doubtful))
                 else:
                     code.remember(node, self.vectors.compute(node, [self._known(n) for n in graph[node]]))
@@ -296,7 +297,7 @@ class KernelPrinter(BlockPrinter):
         return variable
 
     def _load(self, node: Element, guarded: bool) -> Variable:
-        assert isinstance(node.value, Load)
+        assert isinstance(node.value, ops.Load)
         return self.vectors.load(node.value.buffer, node.buffer_index, guarded=guarded or node.value.guarded)
 
     def _scratch_index(self, key: Saved, node: Element) -> Index:
@@ -389,11 +390,11 @@ def _interleaving_stores(nest: LoopNest) -> Iterator[tuple[Statement, Statement]
     """`(odd, even)` for stores in a row that fill each other's gaps, as in `y[::2] = a; y[1::2] = b`."""
     lane = nest.domain.lane
     stores = [statement for statement in nest.statements if isinstance(statement.op, Store)]
-    reads = [a.op for statement in nest.statements for a in statement.accesses if isinstance(a.op, Load)]
+    reads = [a.op for statement in nest.statements for a in statement.accesses if isinstance(a.op, ops.Read)]
     while lane and len(stores) > 1:
         even, odd = stores.pop(0), stores[0]
         a, b = even.accesses[-1], odd.accesses[-1]
         read_since = any(read.buffer == a.op.buffer and read.serial > a.op.serial for read in reads)
         is_pair = a.op.buffer == b.op.buffer and a.step(lane) == 2 and b.address - a.address == 1
-        if is_pair and not (read_since or a.op.guarded or b.op.guarded):
+        if is_pair and not (read_since or a.op.buffer.base):
             yield stores.pop(0), even

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from tilewright.analysis.elements import Element
 from tilewright.backends.loop_nests import WORTH_SAVING, Access, Domain, LoopNest, Statement, cost, needed
 from tilewright.ir.index import ZERO, Axis, Expr
-from tilewright.ir.ops import Cast, Load, Store
+from tilewright.ir.ops import Cast, Load, Read, Store
 
 Kept = tuple[Domain, Element]
 
@@ -63,7 +63,7 @@ def _is_worth_keeping(node: Element, statement: Statement, nest: LoopNest, loads
     op, lane = node.value, nest.domain.lane
     if lane is None or lane not in node.axes or node in statement.inputs:
         return False
-    if loads and isinstance(op, Load):
+    if loads and isinstance(op, Read):
         return True
     if loads and isinstance(op, Cast) and op.to.itemsize > op.source.dtype.itemsize:
         return False  # its source takes fewer registers
@@ -72,7 +72,7 @@ def _is_worth_keeping(node: Element, statement: Statement, nest: LoopNest, loads
 
 
 def _gathers(node: Element, lane: Axis) -> bool:
-    return isinstance(node.value, Load) and Access(node.value, node.buffer_index).is_scattered_along(lane)
+    return isinstance(node.value, Read) and Access(node.value, node.buffer_index).is_scattered_along(lane)
 
 
 def load_ahead(
@@ -88,7 +88,7 @@ def load_ahead(
         loader = ahead.setdefault(domain, LoopNest(domain))
         for node in reversed(nest.evaluated()):
             op = node.value
-            if type(op) is not Load or domain.lane not in node.axes or not wanted(node, domain):
+            if not isinstance(op, Load) or domain.lane not in node.axes or not wanted(node, domain):
                 continue
             is_fresh = not any(store.buffer == op.buffer and store.serial < op.serial for store in stores)
             if is_fresh and capacity.hold(node, domain, range(number + 1)):

@@ -209,7 +209,7 @@ class Machine:
     def receive(self, notes: list[Any]) -> None:
         pass
 
-    def load(self, op: ops.Load, source: Array, place: Place) -> Array:
+    def load(self, op: ops.Read, source: Array, place: Place) -> Array:
         return place.read(source)
 
     def store(self, op: ops.Store | ops.Scatter, target: Array, place: Place, value: Array) -> None:
@@ -259,7 +259,7 @@ class Machine:
                 return order.take(np.arange(self.integer(op.count)), op.axis)
             case ops.Scatter():
                 return self.scatter(op, *operands)
-            case ops.Load():
+            case ops.Read():
                 source = self.array(op.buffer)
                 return self.load(op, source, self.place(op, source))
         raise InternalError(f"the interpreter has no meaning for {type(op).__name__}")
@@ -301,8 +301,9 @@ class Machine:
         source = np.atleast_1d(source)
         return self.locate(map, source.shape).read(source)
 
-    def place(self, op: ops.Load | ops.Store | ops.Scatter, array: Array) -> Place:
+    def place(self, op: ops.Read | ops.Store | ops.Scatter, array: Array) -> Place:
         if not isinstance(op, ops.Gather | ops.Scatter):
+            assert isinstance(op, ops.Load | ops.Store)
             place = self.locate(op.map, array.shape)
             if place.inside is not None and not op.guarded:
                 raise InternalError(f"an unguarded access to `{op.buffer.name}` is out of range")

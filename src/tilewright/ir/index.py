@@ -59,6 +59,10 @@ class Axis(Atom):
         return self
 
 
+class InnerAxis(Axis):
+    """An axis that one tile runs over whole, such as that of a reduction."""
+
+
 class Unknown(Atom):
     """An integer that only the running program knows, fixed within its scope: a counter, or one from `Bind`.
 
@@ -363,9 +367,9 @@ ZERO, ONE = as_expr(0), as_expr(1)
 ALWAYS, NEVER = Condition(ZERO), Condition(as_expr(-1))
 
 
-def position(name: str, extent: Expr) -> Expr:
+def position(name: str, extent: Expr, kind: type[Axis] = Axis) -> Expr:
     """A position along an axis; an axis of one element has none to vary."""
-    return ZERO if extent == 1 else Axis(name, extent).expr
+    return ZERO if extent == 1 else kind(name, extent).expr
 
 
 def axes_of(exprs: Iterable[Expr]) -> frozenset[Axis]:
@@ -640,7 +644,7 @@ def _substitute_atom(atom: Atom, values: Mapping[Any, Expr]) -> Expr:
         return values[atom]
     if isinstance(atom, Axis):
         extent = atom.extent.substitute(values)
-        return atom.expr if extent is atom.extent else position(atom.name, extent)
+        return atom.expr if extent is atom.extent else position(atom.name, extent, type(atom))
     if isinstance(atom, Unknown) and atom.name in values:
         return values[atom.name]
     if isinstance(atom, Unknown) and atom.limit is not None:

@@ -339,15 +339,21 @@ class Sort(Unary, OpaqueOp):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Load(Value):
-    """What `buffer` holds at this point. A `guarded` load may be out of range, and reads zero there."""
+class Read(Value):
+    """What `buffer` holds at this point of the program."""
 
     buffer: Buffer
     map: IndexMap
-    guarded: bool = False
 
     def result_type(self) -> tuple[DType, Shape]:
         return self.buffer.dtype, self.map.shape
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Load(Read):
+    """A `guarded` load may be out of range, and reads zero there."""
+
+    guarded: bool = False
 
 
 def index_slot(number: int, extent: Expr) -> Unknown:
@@ -356,12 +362,12 @@ def index_slot(number: int, extent: Expr) -> Unknown:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Gather(Load):
-    """A guarded load whose map has index slots. It reads zero where an index is not within its extent."""
+class Gather(Read):
+    """A read whose map has index slots. It gives zero where an index is not within its extent."""
 
     # Of int64, and of the map's shape or scalars.
-    indices: tuple[Value, ...] = ()
-    extents: Shape = ()
+    indices: tuple[Value, ...]
+    extents: Shape
 
     @property
     def operands(self) -> tuple[Value, ...]:
@@ -525,6 +531,8 @@ class Tiling:
     name: str
     extent: Expr
     tile: int
+    # For explanations: "row" or "column", if fusion has made it for those.
+    unit: str = field(default="", compare=False)
 
     @cached_property
     def count(self) -> Expr:
@@ -584,6 +592,10 @@ class If(Op):
     otherwise: tuple[Op, ...] = ()
 
 
+Access = Read | Store | Scatter
+Write = Store | Scatter
+
+
 def slots_of(op: Op) -> list[Unknown]:
     return (
         list(itertools.starmap(index_slot, enumerate(op.extents))) if isinstance(op, Gather | Scatter) else []
@@ -607,7 +619,7 @@ def walk(body: Iterable[Op]) -> Iterator[Op]:
 
 
 def walk_upwards(body: Iterable[Op]) -> Iterator[Op]:
-    """Like `walk`, but a region comes after its ops, as it does for a rule of `rewrite`."""
+    """Like `walk`, but a region comes after its ops."""
     for op in body:
         for block in op.blocks:
             yield from walk_upwards(block)
@@ -616,7 +628,7 @@ def walk_upwards(body: Iterable[Op]) -> Iterator[Op]:
 
 def buffers(body: Iterable[Op]) -> list[Buffer]:
     """Here and below, an overlay counts as its root."""
-    return list(dict.fromkeys(op.buffer.root for op in walk(body) if isinstance(op, Load | Store | Scatter)))
+    return list(dict.fromkeys(op.buffer.root for op in walk(body) if isinstance(op, Access)))
 
 
 def written_buffers(body: Iterable[Op]) -> set[Buffer]:
@@ -624,10 +636,10 @@ def written_buffers(body: Iterable[Op]) -> set[Buffer]:
 
 
 def read_buffers(body: Iterable[Op]) -> set[Buffer]:
-    reads = (op for op in walk(body) if isinstance(op, Load) or (isinstance(op, Scatter) and op.adds))
+    reads = (op for op in walk(body) if isinstance(op, Read) or (isinstance(op, Scatter) and op.adds))
     return {op.buffer.root for op in reads}
 
 
 def overlays(body: Iterable[Op]) -> list[Buffer]:
-    used = (op.buffer for op in walk(body) if isinstance(op, Load | Store | Scatter | Forget))
+    used = (op.buffer for op in walk(body) if isinstance(op, Access | Forget))
     return list({buffer.name: buffer for buffer in used if buffer.base}.values())

@@ -13,8 +13,19 @@ from tilewright.ir.maps import IndexMap
 from tilewright.ir.ops import Bind, Buffer, Op, Tiling, Value, slots_of, tilings_of, walk
 
 T = TypeVar("T")
+
+
+class Rewriter(Builder):
+    """What is added stands for `original`, and gets its location."""
+
+    original: Op
+
+    def __init__(self) -> None:
+        super().__init__(lambda: self.original.location)
+
+
 # Given a copy of an op, a rule appends what replaces it. For a value it returns the new one.
-Rule = Callable[[Builder, Op], Op | None]
+Rule = Callable[[Rewriter, Op], Op | None]
 
 
 def _same(attribute: T) -> T:
@@ -107,9 +118,9 @@ def rewrite(
     replaced: dict[Op, Any] = {}
 
     def block(ops: Iterable[Op]) -> list[Op]:
-        builder = Builder()
+        builder = Rewriter()
         for op in ops:
-            builder.locate = lambda op=op: op.location  # type: ignore[misc]
+            builder.original = op
             copy = copied(op, lambda value: replaced.get(value, value), change)
             replaced[op] = rule(builder, with_blocks(copy, block))
         return builder.ops

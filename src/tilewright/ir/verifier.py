@@ -1,39 +1,94 @@
-"""Checks that a block is well formed."""
+"""Checks that a block keeps the rules of its stage."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 
 from tilewright.errors import InternalError
 from tilewright.ir import dtypes, maps, ops
 from tilewright.ir.index import Expr, Shape, axes_of
 from tilewright.ir.location import format_location
-from tilewright.ir.ops import Op, Value
+from tilewright.ir.ops import Buffer, Op, Value
 from tilewright.ir.rewrite import unknowns_of
 
 
-def verify(body: Iterable[Op], defined: Iterable[Op] = (), bound: Iterable[str] = ()) -> None:
-    """`bound` has the names of the unknowns that are in scope."""
-    known, names = set(defined), set(bound)
+@dataclass
+class Scope:
+    """Where an op stands."""
+
+    # The regions around it, outermost first.
+    regions: tuple[Op, ...] = ()
+    # The ops before it in its own block, and those that it sees in the blocks around.
+    earlier: dict[Op, None] = field(default_factory=dict)
+    outer: frozenset[Op] = frozenset()
+    unknowns: set[str] = field(default_factory=set)
+    # For the whole program: the buffer that has each name.
+    buffers: dict[str, Buffer] = field(default_factory=dict)
+    last_access: Op | None = None
+
+    @property
+    def in_grid(self) -> bool:
+        return any(isinstance(region, ops.Grid) for region in self.regions)
+
+
+# Whether each rule holds of an op, and its words, which complete "the rule that ...".
+Claims = Iterator[tuple[bool, str]]
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A subset of the IR."""
+
+    name: str
+    rules: tuple[Callable[[Op, Scope], Claims], ...]
+
+    def then(self, name: str, *rules: Callable[[Op, Scope], Claims]) -> Stage:
+        return Stage(name, (*self.rules, *rules))
+
+
+def verify(body: Iterable[Op], stage: Stage, scope: Scope | None = None) -> None:
+    scope = scope or Scope()
     for op in body:
         if isinstance(op, ops.Bind):
-            names.add(op.variable.name)
-        free = sorted(set(unknowns_of(op)) - names)
-        general = [
-            (known.issuperset(op.operands), "operands come first"),
-            (not free, f"every unknown is bound, as {free} are not"),
-        ]
-        for holds, rule in [*general, *_rules(op)]:
+            scope.unknowns.add(op.variable.name)
+        for holds, words in (claim for rule in stage.rules for claim in rule(op, scope)):
             if not holds:
-                error = InternalError(f"a {type(op).__name__} op breaks the rule that {rule}")
+                error = InternalError(
+                    f"in {stage.name} IR, a {type(op).__name__} op breaks the rule that {words}"
+                )
                 error.where = format_location(op.location)
                 raise error
         for block in op.blocks:
-            verify(block, known, names | {tiling.name for tiling in ops.tilings_of(op)})
-        known.add(op)
+            counters = {tiling.name for tiling in ops.tilings_of(op)}
+            seen = scope.outer.union(scope.earlier)
+            verify(
+                block, stage, Scope((*scope.regions, op), {}, seen, scope.unknowns | counters, scope.buffers)
+            )
+        scope.earlier[op] = None
+        if isinstance(op, ops.Access):
+            scope.last_access = op
 
 
-def _rules(op: Op) -> Iterator[tuple[bool, str]]:
+def _scoping(op: Op, scope: Scope) -> Claims:
+    yield op not in scope.earlier, "an op stands in a block once"
+    yield all(x in scope.earlier or x in scope.outer for x in op.operands), "operands come first"
+    for name in unknowns_of(op):
+        yield name in scope.unknowns, f"every unknown is bound, as `{name}` is not"
+    if isinstance(op, ops.Break):
+        around = [region for region in scope.regions if isinstance(region, ops.Loop | ops.Grid)]
+        yield bool(around) and isinstance(around[-1], ops.Loop), "a break leaves a loop, and no grid"
+
+
+def _memory(op: Op, scope: Scope) -> Claims:
+    if isinstance(op, ops.Access):
+        buffer, last = op.buffer.root, scope.last_access
+        yield scope.buffers.setdefault(buffer.name, buffer) == buffer, "one buffer has each name"
+        yield buffer.space is not ops.Space.SCRATCH or scope.in_grid, "only a tile has scratch"
+        yield last is None or last.serial < op.serial, "a block's accesses are in the order of their creation"
+
+
+def _types(op: Op, scope: Scope) -> Claims:
     def closed(shape: Shape, *exprs: Expr) -> tuple[bool, str]:
         return axes_of(exprs) <= axes_of(maps.coordinates(shape)), "every axis is bound"
 
@@ -94,3 +149,7 @@ def _rules(op: Op) -> Iterator[tuple[bool, str]]:
             if isinstance(op, ops.Store | ops.Scatter):
                 yield op.value.dtype is op.buffer.dtype, "a stored value has the buffer's dtype"
                 yield fits(op.map.shape, op.value)
+
+
+# What staging gives. Every later stage keeps these rules too.
+STAGED = Stage("staged", (_scoping, _memory, _types))

@@ -131,7 +131,7 @@ def gather(tensor: values.Tensor, key: Any, *, checked: bool = True) -> values.T
     chosen = _select(tensor, key, checked=checked)
     buffer = tensor._storage.in_memory()
     assert buffer
-    return _gathered(chosen.base, Gather(buffer, chosen.map, True, chosen.indices, chosen.extents))
+    return _gathered(chosen.base, Gather(buffer, chosen.map, chosen.indices, chosen.extents))
 
 
 def _gathered(source: values.Tensor, op: Gather) -> values.Tensor:
@@ -156,7 +156,7 @@ def update(target: values.Tensor, key: Any, given: Any, *, adds: bool, checked: 
     value = indexing.fitted(given, target.dtype, chosen.view.shape, f"the selected part of {target!r}")
     target._check_writable()
     if not adds:
-        selected = Gather(buffer, chosen.map, True, chosen.indices, chosen.extents)
+        selected = Gather(buffer, chosen.map, chosen.indices, chosen.extents)
         value = detaching.written(target, value, lambda: current().builder.add(selected))
     target._storage.in_memory(to_write=True)
     return current().builder.add(Scatter(buffer, chosen.map, value, chosen.indices, chosen.extents, adds))
@@ -224,7 +224,7 @@ def along_axis(x: values.Tensor, index: values.Tensor, axis: int, *, checked: bo
     view = IndexMap(shape, (*rest[:along], index_slot(0, extent).expr, *rest[along + 1 :]))
     buffer, entries = x._storage.in_memory(), promotion.spread(entries, shape)
     assert buffer
-    return _gathered(x, Gather(buffer, x._view.then(view), True, (entries,), (extent,)))
+    return _gathered(x, Gather(buffer, x._view.then(view), (entries,), (extent,)))
 
 
 def take_along_axis(

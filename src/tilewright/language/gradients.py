@@ -329,7 +329,7 @@ def _returned(value: Value) -> Tensor:
     """A buffer that a scatter has filled can itself be the result."""
     trace = current()
     storage = Local(trace, value.dtype, value.shape, value)
-    if type(value) is ops.Load and value.buffer.is_local and storage.is_whole(value.map):
+    if isinstance(value, ops.Load) and value.buffer.is_local and storage.is_whole(value.map):
         storage.memory = Memory(trace, value.buffer)
     return Tensor(storage)
 

@@ -19,8 +19,8 @@ from tilewright.ir import maps, ops
 from tilewright.ir.builder import Builder
 from tilewright.ir.index import ONE, Expr, Shape
 from tilewright.ir.maps import IndexMap
-from tilewright.ir.ops import Buffer, Load, Matmul, Op, OpaqueOp, Reduce, Reindex, Scatter, Store, Value
-from tilewright.ir.rewrite import copied, rewrite, with_blocks
+from tilewright.ir.ops import Buffer, Load, Matmul, Op, OpaqueOp, Read, Reduce, Reindex, Scatter, Store, Value
+from tilewright.ir.rewrite import Rewriter, copied, rewrite, with_blocks
 from tilewright.passes.memory import through_memory, to_store_for_view
 from tilewright.passes.windows import windowed
 
@@ -57,10 +57,10 @@ def _anchored(body: tuple[Op, ...], names: Iterator[str]) -> tuple[Op, ...]:
                 in_place[store] = opaque
     moved = {*in_place.values(), *(store.operands[0] for store in in_place)}
     loose = {op for op in ops.walk(body) if isinstance(op, OpaqueOp | Scatter) and users[op]} - moved
-    originals, delayed = ops.walk_upwards(body), set[Op]()
+    delayed = set[Op]()
 
-    def rule(builder: Builder, op: Op) -> Op:
-        original = next(originals)
+    def rule(builder: Rewriter, op: Op) -> Op:
+        original = builder.original
         if original in moved:
             return op
         if original in in_place:
@@ -123,7 +123,7 @@ class _Crossings:
                 self.writes[op.buffer.root].append(number)
             own = op.operator.cost if isinstance(op, ops.Apply) else WORTH_STORING * isinstance(op, Reduce)
             self.cost[op] = min(own + sum(self.cost[operand] for operand in set(op.operands)), WORTH_STORING)
-            reads = self.reads[op] = {op.buffer.root: number} if isinstance(op, Load) else {}
+            reads = self.reads[op] = {op.buffer.root: number} if isinstance(op, Read) else {}
             for buffer, at in itertools.chain(*(self.reads[operand].items() for operand in op.operands)):
                 reads[buffer] = min(at, reads.get(buffer, at))
 

@@ -11,9 +11,9 @@ from tilewright.analysis.steps import view_of
 from tilewright.ir import maps, ops
 from tilewright.ir.builder import Builder
 from tilewright.ir.index import Axis, product
-from tilewright.ir.ops import Buffer, Gather, Grid, Load, Op, Reindex, Scatter, Space, Store, Value
+from tilewright.ir.ops import Buffer, Gather, Grid, Load, Op, Read, Reindex, Scatter, Space, Store, Value
 from tilewright.ir.remarks import Remark, Topic
-from tilewright.ir.rewrite import rewrite
+from tilewright.ir.rewrite import Rewriter, rewrite
 
 
 def through_memory(
@@ -23,12 +23,11 @@ def through_memory(
 
     Each comes with the reason, as a clause.
     """
-    originals = ops.walk_upwards(body)
     in_grids = {op for grid in ops.walk(body) if isinstance(grid, Grid) for op in ops.walk(grid.body)}
 
-    def rule(builder: Builder, op: Op) -> Op:
+    def rule(builder: Rewriter, op: Op) -> Op:
         builder.add(op)
-        original = next(originals)
+        original = builder.original
         if not isinstance(original, Value) or original not in values:
             return op
         assert isinstance(op, Value)
@@ -70,7 +69,7 @@ def forward_stores(body: tuple[Op, ...]) -> tuple[Op, ...]:
         for op in block:
             if isinstance(op, Store) and op.map == maps.identity(op.buffer.shape):
                 written = written | {op.buffer}
-            elif isinstance(op, Load | Store | Scatter) and op.buffer not in written:
+            elif isinstance(op, Read | Store | Scatter) and op.buffer not in written:
                 single.discard(op.buffer)
             for inner in op.blocks:
                 check(inner, written)
@@ -84,10 +83,10 @@ def forward_stores(body: tuple[Op, ...]) -> tuple[Op, ...]:
             return None
         if isinstance(op, Gather) and op.buffer in single:
             source = element(contents[op.buffer], op.map.index)
-            assert isinstance(source.value, Load)
+            assert isinstance(source.value, Read)
             map = maps.IndexMap(op.shape, source.buffer_index)
-            return builder.add(Gather(source.value.buffer, map, True, op.indices, op.extents))
-        if isinstance(op, Load) and op.buffer in single:
+            return builder.add(Gather(source.value.buffer, map, op.indices, op.extents))
+        if isinstance(op, Read) and op.buffer in single:
             return builder.reindex(contents[op.buffer], op.map)
         return builder.add(op)
 

@@ -17,7 +17,7 @@ from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.builder import Builder
 from tilewright.ir.index import ZERO, Expr, Shape, product, unravel
 from tilewright.ir.maps import IndexMap
-from tilewright.ir.ops import Grid, Load, Matmul, Op, OpaqueOp, Reindex, Scatter, Store, Tiling, Value
+from tilewright.ir.ops import Grid, Load, Matmul, Op, OpaqueOp, Read, Reindex, Scatter, Store, Tiling, Value
 from tilewright.ir.remarks import Remark, Topic
 from tilewright.ir.rewrite import copied, rewrite, with_blocks
 from tilewright.passes.matmul.operands import block_strides, by_blocks, is_computed_in_tiles, widest_block
@@ -135,7 +135,7 @@ class _Tiler:
                 builder, [op for op in opaque_ops if isinstance(op, Matmul)]
             )
 
-        def is_fresh(load: Load) -> bool:
+        def is_fresh(load: Read) -> bool:
             between = (op for op in block if load.serial < op.serial < store.serial)
             return load in block and store.buffer not in ops.written_buffers(between)
 
@@ -143,7 +143,7 @@ class _Tiler:
             if value in tiles:
                 return tiles[value]
             # What an update in place reads needs no copy, since each tile reads only what it writes.
-            if type(value) is Load and (value.buffer, value.map) == (store.buffer, store.map):  # noqa: SIM102
+            if isinstance(value, Load) and (value.buffer, value.map) == (store.buffer, store.map):  # noqa: SIM102
                 if view == window and is_fresh(value):
                     return builder.add(Load(value.buffer, value.map.then(view), value.guarded))
             return self._tile(builder, value, view)
@@ -190,14 +190,14 @@ class _Tiler:
         return [*planes, rows, columns], by_rows(columns.size, columns.start), tiles
 
     def _scatter(self, op: Scatter, store: Op | None = None) -> Grid:
-        """On a CPU, one tile has all the elements that can meet, which keeps their order with no locks."""
+        """Without atomics, one tile has all the elements that can meet, which keeps their order."""
         at = maps.coordinates(op.shape)
         plain = {axis for entry in op.map.index for axis in entry.axes}
         indexed = {axis for axis, entry in enumerate(at) if entry.atom not in plain}
-        tilings, window = self._boxes(op.shape, indexed if self.target.is_host else set(), 1)
+        tilings, window = self._boxes(op.shape, set() if self.target.scatters_atomically else indexed, 1)
         builder = Builder(lambda: op.location)
         tile = copied(op, lambda value: self._tile(builder, value, window))
-        tile = dataclasses.replace(tile, map=op.map.then(window), shared=not self.target.is_host)
+        tile = dataclasses.replace(tile, map=op.map.then(window), shared=self.target.scatters_atomically)
         builder.add(tile)
         if isinstance(store, Store):
             builder.add(Store(store.buffer, store.map.then(window), tile))

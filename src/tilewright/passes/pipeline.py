@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from tilewright.analysis.steps import is_plain_store
 from tilewright.ir import ops
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.ops import Op
-from tilewright.ir.verifier import verify
+from tilewright.ir.verifier import Stage, verify
 from tilewright.passes.assertions import as_assertions, checks_into_kernels
 from tilewright.passes.fusion.fuse import fuse
 from tilewright.passes.isolate import isolate
@@ -22,31 +23,48 @@ from tilewright.passes.order_reductions import order_reductions
 from tilewright.passes.simplify.dead_stores import drop_overwritten
 from tilewright.passes.simplify.guards import drop_guards
 from tilewright.passes.simplify.local import simplify
+from tilewright.passes.stages import ISOLATED, LOWERED, ORDERED, TILED, UNMARKED
 from tilewright.passes.target_info import TargetInfo
 
 
-def stages(body: tuple[Op, ...], assumptions: Assumptions, target: TargetInfo) -> Iterator[tuple[Op, ...]]:
-    """The program after each pass; every one of them means the same."""
+class Result(NamedTuple):
+    """The program after a pass, and the stage whose rules it keeps."""
+
+    name: str
+    stage: Stage
+    body: tuple[Op, ...]
+
+
+def run_passes(body: tuple[Op, ...], assumptions: Assumptions, target: TargetInfo) -> Iterator[Result]:
+    """Every one of the results means the same."""
     names = (f"temporary{number}" for number in itertools.count())
-    # First, so that a value written twice is one value when later passes count its users.
-    yield (body := simplify(forward_stores(drop_guards(body) if target.is_host else as_assertions(body))))
+    if target.stops_at_checks:
+        yield Result("drop_guards", UNMARKED, body := drop_guards(body))
+    else:
+        yield Result("as_assertions", UNMARKED, body := as_assertions(body))
+    yield Result("forward_stores", UNMARKED, body := forward_stores(body))
+    # Early, so that a value written twice is one value when later passes count its users.
+    yield Result("simplify", UNMARKED, body := simplify(body))
     # Before fusion, so that how a sum rounds cannot depend on what it is fused with.
-    yield (body := order_reductions(body, assumptions, target))
+    yield Result("order_reductions", ORDERED, body := order_reductions(body, assumptions, target))
     if not all(is_plain_store(op) for op in body if ops.has_effect(op)):
-        yield (body := simplify(drop_overwritten(body, assumptions)))
-        yield (body := simplify(parallelise(body, assumptions, target, names)))
-    yield (body := tile_opaque_ops(body, assumptions, target, names))
-    yield (body := isolate(body, names))
-    yield (body := skip_masked_matmuls(body, assumptions))
-    yield (body := flatten_grids(fuse(body, assumptions, target, names)))
-    if not target.is_host:
-        yield (body := sink_bindings(checks_into_kernels(body)))
+        yield Result("drop_overwritten", ORDERED, body := simplify(drop_overwritten(body, assumptions)))
+        yield Result("parallelise", ORDERED, body := simplify(parallelise(body, assumptions, target, names)))
+    yield Result("tile_opaque_ops", TILED, body := tile_opaque_ops(body, assumptions, target, names))
+    yield Result("isolate", ISOLATED, body := isolate(body, names))
+    yield Result("skip_masked_matmuls", ISOLATED, body := skip_masked_matmuls(body, assumptions))
+    yield Result("fuse", ISOLATED, body := fuse(body, assumptions, target, names))
+    yield Result("flatten_grids", LOWERED, body := flatten_grids(body))
+    if not target.stops_at_checks:
+        yield Result("checks_into_kernels", LOWERED, body := checks_into_kernels(body))
+    if not target.host_reads_tensors:
+        yield Result("sink_bindings", LOWERED, body := sink_bindings(body))
     # Different views of one buffer may have become the same load.
-    yield simplify(body)
+    yield Result("simplify_kernels", LOWERED, simplify(body))
 
 
 def optimise(body: tuple[Op, ...], assumptions: Assumptions, target: TargetInfo) -> tuple[Op, ...]:
     """A host program: loops, branches and scalars around grids, each of which is one kernel."""
-    *_, body = stages(body, assumptions, target)
-    verify(body)
-    return body
+    *_, last = run_passes(body, assumptions, target)
+    verify(last.body, last.stage)
+    return last.body

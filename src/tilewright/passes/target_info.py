@@ -57,8 +57,14 @@ class TargetInfo:
     matmul_tile: Callable[[MatmulShape, Assumptions], tuple[int, int]]
     # A grid of this many tiles occupies the whole processor.
     busy_tiles: int
-    # Whether the host can read a tensor's memory and a failed check stops a kernel at once, as on a CPU.
-    is_host: bool
+    # Whether a failed check stops a kernel at once. Otherwise it is an assertion, and other threads go on.
+    stops_at_checks: bool
+    # Whether the host reads a tensor without waiting for a device.
+    host_reads_tensors: bool
+    # Whether many threads share a tile. Each then holds a part of its scratch in registers.
+    has_threads_in_tile: bool
+    # Whether tiles that scatter to one element use atomics. Otherwise one tile has all that can meet.
+    scatters_atomically: bool
     # Columns are reduced while a tile goes through their rows only if rows are this wide and hold this much.
     min_summed_row: int = 0
     min_summed_elements: int = 0

@@ -23,7 +23,7 @@ def rebuilt(
     """The op of an element, for all elements at once; `view` makes a map of an index that it uses."""
     op = node.value
     if isinstance(op, Gather):
-        return builder.add(Gather(op.buffer, view(node.buffer_index), True, tuple(operands), op.extents))
+        return builder.add(Gather(op.buffer, view(node.buffer_index), tuple(operands), op.extents))
     if isinstance(op, Load):
         return builder.add(Load(op.buffer, view(node.buffer_index), op.guarded or guarded))
     if isinstance(op, Iota | Choose):

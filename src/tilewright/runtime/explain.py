@@ -33,8 +33,6 @@ from tilewright.reporting.units import counted, format_settings
 _LIBRARY = f"{Path(__file__).parent.parent}/ops/"
 # Equal ones are merged whatever their lines, so they do not show that a line is in a kernel.
 _INCIDENTAL = (ops.Constant, ops.Parameter, ops.Iota, ops.Reindex, ops.Load)
-# By the names that fusion gives to the axes of its grids.
-_UNITS = {"row": "row", "chunk": "row", "column": "column"}
 
 
 def explain(
@@ -184,13 +182,10 @@ class _Reader:
 
     def _sides(self, grid: Grid) -> list[str]:
         """Of what a full tile makes: in fusion's own units, or else by the shape of its last store."""
-        value, names = self.program.assumptions.value, [tiling.name for tiling in grid.tilings]
-        if units := {
-            name: "element" if names == ["column"] else _UNITS[name] for name in names if name in _UNITS
-        }:
-            return [
-                counted(min(t.tile, value(t.extent)), units[t.name]) for t in grid.tilings if t.name in units
-            ]
+        value = self.program.assumptions.value
+        if fused := [tiling for tiling in grid.tilings if tiling.unit]:
+            is_flat = [tiling.unit for tiling in grid.tilings] == ["column"]
+            return [counted(min(t.tile, value(t.extent)), "element" if is_flat else t.unit) for t in fused]
         stores = [
             op for op in grid.body if isinstance(op, ops.Store) and op.buffer.space is not Space.SCRATCH
         ]

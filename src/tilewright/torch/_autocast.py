@@ -53,7 +53,7 @@ def _operands(outline: Outline) -> set[int]:
         otherwise = ops.written_buffers(outline.program.body)
         for op in ops.walk(outline.program.body):
             reached = set[ops.Buffer]().union(*(sources.get(operand, ()) for operand in op.operands))
-            if isinstance(op, ops.Load):
+            if isinstance(op, ops.Read):
                 sources[op] = {op.buffer}
             if isinstance(op, ops.Reindex | ops.Cast | ops.Choose):
                 sources[op] = reached

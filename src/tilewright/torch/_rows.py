@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tilewright.analysis.elements import Element, element, fresh_position
+from tilewright.analysis.elements import Element, element, inner_position
 from tilewright.ir import ops
 from tilewright.ir.index import Axis, Expr, Index, Symbol, axes_of, exact_quotient
 from tilewright.ir.maps import coordinates
@@ -155,7 +155,7 @@ class _Proof:
             if (item := pending.pop()) in seen:
                 continue
             seen.add(item)
-            if isinstance(item.value, ops.Load):
+            if isinstance(item.value, ops.Read):
                 own = self._row(item.value.buffer, item.buffer_index)
                 _require(own is None or (row is not None and own == row))
             elif isinstance(item.value, ops.Iota | ops.Choose):
@@ -165,7 +165,7 @@ class _Proof:
     def _operands(self, value: Value, at: Index) -> list[Element]:
         def anywhere(index: Index, axis: int, extent: Expr) -> Index:
             self._fixed([extent])
-            return (*index[:axis], fresh_position("k", extent, axes_of([*at, *index])), *index[axis:])
+            return (*index[:axis], inner_position(extent, axes_of([*at, *index])), *index[axis:])
 
         if isinstance(value, ops.Reduce):
             for axis in value.axes:

@@ -30,7 +30,7 @@ from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.bounds import capacity, upper_bound
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import ONE, ZERO, Axis, Expr, Index, as_expr, maximum, minimum, product
-from tilewright.ir.ops import Buffer, Grid, Load, Op
+from tilewright.ir.ops import Buffer, Grid, Op, Read
 
 # Scratch goes on the kernel's stack (stack.h) up to this many bytes.
 STACK_BYTES = 288 << 10
@@ -381,7 +381,7 @@ class CpuKernel(KernelPrinter):
             assert lane
             buffer, flag = access.op.buffer, self.stream_flags.get(access)
             elements = vectors * self.vectors.lanes * (2 if access.step(lane) == 2 else 1)
-            macro = "TW_PREFETCH" if isinstance(access.op, Load) else "TW_PREFETCH_TO_WRITE"
+            macro = "TW_PREFETCH" if isinstance(access.op, Read) else "TW_PREFETCH_TO_WRITE"
             place = self._first_lane(buffer, address, lane)
             condition = f"prefetches && !{flag}" if flag else "prefetches"
             self.code.add(f"if ({condition}) {macro}({place}, {elements * buffer.dtype.itemsize});")

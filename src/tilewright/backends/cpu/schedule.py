@@ -63,7 +63,10 @@ TARGET_INFO = TargetInfo(
     rows_per_tile=_rows_per_tile,
     matmul_tile=_matmul_tile,
     busy_tiles=CORES,
-    is_host=True,
+    stops_at_checks=True,
+    host_reads_tensors=True,
+    has_threads_in_tile=False,
+    scatters_atomically=False,
     operand_block=48 << 10,
 )
 

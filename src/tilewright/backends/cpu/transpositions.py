@@ -40,7 +40,7 @@ class Transposition(NamedTuple):
 def transposition(statement: Statement, scratch: Buffer) -> Transposition | None:
     """`scratch` is where the statement's result is saved."""
     load, domain, lane = statement.op, statement.domain, statement.domain.lane
-    if type(load) is not Load or lane is None:
+    if not isinstance(load, Load) or lane is None:
         return None
     bounds = bounds_of(load.buffer, statement.result.buffer_index) if load.guarded else []
     lowest = [at_corner(bound.slack, highest=False) for bound in bounds if not bound.is_proved]

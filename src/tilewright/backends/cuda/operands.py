@@ -20,7 +20,7 @@ from tilewright.errors import InternalError
 from tilewright.ir import maps, ops
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.index import as_expr
-from tilewright.ir.ops import Buffer, Grid, Load, Loop, Matmul, Op, Space, Store, Value
+from tilewright.ir.ops import Buffer, Grid, Loop, Matmul, Op, Read, Space, Store, Value
 from tilewright.ir.rewrite import bound_in
 
 # The depth that the tensor cores take at once.
@@ -264,7 +264,7 @@ def _timing(operand: Operand, store: Store, loop: Loop, assumptions: Assumptions
 
 def _is_in_range(operand: Value, assumptions: Assumptions) -> bool:
     node = element(operand, maps.coordinates(operand.shape))
-    assert isinstance(node.value, Load)
+    assert isinstance(node.value, Read)
     return all(
         assumptions.at_most(0, condition.slack)
         for condition in bounds_of(node.value.buffer, node.buffer_index)

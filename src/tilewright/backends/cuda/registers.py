@@ -110,7 +110,7 @@ def _holding(access: Access, domain: Domain, layout: Layout) -> Holding | None:
     spanned = [
         (at, extent) for at, extent in zip(access.index, access.op.buffer.shape, strict=True) if extent != 1
     ]
-    if type(access.op) not in (Load, Store) or any(
+    if not isinstance(access.op, Load | Store) or any(
         at != 0 for at, extent in zip(access.index, access.op.buffer.shape, strict=True) if extent == 1
     ):
         return None

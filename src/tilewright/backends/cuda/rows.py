@@ -65,7 +65,7 @@ def rows_read_again(nests: Sequence[LoopNest], assumptions: Assumptions, code: C
     for nest in nests:
         for node in nest.evaluated():
             lane = nest.domain.lane
-            if type(node.value) is Load and lane and node.address.slope(lane) not in (None, 0):
+            if isinstance(node.value, Load) and lane and node.address.slope(lane) not in (None, 0):
                 loads[node.value.buffer].append(node)
                 if node.address.slope(lane) == 1:
                     readers[node.value.buffer].add(nest)

@@ -135,7 +135,10 @@ class Schedule:
             rows_per_tile=self._rows_per_tile,
             matmul_tile=self._matmul_tile,
             busy_tiles=64,
-            is_host=False,
+            stops_at_checks=False,
+            host_reads_tensors=False,
+            has_threads_in_tile=True,
+            scatters_atomically=True,
             # A block has one row in flight, and each multiprocessor needs about 4096 elements.
             min_summed_row=1024,
             min_summed_elements=MULTIPROCESSORS * 4096 * column_chunk,

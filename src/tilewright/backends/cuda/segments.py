@@ -23,7 +23,7 @@ from tilewright.backends.reuse import Capacity, keep_repeated, load_ahead
 from tilewright.backends.vectors import ALL_LANES, Step
 from tilewright.ir import ops
 from tilewright.ir.index import Axis, Condition, Expr, as_expr, nonnegative, product, unravel
-from tilewright.ir.ops import Buffer, Choose, Grid, Load, Op, Reduce, Space, Store, Value
+from tilewright.ir.ops import Buffer, Choose, Grid, Op, Reduce, Space, Store, Value
 
 
 @dataclasses.dataclass
@@ -133,7 +133,7 @@ class SegmentPrinter(KernelPrinter):
 
     def _registers_to_keep(self, node: Element, domain: Domain) -> Expr | None:
         needed = self._registers_for(node, domain)
-        is_held = isinstance(node.value, Load) and node.value.buffer in self.held
+        is_held = isinstance(node.value, ops.Read) and node.value.buffer in self.held
         return None if needed is None or is_held else as_expr(needed)
 
     def _new_array(self, key: Saved, node: Element, domain: Domain) -> str:
@@ -193,7 +193,7 @@ class SegmentPrinter(KernelPrinter):
             self.vectors.overwritten, self.vectors.store_condition = set(), ""
 
     def _nest_touches(self, nest: LoopNest) -> Iterator[Touch]:
-        accesses = [Access(n.value, n.buffer_index) for n in nest.keeps if isinstance(n.value, Load)]
+        accesses = [Access(n.value, n.buffer_index) for n in nest.keeps if isinstance(n.value, ops.Read)]
         for statement in nest.statements:
             accesses += statement.accesses
             if isinstance(statement.op, ops.Scatter):

@@ -110,7 +110,7 @@ class Checker(Machine):
             )
         return shadow, shadow.granules(elements, buffer.dtype.itemsize)
 
-    def load(self, op: ops.Load, source: Array, place: Place) -> Array:
+    def load(self, op: ops.Read, source: Array, place: Place) -> Array:
         shadow, granules = self._granules(op.buffer, source, place)
         self._touch(op, shadow, granules, Action.READ)
         causes = None if is_bookkeeping(op.buffer) else self._causes_at(op, shadow, granules)
@@ -130,7 +130,7 @@ class Checker(Machine):
             self.origins |= {} if origins is None else {op: origins}
         return super().load(op, source, place)
 
-    def _causes_at(self, op: ops.Load | ops.Scatter, shadow: Shadow, granules: Granules) -> Array | None:
+    def _causes_at(self, op: ops.Read | ops.Scatter, shadow: Shadow, granules: Granules) -> Array | None:
         causes = shadow.causes(granules, op.buffer.dtype.itemsize)
         conflicts = self.launch.locals.conflicts(
             shadow, granules, self.iteration, isinstance(op, ops.Scatter)
@@ -209,7 +209,7 @@ class Checker(Machine):
         cached = instruction.cache_line if instruction and is_output else 0
         self.launch.races.touch(shadow, granules, access, unchanged, cached)
 
-    def place(self, op: ops.Load | ops.Store | ops.Scatter, array: Array) -> Place:
+    def place(self, op: ops.Read | ops.Store | ops.Scatter, array: Array) -> Place:
         if self.undefined:
             # What an undefined index gathers is undefined in turn, and may yet be cut away.
             is_strict = isinstance(op, ops.Scatter) or self.instruction
@@ -221,7 +221,7 @@ class Checker(Machine):
 
     def define(self, op: Value) -> None:
         super().define(op)
-        if isinstance(op, ops.Load | ops.Scatter):
+        if isinstance(op, ops.Read | ops.Scatter):
             return
         causes: Any = None
         if isinstance(op, ops.Undefined):

@@ -211,7 +211,7 @@ class _Model(Checker):
             self.products += elements * self.integer(op.a.shape[-1])
         super().define(op)
 
-    def place(self, op: ops.Load | ops.Store | ops.Scatter, array: Array) -> Place:
+    def place(self, op: ops.Read | ops.Store | ops.Scatter, array: Array) -> Place:
         place = super().place(op, array)
         if self.instruction and op.buffer.base and (elements := math.prod(place.shape)):
             runs = place.shape[0] if place.shape[1:] and _has_gaps(place.flat(array.shape)) else 1

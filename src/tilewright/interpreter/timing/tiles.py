@@ -115,7 +115,7 @@ class _Model(Machine):
         else:
             self.values[op] = _NOT_COMPUTED
         makers = [self.makers[operand] for operand in op.operands]
-        if isinstance(op, ops.Load) and op.buffer.name in self.writes and (box := self._box(op)) is not None:
+        if isinstance(op, ops.Read) and op.buffer.name in self.writes and (box := self._box(op)) is not None:
             makers.append(self.writes[op.buffer.name].maker(box))
         self._note(op, _latest(makers))
 
@@ -144,7 +144,7 @@ class _Model(Machine):
         elif isinstance(op, ops.Store | ops.Scatter) and (box := self._box(op)) is not None:
             self.writes[op.buffer.name].add(box, maker, replaces=isinstance(op, ops.Store))
 
-    def _box(self, op: ops.Load | ops.Store | ops.Scatter) -> Box | None:
+    def _box(self, op: ops.Read | ops.Store | ops.Scatter) -> Box | None:
         """Around all that it reaches, if that is anything."""
         shape = self.sizes(op.map.shape)
         if 0 in shape:

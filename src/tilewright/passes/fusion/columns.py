@@ -19,9 +19,9 @@ from tilewright.ir.builder import Builder
 from tilewright.ir.index import ONE, ZERO, Expr, Index, Shape, axes_of, position, product, unravel
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.operators import identity_of
-from tilewright.ir.ops import Buffer, Choose, Grid, Load, Loop, Op, Order, Reduce, Space, Store, Tiling
+from tilewright.ir.ops import Buffer, Choose, Grid, Load, Loop, Op, Order, Read, Reduce, Space, Store, Tiling
 from tilewright.ir.remarks import Remark, Topic
-from tilewright.ir.rewrite import rewrite
+from tilewright.ir.rewrite import Rewriter, rewrite
 from tilewright.passes.fusion.grouping import Group, Kernel, Member
 from tilewright.passes.fusion.roots import is_overused
 from tilewright.passes.fusion.tiling import tile, tile_body
@@ -88,7 +88,9 @@ def with_column_sums(
         remark = Remark(Topic.STORED, op.location, "each tile reduces its own chunk of the rows")
         own_shape = op.shape[len(rows.planes) + 1 :]
         running = (
-            None if target.is_host else ops.local_buffer(next(names), op.dtype, own_shape, Space.SCRATCH)
+            ops.local_buffer(next(names), op.dtype, own_shape, Space.SCRATCH)
+            if target.has_threads_in_tile
+            else None
         )
         sums.append(_Sum(op, terms, dataclasses.replace(totals, remark=remark), running))
         builder.add(Store(sums[-1].terms, maps.identity(view.shape), builder.reindex(op.source, view)))
@@ -144,7 +146,7 @@ def _inputs(reductions: list[Reduce]) -> tuple[set[Buffer], bool]:
         row = at[op.axes[0]].axes
         for node in trace([element(op.source, at)], is_overused):
             if (
-                isinstance(node.value, Load)
+                isinstance(node.value, Read)
                 and row <= node.axes
                 and node.axes - axes_of(at[: op.axes[0] + 1])
             ):
@@ -179,7 +181,7 @@ def _by_rows(kernel: Kernel, rows: _Rows, sums: dict[Buffer, _Sum]) -> Kernel | 
 
 
 def _chunks(kernel: Kernel, rows: _Rows, sums: dict[Buffer, _Sum]) -> Grid:
-    planes, chunks = Tiling("plane", product(rows.planes), 1), Tiling("chunk", rows.length, rows.chunk)
+    planes, chunks = Tiling("plane", product(rows.planes), 1), Tiling("chunk", rows.length, rows.chunk, "row")
     iterations, location = Tiling("row", chunks.size, 1), kernel[-1].root.store.location
     place = (*unravel(planes.start, rows.planes), chunks.start // rows.chunk)
 
@@ -211,10 +213,10 @@ def _chunks(kernel: Kernel, rows: _Rows, sums: dict[Buffer, _Sum]) -> Grid:
 
 def _reading(body: Body, done: list[Store], sums: list[_Sum]) -> Body:
     """The other stores, which find the chunks' sums in memory."""
-    originals, buffers = iter(body), {own.op: own.sums for own in sums}
+    buffers = {own.op: own.sums for own in sums}
 
-    def rule(builder: Builder, op: Op) -> Op | None:
-        original = next(originals)
+    def rule(builder: Rewriter, op: Op) -> Op | None:
+        original = builder.original
         if isinstance(original, Reduce) and original in buffers:
             return builder.add(Load(buffers[original], maps.identity(original.shape)))
         return None if original in done else builder.add(op)

@@ -71,8 +71,7 @@ def _is_unwieldy(segment: tuple[Op, ...], assumptions: Assumptions, target: Targ
     """Whether a tile's rows would leave the cache between passes, or a reshape would split its vectors."""
     if overlays(segment):
         return False
-    # On a GPU, scratch may be spread over the registers of the whole block.
-    if not target.is_host and any(buffer.space is Space.SCRATCH for buffer in buffers(segment)):
+    if target.has_threads_in_tile and any(buffer.space is Space.SCRATCH for buffer in buffers(segment)):
         return False
     reductions = (op for op in segment if isinstance(op, Reduce) and op.order is Order.INTERLEAVED)
     if any(product(map(capacity, op.source.shape)).high > 2 * target.elementwise_tile for op in reductions):

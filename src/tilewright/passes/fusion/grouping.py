@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tilewright.analysis.elements import Element, disjoint, fresh_positions, gap_between, reduction_index
+from tilewright.analysis.elements import Element, disjoint, gap_between, inner_positions, reduction_index
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.index import (
     ONE,
@@ -21,7 +21,7 @@ from tilewright.ir.index import (
     product,
     unravel,
 )
-from tilewright.ir.ops import Buffer, Load, Order, Reduce, Store, Value
+from tilewright.ir.ops import Buffer, Order, Read, Reduce, Store, Value
 from tilewright.ir.remarks import Remark, Topic
 from tilewright.passes.fusion.roots import MAX_USES, Root, is_overused
 from tilewright.passes.target_info import Row, TargetInfo
@@ -56,7 +56,7 @@ class Member:
     def placed(self, row: Expr, column: Expr) -> Root:
         """The root at one place in the grid, over inner axes that are named alike in every member."""
         values = dict(zip(self.rows, unravel(row, [axis.extent for axis in self.rows]), strict=True))
-        values |= zip(self.inner, fresh_positions("k", [axis.extent for axis in self.inner]), strict=True)
+        values |= zip(self.inner, inner_positions([axis.extent for axis in self.inner]), strict=True)
         return self.root.changed(values | ({self.column: column} if self.column else {}))
 
     def loops(self) -> Iterator[list[Axis]]:
@@ -228,7 +228,7 @@ def _column_joins_rows(member: Member) -> bool:
 
 def _dependence_between_tiles(kernel: Kernel) -> Remark | None:
     written = Counter(member.root.store.buffer for member in kernel)
-    read = {load.value.buffer for m in kernel for load in m.root.loads if isinstance(load.value, Load)}
+    read = {load.value.buffer for m in kernel for load in m.root.loads if isinstance(load.value, Read)}
     if not any(count > 1 or buffer in read for buffer, count in written.items()):
         return None
     first = kernel[0]
@@ -239,11 +239,11 @@ def _dependence_between_tiles(kernel: Kernel) -> Remark | None:
     if not (grid := axes_of([row, column])):
         return None
     roots = [member.placed(row, column) for member in kernel]
-    accesses: dict[Buffer, list[tuple[Load | Store, Index, Root]]] = defaultdict(list)
+    accesses: dict[Buffer, list[tuple[Read | Store, Index, Root]]] = defaultdict(list)
     for root in roots:
         accesses[root.store.buffer].append((root.store, root.index, root))
         for node in root.loads:
-            assert isinstance(node.value, Load)
+            assert isinstance(node.value, Read)
             accesses[node.value.buffer].append((node.value, node.buffer_index, root))
     for writer in roots:
         for op, index, other in accesses[writer.store.buffer]:
@@ -255,7 +255,7 @@ def _dependence_between_tiles(kernel: Kernel) -> Remark | None:
 def _no_common_tiles(members: list[Member]) -> Remark:
     *earlier, last = (member.root for member in members)
     written = {root.store.buffer for root in earlier}
-    read = (node.value.buffer for node in last.loads if isinstance(node.value, Load))
+    read = (node.value.buffer for node in last.loads if isinstance(node.value, Read))
     if buffer := next((buffer for buffer in read if buffer in written), None):
         text = "it reads {buffer} in tiles of another shape, and tiles that fit both would be too few"
     else:
@@ -263,7 +263,7 @@ def _no_common_tiles(members: list[Member]) -> Remark:
     return Remark(Topic.APART, last.store.location, text, buffer=buffer)
 
 
-def _crossing(store: Store, access: Load | Store, root: Root) -> Remark:
+def _crossing(store: Store, access: Read | Store, root: Root) -> Remark:
     if isinstance(access, Store):
         text = "{0} and {1} write the same elements of {buffer} from different tiles"
     elif access.serial < store.serial:
@@ -303,7 +303,7 @@ def _overwritten_loads(kernels: list[Kernel]) -> Iterator[Value]:
     for kernel in kernels:
         for load in dict.fromkeys(node for member in kernel for node in member.root.loads):
             op, index = load.value, load.buffer_index
-            assert isinstance(op, Load)
+            assert isinstance(op, Read)
             for writer in reversed(earlier[op.buffer]):
                 if writer.store.serial < op.serial:
                     break

@@ -23,7 +23,7 @@ from tilewright.ir.index import (
     position,
     product,
 )
-from tilewright.ir.ops import Choose, Iota, Load, Order, Reduce, Store, Value
+from tilewright.ir.ops import Choose, Iota, Order, Read, Reduce, Store, Value
 from tilewright.passes.target_info import TargetInfo
 
 # A value needed at more indices than this is stored and read back; chained stencils would otherwise explode.
@@ -33,7 +33,7 @@ MAX_PARTS = 16
 
 
 def is_overused(value: Value, uses: int) -> bool:
-    return uses > MAX_USES and any(not isinstance(operand, Load) for operand in value.operands)
+    return uses > MAX_USES and any(not isinstance(operand, Read) for operand in value.operands)
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +58,7 @@ class Root:
 
     @cached_property
     def loads(self) -> list[Element]:
-        return [node for node in self.graph if isinstance(node.value, Load)]
+        return [node for node in self.graph if isinstance(node.value, Read)]
 
     @cached_property
     def reductions(self) -> list[Element]:

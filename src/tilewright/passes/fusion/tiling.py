@@ -23,7 +23,7 @@ TRANSPOSE_TILE = 64
 def tile(kernel: Kernel, assumptions: Assumptions, target: TargetInfo) -> Grid:
     kernel = [_with_inner_axes_merged(member) for member in _flattened(kernel)]
     planes, rows, columns = tilings = _tilings(kernel, assumptions, target)
-    row, column = (tiling.start + position(tiling.name[0], tiling.size) for tiling in (rows, columns))
+    row, column = rows.start + position("r", rows.size), columns.start + position("c", columns.size)
     body = tile_body(kernel, planes.start * rows.extent + row, column)
     looped = tuple(tiling for tiling in tilings if tiling.count != 1)
     return Grid(looped, body, location=kernel[-1].root.store.location)
@@ -33,7 +33,7 @@ def tile_body(kernel: Kernel, row: Expr, column: Expr) -> tuple[Op, ...]:
     """The ops for one place in the grid, or for as many as the axes in `row` and `column` run over."""
     roots = [member.placed(row, column) for member in kernel]
     graph = trace([root.top for root in roots], lambda value, uses: False)
-    emitter = _Emitter(graph)
+    emitter = _Emitter(graph, row, column)
     # Program order, which keeps each load on its side of every store.
     steps: list[Element | Root] = [*reversed(graph), *roots]
     for step in sorted(steps, key=lambda s: (s.store if isinstance(s, Root) else s.value).serial):
@@ -78,20 +78,20 @@ def _tilings(kernel: Kernel, assumptions: Assumptions, target: TargetInfo) -> tu
     if first.column is None:
         lanes = max((axis.extent for loop in loops for axis in loop), key=lambda n: n.high, default=ONE)
         height = max(target.rows_per_tile(Row(work, work, lanes)), target.transposed_rows * transposes)
-        columns = Tiling("column", ONE, 1)
+        columns = Tiling("column", ONE, 1, "column")
     elif transposes and work == 1:
-        height, columns = TRANSPOSE_TILE, Tiling("column", first.column.extent, TRANSPOSE_TILE)
+        height, columns = TRANSPOSE_TILE, Tiling("column", first.column.extent, TRANSPOSE_TILE, "column")
     else:
         width = target.elementwise_tile if work == 1 else target.column_tile
-        if target.is_host and any(map(_reads_columns_along, kernel)):
+        if not target.has_threads_in_tile and any(map(_reads_columns_along, kernel)):
             width = TRANSPOSE_TILE
         elif work != 1 and all(map(_streams_columns, kernel)):
             count = first.row_count * ceil_divide(first.column.extent, target.wide_column_tile)
             width = target.wide_column_tile if assumptions.at_most(target.enough_tiles, count) else width
-        columns = Tiling("column", first.column.extent, width)
+        columns = Tiling("column", first.column.extent, width, "column")
         lanes = ONE * int(columns.size.high)
         height = target.rows_per_tile(Row(work * lanes, lanes, lanes))
-    return Tiling("plane", planes, 1), Tiling("row", rows, height), columns
+    return Tiling("plane", planes, 1), Tiling("row", rows, height, "row"), columns
 
 
 def _step(address: Expr, axis: Axis | None) -> Expr:
@@ -125,8 +125,9 @@ def _transposes(member: Member) -> bool:
 class _Emitter:
     """Makes a tile for each element: a value with every tile axis that the element varies on."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, row: Expr, column: Expr) -> None:
         self.graph = graph
+        self.rank = dict.fromkeys(row.axes, -1) | dict.fromkeys(column.axes, 1)
         self.speculative = speculative(graph)
         self.builder = Builder()
         self.tiles: dict[Element, Value] = {}
@@ -134,7 +135,7 @@ class _Emitter:
     def axes(self, index: Index) -> list[Axis]:
         """The tile axes in an index: rows, then inner axes in the order of the index, then columns."""
         found = dict.fromkeys(axis for entry in index for axis in sorted(entry.axes))
-        return sorted(found, key=lambda axis: {"r": 0, "c": 2}.get(axis.name, 1))
+        return sorted(found, key=lambda axis: self.rank.get(axis, 0))
 
     def view(self, axes: list[Axis], index: Index) -> IndexMap:
         shape: Shape = tuple(axis.extent for axis in axes)

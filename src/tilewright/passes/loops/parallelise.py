@@ -151,10 +151,10 @@ def _order_of(loop: Loop) -> Remark | None:
     return None
 
 
-def _dependence(loop: Loop, earlier: dependences.Access, later: dependences.Access) -> Remark:
-    if isinstance(later, ops.Load):
+def _dependence(loop: Loop, earlier: ops.Access, later: ops.Access) -> Remark:
+    if isinstance(later, ops.Read):
         text = "{1} may read what {0} wrote to {buffer} in an earlier iteration"
-    elif isinstance(earlier, ops.Load):
+    elif isinstance(earlier, ops.Read):
         text = "{1} may overwrite what {0} read from {buffer} in an earlier iteration"
     else:
         text = "{1} may overwrite what {0} wrote to {buffer} in an earlier iteration"

@@ -17,7 +17,7 @@ from tilewright.ir.bounds import at_corner
 from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import bool_, int64
 from tilewright.ir.index import Condition, Expr, as_expr
-from tilewright.ir.ops import Apply, Buffer, If, Load, Matmul, Op, Scatter, Select, Space, Store
+from tilewright.ir.ops import Apply, Buffer, If, Load, Matmul, Op, Read, Scatter, Select, Space, Store
 from tilewright.ir.rewrite import bound_in, with_blocks
 
 # Positions within this cannot wrap.
@@ -36,7 +36,7 @@ Conditions = frozenset[Condition]
 def skip_masked_matmuls(body: tuple[Op, ...], assumptions: Assumptions) -> tuple[Op, ...]:
     if not {Matmul, Select} <= {type(op) for op in ops.walk(body)}:
         return body
-    uses = Counter(op.buffer.root for op in ops.walk(body) if isinstance(op, Load | Store | Scatter))
+    uses = Counter(op.buffer.root for op in ops.walk(body) if isinstance(op, Read | Store | Scatter))
 
     def block(given: tuple[Op, ...]) -> Iterator[Op]:
         skipped: dict[Op, If] = {}
@@ -64,7 +64,7 @@ def _when_needed(
 ) -> Condition | None:
     """A condition that is false only if nothing that is read from `buffer` matters."""
     order = list(ops.walk(later))
-    loads = [op for op in order if type(op) is Load and op.buffer == buffer]
+    loads = [op for op in order if isinstance(op, Load) and op.buffer == buffer]
     if not loads or len(loads) < reads:
         return None
     made_from = set[Op](loads)

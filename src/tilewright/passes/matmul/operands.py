@@ -14,7 +14,7 @@ from tilewright.ir import maps, ops
 from tilewright.ir.builder import Builder
 from tilewright.ir.index import ONE, Expr, Index, Shape
 from tilewright.ir.maps import IndexMap
-from tilewright.ir.ops import Load, Matmul, Op, OpaqueOp, Reduce, Scatter, Space, Tiling, Value
+from tilewright.ir.ops import Load, Matmul, Op, OpaqueOp, Read, Reduce, Scatter, Space, Tiling, Value
 from tilewright.passes.target_info import TargetInfo
 from tilewright.passes.windows import windowed
 
@@ -32,7 +32,7 @@ def is_computed_in_tiles(matmul: Matmul, block: tuple[Op, ...], target: TargetIn
     needed = backward_slice([matmul.b])
     if any(isinstance(op, Reduce | OpaqueOp | Scatter) for op in needed):
         return False
-    loads = [op for op in needed if isinstance(op, Load)]
+    loads = [op for op in needed if isinstance(op, Read)]
     later = [op for op in block if loads and op.serial > loads[0].serial]
     return (
         sum(op.operator.cost for op in needed if isinstance(op, ops.Apply) and op.shape) <= MAX_COST

@@ -13,7 +13,7 @@ from tilewright.analysis.dependences import read_before_written
 from tilewright.analysis.steps import backward_slice
 from tilewright.ir import maps, ops
 from tilewright.ir.assumptions import Assumptions
-from tilewright.ir.ops import Buffer, If, Load, Op, Store
+from tilewright.ir.ops import Buffer, If, Load, Op, Read, Store
 from tilewright.ir.rewrite import with_blocks
 
 # After this many uses of a buffer, the rest are taken to read all of it.
@@ -24,13 +24,11 @@ def drop_overwritten(body: tuple[Op, ...], assumptions: Assumptions) -> tuple[Op
     stores = {op for op in ops.walk(body) if isinstance(op, Store) and op.buffer.is_local}
     # Copies can keep each other alive around a loop, so each is taken to be dead until it is shown not to be.
     doubtful = {
-        store for store in stores if any(isinstance(op, Load) and op.buffer.is_local for op in _copied(store))
+        store for store in stores if any(isinstance(op, Read) and op.buffer.is_local for op in _copied(store))
     }
     while True:
         kept = {op for op in ops.walk(body) if ops.has_effect(op)} - doubtful
-        idle = {
-            op for op in set(ops.walk(body)) - set(backward_slice(kept)) if type(op) in (Load, ops.Gather)
-        }
+        idle: set[Op] = {op for op in set(ops.walk(body)) - set(backward_slice(kept)) if isinstance(op, Read)}
         needed = set(_Liveness(idle, assumptions).needed(body, set()))
         if not needed & doubtful:
             return _without(body, stores - needed)

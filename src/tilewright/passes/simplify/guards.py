@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from tilewright.analysis.steps import users_in
-from tilewright.ir import ops
-from tilewright.ir.builder import Builder
 from tilewright.ir.index import Condition
 from tilewright.ir.ops import Check, Choose, If, Load, Op
-from tilewright.ir.rewrite import rewrite, with_blocks
+from tilewright.ir.rewrite import Rewriter, rewrite, with_blocks
 
 
 def drop_checks(body: Iterable[Op]) -> tuple[Op, ...]:
@@ -30,16 +28,16 @@ def drop_guards(body: tuple[Op, ...]) -> tuple[Op, ...]:
                 search(inner, established)
 
     search(body, set())
-    users, originals = users_in(body), ops.walk_upwards(body)
+    users = users_in(body)
 
     def is_settled(value: Op) -> bool:
         """A load has a choice around it for each index that may be out of range."""
         guards = (user for user in users[value] if isinstance(user, Choose) and not user.condition.slack.axes)
         return all(guard in settled and is_settled(guard) for guard in guards)
 
-    def rule(builder: Builder, op: Op) -> Op | None:
-        original = next(originals)
-        if type(op) is Load and op.guarded and is_settled(original):
+    def rule(builder: Rewriter, op: Op) -> Op | None:
+        original = builder.original
+        if isinstance(op, Load) and op.guarded and is_settled(original):
             return builder.add(Load(op.buffer, op.map))
         if original not in settled:
             return builder.add(op)

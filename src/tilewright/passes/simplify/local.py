@@ -67,7 +67,7 @@ class _Simplifier:
 
     def _context(self, op: Value) -> Hashable:
         """What else must agree for two ops with equal attributes to be one."""
-        if isinstance(op, ops.Load):
+        if isinstance(op, ops.Read):
             return self.last_store.get(op.buffer.root)
         return repr(op.value) if isinstance(op, ops.Constant) else None  # 0.0 equals -0.0
 

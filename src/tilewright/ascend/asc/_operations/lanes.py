@@ -270,7 +270,7 @@ def _by_index(window: Window, shape: Shape) -> tuple[ops.Buffer, IndexMap]:
 def gathered(window: Window, indices: Value) -> Value:
     """`indices` count from the start of the memory. One that is out of range reads zero."""
     view, map = _by_index(window, indices.shape)
-    return core().trace.builder.add(ops.Gather(view, map, True, (indices,), view.shape))
+    return core().trace.builder.add(ops.Gather(view, map, (indices,), view.shape))
 
 
 def scatter(window: Window, indices: Value, value: Value) -> None:

@@ -93,4 +93,4 @@ def _only_shows(source: Source | None, parameter: Buffer) -> bool:
     """Whether it is a view or a cast of the parameter, which an input may be given and then not need."""
     while isinstance(source, ops.Reindex | ops.Cast):
         source = source.source
-    return isinstance(source, ops.Load) and source.buffer == parameter
+    return isinstance(source, ops.Read) and source.buffer == parameter
