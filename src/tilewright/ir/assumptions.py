@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tilewright.ir.bounds import lower_bound, upper_bound
-from tilewright.ir.index import ONE, Expr, Symbol, as_expr, exact_quotient, nonnegative
+from tilewright.ir.index import ONE, Condition, Expr, Symbol, as_expr, exact_quotient, nonnegative
 
 RELATIONS = {">=": operator.ge, "==": operator.eq, "!=": operator.ne}
 
@@ -65,6 +65,10 @@ class Assumptions:
         if any(symbol.name in self.unguarded for symbol in slack.symbols):
             return nonnegative(slack)
         return self._decide(slack)
+
+    def holds(self, condition: Condition) -> bool:
+        """Whether it is sure to, in the sense of `at_most`."""
+        return self.at_most(0, condition.slack)
 
     def _decide(self, slack: Expr) -> bool:
         holds = self.value(slack) >= 0

@@ -10,7 +10,14 @@ import numpy as np
 from tilewright.errors import DTypeError
 from tilewright.ir import dtypes
 from tilewright.ir.dtypes import DType, Kind
-from tilewright.ir.index import ONE, ZERO, Expr, as_expr, maximum, minimum, nonnegative
+from tilewright.ir.index import (
+    ALWAYS,
+    NEVER,
+    Condition,
+    Expr,
+    as_expr,
+    maximum,
+)
 from tilewright.ir.operators import OPERATORS
 from tilewright.ir.ops import Value
 from tilewright.language import integers, numbers, promotion, values
@@ -133,7 +140,7 @@ def _on_numbers(name: str, operands: Sequence[Any]) -> Any:
     if not scalars:
         return evaluate()
     trace, fix = current(), evaluate if all(scalar.fix for scalar in scalars) else None
-    margin = _combined(name, operands) if dtype is dtypes.bool_ else None
+    condition = _combined(name, operands) if dtype is dtypes.bool_ else None
     if dtype is dtypes.int64 and all(scalar.expr is not None for scalar in scalars):
         exprs = [trace.assumptions.resolve(as_expr(getattr(x, "expr", x) + 0)) for x in operands]
         expr = _on_indices(name, exprs, is_fixed=fix is not None)
@@ -146,14 +153,14 @@ def _on_numbers(name: str, operands: Sequence[Any]) -> Any:
             and not any(map(integers.is_wild, exprs))
             and all(map(integers.has_small_factors, exprs))
         ):
-            margin = _margin(name, *exprs)
+            condition = _compared(name, *exprs)
 
     def make() -> Value:
         return trace.builder.apply(name, *(promotion.converted(x, dtype) for x in operands))
 
     is_data = any(scalar.is_data for scalar in scalars)
     to = dtypes.bool_ if operator.compares else dtype
-    result = values.Scalar(to, make, fix, margin=margin, is_data=is_data, sources=scalars)
+    result = values.Scalar(to, make, fix, condition=condition, is_data=is_data, sources=scalars)
     result.formula = numbers.formula_for(name, operands)
     return result
 
@@ -174,28 +181,28 @@ def _on_indices(name: str, exprs: list[Expr], *, is_fixed: bool) -> Expr | None:
     return a % (b + 1) if name == "bitwise_and" and b is not None and b >= 0 and not b & (b + 1) else None
 
 
-def _margin(name: str, a: Expr, b: Expr) -> Expr:
+def _compared(name: str, a: Expr, b: Expr) -> Condition:
     if name in ("less", "less_equal"):
-        return b - a - int(name == "less")
-    equal = b - a if nonnegative(a - b) else a - b if nonnegative(b - a) else minimum(a - b, b - a)
-    return equal if name == "equal" else -equal - 1
+        return a < b if name == "less" else a <= b
+    equal = a <= b if (a >= b).is_proved else a >= b if (a <= b).is_proved else a.equals(b)
+    return equal if name == "equal" else ~equal
 
 
-def _combined(name: str, operands: Sequence[Any]) -> Expr | None:
-    """The margin of a logical operation on bools that have one."""
-    known = [x.margin if isinstance(x, values.Scalar) else ZERO if x else -ONE for x in operands]
-    margins = [margin for margin in known if margin is not None]
-    if len(margins) < len(known):
+def _combined(name: str, operands: Sequence[Any]) -> Condition | None:
+    """The condition of a logical operation on bools that each have one."""
+    known = [x.condition if isinstance(x, values.Scalar) else ALWAYS if x else NEVER for x in operands]
+    conditions = [condition for condition in known if condition is not None]
+    if len(conditions) < len(known):
         return None
     if name == "bitwise_invert":
-        return -margins[0] - 1
+        return ~conditions[0]
     if name not in ("bitwise_and", "bitwise_or"):
         return None
-    is_and = name == "bitwise_and"
-    for margin, other in (margins, margins[::-1]):
-        if nonnegative(margin if is_and else -margin - 1):
+    is_and, (a, b) = name == "bitwise_and", conditions
+    for one, other in ((a, b), (b, a)):
+        if (one if is_and else ~one).is_proved:
             return other
-    return (minimum if is_and else maximum)(*margins)
+    return a & b if is_and else a | b
 
 
 def _comparison(name: str, a: Expr, b: Expr) -> Callable[[], bool]:

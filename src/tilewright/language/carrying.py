@@ -10,7 +10,7 @@ from typing import Any
 from tilewright.ir import dtypes, maps
 from tilewright.ir.bounds import capacity
 from tilewright.ir.dtypes import DType, Kind
-from tilewright.ir.index import ONE, Expr, Shape, maximum, minimum
+from tilewright.ir.index import ONE, Expr, Shape, maximum
 from tilewright.ir.ops import Buffer, Check, Iota, Store, Value
 from tilewright.language import arithmetic, detaching, numbers, promotion, sizes
 from tilewright.language.values import Scalar, Tensor, number_of, size_of, tensor_of
@@ -153,9 +153,8 @@ class _TensorCarrier:
                     shape[axis] = extent
                 elif not sizes.are_equal(shape[axis], extent):
                     message = "a carried value changes the size of an axis from {} to {}"
-                    gap = extent - shape[axis]
                     hint = f"keep its shape the same\n{self.describe(value)}"
-                    trace.builder.add(Check(minimum(gap, -gap) >= 0, message, (shape[axis], extent), hint))
+                    trace.builder.add(Check(extent.equals(shape[axis]), message, (shape[axis], extent), hint))
         for axis, length in self.lengths.items():
             _store(length, trace.builder.add(Iota(dtypes.int64, (), shape[axis])), edge)
         with detaching.recording():

@@ -11,7 +11,7 @@ from typing import Any
 from tilewright.errors import ShapeError
 from tilewright.ir import dtypes
 from tilewright.ir.dtypes import DType, Kind
-from tilewright.ir.index import Expr, as_expr, minimum, outcome
+from tilewright.ir.index import Condition, Expr, as_expr, minimum
 from tilewright.ir.ops import Value
 from tilewright.language import (
     arithmetic,
@@ -47,16 +47,16 @@ def _element(value: Tensor | Scalar, dtype: DType, need: str) -> Value:
 
 
 class Tensors:
-    def condition(self, value: Any, *, guards: bool = True) -> Expr | bool:
+    def condition(self, value: Any, *, guards: bool = True) -> Condition | bool:
         if not isinstance(value, Tensor | Scalar):
             return bool(value)
         truth = self.truth(value)
-        if truth.fix and (guards or truth.margin is None):
+        if truth.fix and (guards or truth.condition is None):
             return bool(truth)
-        if truth.margin is None:
-            return integers.margin_of(truth.read())
-        margin: Expr = current().assumptions.resolve(truth.margin)
-        return margin if (holds := outcome(margin)) is None else holds
+        if truth.condition is None:
+            return integers.condition_of(truth.read())
+        condition = Condition(current().assumptions.resolve(truth.condition.slack))
+        return condition if (holds := condition.outcome) is None else holds
 
     def truth(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -130,7 +130,7 @@ class Tensors:
 
     def same(self, a: Any, b: Any) -> bool:
         if isinstance(a, Tensor) and isinstance(b, Tensor):
-            is_alike = (a._view, a._margins, a._is_detached) == (b._view, b._margins, b._is_detached)
+            is_alike = (a._view, a._conditions, a._is_detached) == (b._view, b._conditions, b._is_detached)
             return a._storage is b._storage and is_alike
         if isinstance(a, Scalar) and isinstance(b, Scalar):
             return a.expr is not None and b.expr is not None and a.expr == b.expr
@@ -141,7 +141,7 @@ class Tensors:
         if isinstance(value, Tensor):
             view = value._view
             return at.sees(value._storage.segment) and trace.knows(
-                (*view.shape, *view.index, *value._margins), at
+                (*view.shape, *view.index, *(condition.slack for condition in value._conditions)), at
             )
         if isinstance(value, Scalar):
             return trace.knows((value.expr,), at) if value.expr is not None else at.sees(value.segment)

@@ -11,7 +11,7 @@ from tilewright.errors import DTypeError, ShapeError, StagingError
 from tilewright.interpreter.checker.rules import BAD_INDEX
 from tilewright.ir import dtypes, maps
 from tilewright.ir.dtypes import Kind
-from tilewright.ir.index import ONE, ZERO, Expr, Shape, maximum, minimum, product
+from tilewright.ir.index import ONE, ZERO, Expr, Shape, minimum, product
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.operators import OPERATORS
 from tilewright.ir.ops import Check, Gather, Iota, Reduce, Scatter, Value, index_slot
@@ -51,7 +51,8 @@ class _Selection:
         """With one more index, which is out of range wherever `base` is."""
         builder = current().builder
         more = tuple(
-            builder.add(Iota(dtypes.int64, (), minimum(margin, ZERO))) for margin in self.base._margins
+            builder.add(Iota(dtypes.int64, (), minimum(condition.slack, ZERO)))
+            for condition in self.base._conditions
         )
         return _Selection(self.base, self.view, self.indices + more, self.extents + (ONE,) * len(more))
 
@@ -118,10 +119,10 @@ def _check_range(index: Value, extent: Expr, tensor: values.Tensor) -> None:
     entries = builder.bitcast(index, dtypes.uint64)
     largest = builder.add(Reduce(entries, OPERATORS["maximum"], tuple(range(len(shape)))))
     worst = trace.bind(builder.bitcast(largest, dtypes.int64), is_data=True)
-    margin = minimum(worst, extent - 1 - worst)
+    is_valid = (worst >= 0) & (worst < extent)
     if not (count := product(shape)).is_fixed and extent.low < 1:
-        margin = maximum(margin, -count)
-    builder.add(Check(margin >= 0, indexing.out_of_range(tensor), (worst, extent), rule=BAD_INDEX))
+        is_valid |= count <= 0
+    builder.add(Check(is_valid, indexing.out_of_range(tensor), (worst, extent), rule=BAD_INDEX))
 
 
 def gather(tensor: values.Tensor, key: Any, *, checked: bool = True) -> values.Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from typing import Any
 
 from tilewright.errors import DTypeError, ShapeError, StagingError
@@ -10,7 +11,7 @@ from tilewright.interpreter.checker.rules import BAD_INDEX
 from tilewright.ir import maps
 from tilewright.ir.bounds import upper_bound
 from tilewright.ir.dtypes import DType
-from tilewright.ir.index import ONE, ZERO, Expr, Shape, ceil_divide, maximum, minimum, nonnegative
+from tilewright.ir.index import ONE, ZERO, Condition, Expr, Shape, ceil_divide, maximum, minimum, nonnegative
 from tilewright.ir.ops import Check, Value
 from tilewright.language import arithmetic, integers, iteration, promotion, sizes, values
 from tilewright.staging.blocks import Nesting
@@ -53,7 +54,7 @@ def subscript(tensor: values.Tensor, key: Any) -> values.Tensor:
     shape: list[Expr] = []
     # For each axis of the source: its start, its step, and the axis of the result that walks along it.
     walks: list[tuple[Expr, int, int]] = []
-    margins: list[Expr] = []
+    conditions: list[Condition] = []
     for entry in entries:
         if entry is None:
             shape.append(ONE)
@@ -64,32 +65,30 @@ def subscript(tensor: values.Tensor, key: Any) -> values.Tensor:
             walks.append((start, step, len(shape)))
             shape.append(count)
         else:
-            walks.append((_position(entry, extent, tensor, margins), 0, -1))
+            walks.append((_position(entry, extent, tensor, conditions), 0, -1))
     own = maps.coordinates(tuple(shape))
     index = tuple(start + own[axis] * step if step else start for start, step, axis in walks)
-    return tensor._viewed(maps.IndexMap(tuple(shape), index), margins=tuple(margins))
+    return tensor._viewed(maps.IndexMap(tuple(shape), index), conditions=tuple(conditions))
 
 
-def _position(entry: Any, extent: Expr, tensor: values.Tensor, margins: list[Expr]) -> Expr:
-    """If it may be out of range, this checks it and adds to `margins`."""
+def _position(entry: Any, extent: Expr, tensor: values.Tensor, conditions: list[Condition]) -> Expr:
+    """If it may be out of range, this checks it and adds to `conditions`."""
     trace, given = current(), sizes.index_of(entry, "an index")
     assumptions = trace.assumptions
     at = given if integers.is_data(given) else wrapped(given, extent)
-    if integers.is_wild(at):
+    if is_wild := integers.is_wild(at):
         at = integers.opaque(at)
-        sides = [at, extent - 1 - at]
-    else:
-        sides = [side for side in (at, extent - 1 - at) if not assumptions.at_most(0, side)]
+    sides = [side for side in (at >= 0, at < extent) if is_wild or not assumptions.holds(side)]
     # The checker reports it as it runs, like any other bad index.
     is_refused = trace.is_certain and (trace.tries or not assumptions.is_checked)
-    if any(side.is_fixed for side in sides) and at.is_fixed and is_refused:
+    if any(side.slack.is_fixed for side in sides) and at.is_fixed and is_refused:
         raise ShapeError(
             f"index {assumptions.value(given)} is out of range for an axis of size {trace.show(extent)} "
             f"of {tensor!r}"
         )
     if sides:
-        margins.append(functools.reduce(minimum, sides))
-        trace.builder.add(Check(margins[-1] >= 0, out_of_range(tensor), (given, extent), rule=BAD_INDEX))
+        conditions.append(functools.reduce(operator.and_, sides))
+        trace.builder.add(Check(conditions[-1], out_of_range(tensor), (given, extent), rule=BAD_INDEX))
     return at
 
 
@@ -103,7 +102,8 @@ def wrapped(at: Expr, extent: Expr) -> Expr:
         return at
     if at.is_fixed or trace.assumptions.at_most(at, -1):
         return at + extent
-    if any(block.margin is not None and nonnegative(at - block.margin) for block in trace.block.outwards()):
+    known = (block.condition for block in trace.block.outwards() if block.condition is not None)
+    if any((at >= condition.slack).is_proved for condition in known):
         return at
     return at + extent * integers.is_negative(at)
 

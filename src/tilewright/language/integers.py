@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 
 from tilewright.ir import dtypes, ops
 from tilewright.ir.dtypes import Kind
-from tilewright.ir.index import ONE, ZERO, Expr, Unknown, as_expr, maximum, minimum
+from tilewright.ir.index import ONE, ZERO, Condition, Expr, Unknown, as_expr, maximum, minimum
 from tilewright.ir.ops import Iota, Value
 from tilewright.staging.trace import current
 
@@ -77,10 +77,10 @@ def bound(expr: Expr, low: float = -math.inf, limit: Expr | None = None) -> Expr
     return trace.assumptions.resolve(trace.once((expr, low, limit), bind))
 
 
-def margin_of(truth: Value) -> Expr:
-    """Not negative if the boolean scalar is true."""
+def condition_of(truth: Value) -> Condition:
+    """That a boolean scalar is true."""
     trace = current()
-    return trace.once(truth, lambda: trace.bind(truth, low=0, limit=ONE, is_data=True)) - 1
+    return trace.once(truth, lambda: trace.bind(truth, low=0, limit=ONE, is_data=True)) >= 1
 
 
 def expr_of(value: Value, *, is_data: bool = True) -> Expr:

@@ -94,7 +94,7 @@ class Range(Iteration):
             raise ShapeError("the step of `range` cannot be zero")
         else:
             sign = minimum(maximum(stride, -ONE), ONE)
-            current().builder.add(Check(sign * sign - 1 >= 0, "the step of `range` cannot be zero"))
+            current().builder.add(Check(sign * sign >= 1, "the step of `range` cannot be zero"))
         length, distance = (last - first) * sign, stride * sign
         count = _extent((length + distance - 1) // maximum(distance, ONE))
         super().__init__("range", Steps((count,), (1,), lambda at: values.size_of(first + at * stride)))

@@ -262,6 +262,6 @@ class _Results:
         buffer = storage.memory.buffer
         return (
             buffer
-            if storage.is_whole(item._view) and not item._margins and buffer not in self.adopted
+            if storage.is_whole(item._view) and not item._conditions and buffer not in self.adopted
             else None
         )

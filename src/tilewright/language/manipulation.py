@@ -33,13 +33,10 @@ def reshape(x: values.Tensor, /, shape: Any, *, copy: bool | None = None) -> val
             f"cannot reshape {x!r} to {tuple(wanted)}", "the number of elements must stay the same"
         )
     # If only the running program can tell, the view exists where its check passes.
-    margins = (
-        ()
-        if assumptions.at_most(sizes.factored(total), sizes.factored(assumptions.resolve(count)))
-        else (assumptions.resolve(count - total),)
-    )
+    is_sure = assumptions.at_most(sizes.factored(total), sizes.factored(assumptions.resolve(count)))
+    conditions = () if is_sure else (assumptions.resolve(total - count) <= 0,)
     source = tuple(extent if extent.is_fixed else sizes.factored(extent) for extent in x._extents)
-    return x._viewed(maps.reshape(source, trace.resolve(tuple(extents))), margins=margins)
+    return x._viewed(maps.reshape(source, trace.resolve(tuple(extents))), conditions=conditions)
 
 
 def _specialise_arguments(size: Expr) -> None:
@@ -107,7 +104,7 @@ def broadcast_to(x: values.Tensor, /, shape: Any) -> values.Tensor:
         raise ShapeError(f"cannot broadcast {x!r} to {shape}")
     extents = current().resolve(extents)
     view = promotion.broadcast(x._extents, extents)
-    if promotion.shortfalls(x._extents, view):
+    if promotion.unproved_bounds(x._extents, view):
         x, view = values.tensor_of(promotion.spread(x._read(), extents)), maps.identity(extents)
         return x._viewed(view, writable=False)
     return x._viewed(view, writable=product(extents) == product(x._extents))
@@ -214,8 +211,8 @@ def _triangle(x: values.Tensor, k: Any, side: int) -> values.Tensor:
 def beside_diagonal(x: values.Tensor, diagonal: Expr, side: int) -> values.Tensor:
     """It and what is above it if `side` is 1, or below it if that is -1; the rest is zero."""
     builder, (*_, row, column) = current().builder, maps.coordinates(x._extents)
-    margin = (column - row - diagonal) * side
-    return values.tensor_of(builder.choose(x._extents, margin >= 0, x._read(), builder.constant(0, x.dtype)))
+    is_kept = column - row >= diagonal if side > 0 else column - row <= diagonal
+    return values.tensor_of(builder.choose(x._extents, is_kept, x._read(), builder.constant(0, x.dtype)))
 
 
 def tril(x: values.Tensor, /, *, k: int = 0) -> values.Tensor:

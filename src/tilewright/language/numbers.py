@@ -17,7 +17,18 @@ from typing import Any
 from tilewright.errors import StagingError
 from tilewright.ir import dtypes
 from tilewright.ir.dtypes import Kind
-from tilewright.ir.index import ONE, ZERO, Atom, Binary, Expr, Symbol, Unknown, as_expr, maximum, minimum
+from tilewright.ir.index import (
+    NEVER,
+    ZERO,
+    Atom,
+    Binary,
+    Expr,
+    Symbol,
+    Unknown,
+    as_expr,
+    maximum,
+    minimum,
+)
 from tilewright.ir.ops import Check, Value
 from tilewright.language import arithmetic, integers, promotion, values
 from tilewright.runtime.argument_guards import Formula
@@ -236,12 +247,12 @@ def _insist(truth: Any, error: Exception) -> None:
     trace = current()
     if (
         isinstance(truth, values.Scalar)
-        and truth.margin is not None
-        and trace.assumptions.at_most(0, truth.margin)
+        and truth.condition is not None
+        and trace.assumptions.holds(truth.condition)
     ):
         return
     if isinstance(truth, values.Scalar) and (truth.formula or truth.fix):
-        truth = trace.holds(truth.formula) if truth.formula and truth.margin is None else bool(truth)
+        truth = trace.holds(truth.formula) if truth.formula and truth.condition is None else bool(truth)
     if truth is False and trace.is_certain:
         raise error
     if truth is not True:
@@ -251,10 +262,10 @@ def _insist(truth: Any, error: Exception) -> None:
 
 def _check(truth: Any, message: str, hint: str | None = None) -> None:
     if truth is not True:
-        margin = -ONE if truth is False else truth.margin
-        current().builder.add(
-            Check((integers.margin_of(truth.read()) if margin is None else margin) >= 0, message, (), hint)
-        )
+        condition = NEVER if truth is False else truth.condition
+        if condition is None:
+            condition = integers.condition_of(truth.read())
+        current().builder.add(Check(condition, message, (), hint))
 
 
 def _gives_an_int(exponent: Any) -> bool:
@@ -339,7 +350,7 @@ def _if_negative(mask: values.Scalar, doubt: Doubt) -> None:
     """Any other mask keeps none of the bits that an overflow has lost."""
     trace = current()
     home = trace.block
-    trace.branch(integers.margin_of((mask < 0).read()))
+    trace.branch(integers.condition_of((mask < 0).read()))
     for check in doubt.checks:
         check()
     trace.enter(home)
@@ -372,10 +383,10 @@ def _check_overflow(name: str, operands: Sequence[Any], result: values.Scalar) -
     if a is not None and b is not None and name in ("add", "subtract"):
         terms = [_as_computed(a), _as_computed(b) * (1 if name == "add" else -1)]
         above, below = (sum((pick(term, ZERO) for term in terms), ZERO) for pick in (maximum, minimum))
-        margin = minimum(MAX_INT - above, MAX_INT + below)
+        fits = (above <= MAX_INT) & (below >= -MAX_INT)
     elif a is not None and b is not None and name == "multiply" and (factor := a.constant or b.constant):
         other, limit = _as_computed(b if a.constant else a), MAX_INT // abs(factor)
-        margin = minimum(limit - maximum(other, ZERO), limit + minimum(other, ZERO))
+        fits = (maximum(other, ZERO) <= limit) & (minimum(other, ZERO) >= -limit)
     else:
         # A result that has wrapped is off by a multiple of 2**64, which floats are exact enough to show.
         first, *rest = (x * 1.0 for x in operands)
@@ -387,7 +398,7 @@ def _check_overflow(name: str, operands: Sequence[Any], result: values.Scalar) -
         estimate = arithmetic.apply("multiply" if name == "shift_left" else name, first, *rest)
         _check(abs(estimate - result * 1.0) < 2.0**62, *_OVERFLOW)
         return
-    current().builder.add(Check(margin >= 0, _OVERFLOW[0], (), _OVERFLOW[1]))
+    current().builder.add(Check(fits, _OVERFLOW[0], (), _OVERFLOW[1]))
 
 
 def _as_computed(expr: Expr) -> Expr:
@@ -442,10 +453,8 @@ def truncated(number: values.Scalar | Value, *, is_data: bool) -> Any:
         return result
 
     def check() -> None:
-        margin = minimum(MAX_INT - 1 - maximum(expr, ZERO), MAX_INT + minimum(expr, ZERO))
-        current().builder.add(
-            Check(margin >= 0, "this number is NaN, infinite or too large to become an int")
-        )
+        fits = (maximum(expr, ZERO) < MAX_INT) & (minimum(expr, ZERO) >= -MAX_INT)
+        current().builder.add(Check(fits, "this number is NaN, infinite or too large to become an int"))
 
     given = formula_of(number)
     formula = None if given is None else Formula("int({})", (given,))

@@ -77,7 +77,7 @@ class _Line:
         self.flush()
         with trace.looping(count) as iteration:
             body = trace.block
-            trace.branch(iteration - 1)
+            trace.branch(iteration >= 1)
             self.add(", ")
             self.flush()
             trace.enter(body)

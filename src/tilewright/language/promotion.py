@@ -11,7 +11,7 @@ import numpy as np
 from tilewright.errors import ShapeError, StagingError
 from tilewright.ir import dtypes, maps
 from tilewright.ir.dtypes import DType, Kind
-from tilewright.ir.index import ONE, Expr, Shape, minimum
+from tilewright.ir.index import ONE, Condition, Expr, Shape
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.ops import Check, Value
 from tilewright.language import sizes, values
@@ -69,7 +69,7 @@ def common_extent(a: Expr, b: Expr) -> Expr | None:
     if not sizes.are_equal(a, b):
         if sizes.are_unequal(a, b):
             return None
-        current().builder.add(Check(minimum(a - b, b - a) >= 0, "the sizes {} and {} must be equal", (a, b)))
+        current().builder.add(Check(a.equals(b), "the sizes {} and {} must be equal", (a, b)))
     return b if b.is_fixed and not a.is_fixed else a
 
 
@@ -120,13 +120,13 @@ def fits(tensor: values.Tensor, shape: Shape) -> bool:
     )
 
 
-def shortfalls(source: Shape, map: IndexMap) -> list[Expr]:
-    """A margin for each axis that was only checked to be long enough, since a GPU may go on after a check."""
+def unproved_bounds(source: Shape, map: IndexMap) -> list[Condition]:
+    """`index < extent` for each axis whose length was only checked, since a GPU may go on after a check."""
     at_most = current().assumptions.at_most
     lengths = map.shape[len(map.shape) - len(source) :]
     axes = zip(source, lengths, map.index, strict=True)
     return [
-        own - 1 - at
+        at < own
         for own, to, at in axes
         if not (own == 1 or (own - to).is_fixed or at_most(sizes.factored(to), sizes.factored(own)))
     ]
@@ -143,8 +143,8 @@ def spread(value: Value, shape: Shape) -> Value:
     if source == shape:
         return value
     result = builder.reindex(value, map := broadcast(source, shape))
-    for margin in shortfalls(source, map):
-        result = builder.choose(shape, margin >= 0, result, builder.constant(0, value.dtype))
+    for is_inside in unproved_bounds(source, map):
+        result = builder.choose(shape, is_inside, result, builder.constant(0, value.dtype))
     return result
 
 

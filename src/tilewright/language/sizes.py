@@ -148,7 +148,7 @@ def is_at_most(a: Expr, b: Expr, message: str) -> bool:
     holds = trace.assumptions.at_most(a, b)
     if holds or (b - a).is_fixed:
         return holds
-    trace.builder.add(Check(b - a >= 0, message, (a, b)))
+    trace.builder.add(Check(a <= b, message, (a, b)))
     return True
 
 

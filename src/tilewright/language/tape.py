@@ -59,7 +59,7 @@ def marked(value: Value) -> Value:
 def contents(tensor: values.Tensor) -> Value:
     """Like `_read`, but a whole tensor gives the very value that it holds."""
     storage = tensor._storage
-    is_plain = isinstance(storage, Local) and not storage.memory and not tensor._margins
+    is_plain = isinstance(storage, Local) and not storage.memory and not tensor._conditions
     held = getattr(storage, "value", None) if is_plain and storage.is_whole(tensor._view) else None
     return held or tensor._read()
 

@@ -14,7 +14,7 @@ import numpy as np
 from tilewright.errors import ShapeError, StagingError
 from tilewright.ir import dtypes, maps
 from tilewright.ir.dtypes import DType
-from tilewright.ir.index import Expr, Shape, product
+from tilewright.ir.index import Condition, Expr, Shape, product
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.operators import OPERATORS
 from tilewright.ir.ops import Iota, Value
@@ -118,7 +118,7 @@ class Scalar(_Arithmetic):
 
     `fix` gives its value in the call being staged, and specialises the kernel on it; numbers that come from
     a float argument, a loop or a tensor have none. `expr` is its value as index arithmetic, if it can be
-    written so, and a bool may have a `margin`, which is not negative where it is true.
+    written so, and `condition` is the same for a bool.
     """
 
     _unequal_to = (str, tuple, list)
@@ -130,14 +130,14 @@ class Scalar(_Arithmetic):
         fix: Callable[[], Any] | None,
         expr: Expr | None = None,
         *,
-        margin: Expr | None = None,
+        condition: Condition | None = None,
         is_data: bool = False,
         sources: Iterable[Any] = (),
     ) -> None:
         self.dtype = dtype
         self.fix = fix
         self.expr = expr
-        self.margin = margin
+        self.condition = condition
         self.is_data = is_data
         self._make = make
         # Its value in Python, if that follows from the arguments alone and `expr` cannot say it.
@@ -185,10 +185,10 @@ class Scalar(_Arithmetic):
     def constant(self) -> Any:
         if self.fix:
             return self.fix()
-        if self.margin is not None:
-            if self._trace.assumptions.at_most(0, self.margin):
+        if self.condition is not None:
+            if self._trace.assumptions.holds(self.condition):
                 return True
-            if self._trace.assumptions.at_most(self.margin, -1):
+            if self._trace.assumptions.holds(~self.condition):
                 return False
         raise NotConstant(
             f"this {self.__class__.__name__} is known only at run time, "
@@ -318,13 +318,18 @@ class Tensor(_Arithmetic):
     """A tensor inside a kernel. As in NumPy, slices, reshapes and transposes are views of their source."""
 
     def __init__(
-        self, storage: Storage, view: IndexMap | None = None, *, writable: bool = True, margins: Shape = ()
+        self,
+        storage: Storage,
+        view: IndexMap | None = None,
+        *,
+        writable: bool = True,
+        conditions: tuple[Condition, ...] = (),
     ) -> None:
         self._storage = storage
         self._view = view or maps.identity(storage.shape)
         self._writable = writable
-        # Where one of these is negative the view is out of range: it reads zero, and a write is dropped.
-        self._margins = margins
+        # Where one of these fails, the view is out of range: it reads zero, and a write is dropped.
+        self._conditions = conditions
         # Like NumPy's scalars, one element that is not a view behaves as a number: `+=` makes a new one.
         self._is_element = False
         # A view that was taken with gradients off passes none on.
@@ -504,12 +509,12 @@ class Tensor(_Arithmetic):
         return detaching.read(self, self._contents())
 
     def _contents(self) -> Value:
-        return self._guarded(self._storage.read(self._view, guarded=bool(self._margins)))
+        return self._guarded(self._storage.read(self._view, guarded=bool(self._conditions)))
 
     def _guarded(self, value: Value) -> Value:
         builder = self._storage.trace.builder
-        for margin in self._margins:
-            value = builder.choose(value.shape, margin >= 0, value, builder.constant(0, value.dtype))
+        for condition in self._conditions:
+            value = builder.choose(value.shape, condition, value, builder.constant(0, value.dtype))
         return value
 
     def _check_writable(self) -> None:
@@ -530,16 +535,18 @@ class Tensor(_Arithmetic):
         self._check_writable()
         trace = self._storage.trace
         home, value = trace.block, detaching.written(self, value, self._contents)
-        for margin in self._margins:
-            trace.branch(margin)
+        for condition in self._conditions:
+            trace.branch(condition)
         self._storage.write(self._view, value)
-        if self._margins:
+        if self._conditions:
             trace.enter(home)
 
-    def _viewed(self, view: IndexMap, *, writable: bool = True, margins: Shape = ()) -> Tensor:
-        margins = tuple(dict.fromkeys(self._margins + margins))
+    def _viewed(
+        self, view: IndexMap, *, writable: bool = True, conditions: tuple[Condition, ...] = ()
+    ) -> Tensor:
+        conditions = tuple(dict.fromkeys(self._conditions + conditions))
         viewed = Tensor(
-            self._storage, self._view.then(view), writable=self._writable and writable, margins=margins
+            self._storage, self._view.then(view), writable=self._writable and writable, conditions=conditions
         )
         viewed._is_detached = self._is_detached or not self._storage.trace.modes.records
         return viewed

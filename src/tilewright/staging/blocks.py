@@ -9,7 +9,7 @@ from typing import Any
 
 from tilewright.errors import StagingError
 from tilewright.ir import ops
-from tilewright.ir.index import Expr
+from tilewright.ir.index import Condition
 from tilewright.ir.location import Location, format_location
 from tilewright.ir.ops import Op, Space, Value
 from tilewright.ir.rewrite import exprs_of
@@ -30,8 +30,8 @@ class Block:
     # Whether it runs whenever its parent gets to it, and whether a `Break` can have ended it by now.
     is_entered: bool = True
     is_left: bool = False
-    # Of a branch: what is not negative inside it.
-    margin: Expr | None = None
+    # Of a branch: what holds inside it.
+    condition: Condition | None = None
     # Python's variables as they were when it was opened.
     state: Any = None
     # Of a loop: it used a tensor's value from before it began, and went on to overwrite that tensor.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
-from tilewright.ir.index import Expr
+from tilewright.ir.index import Condition, Expr
 
 if TYPE_CHECKING:
     from tilewright.staging.blocks import Segment
@@ -97,8 +97,8 @@ class Mismatch(Exception):
 
 
 class Dialect(Protocol):
-    def condition(self, value: Any, *, guards: bool = True) -> Expr | bool:
-        """Its truth, or else a margin that is not negative where it is true. `guards` lets sizes decide."""
+    def condition(self, value: Any, *, guards: bool = True) -> Condition | bool:
+        """Its truth, as a bool if that is known. With `guards`, this call's sizes may decide it."""
 
     def truth(self, value: Any) -> Any:
         """`bool(value)`, which may be a run-time one."""

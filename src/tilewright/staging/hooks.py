@@ -17,7 +17,7 @@ from typing import Any, cast
 
 from tilewright.errors import Error, StagingError
 from tilewright.ir.dtypes import DTYPES
-from tilewright.ir.index import ONE, Expr
+from tilewright.ir.index import NEVER, Condition
 from tilewright.ir.location import Frame
 from tilewright.ir.ops import Check
 from tilewright.staging.blocks import Nesting
@@ -282,7 +282,7 @@ def raised(error: Any) -> Any:
     # Python's own protocols end with the last two, and catch them at once.
     if not is_conditional or trace.tries or isinstance(error, Error | StopIteration | AttributeError):
         return error
-    _check(-ONE, type(error).__name__, str(error))
+    _check(NEVER, type(error).__name__, str(error))
     return Jump()
 
 
@@ -293,22 +293,22 @@ def caught(error: BaseException | None = None) -> None:
         current().failure = as_refusal(error)
 
 
-def require(condition: Any, message: Callable[[], Any]) -> None:
-    margin = current().dialect.condition(condition)
-    if margin is False:
+def require(test: Any, message: Callable[[], Any]) -> None:
+    condition = current().dialect.condition(test)
+    if condition is False:
         raise raised(AssertionError(message()))
-    if margin is not True:
-        _check(margin, "AssertionError", str(message()))
+    if condition is not True:
+        _check(condition, "AssertionError", str(message()))
 
 
-def _check(margin: Expr, kind: str, text: str) -> None:
+def _check(condition: Condition, kind: str, text: str) -> None:
     trace = current()
     pieces = trace.pieces(f"{kind}: {text}" if text else kind)
     values = [trace.dialect.index(value) for value, _ in pieces[1::2]]
     pieces[::2] = [piece.replace("{", "{{").replace("}", "}}") for piece in pieces[::2]]
     pieces[1::2] = ["?" if value is None else "{}" for value in values]
     trace.builder.add(
-        Check(margin >= 0, "".join(pieces), tuple(value for value in values if value is not None))
+        Check(condition, "".join(pieces), tuple(value for value in values if value is not None))
     )
 
 

@@ -8,7 +8,7 @@ from types import FunctionType
 from typing import Any, Self
 
 from tilewright.errors import StagingError
-from tilewright.ir.index import ONE, ZERO
+from tilewright.ir.index import ONE, ZERO, Condition
 from tilewright.ir.ops import Break, has_effect
 from tilewright.staging.aliases import Event
 from tilewright.staging.blocks import Block, Nesting, Region, Segment
@@ -113,16 +113,16 @@ class Join:
         base = inside[0].state if inside else only.state
         trace.enter(self.home)
         if skipping := [edge for edge in passing if not edge.breaks]:
-            trace.branch(-self.taken(skipping), base)
+            trace.branch(~self.taken(skipping), base)
         self._merge(edges, base, heads or {})
 
-    def taken(self, edges: Sequence[Edge]) -> Any:
-        """1 if the path was one of `edges`, and else 0."""
+    def taken(self, edges: Sequence[Edge]) -> Condition:
+        """That the path was one of `edges`."""
         flag = Flag(self.home)
         flag.set(ZERO, self.start)
         for edge in edges:
             flag.set(ONE, edge.stores)
-        return flag.get()
+        return flag.get() >= 1
 
     def break_again(self, loop: Block) -> None:
         """After `loop`, have the edges that broke out of it leave the next loop too, if they go so far."""
@@ -130,7 +130,7 @@ class Join:
             edge.breaks = None if edge.breaks is loop else edge.breaks
         onward = [e for e in self.open_edges if e.target is not self and _innermost_loop(e.target)]
         if onward and (outer := _innermost_loop(onward[0].target)):
-            self.trace.branch(self.taken(onward) - 1)
+            self.trace.branch(self.taken(onward))
             _leave(outer, onward)
             self.trace.enter(self.home)
 
@@ -211,12 +211,12 @@ class Branch:
     def test(self, value: Any) -> bool:
         """Whether the body is to be staged."""
         trace = current()
-        margin = trace.dialect.condition(value)
-        if isinstance(margin, bool):
-            self._is_decided = self._is_inside = margin
+        condition = trace.dialect.condition(value)
+        if isinstance(condition, bool):
+            self._is_decided = self._is_inside = condition
         else:
             self.join = self.join or Join()
-            self._otherwise, self._is_inside = trace.branch(margin, capture()), True
+            self._otherwise, self._is_inside = trace.branch(condition, capture()), True
         return self._is_inside
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:

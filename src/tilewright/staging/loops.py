@@ -116,14 +116,14 @@ class Loop:
 
     def test(self, value: Any) -> None:
         """The condition of a `while`."""
-        margin = self.trace.dialect.condition(value, guards=not (self._wants_python or self._is_staged))
-        if margin is False:
+        condition = self.trace.dialect.condition(value, guards=not (self._wants_python or self._is_staged))
+        if condition is False:
             raise Jump(self.exit)
-        if margin is not True:
-            self._depends_on_data |= not margin.is_fixed and not self._is_staged
+        if condition is not True:
+            self._depends_on_data |= not condition.slack.is_fixed and not self._is_staged
             if self._wants_python:
                 raise _NotPython
-            rest = self.trace.branch(-margin - 1, capture())
+            rest = self.trace.branch(~condition, capture())
             self.exit.arrive()
             self.trace.enter(rest)
 

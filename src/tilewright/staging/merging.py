@@ -195,7 +195,7 @@ class Merged(Deferred):
             raise StagingError(message)
         if self._flag:
             current().builder.add(
-                Check(self._assigned - 1 >= 0, message, hint="give it a value before the loop or branch")
+                Check(self._assigned >= 1, message, hint="give it a value before the loop or branch")
             )
         return self.value
 

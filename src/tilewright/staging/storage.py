@@ -163,10 +163,10 @@ class Local(Storage):
         index = [ZERO] * len(own)
         # An axis that the storage does not have, as `x[None]` adds one, can still be sliced to nothing.
         unused = {axis for at in own for axis in at.axes} - axes_of(view.index)
-        margins = [axis.extent - 1 for axis in sorted(unused)]
+        inside = [axis.extent >= 1 for axis in sorted(unused)]
         for here, entry in zip(maps.coordinates(shape), view.index, strict=True):
             if not entry.axes:
-                margins += [here - entry, entry - here]
+                inside += [here >= entry, here <= entry]
                 continue
             axis, *others = entry.axes
             slope, start = entry.linear_in(axis) or (ZERO, ZERO)
@@ -175,8 +175,8 @@ class Local(Storage):
             step = abs(slope.constant)
             distance = (here - start) * (slope.constant // step)
             index[own.index(axis.expr)] = distance // step
-            margins += [-(distance % step), distance, (axis.extent - 1) * step - distance]
+            inside += [distance % step <= 0, distance >= 0, distance <= (axis.extent - 1) * step]
         patched, before = builder.reindex(value, IndexMap(shape, tuple(index))), self._contents()
-        for margin in reversed(margins):
-            patched = builder.choose(shape, margin >= 0, patched, before)
+        for condition in reversed(inside):
+            patched = builder.choose(shape, condition, patched, before)
         return patched

@@ -19,7 +19,7 @@ from tilewright.errors import RAISED, Error, StagingError
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.bounds import upper_bound
 from tilewright.ir.dtypes import DType
-from tilewright.ir.index import Expr, Shape, Unknown
+from tilewright.ir.index import Condition, Expr, Shape, Unknown
 from tilewright.ir.location import Frame, Location, format_location
 from tilewright.ir.ops import Bind, Buffer, If, Iota, Loop, Op, Space, Tiling, Value, local_buffer
 from tilewright.runtime.argument_guards import ArgumentGuard, Formula
@@ -159,13 +159,13 @@ class Trace:
         self.block.items.append(Region(make, blocks, self.locate()))
         self.enter(blocks[0])
 
-    def branch(self, margin: Expr, state: Any = None) -> Block:
+    def branch(self, condition: Condition, state: Any = None) -> Block:
         """Enter the first side of an `If`. Returns the other."""
         yes, no = (
-            Block(Nesting.BRANCH, self.block, is_entered=False, margin=known, state=state)
-            for known in (margin, -margin - 1)
+            Block(Nesting.BRANCH, self.block, is_entered=False, condition=known, state=state)
+            for known in (condition, ~condition)
         )
-        self.open(functools.partial(If, margin >= 0), yes, no)
+        self.open(functools.partial(If, condition), yes, no)
         return no
 
     @contextmanager

@@ -105,7 +105,7 @@ def read_integer(value: Value, low: float = -math.inf, high: float = math.inf) -
 def when(margin: Expr) -> Iterator[None]:
     trace, home = current(), current().block
     if margin.low < 0:
-        trace.branch(margin)
+        trace.branch(margin >= 0)
     yield
     trace.enter(home)
 

@@ -16,7 +16,7 @@ from tilewright.ascend.asc._kernel.carrying import form_of
 from tilewright.ascend.asc._values import scalars
 from tilewright.ascend.asc._values.scalars import Scalar, integer, is_number, margin_of
 from tilewright.ir import cores
-from tilewright.ir.index import Expr, as_expr
+from tilewright.ir.index import Condition, Expr, as_expr
 from tilewright.ir.ops import FOREVER
 from tilewright.staging.blocks import Segment
 from tilewright.staging.dialect import Form, Steps, compared_items, range_bounds
@@ -77,9 +77,9 @@ class Asc:
         self.core: Core | None = None
         self._expressions = 0
 
-    def condition(self, value: Any, *, guards: bool = True) -> Expr | bool:
+    def condition(self, value: Any, *, guards: bool = True) -> Condition | bool:
         margin = margin_of(value)
-        return True if margin.low >= 0 else False if margin.high < 0 else margin
+        return True if margin.low >= 0 else False if margin.high < 0 else margin >= 0
 
     def truth(self, value: Any) -> Any:
         return scalars.truth(margin_of(value)) if isinstance(value, Scalar) else bool(value)

@@ -21,4 +21,4 @@ def check_wrapping(whole: Any, to: DType) -> None:
     else:
         fits = (whole >= max(low, whole.dtype.limits[0])) & (whole <= min(high, whole.dtype.limits[1]))
     message = f"a value is outside the range of {to}; here it wraps, and a card may do otherwise"
-    require(integers.margin_of(tw.all(fits)._read()), _rules.CAST_OVERFLOW, message)
+    require(integers.condition_of(tw.all(fits)._read()).slack, _rules.CAST_OVERFLOW, message)

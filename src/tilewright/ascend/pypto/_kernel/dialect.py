@@ -13,7 +13,7 @@ from tilewright.ascend.pypto._operations.loops import Loop
 from tilewright.ascend.pypto._state import Notes
 from tilewright.ascend.pypto._tensors.tensor import Tensor
 from tilewright.ascend.pypto.symbolic_scalar import SymbolicScalar, cond, is_scalar
-from tilewright.ir.index import Expr, outcome
+from tilewright.ir.index import Condition, Expr, outcome
 from tilewright.staging.blocks import Segment
 from tilewright.staging.dialect import Form, Steps, compared_items
 from tilewright.staging.trace import current
@@ -23,10 +23,10 @@ class Pypto:
     def __init__(self, rehearsal: Any = None) -> None:
         self.notes = Notes(rehearsal=rehearsal)
 
-    def condition(self, value: Any, *, guards: bool = True) -> Expr | bool:
+    def condition(self, value: Any, *, guards: bool = True) -> Condition | bool:
         if not isinstance(value, SymbolicScalar):
             return bool(value)
-        return value._margin if (holds := outcome(value._margin)) is None else holds
+        return value._margin >= 0 if (holds := outcome(value._margin)) is None else holds
 
     def truth(self, value: Any) -> Any:
         return ~~value if isinstance(value, SymbolicScalar) else bool(value)

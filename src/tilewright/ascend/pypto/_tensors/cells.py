@@ -262,7 +262,9 @@ class Variable(Cell):
         inner = list(move.block.outwards(newest.block))
         names = (name for name, scope in self.trace.scopes.items() if scope.block in inner)
         counters = {name: ZERO for name in names if name.startswith("loop")}
-        return all(block.margin is None or nonnegative(block.margin.substitute(counters)) for block in inner)
+        return all(
+            block.condition is None or block.condition.substitute(counters).is_proved for block in inner
+        )
 
     def _unwritten(self) -> Tensor:
         builder = self.trace.builder
