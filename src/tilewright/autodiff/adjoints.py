@@ -31,7 +31,7 @@ def transposed(g: Term, view: IndexMap, source: Shape) -> Term:
         indices = tuple(emitter.add(ops.Iota(dtypes.int64, view.shape, at)).value for at in view.index)
         slots = tuple(ops.index_slot(number, extent).expr for number, extent in enumerate(source))
         return _scattered(g, IndexMap(view.shape, slots), source, indices, source)
-    return g.reindex(found.map).within(found.margins).reduce(range(len(source), len(found.map.shape)))
+    return g.reindex(found.map).within(found.conditions).reduce(range(len(source), len(found.map.shape)))
 
 
 def _is_wasteful(g: Term, visited: Shape, source: Shape) -> bool:
@@ -90,7 +90,7 @@ def cleared(g: Term, view: IndexMap) -> Term:
         return g
     found = preimage(view, g.shape, estimator(emitter.assumptions.value))
     if found and found.map.shape == g.shape:
-        return emitter.full(0, g.dtype, g.shape).within(found.margins, g)
+        return emitter.full(0, g.dtype, g.shape).within(found.conditions, g)
     buffer = g.stored()
     emitter.add(ops.Scatter(buffer, view, g.like(0).value, (), (), adds=False))
     return emitter.load(buffer)
@@ -124,24 +124,24 @@ def of_reduction(g: Term, y: Term, x: Term, op: ops.Reduce) -> Term:
     if op.combiner.name == "add":
         return g.repeated(x.shape, op.axes)
     if op.combiner.name == "multiply":
-        return _of_matmul(g, x, op.axes)
+        return _of_product(g, x, op.axes)
     # Equal extremes share it.
     is_extreme = x.equals(y.repeated(x.shape, op.axes)).astype(x.dtype)
     return (g / is_extreme.reduce(op.axes)).repeated(x.shape, op.axes) * is_extreme
 
 
-def _of_matmul(g: Term, x: Term, axes: tuple[int, ...]) -> Term:
+def _of_product(g: Term, x: Term, axes: tuple[int, ...]) -> Term:
     """Each element's is the product of those before and after it, which needs no division by a zero."""
     if not axes:
         return g
     *others, axis = axes
-    g = _of_matmul(g, x.reduce([axis], "multiply"), tuple(others)).repeated(x.shape, [axis])
+    g = _of_product(g, x.reduce([axis], "multiply"), tuple(others)).repeated(x.shape, [axis])
     return g * _product_before(x, axis) * _product_before(x.flip(axis), axis).flip(axis)
 
 
 def _product_before(x: Term, axis: int) -> Term:
     shifted = x.reindex(maps.window(x.shape, axis, -ONE, x.shape[axis]))
-    return shifted.within([maps.coordinates(x.shape)[axis] - 1], 1).scan(axis, "multiply")
+    return shifted.within([maps.coordinates(x.shape)[axis] >= 1], 1).scan(axis, "multiply")
 
 
 def of_scan(g: Term, y: Term, x: Term, op: ops.Scan) -> Term:

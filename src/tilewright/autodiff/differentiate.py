@@ -16,7 +16,7 @@ from tilewright.autodiff.terms import Emitter, Term
 from tilewright.errors import StagingError
 from tilewright.ir import maps, ops
 from tilewright.ir.dtypes import Kind
-from tilewright.ir.index import Expr
+from tilewright.ir.index import Condition
 from tilewright.ir.location import format_location
 from tilewright.ir.ops import Buffer, Op, Value
 
@@ -55,7 +55,7 @@ class Derivative:
     ) -> None:
         self.conditions = conditions
         # Those of the op that is being gone through. Where they fail, it gives no gradient, not even a NaN.
-        self.margins: Sequence[Expr] = ()
+        self.around: Sequence[Condition] = ()
         self.body, self.wanted, self.opaque, self.emitter = body, wanted, opaque, emitter
         # What depends on a wanted value; for a buffer, from the first op that makes it so.
         self.active: set[Op | Buffer] = set(wanted)
@@ -105,7 +105,7 @@ class Derivative:
         locate = builder.locate
         try:
             for op in map(self._unwrapped, reversed(self.body)):
-                self.margins = self.conditions.get(op, ())
+                self.around = self.conditions.get(op, ())
                 builder.locate = lambda op=op: op.location  # type: ignore[misc]
                 if op in self.opaque:
                     builder.locate = locate
@@ -136,8 +136,8 @@ class Derivative:
     def _give(self, holder: Holder, g: Term) -> None:
         if holder in self.active and holder.dtype.kind is Kind.FLOAT:
             g = g.astype(holder.dtype.compute).reduce(() if holder.shape else range(len(g.shape)))
-            if not set(self.margins) <= set(self.conditions.get(holder, ())):  # type: ignore[arg-type]
-                g = g.within(self.margins)
+            if not set(self.around) <= set(self.conditions.get(holder, ())):  # type: ignore[arg-type]
+                g = g.within(self.around)
             self.gradients[holder] = self.gradients[holder] + g if holder in self.gradients else g
 
     def _through(self, op: Op) -> None:
@@ -159,8 +159,8 @@ class Derivative:
                 self._give(op.yes, g.only_if(operands[0]))
                 self._give(op.no, g.unless(operands[0]))
             case ops.Choose():
-                self._give(op.yes, g.within([op.condition.slack]))
-                self._give(op.no, g.within([-op.condition.slack - 1]))
+                self._give(op.yes, g.within([op.condition]))
+                self._give(op.no, g.within([~op.condition]))
             case ops.Cast():
                 self._give(op.source, g)
             case ops.Reindex():
@@ -192,13 +192,13 @@ class Derivative:
         else:
             before, taken = adjoints.cleared(g, op.map), g.reindex(op.map)
         if (
-            self.margins
+            self.around
             or isinstance(op, ops.Scatter)
             or self.emitter.resolve(op.map) != maps.identity(g.shape)
         ):
-            self.gradients[op.buffer] = before.within(self.margins, g)
+            self.gradients[op.buffer] = before.within(self.around, g)
         # At once, as a store that is not made may be out of range.
-        self._give(op.value, taken.within(self.margins))
+        self._give(op.value, taken.within(self.around))
 
     def _through_opaque(self, op: Op) -> None:
         assert isinstance(op, Value)

@@ -10,11 +10,11 @@ from collections.abc import Iterable, Iterator
 
 from tilewright.analysis.steps import users_in
 from tilewright.ir import ops
-from tilewright.ir.index import Expr
+from tilewright.ir.index import Condition
 from tilewright.ir.ops import If, Op
 
-# For an op that was in a branch: what is not negative where it would have run.
-Conditions = dict[Op, tuple[Expr, ...]]
+# For an op that was in a branch: the conditions under which it would have run.
+Conditions = dict[Op, tuple[Condition, ...]]
 
 
 def speculated(branch: If, conditions: Conditions) -> list[Op] | None:
@@ -25,13 +25,14 @@ def speculated(branch: If, conditions: Conditions) -> list[Op] | None:
     return list(_flattened([branch], (), conditions))
 
 
-def _flattened(block: Iterable[Op], margins: tuple[Expr, ...], conditions: Conditions) -> Iterator[Op]:
+def _flattened(block: Iterable[Op], around: tuple[Condition, ...], conditions: Conditions) -> Iterator[Op]:
     for op in block:
         if isinstance(op, If):
-            yield from _flattened(op.body, (*margins, op.condition.slack), conditions)
-            yield from _flattened(op.otherwise, (*margins, -op.condition.slack - 1), conditions)
+            yield from _flattened(op.body, (*around, op.condition), conditions)
+            yield from _flattened(op.otherwise, (*around, ~op.condition), conditions)
             continue
-        conditions[op] = tuple(dict.fromkeys((*conditions.get(op, ()), *margins)))
-        for margin in reversed(margins) if ops.has_effect(op) and not isinstance(op, ops.Bind) else ():
-            op = If(margin >= 0, (op,), location=op.location)
+        conditions[op] = tuple(dict.fromkeys((*conditions.get(op, ()), *around)))
+        if ops.has_effect(op) and not isinstance(op, ops.Bind):
+            for condition in reversed(around):
+                op = If(condition, (op,), location=op.location)
         yield op

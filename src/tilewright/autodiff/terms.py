@@ -9,7 +9,7 @@ from tilewright.ir import maps, ops
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import DType
-from tilewright.ir.index import Expr, Shape
+from tilewright.ir.index import Condition, Shape
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.operators import OPERATORS
 from tilewright.ir.ops import Buffer, Value
@@ -87,11 +87,11 @@ class Term:
     def only_if(self, condition: Term) -> Term:
         return self.like(0).unless(condition, self)
 
-    def within(self, margins: Iterable[Expr], other: Term | float = 0) -> Term:
-        """Itself where no margin is negative at an element's coordinates."""
+    def within(self, conditions: Iterable[Condition], other: Term | float = 0) -> Term:
+        """Itself where all of them hold at an element's coordinates, and `other` elsewhere."""
         value, outside = self.value, self.like(other).value
-        for margin in margins:
-            value = self._builder.choose(self.shape, self.emitter.resolve(margin) >= 0, value, outside)
+        for condition in conditions:
+            value = self._builder.choose(self.shape, self.emitter.resolve(condition), value, outside)
         return self._term(value)
 
     def doubled(self) -> Term:

@@ -17,6 +17,7 @@ from tilewright.ir.index import (
     ZERO,
     Axis,
     Binary,
+    Condition,
     Expr,
     Shape,
     dense_strides,
@@ -36,11 +37,11 @@ Estimate = Callable[[Expr], float]
 class Preimage:
     """`map` leads from the source's axes, and then further ones, to the view.
 
-    It meets each element of the view once, beside the element that it reads, where no margin is negative.
+    It meets each element of the view once, beside the element that it reads, where all `conditions` hold.
     """
 
     map: IndexMap
-    margins: tuple[Expr, ...]
+    conditions: tuple[Condition, ...]
 
 
 class _NotLinear(Exception):
@@ -61,7 +62,7 @@ class _System:
         self.values: dict[Axis, Expr] = {}
         self.open: list[Axis] = []
         self.summed: list[Expr] = []
-        self.margins: list[Expr] = []
+        self.conditions: list[Condition] = []
         # Expressions that must be zero.
         self.equations: list[Expr] = []
         self.divided: dict[tuple[Expr, Expr], tuple[Expr, Expr]] = {}
@@ -110,13 +111,13 @@ class _System:
                 self.summed.append(variable.extent)
                 self._assign({variable: maps.coordinates((*self.source, *self.summed))[-1]})
         for variable, value in self.values.items():
-            # A quotient's range follows from its equation.
-            self.margins += [] if variable in self.quotients else [value, variable.extent - 1 - value]
+            if variable not in self.quotients:  # a quotient's range follows from its equation
+                self.conditions += [value >= 0, value < variable.extent]
         for equation in self.equations:
-            self.margins += [equation, -equation]
+            self.conditions += [equation >= 0, equation <= 0]
         index = tuple(entry.substitute(self.values) for entry in self.index)
-        margins = (margin for margin in dict.fromkeys(self.margins) if not nonnegative(margin))
-        return Preimage(IndexMap((*self.source, *self.summed), index), tuple(margins))
+        unproved = (condition for condition in dict.fromkeys(self.conditions) if not condition.is_proved)
+        return Preimage(IndexMap((*self.source, *self.summed), index), tuple(unproved))
 
     def _assign(self, values: dict[Axis, Expr]) -> None:
         self.open = [variable for variable in self.open if variable not in values]
@@ -160,7 +161,7 @@ class _System:
         for variable, weight, rising in reversed(digits):
             digit, rest = rest // weight, rest % weight
             values[variable] = digit if rising else starts[variable] - digit
-        self.margins.append(-rest)
+        self.conditions.append(rest <= 0)
         self._assign(values)
 
     def _eliminate(self) -> bool:
