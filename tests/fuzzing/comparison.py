@@ -15,7 +15,7 @@ from tilewright.backends.cpu import host, machine, traffic
 from tilewright.backends.cpu import kernel as cpu_kernel
 from tilewright.backends.cpu import target as cpu_target
 from tilewright.backends.cuda import kernel as cuda_kernel
-from tilewright.backends.cuda import rows
+from tilewright.backends.cuda.passes import rows
 from tilewright.backends.cuda.schedule import Schedule
 from tilewright.backends.target import Target
 from tilewright.interpreter.checker.findings import collecting

@@ -59,7 +59,7 @@ def test_a_matmul_that_shows_elsewhere_is_not_skipped(use):
 def test_operands_under_a_branch_are_still_copied_ahead():
     a = normal(64, 64, dtype=bfloat16)
     source = tw.jit(masked).lower(a, a, 2, MASKS["causal"], True, target="cuda:sm_90").source
-    assert "tw_await_batches_but<2>();" in source
+    assert "tw_wait_groups<2>();" in source
 
 
 def test_attention_reads_nothing_of_a_tile_that_its_mask_hides(run):

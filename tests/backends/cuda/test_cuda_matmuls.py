@@ -167,7 +167,7 @@ def test_any_number_of_stages_and_warps(run, monkeypatch, stages, warps, depth):
     tune(monkeypatch, stages=stages, product_warps=warps)
     a, b = normal(130, 7 * depth + 8, dtype=bfloat16), normal(7 * depth + 8, 72, dtype=bfloat16)
     source = tw.jit(blocked).lower(a, b, 128, 64, depth, target="cuda:sm_90").source
-    assert f"tw_await_batches_but<{stages - 2}>();" in source and f"TW_KERNEL({32 * warps})" in source
+    assert f"tw_wait_groups<{stages - 2}>();" in source and f"TW_KERNEL({32 * warps})" in source
     close(run(blocked, a, b, 128, 64, depth), wide(a) @ wide(b))
 
 

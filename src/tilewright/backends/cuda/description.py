@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tilewright.backends.cuda.kernel import CudaKernel
-from tilewright.backends.cuda.matmuls import matmuls_in, uses_tensor_cores
+from tilewright.backends.cuda.passes.matmuls import matmuls_in, uses_tensor_cores
 from tilewright.backends.description import described, scratch
 from tilewright.backends.target import PrintedKernel
 from tilewright.reporting.units import counted

@@ -9,9 +9,9 @@ from tilewright.analysis.steps import View, backward_slice
 from tilewright.backends.code import Variable, element_type, suffix
 from tilewright.backends.cuda import opaque_ops
 from tilewright.backends.cuda.assertions import assertion
-from tilewright.backends.cuda.barriers import Touch
-from tilewright.backends.cuda.matmuls import MANY_THREADS, matmuls_in, subdivide
-from tilewright.backends.cuda.operands import MatmulPrinter
+from tilewright.backends.cuda.passes.barriers import Touch
+from tilewright.backends.cuda.passes.matmuls import MANY_THREADS, matmuls_in, subdivide
+from tilewright.backends.cuda.passes.operands import MatmulPrinter
 from tilewright.backends.cuda.schedule import ACCESS_BYTES, WARP, Schedule
 from tilewright.backends.cuda.segments import SegmentPrinter
 from tilewright.ir import dtypes, ops

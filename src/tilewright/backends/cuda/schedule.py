@@ -200,13 +200,13 @@ class Schedule:
 
     def _matmul_tile(self, matmul: MatmulShape, assumptions: Assumptions) -> tuple[int, int]:
         """Few rows get narrow tiles, so that many multiprocessors stream `b`."""
-        along_depth, on_tensor_cores = matmul.b_strides[0] == 1, matmul.dtype in TENSOR_CORE_DTYPES
+        along_k, on_tensor_cores = matmul.b_strides[0] == 1, matmul.dtype in TENSOR_CORE_DTYPES
         if matmul.columns == 1:
             return THIN_ROWS, 1
         if matmul.rows == 1 or (not on_tensor_cores and assumptions.at_most(matmul.rows, THIN_ROWS)):
-            return THIN_ROWS, 4 if along_depth else QUAD * self.lanes
+            return THIN_ROWS, 4 if along_k else QUAD * self.lanes
         if on_tensor_cores and assumptions.at_most(matmul.rows, SLAB):
-            return SLAB, 16 if along_depth else 32
+            return SLAB, 16 if along_k else 32
         if self.knobs.product_rows and self.knobs.product_columns:
             return self.knobs.product_rows, self.knobs.product_columns
         for height, width in MATMUL_TILES[not on_tensor_cores : -1]:

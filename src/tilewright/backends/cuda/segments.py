@@ -10,11 +10,16 @@ from functools import partial
 
 from tilewright.analysis.elements import Element
 from tilewright.backends.code import Code, Variable, element_type, suffix
-from tilewright.backends.cuda.barriers import Barriers, Touch
 from tilewright.backends.cuda.lifetimes import Lifetimes, SharedMemory
 from tilewright.backends.cuda.opaque_ops import OPAQUE_OP_THREADS
-from tilewright.backends.cuda.registers import KEPT_REGISTERS, held_buffers, register_budget, registers_held
-from tilewright.backends.cuda.rows import CachedRow, rows_read_again
+from tilewright.backends.cuda.passes.barriers import Barriers, Touch
+from tilewright.backends.cuda.passes.registers import (
+    KEPT_REGISTERS,
+    held_buffers,
+    register_budget,
+    registers_held,
+)
+from tilewright.backends.cuda.passes.rows import CachedRow, rows_read_again
 from tilewright.backends.cuda.schedule import FRAGMENT_LANES, QUAD, WARP, Schedule, registers_for
 from tilewright.backends.cuda.vectors import IS_READER, CudaVectors
 from tilewright.backends.loop_nests import Access, Domain, LoopNest, Statement, plan_nests
@@ -158,7 +163,7 @@ class SegmentPrinter(KernelPrinter):
         self._print_nests(plan.loaders, plan.saved)
         code.add(*["tw_let_next_kernel_start();"] * lets_next_kernel_start)
         if rows:
-            code.add("tw_await_copies();")
+            code.add("tw_wait_copies();")
             self.barriers.wait()
         self.vectors.cached = {row.source: row for row in rows}
         # All tiles but the last are full, and the many short steps over fragments are better off untested.

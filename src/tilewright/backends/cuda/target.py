@@ -15,7 +15,7 @@ from tilewright.backends.cuda.description import describe
 from tilewright.backends.cuda.host import CudaHost, failure
 from tilewright.backends.cuda.kernel import CudaKernel, plan_kernel
 from tilewright.backends.cuda.knobs import KNOBS, Knobs, alternatives
-from tilewright.backends.cuda.rows import CachedRow
+from tilewright.backends.cuda.passes.rows import CachedRow
 from tilewright.backends.cuda.schedule import ACCESS_BYTES, Schedule
 from tilewright.backends.description import for_launch
 from tilewright.backends.entry import Device, EntryPrinter

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from tilewright.analysis.elements import Element
 from tilewright.backends.code import Code, Variable, suffix
 from tilewright.backends.cuda.assertions import assertion
-from tilewright.backends.cuda.rows import CachedRow
+from tilewright.backends.cuda.passes.rows import CachedRow
 from tilewright.backends.cuda.schedule import ACCESS_BYTES, WARP, Schedule
 from tilewright.backends.vectors import ALL_LANES, VectorPrinter
 from tilewright.ir.dtypes import DType

@@ -14,9 +14,9 @@ template <int BYTES> TW_INLINE void tw_start_copy(void *to, const void *from, ui
   TW_COPY("%2, %3;", "n"(BYTES), "r"(filled));
 }
 
-TW_INLINE void tw_await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-// Closes a batch, which may be empty, and waits for all batches but the latest few.
-TW_INLINE void tw_end_batch() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <int LATEST> TW_INLINE void tw_await_batches_but() {
+TW_INLINE void tw_wait_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+// Closes a group of copies, which may be empty, and waits for all groups but the latest few.
+TW_INLINE void tw_commit_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int LATEST> TW_INLINE void tw_wait_groups() {
   asm volatile("cp.async.wait_group %0;" ::"n"(LATEST) : "memory");
 }

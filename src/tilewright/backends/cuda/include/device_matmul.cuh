@@ -11,7 +11,7 @@ template <bool TRANSPOSES> TW_INLINE void tw_load_matrices(uint32_t *words, cons
   else TW_LDMATRIX("");
 }
 
-// Adds a matmul of 16 rows, 8 columns and a depth of 32 bytes to `sums`.
+// Adds a matmul of 16 rows, 8 columns and 32 bytes of K to `sums`.
 #define TW_MMA(name, S, constraint, instruction)                                                        \
   TW_INLINE void name(S *sums, const uint32_t *a, const uint32_t *b) {                                  \
     asm volatile("mma.sync.aligned." instruction                                                        \

@@ -53,12 +53,12 @@ TW_INLINE void tw_multiply(tw_vector<S> (&sums)[ROWS][COLUMNS], A a, B b, int ro
       }
     }
   } else {
-    TW_UNROLL_SOME for (int depth = 0; depth < B::STEPS * B::STEP; depth++) {
+    TW_UNROLL_SOME for (int k = 0; k < B::STEPS * B::STEP; k++) {
       decltype(By::prepare(0)) left[ROWS];
       TW_UNROLL for (int row = 0; row < ROWS; row++)
-        left[row] = By::prepare(a.at(tw_fragment_row<THREADS>(row), depth));
+        left[row] = By::prepare(a.at(tw_fragment_row<THREADS>(row), k));
       TW_UNROLL for (int n = 0; n < COLUMNS; n++) TW_EACH_LANE {
-        const auto right = By::prepare(b.at(8 * n + 2 * (tw_thread() % 4) + l, depth));
+        const auto right = By::prepare(b.at(8 * n + 2 * (tw_thread() % 4) + l, k));
         TW_UNROLL for (int row = 0; row < ROWS; row++)
           sums[row][n].set(l, By::add(sums[row][n][l], left[row], right));
       }

@@ -10,11 +10,11 @@ template <int THREADS> TW_INLINE int tw_fragment_row(int step) {
 
 // An operand in shared memory, padded with zeros. Lines are PITCH apart. Either they end in 16 unused bytes, or
 // they are swizzled: the number of each piece of 16 bytes is XORed with bits of the number of its line.
-template <class E, int SIDE, int DEPTH, int PITCH, bool ALONG_DEPTH> struct tw_staged {
-  static constexpr int SIZE = sizeof(E), STEP = 32 / SIZE, STEPS = DEPTH / STEP, PIECE = STEP / 2;
+template <class E, int SIDE, int K, int PITCH, bool ALONG_K> struct tw_staged {
+  static constexpr int SIZE = sizeof(E), STEP = 32 / SIZE, STEPS = K / STEP, PIECE = STEP / 2;
   static constexpr bool IS_SWIZZLED = PITCH % STEP == 0;
   static constexpr int LENGTH = PITCH / STEP * STEP, SPAN = !IS_SWIZZLED ? PIECE : PITCH < 4 * STEP ? PITCH : 4 * STEP;
-  static constexpr int SLOT = (ALONG_DEPTH ? SIDE : DEPTH) * PITCH;
+  static constexpr int SLOT = (ALONG_K ? SIDE : K) * PITCH;
   E *data;
   uint32_t slot;
 
@@ -26,28 +26,28 @@ template <class E, int SIDE, int DEPTH, int PITCH, bool ALONG_DEPTH> struct tw_s
     const uint32_t first = tw_opaque(slot * SLOT * SIZE + (own ^ (IS_SWIZZLED ? at % SPAN ^ twist(line) : 0) * SIZE));
     return (E *)((char *)data + first) + line * PITCH + (IS_SWIZZLED ? at / SPAN * SPAN : at);
   }
-  TW_METHOD const E &at(int side, int depth) const {
+  TW_METHOD const E &at(int side, int k) const {
     static_assert(!IS_SWIZZLED);
-    return data[slot * SLOT + (ALONG_DEPTH ? side * PITCH + depth : depth * PITCH + side)];
+    return data[slot * SLOT + (ALONG_K ? side * PITCH + k : k * PITCH + side)];
   }
 
-  // A step of the depth for 16 places of the side, as quarters of 8 places and 16 bytes. Of each quarter, a
+  // A step of K for 16 places of the side, as quarters of 8 places and 16 bytes. Of each quarter, a
   // thread gets word `thread % 4` of place `thread / 4`. The quarters of a go along the side first.
   template <bool IS_A> TW_METHOD void load(uint32_t *words, int side, int step) const {
     const int thread = tw_thread() % 32;
     const auto side_of = [](int quarter) { return 8 * (IS_A ? quarter % 2 : quarter / 2); };
-    const auto depth_of = [](int quarter) { return PIECE * (IS_A ? quarter / 2 : quarter % 2); };
-    if constexpr (ALONG_DEPTH) {
-      tw_load_matrices<false>(words, place(side, STEP * step, side_of(thread / 8) + thread % 8, depth_of(thread / 8)));
+    const auto k_of = [](int quarter) { return PIECE * (IS_A ? quarter / 2 : quarter % 2); };
+    if constexpr (ALONG_K) {
+      tw_load_matrices<false>(words, place(side, STEP * step, side_of(thread / 8) + thread % 8, k_of(thread / 8)));
     } else if constexpr (sizeof(E) == 2) {
-      tw_load_matrices<true>(words, place(STEP * step, side, depth_of(thread / 8) + thread % 8, side_of(thread / 8)));
+      tw_load_matrices<true>(words, place(STEP * step, side, k_of(thread / 8) + thread % 8, side_of(thread / 8)));
     } else {
       constexpr int PACKED = 4 / sizeof(E);
       TW_UNROLL for (int quarter = 0; quarter < 4; quarter++) {
         words[quarter] = 0;
         TW_UNROLL for (int e = 0; e < PACKED; e++) {
           const E element =
-              at(side + side_of(quarter) + thread / 4, STEP * step + depth_of(quarter) + thread % 4 * PACKED + e);
+              at(side + side_of(quarter) + thread / 4, STEP * step + k_of(quarter) + thread % 4 * PACKED + e);
           if constexpr (PACKED == 1) words[quarter] = tw_bits_of(element);
           else words[quarter] |= (uint32_t)element << 8 * e;
         }
@@ -60,18 +60,18 @@ template <class E, int SIDE, int DEPTH, int PITCH, bool ALONG_DEPTH> struct tw_s
 };
 
 // PIECE bytes of a line are contiguous and aligned at a time; 0 promises nothing.
-template <int THREADS, int PIECE, bool ASYNCHRONOUS, class E, int SIDE, int DEPTH, int PITCH,
-          bool ALONG_DEPTH>
-TW_INLINE void tw_stage(tw_staged<E, SIDE, DEPTH, PITCH, ALONG_DEPTH> tile, const E *from,
-                        int64_t side_stride, int64_t depth_stride, int side, int depth) {
-  constexpr int LINES = ALONG_DEPTH ? SIDE : DEPTH, LENGTH = decltype(tile)::LENGTH;
+template <int THREADS, int PIECE, bool ASYNCHRONOUS, class E, int SIDE, int K, int PITCH,
+          bool ALONG_K>
+TW_INLINE void tw_stage(tw_staged<E, SIDE, K, PITCH, ALONG_K> tile, const E *from,
+                        int64_t side_stride, int64_t k_stride, int side, int k) {
+  constexpr int LINES = ALONG_K ? SIDE : K, LENGTH = decltype(tile)::LENGTH;
   constexpr int EACH = PIECE ? PIECE / sizeof(E) : 1, PIECES = LENGTH / EACH;
   // The threads form a rectangle, so that their places differ between iterations by constants.
   constexpr int ACROSS = PIECES > 16 ? 32 : PIECES > 8 ? 16 : PIECES > 4 ? 8 : PIECES > 2 ? 4 : 2;
   constexpr int DOWN = THREADS / ACROSS;
-  const int lines = ALONG_DEPTH ? side : depth, length = ALONG_DEPTH ? depth : side;
-  const int64_t line_stride = ALONG_DEPTH ? side_stride : depth_stride;
-  const int64_t stride = ALONG_DEPTH ? depth_stride : side_stride;
+  const int lines = ALONG_K ? side : k, length = ALONG_K ? k : side;
+  const int64_t line_stride = ALONG_K ? side_stride : k_stride;
+  const int64_t stride = ALONG_K ? k_stride : side_stride;
   const int first_line = tw_thread() / ACROSS, first = tw_thread() % ACROSS * EACH;
   const E *own = from + first_line * line_stride + first * stride;
   if constexpr (ASYNCHRONOUS) own = tw_opaque(own);
@@ -117,12 +117,12 @@ template <int ROWS, int COLUMNS> struct tw_fragments {
     }
   }
 };
-// Clears what lies beyond `depth`, which may be anything, NaN included.
+// Clears what lies beyond `k`, which may be anything, NaN included.
 template <int ROWS, int COLUMNS>
-TW_INLINE tw_fragments<ROWS, COLUMNS> tw_held(tw_b16 (&vectors)[ROWS][COLUMNS], int depth) {
-  if (depth < 8 * COLUMNS) {
+TW_INLINE tw_fragments<ROWS, COLUMNS> tw_held(tw_b16 (&vectors)[ROWS][COLUMNS], int k) {
+  if (k < 8 * COLUMNS) {
     TW_UNROLL for (int n = 0; n < COLUMNS; n++) {
-      const int left = depth - 8 * n - 2 * (int)(tw_thread() % 4);
+      const int left = k - 8 * n - 2 * (int)(tw_thread() % 4);
       TW_UNROLL for (int row = 0; row < ROWS; row++) vectors[row][n].word[0] &= left > 1 ? ~0u : left > 0 ? 0xffff : 0;
     }
   }

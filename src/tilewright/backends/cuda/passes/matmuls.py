@@ -45,7 +45,7 @@ PIECE = "piece"
 # Operands of up to `WHOLE_BYTES` are staged at once, and deeper ones in chunks of up to `CHUNK_BYTES`.
 WHOLE_BYTES, CHUNK_BYTES = 64 << 10, 32 << 10
 # A matmul that is deeper than two parts is summed part by part, for accuracy.
-PART_DEPTH, TENSOR_CORE_PART_DEPTH = 1 << 10, 1 << 13
+PART_K, TENSOR_CORE_PART_K = 1 << 10, 1 << 13
 
 
 def matmuls_in(body: Iterable[Op]) -> list[tuple[Store, Matmul]]:
@@ -132,17 +132,17 @@ class _Divider:
 
     def _as_sums(self, store: Store, op: Matmul) -> None:
         """A vector times a matrix reads each element once, as a row kernel does."""
-        builder, (rows, columns), depth = self.builder, op.shape, op.a.shape[1]
+        builder, (rows, columns), k = self.builder, op.shape, op.a.shape[1]
         streamed = view_of(op.a if columns == 1 else op.b)
         assert streamed
-        along_depth = streamed.strides[columns == 1] == 1
-        axis, shape = (2, (rows, columns, depth)) if along_depth else (1, (rows, depth, columns))
+        along_k = streamed.strides[columns == 1] == 1
+        axis, shape = (2, (rows, columns, k)) if along_k else (1, (rows, k, columns))
         at = maps.coordinates(shape)
         a, b = (
             builder.cast(windowed(builder, operand, IndexMap(shape, index)), op.dtype)
             for operand, index in ((op.a, (at[0], at[axis])), (op.b, (at[axis], at[3 - axis])))
         )
-        order = Order.INTERLEAVED if along_depth and depth.high > UNROLLED else Order.OPEN
+        order = Order.INTERLEAVED if along_k and k.high > UNROLLED else Order.OPEN
         sums = builder.add(ops.Reduce(builder.apply("multiply", a, b), OPERATORS["add"], (axis,), order))
         self._store(store.buffer, store.map, sums, adds=bool(op.addend))
         builder.ops = list(
@@ -150,13 +150,13 @@ class _Divider:
         )
 
     def _in_parts(self, store: Store, op: Matmul) -> None:
-        depth, adds = op.a.shape[1], bool(op.addend)
-        part = TENSOR_CORE_PART_DEPTH if uses_tensor_cores(op) else PART_DEPTH
-        if op.dtype.kind is Kind.FLOAT and not self.schedule.assumptions.at_most(depth, 2 * part):
+        k, adds = op.a.shape[1], bool(op.addend)
+        part = TENSOR_CORE_PART_K if uses_tensor_cores(op) else PART_K
+        if op.dtype.kind is Kind.FLOAT and not self.schedule.assumptions.at_most(k, 2 * part):
             if not adds:
                 self._store(store.buffer, store.map, self.builder.constant(0, op.dtype))
-            with self._loop(depth, part) as parts:
-                self._in_pieces(store, self._window(op, depth=parts), adds=True)
+            with self._loop(k, part) as parts:
+                self._in_pieces(store, self._window(op, k=parts), adds=True)
         elif (
             is_whole_scratch(view_of(store))
             and store.buffer not in self.in_memory
@@ -182,15 +182,15 @@ class _Divider:
             self._store(store.buffer, store.map.then(box), piece, adds=adds)
 
     def _in_chunks(self, sums: Buffer, where: IndexMap, op: Matmul, adds: bool) -> None:
-        depth = op.a.shape[1]
+        k = op.a.shape[1]
         layer = sum(max(int(extent.high), SLAB) for extent in op.shape) * op.a.dtype.itemsize
-        if depth.high * layer <= WHOLE_BYTES:
+        if k.high * layer <= WHOLE_BYTES:
             self._multiply(sums, where, self._window(op), adds)
             return
         if not adds:
             self._store(sums, where, self.builder.constant(0, op.dtype))
-        with self._loop(depth, 1 << (CHUNK_BYTES // layer).bit_length() - 1) as chunks:
-            self._multiply(sums, where, self._window(op, depth=chunks), adds=True)
+        with self._loop(k, 1 << (CHUNK_BYTES // layer).bit_length() - 1) as chunks:
+            self._multiply(sums, where, self._window(op, k=chunks), adds=True)
 
     def _multiply(self, sums: Buffer, where: IndexMap, op: Matmul, adds: bool) -> None:
         addend = self.builder.add(Load(sums, where)) if adds else None
@@ -206,10 +206,10 @@ class _Divider:
         op: Matmul,
         rows: Tiling | None = None,
         columns: Tiling | None = None,
-        depth: Tiling | None = None,
+        k: Tiling | None = None,
     ) -> Matmul:
-        a = windowed(self.builder, op.a, _box(op.a.shape, rows, depth))
-        b = windowed(self.builder, op.b, _box(op.b.shape, depth, columns))
+        a = windowed(self.builder, op.a, _box(op.a.shape, rows, k))
+        b = windowed(self.builder, op.b, _box(op.b.shape, k, columns))
         return dataclasses.replace(op, a=a, b=b, addend=None)
 
     @contextmanager

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from tilewright.analysis.elements import element
 from tilewright.analysis.steps import View, view_of
 from tilewright.backends.code import element_type, number_suffix
-from tilewright.backends.cuda.barriers import Barriers, Touch
 from tilewright.backends.cuda.lifetimes import SharedMemory
-from tilewright.backends.cuda.matmuls import MANY_THREADS, matmuls_in, uses_tensor_cores
+from tilewright.backends.cuda.passes.barriers import Barriers, Touch
+from tilewright.backends.cuda.passes.matmuls import MANY_THREADS, matmuls_in, uses_tensor_cores
 from tilewright.backends.cuda.schedule import ACCESS_BYTES, SLAB, Schedule
 from tilewright.backends.cuda.vectors import alignment_of
 from tilewright.backends.vectors import bounds_of
@@ -23,7 +23,7 @@ from tilewright.ir.index import as_expr
 from tilewright.ir.ops import Buffer, Grid, Loop, Matmul, Op, Read, Space, Store, Value
 from tilewright.ir.rewrite import bound_in
 
-# The depth that the tensor cores take at once.
+# How much of K the tensor cores take at once.
 STEP_BYTES = 32
 BANKS_BYTES = 128
 # More would only take room from a second block.
@@ -40,7 +40,7 @@ class Timing(enum.Enum):
 
 @dataclass
 class Operand:
-    """The axes of `view` are its side, which is the rows of `a` or the columns of `b`, and the depth."""
+    """The axes of `view` are its side, which is the rows of `a` or the columns of `b`, and K."""
 
     name: str
     view: View
@@ -50,12 +50,12 @@ class Operand:
     slots: int = 1
 
     @property
-    def along_depth(self) -> bool:
+    def along_k(self) -> bool:
         """It is staged in the order that it has in memory."""
         return self.view.strides[1] == 1 or self.view.strides[0] != 1
 
     @property
-    def depth(self) -> int:
+    def k(self) -> int:
         return _round_up(self.view.shape[1].high, STEP_BYTES // self.view.buffer.dtype.itemsize)
 
     @property
@@ -64,10 +64,10 @@ class Operand:
 
         What `ldmatrix` reads is swizzled if its length allows. The rest gets an odd count of 16 bytes.
         """
-        count, length = (self.side, self.depth) if self.along_depth else (self.depth, self.side)
+        count, length = (self.side, self.k) if self.along_k else (self.k, self.side)
         size = self.view.buffer.dtype.itemsize
         line = _round_up(length * size, STEP_BYTES)
-        by_ldmatrix = self.on_tensor_cores and (self.along_depth or size == 2)
+        by_ldmatrix = self.on_tensor_cores and (self.along_k or size == 2)
         is_swizzled = by_ldmatrix and (line % BANKS_BYTES == 0 or BANKS_BYTES % line == 0)
         return count, (line + ACCESS_BYTES * (not is_swizzled)) // size
 
@@ -75,7 +75,7 @@ class Operand:
     def piece_bytes(self) -> int:
         """What one asynchronous copy can move, or 0 if it must go element by element."""
         view = self.view
-        across, along = view.strides if self.along_depth else view.strides[::-1]
+        across, along = view.strides if self.along_k else view.strides[::-1]
         alignment = alignment_of(view.buffer, view.start, across)
         return alignment if along == 1 and alignment >= 4 else 0
 
@@ -98,7 +98,7 @@ class Operand:
 
     def tile(self, slot: str) -> str:
         kind, pitch = element_type(self.view.buffer.dtype), self.lines[1]
-        facts = f"{kind}, {self.side}, {self.depth}, {pitch}, {str(self.along_depth).lower()}"
+        facts = f"{kind}, {self.side}, {self.k}, {pitch}, {str(self.along_k).lower()}"
         return f"tw_staged<{facts}>{{{self.name}, {slot if self.slots > 1 else 0}}}"
 
 
@@ -186,22 +186,22 @@ class MatmulPrinter:
             self.slots[loop] = slot
             with self.code.block("TW_NO_UNROLL", f"for (uint32_t first = 0; first < {last}; first++)"):
                 self._stage_for_iteration(ahead, loop, "first", "first")
-                self.code.add("tw_end_batch();")
+                self.code.add("tw_commit_group();")
         elif fixed:
             self._await(fixed)
         yield
-        self.code.add(*["tw_await_copies();"] * bool(ahead))  # a `break` may have left some under way
+        self.code.add(*["tw_wait_copies();"] * bool(ahead))  # a `break` may have left some under way
         self.barriers.note(touches)
 
     def begin_iteration(self, loop: Loop) -> None:
         if stages := self.stages.get(loop):
             # Now all have this iteration's operands, and none still reads the slot that is filled next.
-            self.code.add(f"tw_await_batches_but<{stages - 2}>();")
+            self.code.add(f"tw_wait_groups<{stages - 2}>();")
             self.barriers.wait()
             ahead = self._of_loop(loop, Timing.ITERATIONS_AHEAD)
             slot = self.slots[loop]
             self._stage_for_iteration(ahead, loop, f"{loop.tiling.name} + {stages - 1}", slot)
-            self.code.add("tw_end_batch();", f"{slot} = {slot} == {stages - 1} ? 0 : {slot} + 1;")
+            self.code.add("tw_commit_group();", f"{slot} = {slot} == {stages - 1} ? 0 : {slot} + 1;")
 
     def print_matmul(self, store: Store, op: Matmul) -> None:
         code, operands, loop = self.code, self.operands[store], self.loops.get(store)
@@ -223,7 +223,7 @@ class MatmulPrinter:
         self.barriers.note(Touch(operand.buffer, writes=False) for operand in late)
 
     def _await(self, operands: list[Operand]) -> None:
-        self.code.add(*["tw_await_copies();"] * any(operand.is_asynchronous for operand in operands))
+        self.code.add(*["tw_wait_copies();"] * any(operand.is_asynchronous for operand in operands))
         self.barriers.wait()
 
     def _stage_for_iteration(self, operands: list[Operand], loop: Loop, iteration: str, slot: str) -> None:

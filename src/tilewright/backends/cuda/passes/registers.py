@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tilewright.analysis.steps import backward_slice, view_of
 from tilewright.backends.cuda.lifetimes import Lifetimes
-from tilewright.backends.cuda.matmuls import is_piece, is_whole_scratch, matmuls_in, uses_tensor_cores
+from tilewright.backends.cuda.passes.matmuls import is_piece, is_whole_scratch, matmuls_in, uses_tensor_cores
 from tilewright.backends.cuda.schedule import MAX_FRAGMENT_COLUMNS, Layout, Schedule, registers_for
 from tilewright.backends.loop_nests import Access, Domain, LoopNest
 from tilewright.ir import ops
