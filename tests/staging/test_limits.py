@@ -12,7 +12,7 @@ from support.asc_harness import global_tensor
 from support.pypto_kernels import Fixed, Rows, jit
 
 import tilewright as tw
-from tilewright.analysis import sharing
+from tilewright.analysis import cost
 from tilewright.ascend import asc, pypto
 from tilewright.backends import loop_nests
 from tilewright.passes.fusion import grouping
@@ -209,8 +209,8 @@ def test_programs_beyond_what_is_fused_at_once(run_compiled, in_tiles, monkeypat
     monkeypatch.setattr(grouping, "MAX_MEMBERS", 5)
     monkeypatch.setattr(grouping, "FEW_MEMBERS", 2)
     monkeypatch.setattr(loop_nests, "MAX_STATEMENTS", 3)
-    monkeypatch.setattr(sharing, "MAX_REPEATED_OPS", 6)
-    monkeypatch.setattr(sharing, "MAX_SHARERS", 2)
+    monkeypatch.setattr(cost, "MAX_REPEATED_OPS", 6)
+    monkeypatch.setattr(cost, "MAX_SHARERS", 2)
 
     def kernel(x, out):
         for plane in tw.grid(2) if in_tiles else [0, 1]:

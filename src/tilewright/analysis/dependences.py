@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from tilewright.analysis.disjointness import is_never_zero
 from tilewright.ir import ops
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.index import (
@@ -17,7 +18,6 @@ from tilewright.ir.index import (
     Unknown,
     dense_strides,
     nonnegative,
-    nonzero,
     offset,
 )
 from tilewright.ir.ops import Access, Buffer, If, Loop, Op, Read, Scatter, Store, Tiling
@@ -46,10 +46,12 @@ def conflicts(loop: Loop, buffer: Buffer) -> Iterator[tuple[Access, Access]]:
     # Many accesses mostly agree along the axis that tells iterations apart, which saves comparing each pair.
     for axis in range(len(buffer.shape)):
         own, others = ({places[axis] for places, _ in side} for side in (firsts, seconds))
-        if len(own) == len(others) == 1 and _differ(*own, *others):
+        if len(own) == len(others) == 1 and is_never_zero(own.pop() - others.pop()):
             return
     for (first, reads), (second, also_reads) in itertools.product(firsts, seconds):
-        if not (reads and also_reads) and not any(_differ(x, y) for x, y in zip(first, second, strict=True)):
+        if not (reads and also_reads) and not any(
+            is_never_zero(x - y) for x, y in zip(first, second, strict=True)
+        ):
             yield firsts[first, reads], seconds[second, also_reads]
 
 
@@ -67,13 +69,6 @@ def _places(op: Access, renamed: dict[str, Expr]) -> Index:
             values[axis] = Axis(f"{axis.name}'", axis.extent.substitute(renamed)).expr
         places = tuple(place.substitute(values) for place in places)
     return places
-
-
-def _differ(a: Expr, b: Expr) -> bool:
-    gap = a - b
-    constant = gap.terms.get((), 0)
-    step = (gap - constant).common_factor
-    return bool(step and constant % step) or nonzero(gap)
 
 
 def first_iteration(loop: Loop) -> tuple[Op, ...]:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from tilewright.ir import maps
-from tilewright.ir.index import Axis, Condition, Expr, Index, InnerAxis, axes_of, nonzero, offset, position
+from tilewright.ir.index import Axis, Condition, Expr, Index, InnerAxis, axes_of, offset, position
 from tilewright.ir.ops import Choose, Iota, OpaqueOp, Read, Reduce, Reindex, Value
 
 
@@ -125,23 +125,3 @@ def speculative(graph: Graph) -> set[Element]:
         if user in found or isinstance(user.value, Choose):
             found.update(operands)
     return found
-
-
-def gap_between(a: Expr, b: Expr, varying: Collection[Axis]) -> Expr:
-    """`a - b`, where the `varying` axes of `b` move independently of those of `a`."""
-    return a - b.substitute(
-        {axis: Axis(f"{axis.name}'", axis.extent).expr for axis in b.axes if axis in varying}
-    )
-
-
-def disjoint(a: Index, b: Index, varying: Collection[Axis]) -> bool:
-    """Whether two accesses to a buffer never meet, wherever each one's `varying` axes stand."""
-    for left, right in zip(a, b, strict=True):
-        if left.constant is not None and right.constant not in (None, left.constant):
-            return True
-        gap = gap_between(left, right, varying)
-        constant = gap.terms.get((), 0)
-        step = (gap - constant).common_factor
-        if (step and constant % step) or nonzero(gap):
-            return True
-    return False

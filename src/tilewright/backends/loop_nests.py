@@ -10,16 +10,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from tilewright.analysis.elements import Element, Graph, disjoint, element, inner_positions, trace
-from tilewright.analysis.sharing import widely_shared
+from tilewright.analysis.cost import is_worth_storing, widely_shared
+from tilewright.analysis.disjointness import disjoint
+from tilewright.analysis.elements import Element, Graph, element, inner_positions, trace
+from tilewright.analysis.overwrites import Writes
 from tilewright.ir import maps
 from tilewright.ir.index import Atom, Axis, Expr, Index, axes_of, offset, product
-from tilewright.ir.ops import Apply, Buffer, Load, Op, Order, Read, Reduce, Reindex, Scatter, Store, Value
+from tilewright.ir.ops import Load, Op, Order, Read, Reduce, Reindex, Scatter, Store, Value
 
 # An axis this short is not worth the vector lanes if there is another.
 SHORT_AXIS = 4
-# A value that costs this much (see `Operator.cost`) is saved when it is needed again.
-WORTH_SAVING = 8
 # Statements are ordered this many at a time, as each is compared with the others.
 MAX_STATEMENTS = 64
 
@@ -110,10 +110,6 @@ def needed(graph: Graph, top: Element, known: Iterable[Element] = ()) -> list[El
     return found
 
 
-def cost(nodes: Iterable[Element]) -> int:
-    return sum(node.value.operator.cost for node in nodes if isinstance(node.value, Apply))
-
-
 def plan_nests(
     body: Sequence[Op],
     *,
@@ -130,7 +126,10 @@ def plan_nests(
     if save_broadcasts:
         _add_costly_broadcasts(body, saved)
     statements = _statements(body, saved, domain_of)
-    if early := {*_overwritten_loads(statements), *_transposed_loads(statements, transposed_bytes)}:
+    if early := {
+        *_overwritten_loads(statements, Writes(body)),
+        *_transposed_loads(statements, transposed_bytes),
+    }:
         statements = _statements(body, saved | early, domain_of)
     starts = range(0, len(statements), MAX_STATEMENTS)
     return [nest for start in starts for nest in _merged(statements[start : start + MAX_STATEMENTS])]
@@ -225,21 +224,25 @@ def _add_costly_broadcasts(body: Sequence[Op], saved: set[Op]) -> None:
             top = Element(source, maps.coordinates(source.shape))
             # Saving all of it for the sake of a part would do more work.
             is_whole = all(entry.axes for entry, n in zip(op.map.index, source.shape, strict=True) if n != 1)
-            unsaved = (n for n in trace([top], lambda value, uses: value in saved) if n.value not in saved)
-            if is_whole and cost(unsaved) >= WORTH_SAVING:
+            unsaved = (
+                n.value for n in trace([top], lambda value, uses: value in saved) if n.value not in saved
+            )
+            if is_whole and is_worth_storing(unsaved):
                 saved.add(source)
 
 
-def _overwritten_loads(statements: list[Statement]) -> Iterator[Value]:
+def _overwritten_loads(statements: list[Statement], writes: Writes) -> Iterator[Value]:
     """Loads that cannot wait until they are used, because a store comes in between."""
-    writers: dict[Buffer, list[Statement]] = {}
+    stores: dict[Op, Statement] = {
+        statement.op: statement for statement in statements if isinstance(statement.op, Store)
+    }
     for reader in statements:
-        if isinstance(reader.op, Store):
-            writers.setdefault(reader.op.buffer.root, []).append(reader)
         for read in reader.accesses:
-            for writer in reversed(writers.get(read.op.buffer.root, ())):
-                if not isinstance(read.op, Read) or writer.op.serial < read.op.serial:
-                    break
+            if not isinstance(read.op, Read):
+                continue
+            for writer in filter(
+                None, map(stores.get, writes.overwriting(read.op, reader.op, inclusive=True))
+            ):
                 write = writer.accesses[-1]
                 in_place = writer is reader and (read.index == write.index or bool(read.op.buffer.base))
                 if not in_place and _may_meet(write, read, reader):

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from tilewright.analysis.cost import is_worth_storing
 from tilewright.analysis.elements import Element
-from tilewright.backends.loop_nests import WORTH_SAVING, Access, Domain, LoopNest, Statement, cost, needed
+from tilewright.backends.loop_nests import Access, Domain, LoopNest, Statement, needed
 from tilewright.ir.index import ZERO, Axis, Expr
 from tilewright.ir.ops import Cast, Load, Read, Store
 
@@ -68,7 +69,7 @@ def _is_worth_keeping(node: Element, statement: Statement, nest: LoopNest, loads
     if loads and isinstance(op, Cast) and op.to.itemsize > op.source.dtype.itemsize:
         return False  # its source takes fewer registers
     below = [n for n in needed(statement.graph, node, [*nest.takes, *statement.inputs]) if lane in n.axes]
-    return cost(below) >= WORTH_SAVING or any(_gathers(n, lane) for n in below)
+    return is_worth_storing(n.value for n in below) or any(_gathers(n, lane) for n in below)
 
 
 def _gathers(node: Element, lane: Axis) -> bool:

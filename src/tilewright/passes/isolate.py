@@ -7,13 +7,14 @@ views and is stored at once; a binding and a print read scalars from memory.
 
 from __future__ import annotations
 
-import bisect
 import dataclasses
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from tilewright.analysis.cost import costly_values
+from tilewright.analysis.overwrites import Writes
 from tilewright.analysis.steps import backward_slice, is_plain_store, steps, users_in, view_of
 from tilewright.ir import maps, ops
 from tilewright.ir.builder import Builder
@@ -24,8 +25,6 @@ from tilewright.ir.rewrite import Rewriter, copied, rewrite, with_blocks
 from tilewright.passes.memory import through_memory, to_store_for_view
 from tilewright.passes.windows import windowed
 
-# A value that costs this much (see `Operator.cost`) is not computed twice.
-WORTH_STORING = 8
 _READERS: dict[type, str] = {
     Matmul: "a matmul",
     ops.Scan: "a scan",
@@ -73,7 +72,8 @@ def _anchored(body: tuple[Op, ...], names: Iterator[str]) -> tuple[Op, ...]:
                 addend: Value = builder.add(Load(op.buffer, op.map))
                 opaque = dataclasses.replace(opaque.arguments[side], addend=addend)  # type: ignore[call-arg]
             op = Store(op.buffer, op.map, builder.add(dataclasses.replace(opaque)))
-        delayed.update([op] * (original in loose))
+        if original in loose:
+            delayed.add(op)
         return builder.add(op)
 
     body = rewrite(body, rule)
@@ -97,10 +97,10 @@ def _computed_in_place(store: Store, users: dict[Op, list[Op]]) -> OpaqueOp | No
 
 @dataclass(frozen=True)
 class _Place:
-    """A step. `loops` has the first and last position of each loop around it, outermost first."""
+    """A step, which reads just before `op`. One that cannot order its reads and writes reads after it."""
 
-    start: int
-    loops: tuple[tuple[int, int], ...]
+    op: Op
+    reads_after: bool
     # How many steps before it do real work; bindings, checks and branches do not.
     stage: int
 
@@ -109,42 +109,32 @@ class _Crossings:
     """Finds the values that cannot simply be computed in the steps that use them."""
 
     def __init__(self, body: tuple[Op, ...]) -> None:
-        self.order = list(ops.walk(body))
-        self.position = {op: number for number, op in enumerate(self.order)}
+        self.order, self.writes = list(ops.walk(body)), Writes(body)
+        self.costly = costly_values(self.order)
         self.place: dict[Op, _Place] = {}
         self.stage = 0
-        self._locate(body, ())
-        self.writes: dict[Buffer, list[int]] = defaultdict(list)
-        self.cost: dict[Op, int] = {}
-        # For each value, the buffers that it depends on and where each is first read.
-        self.reads: dict[Op, dict[Buffer, int]] = {}
-        for number, op in enumerate(self.order):
-            if isinstance(op, Store | Scatter):
-                self.writes[op.buffer.root].append(number)
-            own = op.operator.cost if isinstance(op, ops.Apply) else WORTH_STORING * isinstance(op, Reduce)
-            self.cost[op] = min(own + sum(self.cost[operand] for operand in set(op.operands)), WORTH_STORING)
-            reads = self.reads[op] = {op.buffer.root: number} if isinstance(op, Read) else {}
-            for buffer, at in itertools.chain(*(self.reads[operand].items() for operand in op.operands)):
-                reads[buffer] = min(at, reads.get(buffer, at))
+        self._locate(body)
+        # For each value, the first read of each buffer that it depends on.
+        self.reads: dict[Op, dict[Buffer, Read]] = {}
+        for op in self.order:
+            reads = self.reads[op] = {op.buffer.root: op} if isinstance(op, Read) else {}
+            for buffer, read in itertools.chain(*(self.reads[operand].items() for operand in op.operands)):
+                reads[buffer] = min(read, reads.get(buffer, read), key=self.writes.position.__getitem__)
 
-    def _locate(self, block: tuple[Op, ...], loops: tuple[tuple[int, int], ...]) -> None:
+    def _locate(self, block: tuple[Op, ...]) -> None:
         place = None
-        for op in block:
-            at = self.position[op]
+        for number, op in enumerate(block):
             if isinstance(op, Store) and not is_plain_store(op):
                 self.place[op] = self.place[op.value]
             elif isinstance(op, OpaqueOp | Scatter) or (ops.has_effect(op) and not is_plain_store(op)):
                 self.stage += isinstance(op, OpaqueOp | Scatter | ops.Loop | ops.Grid)
-                # Such a step cannot order its reads before its own write, so it counts as beginning after it.
-                own_write = 2 if isinstance(op, OpaqueOp) else 1 if isinstance(op, Scatter) else 0
-                self.place[op], place = _Place(at + own_write, loops, self.stage), None
-                span = [(at, at + len(list(ops.walk([op]))))] * bool(
-                    ops.tilings_of(op) or isinstance(op, ops.Grid)
-                )
+                # An opaque op is directly followed by its store.
+                writer = block[number + 1] if isinstance(op, OpaqueOp) else op
+                self.place[op], place = _Place(writer, isinstance(writer, ops.Write), self.stage), None
                 for inner in op.blocks:
-                    self._locate(inner, (*loops, *span))
+                    self._locate(inner)
             else:
-                self.place[op] = place = place or _Place(at, loops, self.stage)
+                self.place[op] = place = place or _Place(op, False, self.stage)
 
     def stored(self) -> dict[Value, str]:
         stored: dict[Value, str] = {}
@@ -160,16 +150,18 @@ class _Crossings:
             for operand in operands if places else ():
                 uses[operand] |= places
                 if isinstance(op, OpaqueOp | ops.Bind | ops.Print) and not _is_index(op, operand):
-                    views = to_store_for_view(operand) or [operand] * self._is_clobbered(operand, home)
+                    views = to_store_for_view(operand) or (
+                        [operand] if self._is_clobbered(operand, home) else []
+                    )
                     stored |= dict.fromkeys(views, f"{_READERS[type(op)]} reads it from memory")
         return stored
 
     def _must_store(self, value: Value, places: set[_Place]) -> str | None:
-        home = self.place[value]
+        home, loops = self.place[value], self.writes.loops
         if isinstance(value, Reindex) or places == {home}:
             return None
-        repeated = len(places) > 1 or any(len(place.loops) > len(home.loops) for place in places)
-        if repeated and self.cost[value] >= WORTH_STORING:
+        repeated = len(places) > 1 or any(len(loops[place.op]) > len(loops[home.op]) for place in places)
+        if repeated and value in self.costly:
             return "it is costly, and several steps or the iterations of a loop use it"
         # A reduction is smaller than what it reads, which is at hand now.
         if isinstance(value, Reduce) and any(place.stage != home.stage for place in places):
@@ -179,12 +171,8 @@ class _Crossings:
         return None
 
     def _is_clobbered(self, value: Value, use: _Place) -> bool:
-        for buffer, read in self.reads[value].items():
-            until = next((last for first, last in use.loops if first > read), use.start)
-            writes = self.writes[buffer]
-            if bisect.bisect(writes, read) < bisect.bisect_left(writes, until):
-                return True
-        return False
+        reads = self.reads[value].values()
+        return any(self.writes.overwriting(read, use.op, inclusive=use.reads_after) for read in reads)
 
 
 def _is_index(op: Op, operand: Value) -> bool:

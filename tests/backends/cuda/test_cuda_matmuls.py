@@ -221,7 +221,7 @@ def test_a_thin_matmul_keeps_many_multiprocessors_busy():
 @pytest.fixture
 def library(monkeypatch):
     monkeypatch.setattr(blas, "MIN_WORK", 20_000)
-    monkeypatch.setattr(DRIVER.blas, "products", [])
+    monkeypatch.setattr(DRIVER.blas, "matmuls", [])
     monkeypatch.setattr(DRIVER, "launches", [])
     DRIVER.install(monkeypatch)
     yield DRIVER.blas

@@ -7,6 +7,7 @@ from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
+from tilewright.analysis.cost import cost
 from tilewright.analysis.elements import Element
 from tilewright.analysis.steps import steps
 from tilewright.backends.code import Code, element_type, suffix
@@ -16,7 +17,7 @@ from tilewright.backends.cpu.machine import CACHE_LINE, InstructionSet
 from tilewright.backends.cpu.schedule import CORES
 from tilewright.backends.cpu.traffic import GROUP, Traffic, row_loop
 from tilewright.backends.cpu.transpositions import transposition
-from tilewright.backends.loop_nests import Access, Domain, LoopNest, cost, plan_nests
+from tilewright.backends.loop_nests import Access, Domain, LoopNest, plan_nests
 from tilewright.backends.lowering import (
     KernelPrinter,
     kept_index,
@@ -305,7 +306,7 @@ class CpuKernel(KernelPrinter):
             if row_copy([op]):
                 work += product(map(capacity, op.operands[0].shape))
             for nest in self.segments.get(op, ()):
-                costs = cost(node for node in nest.evaluated() if nest.domain.lane in node.axes)
+                costs = cost(node.value for node in nest.evaluated() if nest.domain.lane in node.axes)
                 work += product(capacity(axis.extent) for axis in nest.domain.axes) * (2 + costs)
             if isinstance(op, ops.Matmul):
                 # Few rows are bound by reading `b`.
@@ -348,7 +349,7 @@ class CpuKernel(KernelPrinter):
                 code.bind(number, "group")
                 self._prefetch(nest, GROUP)
                 in_loop = (node for node in nest.evaluated() if axis in node.axes)
-                unroll = ["TW_UNROLL_SOME"] * (cost(in_loop) <= UNROLLED_COST)
+                unroll = ["TW_UNROLL_SOME"] * (cost(node.value for node in in_loop) <= UNROLLED_COST)
                 with code.block(*unroll, f"for (int step = 0; step < {GROUP}; step++)"):
                     code.bind(number, name, "group + step")
                     yield Step(axis, number, ALL_LANES)

@@ -9,9 +9,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import cache
 
+from tilewright.analysis.cost import cost
 from tilewright.analysis.steps import is_plain_store
 from tilewright.backends.code import Code
-from tilewright.backends.loop_nests import Access, Domain, LoopNest, cost
+from tilewright.backends.loop_nests import Access, Domain, LoopNest
 from tilewright.backends.target import Tuning
 from tilewright.ir.bounds import capacity
 from tilewright.ir.index import Expr, product, total
@@ -72,7 +73,7 @@ class Traffic:
                     self.runs[access] = nest
         count = product(t.count if t.count.is_fixed or not loop else capacity(t.count) for t in grid.tilings)
         self.bytes = count * total(_bytes(access, nest.domain) for access, nest in self.runs.items())
-        self._cost = cache(lambda nest: cost(nest.evaluated()))
+        self._cost = cache(lambda nest: cost(node.value for node in nest.evaluated()))
         self.prefetches: dict[LoopNest, list[tuple[Access, Expr]]] = {}
         for access, nest in self.runs.items():
             host, address = self._prefetch(access, nest)

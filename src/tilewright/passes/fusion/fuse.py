@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from functools import partial
 
-from tilewright.analysis.sharing import widely_shared
+from tilewright.analysis.cost import widely_shared
 from tilewright.analysis.steps import backward_slice, is_plain_store, steps
 from tilewright.ir import ops
 from tilewright.ir.assumptions import Assumptions

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tilewright.analysis.elements import Element, disjoint, gap_between, inner_positions, reduction_index
+from tilewright.analysis.disjointness import disjoint, gap_between
+from tilewright.analysis.elements import Element, inner_positions, reduction_index
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.index import (
     ONE,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from tilewright.analysis.elements import disjoint
+from tilewright.analysis.disjointness import disjoint
 from tilewright.backends.code import Code
 from tilewright.backends.loop_nests import Domain
 from tilewright.ir.index import Index

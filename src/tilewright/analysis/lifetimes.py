@@ -1,0 +1,58 @@
+"""When each local buffer holds something, so that others can have its memory the rest of the time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from tilewright.analysis.dependences import read_before_written
+from tilewright.analysis.steps import backward_slice, steps
+from tilewright.ir import ops
+from tilewright.ir.assumptions import Assumptions
+from tilewright.ir.ops import Buffer, Grid, Loop, Op, Space
+
+
+class Lifetimes:
+    """Of the buffers in `space`, for the host program or the body of one grid.
+
+    A step is known by its first op, and its moment is the position of that. A grid is one step.
+    """
+
+    def __init__(self, body: Sequence[Op], space: Space, assumptions: Assumptions) -> None:
+        self.moments = {op: moment for moment, op in enumerate(ops.walk(body))}
+        self.steps = list(_nested_steps(body))
+        self.spans: dict[Buffer, range] = {}
+        for step in self.steps:
+            is_work = isinstance(step[0], Grid) or not step[0].blocks
+            for buffer in ops.buffers(backward_slice(step)) if is_work else ():
+                if buffer.space is space:
+                    self.extend(buffer, step[0])
+        for loop in (step[0] for step in reversed(self.steps) if isinstance(step[0], Loop)):
+            carried, during = read_before_written(loop.body, assumptions), self.during(loop)
+            for buffer, span in self.spans.items():
+                is_inside = span[0] in during and span[-1] in during
+                if overlap(span, during) and (buffer in carried or not is_inside):
+                    self.extend(buffer, loop)
+
+    def during(self, op: Op) -> range:
+        return range(self.moments[op], self.moments[op] + sum(1 for _ in ops.walk([op])))
+
+    def extend(self, buffer: Buffer, op: Op) -> None:
+        """It is also needed for all of `op`."""
+        more = self.during(op)
+        span = self.spans.get(buffer, more)
+        self.spans[buffer] = range(min(span.start, more.start), max(span.stop, more.stop))
+
+    def live(self, buffers: Iterable[Buffer], span: range) -> list[Buffer]:
+        return [buffer for buffer in buffers if overlap(self.spans[buffer], span)]
+
+
+def overlap(a: range, b: range) -> bool:
+    return a.start < b.stop and b.start < a.stop
+
+
+def _nested_steps(block: Iterable[Op]) -> Iterator[list[Op]]:
+    """Those of a block come before those within its regions."""
+    yield from (own := list(steps(block)))
+    for region in (step[0] for step in own if not isinstance(step[0], Grid)):
+        for inner in region.blocks:
+            yield from _nested_steps(inner)

@@ -1,0 +1,39 @@
+"""Whether a read would still give the same if it were done later."""
+
+from __future__ import annotations
+
+import bisect
+from collections import defaultdict
+from collections.abc import Iterable
+
+from tilewright.ir.ops import Buffer, Grid, Loop, Op, Read, Write
+
+
+class Writes:
+    def __init__(self, body: Iterable[Op]) -> None:
+        self.position: dict[Op, int] = {}
+        # The loops and grids around each op, outermost first.
+        self.loops: dict[Op, tuple[Op, ...]] = {}
+        self._ends: dict[Op, int] = {}
+        self._writes: dict[Buffer, list[Write]] = defaultdict(list)
+        self._number(body, ())
+
+    def _number(self, block: Iterable[Op], loops: tuple[Op, ...]) -> None:
+        for op in block:
+            self.position[op], self.loops[op] = len(self.position), loops
+            if isinstance(op, Write):
+                self._writes[op.buffer.root].append(op)
+            for inner in op.blocks:
+                self._number(inner, (*loops, op) if isinstance(op, Loop | Grid) else loops)
+                self._ends[op] = len(self.position)
+
+    def overwriting(self, read: Read, user: Op, *, inclusive: bool = False) -> list[Write]:
+        """The writes to its buffer that may run after `read` and before `user`, or with `inclusive` in it.
+
+        If `user` is in a loop that begins after the read, those are all the writes of that loop.
+        """
+        position, writes = self.position.__getitem__, self._writes.get(read.buffer.root, [])
+        repeated = (self._ends[loop] for loop in self.loops[user] if position(loop) > position(read))
+        ends = position(read), next(repeated, position(user) + inclusive)
+        start, stop = (bisect.bisect_left(writes, end, key=position) for end in ends)
+        return writes[start:stop]
