@@ -1,8 +1,11 @@
+import dataclasses
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 import tilewright as tw
+from tilewright.backends.cpu import target as cpu_target
 
 RANDOM = np.random.default_rng(0)
 
@@ -205,3 +208,16 @@ def test_vecdot_and_tensordot(run):
 def test_operands_that_do_not_fit(a, b, error, text):
     with pytest.raises(error, match=text):
         tw.jit(matmul)(a, b)
+
+
+@pytest.mark.parametrize("k", [4096, 5000, 9 * 1024 + 1])
+def test_a_long_matmul_with_one_tile_is_split_along_k(run, k, monkeypatch):
+    monkeypatch.setattr(cpu_target, "TARGET_INFO", dataclasses.replace(cpu_target.TARGET_INFO, busy_tiles=2))
+    a, b = normal(k, 40), normal(k, 33)
+
+    def scaled(a, b):
+        return (a.mT @ b) * 0.5
+
+    for target in ("cpu", "cuda:sm_90"):
+        assert "reduce add" in tw.jit(scaled).lower(a, b, target=target).ir
+    close(run(scaled, a, b), a.T.astype(np.float64) @ b / 2)

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
 
 from tilewright.analysis.elements import element
 from tilewright.ir import maps, ops
-from tilewright.ir.index import ZERO, Expr, Shape, offset
-from tilewright.ir.ops import Buffer, Load, Op, OpaqueOp, Read, Scatter, Store, Value
+from tilewright.ir.index import ZERO, offset
+from tilewright.ir.ops import Buffer, Load, Op, OpaqueOp, Read, Scatter, Store, Value, View
 
 
 def is_plain_store(op: Op) -> bool:
@@ -78,15 +77,6 @@ def users_in(body: Iterable[Op]) -> dict[Op, list[Op]]:
         for operand in dict.fromkeys(op.operands):
             users[operand].append(op)
     return users
-
-
-class View(NamedTuple):
-    """Elements of a buffer at regular distances, which is what an opaque op works on."""
-
-    buffer: Buffer
-    start: Expr
-    shape: Shape
-    strides: Shape
 
 
 def view_of(op: Value | Store) -> View | None:

@@ -6,11 +6,11 @@ import abc
 import math
 from collections.abc import Iterable, Iterator
 
-from tilewright.analysis.steps import View, steps, view_of
+from tilewright.analysis.steps import steps, view_of
 from tilewright.backends.code import Code
 from tilewright.ir import cores, ops
 from tilewright.ir.dtypes import Kind
-from tilewright.ir.ops import Op, Value
+from tilewright.ir.ops import Op, Value, View
 
 
 class BlockPrinter(abc.ABC):

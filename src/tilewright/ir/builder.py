@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 import numpy as np
@@ -22,10 +23,12 @@ from tilewright.ir.ops import (
     Choose,
     Constant,
     Load,
+    Loop,
     Op,
     Reindex,
     Select,
     Store,
+    Tiling,
     Value,
 )
 
@@ -43,6 +46,14 @@ class Builder:
             object.__setattr__(op, "location", self.locate())
         self.ops.append(op)
         return op
+
+    @contextmanager
+    def loop(self, tiling: Tiling) -> Iterator[None]:
+        """What is added meanwhile is the loop's body."""
+        outer, self.ops = self.ops, []
+        yield
+        body, self.ops = tuple(self.ops), outer
+        self.add(Loop(tiling, body))
 
     def constant(self, value: float, dtype: DType) -> Value:
         if isinstance(value, int) and dtype.kind is Kind.INTEGER:

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from tilewright.errors import Error, FailedCheck
 from tilewright.ir.bounds import capacity
@@ -551,6 +551,25 @@ class Tiling:
         return minimum(as_expr(self.tile), self.extent - self.start)
 
 
+class View(NamedTuple):
+    """Elements of a buffer at regular distances, which is what an opaque op works on."""
+
+    buffer: Buffer
+    start: Expr
+    shape: Shape
+    strides: Shape
+
+
+class WholeMatmul(NamedTuple):
+    """`out = a @ b`, summed in `sums`. The first axis of each view is the batch."""
+
+    a: View
+    b: View
+    out: View
+    sums: DType
+    tf32: bool
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Grid(Op):
     """Run `body` for every tile, in any order or at once. Outside other grids, it is one kernel."""
@@ -559,6 +578,8 @@ class Grid(Op):
     tilings: tuple[Tiling, ...]
     body: tuple[Op, ...]
     remarks: tuple[Remark, ...] = ()
+    # All that its tiles do together, if the target's library may do that in their place.
+    library: WholeMatmul | None = None
 
 
 # The extent of a loop that only a `Break` ends.

@@ -30,6 +30,7 @@ def _format_block(body: Iterable[Op], names: dict[Op, str], indent: str) -> Iter
             tiles = _join(f"{t.name} in tiles({t.extent}, {t.tile})" for t in ops.tilings_of(op))
             head = f"{op.condition}" if isinstance(op, ops.If) else tiles
             head = f"{op.instruction.name} on {op.instruction.pipe}" if isinstance(op, cores.Issue) else head
+            head += ", or the library" if isinstance(op, ops.Grid) and op.library else ""
             for opening, block in zip(
                 (f"{type(op).__name__.lower()} {head}", "else"), op.blocks, strict=False
             ):

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from tilewright.ir.builder import Builder, OpT
 from tilewright.ir.index import Condition, Expr, Unknown
 from tilewright.ir.maps import IndexMap
-from tilewright.ir.ops import Bind, Buffer, Op, Tiling, Value, slots_of, tilings_of, walk
+from tilewright.ir.ops import Bind, Buffer, Op, Tiling, Value, View, WholeMatmul, slots_of, tilings_of, walk
 
 T = TypeVar("T")
 
@@ -48,6 +48,8 @@ def map_exprs(item: T, function: Callable[[Expr], Expr]) -> T:
         mapped = function(item)
     elif isinstance(item, Unknown):
         mapped = function(item.expr).atom
+    elif isinstance(item, View | WholeMatmul):
+        mapped = type(mapped)(*map_exprs(tuple(item), function))
     elif isinstance(item, tuple):
         mapped = tuple(map_exprs(part, function) for part in item)
     elif isinstance(item, IndexMap | Buffer | Tiling | Condition):

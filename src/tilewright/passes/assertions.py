@@ -97,7 +97,9 @@ def _placed(block: Iterable[Op]) -> tuple[Op, ...]:
 
 
 def _has_a_tile(op: Op) -> bool:
-    return isinstance(op, Grid) and all(t.extent.is_fixed and t.extent != 0 for t in op.tilings)
+    if not isinstance(op, Grid) or op.library:
+        return False
+    return all(tiling.extent.is_fixed and tiling.extent != 0 for tiling in op.tilings)
 
 
 def _checking(grid: Op, checks: list[Op]) -> Op:

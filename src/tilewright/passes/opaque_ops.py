@@ -10,19 +10,21 @@ import heapq
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from tilewright.analysis.elements import element
-from tilewright.analysis.steps import backward_slice, users_in, view_of
+from tilewright.analysis.overwrites import Writes
+from tilewright.analysis.steps import backward_slice, users_in
 from tilewright.ir import maps, ops
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.builder import Builder
-from tilewright.ir.index import ZERO, Expr, Shape, product, unravel
+from tilewright.ir.index import ZERO, Shape
 from tilewright.ir.maps import IndexMap
-from tilewright.ir.ops import Grid, Load, Matmul, Op, OpaqueOp, Read, Reindex, Scatter, Store, Tiling, Value
+from tilewright.ir.ops import Grid, Load, Matmul, Op, OpaqueOp, Scatter, Store, Tiling, Value
 from tilewright.ir.remarks import Remark, Topic
 from tilewright.ir.rewrite import copied, rewrite, with_blocks
-from tilewright.passes.matmul.operands import block_strides, by_blocks, is_computed_in_tiles, widest_block
+from tilewright.passes.matmul.operands import is_computed_in_tiles
+from tilewright.passes.matmul.plan import for_library, plan_matmuls
+from tilewright.passes.matmul.tiles import tile_matmuls
 from tilewright.passes.memory import through_memory, to_store_for_view
-from tilewright.passes.target_info import MatmulShape, TargetInfo
+from tilewright.passes.target_info import TargetInfo
 from tilewright.passes.windows import windowed
 
 ELEMENTWISE = (ops.Apply, ops.Cast, ops.Bitcast, ops.Select, ops.Asserted)
@@ -40,7 +42,7 @@ def tile_opaque_ops(
     operands = {value for operand in _viewed_operands(body, target) for value in to_store_for_view(operand)}
     body = through_memory(body, dict.fromkeys(operands, "a matmul reads it from memory"), names)
     body = through_memory(body, dict(_unstored_results(body, overwriting=True)), names)
-    return rewrite(_Tiler(users_in(body), assumptions, target, names).block(body))
+    return rewrite(_Tiler(users_in(body), Writes(body), assumptions, target, names).block(body))
 
 
 def _host_blocks(block: tuple[Op, ...]) -> Iterator[tuple[Op, ...]]:
@@ -51,10 +53,11 @@ def _host_blocks(block: tuple[Op, ...]) -> Iterator[tuple[Op, ...]]:
 
 
 def _viewed_operands(body: tuple[Op, ...], target: TargetInfo) -> Iterator[Value]:
+    writes = Writes(body)
     for block in _host_blocks(body):
         for op in block:
             if isinstance(op, Matmul):
-                yield from [op.a] if is_computed_in_tiles(op, block, target) else op.operands
+                yield from [op.a] if is_computed_in_tiles(op, block, writes, target) else op.operands
 
 
 def _unstored_results(body: tuple[Op, ...], *, overwriting: bool) -> Iterator[tuple[Value, str]]:
@@ -93,6 +96,7 @@ def _epilogue_end(opaque: OpaqueOp, users: Mapping[Op, list[Op]], block: set[Op]
 @dataclass
 class _Tiler:
     users: Mapping[Op, list[Op]]
+    writes: Writes
     assumptions: Assumptions
     target: TargetInfo
     names: Iterator[str]
@@ -126,68 +130,29 @@ class _Tiler:
         fused = set(backward_slice([store], inside.__contains__))
         opaque_ops = sorted((op for op in fused if isinstance(op, OpaqueOp)), key=lambda op: op.serial)
         first, builder = opaque_ops[0], Builder(lambda: store.location)
+        library = None
         if isinstance(first, ops.Scan | ops.Sort):
             tilings, window = self._boxes(first.shape, {first.axis}, first.source.shape[first.axis].high)
             source = self._tile(builder, first.source, _with_whole(window, first.axis, first.source.shape))
             tiles: dict[Op, Value] = {first: builder.add(copied(first, lambda old: source))}
         else:
-            tilings, window, tiles = self._matmuls(
-                builder, [op for op in opaque_ops if isinstance(op, Matmul)]
-            )
-
-        def is_fresh(load: Read) -> bool:
-            between = (op for op in block if load.serial < op.serial < store.serial)
-            return load in block and store.buffer not in ops.written_buffers(between)
+            matmuls = [op for op in opaque_ops if isinstance(op, Matmul)]
+            plan = plan_matmuls(matmuls, self.assumptions, self.target)
+            library = for_library(store, plan, self.assumptions, self.target)
+            tilings, window, tiles = tile_matmuls(builder, matmuls, plan, self.target, self.names)
 
         def leaf(value: Value, view: IndexMap) -> Value:
             if value in tiles:
                 return tiles[value]
             # What an update in place reads needs no copy, since each tile reads only what it writes.
             if isinstance(value, Load) and (value.buffer, value.map) == (store.buffer, store.map):  # noqa: SIM102
-                if view == window and is_fresh(value):
+                if view == window and value in block and not self.writes.overwriting(value, store):
                     return builder.add(Load(value.buffer, value.map.then(view), value.guarded))
             return self._tile(builder, value, view)
 
         result = windowed(builder, store.value, window, lambda op: op in tiles or op not in fused, leaf)
         builder.add(Store(store.buffer, store.map.then(window), result))
-        return _grid(tilings, builder, first)
-
-    def _matmuls(
-        self, builder: Builder, matmuls: list[Matmul]
-    ) -> tuple[list[Tiling], IndexMap, dict[Op, Value]]:
-        """Batch axes along which only `a` varies count as rows, so that `b` is read once for all of them."""
-        shape, first = matmuls[0].shape, matmuls[0]
-        split = len(shape) - 2
-        while split and all(_joins_rows(op, split - 1) for op in matmuls):
-            split -= 1
-        batch, row_axes = shape[:split], shape[split:-1]
-        strides = b.strides[-2:] if (b := view_of(first.b)) else block_strides(first.b)
-        sizes = (product(batch), product(row_axes), shape[-1], first.a.shape[-1])
-        height, width = self.target.matmul_tile(MatmulShape(first.a.dtype, *sizes, strides), self.assumptions)
-        if not all(view_of(op.b) for op in matmuls):
-            width = min(width, widest_block(self.target))
-        planes = [Tiling(next(self.names), extent, 1) for extent in batch]
-        rows, columns = Tiling(next(self.names), sizes[1], height), Tiling(next(self.names), sizes[2], width)
-        plane = tuple(tiling.start for tiling in planes)
-
-        def by_rows(extent: Expr, start: Expr) -> IndexMap:
-            row, column = maps.coordinates((rows.size, extent))
-            return IndexMap(
-                (rows.size, extent), (*plane, *unravel(rows.start + row, row_axes), start + column)
-            )
-
-        tiles: dict[Op, Value] = {}
-        for op in matmuls:
-            depth, of_b = op.a.shape[-1], (*plane, *[ZERO] * (len(row_axes) - 1))
-            if not view_of(op.b):
-                tiles[op] = by_blocks(builder, op, by_rows, of_b, columns, self.target, self.names)
-                continue
-            along, column = maps.coordinates((depth, columns.size))
-            index = (*of_b, along, columns.start + column)
-            a = builder.reindex(op.a, by_rows(depth, ZERO))
-            b_tile = builder.reindex(op.b, IndexMap((depth, columns.size), index))
-            tiles[op] = builder.add(dataclasses.replace(op, a=a, b=b_tile))
-        return [*planes, rows, columns], by_rows(columns.size, columns.start), tiles
+        return dataclasses.replace(_grid(tilings, builder, first), library=library)
 
     def _scatter(self, op: Scatter, store: Op | None = None) -> Grid:
         """Without atomics, one tile has all the elements that can meet, which keeps their order."""
@@ -222,13 +187,6 @@ def _with_whole(window: IndexMap, axis: int, source: Shape) -> IndexMap:
     """The same window on a tensor that is longer along an axis that it spans."""
     shape = (*window.shape[:axis], source[axis], *window.shape[axis + 1 :])
     return IndexMap(shape, (*window.index[:axis], maps.coordinates(shape)[axis], *window.index[axis + 1 :]))
-
-
-def _joins_rows(op: Matmul, axis: int) -> bool:
-    a, at = op.a.shape, maps.coordinates(op.b.shape)
-    is_shared = b.strides[axis] == 0 if (b := view_of(op.b)) else at[axis].atom not in element(op.b, at).axes
-    joined = (*a[:axis], product(a[axis:-1]), a[-1])
-    return is_shared and bool(view_of(Reindex(op.a, maps.reshape(a, joined))))
 
 
 def _grid(tilings: Iterable[Tiling], builder: Builder, origin: Op) -> Grid:

@@ -17,6 +17,7 @@ from tilewright.passes.isolate import isolate
 from tilewright.passes.loops.grids import flatten_grids, sink_bindings
 from tilewright.passes.loops.parallelise import parallelise
 from tilewright.passes.matmul.masks import skip_masked_matmuls
+from tilewright.passes.matmul.split_k import split_k
 from tilewright.passes.memory import forward_stores
 from tilewright.passes.opaque_ops import tile_opaque_ops
 from tilewright.passes.order_reductions import order_reductions
@@ -45,6 +46,7 @@ def run_passes(body: tuple[Op, ...], assumptions: Assumptions, target: TargetInf
     yield Result("forward_stores", UNMARKED, body := forward_stores(body))
     # Early, so that a value written twice is one value when later passes count its users.
     yield Result("simplify", UNMARKED, body := simplify(body))
+    yield Result("split_k", UNMARKED, body := split_k(body, assumptions, target))
     # Before fusion, so that how a sum rounds cannot depend on what it is fused with.
     yield Result("order_reductions", ORDERED, body := order_reductions(body, assumptions, target))
     if not all(is_plain_store(op) for op in body if ops.has_effect(op)):

@@ -36,6 +36,9 @@ def _lowered(op: Op, scope: Scope) -> Claims:
     if isinstance(op, ops.Store | ops.Reduce):
         yield scope.in_grid, "only kernels compute on tensors"
     yield not (isinstance(op, ops.Grid) and scope.in_grid), "no grid is within another"
+    if isinstance(op, ops.Grid) and op.library:
+        effects = [inner for inner in ops.walk(op.body) if ops.has_effect(inner)]
+        yield all(isinstance(inner, ops.Store) for inner in effects), "a library's grid only stores"
 
 
 UNMARKED = STAGED.then("unmarked", _no_marks)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import Expr, Shape
+from tilewright.ir.ops import WholeMatmul
 
 
 @dataclass(frozen=True)
@@ -22,13 +23,13 @@ class Row:
 
 @dataclass(frozen=True)
 class MatmulShape:
-    """`batch` matmuls of whole matrices. `b_strides` go along its depth and along its columns."""
+    """`batch` matmuls of whole matrices. `b_strides` go along K and along the columns."""
 
     dtype: DType
     batch: Expr
     rows: Expr
     columns: Expr
-    depth: Expr
+    k: Expr
     b_strides: Shape
 
 
@@ -70,3 +71,5 @@ class TargetInfo:
     min_summed_elements: int = 0
     # A matmul's tile computes this much of its right operand at a time. With 0, that is stored whole.
     operand_block: int = 0
+    # Whether a matmul is to be offered to a vendor's library.
+    library_takes: Callable[[WholeMatmul, Assumptions], bool] = lambda matmul, assumptions: False

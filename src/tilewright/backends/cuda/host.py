@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from tilewright.analysis.steps import View
 from tilewright.backends.blocks import BlockPrinter
 from tilewright.backends.code import Code, element_type
-from tilewright.backends.cuda import driver
-from tilewright.backends.cuda.blas import PlainMatmul
+from tilewright.backends.cuda import blas, driver
 from tilewright.backends.cuda.kernel import CudaKernel
 from tilewright.backends.launches import Launch
 from tilewright.errors import ArgumentError, Error, FailedCheck, ShapeError, ToolchainError
 from tilewright.ir import ops
-from tilewright.ir.ops import Op
+from tilewright.ir.ops import Op, View
 
 # As in `launch.h`.
 TOO_MANY_TILES, WAITS_IN_CAPTURE, LIBRARY_ERRORS = range(10000, 10003)
@@ -27,10 +25,10 @@ class CudaHost(BlockPrinter):
         code: Code,
         kernels: Sequence[CudaKernel],
         launches: Mapping[Op, Launch[CudaKernel]],
-        matmuls: Mapping[Op, PlainMatmul],
+        blas_workspaces: Mapping[Op, ops.Buffer],
     ) -> None:
         self.code = code
-        self.matmuls = matmuls
+        self.blas_workspaces = blas_workspaces
         self.kernels = kernels
         self.launches = launches
 
@@ -47,12 +45,12 @@ class CudaHost(BlockPrinter):
         parameters = ", ".join(f"(void *)&{values.get(name, name)}" for name in arguments) or "0"
         sizes = f"{self.code.index(kernel.blocks)}, {kernel.threads}, {kernel.shared.bytes}"
         launch = f"TW_TRY(tw_launch(state, {number}, {sizes}, ((void *[]){{{parameters}}})))"
-        if grid not in self.matmuls:
+        if not (isinstance(grid, ops.Grid) and grid.library):
             self.code.add(launch)
             return
         matmul = self.code.fresh("matmul")
         self.code.add(
-            f"tw_matmul {matmul} = {self.matmuls[grid].initialiser(self.code)};",
+            f"tw_matmul {matmul} = {blas.initialiser(grid.library, self.blas_workspaces[grid], self.code)};",
             f"TW_TRY(tw_offer_matmul(state, &{matmul}))",
             f"if (!{matmul}.is_taken) {launch}",
         )

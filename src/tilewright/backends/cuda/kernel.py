@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
-from tilewright.analysis.steps import View, backward_slice
+from tilewright.analysis.steps import backward_slice
 from tilewright.backends.code import Variable, element_type, suffix
 from tilewright.backends.cuda import opaque_ops
 from tilewright.backends.cuda.assertions import assertion
@@ -17,7 +17,7 @@ from tilewright.backends.cuda.segments import SegmentPrinter
 from tilewright.ir import dtypes, ops
 from tilewright.ir.bounds import upper_bound
 from tilewright.ir.index import Expr, as_expr, minimum
-from tilewright.ir.ops import Buffer, Grid, Op, Reduce, Space, Store, Value
+from tilewright.ir.ops import Buffer, Grid, Op, Reduce, Space, Store, Value, View
 from tilewright.ir.rewrite import exprs_of
 
 # Scratch beyond this is in the workspace, so that a multiprocessor still has room for two blocks.

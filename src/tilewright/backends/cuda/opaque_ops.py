@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from tilewright.analysis.steps import View
 from tilewright.backends.cuda.schedule import ACCESS_BYTES, WARP
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.bounds import capacity
 from tilewright.ir.index import Expr, as_expr, maximum, minimum
-from tilewright.ir.ops import Scan, Sort
+from tilewright.ir.ops import Scan, Sort, View
 
 # A kernel with a scan or a sort has this many threads at least.
 OPAQUE_OP_THREADS = 256

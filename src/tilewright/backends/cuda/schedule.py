@@ -6,6 +6,7 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
+from tilewright.backends.cuda import blas
 from tilewright.backends.cuda.chips import Chip
 from tilewright.backends.cuda.knobs import Knobs
 from tilewright.backends.loop_nests import Domain, Statement
@@ -135,6 +136,7 @@ class Schedule:
             rows_per_tile=self._rows_per_tile,
             matmul_tile=self._matmul_tile,
             busy_tiles=64,
+            library_takes=blas.takes,
             stops_at_checks=False,
             host_reads_tensors=False,
             has_threads_in_tile=True,

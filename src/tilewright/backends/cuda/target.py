@@ -78,17 +78,18 @@ class CudaTarget(Target):
             program.body, lambda number, grid: plan_kernel(f"{prefix}_{number}", grid, schedule)
         )
         source = _device_source(kernels)
-        matmuls: dict[ops.Op, blas.PlainMatmul] = {}
+        offered: dict[ops.Op, ops.Buffer] = {
+            grid: blas.workspace(f"{prefix}_{launch.number}")
+            for grid, launch in launches.items()
+            if isinstance(grid, ops.Grid) and grid.library
+        }
         spills = {grid: launch.spills for grid, launch in launches.items()}
-        for grid, launch in launches.items():
-            assert isinstance(grid, ops.Grid)
-            if matmul := blas.large_plain_matmul(grid, f"{prefix}_{launch.number}", program.assumptions):
-                matmuls[grid] = matmul
-                spills[grid].append(matmul.workspace)
+        for grid, workspace in offered.items():
+            spills[grid].append(workspace)
         entry = EntryPrinter(program, spills, self.device)
         entry.begin()
-        CudaHost(entry.code, kernels, launches, matmuls).print_program(program.body)
-        headers = ["launch.h", *["blas.h"] * bool(matmuls)]
+        CudaHost(entry.code, kernels, launches, offered).print_program(program.body)
+        headers = ["launch.h", *["blas.h"] * bool(offered)]
         host_source = "\n".join([*(header_text(name, HEADERS) for name in headers), entry.text(HEADERS)])
         shared_bytes = {kernel.name: kernel.shared.bytes for kernel in kernels}
         return CudaGenerated(
@@ -97,10 +98,10 @@ class CudaTarget(Target):
             [launch.kernel.name for launch in launches.values()],
             entry.workspace.size,
             kernels=[
-                for_launch(describe(each.kernel, grid in matmuls), each) for grid, each in launches.items()
+                for_launch(describe(each.kernel, grid in offered), each) for grid, each in launches.items()
             ],
             shared_bytes=shared_bytes,
-            uses_blas=bool(matmuls),
+            uses_blas=bool(offered),
         )
 
     def builds(self, generated: Generated) -> list[Build]:

@@ -108,7 +108,9 @@ def with_branches_inside(block: Iterable[Op], moves: Callable[[If], bool]) -> It
         if isinstance(op, If) and moves(op) and all(isinstance(k, Grid) for s in sides for k in s):
             for condition, side in zip((op.condition, ~op.condition), sides, strict=True):
                 for kernel in side:
-                    yield with_blocks(kernel, lambda body: [If(condition, body, location=op.location)])  # noqa: B023
+                    assert isinstance(kernel, Grid)
+                    branch = If(condition, kernel.body, location=op.location)
+                    yield dataclasses.replace(kernel, body=(branch,), library=None)
         else:
             yield op
 

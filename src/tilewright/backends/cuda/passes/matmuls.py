@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
-from tilewright.analysis.steps import View, view_of
+from tilewright.analysis.steps import view_of
 from tilewright.backends.cuda.schedule import (
     FRAGMENT_LANES,
     MAX_FRAGMENT_COLUMNS,
@@ -28,7 +28,7 @@ from tilewright.ir.dtypes import DType, Kind
 from tilewright.ir.index import Expr, Shape
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.operators import OPERATORS
-from tilewright.ir.ops import Buffer, Grid, Load, Matmul, Op, Order, Space, Store, Tiling, Value
+from tilewright.ir.ops import Buffer, Grid, Load, Matmul, Op, Order, Space, Store, Tiling, Value, View
 from tilewright.ir.rewrite import with_blocks
 from tilewright.passes.order_reductions import UNROLLED, order_reductions
 from tilewright.passes.simplify.local import fold_branches

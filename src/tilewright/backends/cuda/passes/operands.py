@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tilewright.analysis.elements import element
-from tilewright.analysis.steps import View, view_of
+from tilewright.analysis.steps import view_of
 from tilewright.backends.code import element_type, number_suffix
 from tilewright.backends.cuda.lifetimes import SharedMemory
 from tilewright.backends.cuda.passes.barriers import Barriers, Touch
@@ -20,7 +20,7 @@ from tilewright.errors import InternalError
 from tilewright.ir import maps, ops
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.index import as_expr
-from tilewright.ir.ops import Buffer, Grid, Loop, Matmul, Op, Read, Space, Store, Value
+from tilewright.ir.ops import Buffer, Grid, Loop, Matmul, Op, Read, Space, Store, Value, View
 from tilewright.ir.rewrite import bound_in
 
 # How much of K the tensor cores take at once.

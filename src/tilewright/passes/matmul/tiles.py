@@ -1,0 +1,42 @@
+"""One tile of matmuls of whole tensors, as their plan has it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+from tilewright.analysis.steps import view_of
+from tilewright.ir import maps
+from tilewright.ir.builder import Builder
+from tilewright.ir.index import ZERO, Expr, product, unravel
+from tilewright.ir.maps import IndexMap
+from tilewright.ir.ops import Matmul, Op, Tiling, Value
+from tilewright.passes.matmul.operands import by_blocks
+from tilewright.passes.matmul.plan import MatmulPlan
+from tilewright.passes.target_info import TargetInfo
+
+
+def tile_matmuls(
+    builder: Builder, matmuls: Sequence[Matmul], plan: MatmulPlan, target: TargetInfo, names: Iterator[str]
+) -> tuple[list[Tiling], IndexMap, dict[Op, Value]]:
+    """The axes of the grid, the tile's window on the results, and that window of each."""
+    planes = [Tiling(next(names), extent, 1) for extent in plan.batch]
+    rows = Tiling(next(names), product(plan.row_axes), plan.height)
+    columns = Tiling(next(names), plan.columns, plan.width)
+    plane = tuple(tiling.start for tiling in planes)
+    plane_of_b = (*plane, *[ZERO] * (len(plan.row_axes) - 1))
+
+    def by_rows(extent: Expr, start: Expr) -> IndexMap:
+        row, column = maps.coordinates(shape := (rows.size, extent))
+        return IndexMap(shape, (*plane, *unravel(rows.start + row, plan.row_axes), start + column))
+
+    tiles: dict[Op, Value] = {}
+    for op in matmuls:
+        if view_of(op.b):
+            along, column = maps.coordinates(sides := (op.a.shape[-1], columns.size))
+            a = builder.reindex(op.a, by_rows(op.a.shape[-1], ZERO))
+            b = builder.reindex(op.b, IndexMap(sides, (*plane_of_b, along, columns.start + column)))
+            tiles[op] = builder.add(dataclasses.replace(op, a=a, b=b))
+        else:
+            tiles[op] = by_blocks(builder, op, by_rows, plane_of_b, columns, target, names)
+    return [*planes, rows, columns], by_rows(columns.size, columns.start), tiles
