@@ -20,7 +20,8 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torchair.configs.compiler_config import CompilerConfig
 
 import tilewright as tw
-from tilewright.ascend.npu import host_view, is_nz, kernel_device, launch
+from tilewright.ascend._install import kernel_device
+from tilewright.ascend.npu import host_view, is_nz, launch
 
 NZ = torch_npu.Format.FRACTAL_NZ
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

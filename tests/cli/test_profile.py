@@ -155,7 +155,7 @@ COMMAND = """
 import sys
 sys.modules["torch"] = None
 from tilewright import cli
-from tilewright.ascend._imports import when_imported
+from tilewright.runtime.import_hooks import when_imported
 from tilewright.reporting.profile import PeakRates
 limits = PeakRates("cpu", "A Processor", ((1, 1e10),), dict(float32=1e11), dict(), 1e-6)
 when_imported("tilewright.cli.profile.peak_rates", lambda rates: setattr(rates, "measure", lambda *_: limits))

@@ -11,12 +11,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 
+from tilewright.runtime import import_hooks
 from tilewright.runtime.installed import is_installed
 
 # Top-level packages that are the program although they are installed: those that import the kernel languages.
 program_packages: set[str] = set()
 
-_IMPORT_MACHINERY = ("importlib", "_frozen_importlib", "pkgutil", "tilewright.ascend._")
+_IMPORT_MACHINERY = (
+    "importlib",
+    "_frozen_importlib",
+    "pkgutil",
+    "tilewright.ascend._",
+    import_hooks.__name__,
+)
 _STATEMENTS = {"IMPORT_NAME", "IMPORT_FROM", "LOAD_ATTR", "LOAD_METHOD"}
 
 

@@ -65,6 +65,11 @@ def note_kernel_import() -> None:
     note(imported_kernels=True)
 
 
+def explain_missing_device(error: BaseException) -> None:
+    if isinstance(error, RuntimeError) and "at start of device string: npu" in str(error):
+        error.add_note("tilewright: add `import torch_npu` to the program, which sets up the `npu` device")
+
+
 def may_find(name: str) -> bool:
     """Whether the code that is importing or looking up one of `DEVICE_PACKAGES` gets it."""
     frame = _callers.caller()

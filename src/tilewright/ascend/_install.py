@@ -7,8 +7,9 @@ import sys
 from typing import Any
 
 from tilewright.ascend import _callers, _demand
-from tilewright.ascend._imports import PREFIX, VENDOR_PACKAGES, VendorNames, when_imported
+from tilewright.ascend._imports import PREFIX, VENDOR_PACKAGES, VendorNames
 from tilewright.errors import ArgumentError, Error, ToolchainError
+from tilewright.runtime.import_hooks import when_imported
 
 _finder = VendorNames()
 _kernel_device = "cpu"

@@ -21,8 +21,8 @@ class Explainer(Observer):
     def compiled(self, compilation: Compilation, lower_for: Callable[[str], Lowered]) -> None:
         lowered, origin, notes = compilation.lowered, compilation.origin, list[str]()
         if self.target not in (None, lowered._target.name):
-            if origin.dialect == "asc":
-                notes.append(f"not for {self.target}: an asc kernel runs only on the CPU")
+            if origin.why_cpu_only:
+                notes.append(f"not for {self.target}: {origin.why_cpu_only}")
             else:
                 try:
                     with unnoticed():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tilewright.ascend._imports import when_imported
+from tilewright.runtime.import_hooks import when_imported
 
 
 def with_the_compiler(start: Callable[[], None]) -> None:

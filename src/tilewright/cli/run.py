@@ -7,7 +7,6 @@ from typing import Annotated
 
 import typer
 
-from tilewright.ascend._install import offer
 from tilewright.cli.script import IsModule, Script, Words
 
 
@@ -25,5 +24,4 @@ def run(
     device: DeviceOption = Device.cpu,
 ) -> None:
     """Run a program as python would, with pypto, asc, torch_npu and the npu device available."""
-    offer(device.value)
-    raise typer.Exit(Script(words, is_module).run())
+    raise typer.Exit(Script(words, is_module, device.value).run())

@@ -19,6 +19,7 @@ from typing import Annotated, Any
 import typer
 
 from tilewright.ascend import _demand
+from tilewright.ascend._install import offer
 
 # For a command that ends in `SCRIPT [ARGS]` or `-m MODULE [ARGS]`: its own options stop at the first of them.
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
@@ -32,10 +33,13 @@ IsModule = Annotated[bool, typer.Option("-m", help="SCRIPT is the name of a modu
 class Script:
     # The script or module, then its arguments.
     words: list[str]
-    is_module: bool = False
+    is_module: bool
+    # Where the kernels of the vendor's dialects run.
+    device: str
 
     def run(self) -> int:
         """Returns the exit status, having reported any uncaught exception. It takes over `__main__`."""
+        offer(self.device)
         atexit.register(_die_of_interrupt)  # before the script's own handlers, so that it runs after them
         main = types.ModuleType("__main__")
         vars(main).update(__builtins__=builtins, __annotations__={})
@@ -102,8 +106,7 @@ def _report(error: BaseException) -> int:
     traceback = error.__traceback__
     while traceback and traceback.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
         traceback = traceback.tb_next
-    if isinstance(error, RuntimeError) and "at start of device string: npu" in str(error):
-        error.add_note("tilewright: add `import torch_npu` to the program, which sets up the `npu` device")
+    _demand.explain_missing_device(error)
     sys.last_type, sys.last_value, sys.last_traceback = type(error), error, traceback
     sys.excepthook(type(error), error.with_traceback(traceback), traceback)
     if isinstance(error, KeyboardInterrupt):

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tilewright.ascend._install import offer
 from tilewright.cli.observers import with_the_compiler
 from tilewright.cli.run import Device, DeviceOption
 from tilewright.cli.script import IsModule, Script, Words
@@ -52,8 +51,7 @@ def tune(
         events.OBSERVERS.append(collectors[0])
 
     with_the_compiler(collect)
-    offer(device.value)
-    process, status = os.getpid(), Script(words, is_module).run()
+    process, status = os.getpid(), Script(words, is_module, device.value).run()
     if status != 128 + signal.SIGINT and os.getpid() == process:
         _report(collectors[0] if collectors else None, seconds, is_chosen=bool(chosen))
     raise typer.Exit(status)

@@ -47,7 +47,7 @@ def summary(report: Report) -> str:
 
 
 def tiles(labels: Iterable[str]) -> str:
-    """As "vector cores 0-15" or "iterations (0, 1), (2, 1)"."""
+    """As "cores 0-15" or "iterations (0, 1), (2, 1)"."""
     numbers: dict[str, list[int]] = defaultdict(list)
     places: dict[str, list[str]] = defaultdict(list)
     others = []

@@ -1,4 +1,4 @@
-"""The modelled timeline of one launch on an Ascend chip, as plain data. Times are in cycles."""
+"""The modelled timeline of one launch, as plain data. Times are in cycles."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Lane:
 
     @property
     def kind(self) -> str:
-        """What lanes that do the same job have in common: "MTE2", or else "vector core"."""
+        """What lanes that do the same job have in common: their pipe, or else their kind of core."""
         return self.pipe or self.core.rstrip("0123456789 ")
 
 

@@ -14,7 +14,7 @@ class Origin:
     """Two are equal if they are the same kernel."""
 
     name: str
-    # "tw", "pypto" or "asc".
+    # The front end that it is written for, as reports name it.
     dialect: str
     file: str
     line: int
@@ -28,6 +28,10 @@ class Origin:
     definition: Any = field(default=None, compare=False, repr=False)
     # Whether it was defined with `tune=True`.
     tunes: bool = field(default=False, compare=False)
+    # Whether its author has chosen its tiles and buffers, which leaves nothing to tune.
+    is_hand_scheduled: bool = field(default=False, compare=False)
+    # Empty unless it cannot be compiled for a GPU.
+    why_cpu_only: str = field(default="", compare=False)
     # How many of the variant cache's first arguments the dialect has added, which the user never sees.
     hidden: int = field(default=0, compare=False)
 

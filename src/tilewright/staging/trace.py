@@ -40,9 +40,9 @@ _current: contextvars.ContextVar[Trace | None] = contextvars.ContextVar("trace",
 def is_user_code(code: CodeType) -> bool:
     """The operator library and the benchmarks are written in the language, so they count."""
     file = code.co_filename
-    return file.startswith((f"{_PACKAGE}/ops/", f"{_PACKAGE}/cli/bench/")) or not file.startswith(
-        (f"{_PACKAGE}/", "<tilewright ")
-    )
+    if not file.startswith((f"{_PACKAGE}/", "<tilewright ")):
+        return True
+    return file.startswith(f"{_PACKAGE}/ops/") or "/bench/" in file.removeprefix(str(_PACKAGE))
 
 
 def _is_shown(code: CodeType) -> bool:

@@ -135,7 +135,7 @@ class Survey:
         """Checks that nobody has registered a kernel of their own for one of PyTorch's operators."""
         registered = torch.library._impls
         self._pins[f"len({self.source.name(registered)}) == {len(registered)}"] = None
-        # PyTorch and our `npu` device register a few themselves. `library.py` does so for others.
+        # PyTorch and our own devices register a few themselves. `library.py` does so for others.
         inside = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/"
         for entry in list(registered):
             namespace, name, key = entry.split("/")

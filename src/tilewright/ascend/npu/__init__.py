@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from tilewright.ascend._install import kernel_device
 from tilewright.ascend.npu import backend, memory
 from tilewright.ascend.npu.graphs import host_view, launch
 
-__all__ = ["host_view", "is_nz", "kernel_device", "launch"]
+__all__ = ["host_view", "is_nz", "launch"]
 
 
 def is_nz(tensor: Any) -> bool:

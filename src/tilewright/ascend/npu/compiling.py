@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from tilewright.ascend._imports import when_imported
+from tilewright.runtime.import_hooks import when_imported
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

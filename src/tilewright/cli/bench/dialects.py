@@ -19,7 +19,9 @@ def _kernel(dialect: str, name: str) -> Function:
 
     def call(*arguments: Any) -> Any:
         if not kernels:
-            kernels.append(getattr(importlib.import_module(f"tilewright.cli.bench.{dialect}_kernels"), name))
+            kernels.append(
+                getattr(importlib.import_module(f"tilewright.ascend.bench.{dialect}_kernels"), name)
+            )
         kernels[0](*arguments)
         return arguments[-1]
 

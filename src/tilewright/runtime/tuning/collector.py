@@ -66,7 +66,7 @@ class Collector(events.Observer):
             return functools.partial(self._launch, compilation, Case(origin, key, paths[0]), rows[1], entry)
         self.left_out[origin] = "not tuned, as " + (
             obstacle(program)
-            or ("its author has scheduled it" if origin.dialect == "asc" else "it takes no tensor")
+            or ("its author has scheduled it" if origin.is_hand_scheduled else "it takes no tensor")
         )
         return entry
 

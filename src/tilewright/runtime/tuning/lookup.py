@@ -30,8 +30,7 @@ entries = functools.cache(file.read)
 
 def files(origin: Origin) -> list[Path]:
     """In the order in which they are searched. The first is the one to write; none means no tuning."""
-    # An asc kernel's author has scheduled it.
-    if os.environ.get(VARIABLE) == "0" or origin.dialect == "asc":
+    if os.environ.get(VARIABLE) == "0" or origin.is_hand_scheduled:
         return []
     if chosen := file.chosen():
         return [chosen]

@@ -22,7 +22,7 @@ from tilewright.ascend.asc._hardware.core import core
 from tilewright.ascend.asc._hardware.integers import NEVER
 from tilewright.ascend.asc._kernel import syntax
 from tilewright.ascend.asc._kernel.arguments import Arguments, constant_key
-from tilewright.ascend.asc._kernel.plan import MAX_BLOCKS, Plan
+from tilewright.ascend.asc._kernel.plan import CPU_ONLY, MAX_BLOCKS, Plan
 from tilewright.ascend.asc._values.scalars import Scalar, is_number, run_time
 from tilewright.ascend.asc.runtime import config
 from tilewright.ir.location import Frame, Location, format_definition
@@ -121,7 +121,7 @@ class JITFunction:
     def lower(self, /, *args: Any, core_num: int = 1, target: str = "cpu", **kwargs: Any) -> Lowered:
         """Specialise for `kernel[core_num](...)` and run nothing. pyasc has no such method."""
         if target != "cpu":
-            raise errors.ArgumentError(f"an asc kernel runs only on the CPU, not on {target!r}")
+            raise errors.ArgumentError(f"{CPU_ONLY}, not on {target!r}")
         options, caller = self._options_of(kwargs), sys._getframe(1)
         arguments = Arguments(self._bind(args, kwargs), self._constants, Frame(caller.f_code, caller.f_lasti))
         plan = Plan(self._function, self._staged, arguments, options, _prints())
@@ -197,7 +197,7 @@ class JITFunction:
         if is_staging():
             raise errors.StagingError("a kernel cannot launch another", "call it without `[...]`")
         if kernel_device() != "cpu":
-            raise errors.ArgumentError("an asc kernel runs only on the CPU", "run it without `--device cuda`")
+            raise errors.ArgumentError(CPU_ONLY, "run it without `--device cuda`")
         options = self._options_of(kwargs) if kwargs else self._options
         caller = sys._getframe(1)
         try:

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from tilewright import errors
-from tilewright.ascend._modelling import modelled
+from tilewright.ascend._timeline.launch import modelled
+from tilewright.ascend._timeline.pipes import pipe_timeline
 from tilewright.ascend.asc._dtypes import DataType, KnownTypes, native
 from tilewright.ascend.asc._hardware.core import Core, Launch, Memory
 from tilewright.ascend.asc._hardware.integers import NEVER, bound, cases, least, most
@@ -24,7 +25,6 @@ from tilewright.ascend.asc._values.records import Struct
 from tilewright.ascend.asc._values.scalars import Scalar, converted
 from tilewright.ascend.asc._values.tensors import GlobalAddress
 from tilewright.ascend.asc.runtime import config
-from tilewright.interpreter.timing import pipe_timeline
 from tilewright.ir import dtypes, ops
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.index import as_expr
@@ -40,6 +40,7 @@ from tilewright.staging.stage import stage, until_settled
 from tilewright.staging.trace import Trace, current
 
 MAX_BLOCKS = 65535
+CPU_ONLY = "an asc kernel runs only on the CPU"
 
 
 class Plan:
@@ -70,7 +71,7 @@ class Plan:
             {np.ndarray: Role.TENSOR, int: Role.INTEGER, float: Role.FLOAT}[type(leaf)] for leaf in leaves
         ]
         origin = Origin.of(function, "asc", {name: example.values[name] for name in example.constants})
-        origin = dataclasses.replace(origin, hidden=1)
+        origin = dataclasses.replace(origin, hidden=1, is_hand_scheduled=True, why_cpu_only=CPU_ONLY)
         self._variant_cache = VariantCache(origin, self._stage, names, roles, leaves, tuple, any_width=True)
 
     def run(self, blocks: int, arguments: Arguments) -> Location:

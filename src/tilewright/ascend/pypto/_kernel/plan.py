@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright import errors
-from tilewright.ascend._modelling import modelled
+from tilewright.ascend._timeline.launch import modelled
+from tilewright.ascend._timeline.tiles import tile_timeline
 from tilewright.ascend.pypto import _hints
 from tilewright.ascend.pypto._checks.calls import Inspector
 from tilewright.ascend.pypto._checks.whole_kernel import Review
@@ -22,7 +23,6 @@ from tilewright.ascend.pypto._state import notes
 from tilewright.ascend.pypto._tensors.cells import Alias, Cell, Variable
 from tilewright.ascend.pypto._tensors.tensor import Tensor, holding
 from tilewright.ascend.pypto.symbolic_scalar import NamedSize
-from tilewright.interpreter.timing import tile_timeline
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.ops import Buffer
 from tilewright.ir.program import Input, TensorInput

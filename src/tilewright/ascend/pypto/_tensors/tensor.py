@@ -1,4 +1,4 @@
-"""`Tensor`, which is both an annotation and a tensor. `_operations/methods.py` gives it operators and methods."""
+"""`Tensor`, which is both an annotation and a tensor. `_operations/methods.py` gives it its methods."""
 
 from __future__ import annotations
 

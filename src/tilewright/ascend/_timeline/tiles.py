@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 
 from tilewright.analysis.steps import feeding
+from tilewright.ascend._timeline import costs
+from tilewright.ascend._timeline.budget import Budget, private
 from tilewright.interpreter.checker.findings import lines_of
 from tilewright.interpreter.cooperative import Run
 from tilewright.interpreter.evaluate import Machine
 from tilewright.interpreter.integers import wrapped
-from tilewright.interpreter.timing import costs
-from tilewright.interpreter.timing.budget import Budget, private
 from tilewright.ir import maps, ops
 from tilewright.ir.operators import Array
 from tilewright.ir.ops import Buffer, Op, Value

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from tilewright.ascend._timeline import costs
+from tilewright.ascend._timeline.budget import Budget, private
 from tilewright.interpreter.checker.findings import lines_of
 from tilewright.interpreter.checker.launch import Launch
 from tilewright.interpreter.checker.machine import Checker
 from tilewright.interpreter.checker.order import Clock, Tile
 from tilewright.interpreter.cooperative import Run
 from tilewright.interpreter.places import Place
-from tilewright.interpreter.timing import costs
-from tilewright.interpreter.timing.budget import Budget, private
 from tilewright.ir import cores, ops
 from tilewright.ir.cores import SCALAR_PIPE
 from tilewright.ir.location import Location

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewright.ascend import pypto as _pypto
-from tilewright.cli.bench.workloads import Function
+
+Function = Callable[..., Any]
 
 pypto: Any = _pypto
 Rows: Any = pypto.Tensor([pypto.DYNAMIC, pypto.STATIC])

@@ -20,8 +20,8 @@ from support.pypto_kernels import Fixed, Rows
 import tilewright as tw
 from tilewright.ascend import asc
 from tilewright.ascend import pypto as p
+from tilewright.ascend._timeline import budget, costs
 from tilewright.ascend.pypto._kernel import reports
-from tilewright.interpreter.timing import budget, costs
 from tilewright.reporting import text
 from tilewright.reporting.chrome_trace import ChromeTrace
 from tilewright.reporting.timeline import CAVEAT

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewright.ascend import asc as _asc
-from tilewright.cli.bench.workloads import Function
+
+Function = Callable[..., Any]
 
 asc: Any = _asc
 Constant: Any = asc.ConstExpr
