@@ -28,6 +28,7 @@ from tilewright.ir.location import Location, format_location
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.numerics import printf_format
 from tilewright.ir.operators import Operator
+from tilewright.ir.placement import Placement
 from tilewright.ir.remarks import Remark
 from tilewright.ir.rules import Related, Rule
 
@@ -58,6 +59,8 @@ class Buffer:
     # For explanations: what the user calls it, such as "`x`", and why a pass made it.
     label: str = field(default="", compare=False)
     remark: Remark | None = field(default=None, compare=False)
+    # Of scratch, once a GPU's passes have chosen it.
+    placement: Placement | None = field(default=None, hash=False)
 
     @property
     def root(self) -> Buffer:

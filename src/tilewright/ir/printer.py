@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from tilewright.ir import cores, ops
+from tilewright.ir import cores, device, ops
 from tilewright.ir.index import Expr
 from tilewright.ir.ops import Op, Value
 
@@ -14,7 +14,7 @@ def format_ir(body: Iterable[Op]) -> str:
     body = tuple(body)
     header = [
         f"{buffer.space.value} {buffer.name}: {buffer.dtype}[{_join(buffer.shape)}] "
-        f"strides [{_join(buffer.strides)}]"
+        f"strides [{_join(buffer.strides)}] {buffer.placement or ''}".rstrip()
         for buffer in ops.buffers(body)
     ]
     return "\n".join([*header, *_format_block(body, {}, "")]) + "\n"
@@ -27,13 +27,7 @@ def _join(items: Iterable[Expr | str]) -> str:
 def _format_block(body: Iterable[Op], names: dict[Op, str], indent: str) -> Iterator[str]:
     for op in body:
         if op.blocks:
-            tiles = _join(f"{t.name} in tiles({t.extent}, {t.tile})" for t in ops.tilings_of(op))
-            head = f"{op.condition}" if isinstance(op, ops.If) else tiles
-            head = f"{op.instruction.name} on {op.instruction.pipe}" if isinstance(op, cores.Issue) else head
-            head += ", or the library" if isinstance(op, ops.Grid) and op.library else ""
-            for opening, block in zip(
-                (f"{type(op).__name__.lower()} {head}", "else"), op.blocks, strict=False
-            ):
+            for opening, block in zip((_format_region(op), "else"), op.blocks, strict=False):
                 if block or opening != "else":
                     yield f"{indent}{opening}".rstrip() + ":"
                     yield from _format_block(block, names, indent + "  ")
@@ -43,6 +37,24 @@ def _format_block(body: Iterable[Op], names: dict[Op, str], indent: str) -> Iter
             names[op] = f"%{len(names)}"
             text = f"{names[op]}: {op.dtype}[{_join(op.shape)}] = {text}"
         yield indent + text
+
+
+def _format_region(op: Op) -> str:
+    tiles = _join(f"{t.name} in tiles({t.extent}, {t.tile})" for t in ops.tilings_of(op))
+    match op:
+        case ops.If():
+            return f"if {op.condition}"
+        case cores.Issue():
+            return f"issue {op.instruction.name} on {op.instruction.pipe}"
+        case device.Kernel():
+            return f"kernel of {op.threads} threads, {op.lanes} lanes, {tiles}"
+        case ops.Grid() if op.library:
+            return f"grid {tiles}, or the library"
+        case device.Allocate():
+            return f"allocate {_join(buffer.name for buffer in op.buffers)}"
+        case device.ThreadNest():
+            return f"nest [{_join(op.shape)}] as {op.layout}, tail {op.tail.value}"
+    return f"{type(op).__name__.lower()} {tiles}"
 
 
 def _format_op(op: Op, operands: str) -> str:
@@ -74,6 +86,17 @@ def _format_op(op: Op, operands: str) -> str:
             return f"check {op.condition}"
         case ops.Print():
             return f"print {'{}'.join(op.texts)!r} {operands}".rstrip()
+        case device.SharedCopy():
+            action = "async copy" if op.is_asynchronous else "copy"
+            return f"{action} {op.buffer.name}[{_join(op.map.index)}] = {operands}"
+        case device.CachedLoad(cache=ops.Buffer(name=cache)):
+            return f"load {op.buffer.name}[{_join(op.map.index)}] through {cache}"
+        case device.CommitCopies():
+            return "commit"
+        case device.WaitCopies():
+            return "wait" if op.latest is None else f"wait for all groups but {op.latest}"
+        case device.Clear():
+            return f"clear {op.buffer.name}"
         case ops.Load():
             return f"load {'guarded ' * op.guarded}{op.buffer.name}[{_join(op.map.index)}]"
         case ops.Store():

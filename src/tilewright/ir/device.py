@@ -1,0 +1,144 @@
+"""The ops of a kernel that has been planned for a GPU, where a block of threads runs each tile."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+
+from tilewright.ir.index import ZERO, Expr, Shape
+from tilewright.ir.ops import Buffer, Grid, Load, Loop, Op, Store
+from tilewright.ir.placement import Layout
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Kernel(Grid):
+    """With `max_blocks`, a block takes many tiles in turn."""
+
+    threads: int = 0
+    # The elements of a thread's vector, and whether one access can move more than 16 bytes of them.
+    lanes: int = 0
+    has_wide_accesses: bool = False
+    max_blocks: int | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Allocate(Op):
+    """Run `body`, outside of which `buffers` hold nothing."""
+
+    REGIONS = ("body",)
+    buffers: tuple[Buffer, ...]
+    body: tuple[Op, ...]
+
+
+class Tail(enum.Enum):
+    """How a loop nest leaves out the vectors beyond the end of a row."""
+
+    SKIPPED = "skipped"
+    MASKED = "masked"
+    # A branch around the nest has shown that there are none.
+    ABSENT = "absent"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ThreadNest(Op):
+    """A loop nest whose elements the threads share by `layout`; the `outer` axes together are its rows.
+
+    Its values are scalars or have its `shape`, with 1 for the lane axis if they do not vary along that. A
+    reduction is over the last axis. Each thread runs all ops for one vector before it goes to the next, so
+    an element may depend on no other.
+    """
+
+    REGIONS = ("body",)
+    outer: Shape
+    lane: Expr | None
+    # The axis of a sequential reduction, which each thread runs through.
+    serial_axis: Expr | None
+    layout: Layout
+    tail: Tail
+    body: tuple[Op, ...]
+
+    @property
+    def shape(self) -> Shape:
+        return (*self.outer, *(extent for extent in (self.lane, self.serial_axis) if extent is not None))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Collective(Store):
+    """The store of a scan or a sort, of which `threads` share each row. They synchronise by themselves."""
+
+    threads: int = 0
+    scratch: Buffer | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SharedCopy(Store):
+    """A load's elements go to one slot, `buffer[slot]`, in shared memory, and zeros fill the rest of that.
+
+    If it `is_asynchronous`, the slot holds nothing until the copy has been awaited.
+    """
+
+    is_asynchronous: bool = True
+    # What one instruction can move, or 0 if it must go element by element.
+    piece_bytes: int = 0
+
+    @property
+    def slot(self) -> Expr:
+        return self.map.index[0]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RowCopy(SharedCopy):
+    """It moves the aligned pieces around a row, so the copy is aligned just as the row is."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CachedLoad(Load):
+    """It reads from `cache` what a `RowCopy` has put there: its row from column `first`, whole or in part."""
+
+    cache: Buffer | None = None
+    first: Expr = ZERO
+    is_whole: bool = False
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CommitCopies(Op):
+    """The asynchronous copies since the last commit, if any, become a group."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class WaitCopies(Op):
+    """For all groups but the `latest` few, or else for every copy. A thread waits only for its own part."""
+
+    latest: int | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Prologue(Loop):
+    """It starts the copies for the first iterations of a `Pipeline`, and is not worth unrolling."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Pipeline(Loop):
+    """Iteration `i` reads slot `i % stages`, and starts the copies for iteration `i + stages - 1`."""
+
+    stages: int = 0
+
+    def slot(self, ahead: int = 0) -> Expr:
+        return (self.tiling.counter.expr + ahead) % self.stages
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Barrier(Op):
+    """No thread of the block goes on until all have come here."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Clear(Op):
+    """Set all registers of `buffer` to zero, those beyond a ragged edge included."""
+
+    buffer: Buffer
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LaunchDependents(Op):
+    """The next kernel of the stream may start. It still waits for this one before it touches memory."""

@@ -1,0 +1,126 @@
+"""Where a GPU keeps a tile's buffer, and which thread holds which element."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from tilewright.ir.index import Expr
+
+
+class Digit(NamedTuple):
+    """`source // divisor % base`, of a thread's number or of the step of a loop that each thread runs.
+
+    Only a last digit can have no base, and its loop is not unrolled.
+    """
+
+    source: Literal["thread", "step"]
+    divisor: int
+    base: int | None
+
+    def __str__(self) -> str:
+        return self.source + (f"/{self.divisor}" if self.divisor > 1 else "") + f":{self.base or '*'}"
+
+
+Digits = tuple[Digit, ...]
+
+
+def weighted(digits: Digits) -> list[tuple[Digit, int]]:
+    """Each digit with the product of the bases before it."""
+    return [(digit, _count(digits[:place]) or 0) for place, digit in enumerate(digits)]
+
+
+def number(digits: Digits, thread: int, step: int) -> int:
+    values = {"thread": thread, "step": step}
+    parts = ((values[d.source] // d.divisor, d.base, weight) for d, weight in weighted(digits))
+    return sum((value % base if base else value) * weight for value, base, weight in parts)
+
+
+def _count(digits: Digits, source: str | None = None) -> int | None:
+    return math.prod(digit.base or 0 for digit in digits if source in (None, digit.source)) or None
+
+
+@dataclass(frozen=True)
+class Layout:
+    """In register `[outer_step][lane_step]`, a thread has one vector of one row of a tile.
+
+    The row is `number(rows, thread, outer_step)`, and the vector within it is `number(vectors, thread,
+    lane_step)`. Digits are listed from the least significant. The threads that share a row are neighbours.
+    """
+
+    rows: Digits = ()
+    vectors: Digits = ()
+
+    @property
+    def threads(self) -> int:
+        """Of one row."""
+        return _count(self.vectors, "thread") or 1
+
+    @property
+    def outer_steps(self) -> int | None:
+        return _count(self.rows, "step")
+
+    @property
+    def lane_steps(self) -> int | None:
+        return _count(self.vectors, "step")
+
+    @property
+    def per_row(self) -> Layout:
+        """For a value that is one for each row."""
+        return Layout(self.rows, tuple(digit for digit in self.vectors if digit.source == "thread"))
+
+    def __str__(self) -> str:
+        return " x ".join(
+            f"({' '.join(str(digit) for digit in digits if digit.base != 1)})"
+            for digits in (self.rows, self.vectors)
+        )
+
+
+@dataclass(frozen=True)
+class Registers:
+    """Unless it varies `along_lanes`, an element is held by all the threads that share its row."""
+
+    layout: Layout
+    along_lanes: bool
+
+    def __str__(self) -> str:
+        return f"in registers {self.layout}"
+
+
+# Every thread has it.
+SCALAR = Registers(Layout(), along_lanes=False)
+
+
+@dataclass(frozen=True)
+class Shared:
+    """`size` bytes of a block's shared memory, from `offset` once that is allocated.
+
+    The pitch is in the buffer's strides. Within each `swizzle` bytes of a line, the number of each piece of
+    16 bytes is XORed with bits of the number of the line.
+    """
+
+    size: Expr
+    offset: int | None = None
+    swizzle: int = 0
+
+    @property
+    def bytes(self) -> range:
+        return range(0) if self.offset is None else range(self.offset, self.offset + int(self.size.high))
+
+    def __str__(self) -> str:
+        start = "" if self.offset is None else f" from {self.offset}"
+        return f"in {self.size} shared bytes{start}" + (f", swizzle {self.swizzle}" if self.swizzle else "")
+
+
+@dataclass(frozen=True)
+class Spilled:
+    """`size` bytes of the workspace for each block."""
+
+    size: Expr
+
+    def __str__(self) -> str:
+        return f"in {self.size} spilled bytes"
+
+
+Placement = Registers | Shared | Spilled
