@@ -15,9 +15,8 @@ from tilewright.ir.ops import Buffer, Check, Iota, Store, Value
 from tilewright.language import arithmetic, detaching, numbers, promotion, sizes
 from tilewright.language.values import Scalar, Tensor, number_of, size_of, tensor_of
 from tilewright.staging.aliases import Event
-from tilewright.staging.blocks import Segment
+from tilewright.staging.blocks import Edge, Segment
 from tilewright.staging.dialect import Carrier, Form, Mismatch
-from tilewright.staging.merging import Edge
 from tilewright.staging.storage import Local, Memory
 from tilewright.staging.trace import current
 

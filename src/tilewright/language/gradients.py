@@ -51,7 +51,7 @@ from tilewright.runtime.signature import Specialisation, specialise
 from tilewright.runtime.tensors import library_of
 from tilewright.runtime.variant import outdated_test
 from tilewright.staging.blocks import Nesting, Region, Segment, finished
-from tilewright.staging.outside.guards import are_same
+from tilewright.staging.guards import are_same
 from tilewright.staging.storage import Local, Memory
 from tilewright.staging.trace import current
 

@@ -15,7 +15,7 @@ from tilewright.ir.index import ONE, ZERO, Condition, Expr, Shape, ceil_divide, 
 from tilewright.ir.ops import Check, Value
 from tilewright.language import arithmetic, integers, iteration, promotion, sizes, values
 from tilewright.staging.blocks import Nesting
-from tilewright.staging.merging import CarryError
+from tilewright.staging.errors import CarryError
 from tilewright.staging.trace import current
 
 
@@ -80,7 +80,7 @@ def _position(entry: Any, extent: Expr, tensor: values.Tensor, conditions: list[
         at = integers.opaque(at)
     sides = [side for side in (at >= 0, at < extent) if is_wild or not assumptions.holds(side)]
     # The checker reports it as it runs, like any other bad index.
-    is_refused = trace.is_certain and (trace.tries or not assumptions.is_checked)
+    is_refused = trace.is_certain and (trace.flow.tries or not assumptions.is_checked)
     if any(side.slack.is_fixed for side in sides) and at.is_fixed and is_refused:
         raise ShapeError(
             f"index {assumptions.value(given)} is out of range for an axis of size {trace.show(extent)} "

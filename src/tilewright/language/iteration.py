@@ -13,7 +13,8 @@ from tilewright.ir.index import ONE, ZERO, Expr, as_expr, ceil_divide, maximum, 
 from tilewright.ir.ops import Check, Iota
 from tilewright.language import integers, sizes, values
 from tilewright.staging.dialect import Steps, range_bounds
-from tilewright.staging.trace import NotConstant, current
+from tilewright.staging.errors import NotConstant
+from tilewright.staging.trace import current
 
 
 class Tile:

@@ -35,10 +35,11 @@ from tilewright.runtime.source import Source
 from tilewright.runtime.tensors import PYTORCH
 from tilewright.runtime.trees import flatten, with_kinds
 from tilewright.staging.aliases import Event
+from tilewright.staging.errors import NotConstant
 from tilewright.staging.source import remember_source
 from tilewright.staging.stage import stage
 from tilewright.staging.storage import Local, Memory
-from tilewright.staging.trace import NotConstant, Trace, is_staging
+from tilewright.staging.trace import Trace, is_staging
 
 T = TypeVar("T")
 # As the annotation of a parameter, `tw.Const` or `tw.Const[int]`, it makes a number compile-time.
@@ -122,12 +123,14 @@ def _stage(
     def run(trace: Trace) -> tuple[Any, _Results, list[Returned]]:
         arguments, outside = list(call.values), trace.outside
         classes = _python_classes(function, call)
-        trace.tensor_classes = {_result_class(classes[leaf]) for leaf in call.tensors} or {np.ndarray}
+        trace.arguments.tensor_classes = {_result_class(classes[leaf]) for leaf in call.tensors} or {
+            np.ndarray
+        }
         if not trace.modes.given and any(tensor.library is PYTORCH for tensor in call.tensors.values()):
             trace.modes.device = call.device.partition(":")[0]
         for leaf, given in inputs.items():
             arguments[leaf] = _stand_in(trace, given, call.names[leaf], f"a{leaf}", classes[leaf])
-            trace.arguments[f"a{leaf}"] = call.values[leaf]
+            trace.arguments.values[f"a{leaf}"] = call.values[leaf]
         outside.mirror(getattr(function, "forward", None), "")  # of a backward, which its rule may replace
         leaves: list[Any] = []
         tree = flatten(call.invoke(arguments, outside.argument), leaves, lambda container: True)
@@ -151,7 +154,7 @@ def _stage(
 
 def _check_texts(trace: Trace) -> None:
     """A run-time number has only a placeholder for its text. Unless that is shown, it may have been used."""
-    places = [location for value, location in trace.lost_texts() if isinstance(value, Scalar)]
+    places = [location for value, location in trace.placeholders.lost() if isinstance(value, Scalar)]
     if places and not trace.outside.can_report():
         error = NotConstant(
             "this makes text of a number that is known only at run time",
@@ -188,7 +191,7 @@ def _stand_in(trace: Trace, given: Input, name: str, leaf: str, kind: type) -> A
     """`leaf` is its name in a warm call."""
     if isinstance(given, TensorInput):
         tensor = Tensor(Memory(trace, given.buffer, name))
-        tensor._leaf, tensor._class, trace.leaves[tensor._storage] = leaf, kind, leaf
+        tensor._leaf, tensor._class, trace.arguments.leaf_of_storage[tensor._storage] = leaf, kind, leaf
         return tensor
     if isinstance(given, IntegerInput):
         number = size_of(given.value)

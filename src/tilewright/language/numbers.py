@@ -32,7 +32,8 @@ from tilewright.ir.index import (
 from tilewright.ir.ops import Check, Value
 from tilewright.language import arithmetic, integers, promotion, values
 from tilewright.runtime.argument_guards import Formula
-from tilewright.staging.trace import NotConstant, current
+from tilewright.staging.errors import NotConstant
+from tilewright.staging.trace import current
 
 MAX_INT = 2**63 - 1
 MAX_FORMULA_LENGTH = 64
@@ -88,11 +89,13 @@ class Doubt:
         trace, number = current(), self.unchecked
         if number.expr is not None and _fits(trace.assumptions.resolve(number.expr)):
             return number
-        if self.formula and trace.holds(Formula(f"{-MAX_INT - 1} <= {{}} <= {MAX_INT}", (self.formula,))):
+        if self.formula and trace.arguments.holds(
+            Formula(f"{-MAX_INT - 1} <= {{}} <= {MAX_INT}", (self.formula,))
+        ):
             return number
         if self.exact:
             return self.exact()
-        trace.number_checks += not (self.is_slight or number.is_data)
+        trace.unrolling.number_checks += not (self.is_slight or number.is_data)
         for check in self.checks:
             trace.once(check, check)
         return number
@@ -118,7 +121,7 @@ def check_exact_as_float(number: Any) -> None:
         return
     else:
         truth = (number <= 2**53) & (number >= -(2**53))
-    current().number_checks += truth is False
+    current().unrolling.number_checks += truth is False
     _check(truth, *_INEXACT)
 
 
@@ -252,11 +255,13 @@ def _insist(truth: Any, error: Exception) -> None:
     ):
         return
     if isinstance(truth, values.Scalar) and (truth.formula or truth.fix):
-        truth = trace.holds(truth.formula) if truth.formula and truth.condition is None else bool(truth)
+        truth = (
+            trace.arguments.holds(truth.formula) if truth.formula and truth.condition is None else bool(truth)
+        )
     if truth is False and trace.is_certain:
         raise error
     if truth is not True:
-        trace.number_checks += trace.tries
+        trace.unrolling.number_checks += trace.flow.tries
         _check(truth, f"{type(error).__name__}: {error}")
 
 
@@ -275,7 +280,7 @@ def _gives_an_int(exponent: Any) -> bool:
     trace, expr = current(), exponent.expr
     if expr is not None and not integers.is_wild(expr):
         return trace.assumptions.at_most(0, expr)
-    trace.number_checks += 1
+    trace.unrolling.number_checks += 1
     message = "an int is raised to a negative power that is known only at run time"
     _check(
         arithmetic.apply("less_equal", 0, exponent), message, "write the base as a float, as in `2.0 ** n`"
@@ -296,9 +301,9 @@ def _power(base: Any, exponent: Any) -> Any:
     error = ArithmeticError("this power divides by zero, overflows or is not a real number")
     if formula := formula_for("pow", [base * 1.0, exponent]):
         result.formula, trace = formula, current()
-        if trace.holds(Formula("type({}) is float", (formula,))):
+        if trace.arguments.holds(Formula("type({}) is float", (formula,))):
             return result
-        if trace.is_certain and isinstance(formula.value(trace.arguments, trace.assumptions), complex):
+        if trace.is_certain and isinstance(formula.value(trace.arguments.values, trace.assumptions), complex):
             raise StagingError("this power is a complex number, which a kernel cannot hold")
         _insist(False, error)
         return result

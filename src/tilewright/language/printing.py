@@ -61,7 +61,7 @@ class _Line:
 
     def _text(self, text: str) -> None:
         """An f-string has a placeholder for each run-time value in it."""
-        first, *rest = self.trace.pieces(text)
+        first, *rest = self.trace.placeholders.split(text)
         self.texts[-1] += first
         for (value, spec), after in zip(rest[::2], rest[1::2], strict=True):
             if spec:

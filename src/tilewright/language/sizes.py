@@ -23,7 +23,8 @@ from tilewright.ir.index import (
 )
 from tilewright.ir.ops import Check
 from tilewright.language import integers, values
-from tilewright.staging.trace import NotConstant, current
+from tilewright.staging.errors import NotConstant
+from tilewright.staging.trace import current
 
 
 def integer(value: Any, what: str) -> int:
@@ -134,7 +135,7 @@ def _in_iteration(expr: Expr, *, last: bool) -> int | None:
     trace = current()
     known = dict(trace.assumptions.example)
     for unknown in expr.unknowns:
-        if not unknown.name.startswith("loop") or unknown.limit is None:
+        if unknown.name not in trace.counters or unknown.limit is None:
             return None
         if (limit := _in_iteration(unknown.limit, last=last)) is None or limit < 0:
             return None

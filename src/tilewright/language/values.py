@@ -34,12 +34,14 @@ from tilewright.language import (
 from tilewright.runtime.argument_guards import Formula
 from tilewright.staging.aliases import Event
 from tilewright.staging.dialect import StandIn
+from tilewright.staging.errors import NotConstant
+from tilewright.staging.frames import is_ours
 from tilewright.staging.outside.classes import agreed
 from tilewright.staging.outside.native import Native
 from tilewright.staging.outside.overlap import is_array
 from tilewright.staging.outside.questions import type_of
 from tilewright.staging.storage import Local, Memory, Storage
-from tilewright.staging.trace import NotConstant, current, is_ours, is_staging
+from tilewright.staging.trace import current, is_staging
 
 MAX_UNREAD = 24
 
@@ -253,10 +255,10 @@ class Scalar(_Arithmetic):
 
     def __repr__(self) -> str:
         """The text may go on to choose a dtype or a table entry, so it specialises like any other use."""
-        return repr(self.constant()) if self.fix else self._trace.placeholder(self, "")
+        return repr(self.constant()) if self.fix else self._trace.placeholders.new(self, "")
 
     def __format__(self, spec: str) -> str:
-        return format(self.constant(), spec) if self.fix else self._trace.placeholder(self, spec)
+        return format(self.constant(), spec) if self.fix else self._trace.placeholders.new(self, spec)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         """For `np.sqrt(n)`, and for arithmetic with a NumPy scalar on the left."""
@@ -347,12 +349,14 @@ class Tensor(_Arithmetic):
         if self._class:
             return {self._class}
         is_scalar = self._is_element or not (self.ndim or self._storage.writes or self._view.index)
-        classes = self._storage.trace.tensor_classes or {Tensor}
+        classes = self._storage.trace.arguments.tensor_classes or {Tensor}
         return {self.dtype.numpy.type if kind is np.ndarray and is_scalar else kind for kind in classes}
 
     def _has_own_attribute(self, name: str) -> bool:
         leaves = (getattr(candidate, "_leaf", "") for candidate in self._candidates())
-        return any(current().holds(Formula(f"hasattr({leaf}, name)"), name=name) for leaf in leaves if leaf)
+        return any(
+            current().arguments.holds(Formula(f"hasattr({leaf}, name)"), name=name) for leaf in leaves if leaf
+        )
 
     def _is(self, other: Any) -> bool:
         theirs = other._candidates() if issubclass(type(other), StandIn) else [other]
@@ -383,7 +387,7 @@ class Tensor(_Arithmetic):
         """Ints, or run-time numbers that work like them."""
         shape = tuple(map(size_of, self._extents))
         if shape and not is_ours(sys._getframe(1)):
-            current().shapes[id(shape)] = shape
+            current().arguments.shapes[id(shape)] = shape
         return shape
 
     @property
@@ -450,7 +454,7 @@ class Tensor(_Arithmetic):
         return self // other, self % other
 
     def __format__(self, spec: str) -> str:
-        return self._storage.trace.placeholder(self, spec)
+        return self._storage.trace.placeholders.new(self, spec)
 
     def __pos__(self) -> Tensor:
         return tensor_of(self._read())
@@ -477,7 +481,7 @@ class Tensor(_Arithmetic):
     def _note_as_key(self) -> None:
         """NumPy's scalars hash by their values, and PyTorch's tensors by identity."""
         if self._leaf:
-            current().hashed_arguments.add(self._leaf)
+            current().arguments.hashed.add(self._leaf)
         if not self.ndim and any(issubclass(kind, np.generic) for kind in self._python_types()):
             _needs_a_value("it cannot be a key", "compare it with `==`")()
 
@@ -525,10 +529,10 @@ class Tensor(_Arithmetic):
                 "assign to its source, or to a copy",
             )
         self._storage.root.writes += 1
-        if self._storage.root in trace.leaves:
-            trace.written_arguments.add(trace.leaves[self._storage.root])
+        if self._storage.root in trace.arguments.leaf_of_storage:
+            trace.arguments.written.add(trace.arguments.leaf_of_storage[self._storage.root])
         self._storage.root.has_recorded_write |= trace.modes.records
-        if trace.rewrites:
+        if trace.rewriting.is_on:
             trace.note(Event.WRITTEN, self._storage, trace.locate())
 
     def _write(self, value: Value) -> None:
@@ -558,15 +562,13 @@ def _is_one_object(a: Any, b: Any) -> bool:
     if a is b or not (isinstance(a, Tensor) and a._leaf):
         return a is b or (isinstance(a, Scalar) and isinstance(a, bool) and isinstance(b, bool))
     if isinstance(b, Tensor) and b._leaf:
-        is_one = trace.holds(Formula(f"{a._leaf} is {b._leaf}"))
+        is_one = trace.arguments.holds(Formula(f"{a._leaf} is {b._leaf}"))
     else:
         other = b._tw_value if type(b) is Native else trace.outside.known_original(b)
-        is_one = is_array(other) and trace.holds(Formula(f"{a._leaf} is other"), other=other)
+        is_one = is_array(other) and trace.arguments.holds(Formula(f"{a._leaf} is other"), other=other)
     if not is_one:
         return False
-    if trace.holds(
-        Formula(" or ".join(f"getattr({leaf}, 'requires_grad', False)" for leaf in trace.arguments))
-    ):
+    if trace.arguments.require_grad():
         raise StagingError(
             "`is` finds an argument to be another tensor, which the kernel's backward could not tell",
             "pass a bool that says so",

@@ -11,22 +11,23 @@ from tilewright.ir.location import Location
 from tilewright.ir.ops import FOREVER, Tiling
 from tilewright.ir.remarks import written_grid, written_loop
 from tilewright.staging.aliases import check_aliases
-from tilewright.staging.blocks import Block, Nesting, Segment
+from tilewright.staging.blocks import Block, Edge, Nesting, Segment
 from tilewright.staging.dialect import Steps
+from tilewright.staging.holders import set_item
 from tilewright.staging.joins import Join
 from tilewright.staging.merging import (
-    Edge,
     Merged,
     Sample,
     Slot,
     capture,
     changed_slots,
+    end_path,
     leaves,
     name_of,
     own_variables,
     value_in,
 )
-from tilewright.staging.state import State, set_item
+from tilewright.staging.state import State
 from tilewright.staging.trace import current
 
 
@@ -36,13 +37,19 @@ class Attempt:
     def __init__(self, steps: Steps, base: State, hints: dict[Slot, list[Sample]]) -> None:
         trace = self.trace = current()
         self.base, self.hints, self.own = base, hints, own_variables()
-        self.home, self.first_item, self.first_edge = trace.block, len(trace.block.items), len(trace.edges)
-        self.unprinted, self.checks = set(trace.unprinted), trace.number_checks
-        self.entry = Edge(base)
+        self.home, self.first_item, self.first_edge = (
+            trace.block,
+            len(trace.block.items),
+            len(trace.flow.edges),
+        )
+        self.unprinted, self.checks = set(trace.placeholders.unprinted), trace.unrolling.number_checks
+        self.entry = end_path(base)
         self.back: Edge | None = None
         self.is_grid, self.is_endless = steps.is_parallel, steps.extents == (FOREVER,)
         extents = trace.resolve(steps.extents)
-        tilings = tuple(Tiling(trace.fresh("loop"), *each) for each in zip(extents, steps.tiles, strict=True))
+        tilings = tuple(
+            Tiling(trace.fresh_counter(), *each) for each in zip(extents, steps.tiles, strict=True)
+        )
         self.is_entered = all(trace.assumptions.at_most(1, extent) for extent in extents)
         self.body = Block(
             Nesting.GRID if self.is_grid else Nesting.LOOP, self.home, is_entered=self.is_entered, state=base
@@ -94,7 +101,7 @@ class Attempt:
         """Whether the body, as staged, is right for every iteration. If not, there are new hints."""
         if not goes_on:
             return True
-        back = self.back = Edge(capture(*(holder for holder, _ in self.base.holders.values())))
+        back = self.back = end_path(capture(*(holder for holder, _ in self.base.holders.values())))
         what = "a `tw.grid`" if self.is_grid else "a run-time loop"
         different = changed_slots(self.start, [self.start, back.state], what)
         carried = [slot for slot, head in self.heads.items() if head.is_carried]
@@ -149,8 +156,8 @@ class Attempt:
         ends = [self.entry] * (not self.is_entered) + [self.back] * (not self.is_endless)
         for edge in filter(None, ends):
             edge.target = exit
-        trace.edges[self.first_edge : self.first_edge] = filter(None, ends)
-        for edge, (slot, head) in itertools.product(trace.edges[self.first_edge :], self.heads.items()):
+        trace.flow.edges[self.first_edge : self.first_edge] = filter(None, ends)
+        for edge, (slot, head) in itertools.product(trace.flow.edges[self.first_edge :], self.heads.items()):
             items = edge.state.holders.get(slot[0], (None, {}))[1]
             if slot not in self.changed and items.get(slot[1]) is head:
                 items[slot[1]] = head.sources[0].value

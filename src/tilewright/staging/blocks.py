@@ -83,6 +83,24 @@ class Region:
     location: Location
 
 
+@dataclass(eq=False)
+class Edge:
+    """The end of a path. Whatever it hands on is read in `loads`, before anything is written in `stores`."""
+
+    block: Block
+    loads: Segment
+    stores: Segment
+    location: Location
+    # Python's variables at this point, the join that it leads to, and the value that it brings there.
+    state: Any
+    target: Any
+    result: Any
+    # For each storage that it copies to, the source.
+    copies: dict[Any, Any] = field(default_factory=dict)
+    # The loop that it has left by a `Break`, while that loop is being staged.
+    breaks: Block | None = None
+
+
 def finished(block: Block) -> tuple[Op, ...]:
     body: list[Op] = []
     for item in block.items:

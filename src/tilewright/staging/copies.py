@@ -7,22 +7,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from tilewright.staging.outside.classes import is_written_in_python
-from tilewright.staging.outside.guards import are_same
-from tilewright.staging.state import State, items_of
-from tilewright.staging.trace import NotConstant, current
-
-
-def can_be_copied(value: Any) -> bool:
-    """Of a container or an object from outside."""
-    kind, outside = type(value), current().outside
-    is_object = is_written_in_python(kind) and not issubclass(kind, set | bytearray | int | float | str)
-    return is_object and outside.is_mirror(value) and outside.known_original(value) is not value
+from tilewright.staging.errors import NotConstant
+from tilewright.staging.guards import are_same
+from tilewright.staging.holders import items_of
 
 
 class Copy:
-    def __init__(self, copies: Copies, base: State, is_item: bool) -> None:
-        self.copies, self.base, self.is_item = copies, base, is_item
+    def __init__(self, copies: Copies) -> None:
+        self.copies = copies
         # Each with the items that it had when it was copied, or made.
         self.sources: list[tuple[Any, dict[Any, Any]]] = []
         self.results: list[tuple[Any, dict[Any, Any]]] = []
@@ -31,18 +23,13 @@ class Copy:
     def note_result(self, result: Any) -> None:
         self.results.append((result, items_of(result)))
 
-    def note_source(self, source: Any, state: State, *, is_result: bool) -> None:
+    def note_source(self, source: Any, items: dict[Any, Any], *, is_shared: bool) -> None:
+        """`is_shared` says that the program can also reach `source` in another way."""
         if any(source is result for result, _ in self.results):
             return
-        self.sources.append((source, dict(state.items(source) or items_of(source))))
-        count = state.references[id(source)]
-        # A variable that is first assigned on the way matters only if it is read, and then it is copied too.
-        if id(source) in self.base.holders:
-            count += state.variable_references[id(source)]
-        elif not (self.is_item or is_result):
-            count += 1
+        self.sources.append((source, dict(items)))
         others = [copy for copy in self.copies.all if copy is not self and copy.has_source(source)]
-        if count > 1 or others or current().outside.is_mirror(source):
+        if is_shared or others:
             for copy in (self, *others):
                 copy.shared.add(id(source))
         self.copies.check()
@@ -63,8 +50,8 @@ class Copies:
     def __init__(self) -> None:
         self.all: list[Copy] = []
 
-    def new(self, base: State, is_item: bool) -> Copy:
-        self.all.append(copy := Copy(self, base, is_item))
+    def new(self) -> Copy:
+        self.all.append(copy := Copy(self))
         return copy
 
     def note_kept(self, value: Any) -> None:

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from tilewright.ir.index import Condition, Expr
-
-if TYPE_CHECKING:
-    from tilewright.staging.blocks import Segment
-    from tilewright.staging.merging import Edge
+from tilewright.staging.blocks import Edge, Segment
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,8 @@ from tilewright.ir.location import Frame
 from tilewright.ir.ops import Check
 from tilewright.staging.blocks import Nesting
 from tilewright.staging.dialect import StandIn
+from tilewright.staging.errors import as_refusal
+from tilewright.staging.frames import is_user_code
 from tilewright.staging.joins import Branch, Function, Join, Jump, Try, caught_in_region, choose
 from tilewright.staging.loops import Loop
 from tilewright.staging.merging import Merged
@@ -31,7 +33,7 @@ from tilewright.staging.outside.containers import DictMirror, ListMirror
 from tilewright.staging.outside.functions import Globals, original_globals
 from tilewright.staging.outside.questions import identical
 from tilewright.staging.source import HOOKS, Definition, definition_of
-from tilewright.staging.trace import as_refusal, current, is_user_code
+from tilewright.staging.trace import current
 from tilewright.staging.transform import transformed
 
 __all__ = ["Branch", "Function", "Join", "Jump", "Loop", "Try", "choose", "identical"]
@@ -58,7 +60,7 @@ def called(function: Any, *, in_loop_header: bool = False) -> Any:
     trace, kind = current(), type(function)
     if kind is types.FunctionType:
         return _function(function)
-    if not trace.rewrites:
+    if not trace.rewriting.is_on:
         return function
     if kind in _UNBOUND and function.__objclass__ in (object, dict, list):
         return functools.partial(_past_overrides, function)
@@ -90,8 +92,8 @@ class NeedsRewriting(BaseException):
 def notice(function: types.FunctionType) -> None:
     """It is about to be used. Left to Python, a loop over sizes would be unrolled with no sign of that."""
     trace = current()
-    if not trace.rewrites and _needs_rewriting(function.__code__) and _is_helper(function):
-        trace.wants_rewriting = True
+    if not trace.rewriting.is_on and _needs_rewriting(function.__code__) and _is_helper(function):
+        trace.rewriting.is_needed = True
         raise NeedsRewriting
 
 
@@ -144,17 +146,17 @@ def _may_ask_a_stand_in(code: types.CodeType) -> bool:
 
 def _function(function: types.FunctionType) -> types.FunctionType:
     trace, code = current(), function.__code__
-    if not trace.rewrites:
+    if not trace.rewriting.is_on:
         notice(function)
     if (
-        not (trace.rewrites and trace.rewrites_helpers)
+        not (trace.rewriting.is_on and trace.rewriting.includes_helpers)
         or HOOKS in code.co_freevars
         or code.co_flags & _AWAITS
     ):
         return function
-    if function not in trace.rewritten:
-        trace.rewritten[function] = rewritten(function) if _is_helper(function) else function
-    return trace.rewritten[function]  # type: ignore[no-any-return]
+    if function not in trace.rewriting.functions:
+        trace.rewriting.functions[function] = rewritten(function) if _is_helper(function) else function
+    return trace.rewriting.functions[function]  # type: ignore[no-any-return]
 
 
 def rewritten(function: types.FunctionType, prepare: Prepare | None = None) -> types.FunctionType:
@@ -167,7 +169,7 @@ def rewritten(function: types.FunctionType, prepare: Prepare | None = None) -> t
         weakref.finalize(code, _rewritten.pop, key, None)
     new = _rewritten[key]
     if new is None:
-        trace.unreadable.append(function)
+        trace.rewriting.without_source.append(function)
         if _may_ask_a_stand_in(code):
             raise StagingError(
                 f"`is` needs the source of `{function.__qualname__}`, which is missing or has changed",
@@ -238,7 +240,7 @@ def use(value: Any) -> Any:
 
 def assigned(value: Any, *names: str) -> Any:
     """Remembers the line, for an error about what is carried."""
-    assignments, frame = current().assignments, sys._getframe(1)
+    assignments, frame = current().flow.assignments, sys._getframe(1)
     location = (Frame(frame.f_code, frame.f_lasti),)
     for part in (value, *value[:64]) if type(value) in (tuple, list) else (value,):
         assignments.setdefault((id(part), ""), (part, location))
@@ -280,7 +282,7 @@ def raised(error: Any) -> Any:
     is_conditional = any(b.nesting is Nesting.BRANCH or b.is_left for b in trace.block.outwards())
     error = error() if isinstance(error, type) else error
     # Python's own protocols end with the last two, and catch them at once.
-    if not is_conditional or trace.tries or isinstance(error, Error | StopIteration | AttributeError):
+    if not is_conditional or trace.flow.tries or isinstance(error, Error | StopIteration | AttributeError):
         return error
     _check(NEVER, type(error).__name__, str(error))
     return Jump()
@@ -290,7 +292,7 @@ def caught(error: BaseException | None = None) -> None:
     """Comes first in a handler. What Python raises only because it has met a stand-in is a refusal."""
     error = error or sys.exception()
     if isinstance(error, TypeError) and re.search(r"\b(Tensor|Scalar|Native|DType)\b", str(error)):
-        current().failure = as_refusal(error)
+        current().flow.failure = as_refusal(error)
 
 
 def require(test: Any, message: Callable[[], Any]) -> None:
@@ -303,7 +305,7 @@ def require(test: Any, message: Callable[[], Any]) -> None:
 
 def _check(condition: Condition, kind: str, text: str) -> None:
     trace = current()
-    pieces = trace.pieces(f"{kind}: {text}" if text else kind)
+    pieces = trace.placeholders.split(f"{kind}: {text}" if text else kind)
     values = [trace.dialect.index(value) for value, _ in pieces[1::2]]
     pieces[::2] = [piece.replace("{", "{{").replace("}", "}}") for piece in pieces[::2]]
     pieces[1::2] = ["?" if value is None else "{}" for value in values]
@@ -331,5 +333,5 @@ class Shielded:
         if error and is_handled:
             caught(error)
         if error and is_handled and trace.block is not self.block:
-            trace.failure = caught_in_region(error)
+            trace.flow.failure = caught_in_region(error)
         return is_handled

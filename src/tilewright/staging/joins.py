@@ -11,21 +11,22 @@ from tilewright.errors import StagingError
 from tilewright.ir.index import ONE, ZERO, Condition
 from tilewright.ir.ops import Break, has_effect
 from tilewright.staging.aliases import Event
-from tilewright.staging.blocks import Block, Nesting, Region, Segment
+from tilewright.staging.blocks import Block, Edge, Nesting, Region, Segment
+from tilewright.staging.errors import CarryError
+from tilewright.staging.holders import set_item
 from tilewright.staging.merging import (
-    CarryError,
-    Edge,
     Flag,
     Merged,
     Sample,
     Slot,
     capture,
     changed_slots,
+    end_path,
     name_of,
     own_variables,
     value_in,
 )
-from tilewright.staging.state import State, set_item
+from tilewright.staging.state import State
 from tilewright.staging.trace import current
 
 
@@ -52,7 +53,7 @@ class Join:
         self.trace = current()
         self.start = self.trace.segment
         self.home = self.start.block
-        self.first_edge = len(self.trace.edges)
+        self.first_edge = len(self.trace.flow.edges)
         self.result: Any = None
         # Whether it was reached with no run-time choice on the way, so that there is nothing to merge.
         self.is_direct = False
@@ -69,7 +70,7 @@ class Join:
 
     @property
     def open_edges(self) -> list[Edge]:
-        return self.trace.edges[self.first_edge :]
+        return self.trace.flow.edges[self.first_edge :]
 
     def arrive(self, jump: Jump | None = None) -> None:
         """The path ends in `jump`, or else here."""
@@ -85,7 +86,7 @@ class Join:
                 "use `continue`, or a sequential loop such as `tw.tiles`",
             )
             raise error.with_traceback(jump.__traceback__ if jump else None)
-        self.trace.edges.append(edge := Edge(capture(result), target, result))
+        self.trace.flow.edges.append(edge := end_path(capture(result), target, result))
         if loop := _innermost_loop(target):
             _leave(loop, [edge])
 
@@ -95,7 +96,7 @@ class Join:
         if self.is_direct:
             return
         edges = [edge for edge in self.open_edges if edge.target is self]
-        trace.edges[self.first_edge :] = passing = [e for e in self.open_edges if e.target is not self]
+        trace.flow.edges[self.first_edge :] = passing = [e for e in self.open_edges if e.target is not self]
         if not edges:
             raise Jump
         inside = [block for edge in edges for block in [*edge.block.outwards(self.home)][-1:]]
@@ -170,22 +171,22 @@ class Function(Join):
         own = sys._getframe(1).f_code.co_cellvars
         cells = zip(variables.__code__.co_freevars, variables.__closure__ or (), strict=True)
         self.cells = [id(cell) for name, cell in cells if name in own]
-        self.arguments = dict(sys._getframe(1).f_locals) if self.trace.on_rebinding else {}
+        self.arguments = dict(sys._getframe(1).f_locals) if self.trace.rewriting.on_rebinding else {}
 
     def rebind(self, name: str, value: Any) -> None:
         """One of its parameters has been assigned to."""
-        if self.trace.on_rebinding:
-            self.trace.on_rebinding(name, self.arguments.get(name), value)
+        if self.trace.rewriting.on_rebinding:
+            self.trace.rewriting.on_rebinding(name, self.arguments.get(name), value)
 
     def __enter__(self) -> Self:
-        self.trace.functions.append(self)
+        self.trace.flow.functions.append(self)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         try:
             return super().__exit__(kind, error, traceback)
         finally:
-            self.trace.functions.pop()
+            self.trace.flow.functions.pop()
 
 
 class Branch:
@@ -264,7 +265,7 @@ def _selected(join: Join, condition: Any) -> Any:
     join.home.items[-1:] = segments
     for segment in segments:
         segment.block = join.home
-    del trace.edges[join.first_edge :]
+    del trace.flow.edges[join.first_edge :]
     trace.enter(join.home)
     return trace.dialect.select(condition, edges[0].result, edges[1].result)
 
@@ -277,13 +278,13 @@ class Try:
         self.join = Join()
 
     def __enter__(self) -> None:
-        self.join.trace.tries += self.catches
+        self.join.trace.flow.tries += self.catches
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         trace = self.join.trace
-        trace.tries -= self.catches
+        trace.flow.tries -= self.catches
         if self.catches and isinstance(error, Exception) and trace.block is not self.join.home:
-            trace.failure = caught_in_region(error)
+            trace.flow.failure = caught_in_region(error)
         elif self.cleans_up and self.join.open_edges:
             raise CarryError("a run-time `break`, `continue` or `return` cannot leave `with` or `finally`")
 

@@ -13,14 +13,10 @@ from tilewright.ir.ops import FOREVER
 from tilewright.staging.attempts import Attempt
 from tilewright.staging.blocks import Segment
 from tilewright.staging.dialect import Steps
+from tilewright.staging.errors import CarryError, NotConstant
 from tilewright.staging.joins import Join, Jump, restore
-from tilewright.staging.merging import (
-    CarryError,
-    Sample,
-    Slot,
-    capture,
-)
-from tilewright.staging.trace import NotConstant, current
+from tilewright.staging.merging import Sample, Slot, capture
+from tilewright.staging.trace import current
 
 # A loop with no more iterations than this, counted while compiling, is unrolled.
 FEW_ITERATIONS = 16
@@ -51,28 +47,28 @@ class _Stopped(Exception):
 class _Checkpoint:
     def __init__(self) -> None:
         trace = self.trace = current()
-        self.block, self.items, self.edges = trace.block, len(trace.block.items), len(trace.edges)
-        self.state, self.failure = capture(), trace.failure
+        self.block, self.items, self.edges = trace.block, len(trace.block.items), len(trace.flow.edges)
+        self.state, self.failure = capture(), trace.flow.failure
         self.op_count, self.raised, self.carried = (
             trace.builder.count,
-            len(trace.raised),
-            len(trace.carried.all),
+            len(trace.flow.raised),
+            len(trace.flow.copies.all),
         )
-        self.unprinted = set(trace.unprinted)
+        self.unprinted = set(trace.placeholders.unprinted)
         self.unbroken = [block for block in self.block.outwards() if not block.is_left]
         trace.enter(self.block)
 
     def go_back(self) -> None:
-        del self.trace.raised[self.raised :], self.trace.carried.all[self.carried :]
+        del self.trace.flow.raised[self.raised :], self.trace.flow.copies.all[self.carried :]
         restore(self.state)
         for item in self.block.items[self.items :]:
             if isinstance(item, Segment):
                 item.is_discarded = True
         for block in self.unbroken:
             block.is_left = False
-        del self.block.items[self.items :], self.trace.edges[self.edges :]
-        self.trace.unprinted &= self.unprinted
-        self.trace.failure, self.trace.builder.count = self.failure, self.op_count
+        del self.block.items[self.items :], self.trace.flow.edges[self.edges :]
+        self.trace.placeholders.unprinted &= self.unprinted
+        self.trace.flow.failure, self.trace.builder.count = self.failure, self.op_count
         self.trace.enter(self.block)
 
 
@@ -206,12 +202,16 @@ class Loop:
     def _short(self, steps: Steps, count: int) -> Iterations:
         """Unrolls it, unless its first iteration shows that the loops inside would be copied too often."""
         trace = self.trace
-        copies, progress = trace.copies, trace.progress
+        copies, progress = trace.unrolling.body_count, trace.progress
         if not (yield from self._iteration(steps.item(ZERO))):
             return self.exit.close()
-        if trace.copies == copies:
-            trace.copies += count * (trace.progress != progress)
-        elif count > 2 and (trace.copies - copies) * count > MAX_COPIES and capture().can_be_restored:
+        if trace.unrolling.body_count == copies:
+            trace.unrolling.body_count += count * (trace.progress != progress)
+        elif (
+            count > 2
+            and (trace.unrolling.body_count - copies) * count > MAX_COPIES
+            and capture().can_be_restored
+        ):
             start = _Checkpoint()
             self._iteration_count, self._is_static = count, True
             with contextlib.suppress(Exception):
@@ -295,14 +295,14 @@ class Loop:
         if self._iteration_count > MAX_ITERATIONS:
             return False
         # Text that was not printed may have chosen something by name.
-        if steps.unrolls and trace.unprinted - attempt.unprinted:
+        if steps.unrolls and trace.placeholders.unprinted - attempt.unprinted:
             return True
         if (
             self._is_static
             and self._iteration_count <= MAX_EXACT_ITERATIONS
-            and trace.number_checks > attempt.checks
+            and trace.unrolling.number_checks > attempt.checks
         ):
             return True
         numbers = attempt.numbers()
-        trace.has_number_loop |= bool(numbers)
-        return trace.unrolls_numbers and bool(numbers)
+        trace.unrolling.has_number_loop |= bool(numbers)
+        return trace.unrolling.unrolls_number_loops and bool(numbers)

@@ -14,31 +14,30 @@ from tilewright.ir.index import ONE, ZERO, Expr
 from tilewright.ir.location import Location, format_location
 from tilewright.ir.ops import Check, Store
 from tilewright.staging.aliases import Event
-from tilewright.staging.blocks import Block, Segment
-from tilewright.staging.copies import Copy, can_be_copied
+from tilewright.staging.blocks import Block, Edge, Segment
+from tilewright.staging.copies import Copy
 from tilewright.staging.dialect import Carrier, Form, Mismatch, StandIn
-from tilewright.staging.outside.guards import is_same
+from tilewright.staging.errors import CarryError, NotConstant
+from tilewright.staging.guards import is_same
+from tilewright.staging.holders import UNBOUND, items_of, set_item
+from tilewright.staging.outside.classes import is_written_in_python
 from tilewright.staging.outside.questions import type_of
-from tilewright.staging.state import UNBOUND, Deferred, State, items_of, set_item
-from tilewright.staging.trace import NotConstant, current
+from tilewright.staging.state import Deferred, State
+from tilewright.staging.trace import current
 
 # A holder's identity, and a key of it.
 Slot = tuple[int, Any]
 
 
-class CarryError(StagingError):
-    """A mistake in what is carried, which no other way of staging the loop may hide."""
-
-
 def capture(*more: Any) -> State:
     trace = current()
-    trace.carried.check()
-    return State([*(function.variables for function in trace.functions), *more])
+    trace.flow.copies.check()
+    return State([*(function.variables for function in trace.flow.functions), *more])
 
 
 def own_variables() -> set[Slot]:
     """Those of the running functions. Only rewritten code reads them, so they can hold a `Deferred`."""
-    return {(cell, None) for function in current().functions for cell in function.cells}
+    return {(cell, None) for function in current().flow.functions for cell in function.cells}
 
 
 def value_in(state: State, slot: Slot) -> Any:
@@ -58,19 +57,13 @@ def same(a: Any, b: Any) -> bool:
     return is_same(a, b) or current().dialect.same(a, b)
 
 
-class Edge:
-    """The end of a path. Whatever it hands on is read in `loads`, before anything is written in `stores`."""
-
-    def __init__(self, state: State, target: Any = None, result: Any = None) -> None:
-        trace = current()
-        self.state, self.target, self.result = state, target, result
-        self.block = trace.block
-        self.loads, self.stores = trace.enter(self.block), trace.enter(self.block)
-        self.location = trace.locate()
-        self.copies: dict[Any, Any] = {}
-        self.stores.events.append((Event.COPIED, self.copies))
-        # The loop that it has left by a `Break`, while that loop is being staged.
-        self.breaks: Block | None = None
+def end_path(state: State, target: Any = None, result: Any = None) -> Edge:
+    trace = current()
+    edge = Edge(
+        trace.block, trace.enter(trace.block), trace.enter(trace.block), trace.locate(), state, target, result
+    )
+    edge.stores.events.append((Event.COPIED, edge.copies))
+    return edge
 
 
 class Flag:
@@ -87,6 +80,13 @@ class Flag:
         return current().load_integer(self.buffer, low=0, limit=ONE)
 
 
+def _can_be_copied(value: Any) -> bool:
+    """Of a container or an object from outside."""
+    kind, outside = type(value), current().outside
+    is_object = is_written_in_python(kind) and not issubclass(kind, set | bytearray | int | float | str)
+    return is_object and outside.is_mirror(value) and outside.known_original(value) is not value
+
+
 class Sample(NamedTuple):
     """A value, and the edge whose state says what it contains."""
 
@@ -96,7 +96,7 @@ class Sample(NamedTuple):
     def parts(self) -> dict[Any, Sample] | None:
         value = self.value
         items = dict(enumerate(value)) if isinstance(value, tuple) else self.edge.state.items(value)
-        if items is None and can_be_copied(value):
+        if items is None and _can_be_copied(value):
             items = items_of(value)
         return None if items is None else {key: Sample(self.edge, item) for key, item in items.items()}
 
@@ -134,14 +134,24 @@ class _Parts:
 
     def allocate(self, describe: Callable[[Any], str]) -> Carrier:
         carriers = {key: form.allocate(describe) for key, form in self.parts.items()}
-        made = None if isinstance(self.example, tuple) else current().carried.new(self.base, self.is_item)
+        made = None if isinstance(self.example, tuple) else current().flow.copies.new()
         return _Parts(self.example, carriers, self.base, self.is_item, made)
 
     def put(self, value: Any, edge: Edge) -> None:
         if self.copy:
-            self.copy.note_source(value, edge.state, is_result=value is edge.result)
+            items = edge.state.items(value) or items_of(value)
+            self.copy.note_source(value, items, is_shared=self._is_shared(value, edge))
         for key, sample in (Sample(edge, value).parts() or {}).items():
             self.parts[key].put(sample.value, edge)
+
+    def _is_shared(self, value: Any, edge: Edge) -> bool:
+        count = edge.state.references[id(value)]
+        # A variable that is first assigned on the way matters only if it is read, and then it is copied too.
+        if id(value) in self.base.holders:
+            count += edge.state.variable_references[id(value)]
+        elif not (self.is_item or value is edge.result):
+            count += 1
+        return count > 1 or current().outside.is_mirror(value)
 
     def get(self) -> Any:
         items = {key: carrier.get() for key, carrier in self.parts.items()}
@@ -216,9 +226,9 @@ class Merged(Deferred):
             if self.leaves_grid and not isinstance(form, _Same):
                 raise self.grid_error()
             with trace.at(self.place):
-                trace.carrying = self.name
+                trace.flow.carried_name = self.name
                 self.form, self._carrier = form, form.allocate(self._both_lines)
-                trace.carrying = ""
+                trace.flow.carried_name = ""
             if len({value is UNBOUND for _, value in samples}) == 2:
                 self._flag = Flag(self.place.block)
         with trace.at(self.place):
@@ -226,12 +236,12 @@ class Merged(Deferred):
             self._assigned = self._flag.get() if self._flag else ONE
         self.reveal(self.value)
         if isinstance(self.form, _Same):
-            trace.carried.note_kept(self.value)
+            trace.flow.copies.note_kept(self.value)
         elif issubclass(type(self.value), StandIn):
             self.value._alternatives = [value for _, value in samples if value is not UNBOUND]
         if not isinstance(self.form, _Same):
             first = next(sample for sample in samples if sample.value is not UNBOUND)
-            trace.assignments[id(self.value), self.name] = self.value, self._origin(first)
+            trace.flow.assignments[id(self.value), self.name] = self.value, self._origin(first)
         for source in self.sources:
             if source.edge not in done:
                 self._put(source)
@@ -342,7 +352,7 @@ class Merged(Deferred):
         return error
 
     def _origin(self, sample: Sample) -> Location:
-        assignments = current().assignments
+        assignments = current().flow.assignments
         found = assignments.get((id(sample.value), self.name)) or assignments.get((id(sample.value), ""))
         return found[1] if found else sample.edge.location
 

@@ -15,14 +15,14 @@ from tilewright.runtime.signature import Returned, Staged
 from tilewright.staging import hooks
 from tilewright.staging.aliases import check_aliases
 from tilewright.staging.blocks import check_scopes, finished
-from tilewright.staging.copies import Copies
 from tilewright.staging.dialect import Dialect
+from tilewright.staging.errors import NotConstant
+from tilewright.staging.guards import are_same
 from tilewright.staging.joins import Jump
-from tilewright.staging.outside import Outside, identity, overlap
+from tilewright.staging.outside import identity, overlap
 from tilewright.staging.outside.functions import Globals
-from tilewright.staging.outside.guards import are_same
-from tilewright.staging.torch_modes import StagedModes
-from tilewright.staging.trace import NotConstant, Trace, is_staging, tracing
+from tilewright.staging.outside.mirroring import Mirroring
+from tilewright.staging.trace import Trace, is_staging, tracing
 from tilewright.staging.unnoticed import unnoticed
 
 T = TypeVar("T")
@@ -45,10 +45,7 @@ def new_trace(assumptions: Assumptions, dialect: Dialect, base: FrameType) -> Tr
     def prepare(function: Any) -> Any:
         return hooks.called(function) if is_staging() else function
 
-    trace = Trace(assumptions, dialect, base)
-    trace.outside, trace.carried = Outside(dialect.is_staged, hooks.notice, prepare), Copies()
-    trace.modes = StagedModes(trace)
-    return trace
+    return Trace(assumptions, dialect, Mirroring(dialect.is_staged, hooks.notice, prepare), base)
 
 
 def stage(run: Callable[[Trace], T], assumptions: Assumptions, dialect: Dialect) -> tuple[Staged, T]:
@@ -58,7 +55,7 @@ def stage(run: Callable[[Trace], T], assumptions: Assumptions, dialect: Dialect)
 
     def fresh_trace() -> Trace:
         trace = new_trace(assumptions, dialect, sys._getframe(1))
-        trace.rewrites, trace.unrolls_numbers = rewrites, unrolls
+        trace.rewriting.is_on, trace.unrolling.unrolls_number_loops = rewrites, unrolls
         return trace
 
     while True:
@@ -72,11 +69,11 @@ def stage(run: Callable[[Trace], T], assumptions: Assumptions, dialect: Dialect)
             if trace.outside.culprit and not error.where:
                 error.where = format_location(_line_of_write(run, fresh_trace(), trace))
             if not isinstance(error, NotConstant) or (
-                trace.rewrites and (unrolls or not trace.has_number_loop)
+                trace.rewriting.is_on and (unrolls or not trace.unrolling.has_number_loop)
             ):
                 raise first_error or _explained(error, trace) from error.__cause__
-            first_error = _explained(error, trace) if trace.rewrites else None
-            rewrites, unrolls = True, trace.rewrites
+            first_error = _explained(error, trace) if trace.rewriting.is_on else None
+            rewrites, unrolls = True, trace.rewriting.is_on
             continue
         if staged.restless:
             staged.restless.where = format_location(_line_of_write(run, fresh_trace(), trace))
@@ -88,14 +85,14 @@ def _attempt(run: Callable[[Trace], T], trace: Trace) -> tuple[Staged, T]:
         try:
             result = run(trace)
         except Jump:
-            raise trace.failure or NotConstant(
+            raise trace.flow.failure or NotConstant(
                 "every path through this kernel raises an error, or never ends"
             ) from None
-        if trace.wants_rewriting:
+        if trace.rewriting.is_needed:
             raise hooks.NeedsRewriting
-        if failure := trace.failure or next(filter(_was_swallowed, trace.raised), None):
+        if failure := trace.flow.failure or next(filter(_was_swallowed, trace.flow.raised), None):
             raise failure
-        trace.carried.check()
+        trace.flow.copies.check()
         effects, modes = trace.outside.effects(), trace.modes.finish()
         identity.check_keys()
         for array in trace.outside.arrays:
@@ -104,7 +101,7 @@ def _attempt(run: Callable[[Trace], T], trace: Trace) -> tuple[Staged, T]:
         if len(trace.root.items) > 1:
             check_aliases(trace.root.items)
             check_scopes(body)
-    outdated, conditions = trace.outside.guards.conditions, tuple(trace.conditions)
+    outdated, conditions = trace.outside.guards.conditions, tuple(trace.arguments.guards)
     return Staged(
         body, (), None, [Returned()], outdated, conditions, effects, _restless(trace), modes
     ), result
@@ -163,9 +160,9 @@ def _stepping(step: Any) -> Iterator[None]:
 
 
 def _explained(error: Error, trace: Trace) -> Error:
-    if trace.unreadable and isinstance(error, NotConstant):
+    if trace.rewriting.without_source and isinstance(error, NotConstant):
         error.hint = (
-            f"run-time control flow needs the source of `{trace.unreadable[-1].__qualname__}`, "
+            f"run-time control flow needs the source of `{trace.rewriting.without_source[-1].__qualname__}`, "
             "which is missing or has changed since it was loaded; define it in a file or a notebook cell"
         )
     return error

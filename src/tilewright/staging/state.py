@@ -16,14 +16,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.staging.dialect import Tracked
+from tilewright.staging.frames import is_user_code
+from tilewright.staging.guards import is_immutable, is_same
+from tilewright.staging.holders import items_of, refill
 from tilewright.staging.outside import trust
-from tilewright.staging.outside.border import Counted
 from tilewright.staging.outside.classes import MirroredType, is_written_in_python
 from tilewright.staging.outside.functions import Globals
-from tilewright.staging.outside.guards import is_immutable, is_same
-from tilewright.staging.trace import current, is_user_code
-
-UNBOUND: Any = type("Unbound", (), {})()
+from tilewright.staging.outside.mirroring import Counted
+from tilewright.staging.trace import current
 
 
 class Deferred:
@@ -61,54 +61,8 @@ class _Mark(NamedTuple):
     subject: Any
 
 
-def items_of(holder: Any) -> dict[Any, Any]:
-    if type(holder) is types.CellType:
-        try:
-            return {None: holder.cell_contents}
-        except ValueError:
-            return {None: UNBOUND}
-    if isinstance(holder, dict):
-        return dict(holder)
-    if isinstance(holder, list | collections.deque):
-        return dict(enumerate(holder))
-    slots = (item for kind in type(holder).__mro__ for item in vars(kind).items())
-    names = [name for name, slot in slots if isinstance(slot, types.MemberDescriptorType)]
-    values = {name: getattr(holder, name, UNBOUND) for name in names if not name.startswith("__")}
-    return {name: value for name, value in values.items() if value is not UNBOUND} | getattr(
-        holder, "__dict__", {}
-    )
-
-
-def set_item(holder: Any, key: Any, value: Any) -> None:
-    if type(holder) is types.CellType:
-        holder.cell_contents = value
-        if value is UNBOUND:
-            del holder.cell_contents
-    elif isinstance(holder, dict | list | collections.deque):
-        holder[key] = value
-    else:
-        object.__setattr__(holder, key, value)
-
-
-def _refill(holder: Any, items: Any) -> None:
-    if isinstance(holder, dict | set):
-        holder.clear()
-        holder.update(items)
-    elif isinstance(holder, list | collections.deque):
-        holder.clear()
-        holder.extend(items.values())
-    else:
-        for name in items_of(holder).keys() - items.keys():
-            object.__delattr__(holder, name)
-        for key, value in items.items():
-            set_item(holder, key, value)
-
-
 class State:
-    """Everything made in the kernel that can be reached from `roots`, and the writes to what was not.
-
-    A holder is a cell, a list, a dict or an object.
-    """
+    """Everything made in the kernel that can be reached from `roots`, and the writes to what was not."""
 
     def __init__(self, roots: Iterable[Any], *, sees_outside: bool = True) -> None:
         self.holders: dict[int, tuple[Any, dict[Any, Any]]] = {}
@@ -154,7 +108,7 @@ class State:
         for holder, items in self.holders.values():
             current = items_of(holder)
             if list(current) != list(items) or any(current.get(k, now) is not v for k, v in items.items()):
-                _refill(holder, items)
+                refill(holder, items)
         for key, mark in self.marks.items():
             if mark.undo and key in now.marks and not _same_token(mark.token, now.marks[key].token):
                 mark.undo()
@@ -205,7 +159,7 @@ class State:
 
     def _opaque(self, value: Any) -> Iterable[Any]:
         if isinstance(value, set):
-            undo = functools.partial(_refill, value, list(value))
+            undo = functools.partial(refill, value, list(value))
             self.marks[id(value)] = _Mark("a set", tuple(sorted(map(id, value))), undo, value)
         elif isinstance(value, np.ndarray):
             undo = functools.partial(np.copyto, value, value.copy())

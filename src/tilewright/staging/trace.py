@@ -2,129 +2,100 @@
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
 import dataclasses
 import functools
 import itertools
-import re
-import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from types import CodeType, FrameType, FunctionType
-from typing import TYPE_CHECKING, Any, TypeVar
+from dataclasses import dataclass, field
+from types import FrameType, FunctionType
+from typing import Any, TypeVar
 
 from tilewright.errors import RAISED, Error, StagingError
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.bounds import upper_bound
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import Condition, Expr, Shape, Unknown
-from tilewright.ir.location import Frame, Location, format_location
+from tilewright.ir.location import Location
 from tilewright.ir.ops import Bind, Buffer, If, Iota, Loop, Op, Space, Tiling, Value, local_buffer
-from tilewright.runtime.argument_guards import ArgumentGuard, Formula
 from tilewright.staging import program_limits
-from tilewright.staging.blocks import Block, Nesting, Region, Segment
+from tilewright.staging.arguments import Arguments
+from tilewright.staging.blocks import Block, Edge, Nesting, Region, Segment
+from tilewright.staging.border import Outside
+from tilewright.staging.copies import Copies
 from tilewright.staging.dialect import Dialect
-
-if TYPE_CHECKING:
-    from tilewright.staging.copies import Copies
-    from tilewright.staging.outside import Outside
-    from tilewright.staging.torch_modes import StagedModes
+from tilewright.staging.errors import as_refusal
+from tilewright.staging.frames import Locator, user_lines
+from tilewright.staging.modes import StagedModes
+from tilewright.staging.placeholders import Placeholders
 
 T = TypeVar("T")
-_PACKAGE = Path(__file__).parent.parent
 _current: contextvars.ContextVar[Trace | None] = contextvars.ContextVar("trace", default=None)
 
 
-def is_user_code(code: CodeType) -> bool:
-    """The operator library and the benchmarks are written in the language, so they count."""
-    file = code.co_filename
-    if not file.startswith((f"{_PACKAGE}/", "<tilewright ")):
-        return True
-    return file.startswith(f"{_PACKAGE}/ops/") or "/bench/" in file.removeprefix(str(_PACKAGE))
+@dataclass(eq=False)
+class Rewriting:
+    """Which functions run with their control flow rewritten."""
+
+    is_on: bool = False
+    # Whether the plain functions that the staged one calls are rewritten too.
+    includes_helpers: bool = True
+    # Whether staging has met a function that only works if it is rewritten.
+    is_needed: bool = False
+    functions: dict[Any, Any] = field(default_factory=dict)
+    without_source: list[FunctionType] = field(default_factory=list)
+    # Called for each assignment to a function's parameter, with its name, its argument and the new value.
+    on_rebinding: Callable[[str, Any, Any], None] | None = None
 
 
-def _is_shown(code: CodeType) -> bool:
-    return is_user_code(code) and code.co_filename != contextlib.__file__
+@dataclass(eq=False)
+class Unrolling:
+    """What a loop looks at to decide whether it is unrolled."""
+
+    # How many checks of Python's numbers are left to run time. Unrolling would decide them.
+    number_checks: int = 0
+    # Whether loops that compute Python numbers are unrolled, and whether staging has met one.
+    unrolls_number_loops: bool = False
+    has_number_loop: bool = False
+    # How many copies of innermost bodies the unrolling of short loops has staged.
+    body_count: int = 0
 
 
-class NotConstant(StagingError):
-    """Python needs a value that only the running program has. Staging in another way may avoid that."""
+@dataclass(eq=False)
+class ControlFlow:
+    """The state of the rewritten statements that are running."""
 
-
-def refusal(message: str, hint: str = "pass it as an argument") -> StagingError:
-    return StagingError(message, hint)
-
-
-def is_ours(frame: FrameType) -> bool:
-    """Whether Tilewright's own code runs in it, and not the user's or another library's."""
-    return type(frame.f_globals) is dict and frame.f_globals.get("__name__", "").startswith("tilewright.")
+    functions: list[Any] = field(default_factory=list)
+    # The paths that have yet to reach their joins.
+    edges: list[Edge] = field(default_factory=list)
+    copies: Copies = field(default_factory=Copies)
+    # Where each value was assigned, by its `id` and the variable's name.
+    assignments: dict[tuple[int, str], tuple[Any, Location]] = field(default_factory=dict)
+    # The variable that is being given memory, as messages name it.
+    carried_name: str = ""
+    # How many `try` statements are running, an error that none of them may swallow, and all errors so far.
+    tries: int = 0
+    failure: Error | None = None
+    raised: list[Error] = field(default_factory=list)
 
 
 class Trace:
-    # `stage.new_trace` adds these.
-    outside: Outside
-    carried: Copies
-    modes: StagedModes
+    """The program that has been staged so far, and the place in it where the next op goes."""
 
-    def __init__(self, assumptions: Assumptions, dialect: Dialect, base: FrameType) -> None:
-        self.assumptions = assumptions
-        self.dialect = dialect
+    def __init__(self, assumptions: Assumptions, dialect: Dialect, outside: Outside, base: FrameType) -> None:
+        self.assumptions, self.dialect, self.outside = assumptions, dialect, outside
+        self.locate = Locator(base)
         self.builder = program_limits.LimitedBuilder(self.locate)
-        # Whether functions run with their control flow rewritten, and those that could not.
-        self.rewrites = False
-        # Whether a plain function that it calls is rewritten too, or is just Python.
-        self.rewrites_helpers = True
-        self.unreadable: list[FunctionType] = []
-        # Whether it has met a function that only works if it is rewritten, and what those became.
-        self.wants_rewriting = False
-        self.rewritten: dict[Any, Any] = {}
-        # The call's own numbers and tensors, by the names that they have in a warm call.
-        self.arguments: dict[str, Any] = {}
-        self.written_arguments: set[str] = set()
-        self.hashed_arguments: set[str] = set()
-        # The name of the tensor that each storage is.
-        self.leaves: dict[Any, str] = {}
-        # What it assumes of those, in Python, and the classes that the tensors' libraries give to results.
-        self.conditions: list[ArgumentGuard] = []
-        self.tensor_classes: set[type] = set()
-        # What `.shape` has given, as PyTorch's has a class of its own.
-        self.shapes: dict[int, tuple[Any, ...]] = {}
-        # The stand-ins whose `id` has been asked for.
-        self.identified: list[Any] = []
-        # How many checks of Python's numbers are left to run time, which unrolling would settle.
-        self.number_checks = 0
-        # Whether loops that compute Python numbers are unrolled, and whether one could have been.
-        self.unrolls_numbers = False
-        self.has_number_loop = False
-        # How many copies of innermost bodies the unrolling of short loops has staged.
-        self.copies = 0
-        # The rewritten functions that are running, and the edges that have yet to reach their joins.
-        self.functions: list[Any] = []
-        self.edges: list[Any] = []
-        # How many `try` statements are running, and an error that must not be lost to one of them.
-        self.tries = 0
-        self.failure: Error | None = None
-        self.raised: list[Error] = []
-        # Where each value was assigned.
-        self.assignments: dict[tuple[int, str], tuple[Any, Location]] = {}
-        # Told of each assignment to a function's parameter: its name, its argument, and the new value.
-        self.on_rebinding: Callable[[str, Any, Any], None] | None = None
-        # The run-time values that were formatted into strings, and the numbers of those that went astray.
-        self._formatted: list[tuple[Any, str]] = []
-        self._format_locations: list[Location] = []
-        self.unprinted: set[int] = set()
-        self._number_count = 0
-        # The variable that is being given memory, as messages name it.
-        self.carrying = ""
-        # Where each unknown is defined.
+        self.arguments = Arguments(assumptions)
+        self.modes = StagedModes(self.arguments)
+        self.placeholders = Placeholders(self.locate)
+        self.rewriting, self.unrolling, self.flow = Rewriting(), Unrolling(), ControlFlow()
+        # Where each unknown is defined, and which of them are the counters of loops.
         self.scopes: dict[str, Segment] = {}
+        self.counters: set[str] = set()
         self._remembered: dict[Hashable, list[tuple[Segment, Any]]] = {}
-        self._numbers = itertools.count()
-        self._segments = itertools.count()
-        self._base = base
-        self._is_user: dict[CodeType, bool] = {}
+        self._names, self._segments, self._number_count = itertools.count(), itertools.count(), 0
         self.root = Block(Nesting.FUNCTION)
         self.enter(self.root)
 
@@ -171,7 +142,7 @@ class Trace:
     @contextmanager
     def looping(self, count: Expr) -> Iterator[Expr]:
         """A loop of a dialect's own, which carries nothing but memory. Yields the number of the iteration."""
-        home, tiling = self.block, Tiling(self.fresh("loop"), count, 1)
+        home, tiling = self.block, Tiling(self.fresh_counter(), count, 1)
         self.open(functools.partial(Loop, tiling), Block(Nesting.LOOP, home, is_entered=False))
         self.scopes[tiling.name] = self.segment
         yield tiling.start
@@ -205,12 +176,6 @@ class Trace:
         known.append((self.segment, made := make()))
         return made
 
-    def holds(self, formula: Formula, **objects: Any) -> bool:
-        """Whether it is true of this call's arguments. The variant then takes only calls that agree."""
-        condition = ArgumentGuard.observed(formula, self.arguments, self.assumptions, objects)
-        self.conditions.append(condition)
-        return condition.holds
-
     def fresh_number(self) -> int:
         """Counts a run-time number, which adds no op until it is read."""
         self._number_count += 1
@@ -221,35 +186,20 @@ class Trace:
         """Stays the same for as long as only Python is at work."""
         return self.segment, len(self.segment.ops), self._number_count
 
-    def placeholder(self, value: Any, spec: str) -> str:
-        """The text of a run-time value, in which `pieces` finds it again."""
-        self.unprinted.add(number := len(self._formatted))
-        self._formatted.append((value, spec))
-        self._format_locations.append(self.locate())
-        return f"<run-time value {number}>"
-
-    def pieces(self, text: str) -> list[Any]:
-        """Text and run-time values in turn, the latter each with its format."""
-        pieces: list[Any] = re.split(r"<run-time value (\d+)>", text)
-        numbers = [int(number) for number in pieces[1::2]]
-        self.unprinted.difference_update(numbers)
-        pieces[1::2] = [self._formatted[number] for number in numbers]
-        return pieces
-
-    def lost_texts(self) -> list[tuple[Any, Location]]:
-        """The values whose placeholders have gone into no message of the kernel's."""
-        return [(self._formatted[number][0], self._format_locations[number]) for number in self.unprinted]
-
     def note(self, *event: Any) -> None:
-        if self.rewrites:
+        if self.rewriting.is_on:
             self.segment.events.append(event)
 
     def fresh(self, prefix: str) -> str:
-        return f"{prefix}{next(self._numbers)}"
+        return f"{prefix}{next(self._names)}"
+
+    def fresh_counter(self) -> str:
+        self.counters.add(name := self.fresh("loop"))
+        return name
 
     def new_buffer(self, dtype: DType, shape: Shape, space: Space) -> Buffer:
         return dataclasses.replace(
-            local_buffer(self.fresh("local"), dtype, shape, space), label=self.carrying
+            local_buffer(self.fresh("local"), dtype, shape, space), label=self.flow.carried_name
         )
 
     def resolve(self, shape: Shape) -> Shape:
@@ -263,19 +213,6 @@ class Trace:
             return str(self.assumptions.value(shape))
         bound = upper_bound(shape)
         return "?" if bound is None else f"up to {self.assumptions.value(bound)}"
-
-    def locate(self) -> Location:
-        frames = []
-        frame: FrameType | None = sys._getframe(1)
-        while frame and frame is not self._base:
-            code = frame.f_code
-            if code not in self._is_user:
-                self._is_user[code] = _is_shown(code)
-            if self._is_user[code]:
-                frames.append(Frame(code, frame.f_lasti))
-            frame = frame.f_back
-        program_limits.check_calls(chain := tuple(reversed(frames)))
-        return chain
 
 
 def is_staging() -> bool:
@@ -303,42 +240,23 @@ def suspended() -> Iterator[None]:
 @contextmanager
 def tracing(trace: Trace) -> Iterator[None]:
     """Whatever the code that is staged raises comes out as an `Error` that shows the user's lines."""
-    token, raised = _current.set(trace), RAISED.set(trace.raised)
+    token, raised = _current.set(trace), RAISED.set(trace.flow.raised)
     try:
         yield
     except Error as error:
-        error.where = error.where or _user_lines(error)
+        error.where = error.where or user_lines(error)
         raise
     except program_limits.Exceeded as exceeded:
-        exceeded.error.where = _user_lines(exceeded)
+        exceeded.error.where = user_lines(exceeded)
         raise exceeded.error from None
     except RecursionError as cause:
         deep = StagingError("calls nest too deeply for Python in this kernel", program_limits.RECURSION_HINT)
-        deep.where = _user_lines(cause)
+        deep.where = user_lines(cause)
         raise deep from None
     except Exception as cause:
         raise as_refusal(cause) from cause
     finally:
         _current.reset(token)
         RAISED.reset(raised)
-        del trace._base
-        trace.arguments = {}  # the trace is freed only by the collector
-
-
-def as_refusal(cause: BaseException) -> Error:
-    hint = "inside a kernel, tensors and run-time numbers work with operators and `tw` functions only"
-    error = StagingError(
-        f"{type(cause).__name__}: {cause}", None if isinstance(cause, ArithmeticError) else hint
-    )
-    error.where = _user_lines(cause)
-    return error
-
-
-def _user_lines(error: BaseException) -> str:
-    frames, entry = dict[FrameType, Frame](), error.__traceback__
-    while entry:
-        # A loop raises its body's error again, which puts the frame in twice.
-        if _is_shown(entry.tb_frame.f_code):
-            frames[entry.tb_frame] = Frame(entry.tb_frame.f_code, entry.tb_lasti)
-        entry = entry.tb_next
-    return format_location(tuple(frames.values()))
+        trace.locate.base = None
+        trace.arguments.values = {}  # the trace is freed only by the collector

@@ -14,7 +14,7 @@ import torch
 
 from tilewright.errors import Error
 from tilewright.ir import ops
-from tilewright.staging.torch_modes import Modes
+from tilewright.staging.modes import Modes
 from tilewright.torch._operations import Abstract, Operation
 from tilewright.torch._outlines import Outline
 

@@ -17,7 +17,7 @@ from tilewright.runtime.dispatch import dispatcher_of
 from tilewright.runtime.dynamo import outside_graphs
 from tilewright.runtime.signature import Role
 from tilewright.runtime.variant_cache import bounded
-from tilewright.staging.torch_modes import called_in
+from tilewright.staging.modes import called_in
 from tilewright.torch import _autograd, _calls
 from tilewright.torch._operations import BLANKS, Abstract, Frozen, Operation, changed_since
 from tilewright.torch._outlines import Outline, untraced

@@ -27,7 +27,7 @@ from tilewright.runtime.parameters import is_const
 from tilewright.runtime.signature import Role, role_of
 from tilewright.runtime.trees import Tree, attributes_of, is_dataclass, unflatten
 from tilewright.runtime.variant_cache import bounded
-from tilewright.staging.torch_modes import Modes
+from tilewright.staging.modes import Modes
 from tilewright.torch._operations import BLANKS, Frozen, Operation, Options
 from tilewright.torch._outlines import Outline
 

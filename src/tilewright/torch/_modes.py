@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tilewright.ir.dtypes import as_dtype
-from tilewright.staging.torch_modes import Modes
+from tilewright.staging.modes import Modes
 from tilewright.torch import _autocast
 from tilewright.torch._operations import Operation
 

@@ -21,7 +21,7 @@ from tilewright.runtime.signature import Call, Returned, Role, Staged, frozen_co
 from tilewright.runtime.tensors import PYTORCH
 from tilewright.runtime.trees import Tree
 from tilewright.runtime.variant_cache import VariantCache, bounded
-from tilewright.staging.torch_modes import Modes, called_in
+from tilewright.staging.modes import Modes, called_in
 from tilewright.torch import _symbolic
 from tilewright.torch._outlines import Outline, untraced
 from tilewright.torch._replay import replayed

@@ -12,16 +12,14 @@ import functools
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
+from tilewright.staging.border import Outside
 from tilewright.staging.dialect import StandIn
+from tilewright.staging.errors import NotConstant
+from tilewright.staging.guards import is_immutable
 from tilewright.staging.outside import trust
 from tilewright.staging.outside.containers import COPIED, CopyRecord, DictMirror, DictRecord
-from tilewright.staging.outside.guards import is_immutable
-from tilewright.staging.trace import NotConstant
-
-if TYPE_CHECKING:
-    from tilewright.staging.outside.border import Outside
 
 T = TypeVar("T")
 _VALUES = (int, float, str, bytes, tuple, frozenset)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import abc
 import collections
 import contextlib
 import functools
@@ -10,44 +9,14 @@ import itertools
 import operator
 import types
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from tilewright.staging.border import Outside, Record, Write
 from tilewright.staging.dialect import StandIn
-from tilewright.staging.outside.guards import ABSENT, are_same, is_immutable, is_same
-from tilewright.staging.trace import refusal
-
-if TYPE_CHECKING:
-    from tilewright.staging.outside.border import Outside
-
-# Takes the values to write, which are made anew for each call.
-Write = Callable[[list[Any]], None]
-
-
-class Record(abc.ABC):
-    """Keeps track of how a mirror differs from its original."""
-
-    name: str
-
-    @abc.abstractmethod
-    def changes(self) -> list[Any]:
-        """Empty if there are none."""
-
-    @abc.abstractmethod
-    def reset(self, changes: list[Any]) -> None:
-        """Go back to a moment at which `changes` gave this."""
-
-    @abc.abstractmethod
-    def write(self) -> tuple[Write, list[Any]]:
-        """What makes the same changes to the original."""
-
-    def subject(self) -> str:
-        """The user's name for what has changed."""
-        return self.name
-
-    def overwrites_a_guard(self) -> bool:
-        return True
+from tilewright.staging.errors import refusal
+from tilewright.staging.guards import ABSENT, are_same, is_immutable, is_same
 
 
 def _pairs(mapping: Mapping[Any, Any]) -> list[Any]:

@@ -10,16 +10,15 @@ import importlib.util
 import sys
 import types
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tilewright.ir.dtypes import DType
+from tilewright.staging.border import Outside
+from tilewright.staging.errors import refusal
 from tilewright.staging.outside import native, trust
 from tilewright.staging.outside.containers import CopyRecord, DictMirror, DictRecord, FunctionRecord
 from tilewright.staging.outside.questions import BUILTINS, library_dtype
-from tilewright.staging.trace import is_staging, refusal
-
-if TYPE_CHECKING:
-    from tilewright.staging.outside.border import Outside
+from tilewright.staging.trace import is_staging
 
 
 class Globals(DictMirror):

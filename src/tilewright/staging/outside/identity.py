@@ -5,18 +5,19 @@ from __future__ import annotations
 import itertools
 
 from tilewright.runtime.argument_guards import Formula
+from tilewright.staging.errors import refusal
 from tilewright.staging.outside.containers import CopyRecord, DictRecord
-from tilewright.staging.trace import current, refusal
+from tilewright.staging.trace import current
 
 
 def check_keys() -> None:
     """After staging. The variant declines a call in which an argument that was a key is found elsewhere."""
     trace = current()
-    leaves, outside = sorted(trace.hashed_arguments), trace.outside
-    pairs = [trace.holds(Formula(f"{a} is {b}")) for a, b in itertools.combinations(leaves, 2)]
+    leaves, outside = sorted(trace.arguments.hashed), trace.outside
+    pairs = [trace.arguments.holds(Formula(f"{a} is {b}")) for a, b in itertools.combinations(leaves, 2)]
     for leaf, array in itertools.product(leaves, outside.arrays):
-        pairs.append(trace.holds(Formula(f"{leaf} is array"), array=array))
-    addresses = {id(value) for value in trace.identified if getattr(value, "_leaf", "")}
+        pairs.append(trace.arguments.holds(Formula(f"{leaf} is array"), array=array))
+    addresses = {id(value) for value in trace.arguments.identified if getattr(value, "_leaf", "")}
     for record in outside.records if addresses else ():
         if isinstance(record, DictRecord):
             pairs.append(not addresses.isdisjoint(record.missing))

@@ -11,21 +11,20 @@ import functools
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
 from tilewright.errors import Error
 from tilewright.ir.dtypes import DType, find_dtype
+from tilewright.staging.border import Outside
 from tilewright.staging.dialect import StandIn
+from tilewright.staging.errors import NotConstant, refusal
+from tilewright.staging.guards import is_immutable, is_same
 from tilewright.staging.outside import overlap, trust
 from tilewright.staging.outside.classes import is_instance, is_written_in_python, original_class
 from tilewright.staging.outside.containers import array_facts
-from tilewright.staging.outside.guards import is_immutable, is_same
-from tilewright.staging.trace import NotConstant, refusal, suspended
-
-if TYPE_CHECKING:
-    from tilewright.staging.outside.border import Outside
+from tilewright.staging.trace import suspended
 
 # Comparing an array of this size costs about as much as a call does.
 MAX_COPIED_BYTES = 16 << 10

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from tilewright.runtime.argument_guards import Formula
-from tilewright.staging.trace import current, refusal
+from tilewright.staging.errors import refusal
+from tilewright.staging.trace import current
 
 
 def _span(value: Any) -> tuple[int, int] | None:
@@ -31,14 +32,14 @@ def is_array(value: Any) -> bool:
 
 
 def sharing_arguments(array: Any) -> list[str]:
-    return [leaf for leaf, given in current().arguments.items() if _may_overlap(given, array)]
+    return [leaf for leaf, given in current().arguments.values.items() if _may_overlap(given, array)]
 
 
 def check_read(array: Any, subject: str) -> None:
     """Before a question about its elements."""
     trace = current()
     in_loop = any(block.repeats for block in trace.block.outwards())
-    if any(in_loop or leaf in trace.written_arguments for leaf in sharing_arguments(array)):
+    if any(in_loop or leaf in trace.arguments.written for leaf in sharing_arguments(array)):
         raise refusal(
             f"`{subject}` shares memory with an argument that the kernel writes", "read the argument"
         )
@@ -47,5 +48,5 @@ def check_read(array: Any, subject: str) -> None:
 def assume_apart(array: Any) -> None:
     """Has the variant decline a call in which a written argument comes to share it."""
     trace = current()
-    for leaf in sorted(trace.written_arguments.difference(sharing_arguments(array))):
-        trace.holds(Formula(f"overlaps({leaf}, array)"), overlaps=_may_overlap, array=array)
+    for leaf in sorted(trace.arguments.written.difference(sharing_arguments(array))):
+        trace.arguments.holds(Formula(f"overlaps({leaf}, array)"), overlaps=_may_overlap, array=array)

@@ -20,13 +20,13 @@ from tilewright.staging.trace import current
 
 def _torch() -> Any:
     """The module, if the call's tensors are PyTorch's."""
-    packages = {kind.__module__ for kind in current().tensor_classes}
+    packages = {kind.__module__ for kind in current().arguments.tensor_classes}
     return sys.modules["torch"] if packages == {"torch"} else None
 
 
 def library_dtype(own: DType) -> Any:
     """What a tensor's `.dtype` would have been."""
-    return own.numpy if np.ndarray in current().tensor_classes else getattr(_torch(), own.name, own)
+    return own.numpy if np.ndarray in current().arguments.tensor_classes else getattr(_torch(), own.name, own)
 
 
 def type_of(value: Any) -> Any:
@@ -60,7 +60,7 @@ def _isinstance(value: Any, kinds: Any, /) -> bool:
     """Our dtypes also pass for those of the tensors' library."""
     if type(value) is DType and not isinstance(value, kinds):
         return isinstance(current().outside.mirror(library_dtype(value), ""), kinds)
-    if type(value) is tuple and id(value) in current().shapes and (torch := _torch()):
+    if type(value) is tuple and id(value) in current().arguments.shapes and (torch := _torch()):
         return isinstance(value, kinds) or torch.Size in map(original_class, _classes(kinds))
     if issubclass(type(value), StandIn):
         is_ours = any(kind in type(value).__mro__ for kind in _classes(kinds))
@@ -106,7 +106,7 @@ def _callable(value: Any, /) -> bool:
 
 def _id(value: Any, /) -> int:
     if issubclass(type(value), StandIn):
-        seen = current().identified
+        seen = current().arguments.identified
         value = next((other for other in seen if identical(value, other) is True), value)
         seen.append(value)
     return id(current().outside.known_original(value))
@@ -122,7 +122,7 @@ def identical(a: Any, b: Any) -> Any:
         if type(one) is DType and issubclass(type(other), dtype | np.dtype):
             return one == other
     trace = current()
-    trace.carried.check_identity(a, b)
+    trace.flow.copies.check_identity(a, b)
     return trace.outside.known_original(a) is trace.outside.known_original(b)
 
 

@@ -14,9 +14,8 @@ from tilewright.ascend.asc._hardware.windows import INTEGER_FIELDS, Window
 from tilewright.ascend.asc._values.scalars import Scalar, common_dtype, converted, is_number, of_value
 from tilewright.ir import dtypes, ops
 from tilewright.ir.index import ZERO, Expr
-from tilewright.staging.blocks import Segment
+from tilewright.staging.blocks import Edge, Segment
 from tilewright.staging.dialect import Carrier, Form, Mismatch
-from tilewright.staging.merging import Edge
 from tilewright.staging.trace import current
 
 # No address or size is further from zero.

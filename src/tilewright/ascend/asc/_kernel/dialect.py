@@ -20,9 +20,10 @@ from tilewright.ir.index import Condition, Expr, as_expr
 from tilewright.ir.ops import FOREVER
 from tilewright.staging.blocks import Segment
 from tilewright.staging.dialect import Form, Steps, compared_items, range_bounds
+from tilewright.staging.errors import NotConstant
+from tilewright.staging.guards import is_same
 from tilewright.staging.joins import choose
-from tilewright.staging.outside.guards import is_same
-from tilewright.staging.trace import NotConstant, current
+from tilewright.staging.trace import current
 
 
 class Loop:

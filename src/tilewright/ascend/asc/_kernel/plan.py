@@ -153,7 +153,7 @@ class Plan:
         return dataclasses.replace(staged, body=(*lints, *staged.body))
 
     def _grid(self, arguments: Arguments, inputs: Sequence[Any], trace: Trace) -> None:
-        trace.rewrites, trace.rewrites_helpers = True, False
+        trace.rewriting.is_on, trace.rewriting.includes_helpers = True, False
         status, blocks, *given = inputs
         (cubes, vectors), home = self._launch.group, trace.block
         groups = least(most(blocks.value, 1), MAX_BLOCKS)

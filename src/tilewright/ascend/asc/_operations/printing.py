@@ -65,7 +65,9 @@ def printf(desc: str, *params: Any) -> None:
         raise WrongValue(f"the format of `printf` takes {wanted} values, and {len(params)} are given")
     for text, options, kind in zip(pieces[::3], [*pieces[1::3], ""], [*pieces[2::3], ""], strict=True):
         # An f-string has a placeholder for each run-time number in it.
-        parts += [x if isinstance(x, str) else _plain(x[0]._read()) for x in core().trace.pieces(text)]
+        parts += [
+            x if isinstance(x, str) else _plain(x[0]._read()) for x in core().trace.placeholders.split(text)
+        ]
         parts.append(options[:1] if kind in "%" else _formatted(options, kind, waiting.pop(0)))
     _show(*parts)
 

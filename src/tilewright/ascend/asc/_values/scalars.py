@@ -34,7 +34,8 @@ from tilewright.ir.dtypes import DType
 from tilewright.ir.index import Expr, as_expr
 from tilewright.ir.numerics import cast_array
 from tilewright.ir.ops import Value
-from tilewright.staging.trace import NotConstant, current
+from tilewright.staging.errors import NotConstant
+from tilewright.staging.trace import current
 
 BOOL, INT32, INT64, FLOAT32 = KnownTypes.int1, KnownTypes.int32, KnownTypes.int64, KnownTypes.float32
 
@@ -111,7 +112,9 @@ class Scalar:
         return float(self._known())
 
     def __format__(self, spec: str) -> str:
-        return current().placeholder(self, spec) if self._constant is None else format(self._constant, spec)
+        return (
+            current().placeholders.new(self, spec) if self._constant is None else format(self._constant, spec)
+        )
 
     def __repr__(self) -> str:
         return f"<run-time {self.dtype}>"

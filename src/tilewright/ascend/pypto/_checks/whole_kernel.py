@@ -50,7 +50,7 @@ class Review:
             assert buffer
             message = f"this rebinds the name `{name}`, so the value never reaches the caller's tensor"
             self._rebindings[report(_rules.REBOUND_OUTPUT, message)] = _Rebinding(
-                name, buffer, cell, cell.source, len(current().functions) > 1
+                name, buffer, cell, cell.source, len(current().flow.functions) > 1
             )
 
     def settled(self, body: tuple[Op, ...]) -> tuple[Op, ...]:

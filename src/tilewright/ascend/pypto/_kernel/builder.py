@@ -46,7 +46,7 @@ class _Rehearsal:
     def iterations(self, steps: Steps | None) -> Iterator[Any]:
         trace = current()
         while steps:
-            trace.scopes[name := trace.fresh("loop")] = trace.segment
+            trace.scopes[name := trace.fresh_counter()] = trace.segment
             yield steps.item(counter(name, steps.extents[0]).expr)
             steps = steps.then
 

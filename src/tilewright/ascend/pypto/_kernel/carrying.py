@@ -16,9 +16,8 @@ from tilewright.ir.dtypes import DType
 from tilewright.ir.index import Expr, Shape
 from tilewright.ir.ops import Buffer
 from tilewright.language import values
-from tilewright.staging.blocks import Segment
+from tilewright.staging.blocks import Edge, Segment
 from tilewright.staging.dialect import Carrier, Form, Mismatch
-from tilewright.staging.merging import Edge
 from tilewright.staging.storage import Memory
 from tilewright.staging.trace import current
 

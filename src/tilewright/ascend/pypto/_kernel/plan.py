@@ -72,12 +72,12 @@ class Plan:
         return dataclasses.replace(staged, body=dialect.notes.review.settled(staged.body))
 
     def _run(self, trace: Trace, buffers: Sequence[Buffer]) -> None:
-        trace.rewrites = True
+        trace.rewriting.is_on = True
         if self.marks_tasks:
             notes().inspector = tasks.marked
         elif trace.assumptions.is_checked:
             notes().inspector, notes().review = Inspector(), Review()
-            trace.on_rebinding = notes().review.note_rebinding
+            trace.rewriting.on_rebinding = notes().review.note_rebinding
         arguments = {tensor.name: tensor for tensor in self._tensors(trace, buffers)}
         arguments |= {name: trace.outside.argument(value, name) for name, value in self.constants.items()}
         bound = inspect.BoundArguments(inspect.signature(self.function), arguments)

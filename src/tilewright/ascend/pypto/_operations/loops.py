@@ -12,7 +12,8 @@ from tilewright.ascend.pypto._state import notes
 from tilewright.ascend.pypto.symbolic_scalar import SymbolicScalar, expr_of, truth_of
 from tilewright.ir.index import ONE, ZERO, Expr, ceil_divide, maximum
 from tilewright.staging.dialect import Steps, range_bounds
-from tilewright.staging.trace import NotConstant, current
+from tilewright.staging.errors import NotConstant
+from tilewright.staging.trace import current
 
 
 class Loop:

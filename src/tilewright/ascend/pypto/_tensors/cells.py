@@ -261,7 +261,7 @@ class Variable(Cell):
             return True
         inner = list(move.block.outwards(newest.block))
         names = (name for name, scope in self.trace.scopes.items() if scope.block in inner)
-        counters = {name: ZERO for name in names if name.startswith("loop")}
+        counters = {name: ZERO for name in names if name in self.trace.counters}
         return all(
             block.condition is None or block.condition.substitute(counters).is_proved for block in inner
         )

@@ -18,7 +18,10 @@ from tilewright.errors import StagingError
 from tilewright.ir.dtypes import DType
 from tilewright.runtime import constants, methods
 from tilewright.staging import torch_modes
+from tilewright.staging.border import Outside
 from tilewright.staging.dialect import StandIn, Tracked
+from tilewright.staging.errors import refusal
+from tilewright.staging.guards import ABSENT, is_immutable
 from tilewright.staging.outside import classes, functions, native, overlap, trust
 from tilewright.staging.outside.containers import (
     COPIED,
@@ -27,13 +30,10 @@ from tilewright.staging.outside.containers import (
     DictRecord,
     ListMirror,
     ListRecord,
-    Record,
     contents,
     refill,
 )
-from tilewright.staging.outside.guards import ABSENT, Guards, is_immutable
 from tilewright.staging.outside.questions import Type, library_dtype
-from tilewright.staging.trace import refusal
 
 _AS_THEY_ARE = (
     np.ufunc,
@@ -49,8 +49,6 @@ _AS_THEY_ARE = (
     _thread.LockType,
     _thread.RLock,
 )
-# A record of each mirror that has been written to, with its changes.
-Changes = list[tuple[Record, list[Any]]]
 
 
 class Counted:
@@ -89,49 +87,10 @@ def _counting(function: Any) -> Any:
     return call
 
 
-class Outside:
-    """`on_function` is told of each function that gets a mirror, and `prepare` gives what to call for one."""
-
-    def __init__(
-        self,
-        is_staged: Callable[[Any], bool],
-        on_function: Callable[[types.FunctionType], None],
-        prepare: Callable[[Any], Any],
-    ) -> None:
-        self.is_staged, self.on_function, self.prepare = is_staged, on_function, prepare
-        self.guards = Guards()
-        self.records: list[Record] = []
-        # Those of the containers among the arguments, which must not change.
-        self.arguments: list[Record] = []
-        # The one whose changes `effects` has refused.
-        self.culprit: Record | None = None
-        # The arrays and tensors that have been reached.
-        self.arrays: list[Any] = []
-        self.namespaces: dict[int, Any] = {}
-        self.metaclasses: dict[type, type] = {}
-        # Both hold the original and the mirror, so that neither's address is used again.
-        self._by_original: dict[int, tuple[Any, Any]] = {}
-        self._by_mirror: dict[int, tuple[Any, Any]] = {}
-        self._argument_mirrors: dict[int, Any] = {}
-
+class Mirroring(Outside):
     # The way in.
 
-    def pair(self, original: Any, mirror: Any, *, is_guarded: bool = True) -> Any:
-        """An argument that is also reached in another way gets a second mirror, as only that one records."""
-        if is_guarded:
-            self._by_original.setdefault(id(original), (original, mirror))
-        self._by_mirror[id(mirror)] = original, mirror
-        return mirror
-
-    def has_mirror(self, original: Any) -> bool:
-        return id(original) in self._by_original
-
-    def is_mirror(self, value: Any) -> bool:
-        """Or is an object from outside that needs none."""
-        return id(value) in self._by_mirror
-
     def mirror(self, value: Any, name: str) -> Any:
-        """What the function gets in place of `value`. `name` is the way by which it has come to it."""
         if is_immutable(value) or self.is_mirror(value):
             return value
         if self.has_mirror(value):
@@ -141,7 +100,6 @@ class Outside:
         return self.pair(value, self._new_mirror(value, name))
 
     def argument(self, value: Any, name: str) -> Any:
-        """A compile-time argument, or a container of tensors. A call is told apart by what those hold."""
         is_ours = trust.has_constant_instances(type(value))
         if self.is_mirror(value) or is_ours or not constants.is_record(value):
             return self.mirror(value, name)
@@ -152,7 +110,6 @@ class Outside:
         return self._argument_mirrors[id(value)]
 
     def can_report(self) -> bool:
-        """Whether the function has come by something that prints or logs."""
         return any(trust.reports(original) for original, _ in self._by_original.values())
 
     def ask(self, subject: str, function: Callable[..., Any], /, *args: Any) -> Any:
@@ -295,18 +252,7 @@ class Outside:
 
     # What has been written.
 
-    def changes(self) -> Changes:
-        return [
-            (record, changes) for record in (*self.records, *self.arguments) if (changes := record.changes())
-        ]
-
-    def reset(self, earlier: Changes) -> None:
-        wanted = dict(earlier)
-        for record in dict.fromkeys([*wanted, *(record for record, _ in self.changes())]):
-            record.reset(wanted.get(record, []))
-
     def effects(self) -> Callable[[], None] | None:
-        """What makes the function's writes to the originals, if it has made any."""
         writes, values, memo = [], [], dict[int, Any]()
         for record, _ in self.changes():
             self.culprit = record
@@ -330,17 +276,9 @@ class Outside:
 
         return run if writes else None
 
-    def overwritten(self) -> Record | None:
-        """Something that the function both depends on and changes."""
-        return next((record for record, _ in self.changes() if record.overwrites_a_guard()), None)
-
     # The way out.
 
-    def known_original(self, value: Any) -> Any:
-        return self._by_mirror[id(value)][0] if self.is_mirror(value) else value
-
     def released(self, value: Any, role: str, memo: dict[int, Any] | None = None) -> Any:
-        """A value from inside as the rest of the program is to see it. `role` completes an error."""
         memo = {} if memo is None else memo
         if is_immutable(value) or value is ABSENT:
             return value
