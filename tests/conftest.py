@@ -3,6 +3,7 @@ import sys
 
 import pytest
 from support.backends import COMPILED, NARROWER_CPUS, Backend
+from support.stagings import forget_generated_code
 
 from tilewright import cli
 
@@ -13,6 +14,7 @@ def private_cache(tmp_path_factory):
         monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         monkeypatch.delenv("TILEWRIGHT_INTERPRET", raising=False)
         monkeypatch.delenv("TILEWRIGHT_TUNING", raising=False)
+        forget_generated_code(monkeypatch)
         yield
 
 

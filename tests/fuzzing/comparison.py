@@ -7,6 +7,7 @@ import importlib
 import numpy as np
 import pytest
 from support.guarded_memory import GuardedMemory
+from support.stagings import forget_generated_code
 
 from fuzzing.back_end import BackEnd
 from fuzzing.cases import Unsettled, load
@@ -52,6 +53,7 @@ DEVICE = {
 
 
 def configure(settings, patch):
+    forget_generated_code(patch)
     tuning = {knob: int(value) for knob, _, value in (text.partition("=") for text in settings) if value}
     patch.setattr(Target, "__init__", lambda target, _=None, init=Target.__init__: init(target, tuning))
     if "tiny tiles" in settings:

@@ -97,7 +97,7 @@ class Processor:
 
         def failure(code):
             check = generated.checks[code - 1]
-            return check.error(fault[: len(check.values)])
+            return check.error(fault[: check.values])
 
         return lowered.Native(entry, ctypes.c_int(), generated.workspace_bytes, failure)
 

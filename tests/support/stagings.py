@@ -2,6 +2,9 @@
 
 import logging
 
+from tilewright.runtime import variant_cache
+from tilewright.runtime.lowered import Lowered
+
 
 class Stagings(logging.Logger):
     """A write to a list would happen in every call. A kernel logs only while it is staged."""
@@ -15,3 +18,10 @@ class Stagings(logging.Logger):
 
     def __len__(self):
         return len(self.records)
+
+
+def forget_generated_code(patch):
+    """Tests change the compiler's settings in memory, which the cache of generated code cannot see."""
+    patch.setattr(
+        variant_cache, "generated", lambda program, target: (target, Lowered(program, target)._generated)
+    )

@@ -59,7 +59,7 @@ class Structure:
             case Binary():
                 return item.operator, self._key(item.left), self._key(item.right)
             case Buffer():
-                layout = item.shape, item.strides, item.base, item.handle
+                layout = item.shape, item.strides, item.base, item.handle, item.is_passed
                 return self._number(item.name), item.dtype.name, item.space, item.alignment, self._key(layout)
             case Tiling():
                 return self._number(item.name), self._key(item.extent), item.tile

@@ -6,7 +6,7 @@ import bisect
 from collections import defaultdict
 from collections.abc import Iterable
 
-from tilewright.ir.ops import Buffer, Grid, Loop, Op, Read, Write
+from tilewright.ir.ops import Buffer, Grid, Loop, Op, Read, writes_of
 
 
 class Writes:
@@ -15,19 +15,19 @@ class Writes:
         # The loops and grids around each op, outermost first.
         self.loops: dict[Op, tuple[Op, ...]] = {}
         self._ends: dict[Op, int] = {}
-        self._writes: dict[Buffer, list[Write]] = defaultdict(list)
+        self._writes: dict[Buffer, list[Op]] = defaultdict(list)
         self._number(body, ())
 
     def _number(self, block: Iterable[Op], loops: tuple[Op, ...]) -> None:
         for op in block:
             self.position[op], self.loops[op] = len(self.position), loops
-            if isinstance(op, Write):
-                self._writes[op.buffer.root].append(op)
+            for buffer in writes_of(op):
+                self._writes[buffer].append(op)
             for inner in op.blocks:
                 self._number(inner, (*loops, op) if isinstance(op, Loop | Grid) else loops)
                 self._ends[op] = len(self.position)
 
-    def overwriting(self, read: Read, user: Op, *, inclusive: bool = False) -> list[Write]:
+    def overwriting(self, read: Read, user: Op, *, inclusive: bool = False) -> list[Op]:
         """The writes to its buffer that may run after `read` and before `user`, or with `inclusive` in it.
 
         If `user` is in a loop that begins after the read, those are all the writes of that loop.

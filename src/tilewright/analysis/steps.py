@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 from tilewright.analysis.elements import element
 from tilewright.ir import maps, ops
-from tilewright.ir.index import ZERO, offset
+from tilewright.ir.index import ZERO, Expr, offset
 from tilewright.ir.ops import Buffer, Load, Op, OpaqueOp, Read, Scatter, Store, Value, View
 
 
@@ -77,6 +78,11 @@ def users_in(body: Iterable[Op]) -> dict[Op, list[Op]]:
         for operand in dict.fromkeys(op.operands):
             users[operand].append(op)
     return users
+
+
+def alignment_of(buffer: Buffer, start: Expr) -> int:
+    """In bytes, of the element at that offset."""
+    return math.gcd(buffer.alignment, start.common_factor * buffer.dtype.itemsize)
 
 
 def view_of(op: Value | Store) -> View | None:

@@ -2,28 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 from tilewright.backends.code import Line
-from tilewright.backends.launches import Launch
+from tilewright.backends.launches import K, Launch, grids_in
 from tilewright.backends.lowering import KernelPrinter
 from tilewright.backends.target import PrintedKernel
 from tilewright.ir.index import Expr, total
+from tilewright.ir.ops import Grid, Op
 from tilewright.reporting.units import format_bytes
 
 
 def described(kernel: KernelPrinter, schedule: Mapping[str, str]) -> PrintedKernel:
     """Labels that have nothing to say are left out."""
-    return PrintedKernel(kernel.code.printed, [(label, text) for label, text in schedule.items() if text])
+    return PrintedKernel(
+        kernel.name, kernel.code.printed, [(label, text) for label, text in schedule.items() if text]
+    )
 
 
-def for_launch(printed: PrintedKernel, launch: Launch[Any]) -> PrintedKernel:
+def for_launches(
+    body: Sequence[Op], launches: Mapping[Op, Launch[K]], describe: Callable[[K, Grid], PrintedKernel]
+) -> list[PrintedKernel]:
     """A kernel's lines name the buffers of its first launch, and so are shown only there."""
-    if launch.names is None:
-        return printed
-    shared = f"that of kernel {launch.first_number + 1}"
-    return PrintedKernel([Line(f"// The code is {shared}.", ())], [*printed.schedule, ("code", shared)])
+    shown, printed = (
+        [],
+        {grid: describe(launches[grid].kernel, grid) for grid in dict.fromkeys(grids_in(body))},
+    )
+    for number, grid in enumerate(grids_in(body)):
+        own, first = printed[grid], launches[grid].first_number
+        shared = f"that of kernel {first + 1}"
+        if number != first:
+            own = PrintedKernel(
+                own.name, [Line(f"// The code is {shared}.", ())], [*own.schedule, ("code", shared)]
+            )
+        shown.append(own)
+    return shown
 
 
 def value_in_call(kernel: KernelPrinter, expr: Expr) -> int | None:

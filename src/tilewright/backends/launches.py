@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 from tilewright.analysis.equivalence import Structure
 from tilewright.backends.lowering import KernelPrinter
-from tilewright.ir import ops
+from tilewright.ir.functions import calls_expanded
 from tilewright.ir.ops import Buffer, Grid, Op
 
 K = TypeVar("K", bound=KernelPrinter)
@@ -37,13 +37,20 @@ class Launch(Generic[K]):
         return [names.get(parameter, parameter) for parameter in self.kernel.parameters()]
 
 
+def grids_in(body: Sequence[Op]) -> list[Grid]:
+    """In program order. Those of a function come once for each call."""
+    return [op for op in calls_expanded(body) if isinstance(op, Grid)]
+
+
 def plan_launches(body: Sequence[Op], make: Callable[[int, Grid], K]) -> tuple[list[K], dict[Op, Launch[K]]]:
     """The distinct kernels, each made from the number of its first launch, and the launch of each grid."""
-    grids = [op for op in ops.walk(body) if isinstance(op, Grid)]
+    grids = grids_in(body)
     kernels: list[K] = []
     launches: dict[Op, Launch[K]] = {}
     first: dict[Hashable, tuple[Launch[K], list[str]]] = {}
     for number, grid in enumerate(grids):
+        if grid in launches:
+            continue
         structure = Structure(grid) if len(grids) > 1 else None
         if structure and (found := first.get(structure.key)):
             names = dict(zip(found[1], structure.names, strict=True))

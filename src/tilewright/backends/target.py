@@ -13,7 +13,7 @@ from tilewright.backends.code import Line
 from tilewright.backends.entry import Device
 from tilewright.errors import Error
 from tilewright.ir.index import Expr
-from tilewright.ir.ops import Fallible
+from tilewright.ir.ops import Failure
 from tilewright.ir.program import Program
 from tilewright.passes import TargetInfo
 
@@ -35,6 +35,7 @@ class Build:
 class PrintedKernel:
     """What there is to show of one kernel. Nothing that is compiled depends on it."""
 
+    name: str
     lines: Sequence[Line]
     # Labels and values, such as ("vectors", "8 lanes"), at the sizes of the call that it was made for.
     schedule: Sequence[tuple[str, str]]
@@ -46,11 +47,10 @@ class Generated:
 
     source: str
     host_source: str
-    kernel_names: list[str]
     workspace_bytes: Expr | None
     # Those that the entry point can report, by their number from one.
-    checks: Sequence[Fallible] = ()
-    # In the order of `kernel_names`.
+    checks: Sequence[Failure] = ()
+    # One for each launch, in program order.
     kernels: Sequence[PrintedKernel] = ()
 
 

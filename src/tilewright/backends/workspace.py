@@ -6,7 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tilewright.analysis.lifetimes import Lifetimes
+from tilewright.ir import dtypes, ops
 from tilewright.ir.assumptions import Assumptions
+from tilewright.ir.functions import functions_in
 from tilewright.ir.index import ZERO, Expr, ceil_divide, maximum
 from tilewright.ir.ops import WORKSPACE_ALIGNMENT, Buffer, Op, Space
 
@@ -31,9 +33,18 @@ def plan_workspace(
     """`spills` has the scratch that each kernel keeps here. The sizes of this call guide the choice."""
     slots: list[_Slot] = []
     lifetimes = Lifetimes(body, Space.WORKSPACE, assumptions)
-    for launch, own in spills.items():
-        for buffer in own:
-            lifetimes.extend(buffer, launch)
+    # A function's own workspace is one buffer of its caller's.
+    frames = {function: plan_workspace(function.body, spills, assumptions) for function in functions_in(body)}
+    homes = {
+        function: ops.local_buffer(function.name, dtypes.uint8, (frame.size - WORKSPACE_ALIGNMENT,))
+        for function, frame in frames.items()
+        if frame.size is not None
+    }
+    for op in lifetimes.moments:
+        if isinstance(op, ops.Call) and op.function in homes:
+            lifetimes.extend(homes[op.function], op)
+        for buffer in spills.get(op, ()):
+            lifetimes.extend(buffer, op)
     for buffer, span in sorted(lifetimes.spans.items(), key=lambda entry: (entry[1].start, entry[1].stop)):
         size = ceil_divide(buffer.size_in_bytes, WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
         free = (slot for slot in slots if slot.busy_until < span.start)
@@ -46,4 +57,7 @@ def plan_workspace(
     for slot in slots:
         offsets |= dict.fromkeys(slot.buffers, used)
         used += slot.size
+    for function, home in homes.items():
+        start = offsets.pop(home)
+        offsets |= {buffer: start + at for buffer, at in frames[function].offsets.items()}
     return Workspace(offsets, used + WORKSPACE_ALIGNMENT if slots else None)

@@ -19,6 +19,7 @@ from tilewright.interpreter.places import Place, place_of, rounds_of, run_of
 from tilewright.ir import cores, ops
 from tilewright.ir.bounds import capacity
 from tilewright.ir.dtypes import Kind
+from tilewright.ir.functions import inlined
 from tilewright.ir.index import Expr, Shape
 from tilewright.ir.location import format_location
 from tilewright.ir.maps import IndexMap, identity
@@ -32,7 +33,7 @@ SLOWNESS = 2
 
 def interpret(body: Iterable[Op], memory: Mapping[str, Array], scalars: Mapping[str, Any]) -> None:
     """`memory` has an array for each argument and result; `scalars` has each symbol and parameter."""
-    Machine(memory, scalars).start(tuple(body))
+    Machine(memory, scalars).start(inlined(tuple(body)))
 
 
 class _LoopEnded(Exception):
@@ -201,7 +202,7 @@ class Machine:
         return self.run(grid.body)
 
     def fail(self, op: ops.Fallible) -> None:
-        raise op.error(self.sizes(op.values))
+        raise op.failure.error(self.sizes(op.values))
 
     def send(self, op: cores.Arrive) -> Any:
         """A note for those who wait."""

@@ -45,6 +45,9 @@ class Symbol(Atom):
         self.name, self.interval, self.depth = name, (low, high), 0
         return self
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Symbol, (self.name, *self.interval)
+
 
 class Axis(Atom):
     """A position that runs over `range(extent)`."""
@@ -96,6 +99,9 @@ class Binary(Atom):
         self.depth = max(left.depth, right.depth) + 1
         self.interval = _binary_interval(operator, left, right)
         return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Binary, (self.operator, self.left, self.right)
 
 
 Monomial = tuple[Atom, ...]
@@ -281,6 +287,9 @@ class Expr:
 
     def __hash__(self) -> int:
         return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Expr, (self.terms,)  # its hash differs in another process
 
     def __ge__(self, other: Expr | int) -> Condition:
         return Condition(self - other)

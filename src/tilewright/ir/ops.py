@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar, NamedTuple
@@ -56,6 +56,8 @@ class Buffer:
     base: Buffer | None = None
     # Of an overlay, for the checker: unless 0, it tells apart the views that a program takes to be separate.
     handle: Expr = ZERO
+    # Whether it is a function's parameter or is passed to one, so that other code than this uses it.
+    is_passed: bool = False
     # For explanations: what the user calls it, such as "`x`", and why a pass made it.
     label: str = field(default="", compare=False)
     remark: Remark | None = field(default=None, compare=False)
@@ -68,7 +70,7 @@ class Buffer:
 
     @property
     def is_local(self) -> bool:
-        return self.space in (Space.WORKSPACE, Space.SCRATCH) and self.base is None
+        return self.space in (Space.WORKSPACE, Space.SCRATCH) and self.base is None and not self.is_passed
 
     @property
     def size_in_bytes(self) -> Expr:
@@ -429,6 +431,20 @@ class Bind(Op):
         return (self.source,)
 
 
+class Failure(NamedTuple):
+    """What a failed check reports. `message` has a `{}` for each of `values` integers."""
+
+    message: str
+    values: int
+    hint: str | None
+    where: str
+
+    def error(self, values: Iterable[int]) -> Error:
+        error = FailedCheck(self.message.format(*values), self.hint)
+        error.where = self.where
+        return error
+
+
 class Fallible(Op):
     """An op that can end the call with an error. `message` has a `{}` for each of `values`."""
 
@@ -437,10 +453,10 @@ class Fallible(Op):
     hint: str | None
     rule: Rule | None
 
-    def error(self, values: Iterable[int]) -> Error:
-        error = FailedCheck(self.message.format(*values), self.hint or (self.rule.fix if self.rule else None))
-        error.where = format_location(self.location)
-        return error
+    @property
+    def failure(self) -> Failure:
+        hint = self.hint or (self.rule.fix if self.rule else None)
+        return Failure(self.message, len(self.values), hint, format_location(self.location))
 
     @property
     def static_message(self) -> str:
@@ -616,6 +632,44 @@ class If(Op):
     otherwise: tuple[Op, ...] = ()
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Function:
+    """A block that is staged once for many calls. It shares the program's sizes and scalars, and no value."""
+
+    name: str
+    parameters: tuple[Buffer, ...]
+    body: tuple[Op, ...]
+    # Of the call that it was staged for. The locations of its ops begin with this.
+    location: Location
+
+    @cached_property
+    def written(self) -> set[Buffer]:
+        return written_buffers(self.body)
+
+    @cached_property
+    def read(self) -> set[Buffer]:
+        return read_buffers(self.body)
+
+
+class Reference(NamedTuple):
+    """The elements of a buffer that a parameter stands for."""
+
+    buffer: Buffer
+    map: IndexMap
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Call(Op):
+    """Run the function's body with `arguments` in place of its parameters."""
+
+    function: Function
+    arguments: tuple[Reference, ...]
+
+    def passed_for(self, parameters: Container[Buffer]) -> list[Buffer]:
+        pairs = zip(self.function.parameters, self.arguments, strict=True)
+        return [given.buffer for parameter, given in pairs if parameter in parameters]
+
+
 Access = Read | Store | Scatter
 Write = Store | Scatter
 
@@ -650,18 +704,35 @@ def walk_upwards(body: Iterable[Op]) -> Iterator[Op]:
         yield op
 
 
+def reads_of(op: Op) -> Iterable[Buffer]:
+    """By the op itself. Here and below, an overlay counts as its root."""
+    if isinstance(op, Call):
+        return op.passed_for(op.function.read)
+    return (op.buffer.root,) if isinstance(op, Read) or (isinstance(op, Scatter) and op.adds) else ()
+
+
+def writes_of(op: Op) -> Iterable[Buffer]:
+    if isinstance(op, Call):
+        return op.passed_for(op.function.written)
+    return (op.buffer.root,) if isinstance(op, Write) else ()
+
+
 def buffers(body: Iterable[Op]) -> list[Buffer]:
-    """Here and below, an overlay counts as its root."""
-    return list(dict.fromkeys(op.buffer.root for op in walk(body) if isinstance(op, Access)))
+    found: dict[Buffer, None] = {}
+    for op in walk(body):
+        if isinstance(op, Access):
+            found[op.buffer.root] = None
+        elif isinstance(op, Call):
+            found |= dict.fromkeys(given.buffer for given in op.arguments)
+    return list(found)
 
 
 def written_buffers(body: Iterable[Op]) -> set[Buffer]:
-    return {op.buffer.root for op in walk(body) if isinstance(op, Store | Scatter)}
+    return {buffer for op in walk(body) for buffer in writes_of(op)}
 
 
 def read_buffers(body: Iterable[Op]) -> set[Buffer]:
-    reads = (op for op in walk(body) if isinstance(op, Read) or (isinstance(op, Scatter) and op.adds))
-    return {op.buffer.root for op in reads}
+    return {buffer for op in walk(body) for buffer in reads_of(op)}
 
 
 def overlays(body: Iterable[Op]) -> list[Buffer]:

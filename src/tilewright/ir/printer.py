@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from tilewright.ir import cores, device, ops
+from tilewright.ir.functions import functions_in
 from tilewright.ir.index import Expr
 from tilewright.ir.ops import Op, Value
 
@@ -17,7 +18,11 @@ def format_ir(body: Iterable[Op]) -> str:
         f"strides [{_join(buffer.strides)}] {buffer.placement or ''}".rstrip()
         for buffer in ops.buffers(body)
     ]
-    return "\n".join([*header, *_format_block(body, {}, "")]) + "\n"
+    lines = [*header, *_format_block(body, {}, "")]
+    for function in functions_in(body):
+        lines.append(f"function {function.name}({_join(buffer.name for buffer in function.parameters)}):")
+        lines += [f"  {line}" for line in format_ir(function.body).splitlines()]
+    return "\n".join(lines) + "\n"
 
 
 def _join(items: Iterable[Expr | str]) -> str:
@@ -80,6 +85,9 @@ def _format_op(op: Op, operands: str) -> str:
         case ops.Gather() | ops.Scatter():
             action = "gather" if isinstance(op, ops.Gather) else "scatter" + " add" * op.adds
             return f"{action} {op.buffer.name}[{_join(op.map.index)}] with {operands}"
+        case ops.Call():
+            given = (f"{buffer.name}[{_join(view.index)}]" for buffer, view in op.arguments)
+            return f"call {op.function.name}({_join(given)})"
         case ops.Bind():
             return f"bind {op.variable.name} = {operands}"
         case ops.Check():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +10,7 @@ from typing import Literal, NamedTuple
 
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.dtypes import DType
+from tilewright.ir.functions import functions_in, inlined
 from tilewright.ir.index import Expr, Symbol, as_expr, exact_quotient
 from tilewright.ir.ops import Buffer, Op
 
@@ -51,6 +53,14 @@ class Program:
     results: tuple[Buffer, ...]
     body: tuple[Op, ...]
     assumptions: Assumptions
+
+    @cached_property
+    def code(self) -> tuple[Op, ...]:
+        """Its body, and then that of each function."""
+        return *self.body, *(op for function in functions_in(self.body) for op in function.body)
+
+    def inlined(self) -> Program:
+        return dataclasses.replace(self, body=inlined(self.body))
 
     @property
     def tensors(self) -> dict[int, Buffer]:

@@ -10,7 +10,19 @@ from typing import Any, TypeVar
 from tilewright.ir.builder import Builder, OpT
 from tilewright.ir.index import Condition, Expr, Unknown
 from tilewright.ir.maps import IndexMap
-from tilewright.ir.ops import Bind, Buffer, Op, Tiling, Value, View, WholeMatmul, slots_of, tilings_of, walk
+from tilewright.ir.ops import (
+    Bind,
+    Buffer,
+    Op,
+    Reference,
+    Tiling,
+    Value,
+    View,
+    WholeMatmul,
+    slots_of,
+    tilings_of,
+    walk,
+)
 
 T = TypeVar("T")
 
@@ -48,7 +60,7 @@ def map_exprs(item: T, function: Callable[[Expr], Expr]) -> T:
         mapped = function(item)
     elif isinstance(item, Unknown):
         mapped = function(item.expr).atom
-    elif isinstance(item, View | WholeMatmul):
+    elif isinstance(item, View | WholeMatmul | Reference):
         mapped = type(mapped)(*map_exprs(tuple(item), function))
     elif isinstance(item, tuple):
         mapped = tuple(map_exprs(part, function) for part in item)
@@ -132,6 +144,17 @@ def rewrite(
 
 def substituted(body: Iterable[Op], values: Mapping[Any, Expr]) -> tuple[Op, ...]:
     return rewrite(body, change=lambda item: map_exprs(item, lambda expr: expr.substitute(values)))
+
+
+def with_buffers(body: Iterable[Op], replacements: Mapping[Buffer, Buffer]) -> tuple[Op, ...]:
+    def replaced(item: Any) -> Any:
+        if isinstance(item, Buffer):
+            return replacements.get(item, item)
+        if isinstance(item, Reference):
+            return Reference(replaced(item.buffer), item.map)
+        return tuple(map(replaced, item)) if type(item) is tuple else item
+
+    return rewrite(body, change=replaced)
 
 
 def with_own_names(body: tuple[Op, ...], suffix: str) -> tuple[Op, ...]:

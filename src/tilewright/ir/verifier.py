@@ -135,6 +135,11 @@ def _types(op: Op, scope: Scope) -> Claims:
             yield op.dtype.compute is op.dtype and op.dtype.kind in op.combiner.kinds, "it takes the dtype"
         case ops.Sort():
             yield op.source.dtype in (dtypes.uint32, dtypes.uint64), "keys are unsigned words"
+        case ops.Call(function=function):
+            wanted = [(parameter.dtype, parameter.shape) for parameter in function.parameters]
+            given = [(buffer.dtype, view.shape) for buffer, view in op.arguments]
+            yield given == wanted, "each argument has its parameter's dtype and shape"
+            yield not scope.in_grid, "only the host calls a function"
         case ops.Bind() | ops.Print():
             yield fits((), *op.operands)
         case ops.Reindex() | ops.Load() | ops.Store() | ops.Scatter():

@@ -19,7 +19,7 @@ from tilewright.ir.index import dense_strides
 from tilewright.ir.location import format_location
 from tilewright.ir.ops import Buffer, Parameter, Space, Store
 from tilewright.ir.program import Input, IntegerInput, TensorInput
-from tilewright.ir.rewrite import rewrite
+from tilewright.ir.rewrite import with_buffers
 from tilewright.language import pickling, pytorch
 from tilewright.language.backward import Gradients
 from tilewright.language.dialect import Tensors
@@ -143,7 +143,7 @@ def _stage(
         return with_kinds(tree, lambda part: outside.released(part, "part of a result")), results, returned
 
     staged, (tree, results, returned) = stage(run, assumptions, Tensors())
-    body = rewrite(staged.body, change=results.renamed) if results.adopted else staged.body
+    body = with_buffers(staged.body, results.adopted) if results.adopted else staged.body
     outdated = staged.outdated
     if gradients and not gradients.rule and any(item.leaf in results.unwritten for item in returned):
         outdated = functools.partial(_or_given_a_backward, outdated, gradients)
@@ -220,9 +220,6 @@ class _Results:
         if id(item) not in self.known:
             self.known[id(item)] = self._new(item)
         return self.known[id(item)]
-
-    def renamed(self, attribute: Any) -> Any:
-        return self.adopted.get(attribute, attribute) if isinstance(attribute, Buffer) else attribute
 
     def _new(self, item: Any) -> Returned:
         if not isinstance(item, Tensor | Scalar):

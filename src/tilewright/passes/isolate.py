@@ -127,7 +127,7 @@ class _Crossings:
             if isinstance(op, Store) and not is_plain_store(op):
                 self.place[op] = self.place[op.value]
             elif isinstance(op, OpaqueOp | Scatter) or (ops.has_effect(op) and not is_plain_store(op)):
-                self.stage += isinstance(op, OpaqueOp | Scatter | ops.Loop | ops.Grid)
+                self.stage += isinstance(op, OpaqueOp | Scatter | ops.Loop | ops.Grid | ops.Call)
                 # An opaque op is directly followed by its store.
                 writer = block[number + 1] if isinstance(op, OpaqueOp) else op
                 self.place[op], place = _Place(writer, isinstance(writer, ops.Write), self.stage), None

@@ -55,7 +55,7 @@ def to_store_for_view(value: Value) -> list[Value]:
 
 def forward_stores(body: tuple[Op, ...]) -> tuple[Op, ...]:
     """A local buffer that is written once, whole and before every read, is just that value."""
-    writes = Counter(op.buffer for op in ops.walk(body) if isinstance(op, Store | Scatter))
+    writes = Counter(buffer for op in ops.walk(body) for buffer in ops.writes_of(op))
     single = {buffer for buffer, count in writes.items() if count == 1 and buffer.is_local}
     # A gather needs memory, so it can only be sent on to a buffer that never changes.
     gathered = {op.buffer for op in ops.walk(body) if isinstance(op, Gather)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,9 +10,11 @@ from typing import NamedTuple
 from tilewright.analysis.steps import is_plain_store
 from tilewright.ir import ops
 from tilewright.ir.assumptions import Assumptions
+from tilewright.ir.functions import functions_in
 from tilewright.ir.ops import Op
-from tilewright.ir.verifier import Stage, verify
+from tilewright.ir.verifier import STAGED, Stage, verify
 from tilewright.passes.assertions import as_assertions, checks_into_kernels
+from tilewright.passes.calls import inline_calls
 from tilewright.passes.fusion.fuse import fuse
 from tilewright.passes.isolate import isolate
 from tilewright.passes.loops.grids import flatten_grids, sink_bindings
@@ -36,9 +39,16 @@ class Result(NamedTuple):
     body: tuple[Op, ...]
 
 
-def run_passes(body: tuple[Op, ...], assumptions: Assumptions, target: TargetInfo) -> Iterator[Result]:
-    """Every one of the results means the same."""
-    names = (f"temporary{number}" for number in itertools.count())
+def _temporaries() -> Iterator[str]:
+    return (f"temporary{number}" for number in itertools.count())
+
+
+def run_passes(
+    body: tuple[Op, ...], assumptions: Assumptions, target: TargetInfo, names: Iterator[str] | None = None
+) -> Iterator[Result]:
+    """Every one of the results means the same. The bodies of functions are left as they are."""
+    names = names or _temporaries()
+    yield Result("inline_calls", STAGED, body := inline_calls(body))
     if target.stops_at_checks:
         yield Result("drop_guards", UNMARKED, body := drop_guards(body))
     else:
@@ -67,6 +77,16 @@ def run_passes(body: tuple[Op, ...], assumptions: Assumptions, target: TargetInf
 
 def optimise(body: tuple[Op, ...], assumptions: Assumptions, target: TargetInfo) -> tuple[Op, ...]:
     """A host program: loops, branches and scalars around grids, each of which is one kernel."""
-    *_, last = run_passes(body, assumptions, target)
-    verify(last.body, last.stage)
-    return last.body
+    names = _temporaries()
+
+    def lowered(block: tuple[Op, ...]) -> tuple[Op, ...]:
+        *_, last = run_passes(block, assumptions, target, names)
+        verify(last.body, last.stage)
+        return last.body
+
+    body = lowered(body)
+    functions = {old: dataclasses.replace(old, body=lowered(old.body)) for old in functions_in(body)}
+    return tuple(
+        dataclasses.replace(op, function=functions[op.function]) if isinstance(op, ops.Call) else op
+        for op in body
+    )

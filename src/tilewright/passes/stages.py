@@ -6,10 +6,17 @@ from tilewright.analysis.steps import view_of
 from tilewright.ir import ops
 from tilewright.ir.ops import Op
 from tilewright.ir.verifier import STAGED, Claims, Scope
+from tilewright.passes.calls import can_pass_addresses
 
 
 def _no_marks(op: Op, scope: Scope) -> Claims:
     yield not isinstance(op, ops.Mark), "only the checker is given marks"
+
+
+def _calls_by_address(op: Op, scope: Scope) -> Claims:
+    if isinstance(op, ops.Call):
+        yield not any(given.buffer.is_local for given in op.arguments), "a buffer knows that it is passed"
+        yield can_pass_addresses(op), "arguments lie as their parameters do, and written ones are apart"
 
 
 def _ordered(op: Op, scope: Scope) -> Claims:
@@ -41,7 +48,7 @@ def _lowered(op: Op, scope: Scope) -> Claims:
         yield all(isinstance(inner, ops.Store) for inner in effects), "a library's grid only stores"
 
 
-UNMARKED = STAGED.then("unmarked", _no_marks)
+UNMARKED = STAGED.then("unmarked", _no_marks, _calls_by_address)
 ORDERED = UNMARKED.then("ordered", _ordered)
 TILED = ORDERED.then("tiled", _tiled)
 ISOLATED = TILED.then("isolated", _isolated)

@@ -40,7 +40,7 @@ def explain(
 ) -> Explanation:
     """Of a program that has been through the passes, at the sizes of the call that it was made for."""
     reader, work = _Reader(program), count_work(program)
-    parts = zip(_grids(program.body, None), generated.kernel_names, generated.kernels, work, strict=True)
+    parts = zip(_grids(program.body, None), generated.kernels, work, strict=True)
     value = program.assumptions.value
     return Explanation(
         program.name,
@@ -48,7 +48,7 @@ def explain(
         reader.frames[0].code.co_firstlineno if reader.frames else 0,
         arguments,
         target.name,
-        tuple(reader.kernel(grid, around, name, text, own) for (grid, around), name, text, own in parts),
+        tuple(reader.kernel(grid, around, text, own) for (grid, around), text, own in parts),
         tuple(dict.fromkeys(reader.loops())),
         reader.traffic(total_work(work)),
         0 if generated.workspace_bytes is None else value(generated.workspace_bytes),
@@ -113,15 +113,13 @@ class _Reader:
         buffer = self.name(remark.buffer) if remark.buffer else ""
         return remark.text.format(*map(self.place, remark.lines), buffer=buffer)
 
-    def kernel(
-        self, grid: Grid, around: Op | None, name: str, printed: PrintedKernel, work: Work
-    ) -> FusedKernel:
+    def kernel(self, grid: Grid, around: Op | None, printed: PrintedKernel, work: Work) -> FusedKernel:
         located = (op for op in ops.walk(grid.body) if type(op) not in _INCIDENTAL)
         chains = {self.chain(op.location) for op in located}
         chains |= {self.chain(remark.subject) for remark in on_loops(grid.remarks)}
         kind = "loop" if isinstance(around, ops.Loop) else "branch"
         return FusedKernel(
-            name,
+            printed.name,
             tuple(sorted(chains - {()})),
             "; ".join(self.words(remark) for remark in grid.remarks if remark.topic is Topic.APART),
             f"in the {kind} at {self.place(around.location)}" if around and around.location else "",

@@ -14,7 +14,7 @@ import tvm_ffi
 from tilewright.backends.cpu import CpuTarget
 from tilewright.backends.cuda import CudaTarget, architecture_of
 from tilewright.backends.entry import ENTRY_SYMBOL
-from tilewright.backends.target import UNTUNED, Target, Tuning
+from tilewright.backends.target import UNTUNED, Generated, Target, Tuning
 from tilewright.errors import ArgumentError, Error
 from tilewright.ir.index import Expr
 from tilewright.ir.printer import format_ir
@@ -43,15 +43,18 @@ class Lowered:
         self._target = target
         # Of the call that it was made for, where that is to be shown.
         self._arguments: tuple[str, ...] = ()
-        self._program = dataclasses.replace(
-            program, body=optimise(program.body, program.assumptions, target.target_info(program))
-        )
-        self._generated = target.generate(self._program)
+        body = optimise(program.body, program.assumptions, target.target_info(program))
+        self._with_calls = dataclasses.replace(program, body=body)
+        self._generated = target.generate(self._with_calls)
+
+    @functools.cached_property
+    def _program(self) -> Program:
+        return self._with_calls.inlined()
 
     @property
     def ir(self) -> str:
         """The fused program: a grid for each kernel, and what the host does around them."""
-        return format_ir(self._program.body)
+        return format_ir(self._with_calls.body)
 
     @property
     def source(self) -> str:
@@ -61,7 +64,7 @@ class Lowered:
     @property
     def launches(self) -> int:
         """The number of fused kernels."""
-        return len(self._generated.kernel_names)
+        return len(self._generated.kernels)
 
     def compile(self) -> bytes:
         """Build into the cache, and return the binary: a shared library, or a cubin. Needs no GPU."""
@@ -77,7 +80,7 @@ class Lowered:
         return plain_text(self._explanation())
 
     def __repr__(self) -> str:
-        return f"<{self._program.name} lowered for {self._target.name}, launches={self.launches}>"
+        return f"<{self._with_calls.name} lowered for {self._target.name}, launches={self.launches}>"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,7 +99,10 @@ class Native:
 
 
 def load(lowered: Lowered, device: str) -> Native:
-    target, generated = lowered._target, lowered._generated
+    return load_generated(lowered._target, lowered._generated, device)
+
+
+def load_generated(target: Target, generated: Generated, device: str) -> Native:
     host, *others = target.builds(generated)
     library = cache.fetch(host, lambda path: ctypes.CDLL(str(path)))
     device_code = [cache.fetch(build, cache.read) for build in others]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,8 +15,9 @@ from tilewright.backends.code import identifier
 from tilewright.errors import ArgumentError, Error
 from tilewright.ir import dtypes, ops
 from tilewright.ir.assumptions import Assumptions, Guard
+from tilewright.ir.functions import inlined
 from tilewright.ir.index import ONE, Expr, as_expr
-from tilewright.ir.ops import Buffer, Op, Space
+from tilewright.ir.ops import Buffer, Function, Op, Reference, Space
 from tilewright.ir.program import FloatInput, Input, IntegerInput, Program, TensorInput
 from tilewright.ir.rewrite import map_exprs, rewrite
 from tilewright.runtime.argument_guards import ArgumentGuard
@@ -192,7 +194,14 @@ class Specialisation:
 
 
 def specialise(
-    name: str, call: Call, stage: Stage, vector_alignment: int, *, any_width: bool, is_checked: bool = False
+    name: str,
+    call: Call,
+    stage: Stage,
+    vector_alignment: int,
+    *,
+    any_width: bool,
+    is_checked: bool = False,
+    keeps_calls: bool = False,
 ) -> Specialisation:
     assumptions = Assumptions(is_checked=is_checked)
     inputs: dict[int, Input] = {}
@@ -225,6 +234,12 @@ def specialise(
             return TensorInput(settle(item.buffer), item.exported_as)
         if isinstance(item, IntegerInput):
             return IntegerInput(settle(item.value))
+        if isinstance(item, Function):
+            return settled_function(item)
+        if isinstance(item, Reference):
+            return Reference(*map(settle, item))
+        if type(item) is tuple:
+            return tuple(map(settle, item))
         if isinstance(item, Buffer):
             item = (
                 dataclasses.replace(item, base=merged[item.base])
@@ -233,7 +248,12 @@ def specialise(
             )
         return map_exprs(item, assumptions.resolve)
 
-    body = rewrite(staged.body, change=settle)
+    @functools.cache
+    def settled_function(function: Function) -> Function:
+        body = rewrite(function.body, change=settle)
+        return dataclasses.replace(function, parameters=settle(function.parameters), body=body)
+
+    body = rewrite(staged.body if keeps_calls else inlined(staged.body), change=settle)
     program = Program(name, tuple(map(settle, inputs.values())), settle(staged.results), body, assumptions)
     return Specialisation(program, staged, written, aliases)
 

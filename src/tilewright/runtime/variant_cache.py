@@ -20,8 +20,9 @@ from tilewright.runtime import arguments, events, modes, torch_profiler
 from tilewright.runtime.constants import PLAIN, freeze, is_dead, when_dead
 from tilewright.runtime.dynamo import hidden_from_dynamo
 from tilewright.runtime.interpreted import interpreted_entry
-from tilewright.runtime.lowered import Lowered, Native, load, target_named
+from tilewright.runtime.lowered import Lowered, Native, load, load_generated, target_named
 from tilewright.runtime.origin import Origin
+from tilewright.runtime.program_cache import generated
 from tilewright.runtime.reasons import Made
 from tilewright.runtime.signature import Call, Role, Stage, specialise
 from tilewright.runtime.source import Source
@@ -150,8 +151,10 @@ class VariantCache:
 
     def _lower(self, call: Call, any_width: bool, target: str) -> Lowered:
         chosen = target_named(target)
-        staged = specialise(self.name, call, self.stage, chosen.device.vector_alignment, any_width=any_width)
-        lowered = lookup.lower(self.origin, staged.program, chosen)
+        staged = specialise(
+            self.name, call, self.stage, chosen.device.vector_alignment, any_width=any_width, keeps_calls=True
+        )
+        lowered = lookup.lower(self.origin, staged.program, chosen, Lowered)
         lowered._arguments = arguments.shown(self.origin, arguments.describe(self.origin, call, staged))
         return lowered
 
@@ -230,12 +233,14 @@ class VariantCache:
         started, target = time.perf_counter(), target_named(call.device)
         alignment = target.device.vector_alignment
         try:
-            staged = specialise(self.name, call, self.stage, alignment, any_width=any_width)
+            staged = specialise(self.name, call, self.stage, alignment, any_width=any_width, keeps_calls=True)
         except Error:
             if self.any_width or not any_width:
                 raise
             # The function may need its width to be a real `int`.
-            staged = specialise(self.name, call, self.stage, alignment, any_width=(any_width := False))
+            staged = specialise(
+                self.name, call, self.stage, alignment, any_width=(any_width := False), keeps_calls=True
+            )
         check_writable(call, staged.written)
         if key := first_call.wanted_key(self.origin, staged.program, target):
             try:
@@ -243,8 +248,12 @@ class VariantCache:
             except Overlap as overlap:
                 separate(call, staged.written, overlap.status)
                 return self._compile(call, any_width)
-        native = load(lowered := lookup.lower(self.origin, staged.program, target), call.device)
-        if events.OBSERVERS:
+        if not events.OBSERVERS:
+            native = load_generated(
+                *lookup.lower(self.origin, staged.program, target, generated), call.device
+            )
+        else:  # they are shown the program after the passes
+            native = load(lowered := lookup.lower(self.origin, staged.program, target, Lowered), call.device)
             seconds, lower_for = (
                 time.perf_counter() - started,
                 functools.partial(self._lower, call, any_width),

@@ -38,7 +38,7 @@ class CpuHost(BlockPrinter):
         self.launches = launches
         self.checks = checks
         self.body = program.body
-        self.watched_loops = watch.long_loops(program.body, program.assumptions)
+        self.watched_loops = watch.long_loops(program.code, program.assumptions)
         # The kernels whose launches count against the host's budget.
         self.counted = {op for op in ops.walk(self.watched_loops) if op in launches}
         self.has_watch = bool(self.watched_loops) or any(

@@ -36,7 +36,7 @@ def alternatives(program: Program) -> Iterator[Tuning]:
     below = 1 << max(size.bit_length() - 2, 0)
     if size < SURELY_PARALLEL_BYTES:
         yield from ({"parallel_work": work} for work in (PARALLEL_WORK >> 4, PARALLEL_WORK << 3))
-    matmuls = [op for op in ops.walk(program.body) if isinstance(op, ops.Matmul)]
+    matmuls = [op for op in ops.walk(program.code) if isinstance(op, ops.Matmul)]
     if any(program.assumptions.value(op.shape[-2]) <= THIN_ROWS for op in matmuls if op.shape[-2].is_fixed):
         yield from ({"thin_product_columns": columns} for columns in (48, 192, 512, 2048))
     if matmuls:

@@ -13,7 +13,7 @@ from tilewright.backends.cpu.host import INTERRUPTED, NO_THREADS, CpuHost
 from tilewright.backends.cpu.kernel import CpuKernel
 from tilewright.backends.cpu.opaque_ops import HEADERS
 from tilewright.backends.cpu.schedule import CORES, TARGET_INFO, tuned
-from tilewright.backends.description import for_launch
+from tilewright.backends.description import for_launches
 from tilewright.backends.entry import ENTRY_SYMBOL, Device, EntryPrinter
 from tilewright.backends.launches import plan_launches
 from tilewright.backends.target import UNTUNED, Build, Generated, Target, Tuning
@@ -63,7 +63,7 @@ class CpuTarget(Target):
         return tuned(TARGET_INFO, self.tuning)
 
     def generate(self, program: Program) -> Generated:
-        every_op = list(ops.walk(program.body))
+        every_op = list(ops.walk(program.code))
         checks = [op for op in every_op if isinstance(op, ops.Fallible)]
 
         def make(number: int, grid: ops.Grid) -> CpuKernel:
@@ -109,9 +109,8 @@ class CpuTarget(Target):
                 f"TW_ENTRY({ENTRY_SYMBOL}, {host.no_threads})\n",
             ]
         )
-        names = [launch.kernel.name for launch in launches.values()]
-        printed = [for_launch(describe(launch.kernel), launch) for launch in launches.values()]
-        return Generated(source, source, names, entry.workspace.size, checks, printed)
+        printed = for_launches(program.body, launches, lambda kernel, grid: describe(kernel))
+        return Generated(source, source, entry.workspace.size, [check.failure for check in checks], printed)
 
     def builds(self, generated: Generated) -> list[Build]:
         flags = ["-O2", "-fopenmp", *self.instruction_set.flags]
@@ -136,4 +135,4 @@ class CpuTarget(Target):
         if code == len(generated.checks) + INTERRUPTED:
             watch.raise_from_handler(values())
         check = generated.checks[code - 1]
-        return check.error(values()[: len(check.values)])
+        return check.error(values()[: check.values])

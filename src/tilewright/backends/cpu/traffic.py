@@ -104,7 +104,13 @@ class Traffic:
         """C for whether each store that could bypass the cache should, in this call."""
         for store, nest in self.runs.items():
             buffer, lane = store.op.buffer, nest.domain.lane
-            if buffer in self.read or buffer.is_local or lane is None or store.step(lane) != 1:
+            if (
+                buffer in self.read
+                or buffer.is_local
+                or buffer.is_passed
+                or lane is None
+                or store.step(lane) != 1
+            ):
                 continue
             if (
                 self.bytes.high < self.streaming_bytes

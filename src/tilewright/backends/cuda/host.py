@@ -12,6 +12,7 @@ from tilewright.backends.launches import Launch
 from tilewright.errors import ArgumentError, Error, FailedCheck, ShapeError, ToolchainError
 from tilewright.ir import ops
 from tilewright.ir.ops import Op, View
+from tilewright.ir.program import Program
 
 # As in `launch.h`.
 TOO_MANY_TILES, WAITS_IN_CAPTURE, LIBRARY_ERRORS = range(10000, 10003)
@@ -32,9 +33,9 @@ class CudaHost(BlockPrinter):
         self.kernels = kernels
         self.launches = launches
 
-    def print_program(self, body: Sequence[Op]) -> None:
-        self.code.add(*["TW_TRY(tw_may_wait(state))"] * _waits(body))
-        self.print_block(body)
+    def print_program(self, program: Program) -> None:
+        self.code.add(*["TW_TRY(tw_may_wait(state))"] * _waits(program.code))
+        self.print_block(program.body)
         self.code.add("return 0;")
 
     def print_work(self, step: list[Op]) -> None:

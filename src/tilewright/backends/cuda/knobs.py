@@ -43,11 +43,11 @@ class Knobs:
 
 
 def alternatives(program: Program, chip: Chip) -> Iterator[Tuning]:
-    kinds = {type(op) for op in ops.walk(program.body)}
+    kinds = {type(op) for op in ops.walk(program.code)}
     if ops.Matmul in kinds:
         yield from ({"product_warps": warps} for warps in (4, 8))
         yield from ({"stages": stages} for stages in (2, 3, 4))
-        if any(isinstance(op, ops.Matmul) for op in program.body):
+        if any(isinstance(op, ops.Matmul) for op in program.code):
             tiles = (128, 128), (256, 128), (128, 64), (64, 64)
             yield from ({"product_rows": rows, "product_columns": columns} for rows, columns in tiles)
         return

@@ -99,7 +99,7 @@ class Schedule:
     @staticmethod
     def of(program: Program, chip: Chip, knobs: Knobs) -> Schedule:
         sizes = {buffer.dtype.itemsize for buffer in (*program.tensors.values(), *program.results)}
-        reductions = (op for op in program.body if isinstance(op, Reduce))
+        reductions = (op for op in program.code if isinstance(op, Reduce))
         if not knobs.column_chunk and any(
             len(op.source.shape) - 1 in op.axes and op.shape for op in reductions
         ):

@@ -17,7 +17,7 @@ from tilewright.backends.cuda.kernel import CudaKernel, plan_kernel
 from tilewright.backends.cuda.knobs import KNOBS, Knobs, alternatives
 from tilewright.backends.cuda.passes.rows import CachedRow
 from tilewright.backends.cuda.schedule import ACCESS_BYTES, Schedule
-from tilewright.backends.description import for_launch
+from tilewright.backends.description import for_launches
 from tilewright.backends.entry import Device, EntryPrinter
 from tilewright.backends.launches import plan_launches
 from tilewright.backends.target import UNTUNED, Build, Generated, Target, Tuning
@@ -88,18 +88,17 @@ class CudaTarget(Target):
             spills[grid].append(workspace)
         entry = EntryPrinter(program, spills, self.device)
         entry.begin()
-        CudaHost(entry.code, kernels, launches, offered).print_program(program.body)
+        CudaHost(entry.code, kernels, launches, offered).print_program(program)
         headers = ["launch.h", *["blas.h"] * bool(offered)]
         host_source = "\n".join([*(header_text(name, HEADERS) for name in headers), entry.text(HEADERS)])
         shared_bytes = {kernel.name: kernel.shared.bytes for kernel in kernels}
         return CudaGenerated(
             source,
             host_source,
-            [launch.kernel.name for launch in launches.values()],
             entry.workspace.size,
-            kernels=[
-                for_launch(describe(each.kernel, grid in offered), each) for grid, each in launches.items()
-            ],
+            kernels=for_launches(
+                program.body, launches, lambda kernel, grid: describe(kernel, grid in offered)
+            ),
             shared_bytes=shared_bytes,
             uses_blas=bool(offered),
         )

@@ -386,7 +386,7 @@ class Checker(Machine):
         # Those who wait for a tile that has failed are not to blame.
         self.launch.has_deadlock |= isinstance(op, cores.Await) and not self.launch.failure
         if self.launch.has_deadlock or not isinstance(op, cores.Await):
-            error = op.error(self.sizes(op.values))
+            error = op.failure.error(self.sizes(op.values))
             rule = op.rule or rules.FAILED_CHECK
             self._report(
                 Finding(dataclasses.replace(rule, fix=error.hint or rule.fix), error.message, op.location)

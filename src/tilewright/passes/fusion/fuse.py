@@ -58,6 +58,8 @@ def _obstacle(step: Op) -> Remark:
     elif isinstance(step, Grid):
         prints = not on_loops(step.remarks) and any(isinstance(op, ops.Print) for op in step.body)
         text = f"nothing fuses with the {'print' if prints else 'loop'} at {{0}}, or across it"
+    elif isinstance(step, ops.Call):
+        text = "nothing fuses with the call at {0}, whose function is compiled once for all its calls"
     else:
         text = f"nothing fuses into or out of the {'branch' if isinstance(step, ops.If) else 'loop'} at {{0}}"
     return Remark(Topic.APART, step.location, text, (step.location,))

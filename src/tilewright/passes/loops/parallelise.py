@@ -18,7 +18,7 @@ from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.index import ONE, ZERO, Expr, maximum, product
 from tilewright.ir.ops import Buffer, Grid, If, Loop, Op, Space
 from tilewright.ir.remarks import Remark, Topic
-from tilewright.ir.rewrite import rewrite, with_blocks, with_own_names
+from tilewright.ir.rewrite import with_blocks, with_buffers, with_own_names
 from tilewright.passes.simplify.local import fold_branches
 from tilewright.passes.target_info import TargetInfo
 
@@ -131,7 +131,7 @@ class _Paralleliser:
             case [Grid(tilings=tilings)]:
                 count *= product(tiling.count for tiling in tilings if tiling.count.is_fixed)
         copies = {b: ops.local_buffer(next(self.names), b.dtype, b.shape, Space.SCRATCH) for b in private}
-        body = rewrite(body, change=lambda item: copies.get(item, item) if isinstance(item, Buffer) else item)
+        body = with_buffers(body, copies)
         text = (
             "the program says that its iterations are independent"
             if loop.is_independent

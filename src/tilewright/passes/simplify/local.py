@@ -55,8 +55,7 @@ class _Simplifier:
             )
             if ZERO in op.map.shape or self.known.get(copies_itself) is op.value:
                 return None
-        if isinstance(op, ops.Store | ops.Scatter):
-            self.last_store[op.buffer.root] = op
+        self.last_store |= dict.fromkeys(ops.writes_of(op), op)
         if isinstance(op, ops.If) and op.condition.outcome is not None:
             builder.ops += op.body if op.condition.is_proved else op.otherwise
             return None

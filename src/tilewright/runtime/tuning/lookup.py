@@ -6,7 +6,9 @@ import functools
 import os
 import sys
 import warnings
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from tilewright.backends.target import UNTUNED, Target, Tuning
 from tilewright.errors import Error
@@ -16,11 +18,12 @@ from tilewright.ir.index import ONE, Expr
 from tilewright.ir.program import Program
 from tilewright.runtime import events
 from tilewright.runtime.installed import is_installed
-from tilewright.runtime.lowered import Lowered, target_named
+from tilewright.runtime.lowered import target_named
 from tilewright.runtime.origin import Origin
 from tilewright.runtime.tuning import VARIABLE, file
 from tilewright.runtime.tuning.file import Key
 
+T = TypeVar("T")
 FILE_NAME = "tilewright-tuning.json"
 _OWN_FOLDER = Path(__file__).resolve().parents[2]
 
@@ -70,7 +73,7 @@ def kernel_name(origin: Origin) -> str:
 
 def rows_of(program: Program) -> tuple[str, Expr] | None:
     """The dtype and width of the first tensor of the highest rank, among those whose rows are reduced."""
-    reductions = (op for op in ops.walk(program.body) if isinstance(op, ops.Reduce))
+    reductions = (op for op in ops.walk(program.code) if isinstance(op, ops.Reduce))
     reduced = {op.source.shape[-1] for op in reductions if op.axes == (len(op.shape),) and op.shape}
     buffers = list(program.tensors.values())
     buffers = [buffer for buffer in buffers if buffer.shape and buffer.shape[-1] in reduced] or buffers
@@ -95,21 +98,21 @@ def stored(origin: Origin) -> dict[Key, Tuning]:
     return {key: tuning for path in reversed(files(origin)) for key, tuning in entries(path).items()}
 
 
-def lower(origin: Origin, program: Program, target: Target) -> Lowered:
-    """With the stored tuning, if there is one."""
+def lower(origin: Origin, program: Program, target: Target, make: Callable[[Program, Target], T]) -> T:
+    """What `make` gives with the stored tuning, if there is one."""
     if (chosen := file.chosen()) and not (origin.tunes or is_tuned_later() or chosen.exists()):
         warnings.warn(f"{VARIABLE} names {chosen}, which does not exist", RuntimeWarning, stacklevel=1)
     tuning = _tuning_for(origin, program, target)
     if not tuning:
-        return Lowered(program, target)
+        return make(program, target)
     tuned = target_named(target.name, tuning)
     for knob in sorted(tuning.keys() & target.knobs.keys() - tuned.tuning.keys()):
         message = f"`{origin.name}` ignores a stored tuning, as `{knob}` cannot be {tuning[knob]!r}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     try:
-        return Lowered(program, tuned)
+        return make(program, tuned)
     except Error as error:
-        untuned = Lowered(program, target)
+        untuned = make(program, target)
         message = f"`{origin.name}` runs untuned, as its stored tuning {tuning} does not fit: {error.message}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
         return untuned

@@ -77,7 +77,7 @@ class Sample:
         self._inputs: list[Memory] = []
         self._updates = any(b in written and b in read for n, b in buffers.items() if n < inputs)
         # If so, what it does may depend on what an earlier run has left.
-        self._follows_data = self._updates and any(map(_follows_data, ops.walk(program.body)))
+        self._follows_data = self._updates and any(map(_follows_data, ops.walk(program.code)))
         for region in _regions(tensors):
             start = region.start - region.start % PAGE_BYTES
             memory = device.allocate(region.end - start)

@@ -58,7 +58,7 @@ class _Candidate:
 
 def obstacle(program: Program) -> str | None:
     """Why the program may not be run many times over."""
-    return "it prints" if any(isinstance(op, ops.Print) for op in ops.walk(program.body)) else None
+    return "it prints" if any(isinstance(op, ops.Print) for op in ops.walk(program.code)) else None
 
 
 def search(samples: Sequence[Sample], incumbent: Tuning = UNTUNED, budget: float = BUDGET_SECONDS) -> Outcome:
