@@ -22,6 +22,7 @@ from tilewright.ir.program import Input, IntegerInput, TensorInput
 from tilewright.ir.rewrite import with_buffers
 from tilewright.language import pickling, pytorch
 from tilewright.language.backward import Gradients
+from tilewright.language.calls import Helpers, Sharing
 from tilewright.language.dialect import Tensors
 from tilewright.language.values import Scalar, Tensor, size_of
 from tilewright.runtime import constants
@@ -122,6 +123,8 @@ def _stage(
 ) -> Staged:
     def run(trace: Trace) -> tuple[Any, _Results, list[Returned]]:
         arguments, outside = list(call.values), trace.outside
+        if not assumptions.is_checked:
+            trace.rewriting.around_helper = Helpers(trace, sharing).around
         classes = _python_classes(function, call)
         trace.arguments.tensor_classes = {_result_class(classes[leaf]) for leaf in call.tensors} or {
             np.ndarray
@@ -142,7 +145,8 @@ def _stage(
         trace.modes.use.unrecorded = frozenset(unrecorded)
         return with_kinds(tree, lambda part: outside.released(part, "part of a result")), results, returned
 
-    staged, (tree, results, returned) = stage(run, assumptions, Tensors())
+    sharing = Sharing()
+    staged, (tree, results, returned) = sharing.until_settled(lambda: stage(run, assumptions, Tensors()))
     body = with_buffers(staged.body, results.adopted) if results.adopted else staged.body
     outdated = staged.outdated
     if gradients and not gradients.rule and any(item.leaf in results.unwritten for item in returned):

@@ -59,7 +59,8 @@ def called(function: Any, *, in_loop_header: bool = False) -> Any:
     """What to call in place of a function that staged code has come by."""
     trace, kind = current(), type(function)
     if kind is types.FunctionType:
-        return _function(function)
+        run, around = _function(function), trace.rewriting.around_helper
+        return around(function, run) if around and _is_helper(function) else run
     if not trace.rewriting.is_on:
         return function
     if kind in _UNBOUND and function.__objclass__ in (object, dict, list):

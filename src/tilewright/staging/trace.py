@@ -47,6 +47,8 @@ class Rewriting:
     without_source: list[FunctionType] = field(default_factory=list)
     # Called for each assignment to a function's parameter, with its name, its argument and the new value.
     on_rebinding: Callable[[str, Any, Any], None] | None = None
+    # Given a helper and what runs for it, returns what is to be called.
+    around_helper: Callable[[Any, Any], Any] | None = None
 
 
 @dataclass(eq=False)

@@ -1,0 +1,373 @@
+"""Stages a large helper once, as a function of the IR, if the program calls it again and again.
+
+Helpers are inlined at first. When a large one is called a second time, staging starts over, and each call of
+it then becomes a `Call`. Its Python runs only for arguments unlike those of every earlier call. If it turns
+out to do anything that a `Call` cannot, such as change an object, staging starts over with it inlined.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+from tilewright.analysis.steps import alignment_of, backward_slice, view_of
+from tilewright.backends.code import identifier
+from tilewright.errors import Error
+from tilewright.ir import maps, ops
+from tilewright.ir.dtypes import DType
+from tilewright.ir.maps import IndexMap
+from tilewright.ir.ops import Buffer, Call, Function, Load, Op, Reference, Space
+from tilewright.ir.rewrite import bound_in, map_exprs, rewrite, unknowns_of, with_buffers
+from tilewright.language import tape
+from tilewright.language.values import Scalar, Tensor
+from tilewright.runtime.trees import Tree, flatten, unflatten
+from tilewright.staging.aliases import Event, check_aliases
+from tilewright.staging.blocks import Block, Nesting, finished
+from tilewright.staging.guards import is_immutable
+from tilewright.staging.joins import Jump
+from tilewright.staging.outside import trust
+from tilewright.staging.outside.containers import DictMirror, ListMirror
+from tilewright.staging.storage import Local, Memory, Storage
+from tilewright.staging.trace import Trace
+
+T = TypeVar("T")
+# A smaller helper takes about as long to stage as to look up.
+MIN_OPS = 96
+# Each shared helper costs one more start.
+MAX_SHARED = 4
+# That of a result, which any buffer that a function fills may become.
+ALIGNMENT = 16
+
+
+class _StartOver(BaseException):
+    pass
+
+
+@dataclass
+class Sharing:
+    """Which helpers are shared. It outlives the attempts at staging one program."""
+
+    shared: set[Any] = field(default_factory=set)
+    inlined: set[Any] = field(default_factory=set)
+
+    def until_settled(self, attempt: Callable[[], T]) -> T:
+        """The user's code may have caught `_StartOver`, so it is the sets that say whether to."""
+        while True:
+            before = len(self.shared), len(self.inlined)
+            try:
+                result = attempt()
+            except (_StartOver, Error):
+                if before == (len(self.shared), len(self.inlined)):
+                    raise
+            if before == (len(self.shared), len(self.inlined)):
+                return result
+
+
+class _Arguments(NamedTuple):
+    # Equal for two calls that the helper cannot tell apart, but for the layouts of their tensors.
+    key: Hashable
+    tensors: list[Tensor]
+    leaves: list[Any]
+
+
+class _Result(NamedTuple):
+    """A returned tensor. With no view it is the argument of that number, and else a view of that result."""
+
+    number: int
+    view: IndexMap | None = None
+    is_writable: bool = True
+    # Tells apart two tensors that are alike.
+    identity: int = 0
+
+
+@dataclass
+class _Staged:
+    function: Function
+    size: int
+    # The tensors that were the jitted function's own arguments. Only those can be asked for more.
+    leaves: set[int]
+    tree: Tree | None
+    returned: list[Any]
+    # They are kept so that the identities in a key stay theirs.
+    arguments: _Arguments
+
+
+class Helpers:
+    def __init__(self, trace: Trace, sharing: Sharing) -> None:
+        self.trace, self.sharing = trace, sharing
+        self.large: set[Any] = set()
+        self.staged: dict[Hashable, list[_Staged]] = {}
+
+    def around(self, helper: Any, run: Callable[..., Any]) -> Callable[..., Any]:
+        """What to call for `helper`. One that was defined while staging may depend on anything."""
+        trace = self.trace
+        original = trace.outside.known_original(helper)
+        is_ours = trust.package_of(helper) == "tilewright" and not helper.__closure__
+        if trace.block is not trace.root or original in self.sharing.inlined or tape.active():
+            return run
+        if not (is_ours or trace.outside.is_mirror(helper)):
+            return run
+        return functools.partial(
+            self._call if original in self.sharing.shared else self._inline, original, run
+        )
+
+    def _inline(self, helper: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if helper in self.large and len(self.sharing.shared) < MAX_SHARED:
+            self.sharing.shared.add(helper)
+            raise _StartOver
+        before = self.trace.builder.count
+        result = run(*args, **kwargs)
+        if self.trace.builder.count - before >= MIN_OPS:
+            self.large.add(helper)
+        return result
+
+    def _call(self, helper: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        trace = self.trace
+        given = self._arguments((args, kwargs))
+        if not given or trace.block is not trace.root or tape.active() or self._depends_on_state():
+            return run(*args, **kwargs)
+        references = [self._reference(tensor) for tensor in given.tensors]
+        if not all(map(self._view, references)):
+            return run(*args, **kwargs)
+        known = self.staged.setdefault((helper, given.key), [])
+        staged = next((staged for staged in known if self._fits(staged, given, references)), None)
+        if staged:
+            trace.builder.count += staged.size
+        else:
+            try:
+                staged = self._stage(helper.__name__, lambda: run(*args, **kwargs), given, references)
+                is_pure = (again := self._arguments((args, kwargs))) and again.key == given.key
+                is_pure = is_pure and again and list(map(id, again.leaves)) == list(map(id, given.leaves))
+            except (Exception, Jump):  # inlined, it fails with the user's own names
+                is_pure = False
+            if not (staged and is_pure):
+                self.sharing.inlined.add(helper)
+                raise _StartOver
+            known.append(staged)
+        return self._emit(staged, given.tensors, references)
+
+    def _depends_on_state(self) -> bool:
+        """Whether something that a helper can reach, beside its arguments, may differ between two calls."""
+        outside = self.trace.outside
+        return bool(outside.changes() or (outside.arrays and self.trace.arguments.written))
+
+    def _arguments(self, given: Any) -> _Arguments | None:
+        trace, leaves, containers = self.trace, list[Any](), list[Any]()
+
+        def opens(container: Any) -> bool:
+            is_opened = not self._is_from_outside(container)
+            containers.extend([container] if is_opened else [])
+            return is_opened
+
+        tree = flatten(given, leaves, opens)
+        tensors = list({id(leaf): leaf for leaf in leaves if type(leaf) is Tensor}.values())
+        parts = [self._key(leaf) for leaf in leaves]
+        if None in parts or not self._is_plain(tree):
+            return None
+        objects = [
+            *(x for x in containers if type(x) is not tuple),
+            *(x for x in leaves if type(x) is Tensor),
+        ]
+        numbers: dict[int, int] = {}
+        identities = tuple(numbers.setdefault(id(item), len(numbers)) for item in objects)
+        return _Arguments(
+            (tree, tuple(parts), identities, frozenset(trace.modes.switched.items())), tensors, leaves
+        )
+
+    def _is_from_outside(self, item: Any) -> bool:
+        outside = self.trace.outside
+        return outside.is_mirror(item) and outside.has_mirror(outside.known_original(item))
+
+    def _is_plain(self, tree: Tree | None) -> bool:
+        """Whether its containers are no more than what they hold."""
+        if tree is None:
+            return True
+        kind = tree.kind
+        is_record = self._is_from_outside(kind) and (
+            hasattr(kind, "_fields") or dataclasses.is_dataclass(kind)
+        )
+        is_known = is_record or kind in (tuple, list, dict, ListMirror, DictMirror)
+        return (
+            is_known
+            and all(type(key) in (str, int) for key in tree.keys)
+            and all(map(self._is_plain, tree.children))
+        )
+
+    def _key(self, leaf: Any) -> Hashable:
+        """`None` for what a function cannot take."""
+        assumptions = self.trace.assumptions
+        if getattr(leaf, "_alternatives", None) if type(leaf) in (Tensor, Scalar) else False:
+            return None
+        if type(leaf) is Tensor:
+            if not self._can_pass(leaf):
+                return None
+            sizes = tuple(map(assumptions.value, leaf._extents))
+            return leaf.dtype.name, sizes, leaf._writable, frozenset(leaf._own_types())
+        if type(leaf) is Scalar:
+            is_size = leaf.expr is not None and leaf.expr.is_fixed and not leaf.doubt and not leaf.formula
+            return (
+                (leaf.dtype.name, assumptions.resolve(leaf.expr))
+                if leaf.expr is not None and is_size
+                else id(leaf)
+            )
+        if is_immutable(leaf):
+            return id(type(leaf)), repr(leaf)
+        return id(leaf) if type(leaf) is DType or self._is_from_outside(leaf) else None
+
+    def _can_pass(self, tensor: Tensor) -> bool:
+        view = map_exprs(tensor._view, self.trace.assumptions.resolve)
+        return (
+            type(tensor._storage) in (Memory, Local)
+            and tensor._storage.trace is self.trace
+            and bool(view.shape)
+            and not (tensor._conditions or tensor._is_detached or tensor._is_element)
+            and not any(expr.unknowns for expr in (*view.shape, *view.index, *tensor._storage.shape))
+            and all(map(self.trace.assumptions.value, view.shape))
+        )
+
+    def _reference(self, tensor: Tensor) -> Reference:
+        buffer = tensor._storage.in_memory()
+        assert buffer
+        return Reference(buffer, tensor._view)
+
+    def _view(self, reference: Reference) -> ops.View | None:
+        return view_of(Load(*map_exprs(reference, self.trace.assumptions.resolve)))
+
+    def _parameter(self, reference: Reference) -> Buffer:
+        view = self._view(reference)
+        assert view
+        alignment = min(alignment_of(view.buffer, view.start), ALIGNMENT)
+        name, dtype = self.trace.fresh("parameter"), view.buffer.dtype
+        return Buffer(name, dtype, view.shape, view.strides, Space.ARGUMENT, alignment, is_passed=True)
+
+    def _fits(self, staged: _Staged, given: _Arguments, references: list[Reference]) -> bool:
+        """If so, the variant takes the sizes of these tensors to be those that it was staged for."""
+        assumptions, function = self.trace.assumptions, staged.function
+        if not staged.leaves >= {number for number, tensor in enumerate(given.tensors) if tensor._leaf}:
+            return False
+        can_fail = any(isinstance(op, ops.Fallible) for op in ops.walk(function.body))
+        if can_fail and function.location != self.trace.locate():
+            return False  # a failure would show the line of another call
+        sizes = [
+            pair
+            for parameter, reference in zip(function.parameters, references, strict=False)
+            for pair in zip(parameter.shape, reference.map.shape, strict=True)
+        ]
+        return all(assumptions.equal(*pair) and assumptions.resolve(pair[0] - pair[1]) == 0 for pair in sizes)
+
+    def _stage(
+        self, name: str, run: Callable[[], Any], given: _Arguments, references: list[Reference]
+    ) -> _Staged | None:
+        trace, arguments = self.trace, self.trace.arguments
+        parameters = [self._parameter(reference) for reference in references]
+        block, location, first = Block(Nesting.FUNCTION, trace.root), trace.locate(), trace.builder.count
+        state = len(arguments.guards), len(arguments.identified), trace.modes.switched
+        trace.enter(block)
+        with _seen_through(trace, given.tensors, parameters) as storages:
+            leaves: list[Any] = []
+            tree = flatten(run(), leaves, lambda container: not self._is_from_outside(container))
+            results: dict[Storage, Buffer] = {}
+            returned = [self._returned(leaf, given.tensors, results, block) for leaf in leaves]
+        if trace.block is not block or block.is_left:
+            return None
+        adopted = self._store_results(results)
+        trace.enter(trace.root)
+        check_aliases(block.items)
+        body = _closed(with_buffers(finished(block), adopted))
+        names = [tensor._leaf for tensor in given.tensors if tensor._leaf]
+        asked = " ".join(guard.formula.text(trace.assumptions) for guard in arguments.guards[state[0] :])
+        is_alike_in_every_call = (
+            {*re.findall(r"\w+", asked), *arguments.hashed}.isdisjoint(names)
+            and (len(arguments.identified), trace.modes.switched) == state[1:]
+            and not self._depends_on_state()
+            and all(x.has_recorded_write == trace.modes.records for x in storages if x.writes)
+            and not (trace.outside.arrays and any(x.writes for x in storages))
+        )
+        if body is None or not is_alike_in_every_call or not self._is_plain(tree):
+            return None
+        function = Function(
+            trace.fresh(f"{identifier(name)}_"), (*parameters, *results.values()), body, location
+        )
+        own = {number for number, tensor in enumerate(given.tensors) if tensor._leaf}
+        return _Staged(function, trace.builder.count - first, own, tree, returned, given)
+
+    def _returned(self, leaf: Any, given: list[Tensor], results: dict[Storage, Buffer], block: Block) -> Any:
+        """Adds the storage of a new tensor to `results`."""
+        if is_immutable(leaf) or type(leaf) is DType or self._is_from_outside(leaf):
+            return leaf
+        if (number := next((n for n, tensor in enumerate(given) if tensor is leaf), None)) is not None:
+            return _Result(number)
+        if not (type(leaf) is Tensor and self._key(leaf) and type(storage := leaf._storage) is Local):
+            raise TypeError("a function returns only new tensors, its arguments and constants")
+        if storage not in results:
+            local = ops.local_buffer(self.trace.fresh("parameter"), storage.dtype, storage.shape)
+            results[storage] = dataclasses.replace(
+                local, space=Space.RESULT, alignment=ALIGNMENT, is_passed=True
+            )
+        return _Result(len(given) + list(results).index(storage), leaf._view, leaf._writable, id(leaf))
+
+    def _store_results(self, results: dict[Storage, Buffer]) -> dict[Buffer, Buffer]:
+        """Returns the local buffers that become results as they are."""
+        adopted = {}
+        for storage, result in results.items():
+            self.trace.note(Event.READ, storage)
+            if isinstance(storage, Local) and storage.memory:
+                adopted[storage.memory.buffer] = result
+            else:
+                value = storage.read(maps.identity(storage.shape))
+                self.trace.builder.add(
+                    ops.Store(result, maps.identity(storage.shape), value, location=value.location)
+                )
+        return adopted
+
+    def _emit(self, staged: _Staged, tensors: list[Tensor], references: list[Reference]) -> Any:
+        trace, function = self.trace, staged.function
+        for tensor, parameter in zip(tensors, function.parameters, strict=False):
+            trace.note(Event.READ, tensor._storage)
+            if parameter in function.written:
+                tensor._check_writable()
+                tensor._storage.in_memory(to_write=True)
+        storages = [
+            Local(trace, result.dtype, result.shape, None) for result in function.parameters[len(tensors) :]
+        ]
+        outputs = [Reference(storage.in_memory(), maps.identity(storage.shape)) for storage in storages]
+        trace.builder.add(Call(function, (*references, *outputs)))
+
+        @functools.cache
+        def tensor_for(result: _Result) -> Tensor:
+            if result.view is None:
+                return tensors[result.number]
+            return Tensor(storages[result.number - len(tensors)], result.view, writable=result.is_writable)
+
+        return unflatten(staged.tree, (tensor_for(x) if type(x) is _Result else x for x in staged.returned))
+
+
+@contextmanager
+def _seen_through(trace: Trace, tensors: list[Tensor], parameters: list[Buffer]) -> Iterator[list[Memory]]:
+    """The helper gets the very objects that it was called with, which meanwhile show its parameters."""
+    before = [(tensor._storage, tensor._view) for tensor in tensors]
+    storages = [Memory(trace, parameter, parameter.name) for parameter in parameters]
+    for tensor, storage in zip(tensors, storages, strict=True):
+        tensor._storage, tensor._view = storage, maps.identity(storage.shape)
+    try:
+        yield storages
+    finally:
+        for tensor, (own, view) in zip(tensors, before, strict=True):
+            tensor._storage, tensor._view = own, view
+
+
+def _closed(body: tuple[Op, ...]) -> tuple[Op, ...] | None:
+    """With its own copy of each number that the caller had computed, unless one comes from memory."""
+    inside = set(ops.walk(body))
+    outer = backward_slice(x for op in inside for x in op.operands if x not in inside)
+    bound = {unknown.name for unknown in bound_in(body)}
+    if ops.buffers(outer) or ops.overlays(body):
+        return None
+    if not all(bound.issuperset(unknowns_of(op)) for op in (*outer, *inside)):
+        return None
+    return rewrite((*outer, *body))
