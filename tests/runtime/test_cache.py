@@ -3,9 +3,12 @@
 import grp
 import os
 import pwd
+import shutil
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -190,3 +193,45 @@ def test_a_limit_that_is_no_size(folder, monkeypatch, size):
     monkeypatch.setenv("TILEWRIGHT_CACHE_MEGABYTES", size)
     with pytest.raises(tw.ToolchainError, match=f"TILEWRIGHT_CACHE_MEGABYTES is '{size}'"):
         was_built("a")
+
+
+CACHED = """
+import sys, numpy as np, tilewright as tw
+from tilewright.runtime import lowered
+optimise = lowered.optimise
+lowered.optimise = lambda *given: print("passes") or optimise(*given)
+@tw.jit
+def kernel(x, at):
+    return (x @ x.T)[at] * float(sys.argv[1])
+print(kernel(np.ones((3, 2), np.float32), 1)[0])
+try:
+    kernel(np.ones((3, 2), np.float32), np.array(5))
+except tw.ShapeError as error:
+    print(error)
+"""
+
+
+def test_a_hit_runs_no_pass_and_is_never_stale(tmp_path):
+    package = shutil.copytree(Path(tw.__file__).parent, tmp_path / "tilewright")
+    script, environment = (
+        tmp_path / "script.py",
+        os.environ | {"TILEWRIGHT_CACHE_DIR": str(tmp_path / "cache")},
+    )
+
+    def run(factor, text=CACHED):
+        script.write_text(text)
+        time.sleep(max(0, max(path.stat().st_ctime for path in package.rglob("*.py")) + 1.1 - time.time()))
+        done = subprocess.run(
+            [sys.executable, script, factor], env=environment, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    first = run("2")
+    assert first.startswith("passes\n4.0\npasses\n") and "line 8" in first
+    assert run("2") == first.replace("passes\n", "")
+    assert run("3").startswith("passes\n6.0")
+    assert "line 9" in run("2", "\n" + CACHED)
+    pipeline = package / "passes/pipeline.py"
+    pipeline.write_text(pipeline.read_text() + "# A later version.\n")
+    assert run("2") == first

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Iterator
 
 from tilewright.analysis.steps import steps, view_of
-from tilewright.backends.code import Code, element_type
+from tilewright.backends.code import Code
 from tilewright.ir import cores, ops
 from tilewright.ir.dtypes import Kind
 from tilewright.ir.ops import Op, Value, View
@@ -35,8 +35,6 @@ class BlockPrinter(abc.ABC):
                 self.print_break()
             case ops.Bind():
                 self.print_binding(op)
-            case ops.Call():
-                self.print_call(op)
             case cores.Issue():
                 self.print_instruction(op)
             case _:
@@ -58,14 +56,6 @@ class BlockPrinter(abc.ABC):
 
     def branches(self, condition: str, has_otherwise: bool) -> Iterator[bool]:
         return self.code.branches(condition, has_otherwise)
-
-    def print_call(self, call: ops.Call) -> None:
-        """The launches of its function, for which a block gives each parameter its address."""
-        with self.code.block(""):
-            for parameter, given in zip(call.function.parameters, call.arguments, strict=True):
-                address = self.code.pointer(given.buffer, self.view(ops.Load(*given)).start)
-                self.code.add(f"{element_type(parameter.dtype)} *{parameter.name} = {address};")
-            self.print_block(call.function.body)
 
     def print_instruction(self, issue: cores.Issue) -> None:
         with self.code.block(f"// {issue.instruction.name}", ""):

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +23,8 @@ from tilewright.ir.program import Field, FloatInput, IntegerInput, Program, Tens
 ENTRY_SYMBOL = "__tvm_ffi_entry"
 # What an entry point answers instead of running. A negative answer is a failure that the target explains.
 MISMATCH, OVERLAP = 1, 2
+# A loop checks this many tensors of one layout, or more. It is far quicker to compile.
+MIN_FOLLOWERS = 4
 
 
 def overlap_status(written: int, other: int) -> int:
@@ -50,7 +53,16 @@ class EntryPrinter:
         self.device = device
         self.code = Code()
         self.tensors = {n: given for n, given in enumerate(program.inputs) if isinstance(given, TensorInput)}
+        self.buffers = program.tensors
         self.checks_overlap = False
+        # The variables that the host program can use, as parameters would be declared, and its functions.
+        self.declarations = {"state": "const tw_state *state", "result": "tw_any *result"}
+        self.functions: list[str] = []
+        # Tensors that are checked by comparing them with an earlier one, as a model's layers are.
+        self.followers = _followers(program)
+        for numbers in self.followers.values():
+            for number in numbers:
+                del self.tensors[number]
         self.workspace = plan_workspace(program.body, spills, program.assumptions)
 
     def begin(self) -> None:
@@ -60,13 +72,19 @@ class EntryPrinter:
         self.code.add(f"const tw_state *state = (const tw_state *)args[{count - 1}].integer;")
         self._check_types()
         self._check_sizes()
+        self._check_followers()
         self._check_memory()
         self._declare_buffers()
 
     def text(self, headers: Path, declared: str = f"int {ENTRY_SYMBOL}") -> str:
         signature = f"{declared}(void *self, const tw_any *args, int32_t count, tw_any *result)"
-        support = [header_text("overlap.h", headers)] * self.checks_overlap
-        return "\n".join([*support, self.code.text(signature)])
+        needed = {"overlap.h": self.checks_overlap, "alike.h": self.followers}
+        support = [header_text(name, headers) for name, is_needed in needed.items() if is_needed]
+        return "\n".join([*support, *self.functions, self.code.text(signature)])
+
+    def _declare(self, kind: str, name: str, value: str) -> None:
+        self.declarations[name] = f"{kind}{name}"
+        self.code.add(f"{kind}{name} = {value};")
 
     def _require(self, conditions: Iterable[str], status: int = MISMATCH) -> None:
         if conditions := list(dict.fromkeys(conditions)):
@@ -75,6 +93,8 @@ class EntryPrinter:
     def _check_types(self) -> None:
         for number, given in enumerate(self.program.inputs):
             if isinstance(given, TensorInput):
+                if number not in self.tensors:
+                    continue
                 dtype, device = given.exported_as, self.device
                 facts = (
                     dtype.dlpack_code,
@@ -90,7 +110,7 @@ class EntryPrinter:
                     [f"args[{number}].type == {'TW_INT' if isinstance(given, IntegerInput) else 'TW_FLOAT'}"]
                 )
             if isinstance(given, FloatInput):
-                self.code.add(f"const double {given.name} = args[{number}].real;")
+                self._declare("const double ", given.name, f"args[{number}].real")
 
     def _check_sizes(self) -> None:
         index, sources = self.code.index, self.program.sources
@@ -98,15 +118,16 @@ class EntryPrinter:
             form = {1: "{}", -1: "-{}"}.get(factor.constant or 0, f"{{}} / {factor}")
             # The symbols of a divisor have not been checked yet.
             form = form if factor.constant else f"tw_scalar_floor_divide_i64({{}}, {index(factor)})"
-            value = form.format(_field(field))
-            self.code.add(f"const int64_t {symbol.name} = {value};")
+            self._declare("const int64_t ", symbol.name, form.format(_field(field)))
         self._require(f"{s.name} >= {int(s.interval[0])}" for s in sources if math.isfinite(s.interval[0]))
         exact = {field for field, factor in sources.values() if factor in (1, -1)}
-        for number in range(len(self.program.inputs)):
+        fields: dict[int, list[Field]] = {number: [] for number in range(len(self.program.inputs))}
+        for field in self.program.fields:
+            if field not in exact and (field.part == "value" or field.input in self.tensors):
+                fields[field.input].append(field)
+        for number, own in fields.items():
             conditions = []
-            for field in self.program.fields:
-                if field.input != number or field in exact:
-                    continue
+            for field in own:
                 equal = f"{_field(field)} == {index(field.expr)}"
                 if field.part != "strides":
                     conditions.append(equal)
@@ -120,7 +141,15 @@ class EntryPrinter:
             wide = re.sub(
                 r"\bn\d+\b", lambda n: "(__int128)" * (n[0] in assumptions.arguments) + n[0], index(expr)
             )
-            self._require([f"{wide} {guard.relation} 0"] * (expr.constant is None))
+            if expr.constant is None:
+                self._require([f"{wide} {guard.relation} 0"])
+
+    def _check_followers(self) -> None:
+        for first, numbers in self.followers.items():
+            listed = f"(const int[]){{{', '.join(map(str, numbers))}}}, {len(numbers)}"
+            device = f"{self.device.dlpack_type}, {self.device.number}"
+            alignments = f"{self.tensors[first].buffer.alignment}, {self.device.vector_alignment}"
+            self._require([f"tw_all_alike(t{first}, args, {listed}, {device}, {alignments})"])
 
     def _check_memory(self) -> None:
         first: dict[Buffer, int] = {}
@@ -130,10 +159,10 @@ class EntryPrinter:
                 continue
             if first.setdefault(buffer, number) != number:
                 self._require([f"tw_data(t{number}) == tw_data(t{first[buffer]})"])
-            not_wider = [f"!tw_aligned(t{number}, {wide})"] * (buffer.alignment < wide)
+            not_wider = [f"!tw_aligned(t{number}, {wide})"] if buffer.alignment < wide else []
             self._require([f"tw_aligned(t{number}, {buffer.alignment})", *not_wider])
-
-        self._check_overlap(first)
+        followers = (number for numbers in self.followers.values() for number in numbers)
+        self._check_overlap(first | {self.buffers[number]: number for number in followers})
 
     def _check_overlap(self, numbers: Mapping[Buffer, int]) -> None:
         """Pairs are gone through by a loop, since a kernel may update hundreds of tensors."""
@@ -143,7 +172,9 @@ class EntryPrinter:
         for buffer, number in numbers.items():
             if buffer in written and buffer.strides != dense_strides(buffer.shape):
                 self.checks_overlap = True
-                self._require([f"!tw_overlaps_itself(t{number})"], overlap_status(number, number))
+                self._require(
+                    [f"!tw_overlaps_itself(tw_as_tensor(&args[{number}]))"], overlap_status(number, number)
+                )
         if outputs and len(listed := outputs + others) > 1:
             self.checks_overlap = True
             self.code.add(
@@ -155,6 +186,8 @@ class EntryPrinter:
     def _declare_buffers(self) -> None:
         program = self.program
         data = {given.buffer: f"tw_data(t{number})" for number, given in self.tensors.items()}
+        for numbers in self.followers.values():
+            data |= {self.buffers[number]: f"tw_address(&args[{number}])" for number in numbers}
         for number, buffer in enumerate(program.results, len(program.inputs)):
             data[buffer] = f"tw_data(tw_as_tensor(&args[{number}]))"
         if self.workspace.offsets:
@@ -165,7 +198,24 @@ class EntryPrinter:
         for buffer, at in self.workspace.offsets.items():
             data[buffer] = f"(void *)&workspace[{self.code.index(at)}]"
         for buffer, pointer in data.items():
-            self.code.add(f"{element_type(buffer.dtype)} *{buffer.name} = {pointer};")
+            self._declare(f"{element_type(buffer.dtype)} *", buffer.name, pointer)
+
+
+def _followers(program: Program) -> dict[int, list[int]]:
+    """For the first of several tensors with one layout, the others. No size is read from those."""
+    buffers = Counter(program.tensors.values())
+    sources = {field.input for field, _ in program.sources.values()}
+    alike: dict[Hashable, list[int]] = {}
+    for number, given in enumerate(program.inputs):
+        if (
+            isinstance(given, TensorInput)
+            and buffers[buffer := given.buffer] == 1
+            and ZERO not in buffer.shape
+        ):
+            key = given.exported_as.name, buffer.shape, buffer.strides, buffer.alignment
+            if key not in alike or number not in sources:
+                alike.setdefault(key, []).append(number)
+    return {first: others for first, *others in alike.values() if len(others) >= MIN_FOLLOWERS}
 
 
 def _field(field: Field) -> str:

@@ -53,7 +53,9 @@ class Assumptions:
         return int(expr.evaluate(self.example))
 
     def resolve(self, expr: Expr) -> Expr:
-        return expr.substitute(self.replaced) if self.replaced else expr
+        if not self.replaced or self.replaced.keys().isdisjoint(expr.all_symbols):
+            return expr
+        return expr.substitute(self.replaced)
 
     def at_most(self, a: Expr | int, b: Expr | int) -> bool:
         """For what varies within a call, whether it is sure to hold everywhere; "no" then proves nothing."""
@@ -203,5 +205,9 @@ class Assumptions:
         # What was proved from the symbol's range must go on holding.
         if math.isfinite(low := symbol.interval[0]) and expr.low < low:
             self.guards[Guard(expr - int(low), ">=")] = None
-        self.replaced = {old: new.substitute({symbol: expr}) for old, new in self.replaced.items()}
-        self.replaced[symbol] = expr
+        stale = {
+            old: new.substitute({symbol: expr})
+            for old, new in self.replaced.items()
+            if symbol in new.all_symbols
+        }
+        self.replaced = self.replaced | stale | {symbol: expr}

@@ -150,6 +150,12 @@ class Expr:
     def symbols(self) -> list[Symbol]:
         return [atom for atom in self.atoms if isinstance(atom, Symbol)]
 
+    @cached_property
+    def all_symbols(self) -> frozenset[Symbol]:
+        """With those in the bounds of its axes and unknowns."""
+        bounds = (*(axis.extent for axis in self.axes), *(unknown.limit for unknown in self.unknowns))
+        return frozenset(self.symbols).union(*(bound.all_symbols for bound in bounds if bound is not None))
+
     @property
     def divisions(self) -> list[Binary]:
         return [atom for atom in self.atoms if isinstance(atom, Binary) and atom.operator in ("//", "%")]

@@ -291,7 +291,7 @@ class Helpers:
         if body is None or not is_alike_in_every_call or not self._is_plain(tree):
             return None
         function = Function(
-            trace.fresh(f"{identifier(name)}_"), (*parameters, *results.values()), body, location
+            trace.fresh(f"function_{identifier(name)}_"), (*parameters, *results.values()), body, location
         )
         own = {number for number, tensor in enumerate(given.tensors) if tensor._leaf}
         return _Staged(function, trace.builder.count - first, own, tree, returned, given)

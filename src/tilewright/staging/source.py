@@ -118,6 +118,8 @@ def _is_source_of(definition: Definition, code: CodeType) -> bool:
         candidate = definition.compiled(code)
     except SyntaxError:
         return False
+    if _parts(candidate) == _parts(code):
+        return True
     # pytest compiles `assert` in its own way, which also moves the jumps around it.
     asserts = [node for node in ast.walk(definition.node) if isinstance(node, ast.Assert)]
     skipped = {line for node in asserts for line in range(node.lineno, (node.end_lineno or 0) + 1)}
@@ -131,6 +133,15 @@ def nested(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from nested(constant)
+
+
+def _parts(code: CodeType) -> list[Any]:
+    """Equal for code from the same text, if its module does not change how that is compiled."""
+    names = ("co_code", "co_linetable", "co_names", "co_varnames", "co_freevars", "co_cellvars")
+    return [
+        *(getattr(own, name) for own in nested(code) for name in names),
+        *([repr(x) for x in own.co_consts if not isinstance(x, CodeType)] for own in nested(code)),
+    ]
 
 
 def _fingerprint(code: CodeType, skipped: set[int]) -> set[Any]:

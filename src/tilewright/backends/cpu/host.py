@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from tilewright.backends.blocks import BlockPrinter
-from tilewright.backends.code import Code
 from tilewright.backends.cpu import watch
 from tilewright.backends.cpu.kernel import CpuKernel, failure
+from tilewright.backends.entry import EntryPrinter
+from tilewright.backends.host import HostPrinter
 from tilewright.backends.launches import Launch
 from tilewright.ir import ops
 from tilewright.ir.cores import CHANNELS
@@ -26,15 +26,15 @@ def parallel_work(kernel: CpuKernel) -> int:
     return kernel.tuning.get("parallel_work", PARALLEL_WORK)
 
 
-class CpuHost(BlockPrinter):
+class CpuHost(HostPrinter):
     def __init__(
         self,
-        code: Code,
+        entry: EntryPrinter,
         launches: Mapping[Op, Launch[CpuKernel]],
         checks: list[ops.Fallible],
         program: Program,
     ) -> None:
-        self.code = code
+        super().__init__(entry)
         self.launches = launches
         self.checks = checks
         self.body = program.body
@@ -55,18 +55,21 @@ class CpuHost(BlockPrinter):
             self.code.add("tw_fault fault[1] = {0};")
         if self.has_watch:
             self.code.add(f"tw_watch watch[1] = {{{{state, fault, {len(self.checks) + INTERRUPTED}}}}};")
-        if self.watched_loops:
-            self.code.add(watch.BUDGET)
+        self.entry.declarations |= {"fault": "tw_fault *fault", "watch": "tw_watch *watch"}
+        self.begin_function()
         self.print_block(self.body)
         self.code.add("return 0;")
+
+    def begin_function(self) -> None:
+        if self.watched_loops:
+            self.code.add(watch.BUDGET)
 
     def begin_iteration(self, loop: ops.Loop) -> None:
         if loop in self.watched_loops:
             self.code.add(f"if (tw_spend(&budget, {LAUNCH_WORK}, watch)) {self._failure()}")
 
-    def print_work(self, step: list[Op]) -> None:
-        [op] = step
-        may_fail = any(isinstance(inner, ops.Fallible) for inner in ops.walk(step))
+    def print_step(self, op: Op) -> None:
+        may_fail = any(isinstance(inner, ops.Fallible) for inner in ops.walk([op]))
         if isinstance(op, ops.Check):
             self.code.add(f"if ({self.code.fails(op.condition)}) {failure(self.code, op, self.checks)}")
         else:

@@ -82,7 +82,7 @@ class CpuTarget(Target):
             code.add(
                 f"tw_prefer_huge_pages(workspace, {code.index(entry.workspace.size - WORKSPACE_ALIGNMENT)});"
             )
-        host = CpuHost(code, launches, checks, program)
+        host = CpuHost(entry, launches, checks, program)
         host.print()
 
         # Each header costs compile time.

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from tilewright.backends.blocks import BlockPrinter
-from tilewright.backends.code import Code, element_type
+from tilewright.backends.code import element_type
 from tilewright.backends.cuda import blas, driver
 from tilewright.backends.cuda.kernel import CudaKernel
+from tilewright.backends.entry import EntryPrinter
+from tilewright.backends.host import HostPrinter
 from tilewright.backends.launches import Launch
 from tilewright.errors import ArgumentError, Error, FailedCheck, ShapeError, ToolchainError
 from tilewright.ir import ops
@@ -20,26 +21,26 @@ TOO_MANY_TILES, WAITS_IN_CAPTURE, LIBRARY_ERRORS = range(10000, 10003)
 ASSERTION = 710
 
 
-class CudaHost(BlockPrinter):
+class CudaHost(HostPrinter):
     def __init__(
         self,
-        code: Code,
+        entry: EntryPrinter,
         kernels: Sequence[CudaKernel],
         launches: Mapping[Op, Launch[CudaKernel]],
         blas_workspaces: Mapping[Op, ops.Buffer],
     ) -> None:
-        self.code = code
+        super().__init__(entry)
         self.blas_workspaces = blas_workspaces
         self.kernels = kernels
         self.launches = launches
 
     def print_program(self, program: Program) -> None:
-        self.code.add(*["TW_TRY(tw_may_wait(state))"] * _waits(program.code))
+        if _waits(program.code):
+            self.code.add("TW_TRY(tw_may_wait(state))")
         self.print_block(program.body)
         self.code.add("return 0;")
 
-    def print_work(self, step: list[Op]) -> None:
-        [grid] = step
+    def print_step(self, grid: Op) -> None:
         kernel, arguments = self.launches[grid].kernel, self.launches[grid].arguments()
         number = self.kernels.index(kernel)
         values = {name: f"(int64_t){{{self.code.index(at.expr)}}}" for name, at in kernel.quotients.items()}

@@ -88,7 +88,7 @@ class CudaTarget(Target):
             spills[grid].append(workspace)
         entry = EntryPrinter(program, spills, self.device)
         entry.begin()
-        CudaHost(entry.code, kernels, launches, offered).print_program(program)
+        CudaHost(entry, kernels, launches, offered).print_program(program)
         headers = ["launch.h", *["blas.h"] * bool(offered)]
         host_source = "\n".join([*(header_text(name, HEADERS) for name in headers), entry.text(HEADERS)])
         shared_bytes = {kernel.name: kernel.shared.bytes for kernel in kernels}

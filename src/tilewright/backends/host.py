@@ -1,0 +1,48 @@
+"""What the host programs of all targets share: each function of the IR is a C function."""
+
+from __future__ import annotations
+
+import abc
+import re
+
+from tilewright.backends.blocks import BlockPrinter
+from tilewright.backends.code import Code, element_type
+from tilewright.backends.entry import EntryPrinter
+from tilewright.ir.ops import Call, Function, Load, Op
+
+
+class HostPrinter(BlockPrinter):
+    def __init__(self, entry: EntryPrinter) -> None:
+        self.entry, self.code = entry, entry.code
+        # For each function that has been printed, the entry point's variables that it takes too.
+        self._shared: dict[Function, list[str]] = {}
+
+    @abc.abstractmethod
+    def print_step(self, op: Op) -> None:
+        """A grid or a check."""
+
+    def begin_function(self) -> None:
+        """Comes first in the entry point's host program, and in each function."""
+
+    def print_work(self, step: list[Op]) -> None:
+        [op] = step
+        if not isinstance(op, Call):
+            self.print_step(op)
+            return
+        if op.function not in self._shared:
+            self._print_function(op.function)
+        addresses = (self.code.pointer(given.buffer, self.view(Load(*given)).start) for given in op.arguments)
+        arguments = ", ".join([*addresses, *self._shared[op.function]])
+        self.code.add(f"{op.function.name}({arguments});", "if (result->type) return 0;")
+
+    def _print_function(self, function: Function) -> None:
+        caller, self.code = self.code, Code()
+        self.begin_function()
+        self.print_block(function.body)
+        self.code.add("return 0;")
+        mentioned = {"result", *re.findall(r"\w+", self.code.text())}  # macros use the first
+        shared = {name: text for name, text in self.entry.declarations.items() if name in mentioned}
+        own = (f"{element_type(buffer.dtype)} *{buffer.name}" for buffer in function.parameters)
+        head = f"__attribute__((noinline)) static int {function.name}({', '.join([*own, *shared.values()])})"
+        self.entry.functions.append(self.code.text(head))
+        self.code, self._shared[function] = caller, list(shared)
