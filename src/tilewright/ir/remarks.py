@@ -8,12 +8,9 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any
 
 from tilewright.ir.location import Location
-
-if TYPE_CHECKING:
-    from tilewright.ir.ops import Buffer
 
 
 class Topic(enum.Enum):
@@ -37,7 +34,8 @@ class Remark:
     subject: Location
     text: str
     lines: tuple[Location, ...] = ()
-    buffer: Buffer | None = None
+    # An `ops.Buffer`, which may have a remark of its own.
+    buffer: Any = None
 
 
 def on_loops(remarks: Iterable[Remark]) -> tuple[Remark, ...]:

@@ -2,10 +2,6 @@
 
 from math import e, inf, nan, pi
 
-# The modules that `values` works with import it in turn, and this order lets them.
-from tilewright.language.values import Tensor
-
-# isort: split
 from tilewright.errors import ArgumentError, DTypeError, Error, ShapeError, StagingError, ToolchainError
 from tilewright.ir.dtypes import (
     DType,
@@ -25,6 +21,7 @@ from tilewright.ir.dtypes import (
     uint64,
 )
 from tilewright.ir.dtypes import bool_ as bool
+from tilewright.language import methods  # noqa: F401
 from tilewright.language.conversion import asarray, astype, finfo, iinfo, isdtype, result_type
 from tilewright.language.creation import (
     arange,
@@ -137,6 +134,7 @@ from tilewright.language.matmuls import matmul, tensordot, vecdot
 from tilewright.language.ordering import argmax, argmin, argsort, cumulative_prod, cumulative_sum, sort, topk
 from tilewright.language.printing import print
 from tilewright.language.reductions import all, any, count_nonzero, max, mean, min, prod, std, sum, var
+from tilewright.language.values import Tensor
 
 newaxis = None
 

@@ -20,7 +20,8 @@ from tilewright.ir.index import (
 )
 from tilewright.ir.operators import OPERATORS
 from tilewright.ir.ops import Value
-from tilewright.language import integers, numbers, promotion, values
+from tilewright.language import integers, promotion, values
+from tilewright.language.formulas import formula_for
 from tilewright.staging.trace import current
 
 _ON_BOOLEANS = {
@@ -39,7 +40,7 @@ _NEEDS_RANGE = ("maximum", "minimum", "floor_divide", "remainder", "pow", "shift
 def apply(name: str, *given: Any) -> Any:
     tensors = [value for value in given if isinstance(value, values.Tensor)]
     if tensors and name in _WRAPPING and tensors[0].dtype.kind is Kind.INTEGER:
-        given = tuple(map(numbers.unchecked, given))
+        given = tuple(map(values.unchecked, given))
     operands = [promotion.operand(value) for value in given]
     if not any(isinstance(value, values.Tensor) for value in operands):
         return _on_numbers(name, operands)
@@ -161,7 +162,7 @@ def _on_numbers(name: str, operands: Sequence[Any]) -> Any:
     is_data = any(scalar.is_data for scalar in scalars)
     to = dtypes.bool_ if operator.compares else dtype
     result = values.Scalar(to, make, fix, condition=condition, is_data=is_data, sources=scalars)
-    result.formula = numbers.formula_for(name, operands)
+    result.formula = formula_for(name, operands)
     return result
 
 
@@ -247,7 +248,7 @@ def _select_number(condition: Any, sides: list[Any]) -> Any:
     result = values.Scalar(
         dtype, make, fix if is_fixed else None, is_data=is_data, sources=(condition, *sides)
     )
-    result.formula, result._alternatives = numbers.formula_for("select", (condition, *sides)), sides
+    result.formula, result._alternatives = formula_for("select", (condition, *sides)), sides
     return result
 
 

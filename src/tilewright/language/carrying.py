@@ -13,7 +13,8 @@ from tilewright.ir.dtypes import DType, Kind
 from tilewright.ir.index import ONE, Expr, Shape, maximum
 from tilewright.ir.ops import Buffer, Check, Iota, Store, Value
 from tilewright.language import arithmetic, detaching, numbers, promotion, sizes
-from tilewright.language.values import Scalar, Tensor, number_of, size_of, tensor_of
+from tilewright.language.overflow import within_64_bits
+from tilewright.language.values import Scalar, Tensor, number_of, size_of, tensor_of, unchecked
 from tilewright.staging.aliases import Event
 from tilewright.staging.blocks import Edge, Segment
 from tilewright.staging.dialect import Carrier, Form, Mismatch
@@ -44,7 +45,7 @@ def form_of(values: Sequence[Any], at: Sequence[Segment], *, exact: bool) -> For
 
 def _unchecked(number: Any) -> Any:
     """An int is checked for overflow where it is stored, which may be in another block."""
-    return promotion.operand(numbers.unchecked(number))
+    return promotion.operand(unchecked(number))
 
 
 def _can_hold(dtype: DType, number: Any) -> bool:
@@ -102,7 +103,7 @@ class _NumberCarrier:
         if self.form.dtype.kind is Kind.FLOAT:
             numbers.check_exact_as_float(number)
         else:
-            numbers.within_64_bits(number)
+            within_64_bits(number)
         _store(self.buffer, promotion.converted(number, self.form.dtype), edge)
 
     def get(self) -> Any:

@@ -3,56 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import ml_dtypes
 
-from tilewright.errors import ArgumentError, DTypeError, StagingError
+from tilewright.errors import ArgumentError, DTypeError
 from tilewright.ir import dtypes
 from tilewright.ir.dtypes import DType, Kind, as_dtype
 from tilewright.ir.index import ZERO
-from tilewright.language import arithmetic, manipulation, promotion, values
-
-
-class Device:
-    """That of every tensor in a kernel. The kernel is the same on all devices, so this does not say which."""
-
-    def __eq__(self, other: object) -> bool:
-        return other is self or (other is not None and self._refuse())
-
-    def _refuse(self, *anything: Any) -> NoReturn:
-        raise StagingError(
-            "a kernel cannot ask which device it runs on",
-            "decide that outside the kernel, and pass the answer as an argument",
-        )
-
-    __hash__ = _refuse
-
-    def __repr__(self) -> str:
-        return _DeviceText("the kernel's device")
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        self._refuse()
-
-
-class _DeviceText(str):
-    """It can be shown, but not looked into."""
-
-    __eq__ = __ne__ = __hash__ = __contains__ = __getitem__ = Device._refuse
-    startswith = split = partition = Device._refuse  # type: ignore[assignment]
-
-    def __str__(self) -> str:
-        return self
-
-
-DEVICE = Device()
-
-
-def check_device(device: Device | None) -> None:
-    if device is not None and device is not DEVICE:
-        raise ArgumentError(f"a kernel cannot place a tensor on {device!r}", "leave out `device`")
+from tilewright.language import arithmetic, promotion, values
+from tilewright.language.device import check_device
 
 
 def asarray(
@@ -65,7 +25,7 @@ def asarray(
             return values.tensor_of(
                 promotion.spread(promotion.converted(0, as_dtype(dtype or "float32")), (ZERO,))
             )
-        return manipulation.stack([asarray(item, dtype=dtype) for item in obj])
+        return promotion.concatenated([asarray(item, dtype=dtype)[None] for item in obj], 0)
     value = promotion.operand(obj)
     to = promotion.common_dtype([value]) if dtype is None else as_dtype(dtype)
     if isinstance(value, values.Tensor) and value.dtype is to and not copy:

@@ -11,7 +11,8 @@ from tilewright.ir.dtypes import Kind, as_dtype
 from tilewright.ir.index import ceil_divide
 from tilewright.ir.ops import Iota
 from tilewright.language import promotion, sizes
-from tilewright.language.conversion import asarray, check_device
+from tilewright.language.conversion import asarray
+from tilewright.language.device import check_device
 from tilewright.language.values import Tensor, tensor_of
 from tilewright.staging.storage import Local
 from tilewright.staging.trace import current

@@ -23,7 +23,9 @@ from tilewright.language import (
     reductions,
     sizes,
 )
+from tilewright.language.formulas import formula_for
 from tilewright.language.iteration import Iteration, Range, Tile, count_of
+from tilewright.language.overflow import is_huge
 from tilewright.language.values import Scalar, Tensor, number_of, size_of
 from tilewright.staging.blocks import Segment
 from tilewright.staging.dialect import Form, Steps, compared_items
@@ -181,7 +183,7 @@ def _extreme(name: str, *arguments: Any) -> Any:
             _element(item, item.dtype, f"Python's `{name[:3]}`, unlike `tw.{name}`,")
 
     def pick(best: Any, item: Any) -> Any:
-        if numbers.is_huge(best) or numbers.is_huge(item):
+        if is_huge(best) or is_huge(item):
             is_beyond = numbers.operate("less", *((best, item) if name == "maximum" else (item, best)))
             return item if is_beyond else best
         if all(promotion.kind_of(promotion.operand(x)) is not Kind.FLOAT for x in (best, item)):
@@ -210,7 +212,7 @@ def _float(value: Any = None) -> Any:
     if not _is_run_time(value):
         return None
     number = number_of(detaching.detached(_element(value, dtypes.float64, "`float`")))
-    number.formula = numbers.formula_for("float", [value])
+    number.formula = formula_for("float", [value])
     return number
 
 

@@ -122,30 +122,10 @@ def broadcast_arrays(*arrays: values.Tensor) -> list[values.Tensor]:
 
 
 def concat(arrays: Sequence[values.Tensor], /, axis: int | None = 0) -> values.Tensor:
-    trace = current()
     tensors = [conversion.asarray(x) if axis is not None else reshape(x, -1) for x in arrays]
     if not tensors:
         raise ShapeError("there are no tensors to join")
-    first = tensors[0]
-    along = sizes.axis_of(axis or 0, first.ndim)
-    for tensor in tensors:
-        others = (
-            pair
-            for number, pair in enumerate(zip(first._extents, tensor._extents, strict=False))
-            if number != along
-        )
-        if tensor.ndim != first.ndim or not all(promotion.common_extent(a, b) is not None for a, b in others):
-            raise ShapeError(
-                f"cannot join {first!r} and {tensor!r} along axis {axis}", "the other sizes must agree"
-            )
-    dtype, shape = promotion.common_dtype(tensors), first._extents
-    parts = [
-        promotion.spread(
-            promotion.converted(tensor, dtype), (*shape[:along], tensor._extents[along], *shape[along + 1 :])
-        )
-        for tensor in [tensor for tensor in tensors if tensor._extents[along] != 0] or [first]
-    ]
-    return values.tensor_of(trace.builder.concatenate(parts, along))
+    return promotion.concatenated(tensors, axis or 0)
 
 
 def stack(arrays: Sequence[values.Tensor], /, axis: int = 0) -> values.Tensor:

@@ -10,8 +10,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 from tilewright.errors import StagingError
@@ -20,95 +19,25 @@ from tilewright.ir.dtypes import Kind
 from tilewright.ir.index import (
     NEVER,
     ZERO,
-    Atom,
-    Binary,
     Expr,
-    Symbol,
-    Unknown,
     as_expr,
     maximum,
     minimum,
 )
 from tilewright.ir.ops import Check, Value
 from tilewright.language import arithmetic, integers, promotion, values
+from tilewright.language.formulas import formula_for, formula_of, in_python
+from tilewright.language.overflow import MAX_INT, OVERFLOW, Doubt, fits, is_huge, magnitude
+from tilewright.language.values import unchecked
 from tilewright.runtime.argument_guards import Formula
 from tilewright.staging.errors import NotConstant
 from tilewright.staging.trace import current
 
-MAX_INT = 2**63 - 1
-MAX_FORMULA_LENGTH = 64
-# Each operator's symbol, and its function.
-_PYTHON: dict[str, tuple[str, Callable[..., Any]]] = {
-    "add": ("{} + {}", operator.add),
-    "subtract": ("{} - {}", operator.sub),
-    "multiply": ("{} * {}", operator.mul),
-    "divide": ("{} / {}", operator.truediv),
-    "floor_divide": ("{} // {}", operator.floordiv),
-    "remainder": ("{} % {}", operator.mod),
-    "pow": ("{} ** {}", operator.pow),
-    "shift_left": ("{} << {}", operator.lshift),
-    "shift_right": ("{} >> {}", operator.rshift),
-    "bitwise_and": ("{} & {}", operator.and_),
-    "bitwise_or": ("{} | {}", operator.or_),
-    "bitwise_xor": ("{} ^ {}", operator.xor),
-    "bitwise_invert": ("~{}", operator.invert),
-    "negative": ("-{}", operator.neg),
-    "abs": ("abs({})", operator.abs),
-    "less": ("{} < {}", operator.lt),
-    "less_equal": ("{} <= {}", operator.le),
-    "equal": ("{} == {}", operator.eq),
-    "not_equal": ("{} != {}", operator.ne),
-}
-_TEMPLATES = {name: template for name, (template, _) in _PYTHON.items()} | {
-    "select": "{1} if {0} else {2}",
-    "float": "float({})",
-    "sqrt": "({0} ** 0.5 if {0} >= 0 else float('nan'))",
-}
 # The low 64 bits of their result follow from the low 64 bits of their operands, or of the first for two.
 _MODULAR = ("add", "subtract", "multiply", "negative", "bitwise_and", "bitwise_or", "bitwise_xor")
 _COMPARISONS = ("less", "less_equal", "equal", "not_equal")
 _MODULAR_IN_FIRST = ("pow", "shift_left")
-_OVERFLOW = "an int does not fit in 64 bits", "reduce it with `%` or `&` in each step, or compute in floats"
 _INEXACT = "an int beyond 2**53 meets a float, which cannot hold it", "make both ints, or both floats"
-
-
-@dataclass(frozen=True)
-class Doubt:
-    """An int is checked where it is used, since a mask or a modulus may make its overflow harmless."""
-
-    # The same bits, taken on trust.
-    unchecked: values.Scalar
-    exact: Callable[[], int] | None
-    formula: Formula | None
-    # One for each operation that has led to it.
-    checks: tuple[Callable[[], None], ...]
-    # Whether only sizes, or the addition of small numbers, went into it. As an index it then needs no check.
-    is_slight: bool
-
-    def settle(self) -> Any:
-        trace, number = current(), self.unchecked
-        if number.expr is not None and _fits(trace.assumptions.resolve(number.expr)):
-            return number
-        if self.formula and trace.arguments.holds(
-            Formula(f"{-MAX_INT - 1} <= {{}} <= {MAX_INT}", (self.formula,))
-        ):
-            return number
-        if self.exact:
-            return self.exact()
-        trace.unrolling.number_checks += not (self.is_slight or number.is_data)
-        for check in self.checks:
-            trace.once(check, check)
-        return number
-
-
-def unchecked(number: Any) -> Any:
-    return number.doubt.unchecked if isinstance(number, values.Scalar) and number.doubt else number
-
-
-def within_64_bits(number: Any) -> Any:
-    if not isinstance(number, values.Scalar) and not -MAX_INT - 1 <= number <= MAX_INT:
-        raise StagingError(f"{number} does not fit in 64 bits", _OVERFLOW[1])
-    return number
 
 
 def check_exact_as_float(number: Any) -> None:
@@ -117,7 +46,7 @@ def check_exact_as_float(number: Any) -> None:
         return
     if not isinstance(number, values.Scalar):
         truth = abs(number) <= 2**53 or (abs(number) < 2**1000 and float(number) == number)
-    elif number.expr is not None and _fits(number.expr, 2**53):
+    elif number.expr is not None and fits(number.expr, 2**53):
         return
     else:
         truth = (number <= 2**53) & (number >= -(2**53))
@@ -127,28 +56,6 @@ def check_exact_as_float(number: Any) -> None:
 
 def are_python_numbers(operands: Sequence[Any]) -> bool:
     return all(type(x) in (bool, int, float, values.Scalar) for x in operands)
-
-
-def formula_of(number: Any) -> Formula | Expr | None:
-    if type(number) in (bool, int, float):
-        return Formula(
-            repr(number) if type(number) is not float or math.isfinite(number) else f"float('{number}')"
-        )
-    if not isinstance(number, values.Scalar):
-        return None
-    return (
-        number.expr
-        if number.expr is not None and number.expr.is_fixed and not number.doubt
-        else number.formula
-    )
-
-
-def formula_for(name: str, operands: Sequence[Any]) -> Formula | None:
-    parts = tuple(part for part in map(formula_of, operands) if part is not None)
-    if name not in _TEMPLATES or len(parts) < len(operands):
-        return None
-    formula = Formula(_TEMPLATES[name], parts)
-    return formula if formula.length <= MAX_FORMULA_LENGTH else None
 
 
 def divided(a: Any, b: Any) -> tuple[Any, Any]:
@@ -168,7 +75,7 @@ def operate(name: str, *given: Any) -> Any:
     is_modular = kind is not Kind.FLOAT and name in _MODULAR_IN_FIRST
     operands = [x if is_modular and not at else promotion.operand(x) for at, x in enumerate(given)]
     if not any(isinstance(x, values.Scalar) for x in operands):
-        return _PYTHON[name][1](*operands)
+        return in_python(name, *operands)
     if kind is Kind.INTEGER and _may_negate(name, operands):
         operands[0] = _negatable(operands[0])
         if type(operands[0]) is int and operands[0] < -MAX_INT:
@@ -220,18 +127,14 @@ def _negatable(number: Any) -> Any:
     return number if isinstance(negated, values.Scalar) else -negated
 
 
-def is_huge(number: Any) -> bool:
-    return type(number) is int and not -MAX_INT - 1 <= number <= MAX_INT
-
-
 def _with_huge_int(name: str, operands: Sequence[Any]) -> Any:
     if name == "divide":
         return operate(name, *(float(x) if is_huge(x) else x for x in operands))
     if name in _COMPARISONS:
-        return _PYTHON[name][1](*(x if is_huge(x) else 0 for x in operands))
+        return in_python(name, *(x if is_huge(x) else 0 for x in operands))
     if not all(getattr(x, "fix", True) for x in operands):
-        raise NotConstant(*_OVERFLOW)
-    return _PYTHON[name][1](*map(_constant, operands))
+        raise NotConstant(*OVERFLOW)
+    return in_python(name, *map(_constant, operands))
 
 
 def _constant(number: Any) -> Any:
@@ -323,15 +226,15 @@ def _modular(name: str, given: Sequence[Any]) -> Any:
     doubts = [x.doubt for x in given if isinstance(x, values.Scalar) and x.doubt and not masks]
     is_exact = name.startswith("bitwise") and not (doubts or any(map(is_huge, given)))
     if not isinstance(result, values.Scalar):
-        return result if not any(map(is_huge, given)) else _PYTHON[name][1](*map(_constant, given))
+        return result if not any(map(is_huge, given)) else in_python(name, *map(_constant, given))
     if is_exact:
         return result
 
     def check() -> None:
         if masks:
-            _check(result >= 0, *_OVERFLOW)
+            _check(result >= 0, *OVERFLOW)
         elif any(map(is_huge, given)):
-            _check(False, *_OVERFLOW)
+            _check(False, *OVERFLOW)
         elif not name.startswith("bitwise"):
             _check_overflow(name, operands, result)
 
@@ -342,7 +245,7 @@ def _modular(name: str, given: Sequence[Any]) -> Any:
             doubts = [
                 dataclasses.replace(doubts[0], checks=(functools.partial(_if_negative, mask, doubts[0]),))
             ]
-    exact = (lambda: _PYTHON[name][1](*map(_constant, given))) if is_fixed else None
+    exact = (lambda: in_python(name, *map(_constant, given))) if is_fixed else None
     checks = (*dict.fromkeys(earlier for doubt in doubts for earlier in doubt.checks), check)
     is_slight = all(doubt.is_slight for doubt in doubts) and not any(map(is_huge, given))
     doubt = Doubt(
@@ -372,26 +275,26 @@ def _is_slight(name: str, operands: Sequence[Any], result: values.Scalar) -> boo
     arguments = current().assumptions.arguments
     expr = result.expr
     if expr is not None and not integers.is_wild(expr) and all(s.name not in arguments for s in expr.symbols):
-        return _magnitude(expr, 2**20) <= MAX_INT
+        return magnitude(expr, 2**20) <= MAX_INT
     exprs = [as_expr(int(x)) if type(x) in (bool, int) else x.expr for x in operands]
     return name in ("add", "subtract", "negative") and (
-        len(exprs) == 1 or any(expr is not None and _magnitude(expr, 2**31) < 2**48 for expr in exprs)
+        len(exprs) == 1 or any(expr is not None and magnitude(expr, 2**31) < 2**48 for expr in exprs)
     )
 
 
 def _check_overflow(name: str, operands: Sequence[Any], result: values.Scalar) -> None:
     """Of operands that have not overflowed themselves."""
     exprs = [as_expr(int(x)) if type(x) in (bool, int) else x.expr for x in operands]
-    if result.expr is not None and _fits(result.expr):
+    if result.expr is not None and fits(result.expr):
         return
     a, b = exprs[0], exprs[-1]
     if a is not None and b is not None and name in ("add", "subtract"):
         terms = [_as_computed(a), _as_computed(b) * (1 if name == "add" else -1)]
         above, below = (sum((pick(term, ZERO) for term in terms), ZERO) for pick in (maximum, minimum))
-        fits = (above <= MAX_INT) & (below >= -MAX_INT)
+        is_small = (above <= MAX_INT) & (below >= -MAX_INT)
     elif a is not None and b is not None and name == "multiply" and (factor := a.constant or b.constant):
         other, limit = _as_computed(b if a.constant else a), MAX_INT // abs(factor)
-        fits = (maximum(other, ZERO) <= limit) & (minimum(other, ZERO) >= -limit)
+        is_small = (maximum(other, ZERO) <= limit) & (minimum(other, ZERO) >= -limit)
     else:
         # A result that has wrapped is off by a multiple of 2**64, which floats are exact enough to show.
         first, *rest = (x * 1.0 for x in operands)
@@ -401,46 +304,13 @@ def _check_overflow(name: str, operands: Sequence[Any], result: values.Scalar) -
             else rest
         )
         estimate = arithmetic.apply("multiply" if name == "shift_left" else name, first, *rest)
-        _check(abs(estimate - result * 1.0) < 2.0**62, *_OVERFLOW)
+        _check(abs(estimate - result * 1.0) < 2.0**62, *OVERFLOW)
         return
-    current().builder.add(Check(fits, _OVERFLOW[0], (), _OVERFLOW[1]))
+    current().builder.add(Check(is_small, OVERFLOW[0], (), OVERFLOW[1]))
 
 
 def _as_computed(expr: Expr) -> Expr:
     return expr if expr.constant is not None else integers.opaque(expr)
-
-
-def _fits(expr: Expr, largest: int = MAX_INT) -> bool:
-    """Whether it is sure to, given limits on sizes and arguments that the entry point can check."""
-    assumptions = current().assumptions
-    for bits in (31, 20, 15):
-        if _magnitude(expr, 2**bits) <= largest:
-            symbols = [s for s in _symbols(expr) if s.name in assumptions.arguments]
-            if _magnitude(expr, 2**48) > largest:
-                symbols = _symbols(expr)
-            return all(
-                assumptions.at_most(-(2**bits), s.expr) and assumptions.at_most(s.expr, 2**bits)
-                for s in symbols
-            )
-    return False
-
-
-def _symbols(expr: Expr) -> list[Symbol]:
-    limits = (unknown.limit for unknown in expr.unknowns if unknown.limit is not None)
-    return [*expr.symbols, *(symbol for limit in limits for symbol in _symbols(limit))]
-
-
-def _magnitude(expr: Expr, largest: int) -> float:
-    """A bound on its absolute value and on that of each part, if no symbol is beyond `largest`."""
-
-    def of(atom: Atom) -> float:
-        if isinstance(atom, Binary):
-            return max(_magnitude(atom.left, largest), _magnitude(atom.right, largest))
-        if isinstance(atom, Unknown):
-            return math.inf if atom.limit is None else max(-atom.interval[0], _magnitude(atom.limit, largest))
-        return largest
-
-    return sum(abs(factor) * math.prod(map(of, atoms)) for atoms, factor in expr.terms.items())
 
 
 def truncated(number: values.Scalar | Value, *, is_data: bool) -> Any:
@@ -458,8 +328,8 @@ def truncated(number: values.Scalar | Value, *, is_data: bool) -> Any:
         return result
 
     def check() -> None:
-        fits = (maximum(expr, ZERO) < MAX_INT) & (minimum(expr, ZERO) >= -MAX_INT)
-        current().builder.add(Check(fits, "this number is NaN, infinite or too large to become an int"))
+        is_small = (maximum(expr, ZERO) < MAX_INT) & (minimum(expr, ZERO) >= -MAX_INT)
+        current().builder.add(Check(is_small, "this number is NaN, infinite or too large to become an int"))
 
     given = formula_of(number)
     formula = None if given is None else Formula("int({})", (given,))

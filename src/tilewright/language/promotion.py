@@ -159,3 +159,24 @@ def converted(value: Any, dtype: DType, shape: Shape = ()) -> Value:
     if isinstance(value, int) and not -(2**63) <= value < 2**64 and dtype.kind is not Kind.FLOAT:
         raise StagingError(f"{value} does not fit in 64 bits")
     return builder.constant(value, dtype)
+
+
+def concatenated(tensors: Sequence[values.Tensor], axis: int) -> values.Tensor:
+    first = tensors[0]
+    along = sizes.axis_of(axis, first.ndim)
+    for tensor in tensors:
+        others = (
+            pair
+            for number, pair in enumerate(zip(first._extents, tensor._extents, strict=False))
+            if number != along
+        )
+        if tensor.ndim != first.ndim or not all(common_extent(a, b) is not None for a, b in others):
+            raise ShapeError(
+                f"cannot join {first!r} and {tensor!r} along axis {axis}", "the other sizes must agree"
+            )
+    dtype, shape = common_dtype(tensors), first._extents
+    parts = [
+        spread(converted(tensor, dtype), (*shape[:along], tensor._extents[along], *shape[along + 1 :]))
+        for tensor in [tensor for tensor in tensors if tensor._extents[along] != 0] or [first]
+    ]
+    return values.tensor_of(current().builder.concatenate(parts, along))

@@ -1,13 +1,15 @@
-"""What a function sees in place of its arguments while it is staged: tensors and run-time numbers."""
+"""What a function sees in place of its arguments while it is staged: tensors and run-time numbers.
+
+The language's functions work on these classes. The operators and methods that call those functions are only
+declared here, and `methods.py` defines them.
+"""
 
 from __future__ import annotations
 
-import math
-import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
-from typing import Any, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -16,21 +18,13 @@ from tilewright.ir import dtypes, maps
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import Condition, Expr, Shape, product
 from tilewright.ir.maps import IndexMap
-from tilewright.ir.operators import OPERATORS
 from tilewright.ir.ops import Iota, Value
 from tilewright.language import (
-    arithmetic,
-    conversion,
     detaching,
-    gathering,
-    indexing,
     integers,
-    manipulation,
-    matmuls,
-    numbers,
-    promotion,
-    reinterpretation,
 )
+from tilewright.language.device import DEVICE, Device
+from tilewright.language.overflow import Doubt, within_64_bits
 from tilewright.runtime.argument_guards import Formula
 from tilewright.staging.aliases import Event
 from tilewright.staging.dialect import StandIn
@@ -48,38 +42,6 @@ MAX_UNREAD = 24
 Operand: TypeAlias = "Tensor | Scalar | float"
 
 
-def _operator(name: str, *, reflected: bool = False) -> Callable[..., Any]:
-    def method(self: Any, *other: Any) -> Any:
-        if len(other) == 2:  # `pow` with a modulus
-            return pow(*map(operator.index, (other[0], self, other[1]) if reflected else (self, *other)))
-        if name in ("equal", "not_equal") and (other[0] is None or isinstance(other[0], self._unequal_to)):
-            return NotImplemented
-        if name == "multiply" and isinstance(self, Scalar) and isinstance(other[0], tuple | list | str):
-            return NotImplemented
-        if other and name not in ("equal", "not_equal") and _has_own_operators(other[0]):
-            return NotImplemented
-        operands = (*other, self) if reflected else (self, *other)
-        if numbers.are_python_numbers(operands) and not is_ours(sys._getframe(1)):
-            return numbers.operate(name, *operands)
-        return arithmetic.apply(name, *operands)
-
-    return method
-
-
-def _has_own_operators(value: Any) -> bool:
-    kind = type(value)
-    if issubclass(kind, StandIn | Native | int | float | tuple | list | np.generic | np.ndarray):
-        return False
-    return hasattr(kind, "__radd__") or hasattr(kind, "__rmul__")
-
-
-def _in_place(name: str) -> Callable[..., Any]:
-    def method(self: Tensor, other: Any) -> Tensor:
-        return indexing.update(self, arithmetic.apply(name, self, other))
-
-    return method
-
-
 def _class_seen_by(frame: FrameType, value: StandIn, own: type) -> Any:
     """Native libraries would take a stand-in for the real thing if it claimed to be one."""
     if is_ours(frame) or not is_staging() or _is_native_library(frame):
@@ -93,29 +55,24 @@ def _is_native_library(frame: FrameType) -> bool:
     )
 
 
-class _Arithmetic(StandIn):
+class Arithmetic(StandIn):
     # Beside `None`, what `==` simply answers no to.
     _unequal_to: tuple[type, ...] = (str,)
 
-    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
-    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
-    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
-    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
-    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", reflected=True)
-    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", reflected=True)
-    __pow__, __rpow__ = _operator("pow"), _operator("pow", reflected=True)
-    __and__ = __rand__ = _operator("bitwise_and")
-    __or__ = __ror__ = _operator("bitwise_or")
-    __xor__ = __rxor__ = _operator("bitwise_xor")
-    __lshift__, __rlshift__ = _operator("shift_left"), _operator("shift_left", reflected=True)
-    __rshift__, __rrshift__ = _operator("shift_right"), _operator("shift_right", reflected=True)
-    __lt__, __gt__ = _operator("less"), _operator("less", reflected=True)
-    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", reflected=True)
-    __eq__, __ne__ = _operator("equal"), _operator("not_equal")
-    __neg__, __abs__, __invert__ = _operator("negative"), _operator("abs"), _operator("bitwise_invert")
+    if TYPE_CHECKING:
+
+        def __add__(self, other: Any, /) -> Any: ...
+        def __neg__(self) -> Any: ...
+
+        __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = __divmod__ = __add__
+        __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = __add__
+        __and__ = __or__ = __xor__ = __lshift__ = __rshift__ = __add__
+        __rand__ = __ror__ = __rxor__ = __rlshift__ = __rrshift__ = __add__
+        __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = __add__
+        __abs__ = __invert__ = __neg__
 
 
-class Scalar(_Arithmetic):
+class Scalar(Arithmetic):
     """A number that is known only at run time, and promotes like a Python one.
 
     `fix` gives its value in the call being staged, and specialises the kernel on it; numbers that come from
@@ -145,7 +102,7 @@ class Scalar(_Arithmetic):
         # Its value in Python, if that follows from the arguments alone and `expr` cannot say it.
         self.formula: Formula | None = None
         # If it is an int that may have overflowed, what is still to be made sure of.
-        self.doubt: numbers.Doubt | None = None
+        self.doubt: Doubt | None = None
         self._trace = current()
         self.segment = self._trace.segment
         self._key = self._trace.fresh_number()
@@ -181,7 +138,12 @@ class Scalar(_Arithmetic):
     def read(self) -> Value:
         _check_trace(self._trace)
         if self.doubt:
-            return promotion.converted(numbers.within_64_bits(self.settled()), self.dtype)
+            number = within_64_bits(self.settled())
+            return (
+                number.read()
+                if isinstance(number, Scalar)
+                else self._trace.builder.constant(number, self.dtype)
+            )
         return self._trace.once(self._key, self._make)
 
     def constant(self) -> Any:
@@ -215,25 +177,11 @@ class Scalar(_Arithmetic):
     def __round__(self, digits: int | None = None) -> Any:
         return round(self.constant(), digits)
 
-    def __floor__(self) -> Any:
-        return self._whole("floor")
+    if TYPE_CHECKING:
 
-    def __ceil__(self) -> Any:
-        return self._whole("ceil")
+        def __floor__(self) -> Any: ...
 
-    def __trunc__(self) -> Any:
-        return self._whole("trunc")
-
-    def _whole(self, rounding: str) -> Any:
-        if self.fix:
-            return getattr(math, rounding)(self.constant())
-        return numbers.truncated(arithmetic.apply(rounding, self), is_data=self.is_data)
-
-    def __divmod__(self, other: Any) -> tuple[Any, Any]:
-        return numbers.divided(self, other)
-
-    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
-        return numbers.divided(other, self)
+        __ceil__ = __trunc__ = __floor__
 
     def __pos__(self) -> Any:
         return self + 0 if self.dtype is dtypes.bool_ else self
@@ -260,18 +208,6 @@ class Scalar(_Arithmetic):
     def __format__(self, spec: str) -> str:
         return format(self.constant(), spec) if self.fix else self._trace.placeholders.new(self, spec)
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
-        """For `np.sqrt(n)`, and for arithmetic with a NumPy scalar on the left."""
-        name = {"power": "pow", "greater": "less", "greater_equal": "less_equal"}.get(
-            ufunc.__name__, ufunc.__name__
-        )
-        if name in OPERATORS and method == "__call__" and not options:
-            numbers = [x[()] if isinstance(x, np.ndarray) else x for x in inputs]
-            return arithmetic.apply(name, *numbers[:: -1 if "greater" in ufunc.__name__ else 1])
-        return getattr(ufunc, method)(
-            *(x.constant() if isinstance(x, Scalar) else x for x in inputs), **options
-        )
-
 
 def size_of(expr: Expr) -> Any:
     """An `int` if it is static, or else a `Scalar`."""
@@ -290,6 +226,11 @@ def size_of(expr: Expr) -> Any:
 
 def number_of(value: Value, *, is_data: bool = True) -> Scalar:
     return Scalar(value.dtype, lambda: value, None, is_data=is_data)
+
+
+def unchecked(number: Any) -> Any:
+    """The same bits, with no check for overflow."""
+    return number.doubt.unchecked if isinstance(number, Scalar) and number.doubt else number
 
 
 def _missing(value: StandIn, name: str, message: str) -> Exception:
@@ -316,7 +257,7 @@ def _needs_a_value(what: str, hint: str) -> Callable[..., NoReturn]:
     return method
 
 
-class Tensor(_Arithmetic):
+class Tensor(Arithmetic):
     """A tensor inside a kernel. As in NumPy, slices, reshapes and transposes are views of their source."""
 
     def __init__(
@@ -374,7 +315,7 @@ class Tensor(_Arithmetic):
         return self.__deepcopy__({}) if is_numpy else self._viewed(maps.identity(self._extents))
 
     def __deepcopy__(self, memo: Any) -> Tensor:
-        copied = conversion.asarray(tensor_of(detaching.detached(self._read())), copy=True)
+        copied = tensor_of(detaching.detached(self._read()))
         copied._is_element = self._is_element
         return copied
 
@@ -399,48 +340,23 @@ class Tensor(_Arithmetic):
         return size_of(product(self._extents))
 
     @property
-    def device(self) -> conversion.Device:
-        return conversion.DEVICE
+    def device(self) -> Device:
+        return DEVICE
 
-    @property
-    def mT(self) -> Tensor:
-        return manipulation.matrix_transpose(self)
+    if TYPE_CHECKING:
 
-    @property
-    def T(self) -> Tensor:
-        return manipulation.permute_dims(self, tuple(reversed(range(self.ndim))))
+        @property
+        def mT(self) -> Tensor: ...
+        @property
+        def T(self) -> Tensor: ...
+        def astype(self, dtype: Any, *, copy: bool = True) -> Tensor: ...
+        def view(self, dtype: Any) -> Tensor:
+            """The same bits as another dtype; the last axis grows or shrinks to fit."""
 
-    def astype(self, dtype: Any, *, copy: bool = True) -> Tensor:
-        return conversion.astype(self, dtype, copy=copy)
-
-    def view(self, dtype: Any) -> Tensor:
-        """The same bits as another dtype; the last axis grows or shrinks to fit."""
-        return reinterpretation.reinterpret(self, dtype)
-
-    def reshape(self, *shape: Any) -> Tensor:
-        return manipulation.reshape(self, shape[0] if len(shape) == 1 else shape)
-
-    def __getitem__(self, key: Any) -> Tensor:
-        if _gathers(key):
-            return gathering.gather(self, key)
-        view = indexing.subscript(self, key)
-        if view.ndim or any(entry is ... for entry in (key if isinstance(key, tuple) else [key])):
-            return view
-        element = tensor_of(view._read())
-        element._writable = False
-        return element
-
-    def __setitem__(self, key: Any, value: Operand) -> None:
-        if _gathers(key):
-            gathering.assign(self, key, value)
-        else:
-            indexing.assign(indexing.subscript(self, key), value)
-
-    def __matmul__(self, other: Tensor) -> Tensor:
-        return matmuls.matmul(self, other)
-
-    def __rmatmul__(self, other: Tensor) -> Tensor:
-        return matmuls.matmul(other, self)
+        def reshape(self, *shape: Any) -> Tensor: ...
+        def __getitem__(self, key: Any) -> Tensor: ...
+        def __setitem__(self, key: Any, value: Operand) -> None: ...
+        def __matmul__(self, other: Tensor) -> Tensor: ...
 
     def __len__(self) -> int:
         if not self.ndim:
@@ -450,20 +366,11 @@ class Tensor(_Arithmetic):
     def __iter__(self) -> Iterator[Tensor]:
         return (self[number] for number in range(len(self)))
 
-    def __divmod__(self, other: Any) -> tuple[Any, Any]:
-        return self // other, self % other
-
     def __format__(self, spec: str) -> str:
         return self._storage.trace.placeholders.new(self, spec)
 
     def __pos__(self) -> Tensor:
         return tensor_of(self._read())
-
-    __iadd__, __isub__, __imul__ = _in_place("add"), _in_place("subtract"), _in_place("multiply")
-    __itruediv__, __ifloordiv__ = _in_place("divide"), _in_place("floor_divide")
-    __imod__, __ipow__ = _in_place("remainder"), _in_place("pow")
-    __iand__, __ior__, __ixor__ = _in_place("bitwise_and"), _in_place("bitwise_or"), _in_place("bitwise_xor")
-    __ilshift__, __irshift__ = _in_place("shift_left"), _in_place("shift_right")
 
     __bool__ = _needs_a_value(
         "Python cannot branch on it here", "use an `if` statement, or choose between values with `tw.where`"
@@ -574,10 +481,6 @@ def _is_one_object(a: Any, b: Any) -> bool:
             "pass a bool that says so",
         )
     return True
-
-
-def _gathers(key: Any) -> bool:
-    return any(map(gathering.is_index_tensor, key if isinstance(key, tuple) else [key]))
 
 
 def tensor_of(value: Value) -> Tensor:

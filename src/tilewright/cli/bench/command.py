@@ -117,7 +117,7 @@ def bench(
     else:
         report.show(data, Console())
     if output:
-        from tilewright.cli.pages.bench import page
+        from tilewright.cli.bench.page import page
 
         output.write(page(data))
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilewright.interpreter.checker.history import distinct
+from tilewright.interpreter.checker.order import Tile
 from tilewright.interpreter.evaluate import Machine
 from tilewright.ir import ops
 from tilewright.ir.dtypes import Kind
@@ -57,6 +58,23 @@ class Causes:
         for old in filter(None, distinct(numbers.reshape(-1))):
             table[old] = old if (cause := change(self[old])) is self[old] else self.number(cause)
         return np.asarray(table[numbers])
+
+
+class TrackingMachine(Machine):
+    """Keeps, beside each value, which of its elements are undefined or NaN, and why."""
+
+    def __init__(self, memory: Mapping[str, Array], scalars: Mapping[str, Any]) -> None:
+        super().__init__(memory, scalars)
+        # The causes of values and unknowns that are not wholly defined.
+        self.undefined: dict[ops.Value | str, Array] = {}
+        self.undefined_unknowns: set[str] = set()
+        # Likewise, where their NaNs were made.
+        self.origins: dict[ops.Value, Array] = {}
+        self.tile: Tile | None = None
+
+    @property
+    def label(self) -> str:
+        return self.tile.label if self.tile else ""
 
 
 def propagated(machine: Machine, op: ops.Value, causes: Sequence[Array]) -> Array:

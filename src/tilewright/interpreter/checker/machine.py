@@ -11,7 +11,7 @@ import numpy as np
 
 from tilewright.errors import FailedCheck
 from tilewright.interpreter.checker import rules
-from tilewright.interpreter.checker.definedness import Cause, propagated
+from tilewright.interpreter.checker.definedness import Cause, TrackingMachine, propagated
 from tilewright.interpreter.checker.findings import Finding, publish
 from tilewright.interpreter.checker.history import Granules
 from tilewright.interpreter.checker.launch import Launch
@@ -21,7 +21,6 @@ from tilewright.interpreter.checker.outputs import finding_of, undefined_content
 from tilewright.interpreter.checker.overlap import Touch, overlap_of
 from tilewright.interpreter.checker.shadow import Shadow
 from tilewright.interpreter.cooperative import Run
-from tilewright.interpreter.evaluate import Machine
 from tilewright.interpreter.integers import is_bookkeeping
 from tilewright.interpreter.places import Place
 from tilewright.ir import cores, ops
@@ -65,19 +64,13 @@ def _is_bytes(buffer: Buffer) -> bool:
     return buffer.base is not None and buffer.base.dtype.itemsize == 1
 
 
-class Checker(Machine):
+class Checker(TrackingMachine):
     def __init__(self, launch: Launch, memory: Mapping[str, Array], scalars: Mapping[str, Any]) -> None:
         super().__init__(memory, scalars)
         self.launch = launch
         self.shadows: dict[str, Shadow] = {}
         # The buffers that only this tile can reach.
         self.private: set[str] = set()
-        # The causes of values and unknowns that are not wholly defined.
-        self.undefined: dict[Value | str, Array] = {}
-        self.undefined_unknowns: set[str] = set()
-        # Likewise, where their NaNs were made.
-        self.origins: dict[Value, Array] = {}
-        self.tile: Tile | None = None
         # Of the innermost loop whose iterations are promised to be independent.
         self.iteration: Tile | None = None
         self.execution = object()
@@ -401,10 +394,6 @@ class Checker(Machine):
         assert self.tile
         for clock in notes:
             self.tile.learn(SCALAR_PIPE, clock)
-
-    @property
-    def label(self) -> str:
-        return self.tile.label if self.tile else ""
 
     def _report(self, finding: Finding) -> None:
         finding.tiles = dict.fromkeys(filter(None, [self.label]))

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from tilewright.interpreter.checker import rules
-from tilewright.interpreter.checker.definedness import propagated
+from tilewright.interpreter.checker.definedness import TrackingMachine, propagated
 from tilewright.interpreter.checker.findings import Finding
 from tilewright.interpreter.checker.history import Granules, distinct
 from tilewright.interpreter.checker.shadow import Shadow
@@ -17,9 +16,6 @@ from tilewright.interpreter.places import Place
 from tilewright.ir import ops
 from tilewright.ir.dtypes import Kind
 from tilewright.ir.operators import Array
-
-if TYPE_CHECKING:
-    from tilewright.interpreter.checker.machine import Checker
 
 # Origins count down from this, so that of several that meet, the maximum is the first.
 _FIRST = 2**31 - 1
@@ -39,7 +35,7 @@ class Nans:
 
     def store(
         self,
-        machine: Checker,
+        machine: TrackingMachine,
         op: ops.Store | ops.Scatter,
         at: tuple[Shadow, Granules],
         place: Place,
@@ -57,7 +53,7 @@ class Nans:
             twin = self._memory.setdefault(shadow, Shadow("", shadow.size * shadow.granule, shadow.granule))
             twin.set_causes(granules, itemsize, np.reshape(place.picked(origins), -1))
 
-    def define(self, machine: Checker, op: ops.Value) -> None:
+    def define(self, machine: TrackingMachine, op: ops.Value) -> None:
         """Of a value that does not read memory. A comparison ends a trail; a cast to an integer does not."""
         origins = np.array(0)
         if op.dtype.kind is not Kind.BOOL and any(operand in machine.origins for operand in op.operands):
@@ -85,7 +81,7 @@ class Nans:
             message = f"{finding.message}, and it reaches {output.label}"
             yield Finding(rules.NAN, message, finding.location, None, output.label, span, dict(finding.tiles))
 
-    def _with_new(self, machine: Checker, op: ops.Op, made: Array, origins: Array) -> Array:
+    def _with_new(self, machine: TrackingMachine, op: ops.Op, made: Array, origins: Array) -> Array:
         if not made.any():
             return origins
         number = next((n for n, (known, _) in enumerate(self._origins) if known is op), len(self._origins))
@@ -99,7 +95,7 @@ def _is_nan(values: Array) -> Array:
     return np.asarray(values != values)
 
 
-def _told(machine: Checker, op: ops.Op, made: Array) -> str:
+def _told(machine: TrackingMachine, op: ops.Op, made: Array) -> str:
     if not isinstance(op, ops.Apply):
         what = {ops.Reduce: "a reduction", ops.Matmul: "a matmul", ops.Scan: "a running total"}
         return f"{what.get(type(op), 'an atomic addition')} makes a NaN from operands that hold none"

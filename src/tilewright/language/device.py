@@ -1,0 +1,48 @@
+"""What `tensor.device` gives while a function is staged."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+from tilewright.errors import ArgumentError, StagingError
+
+
+class Device:
+    """That of every tensor in a kernel. The kernel is the same on all devices, so this does not say which."""
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or (other is not None and self._refuse())
+
+    def _refuse(self, *anything: Any) -> NoReturn:
+        raise StagingError(
+            "a kernel cannot ask which device it runs on",
+            "decide that outside the kernel, and pass the answer as an argument",
+        )
+
+    __hash__ = _refuse
+
+    def __repr__(self) -> str:
+        return _DeviceText("the kernel's device")
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        self._refuse()
+
+
+class _DeviceText(str):
+    """It can be shown, but not looked into."""
+
+    __eq__ = __ne__ = __hash__ = __contains__ = __getitem__ = Device._refuse
+    startswith = split = partition = Device._refuse  # type: ignore[assignment]
+
+    def __str__(self) -> str:
+        return self
+
+
+DEVICE = Device()
+
+
+def check_device(device: Device | None) -> None:
+    if device is not None and device is not DEVICE:
+        raise ArgumentError(f"a kernel cannot place a tensor on {device!r}", "leave out `device`")

@@ -1,0 +1,88 @@
+"""Python's ints do not wrap, and a kernel's do. This keeps track of those that may have overflowed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.errors import StagingError
+from tilewright.ir.index import Atom, Binary, Expr, Symbol, Unknown
+from tilewright.runtime.argument_guards import Formula
+from tilewright.staging.trace import current
+
+MAX_INT = 2**63 - 1
+OVERFLOW = "an int does not fit in 64 bits", "reduce it with `%` or `&` in each step, or compute in floats"
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """An int is checked where it is used, since a mask or a modulus may make its overflow harmless."""
+
+    # A `Scalar` of the same bits, taken on trust.
+    unchecked: Any
+    exact: Callable[[], int] | None
+    formula: Formula | None
+    # One for each operation that has led to it.
+    checks: tuple[Callable[[], None], ...]
+    # Whether only sizes, or the addition of small numbers, went into it. As an index it then needs no check.
+    is_slight: bool
+
+    def settle(self) -> Any:
+        trace, number = current(), self.unchecked
+        if number.expr is not None and fits(trace.assumptions.resolve(number.expr)):
+            return number
+        if self.formula and trace.arguments.holds(
+            Formula(f"{-MAX_INT - 1} <= {{}} <= {MAX_INT}", (self.formula,))
+        ):
+            return number
+        if self.exact:
+            return self.exact()
+        trace.unrolling.number_checks += not (self.is_slight or number.is_data)
+        for check in self.checks:
+            trace.once(check, check)
+        return number
+
+
+def is_huge(number: Any) -> bool:
+    return type(number) is int and not -MAX_INT - 1 <= number <= MAX_INT
+
+
+def within_64_bits(number: Any) -> Any:
+    if is_huge(number):
+        raise StagingError(f"{number} does not fit in 64 bits", OVERFLOW[1])
+    return number
+
+
+def fits(expr: Expr, largest: int = MAX_INT) -> bool:
+    """Whether it is sure to, given limits on sizes and arguments that the entry point can check."""
+    assumptions = current().assumptions
+    for bits in (31, 20, 15):
+        if magnitude(expr, 2**bits) <= largest:
+            symbols = [s for s in _symbols(expr) if s.name in assumptions.arguments]
+            if magnitude(expr, 2**48) > largest:
+                symbols = _symbols(expr)
+            return all(
+                assumptions.at_most(-(2**bits), s.expr) and assumptions.at_most(s.expr, 2**bits)
+                for s in symbols
+            )
+    return False
+
+
+def _symbols(expr: Expr) -> list[Symbol]:
+    limits = (unknown.limit for unknown in expr.unknowns if unknown.limit is not None)
+    return [*expr.symbols, *(symbol for limit in limits for symbol in _symbols(limit))]
+
+
+def magnitude(expr: Expr, largest: int) -> float:
+    """A bound on its absolute value and on that of each part, if no symbol is beyond `largest`."""
+
+    def of(atom: Atom) -> float:
+        if isinstance(atom, Binary):
+            return max(magnitude(atom.left, largest), magnitude(atom.right, largest))
+        if isinstance(atom, Unknown):
+            return math.inf if atom.limit is None else max(-atom.interval[0], magnitude(atom.limit, largest))
+        return largest
+
+    return sum(abs(factor) * math.prod(map(of, atoms)) for atoms, factor in expr.terms.items())
