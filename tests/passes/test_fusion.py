@@ -109,3 +109,39 @@ def test_a_long_chain_of_operations():
 
     x = normal(2, 16, dtype=np.float64)
     assert_close(tw.jit(chained)(x), chained(x))
+
+
+def around_another_shape(xp, x, w):
+    return x * 2, w[:, :3].T + 1, x + 1
+
+
+def around_a_matmul(xp, x, w):
+    return x * 2, x @ w, x + 1
+
+
+def down_to_a_matmul_s_user(xp, x, w):
+    y = x @ w
+    return x * 2, y, x - xp.max(y, axis=-1, keepdims=True)
+
+
+def past_what_overwrites_it(xp, x, w):
+    before = x * 2
+    x[...] = x @ w
+    return before, x + 1
+
+
+@pytest.mark.parametrize(
+    ("program", "launches"),
+    [
+        (around_another_shape, 2),
+        (around_a_matmul, 2),
+        (down_to_a_matmul_s_user, 2),
+        (past_what_overwrites_it, 2),
+    ],
+)
+def test_stores_fuse_across_what_they_do_not_depend_on(program, launches, run):
+    large = np.empty((4096, 512), np.float32), np.empty((512, 512), np.float32)
+    assert tw.jit(lambda x, w: program(tw, x, w)).lower(*large).launches == launches
+    x, w = normal(40, 24), normal(24, 24, seed=1)
+    for got, want in zip(run(lambda x, w: program(tw, x, w), x.copy(), w), program(np, x, w), strict=True):
+        assert_close(got, want)

@@ -91,7 +91,7 @@ def sum_over(
         else:
             known.append(level)
     for group in _independent_groups(known):
-        result *= Amount(_iterations(group, sizes))
+        result *= Amount(_count(group, sizes))
     return result
 
 
@@ -111,7 +111,7 @@ def _independent_groups(levels: Sequence[Level]) -> Iterator[list[Level]]:
         yield [levels[number] for number in sorted(group)]
 
 
-def _iterations(levels: Sequence[Level], sizes: Mapping[str, int]) -> float:
+def _count(levels: Sequence[Level], sizes: Mapping[str, int]) -> float:
     """A counter is spelled out only if something inside depends on it."""
     points: dict[str, Any] = {}
     weights = np.ones(1)

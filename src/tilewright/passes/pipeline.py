@@ -16,6 +16,7 @@ from tilewright.ir.verifier import STAGED, Stage, verify
 from tilewright.passes.assertions import as_assertions, checks_into_kernels
 from tilewright.passes.calls import inline_calls
 from tilewright.passes.fusion.fuse import fuse
+from tilewright.passes.fusion.reorder import reorder_steps
 from tilewright.passes.isolate import isolate
 from tilewright.passes.loops.grids import flatten_grids, sink_bindings
 from tilewright.passes.loops.parallelise import parallelise
@@ -65,13 +66,14 @@ def run_passes(
     yield Result("tile_opaque_ops", TILED, body := tile_opaque_ops(body, assumptions, target, names))
     yield Result("isolate", ISOLATED, body := isolate(body, names))
     yield Result("skip_masked_matmuls", ISOLATED, body := skip_masked_matmuls(body, assumptions))
+    yield Result("reorder_steps", ISOLATED, body := reorder_steps(body))
     yield Result("fuse", ISOLATED, body := fuse(body, assumptions, target, names))
     yield Result("flatten_grids", LOWERED, body := flatten_grids(body))
     if not target.stops_at_checks:
         yield Result("checks_into_kernels", LOWERED, body := checks_into_kernels(body))
     if not target.host_reads_tensors:
         yield Result("sink_bindings", LOWERED, body := sink_bindings(body))
-    # Different views of one buffer may have become the same load.
+    # Different views of one buffer may have become the same load, and a tile knows how many rows it has.
     yield Result("simplify_kernels", LOWERED, simplify(body))
 
 

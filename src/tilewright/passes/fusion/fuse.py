@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 
 from tilewright.analysis.cost import widely_shared
+from tilewright.analysis.overwrites import Writes
 from tilewright.analysis.steps import backward_slice, is_plain_store, steps
 from tilewright.ir import ops
 from tilewright.ir.assumptions import Assumptions
@@ -107,6 +108,6 @@ def _kernels(
         stores = (op for op in body if isinstance(op, Store))
         roots = [root for store in stores for root in roots_of(store, assumptions, target)]
         try:
-            return grouper.group(roots)
+            return grouper.group(roots, Writes(body))
         except MustStore as demand:
             body = through_memory(body, demand.values, names, in_grid)

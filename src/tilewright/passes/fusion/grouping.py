@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilewright.analysis.disjointness import disjoint, gap_between
+from tilewright.analysis.effects import Effects, reachable
 from tilewright.analysis.elements import Element, inner_positions, reduction_index
+from tilewright.analysis.overwrites import Writes
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.index import (
     ONE,
@@ -22,13 +25,15 @@ from tilewright.ir.index import (
     product,
     unravel,
 )
-from tilewright.ir.ops import Buffer, Order, Read, Reduce, Store, Value
+from tilewright.ir.ops import Buffer, Op, Order, Read, Reduce, Store, Value
 from tilewright.ir.remarks import Remark, Topic
 from tilewright.passes.fusion.roots import MAX_USES, Root, is_overused
 from tilewright.passes.target_info import Row, TargetInfo
 
 # The stores of a kernel are compared in pairs, and C compilers slow down on long functions.
 MAX_MEMBERS, FEW_MEMBERS = 64, 8
+# A store is tried in this many kernels.
+MAX_ATTEMPTS = 4
 
 
 class MustStore(Exception):
@@ -53,6 +58,13 @@ class Member:
     @property
     def row_count(self) -> Expr:
         return product(axis.extent for axis in self.rows)
+
+    def is_like(self, other: Member) -> bool:
+        """Whether the two have the same grid as they are."""
+        return (self.row_count, self.column and self.column.extent) == (
+            other.row_count,
+            other.column and other.column.extent,
+        )
 
     def placed(self, row: Expr, column: Expr) -> Root:
         """The root at one place in the grid, over inner axes that are named alike in every member."""
@@ -81,8 +93,8 @@ class Grouper:
         self.assumptions = assumptions
         self.target = target
 
-    def group(self, roots: Sequence[Root]) -> list[Group]:
-        """Kernels in program order; each root joins the one before it if it can."""
+    def group(self, roots: Sequence[Root], writes: Writes) -> list[Group]:
+        """Kernels in an order that keeps every dependence."""
         members: list[Member] = []
         demands = MustStore([])
         for root in roots:
@@ -97,27 +109,41 @@ class Grouper:
             batch = members[start : start + MAX_MEMBERS]
             # Where they all fit, asking once saves comparing each with the others again and again.
             whole = self._common_grid(batch) if len(batch) > FEW_MEMBERS else None
-            first, *others = [Group(whole, ())] if isinstance(whole, list) else self._in_iteration(batch)
+            first, *others = [Group(whole, ())] if isinstance(whole, list) else self._one_by_one(batch)
             text = f"stores are fused {MAX_MEMBERS} at a time, which keeps compilation quick"
             full = Remark(Topic.APART, batch[0].root.store.location, text)
             groups += [first._replace(remarks=(full,)) if start else first, *others]
-        if overwritten := list(_overwritten_loads([group.kernel for group in groups])):
+        if overwritten := list(_overwritten_loads([group.kernel for group in groups], writes)):
             raise MustStore(overwritten, "an earlier kernel overwrites it")
         return groups
 
-    def _in_iteration(self, members: list[Member]) -> list[Group]:
+    def _one_by_one(self, members: list[Member]) -> list[Group]:
+        """Each joins the last kernel, or else an earlier one that suits it and that it can be moved up to."""
         groups: list[Group] = []
-        current: list[Member] = []
+        joined: list[list[Member]] = []
+        effects: list[Effects] = []
         for member in members:
-            joined = self._common_grid([*current, member]) if current else None
-            if isinstance(joined, list):
-                groups[-1], current = Group(joined, groups[-1].remarks), [*current, member]
-            elif isinstance(alone := self._common_grid([member]), list):
-                groups.append(Group(alone, (joined,) if joined else ()))
-                current = [member]
+            own = Effects.of([member.root.store, *(node.value for node in member.root.loads)])
+            places = (
+                n
+                for n in reachable(own, effects)
+                if n == len(groups) - 1 or own.shares_memory_with(effects[n]) or member.is_like(joined[n][0])
+            )
+            obstacles = []
+            for number in itertools.islice(places, MAX_ATTEMPTS):
+                if isinstance(kernel := self._common_grid([*joined[number], member]), list):
+                    groups[number] = groups[number]._replace(kernel=kernel)
+                    joined[number].append(member)
+                    effects[number] |= own
+                    break
+                obstacles.append(kernel)
             else:
-                # As in `x[...] = x.mT`.
-                raise MustStore([member.root.store.value], "its store overwrites what other tiles read")
+                if not isinstance(alone := self._common_grid([member]), list):
+                    # As in `x[...] = x.mT`.
+                    raise MustStore([member.root.store.value], "its store overwrites what other tiles read")
+                groups.append(Group(alone, tuple(obstacles[:1])))
+                joined.append([member])
+                effects.append(own)
         return groups
 
     def _widest_grid(self, root: Root) -> Member:
@@ -205,7 +231,7 @@ def _outermost(root: Root, reductions: list[Element]) -> list[Value]:
 
 def _grids(members: list[Member]) -> Iterator[Kernel]:
     """Ways to give all members the same grid, finest first."""
-    if len({(m.row_count, m.column and m.column.extent) for m in members}) == 1 and members[0].column:
+    if members[0].column and all(map(members[0].is_like, members)):
         yield members
     choices = []
     for member in members:
@@ -298,18 +324,16 @@ def _meet_only_within_a_tile(write: Index, access: Index, grid: frozenset[Axis])
     return True
 
 
-def _overwritten_loads(kernels: list[Kernel]) -> Iterator[Value]:
+def _overwritten_loads(kernels: list[Kernel], writes: Writes) -> Iterator[Value]:
     """Loads whose memory an earlier kernel changes, although the program reads it first."""
-    earlier: dict[Buffer, list[Root]] = defaultdict(list)
+    done: dict[Op, list[Root]] = defaultdict(list)
     for kernel in kernels:
-        for load in dict.fromkeys(node for member in kernel for node in member.root.loads):
-            op, index = load.value, load.buffer_index
-            assert isinstance(op, Read)
-            for writer in reversed(earlier[op.buffer]):
-                if writer.store.serial < op.serial:
-                    break
-                if not disjoint(writer.index, index, axes_of(index)):
-                    yield op
-                    break
+        for root in (member.root for member in kernel):
+            for load in root.loads:
+                assert isinstance(load.value, Read)
+                index, stores = load.buffer_index, writes.overwriting(load.value, root.store, inclusive=True)
+                writers = (writer for store in stores for writer in done.get(store, ()))
+                if not all(disjoint(writer.index, index, axes_of(index)) for writer in writers):
+                    yield load.value
         for member in kernel:
-            earlier[member.root.store.buffer].append(member.root)
+            done[member.root.store].append(member.root)

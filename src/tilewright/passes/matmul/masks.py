@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
 from tilewright.analysis.elements import Element, element
+from tilewright.analysis.steps import backward_slice
 from tilewright.ir import maps, ops
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.bounds import at_corner
@@ -47,8 +48,8 @@ def skip_masked_matmuls(body: tuple[Op, ...], assumptions: Assumptions) -> tuple
                 )
                 if condition is not None:
                     skipped[op] = _branch(op, condition)
-        matmuls = {branch.body[0] for branch in skipped.values()}
-        return (skipped.get(op) or with_blocks(op, block) for op in given if op not in matmuls)
+        moved = {op for branch in skipped.values() for op in branch.body[:-1]}
+        return (skipped.get(op) or with_blocks(op, block) for op in given if op not in moved)
 
     return tuple(block(body))
 
@@ -56,7 +57,7 @@ def skip_masked_matmuls(body: tuple[Op, ...], assumptions: Assumptions) -> tuple
 def _branch(store: Store, condition: Condition) -> If:
     zeros = Builder(lambda: store.location)
     zeros.add(Store(store.buffer, store.map, zeros.constant(0, store.buffer.dtype)))
-    return If(condition, (store.value, store), tuple(zeros.ops), location=store.location)
+    return If(condition, tuple(backward_slice([store])), tuple(zeros.ops), location=store.location)
 
 
 def _when_needed(
