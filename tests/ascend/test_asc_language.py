@@ -1,6 +1,9 @@
 """Launches, arguments, scalars and control flow in the asc dialect."""
 
+import contextlib
+import gc
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -239,6 +242,42 @@ def test_host_arrays():
     doubled[1](shared[:16], shared[8:24], 16)
     assert shared.tolist() == [*range(8), *range(0, 32, 2), *range(24, 32)]
     doubled[1](x[:0], shared[:0], 0)
+
+
+@ways
+def test_host_arrays_that_only_a_later_variant_writes(way):
+    @asc.jit
+    def kernel(first, second, out, writes: asc.ConstExpr):
+        if writes:
+            put(second, 7)
+        put(out, gm(first).get_value(0))
+
+    x, out = np.ones(16, np.float32), np.zeros(1, np.float32)
+    with checking() if way == "checked" else contextlib.nullcontext():
+        kernel[1](x, x, out, False)
+        kernel[1](x, x, out, True)
+        assert (x[0], out[0]) == (7, 1), "`first` is a copy of its own, as on a card"
+        x.flags.writeable = False
+        kernel[1](x, x[::2], out, False)
+        with pytest.raises(tw.Error, match="`second`: it is read-only"):
+            kernel[1](out.copy(), x[::2], out, True)
+
+
+def test_a_kernel_does_not_keep_its_arguments_alive():
+    class Settings:
+        value = 3
+
+    @asc.jit
+    def kernel(out, settings: asc.ConstExpr):
+        put(out, settings.value)
+
+    out, settings = np.zeros(1, np.float32), Settings()
+    kernel[1](out, settings)
+    assert out[0] == 3
+    references = [weakref.ref(out), weakref.ref(settings)]
+    del out, settings
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
 
 
 def test_one_compilation_serves_all_sizes(monkeypatch):

@@ -36,10 +36,5 @@ class _DeviceTensor(DeviceArray):
 
 def _move_to_device(patch, arguments):
     """In place of the copies that `--device cuda` makes."""
-    tensors, variant_cache = list(map(_DeviceTensor, arguments)), launching.VariantCache
-    patch.setattr(launching, "_run", lambda variant_cache, *_: variant_cache.call(*tensors))
-    patch.setattr(
-        launching,
-        "VariantCache",
-        lambda *given, **named: variant_cache(*given[:4], tensors, *given[5:], **named),
-    )
+    tensors = list(map(_DeviceTensor, arguments))
+    patch.setattr(launching, "_run", lambda plan, *_: plan.run(tensors))

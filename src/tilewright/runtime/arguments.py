@@ -9,7 +9,7 @@ from typing import Any
 
 from tilewright.ir.ops import Buffer
 from tilewright.ir.program import TensorInput
-from tilewright.runtime.constants import freeze
+from tilewright.runtime.constants import Keyed, freeze
 from tilewright.runtime.origin import Origin
 from tilewright.runtime.signature import Call, Role, Specialisation
 from tilewright.runtime.tensors import TensorArgument
@@ -46,17 +46,19 @@ class Argument:
         return f"{self.name}: {self.dtype}{list(self.shape)}{layout}"
 
 
-def describe(origin: Origin, call: Call, specialisation: Specialisation) -> tuple[Argument, ...]:
-    """One for each leaf, and then the constants of the dialect."""
+def describe(call: Call, specialisation: Specialisation) -> tuple[Argument, ...]:
+    """One for each leaf, or for each constant of a `Keyed` one."""
     inputs = dict(zip(call.input_leaves, specialisation.program.inputs, strict=True))
     arguments = []
     for leaf, (name, role, value) in enumerate(zip(call.names, call.roles, call.values, strict=True)):
         if isinstance(given := inputs.get(leaf), TensorInput):
             alias = call.names[specialisation.aliases[leaf]] if leaf in specialisation.aliases else ""
             arguments.append(_tensor(call.tensors[leaf], given.buffer, alias, leaf in specialisation.written))
+        elif issubclass(type(value), Keyed):
+            arguments += (_plain(name, role, constant) for name, constant in value.constants.items())
         else:
             arguments.append(_plain(name, role, value))
-    return *arguments, *(_plain(name, Role.CONSTANT, value) for name, value in origin.constants.items())
+    return tuple(arguments)
 
 
 def shown(origin: Origin, arguments: Sequence[Argument]) -> tuple[str, ...]:

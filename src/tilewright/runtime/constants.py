@@ -9,7 +9,7 @@ import enum
 import functools
 import types
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -26,6 +26,16 @@ _MAX_DEPTH = 12
 
 class NotConstant(Exception):
     """The value could change without a trace, so nothing may be compiled for it."""
+
+
+class Keyed:
+    """All the constants of a call as one leaf, for a front end with its own rule of which stage alike.
+
+    Caches keep only `key`. Reports list `constants`, which has the user's by name.
+    """
+
+    key: Hashable
+    constants: Mapping[str, Any]
 
 
 class _Identity:
@@ -145,6 +155,9 @@ def freeze(value: Any, *, strict: bool = True, depth: int = 0) -> Hashable:
     kind: Any = type(value)
     if kind in PLAIN:
         return kind, value
+    if issubclass(kind, Keyed):
+        key: Hashable = value.key
+        return key
     if isinstance(value, float | np.number | np.bool_):
         return kind, repr(value)  # which tells -0.0 from 0.0, and makes NaN equal itself
     if isinstance(value, _BY_IDENTITY):

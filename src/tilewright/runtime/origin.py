@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,8 +19,6 @@ class Origin:
     line: int
     # With the classes and functions around it.
     qualified_name: str = field(compare=False)
-    # The compile-time values that a dialect keeps out of the variant cache's own arguments.
-    constants: Mapping[str, Any] = field(default_factory=dict, compare=False)
     # How calls reach this variant cache, where a kernel has several ways.
     route: str = field(default="directly", compare=False)
     # The function, which tells apart the kernels that one `def` has made.
@@ -36,7 +33,7 @@ class Origin:
     hidden: int = field(default=0, compare=False)
 
     @classmethod
-    def of(cls, function: Any, dialect: str = "tw", constants: Mapping[str, Any] | None = None) -> Origin:
+    def of(cls, function: Any, dialect: str = "tw") -> Origin:
         name, definition = getattr(function, "__name__", "kernel"), function
         # A backward is placed where its forward is.
         while True:
@@ -50,4 +47,4 @@ class Origin:
         code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
         file, line, path = (code.co_filename, code.co_firstlineno, code.co_qualname) if code else ("", 0, "")
         scope, dot, _ = path.replace(".<locals>", "").rpartition(".")
-        return cls(name, dialect, file, line, scope + dot + name, constants or {}, definition=definition)
+        return cls(name, dialect, file, line, scope + dot + name, definition=definition)

@@ -155,7 +155,7 @@ class VariantCache:
             self.name, call, self.stage, chosen.device.vector_alignment, any_width=any_width, keeps_calls=True
         )
         lowered = lookup.lower(self.origin, staged.program, chosen, Lowered)
-        lowered._arguments = arguments.shown(self.origin, arguments.describe(self.origin, call, staged))
+        lowered._arguments = arguments.shown(self.origin, arguments.describe(call, staged))
         return lowered
 
     def forget_the_dead(self) -> None:
@@ -258,7 +258,7 @@ class VariantCache:
                 time.perf_counter() - started,
                 functools.partial(self._lower, call, any_width),
             )
-            made = Made(self.origin, call.device, arguments.describe(self.origin, call, staged), staged)
+            made = Made(self.origin, call.device, arguments.describe(call, staged), staged)
             entry = events.announce(made, lowered, started, seconds, native.entry, lower_for)
             native = dataclasses.replace(native, entry=entry)
         return Variant(call, staged, native, self.intercept)

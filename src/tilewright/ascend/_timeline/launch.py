@@ -41,7 +41,7 @@ def modelled(
                 scalars[given.name] = call.values[leaf]
             elif isinstance(given, TensorInput):
                 memory[given.buffer.name] = call.tensors[leaf].as_numpy()
-        launch = ", ".join(map(str, arguments.describe(origin, call, staged)[origin.hidden :]))
+        launch = ", ".join(map(str, arguments.describe(call, staged)[origin.hidden :]))
         return dataclasses.replace(model(origin.name, staged.program.body, memory, scalars), launch=launch)
     except Exception as error:
         why = error.message if isinstance(error, Error) else f"{type(error).__name__}: {error}"

@@ -44,8 +44,10 @@ class HostArray:
     is_copy: bool = False
 
     def separate(self) -> None:
+        """A read-only array gets a read-only copy, so that a variant that writes it refuses the call."""
         if not self.is_copy:
-            self.flat, self.is_copy = self.flat.copy(), True
+            self.flat, self.is_copy = np.asarray(self.owner).flatten(), True
+            self.flat.flags.writeable = self.owner.flags.writeable
 
 
 def _host_array(name: str, value: Any) -> HostArray | None:
@@ -71,7 +73,9 @@ def _host_array(name: str, value: Any) -> HostArray | None:
     if value.flags.c_contiguous and value.flags.aligned:
         return HostArray(name, value, np.asarray(value).reshape(-1), tensor, is_on_device)
     if not (is_on_device and value.flags.aligned):
-        return HostArray(name, value, np.asarray(value).flatten(), tensor, is_copy=True)
+        array = HostArray(name, value, value, tensor)
+        array.separate()
+        return array
     span = (
         sum((size - 1) * step for size, step in zip(value.shape, value.strides, strict=True))
         // value.itemsize
@@ -88,6 +92,7 @@ class Arguments:
         self.values, self.constants, self.caller = values, constants, caller
         self.arrays: list[HostArray] = []
         self.numbers: list[tuple[DataType, Any]] = []
+        self.array_names: list[str] = []
         self.number_names: list[str] = []
         key: list[Any] = []
         for name, value in values.items():
@@ -95,6 +100,7 @@ class Arguments:
                 key.append(constant_key(value))
             elif array := _host_array(name, value):
                 self.arrays.append(array)
+                self.array_names.append(name)
                 key.append((np.ndarray, array.flat.dtype))
             elif isinstance(value, Struct):
                 self.numbers += value._leaves()

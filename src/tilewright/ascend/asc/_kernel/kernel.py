@@ -5,12 +5,11 @@ from __future__ import annotations
 import enum
 import functools
 import inspect
-import os
 import re
 import sys
 import types
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,12 +21,12 @@ from tilewright.ascend.asc._hardware.core import core
 from tilewright.ascend.asc._hardware.integers import NEVER
 from tilewright.ascend.asc._kernel import syntax
 from tilewright.ascend.asc._kernel.arguments import Arguments, constant_key
-from tilewright.ascend.asc._kernel.plan import CPU_ONLY, MAX_BLOCKS, Plan
+from tilewright.ascend.asc._kernel.launcher import CPU_ONLY, Launcher
+from tilewright.ascend.asc._kernel.plan import MAX_BLOCKS, Plan
 from tilewright.ascend.asc._values.scalars import Scalar, is_number, run_time
-from tilewright.ascend.asc.runtime import config
 from tilewright.ir.location import Frame, Location, format_definition
 from tilewright.ir.rules import Related
-from tilewright.runtime import modes, timelines
+from tilewright.runtime import timelines
 from tilewright.runtime.lowered import Lowered
 from tilewright.runtime.parameters import bound_arguments
 from tilewright.staging.hooks import rewritten
@@ -105,7 +104,7 @@ class JITFunction:
         annotated = ((p.name, _constant_of(p.annotation, function.__globals__)) for p in parameters)
         self._constants = {name: constant.kind for name, constant in annotated if constant}
         self._positional = [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY]
-        self._plans: dict[Hashable, Plan] = {}
+        self._launcher = Launcher(function)
         self._has_warned = False
 
     def __reduce__(self) -> str:
@@ -124,8 +123,7 @@ class JITFunction:
             raise errors.ArgumentError(f"{CPU_ONLY}, not on {target!r}")
         options, caller = self._options_of(kwargs), sys._getframe(1)
         arguments = Arguments(self._bind(args, kwargs), self._constants, Frame(caller.f_code, caller.f_lasti))
-        plan = Plan(self._function, self._staged, arguments, options, _prints())
-        return plan.lower(self._blocks(core_num), arguments)
+        return self._launcher.lower(self._blocks(core_num), Plan(self._staged, arguments, options))
 
     def _options_of(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         """Takes them out of a launch's keywords."""
@@ -204,27 +202,11 @@ class JITFunction:
             arguments = Arguments(
                 self._bind(args, kwargs), self._constants, Frame(caller.f_code, caller.f_lasti)
             )
-            prints = _prints()
-            key = (
-                arguments.key,
-                *options.values(),
-                config._cube_cores(),
-                prints,
-                *map(os.environ.get, modes.VARIABLES),
-            )
-            if modes.is_set(modes.CHECK):  # what it says of the arrays is part of what is staged
-                key += (arguments.caller, *arguments.problems(None))
-            if key not in self._plans:
-                self._plans.setdefault(key, Plan(self._function, self._staged, arguments, options, prints))
+            plan = Plan(self._staged, arguments, options)
             for listener in timelines.listeners:
-                listener.offer(
-                    self,
-                    (key, blocks, *arguments.sizes),
-                    lambda: Plan(self._function, self._staged, arguments, options, False).timeline(
-                        blocks, arguments
-                    ),
-                )
-            overrun = self._plans[key].run(blocks, arguments)
+                make = functools.partial(self._launcher.timeline, blocks, plan)
+                listener.offer(self, (plan.key, blocks, *arguments.sizes), make)
+            overrun = self._launcher.run(blocks, plan)
         except errors.Error as error:
             error.where = error.where or format_definition(self._function)
             if isinstance(error, errors.FailedCheck):  # it has its own lines, and ours would bury them
@@ -242,10 +224,6 @@ class JITFunction:
                 RuntimeWarning,
                 stacklevel=2,
             )
-
-
-def _prints() -> bool:
-    return os.environ.get("ASCENDC_DUMP", "").lower() not in ("false", "0")
 
 
 def _first_calls() -> dict[str, tuple[dict[str, Any], Location]]:

@@ -1,20 +1,15 @@
-"""Stages a kernel as a grid of cores, for one set of constants and dtypes, and runs it."""
+"""Stages a kernel as a grid of cores, for the constants and dtypes of one launch."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
-import sys
-import threading
+import os
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from tilewright import errors
-from tilewright.ascend._timeline.launch import modelled
-from tilewright.ascend._timeline.pipes import pipe_timeline
 from tilewright.ascend.asc._dtypes import DataType, KnownTypes, native
 from tilewright.ascend.asc._hardware.core import Core, Launch, Memory
 from tilewright.ascend.asc._hardware.integers import NEVER, bound, cases, least, most
@@ -30,132 +25,68 @@ from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.index import as_expr
 from tilewright.ir.location import Location
 from tilewright.ir.program import FloatInput, Input, IntegerInput, TensorInput
-from tilewright.reporting.timeline import Timeline
-from tilewright.runtime.lowered import Lowered
-from tilewright.runtime.origin import Origin
-from tilewright.runtime.signature import Call, Role, Staged
-from tilewright.runtime.variant_cache import VariantCache
+from tilewright.runtime import modes
+from tilewright.runtime.constants import Keyed
+from tilewright.runtime.signature import Call, Returned, Staged
 from tilewright.staging.blocks import Block, Nesting
 from tilewright.staging.stage import stage, until_settled
 from tilewright.staging.trace import Trace, current
 
 MAX_BLOCKS = 65535
-CPU_ONLY = "an asc kernel runs only on the CPU"
 
 
-class Plan:
-    """The program's inputs are a status word, the number of blocks, the arrays, and then the numbers."""
+@dataclass(frozen=True)
+class Footprint:
+    """What a variant returns: the arrays that it writes, and the lines that its status word can name."""
+
+    written: frozenset[str]
+    sites: tuple[Location, ...]
+
+
+class Plan(Keyed):
+    """The leaves of a launch are a status word, the number of blocks, the arrays, the numbers, and this."""
+
+    # As the latest staging has left it.
+    launch: Launch
 
     def __init__(
-        self,
-        function: Any,
-        body: Callable[[dict[str, Any]], Any],
-        example: Arguments,
-        options: dict[str, Any],
-        prints: bool,
+        self, body: Callable[[dict[str, Any]], Any], arguments: Arguments, options: dict[str, Any]
     ) -> None:
-        self._function, self._body = function, body
-        self._launch = Launch(options, config._cube_cores(), prints)
-        # The names of the arrays that the kernel writes, once that is known.
-        self._written: set[str] | None = None
-        # What staging needs of the launch that is under way, on each thread.
-        self._latest = threading.local()
-        leaves = self._leaves(1, example)
-        names = [
-            "status",
-            "blocks",
-            *(array.name for array in example.arrays),
-            *example.number_names,
-        ]
-        roles = [
-            {np.ndarray: Role.TENSOR, int: Role.INTEGER, float: Role.FLOAT}[type(leaf)] for leaf in leaves
-        ]
-        origin = Origin.of(function, "asc", {name: example.values[name] for name in example.constants})
-        origin = dataclasses.replace(origin, hidden=1, is_hand_scheduled=True, why_cpu_only=CPU_ONLY)
-        self._variant_cache = VariantCache(origin, self._stage, names, roles, leaves, tuple, any_width=True)
+        self.body, self.arguments, self.options = body, arguments, options
+        self.prints = os.environ.get("ASCENDC_DUMP", "").lower() not in ("false", "0")
+        check, interpret = os.environ.get(modes.CHECK), os.environ.get(modes.INTERPRET)
+        # What the checker says of the arrays is part of what is staged.
+        problems = (arguments.caller, *arguments.problems(None)) if check else ()
+        settings = config._cube_cores(), self.prints, check, interpret
+        self.key = arguments.key, *options.values(), settings, problems
 
-    def run(self, blocks: int, arguments: Arguments) -> Location:
-        """Returns a line that ran past the end of its memory, if any did."""
-        if not any(array.is_on_device for array in arguments.arrays):
-            return self._run(blocks, arguments)
-        from tilewright.ascend import npu
+    @property
+    def constants(self) -> dict[str, Any]:  # type: ignore[override]
+        return {name: self.arguments.values[name] for name in self.arguments.constants}
 
-        overrun: Location = ()
-
-        def run() -> None:
-            nonlocal overrun
-            overrun = self._run(blocks, arguments)
-
-        npu.launch(run)
-        return overrun
-
-    def lower(self, blocks: int, arguments: Arguments) -> Lowered:
-        self._latest.arguments = arguments
-        try:
-            return self._variant_cache.lower(self._leaves(blocks, arguments))
-        finally:
-            del self._latest.arguments
-
-    def timeline(self, blocks: int, arguments: Arguments) -> Timeline:
-        """Runs nothing, and changes no argument."""
-
-        def model(*program: Any) -> Timeline:
-            return pipe_timeline(*program, at_once=self._launch.most_blocks_at_once)
-
-        leaves, self._latest.arguments = self._leaves(blocks, arguments), arguments
-        return modelled(self._variant_cache, leaves, self._stage, model, is_checked=True)
-
-    def _leaves(self, blocks: int, arguments: Arguments) -> list[Any]:
-        return [
-            np.zeros(1, np.int64),
-            blocks,
-            *(array.flat for array in arguments.arrays),
-            *arguments.plain_numbers(),
-        ]
-
-    def _run(self, blocks: int, arguments: Arguments) -> Location:
-        arguments.require_writable(self._written or ())
-        overlaps = list(arguments.overlaps(self._written))
-        for array in itertools.chain(*overlaps):
-            array.separate()
-        leaves, self._latest.arguments = self._leaves(blocks, arguments), arguments
-        try:
-            self._variant_cache.call(*leaves)
-        finally:
-            del self._latest.arguments
-        written = self._written or set()
-        # As on a card, the last of the arrays that overlap is what the host is left with.
-        shared = {array.name for pair in overlaps if {x.name for x in pair} & written for array in pair}
-        for array in arguments.arrays:
-            if array.is_copy and array.name in written | shared and array.owner.flags.writeable:
-                array.owner[...] = array.flat.reshape(array.owner.shape)
-            if array.tensor is not None and array.name in written and not array.tensor.is_inference():
-                sys.modules["torch"].autograd.graph.increment_version(array.tensor)
-        return list(self._launch.sites)[site - 1] if (site := leaves[0][0]) else ()
-
-    def _stage(self, call: Call, inputs: dict[int, Input], assumptions: Assumptions) -> Staged:
-        arguments: Arguments = self._latest.arguments
+    def stage(self, call: Call, inputs: dict[int, Input], assumptions: Assumptions) -> Staged:
+        arguments, self.launch = self.arguments, Launch(self.options, config._cube_cores(), self.prints)
         assumptions.unguarded.update(assumptions.example)
-        run = functools.partial(self._grid, arguments, [*inputs.values()])
-        staged, _ = until_settled(lambda: stage(run, assumptions, Asc()), self._launch.uses)
+        run = functools.partial(self._grid, [*inputs.values()])
+        staged, _ = until_settled(lambda: stage(run, assumptions, Asc()), self.launch.uses)
         stored = ops.written_buffers(staged.body)
         pairs = zip(arguments.arrays, list(inputs.values())[2:], strict=False)
-        written = [
-            array for array, given in pairs if isinstance(given, TensorInput) and given.buffer in stored
-        ]
-        self._written = {array.name for array in written} | (self._written or set())
-        arguments.require_writable(self._written)
-        problems = arguments.problems(self._written) if assumptions.is_checked else ()
+        written = frozenset(
+            array.name for array, given in pairs if isinstance(given, TensorInput) and given.buffer in stored
+        )
+        arguments.require_writable(written)
+        problems = arguments.problems(written) if assumptions.is_checked else ()
         lints = tuple(
             ops.Lint(NEVER >= 0, rule, text, memory=text.split()[0], location=(arguments.caller,))
             for rule, text in problems
         )
-        return dataclasses.replace(staged, body=(*lints, *staged.body))
+        footprint = Returned(constant=Footprint(written, tuple(self.launch.sites)))
+        return dataclasses.replace(staged, body=(*lints, *staged.body), returned=[footprint])
 
-    def _grid(self, arguments: Arguments, inputs: Sequence[Any], trace: Trace) -> None:
+    def _grid(self, inputs: Sequence[Any], trace: Trace) -> None:
         trace.rewriting.is_on, trace.rewriting.includes_helpers = True, False
         status, blocks, *given = inputs
-        (cubes, vectors), home = self._launch.group, trace.block
+        (cubes, vectors), home = self.launch.group, trace.block
         groups = least(most(blocks.value, 1), MAX_BLOCKS)
         group, member = (
             ops.Tiling(trace.fresh("core"), count, 1) for count in (groups, as_expr(cubes + vectors))
@@ -165,11 +96,11 @@ class Plan:
         for is_cube in cases(cubes - 1 - member.start):
             sub_block = None if is_cube else bound(member.start - cubes, 0, vectors - 1)
             here = Core(
-                self._launch, bound(groups), group.start, sub_block, ops.overlay(status.buffer, dtypes.int64)
+                self.launch, bound(groups), group.start, sub_block, ops.overlay(status.buffer, dtypes.int64)
             )
             trace.dialect.core = here  # type: ignore[attr-defined]
             with here.end:
-                if self._body(_stand_ins(arguments, given)) is not None:
+                if self.body(_stand_ins(self.arguments, given)) is not None:
                     raise errors.StagingError("a kernel cannot return a value", "write it to global memory")
             for check in here.at_end:
                 check()

@@ -1,4 +1,4 @@
-"""A kernel: finds the compiled variant for a call's constants, and runs it."""
+"""`pypto.frontend.jit`: binds a call's arguments and options, and runs the kernel."""
 
 from __future__ import annotations
 
@@ -20,13 +20,15 @@ from tilewright.ascend.pypto._kernel.parameters import Parameter, owners_of, pri
 from tilewright.ascend.pypto._kernel.plan import Plan
 from tilewright.ascend.pypto._tensors.tensor import Tensor
 from tilewright.ascend.pypto.error import FeError, PyptoError
+from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.location import format_definition
+from tilewright.ir.program import Input
 from tilewright.runtime import timelines
+from tilewright.runtime.flat_dispatch import FlatDispatcher
 from tilewright.runtime.lowered import Lowered
 from tilewright.runtime.origin import Origin
 from tilewright.runtime.parameters import bound_arguments
-from tilewright.runtime.signature import Role
-from tilewright.runtime.variant_cache import VariantCache
+from tilewright.runtime.signature import Call, Staged
 from tilewright.staging.hooks import callee
 from tilewright.staging.source import remember_source
 from tilewright.staging.trace import is_staging
@@ -40,7 +42,8 @@ class Kernel:
         functools.update_wrapper(self, function, updated=())
         remember_source(function)
         self._function, self._options, self._scope = function, options, scope
-        self._plans: dict[Hashable, tuple[Plan, VariantCache]] = {}
+        self._dispatcher = FlatDispatcher(Origin.of(function, "pypto"), self._stage)
+        self._compilations = 0
 
     def __reduce__(self) -> str:
         """By name, as a function is pickled."""
@@ -53,10 +56,6 @@ class Kernel:
     @functools.cached_property
     def _parameters(self) -> list[Parameter]:
         return tensor_parameters(self._function, self._scope)
-
-    @property
-    def _compilations(self) -> int:
-        return sum(plan.stagings for plan, _ in self._plans.values())
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         if is_staging():
@@ -73,90 +72,85 @@ class Kernel:
 
     def _call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         global compile_seconds
-        plan, variant_cache, tensors = self._prepare(args, kwargs)
-        given = (x._source if isinstance(x, Tensor) else x for x in (*args, *kwargs.values()))
-        on_card = any(getattr(x, "is_npu", False) for x in given)
-        is_simulated = self._run_mode(on_card) == RunMode.SIM
-        listeners = timelines.listeners
-        if is_simulated and self._asks_for_timeline(plan):
-            listeners = [*listeners, reports.own_simulation().listener]
-        if listeners:
-            make = functools.cache(lambda: plan.timeline(variant_cache, tensors))
-            for listener in listeners:
-                listener.offer(self, (variant_cache, *(x.shape for x in tensors)), make)
-        start, before = time.perf_counter(), plan.stagings
+        plan = self._plan(args, kwargs)
+        on_card = any(map(_is_on_card, (*args, *kwargs.values())))
+        mode = self._option("runtime_options", "run_mode")
+        is_simulated = _is_simulated(mode, on_card)
+        for listener in timelines.listeners:
+            listener.offer(self, plan.key_with_shapes(), plan.timeline)
+        if is_simulated and self._option("debug_options", "runtime_debug_mode"):
+            reports.own_simulation().listener.offer(self, plan.key_with_shapes(), plan.timeline)
+        elif is_simulated and mode is not None:
+            reports.own_simulation().listener.offer(self, plan.key, plan.timeline)
+        start, before = time.perf_counter(), self._compilations
         if self._option("host_options", "compile_stage") not in (CompStage.ALL_COMPLETE, None):
-            variant_cache.lower(tensors)
+            plan.lower()
         elif on_card:
             # Imported late, as that sets up the device for the whole process.
             from tilewright.ascend import npu
 
-            npu.launch(_run, variant_cache, *tensors)
+            npu.launch(_run, plan, *plan.tensors)
         else:
-            _run(variant_cache, *tensors)
-        if plan.stagings != before:
+            _run(plan, *plan.tensors)
+        if self._compilations != before:
             compile_seconds = time.perf_counter() - start
             if is_simulated:
                 reports.own_simulation().mention(self._function.__name__)
 
-    def _asks_for_timeline(self, plan: Plan) -> bool:
-        if self._option("debug_options", "runtime_debug_mode"):
-            return True
-        return not plan.stagings and self._option("runtime_options", "run_mode") is not None
+    def _stage(self, call: Call, inputs: dict[int, Input], assumptions: Assumptions) -> Staged:
+        plan: Plan = call.values[-1]
+        self._compilations += 1
+        return plan.stage(call, inputs, assumptions)
 
     def lower(self, /, *args: Any, target: str = "cpu", **kwargs: Any) -> Lowered:
         """Specialise for these arguments and run nothing, as for `tw.jit`. PyPTO has no such method."""
-        _, variant_cache, tensors = self._prepare(args, kwargs)
-        return variant_cache.lower(tensors, target)
+        return self._plan(args, kwargs).lower(target)
 
     def _option(self, kind: str, key: str) -> Any:
-        return (self._options.get(kind) or {}).get(key, _hints.setting(kind, {}).get(key))
-
-    def _run_mode(self, on_card: bool) -> int:
-        mode: int | None = self._option("runtime_options", "run_mode")
-        if mode is None:
-            return RunMode.NPU if on_card or "ASCEND_HOME_PATH" in os.environ else RunMode.SIM
-        if mode not in (RunMode.NPU, RunMode.SIM):
-            raise errors.ArgumentError(f"`run_mode` must be `RunMode.NPU` or `RunMode.SIM`, not {mode!r}")
-        return mode
+        own = self._options.get(kind)
+        return own[key] if own and key in own else _hints.setting(kind, {}).get(key)
 
     def _bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         if not kwargs and len(args) == len(self._signature.parameters):
             return dict(zip(self._signature.parameters, args, strict=True))
         return dict(bound_arguments(self._function.__name__, self._signature, args, kwargs).arguments)
 
-    def _prepare(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Plan, VariantCache, list[Any]]:
+    def _plan(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Plan:
         parameters, constants = self._parameters, self._bind(args, kwargs)
         key: tuple[Hashable, ...] = ()
         if not parameters:
             # Older programs annotate nothing, and wrap each tensor with `from_torch`.
             parameters = [Parameter(name, x) for name, x in constants.items() if isinstance(x, Tensor)]
             key = tuple(repr(parameter.annotation) for parameter in parameters)
-        given = [parameter.host_tensor(constants.pop(parameter.name)) for parameter in parameters]
-        tensors, formats = [tensor for tensor, _ in given], tuple(format for _, format in given)
+        names, tensors, formats = [], [], []
+        for parameter in parameters:
+            tensor, format = parameter.host_tensor(constants.pop(parameter.name))
+            names.append(parameter.name)
+            tensors.append(tensor)
+            formats.append(format)
         owners = owners_of(tensors)
-        key += (owners, formats, *(printed(name, value) for name, value in constants.items()))
-        if key not in self._plans:
-            plan = Plan(self._function, parameters, constants, owners, formats)
-            names, roles = [parameter.name for parameter in parameters], [Role.TENSOR] * len(tensors)
-            origin = Origin.of(self._function, "pypto", constants)
-            variant_cache = VariantCache(origin, plan.stage, names, roles, tensors, tuple, any_width=True)
-            self._plans.setdefault(key, (plan, variant_cache))
-        plan, variant_cache = self._plans[key]
-        # Those of an earlier call printed the same, but may have been changed since.
-        plan.constants = constants
-        return plan, variant_cache, tensors
+        key += (owners, *formats, *map(printed, constants, constants.values()))
+        return Plan(key, constants, self._dispatcher, parameters, names, tensors, owners, formats)
 
 
-def _run(variant_cache: VariantCache, *tensors: Any) -> None:
+def _is_on_card(given: Any) -> bool:
+    return getattr(given._source if isinstance(given, Tensor) else given, "is_npu", False)
+
+
+def _is_simulated(mode: int | None, on_card: bool) -> bool:
+    if mode is None:
+        return not on_card and "ASCEND_HOME_PATH" not in os.environ
+    if mode not in (RunMode.NPU, RunMode.SIM):
+        raise errors.ArgumentError(f"`run_mode` must be `RunMode.NPU` or `RunMode.SIM`, not {mode!r}")
+    return mode == RunMode.SIM
+
+
+def _run(plan: Plan, *tensors: Any) -> None:
     if kernel_device() == "cpu":
-        variant_cache.call(*tensors)
+        plan.run(tensors)
         return
-    owners = owners_of(tensors)
-    copies = {owner: tensors[owner].cuda() for owner in owners}
-    variant_cache.call(
-        *(copies[owner].view(tensor.shape) for owner, tensor in zip(owners, tensors, strict=True))
-    )
+    copies = {owner: tensors[owner].cuda() for owner in plan.owners}
+    plan.run([copies[owner].view(x.shape) for owner, x in zip(plan.owners, tensors, strict=True)])
     for owner, copy in copies.items():
         tensors[owner].copy_(copy)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -90,11 +90,8 @@ def _evaluated(annotation: str, namespace: dict[str, Any]) -> Any:
 
 def owners_of(tensors: Sequence[Any]) -> tuple[int, ...]:
     """For each tensor, the number of the first one that is the same memory."""
-    first: dict[Hashable, int] = {}
-    return tuple(
-        first.setdefault((tensor.data_ptr(), tensor.numel(), tensor.dtype), n) if tensor.numel() else n
-        for n, tensor in enumerate(tensors)
-    )
+    places = [(x.data_ptr(), size, x.dtype) if (size := x.numel()) else object() for x in tensors]
+    return tuple(map(places.index, places))
 
 
 def printed(name: str, value: Any) -> Any:

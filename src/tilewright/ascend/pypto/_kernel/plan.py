@@ -1,11 +1,11 @@
-"""Stages a kernel's body for one set of constants."""
+"""One call of a kernel, and how the kernel is staged for it."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,9 @@ from tilewright.ir.ops import Buffer
 from tilewright.ir.program import Input, TensorInput
 from tilewright.language import values
 from tilewright.reporting.timeline import Timeline
+from tilewright.runtime.constants import Keyed
+from tilewright.runtime.flat_dispatch import FlatDispatcher
+from tilewright.runtime.lowered import Lowered
 from tilewright.runtime.signature import Call, Staged
 from tilewright.runtime.variant_cache import VariantCache
 from tilewright.staging.hooks import callee
@@ -36,27 +39,48 @@ from tilewright.staging.storage import Memory
 from tilewright.staging.trace import Trace
 
 
-@dataclass
-class Plan:
-    """`owners` has, for each tensor, the first one that is the same memory."""
+@dataclass(eq=False)
+class Plan(Keyed):
+    """It follows the tensors as the last leaf of the call."""
 
-    function: Callable[..., Any]
-    parameters: list[Parameter]
+    key: Hashable
     constants: dict[str, Any]
+    dispatcher: FlatDispatcher
+    parameters: list[Parameter]
+    names: list[str]
+    tensors: list[Any]
+    # For each tensor, the number of the first one that is the same memory.
     owners: tuple[int, ...]
-    formats: tuple[TileOpFormat, ...]
-    stagings: int = 0
+    formats: list[TileOpFormat]
     marks_tasks: bool = False
 
-    def timeline(self, variant_cache: VariantCache, tensors: Sequence[Any]) -> Timeline:
+    def _variant_cache(self, tensors: Sequence[Any]) -> VariantCache:
+        return self.dispatcher.variant_cache((*self.names, "constants"), (*tensors, self))
+
+    def run(self, tensors: Sequence[Any]) -> None:
+        """On its own tensors, or on their copies on a GPU."""
+        self._variant_cache(tensors).call(*tensors, self)
+
+    def lower(self, target: str | None = None) -> Lowered:
+        return self._variant_cache(self.tensors).lower([*self.tensors, self], target)
+
+    def key_with_shapes(self) -> Hashable:
+        return self.key, *(tensor.shape for tensor in self.tensors)
+
+    def timeline(self) -> Timeline:
         """Runs nothing, and changes no argument."""
+        return self._timeline
+
+    @functools.cached_property
+    def _timeline(self) -> Timeline:
         stage = dataclasses.replace(self, marks_tasks=True).stage
         model = functools.partial(tile_timeline, cores=tasks.CORES)
-        return modelled(variant_cache, tensors, stage, model, is_checked=False)
+        leaves = [*self.tensors, self]
+        return modelled(self._variant_cache(self.tensors), leaves, stage, model, is_checked=False)
 
     def stage(self, call: Call, inputs: dict[int, Input], assumptions: Assumptions) -> Staged:
         buffers = [given.buffer for given in inputs.values() if isinstance(given, TensorInput)]
-        for parameter, tensor, buffer in zip(self.parameters, call.values, buffers, strict=True):
+        for parameter, tensor, buffer in zip(self.parameters, call.values[:-1], buffers, strict=True):
             parameter.check(tensor)
             declared = parameter.annotation._declared
             for axis, size in enumerate(buffer.shape):
@@ -64,15 +88,14 @@ class Plan:
                     assumptions.unguarded.update(symbol.name for symbol in size.symbols)
                 else:
                     assumptions.specialise(size)
-        dialect, run = Pypto(), functools.partial(self._run, buffers=buffers)
-        self.stagings += 1
+        dialect, run = Pypto(), functools.partial(self._call_function, buffers=buffers)
         staged, _ = until_settled(lambda: stage(run, assumptions, dialect), dialect.notes.varying)
         if not assumptions.is_checked:
             return staged
         return dataclasses.replace(staged, body=dialect.notes.review.settled(staged.body))
 
-    def _run(self, trace: Trace, buffers: Sequence[Buffer]) -> None:
-        trace.rewriting.is_on = True
+    def _call_function(self, trace: Trace, buffers: Sequence[Buffer]) -> None:
+        trace.rewriting.is_on, function = True, self.dispatcher.origin.definition
         if self.marks_tasks:
             notes().inspector = tasks.marked
         elif trace.assumptions.is_checked:
@@ -80,9 +103,9 @@ class Plan:
             trace.rewriting.on_rebinding = notes().review.note_rebinding
         arguments = {tensor.name: tensor for tensor in self._tensors(trace, buffers)}
         arguments |= {name: trace.outside.argument(value, name) for name, value in self.constants.items()}
-        bound = inspect.BoundArguments(inspect.signature(self.function), arguments)
+        bound = inspect.BoundArguments(inspect.signature(function), arguments)
         with _hints.options():
-            if callee(self.function)(*bound.args, **bound.kwargs) is not None:
+            if callee(function)(*bound.args, **bound.kwargs) is not None:
                 raise errors.StagingError("a kernel cannot return a value", "store it in a tensor parameter")
 
     def _tensors(self, trace: Trace, buffers: Sequence[Buffer]) -> Iterator[Tensor]:
