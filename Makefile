@@ -59,6 +59,7 @@ leaks: .venv/ready
 scaling: .venv/ready
 	$(DEV)/python tools/scaling.py
 	$(DEV)/python tools/scaling.py --run-time
+	$(DEV)/python tools/layers.py
 
 # That environment has no PyTorch, which tests/conftest.py imports.
 calibrate: .venv-calibrate/ready

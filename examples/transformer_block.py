@@ -35,8 +35,7 @@ def reference(x, weights, cos, sin):
     return x + (functional.silu(h @ weights["gate"].T) * (h @ weights["up"].T)) @ weights["down"].T
 
 
-if __name__ == "__main__":
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+def random_arguments(device, length=150):
     shapes = {
         "norm1": (WIDTH,),
         "qkv": ((HEADS + 2 * KEY_HEADS) * SIZE, WIDTH),
@@ -49,8 +48,12 @@ if __name__ == "__main__":
     weights = {name: torch.randn(shape, device=device) / 16 for name, shape in shapes.items()}
     weights["norm1"] += 1
     weights["norm2"] += 1
-    angles = torch.outer(torch.arange(150), 1e4 ** -torch.arange(0, 1, 2 / SIZE)).to(device)
-    arguments = torch.randn(2, 150, WIDTH, device=device), weights, angles.cos(), angles.sin()
+    angles = torch.outer(torch.arange(length), 1e4 ** -torch.arange(0, 1, 2 / SIZE)).to(device)
+    return torch.randn(2, length, WIDTH, device=device), weights, angles.cos(), angles.sin()
 
+
+if __name__ == "__main__":
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    arguments = random_arguments(device)
     torch.testing.assert_close(block(*arguments), reference(*arguments), rtol=1e-4, atol=1e-4)
     print(f"right on {device}, in {block.lower(*arguments).launches} kernels and one call")

@@ -385,3 +385,36 @@ def test_a_warm_call_notices_each_change_to_its_containers(interpreted):
     for other in [[item, item], [dict(reversed(item.items()))], [], *([item | each] for each in changes)]:
         for parts in ([item], [item], other, other):
             assert_same(kernel(x, parts), function(x, parts))
+
+
+def test_a_warm_call_with_many_tensors_misses_no_change():
+    @tw.jit
+    def total(tensors, out, gain, times):
+        out[...] = sum(tensors) * gain + times
+        return out * 2
+
+    def check(tensors):
+        out = torch.empty(4)
+        for _ in range(2):
+            doubled = total(tensors, out, 0.5, 3)
+            torch.testing.assert_close((out, doubled), (want := sum(tensors).float() * 0.5 + 3, want * 2))
+        return doubled
+
+    tensors = [torch.randn(4) for _ in range(30)]
+    for last in (
+        tensors[0],
+        torch._neg_view(tensors[0]),
+        torch.randn(8)[::2],
+        torch.randn(1),
+        torch.ones(4).half(),
+    ):
+        check([*tensors, last])
+    weight = torch.randn(4, requires_grad=True)
+    with torch.no_grad():
+        assert not check([*tensors, weight]).requires_grad
+    check([*tensors, weight]).sum().backward()
+    assert weight.grad.tolist() == [1] * 4
+    with pytest.raises(tw.ArgumentError, match="64 bits"):
+        total([*tensors, tensors[0]], torch.empty(4), 0.5, 1 << 70)
+    with pytest.raises(tw.ArgumentError, match="meta"):
+        total([*tensors, torch.empty(4, device="meta")], torch.empty(4), 0.5, 3)

@@ -35,10 +35,10 @@ SMALL = {
     "bench.timing.GRAPH_CALLS": 1,
     "bench.timing.HOST_CALLS": 1,
     "bench.measure.MAX_ROTATED": 2,
-    "profile.limits.SIZES": {False: [16 << 10, 32 << 10]},
-    "profile.limits.ARITHMETIC_ROWS": {False: 2},
-    "profile.limits.PRODUCT_SIDE": {False: 32},
-    "profile.limits.MAX_CALLS": 2,
+    "profile.peak_rates.SIZES": {False: [16 << 10, 32 << 10]},
+    "profile.peak_rates.ARITHMETIC_ROWS": {False: 2},
+    "profile.peak_rates.PRODUCT_SIDE": {False: 32},
+    "profile.peak_rates.MAX_CALLS": 2,
 }
 
 

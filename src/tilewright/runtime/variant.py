@@ -12,12 +12,13 @@ from tilewright.ir import dtypes
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import Expr, Shape, dense_strides
 from tilewright.ir.program import TensorInput
+from tilewright.runtime import bundles
 from tilewright.runtime.call_limits import MAX_WORKSPACE_BYTES, check_workspace
 from tilewright.runtime.lowered import Native
 from tilewright.runtime.signature import Call, Role, Specialisation, Staged
 from tilewright.runtime.source import Source
 from tilewright.runtime.streams import ordered
-from tilewright.runtime.tensors import NUMPY, Library
+from tilewright.runtime.tensors import NUMPY, PYTORCH, Library
 from tilewright.runtime.trees import unflatten
 
 
@@ -73,12 +74,20 @@ class _Writer:
         conditions = self.specialisation.staged.outdated(source)
         leaves, watched = [f"a{leaf}" for leaf in range(len(call.values))], list[str]()
         autocasts = self.specialisation.staged.modes.follows_autocast
-        for library, tensors in self._by_library(call.tensors).items():
-            conditions += library.refusals(source, tensors)
+        libraries = self._by_library(call.tensors)
+        is_bundled = list(libraries) == [PYTORCH] and len(call.tensors) >= bundles.MIN_TENSORS
+
+        def unless_as_before(ask: Callable[[Source, Any], list[str]], tensors: Any) -> list[str]:
+            if not is_bundled:
+                return ask(source, tensors)
+            return [f"({' or '.join(ask(source, {}))} if as_before else {' or '.join(ask(source, tensors))})"]
+
+        for library, tensors in libraries.items():
+            conditions += unless_as_before(library.refusals, tensors)
             if intercept:
-                watched += library.recorders(source, tensors) + library.observers(source, autocasts)
+                watched += unless_as_before(library.recorders, tensors) + library.observers(source, autocasts)
             else:
-                conditions += library.recorders(source, tensors)
+                conditions += unless_as_before(library.recorders, tensors)
         offer = [
             f"if {' or '.join(watched)}:",
             f"    result = {source.name(intercept)}({', '.join(leaves)})",
@@ -108,16 +117,27 @@ class _Writer:
         # The slow path then says why.
         too_large = f"if {native.workspace_bytes} > {MAX_WORKSPACE_BYTES}: return {refusal}()"
         can_grow = native.workspace_bytes is not None and native.workspace_bytes.high > MAX_WORKSPACE_BYTES
+        first_look, listed = "", ", ".join(arguments)
+        if is_bundled:
+            values = {f"a{leaf}": call.values[leaf] for leaf in call.tensors}
+            first_look = f"as_before = {bundles.are_as_before(source, values)}"
+            entry: Callable[..., Any] = bundles.bundled(
+                native.entry, len(arguments), arguments.index(f"a{self.first_leaf}")
+            )
+            listed = f"({listed})"
+        else:
+            entry = ordered(native.entry, call.tensors.values())
         attempt = [
             f"if {' or '.join(conditions) or False}: return {refusal}()",
             *(f"{name} = {value}" for name, value in self.symbols.items()),
             *(f"if {test}: return {refusal}()" for test in broken),
-            *[too_large] * can_grow,
+            too_large if can_grow else "",
             *allocations,
-            f"status = {source.name(ordered(native.entry, call.tensors.values()))}({', '.join(arguments)})",
+            f"status = {source.name(entry)}({listed})",
         ]
         written = self._by_library(self.specialisation.written)
         body = [
+            first_look,
             *(offer if watched else ()),
             "try:",
             *(f"    {line}" for line in attempt),

@@ -1,0 +1,63 @@
+"""Quicker warm calls with many of PyTorch's tensors, such as the weights of a whole model."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import tvm_ffi
+
+from tilewright.backends.c_compiler import shared_library
+from tilewright.backends.code import header_text
+from tilewright.runtime import cache
+from tilewright.runtime.source import Source
+from tilewright.runtime.tensors import PYTORCH
+
+# With fewer, what is saved on each tensor does not pay for the second native call.
+MIN_TENSORS = 24
+# Of a `tw_any` and a `tw_tensor`.
+WORDS_FOR_EACH = 8
+
+
+def are_as_before(source: Source, tensors: dict[str, Any]) -> str:
+    """A condition under which none is a negated view, and none has a gradient or a tangent to record."""
+    torch, values = PYTORCH.torch, tensors.values()
+    any_size = [[None] * tensor.ndim for tensor in values]
+    guards = torch._C._dynamo.guards.TensorGuards(
+        *values, dynamic_dims_sizes=any_size, dynamic_dims_strides=any_size
+    )
+    tests = [f"{source.name(torch.autograd.forward_ad)}._current_level < 0"]
+    if any(tensor.requires_grad for tensor in values):
+        tests.append(f"not {source.name(torch.is_grad_enabled)}()")
+    return " and ".join([*tests, f"{source.name(guards.check)}({', '.join(tensors)})"])
+
+
+def bundled(entry: Callable[..., Any], count: int, tensor: int) -> Callable[[Sequence[Any]], Any]:
+    """Takes a tuple of `count` ints, floats and tensors, of which number `tensor` is a tensor."""
+    if not isinstance(entry, tvm_ffi.Function):  # a command is watching
+        return lambda arguments: entry(*arguments)
+    (bundle, call, exchange), memory = _native(), ctypes.c_int64 * (count * WORDS_FOR_EACH)
+
+    def launch(arguments: Sequence[Any]) -> Any:
+        address = ctypes.addressof(own := memory())
+        bundle(arguments, count, exchange, own)
+        return call(entry, address, count, arguments[tensor])
+
+    return launch
+
+
+@functools.cache
+def _native() -> tuple[Any, Any, int]:
+    build = shared_library(header_text("bundle.c", Path(__file__).with_name("include")), ["-O2"])
+    library = cache.fetch(build, lambda path: ctypes.PyDLL(str(path)))
+    library.tw_bundle.argtypes = ctypes.py_object, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p
+    library.tw_bundle.restype = None
+    call = tvm_ffi.Function.__from_extern_c__(ctypes.cast(library.tw_call_bundle, ctypes.c_void_p).value)
+    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    table = pointer_of(PYTORCH.torch.Tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api")
+    return library.tw_bundle, call, table
