@@ -18,10 +18,8 @@ MAX_SHARERS = 32
 
 def cost(values: Iterable[Op]) -> int:
     """Of one element of each. A reduction or an opaque op is too costly to repeat anywhere."""
-    return sum(
-        op.operator.cost if isinstance(op, Apply) else 2 * WORTH_STORING * isinstance(op, Reduce | OpaqueOp)
-        for op in values
-    )
+    work = (op for op in values if isinstance(op, Apply | Reduce | OpaqueOp))
+    return sum(op.operator.cost if isinstance(op, Apply) else 2 * WORTH_STORING for op in work)
 
 
 def is_worth_storing(values: Iterable[Op]) -> bool:

@@ -139,7 +139,9 @@ class EntryPrinter:
             expr = assumptions.resolve(guard.expr)
             # An integer argument may be as large as it likes, and a guard must not wrap.
             wide = re.sub(
-                r"\bn\d+\b", lambda n: "(__int128)" * (n[0] in assumptions.arguments) + n[0], index(expr)
+                r"\bn\d+\b",
+                lambda n: f"(__int128){n[0]}" if n[0] in assumptions.arguments else n[0],
+                index(expr),
             )
             if expr.constant is None:
                 self._require([f"{wide} {guard.relation} 0"])

@@ -59,7 +59,7 @@ def upper_bound(expr: Expr) -> Expr | None:
         left = upper_bound(atom.left) if rising else lower_bound(atom.left)
         bounds = [given(None if left is None else left // atom.right)]
     else:
-        bounds = [given(atom.left if rising else ZERO)] * nonnegative(atom.left)
+        bounds = [given(atom.left if rising else ZERO)] if nonnegative(atom.left) else []
     found = [bound for bound in (*bounds, static) if bound is not None]
     return reduce(minimum, found) if found else None
 

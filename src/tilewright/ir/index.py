@@ -79,7 +79,9 @@ class Unknown(Atom):
     def __new__(
         cls, name: str, low: float = -math.inf, limit: Expr | None = None, is_data: bool = False
     ) -> Self:
-        self = super().__new__(cls, f"{name}{{{low}:{'' if limit is None else limit.key}}}{'?' * is_data}")
+        self = super().__new__(
+            cls, f"{name}{{{low}:{'' if limit is None else limit.key}}}{'?' if is_data else ''}"
+        )
         self.name, self.limit, self.is_data = name, limit, is_data
         self.interval = (low, math.inf if limit is None else max(limit.high, low))
         self.depth = 1 if limit is None else limit.depth + 1
@@ -649,7 +651,9 @@ def _is_quotient(atom: Binary) -> bool:
 def _expand(expr: Expr, values: Mapping[Any, Expr]) -> Expr:
     """Replace atoms where they are factors of a term, and not inside other atoms."""
     return total(
-        product([*(values.get(atom, atom.expr) for atom in monomial), *([as_expr(factor)] * (factor != 1))])
+        product(
+            [*(values.get(atom, atom.expr) for atom in monomial), *([] if factor == 1 else [as_expr(factor)])]
+        )
         for monomial, factor in expr.terms.items()
     )
 

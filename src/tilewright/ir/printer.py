@@ -83,7 +83,7 @@ def _format_op(op: Op, operands: str) -> str:
         case ops.Sort():
             return f"sort {operands} along {op.axis}"
         case ops.Gather() | ops.Scatter():
-            action = "gather" if isinstance(op, ops.Gather) else "scatter" + " add" * op.adds
+            action = "gather" if isinstance(op, ops.Gather) else "scatter add" if op.adds else "scatter"
             return f"{action} {op.buffer.name}[{_join(op.map.index)}] with {operands}"
         case ops.Call():
             given = (f"{buffer.name}[{_join(view.index)}]" for buffer, view in op.arguments)
@@ -106,7 +106,7 @@ def _format_op(op: Op, operands: str) -> str:
         case device.Clear():
             return f"clear {op.buffer.name}"
         case ops.Load():
-            return f"load {'guarded ' * op.guarded}{op.buffer.name}[{_join(op.map.index)}]"
+            return f"load {'guarded ' if op.guarded else ''}{op.buffer.name}[{_join(op.map.index)}]"
         case ops.Store():
-            return f"store {'guarded ' * op.guarded}{op.buffer.name}[{_join(op.map.index)}] = {operands}"
+            return f"store {'guarded ' if op.guarded else ''}{op.buffer.name}[{_join(op.map.index)}] = {operands}"
     return f"{type(op).__name__.lower()} {operands}".rstrip()

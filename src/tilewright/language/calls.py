@@ -132,7 +132,7 @@ class Helpers:
         if not given or trace.block is not trace.root or tape.active() or self._depends_on_state():
             return run(*args, **kwargs)
         references = [self._reference(tensor) for tensor in given.tensors]
-        if not all(map(self._view, references)):
+        if not all(own.map == maps.identity(own.buffer.shape) or self._view(own) for own in references):
             return run(*args, **kwargs)
         known = self.staged.setdefault((helper, given.key), [])
         staged = next((staged for staged in known if self._fits(staged, given, references)), None)

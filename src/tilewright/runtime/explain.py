@@ -142,7 +142,9 @@ class _Reader:
         for what, at in work.doubts:
             places.setdefault(what, {}).update({self.place(at): None} if at else {})
         doubts = tuple(
-            what + "".join(f" at {first}" for first in list(own)[:1]) + " and elsewhere" * (len(own) > 1)
+            what
+            + "".join(f" at {first}" for first in list(own)[:1])
+            + (" and elsewhere" if len(own) > 1 else "")
             for what, own in places.items()
         )
         return Traffic(work.launches, work.bytes_read, work.bytes_written, work.flops, doubts)
@@ -175,8 +177,9 @@ class _Reader:
         if (count := math.prod(counts)) <= 1:
             return str(count)
         several = [f"{n:,}" for n in counts if n > 1]
-        layout, shape = f" ({' x '.join(several)})" * (len(several) > 1), " x ".join(self._sides(grid))
-        return f"{count:,}{layout}" + f", each making {shape}" * bool(shape)
+        layout = f" ({' x '.join(several)})" if len(several) > 1 else ""
+        shape = " x ".join(self._sides(grid))
+        return f"{count:,}{layout}, each making {shape}" if shape else f"{count:,}{layout}"
 
     def _sides(self, grid: Grid) -> list[str]:
         """Of what a full tile makes: in fusion's own units, or else by the shape of its last store."""

@@ -46,11 +46,11 @@ def opened(folder: Path) -> Iterator[Path]:
     try:
         status = os.fstat(handle)
         if reason := exposure(real, status):
-            mend = f"run `chmod go-w {shlex.quote(str(folder))}`, or "
+            is_own = status.st_uid == os.geteuid() and not status.st_mode & stat.S_ISVTX
+            mend = f"run `chmod go-w {shlex.quote(str(folder))}`, or " if is_own else ""
             raise ToolchainError(
                 f"the kernel cache {folder} holds code that you run, but is not private: {reason}",
-                mend * (status.st_uid == os.geteuid() and not status.st_mode & stat.S_ISVTX)
-                + "set TILEWRIGHT_CACHE_DIR to a new folder, which will be made private",
+                f"{mend}set TILEWRIGHT_CACHE_DIR to a new folder, which will be made private",
             )
         yield Path(f"/proc/self/fd/{handle}") if any(map(_lets_others_rename, real.parents)) else real
     finally:

@@ -68,10 +68,12 @@ class Parameters:
         declared: dict[Any, list[str]] = {kind: [] for kind in kinds}
         for parameter in self.all:
             default = source.name(_MISSING if parameter.default is Parameter.empty else parameter.default)
-            declared[parameter.kind].append(parameter.name + f"={default}" * (parameter.kind not in VARIADIC))
+            declared[parameter.kind].append(
+                parameter.name if parameter.kind in VARIADIC else f"{parameter.name}={default}"
+            )
         only, either, rest, keyword, options = declared.values()
-        stray = ["_tw_rest"] * (not rest) + ["_tw_options"] * (not options)
-        header = [*only, *["/"] * bool(only), *either, f"*{(rest or ['_tw_rest'])[0]}", *keyword]
+        stray = [name for name, own in (("_tw_rest", rest), ("_tw_options", options)) if not own]
+        header = [*only, *(["/"] if only else []), *either, f"*{(rest or ['_tw_rest'])[0]}", *keyword]
         header.append(f"**{(options or ['_tw_options'])[0]}")
         check = f"if {' or '.join(stray) or False}: {source.name(self.reject)}({', '.join(stray)})"
         values, strays = (

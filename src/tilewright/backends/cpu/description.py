@@ -49,14 +49,16 @@ def _vectors(kernel: CpuKernel) -> str:
         for statement in nest.statements
         for access in statement.accesses
     )
-    parts += ["some filled or stored lane by lane, as their elements are not adjacent"] * scattered
+    if scattered:
+        parts.append("some filled or stored lane by lane, as their elements are not adjacent")
     return ", ".join(parts) if any(nest.domain.lane for nest in kernel.nests) else parts[0]
 
 
 def _memory(kernel: CpuKernel) -> str:
     moved = value_in_call(kernel, kernel.traffic.bytes) or 0
-    parts = ["prefetched"] * (bool(kernel.traffic.prefetches) and moved >= kernel.traffic.prefetching_bytes)
-    parts += ["aligned output bypasses the cache"] * (
-        bool(kernel.stream_flags) and moved >= kernel.traffic.streaming_bytes
-    )
+    parts = []
+    if kernel.traffic.prefetches and moved >= kernel.traffic.prefetching_bytes:
+        parts.append("prefetched")
+    if kernel.stream_flags and moved >= kernel.traffic.streaming_bytes:
+        parts.append("aligned output bypasses the cache")
     return ", ".join(parts)

@@ -198,9 +198,11 @@ class CpuKernel(KernelPrinter):
             )
 
     def print_instruction(self, issue: cores.Issue) -> None:
-        self.code.add(*["tw_begin_atomic();"] * issue.instruction.is_atomic)
+        if issue.instruction.is_atomic:
+            self.code.add("tw_begin_atomic();")
         super().print_instruction(issue)
-        self.code.add(*["tw_end_atomic();"] * issue.instruction.is_atomic)
+        if issue.instruction.is_atomic:
+            self.code.add("tw_end_atomic();")
 
     def print_work(self, step: list[Op]) -> None:
         op = step[0]
@@ -349,7 +351,7 @@ class CpuKernel(KernelPrinter):
                 code.bind(number, "group")
                 self._prefetch(nest, GROUP)
                 in_loop = (node for node in nest.evaluated() if axis in node.axes)
-                unroll = ["TW_UNROLL_SOME"] * (cost(node.value for node in in_loop) <= UNROLLED_COST)
+                unroll = ["TW_UNROLL_SOME"] if cost(node.value for node in in_loop) <= UNROLLED_COST else []
                 with code.block(*unroll, f"for (int step = 0; step < {GROUP}; step++)"):
                     code.bind(number, name, "group + step")
                     yield Step(axis, number, ALL_LANES)

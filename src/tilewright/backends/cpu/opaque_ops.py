@@ -62,7 +62,7 @@ def matmul(
         PART_ROWS=256,
         PART_SUMS=_PART_SUMS,
     )
-    register = suffix(total) + "h" * (total.bits == 64)
+    register = suffix(total) + ("h" if total.bits == 64 else "")
     sums = {
         "SUMS(name)": f"name##_{suffix(total)}",
         "A": element_type(total),

@@ -114,9 +114,10 @@ class CpuTarget(Target):
 
     def builds(self, generated: Generated) -> list[Build]:
         flags = ["-O2", "-fopenmp", *self.instruction_set.flags]
-        thrift = THRIFTY_GCC * (generated.host_source.count("\n") > LONG_SOURCE_LINES)
+        thrift = list(THRIFTY_GCC) if generated.host_source.count("\n") > LONG_SOURCE_LINES else []
         longest = max(function.count("\n") for function in generated.host_source.split("\n}\n"))
-        thrift += LINEAR_GCC * (longest > LONG_FUNCTION_LINES)
+        if longest > LONG_FUNCTION_LINES:
+            thrift += LINEAR_GCC
         return [shared_library(generated.host_source, flags, machine.fingerprint(), thrift)]
 
     def load(

@@ -36,7 +36,9 @@ class TensorArgument:
     @property
     def view(self) -> tuple[Any, ...]:
         """Equal for two arguments that are the same elements in the same order."""
-        strides = tuple(stride * (size > 1) for size, stride in zip(self.shape, self.strides, strict=True))
+        strides = tuple(
+            stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)
+        )
         return self.address, self.dtype.name, self.shape, strides
 
     @property

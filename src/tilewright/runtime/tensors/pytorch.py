@@ -92,7 +92,7 @@ class PyTorch(Library):
     def observers(self, source: Source, autocasts: bool) -> list[str]:
         # The flag costs less than asking for this thread's modes, and covers those of `torch.export` too.
         modes = f"{source.name(self.torch.utils._python_dispatch)}._is_in_torch_dispatch_mode"
-        return [modes, *[f"{source.name(self.torch._C._is_any_autocast_enabled)}()"] * autocasts]
+        return [modes, f"{source.name(self.torch._C._is_any_autocast_enabled)}()"] if autocasts else [modes]
 
     def is_watched(self, tensors: list[Any]) -> bool:
         """The conditions of `recorders` and `observers`, and tensors that native code cannot be given."""

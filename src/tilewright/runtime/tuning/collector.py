@@ -55,7 +55,7 @@ class Collector(events.Observer):
         self.cases: dict[tuple[Path, Key], Case] = {}
         # Why a kernel, or some of its calls, could not be tuned.
         self.left_out: dict[Origin, str] = {}
-        self._room = MEMORY_SHARE * HOST_MEMORY_BYTES
+        self._free_bytes = MEMORY_SHARE * HOST_MEMORY_BYTES
         self._refused: set[Hashable] = set()
         self._lock = threading.Lock()
 
@@ -97,7 +97,8 @@ class Collector(events.Observer):
         elif sample and not status:
             with self._lock:
                 case = self.cases.setdefault((first.path, key), Case(first.origin, key, first.path))
-                self._room -= sample.bytes * (kind not in case.samples and compilation.device == "cpu")
+                if kind not in case.samples and compilation.device == "cpu":
+                    self._free_bytes -= sample.bytes
                 case.samples.setdefault(kind, sample).weight += 1
         return status
 
@@ -107,7 +108,7 @@ class Collector(events.Observer):
             self.left_out.setdefault(compilation.origin, "calls that were captured in a graph did not count")
             return None
         try:
-            if compilation.device != "cpu" or 2 * size <= self._room:
+            if compilation.device != "cpu" or 2 * size <= self._free_bytes:
                 sample = Sample(compilation.program, device, arguments)
                 sample.weight = 0
                 return sample

@@ -182,7 +182,7 @@ def _regions(tensors: dict[int, TensorArgument]) -> list[_Region]:
             regions[-1].end = max(regions[-1].end, end)
             regions[-1].tensors.append(number)
         else:
-            regions.insert(len(regions) * (end > start), _Region(start, end, [number]))
+            regions.insert(len(regions) if end > start else 0, _Region(start, end, [number]))
     return regions
 
 

@@ -173,8 +173,10 @@ class _Search:
                 is_right = all(agree(sample.results(native), expected) for sample, native, expected in runs)
             except (Error, Refused, MemoryError):
                 continue  # it cannot be launched
-            right += [candidate] * is_right
-            self.wrong += [candidate.tuning] * (not is_right)
+            if is_right:
+                right.append(candidate)
+            else:
+                self.wrong.append(candidate.tuning)
         return right
 
     def _turn(self, candidate: _Candidate, until: float) -> float | None:
@@ -202,7 +204,7 @@ class _Search:
         """They take turns, so that whatever else the machine is doing falls on all of them alike."""
         for candidate in candidates:
             candidate.scores.clear()
-        for number in range(RANKING_ROUNDS * (len(candidates) > 1)):
+        for number in range(RANKING_ROUNDS if len(candidates) > 1 else 0):
             for candidate in candidates:
                 if score := self._turn(candidate, RANKED_BY):
                     candidate.scores.append(score)
