@@ -136,6 +136,16 @@ def returns_views(x, y, gain):
     return a, b["again"] * b["width"], b["same"] is b["again"]
 
 
+def passed_on(x, state):
+    return x + 1, state
+
+
+def gets_its_own_list_back(x, y, gain):
+    x, same = passed_on(*passed_on(x, state := [y]))
+    same.append(x)
+    return state[-1]
+
+
 def changes_a_list(x, y, gain):
     seen = []
     return counted(counted(counted(x, seen), seen), seen)
@@ -187,6 +197,7 @@ OTHERS = [
     a_number_from_memory,
     writes_what_it_also_reads,
     changes_a_list,
+    gets_its_own_list_back,
     returns_a_view_of_its_argument,
     asks_for_identity,
     has_a_closure,

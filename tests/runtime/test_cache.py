@@ -154,7 +154,7 @@ def test_eviction_beside_other_users_of_the_cache(folder, monkeypatch):
 def test_only_its_own_files_are_removed(folder, monkeypatch, capsys):
     kernel = tw.jit(lambda x: x + 1)
     kernel(np.ones(1))
-    [binary] = folder.iterdir()
+    [binary], [code] = folder.glob("*.so"), folder.glob("*.code")
     for name in (
         "notes.txt",
         f"{'a' * 40}.so",
@@ -165,12 +165,12 @@ def test_only_its_own_files_are_removed(folder, monkeypatch, capsys):
         (folder / name).write_bytes(bytes(SIZE))
     (folder / f"tilewright-{'b' * 40}.so").symlink_to("notes.txt")
     (folder / f"tilewright-{'c' * 40}.so").mkdir()
-    kept = set(folder.iterdir()) - {binary}
+    kept = set(folder.iterdir()) - {binary, code}
     (abandoned := folder / f"{binary.name}.y.partial").touch()
     os.utime(abandoned, (time.time() - 7200,) * 2)
 
     status, output = doctor(monkeypatch, capsys, "--clear-cache")
-    assert status == 0 and output.startswith("removed 2 files")
+    assert status == 0 and output.startswith("removed 3 files")
     assert set(folder.iterdir()) == kept
     assert kernel(np.ones(1)) == 2
     monkeypatch.setenv("TILEWRIGHT_CACHE_MEGABYTES", "0")
@@ -181,7 +181,7 @@ def test_only_its_own_files_are_removed(folder, monkeypatch, capsys):
 def test_doctor_shows_the_limit_and_a_refusal(folder, monkeypatch, capsys):
     monkeypatch.setenv("COLUMNS", "500")
     status, output = doctor(monkeypatch, capsys)
-    assert status == 0 and f"{folder}: 1 file, 0.0 MB of at most 1000 MB" in output
+    assert status == 0 and f"{folder}: 2 files, 0.0 MB of at most 1000 MB" in output
     folder.chmod(0o777)
     status, output = doctor(monkeypatch, capsys)
     assert status == 1 and "chmod go-w" in output

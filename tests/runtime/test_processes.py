@@ -54,15 +54,16 @@ def test_an_edited_helper_is_noticed_and_unchanged_code_hits_the_cache(python, t
     assert python(code + edit).split() == ["2.0", "30.0"]
     before = cached(tmp_path)
     assert python(code) == "30.0"
-    assert cached(tmp_path) == before and len(before) == 2
+    assert cached(tmp_path) == before and len(before) == 4
 
 
 @pytest.mark.parametrize(
     "damage", [lambda b: b[: len(b) // 2], lambda b: b"", lambda b: b[:999] + b"?" + b[1000:]]
 )
-def test_a_damaged_binary_is_rebuilt(python, tmp_path, damage):
+@pytest.mark.parametrize("kind", ["so", "code"])
+def test_a_damaged_file_is_rebuilt(python, tmp_path, damage, kind):
     python(SOFTMAX)
-    [path] = (tmp_path / "cache").iterdir()
+    [path] = (tmp_path / "cache").glob(f"*.{kind}")
     size = path.stat().st_size
     path.write_bytes(damaged := damage(path.read_bytes()))
     assert python(SOFTMAX) == "0.25"
@@ -72,7 +73,7 @@ def test_a_damaged_binary_is_rebuilt(python, tmp_path, damage):
 def test_four_processes_fill_one_cache(python, tmp_path):
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(python, [SOFTMAX] * 4)) == ["0.25"] * 4
-    assert len(cached(tmp_path)) == 1
+    assert len(cached(tmp_path)) == 2
 
 
 def test_eight_threads_make_the_first_call():

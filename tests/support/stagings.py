@@ -1,9 +1,9 @@
 """Counts how often a function is staged."""
 
 import logging
+import uuid
 
-from tilewright.runtime import variant_cache
-from tilewright.runtime.lowered import Lowered
+from tilewright.runtime import program_cache
 
 
 class Stagings(logging.Logger):
@@ -22,6 +22,4 @@ class Stagings(logging.Logger):
 
 def forget_generated_code(patch):
     """Tests change the compiler's settings in memory, which the cache of generated code cannot see."""
-    patch.setattr(
-        variant_cache, "generated", lambda program, target: (target, Lowered(program, target)._generated)
-    )
+    patch.setattr(program_cache, "compiler_version", lambda: uuid.uuid4().hex)

@@ -108,5 +108,6 @@ def _format_op(op: Op, operands: str) -> str:
         case ops.Load():
             return f"load {'guarded ' if op.guarded else ''}{op.buffer.name}[{_join(op.map.index)}]"
         case ops.Store():
-            return f"store {'guarded ' if op.guarded else ''}{op.buffer.name}[{_join(op.map.index)}] = {operands}"
+            action = "store guarded" if op.guarded else "store"
+            return f"{action} {op.buffer.name}[{_join(op.map.index)}] = {operands}"
     return f"{type(op).__name__.lower()} {operands}".rstrip()

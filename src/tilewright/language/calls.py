@@ -19,19 +19,17 @@ from tilewright.analysis.steps import alignment_of, backward_slice, view_of
 from tilewright.backends.code import identifier
 from tilewright.errors import Error
 from tilewright.ir import maps, ops
-from tilewright.ir.dtypes import DType
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.ops import Buffer, Call, Function, Load, Op, Reference, Space
 from tilewright.ir.rewrite import bound_in, map_exprs, rewrite, unknowns_of, with_buffers
 from tilewright.language import tape
+from tilewright.language.call_values import Values
 from tilewright.language.values import Scalar, Tensor
-from tilewright.runtime.trees import Tree, flatten, unflatten
+from tilewright.runtime.trees import Tree, unflatten
 from tilewright.staging.aliases import Event, check_aliases
 from tilewright.staging.blocks import Block, Nesting, finished
-from tilewright.staging.guards import is_immutable
 from tilewright.staging.joins import Jump
 from tilewright.staging.outside import trust
-from tilewright.staging.outside.containers import DictMirror, ListMirror
 from tilewright.staging.storage import Local, Memory, Storage
 from tilewright.staging.trace import Trace
 
@@ -68,13 +66,6 @@ class Sharing:
                 return result
 
 
-class _Arguments(NamedTuple):
-    # Equal for two calls that the helper cannot tell apart, but for the layouts of their tensors.
-    key: Hashable
-    tensors: list[Tensor]
-    leaves: list[Any]
-
-
 class _Result(NamedTuple):
     """A returned tensor. With no view it is the argument of that number, and else a view of that result."""
 
@@ -93,8 +84,8 @@ class _Staged:
     leaves: set[int]
     tree: Tree | None
     returned: list[Any]
-    # They are kept so that the identities in a key stay theirs.
-    arguments: _Arguments
+    # Its key is good for as long as these live.
+    arguments: Values
 
 
 class Helpers:
@@ -128,21 +119,21 @@ class Helpers:
 
     def _call(self, helper: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         trace = self.trace
-        given = self._arguments((args, kwargs))
-        if not given or trace.block is not trace.root or tape.active() or self._depends_on_state():
+        given = Values(trace, (args, *kwargs.items()))
+        if not given.key or trace.block is not trace.root or tape.active() or self._depends_on_state():
             return run(*args, **kwargs)
         references = [self._reference(tensor) for tensor in given.tensors]
         if not all(own.map == maps.identity(own.buffer.shape) or self._view(own) for own in references):
             return run(*args, **kwargs)
-        known = self.staged.setdefault((helper, given.key), [])
+        known = self.staged.setdefault((helper, given.key, frozenset(trace.modes.switched.items())), [])
         staged = next((staged for staged in known if self._fits(staged, given, references)), None)
         if staged:
             trace.builder.count += staged.size
         else:
             try:
                 staged = self._stage(helper.__name__, lambda: run(*args, **kwargs), given, references)
-                is_pure = (again := self._arguments((args, kwargs))) and again.key == given.key
-                is_pure = is_pure and again and list(map(id, again.leaves)) == list(map(id, given.leaves))
+                again = Values(trace, (args, *kwargs.items()))
+                is_pure = (again.key, again.identities) == (given.key, given.identities)
             except (Exception, Jump):  # inlined, it fails with the user's own names
                 is_pure = False
             if not (staged and is_pure):
@@ -155,80 +146,6 @@ class Helpers:
         """Whether something that a helper can reach, beside its arguments, may differ between two calls."""
         outside = self.trace.outside
         return bool(outside.changes() or (outside.arrays and self.trace.arguments.written))
-
-    def _arguments(self, given: Any) -> _Arguments | None:
-        trace, leaves, containers = self.trace, list[Any](), list[Any]()
-
-        def opens(container: Any) -> bool:
-            is_opened = not self._is_from_outside(container)
-            containers.extend([container] if is_opened else [])
-            return is_opened
-
-        tree = flatten(given, leaves, opens)
-        tensors = list({id(leaf): leaf for leaf in leaves if type(leaf) is Tensor}.values())
-        parts = [self._key(leaf) for leaf in leaves]
-        if None in parts or not self._is_plain(tree):
-            return None
-        objects = [
-            *(x for x in containers if type(x) is not tuple),
-            *(x for x in leaves if type(x) is Tensor),
-        ]
-        numbers: dict[int, int] = {}
-        identities = tuple(numbers.setdefault(id(item), len(numbers)) for item in objects)
-        return _Arguments(
-            (tree, tuple(parts), identities, frozenset(trace.modes.switched.items())), tensors, leaves
-        )
-
-    def _is_from_outside(self, item: Any) -> bool:
-        outside = self.trace.outside
-        return outside.is_mirror(item) and outside.has_mirror(outside.known_original(item))
-
-    def _is_plain(self, tree: Tree | None) -> bool:
-        """Whether its containers are no more than what they hold."""
-        if tree is None:
-            return True
-        kind = tree.kind
-        is_record = self._is_from_outside(kind) and (
-            hasattr(kind, "_fields") or dataclasses.is_dataclass(kind)
-        )
-        is_known = is_record or kind in (tuple, list, dict, ListMirror, DictMirror)
-        return (
-            is_known
-            and all(type(key) in (str, int) for key in tree.keys)
-            and all(map(self._is_plain, tree.children))
-        )
-
-    def _key(self, leaf: Any) -> Hashable:
-        """`None` for what a function cannot take."""
-        assumptions = self.trace.assumptions
-        if getattr(leaf, "_alternatives", None) if type(leaf) in (Tensor, Scalar) else False:
-            return None
-        if type(leaf) is Tensor:
-            if not self._can_pass(leaf):
-                return None
-            sizes = tuple(map(assumptions.value, leaf._extents))
-            return leaf.dtype.name, sizes, leaf._writable, frozenset(leaf._own_types())
-        if type(leaf) is Scalar:
-            is_size = leaf.expr is not None and leaf.expr.is_fixed and not leaf.doubt and not leaf.formula
-            return (
-                (leaf.dtype.name, assumptions.resolve(leaf.expr))
-                if leaf.expr is not None and is_size
-                else id(leaf)
-            )
-        if is_immutable(leaf):
-            return id(type(leaf)), repr(leaf)
-        return id(leaf) if type(leaf) is DType or self._is_from_outside(leaf) else None
-
-    def _can_pass(self, tensor: Tensor) -> bool:
-        view = map_exprs(tensor._view, self.trace.assumptions.resolve)
-        return (
-            type(tensor._storage) in (Memory, Local)
-            and tensor._storage.trace is self.trace
-            and bool(view.shape)
-            and not (tensor._conditions or tensor._is_detached or tensor._is_element)
-            and not any(expr.unknowns for expr in (*view.shape, *view.index, *tensor._storage.shape))
-            and all(map(self.trace.assumptions.value, view.shape))
-        )
 
     def _reference(self, tensor: Tensor) -> Reference:
         buffer = tensor._storage.in_memory()
@@ -245,7 +162,7 @@ class Helpers:
         name, dtype = self.trace.fresh("parameter"), view.buffer.dtype
         return Buffer(name, dtype, view.shape, view.strides, Space.ARGUMENT, alignment, is_passed=True)
 
-    def _fits(self, staged: _Staged, given: _Arguments, references: list[Reference]) -> bool:
+    def _fits(self, staged: _Staged, given: Values, references: list[Reference]) -> bool:
         """If so, the variant takes the sizes of these tensors to be those that it was staged for."""
         assumptions, function = self.trace.assumptions, staged.function
         if not staged.leaves >= {number for number, tensor in enumerate(given.tensors) if tensor._leaf}:
@@ -261,7 +178,7 @@ class Helpers:
         return all(assumptions.equal(*pair) and assumptions.resolve(pair[0] - pair[1]) == 0 for pair in sizes)
 
     def _stage(
-        self, name: str, run: Callable[[], Any], given: _Arguments, references: list[Reference]
+        self, name: str, run: Callable[[], Any], given: Values, references: list[Reference]
     ) -> _Staged | None:
         trace, arguments = self.trace, self.trace.arguments
         parameters = [self._parameter(reference) for reference in references]
@@ -269,16 +186,16 @@ class Helpers:
         state = len(arguments.guards), len(arguments.identified), trace.modes.switched
         trace.enter(block)
         with _seen_through(trace, given.tensors, parameters) as storages:
-            leaves: list[Any] = []
-            tree = flatten(run(), leaves, lambda container: not self._is_from_outside(container))
+            values = Values(trace, run())
             results: dict[Storage, Buffer] = {}
-            returned = [self._returned(leaf, given.tensors, results, block) for leaf in leaves]
-        if trace.block is not block or block.is_left:
+            returned = [self._returned(leaf, given.tensors, results) for leaf in values.leaves]
+        are_new = values.can_be_rebuilt and set(map(id, values.containers)).isdisjoint(given.identities)
+        if trace.block is not block or block.is_left or not are_new:
             return None
         adopted = self._store_results(results)
         trace.enter(trace.root)
         check_aliases(block.items)
-        body = _closed(with_buffers(finished(block), adopted))
+        body = _closed(with_buffers(finished(block), adopted), ops.buffers(finished(trace.root)))
         names = [tensor._leaf for tensor in given.tensors if tensor._leaf]
         asked = " ".join(guard.formula.text(trace.assumptions) for guard in arguments.guards[state[0] :])
         is_alike_in_every_call = (
@@ -288,21 +205,21 @@ class Helpers:
             and all(x.has_recorded_write == trace.modes.records for x in storages if x.writes)
             and not (trace.outside.arrays and any(x.writes for x in storages))
         )
-        if body is None or not is_alike_in_every_call or not self._is_plain(tree):
+        if body is None or not is_alike_in_every_call:
             return None
         function = Function(
             trace.fresh(f"function_{identifier(name)}_"), (*parameters, *results.values()), body, location
         )
         own = {number for number, tensor in enumerate(given.tensors) if tensor._leaf}
-        return _Staged(function, trace.builder.count - first, own, tree, returned, given)
+        return _Staged(function, trace.builder.count - first, own, values.tree, returned, given)
 
-    def _returned(self, leaf: Any, given: list[Tensor], results: dict[Storage, Buffer], block: Block) -> Any:
+    def _returned(self, leaf: Any, given: list[Tensor], results: dict[Storage, Buffer]) -> Any:
         """Adds the storage of a new tensor to `results`."""
-        if is_immutable(leaf) or type(leaf) is DType or self._is_from_outside(leaf):
+        if type(leaf) not in (Tensor, Scalar):
             return leaf
         if (number := next((n for n, tensor in enumerate(given) if tensor is leaf), None)) is not None:
             return _Result(number)
-        if not (type(leaf) is Tensor and self._key(leaf) and type(storage := leaf._storage) is Local):
+        if type(leaf) is Scalar or type(storage := leaf._storage) is not Local:
             raise TypeError("a function returns only new tensors, its arguments and constants")
         if storage not in results:
             local = ops.local_buffer(self.trace.fresh("parameter"), storage.dtype, storage.shape)
@@ -361,12 +278,13 @@ def _seen_through(trace: Trace, tensors: list[Tensor], parameters: list[Buffer])
             tensor._storage, tensor._view = own, view
 
 
-def _closed(body: tuple[Op, ...]) -> tuple[Op, ...] | None:
-    """With its own copy of each number that the caller had computed, unless one comes from memory."""
+def _closed(body: tuple[Op, ...], callers: list[Buffer]) -> tuple[Op, ...] | None:
+    """With its own copy of each number that the caller had computed, unless it needs the caller's memory."""
     inside = set(ops.walk(body))
     outer = backward_slice(x for op in inside for x in op.operands if x not in inside)
     bound = {unknown.name for unknown in bound_in(body)}
-    if ops.buffers(outer) or ops.overlays(body):
+    is_own = (x.is_passed or (x.is_local and x not in callers) for x in ops.buffers(body))
+    if ops.buffers(outer) or ops.overlays(body) or not all(is_own):
         return None
     if not all(bound.issuperset(unknowns_of(op)) for op in (*outer, *inside)):
         return None

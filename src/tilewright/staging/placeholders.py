@@ -8,6 +8,12 @@ from typing import Any
 
 from tilewright.ir.location import Location
 
+_PLACEHOLDER = re.compile(r"<run-time value (\d+)>")
+
+
+def has_placeholder(text: str) -> bool:
+    return bool(_PLACEHOLDER.search(text))
+
 
 class Placeholders:
     def __init__(self, locate: Callable[[], Location]) -> None:
@@ -23,7 +29,7 @@ class Placeholders:
 
     def split(self, text: str) -> list[Any]:
         """Alternating pieces of text and pairs of a run-time value and its format."""
-        pieces: list[Any] = re.split(r"<run-time value (\d+)>", text)
+        pieces: list[Any] = _PLACEHOLDER.split(text)
         numbers = [int(number) for number in pieces[1::2]]
         self.unprinted.difference_update(numbers)
         pieces[1::2] = [self._formatted[number][:2] for number in numbers]
