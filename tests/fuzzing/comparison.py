@@ -15,14 +15,20 @@ from fuzzing.data import assert_output
 from tilewright.backends.cpu import host, machine, traffic
 from tilewright.backends.cpu import kernel as cpu_kernel
 from tilewright.backends.cpu import target as cpu_target
-from tilewright.backends.cuda import kernel as cuda_kernel
-from tilewright.backends.cuda.passes import rows
+from tilewright.backends.cuda import CudaTarget
+from tilewright.backends.cuda.passes import rows, shared_memory
+from tilewright.backends.cuda.passes.pipeline import run_device_passes
 from tilewright.backends.cuda.schedule import Schedule
+from tilewright.backends.launches import grids_in
+from tilewright.backends.lowering import free_unknowns
 from tilewright.backends.target import Target
 from tilewright.interpreter.checker.findings import collecting
-from tilewright.ir.verifier import STAGED, verify
+from tilewright.interpreter.device import interpret_planned
+from tilewright.ir.functions import inlined
+from tilewright.ir.rewrite import with_blocks
+from tilewright.ir.verifier import STAGED, Scope, verify
 from tilewright.passes.matmul import operands
-from tilewright.passes.pipeline import run_passes
+from tilewright.passes.pipeline import optimise, run_passes
 from tilewright.runtime import interpreted, variant_cache
 
 # The module that judges each kind of case, if it is not that of `tw`.
@@ -44,12 +50,6 @@ TINY = {
     "min_summed_row": 8,
     "min_summed_elements": 0,
 }
-DEVICE = {
-    "stops_at_checks": False,
-    "host_reads_tensors": False,
-    "has_threads_in_tile": True,
-    "scatters_atomically": True,
-}
 
 
 def configure(settings, patch):
@@ -67,22 +67,40 @@ def configure(settings, patch):
         patch.setattr(traffic, "STREAMING_BYTES", 0)
         patch.setattr(traffic, "PREFETCHING_BYTES", 0)
         patch.setattr(rows, "CACHED_ROW_BYTES", 64)
-        patch.setattr(cuda_kernel, "MIN_CACHED_BYTES", 64)
+        patch.setattr(rows, "MIN_CACHED_BYTES", 64)
     if "little scratch" in settings:
         patch.setattr(cpu_kernel, "STACK_BYTES", 512)
-        patch.setattr(cuda_kernel, "SHARED_BYTES", 256)
-        patch.setattr(cuda_kernel, "SPILLING_BLOCKS", 2)
+        patch.setattr(shared_memory, "SHARED_BYTES", 256)
+        patch.setattr(shared_memory, "SPILLING_BLOCKS", 2)
     if "narrow vectors" in settings:
         patch.setenv("TILEWRIGHT_ISA", machine.available_instruction_sets()[-1].name)
     if "any width" in settings:
         patch.setattr(variant_cache, "STATIC_WIDTHS", 0)
 
 
-def interpret_after_each_pass(settings, patch):
-    """The program must verify after every pass, and give the same results as before the first."""
-    target = dataclasses.replace(
-        cpu_target.TARGET_INFO, **DEVICE if "passes for a device" in settings else {}
-    )
+def after_passes(program, on_gpu):
+    """The program after each pass, verified. `on_gpu` is an architecture, or `None` for the CPU."""
+    info = CudaTarget(on_gpu).target_info(program) if on_gpu else cpu_target.TARGET_INFO
+    for name, stage, body in run_passes(program.body, program.assumptions, info):
+        verify(body, stage)
+        yield name, body
+    if not on_gpu:
+        return
+    lowered = dataclasses.replace(program, body=inlined(optimise(program.body, program.assumptions, info)))
+    grids, schedule = grids_in(lowered.body), CudaTarget(on_gpu).schedule(lowered)
+    for results in zip(*(run_device_passes(grid, schedule) for grid in grids), strict=True):
+        for grid, result in zip(grids, results, strict=True):
+            verify([result.grid], result.stage, Scope(unknowns=set(free_unknowns(grid))))
+        yield results[0].name, _with_grids(lowered.body, dict(zip(grids, results, strict=True)))
+
+
+def _with_grids(body, results):
+    inner = functools.partial(_with_grids, results=results)
+    return tuple(results[op].grid if op in results else with_blocks(op, inner) for op in body)
+
+
+def interpret_after_each_pass(on_gpu, patch):
+    """The program must give the same results after every pass as before the first."""
 
     def after_each_pass(program, names):
         def entry(*arguments):
@@ -90,28 +108,26 @@ def interpret_after_each_pass(settings, patch):
             if sum(buffer.size for buffer in buffers) > MAX_INTERPRETED_ELEMENTS:
                 raise Unsettled
             written = [(buffer, buffer.copy()) for buffer in buffers]
-            outcomes = []
-            for _, stage, body in [
-                *run_passes(program.body, program.assumptions, target),
-                ("", STAGED, program.body),
-            ]:
-                verify(body, stage)
+            outcomes = {}
+            verify(program.body, STAGED)
+            for name, body in [*after_passes(program, on_gpu), ("staging", program.body)]:
                 for buffer, before in written:
                     buffer[...] = before
                 run = interpreted.interpreted_entry(dataclasses.replace(program, body=body), names)
                 if status := run(*arguments):
                     return status
-                outcomes.append([buffer.copy() for buffer in buffers])
-            for number, outcome in enumerate(outcomes):
-                for got, want in zip(outcome, outcomes[-1], strict=True):
+                outcomes[name] = [buffer.copy() for buffer in buffers]
+            for name, outcome in outcomes.items():
+                for got, want in zip(outcome, outcomes["staging"], strict=True):
                     # Passes choose the order of a sum, which only gradients are not exact in.
                     if got.dtype != np.float64 or not np.allclose(got, want, 1e-9, 1e-9, equal_nan=True):
-                        assert_output(f"after pass {number}", got, want)
+                        assert_output(f"after {name}", got, want)
             return None
 
         return entry
 
     patch.setattr(variant_cache, "interpreted_entry", after_each_pass)
+    patch.setattr(interpreted, "interpret", interpret_planned)
 
 
 def architecture_of(settings):
@@ -134,7 +150,8 @@ def compare(text, way, folder):
             judge.module.plant(patch)
         name = BACK_ENDS.get(way, way)
         if way == "passes":
-            interpret_after_each_pass(settings, patch)
+            on_gpu = "passes for a device" in settings and judge.module.KIND != "asc"
+            interpret_after_each_pass(architecture_of(settings) if on_gpu else None, patch)
         backend = BackEnd(name, patch, architecture_of(settings))
         # On the CPU one variant serves both sides. An array that ends at a page is seldom aligned.
         sides = ["end" if "unaligned" in settings else "start"] if name != "cpu" else ["end", "start"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 from tilewright.analysis.dependences import read_before_written
 from tilewright.analysis.steps import backward_slice, steps
@@ -17,16 +17,18 @@ class Lifetimes:
     A step is known by its first op, and its moment is the position of that. A grid is one step.
     """
 
-    def __init__(self, body: Sequence[Op], space: Space, assumptions: Assumptions) -> None:
+    def __init__(
+        self, body: Sequence[Op], space: Space, assumptions: Assumptions, ignored: Container[Buffer] = ()
+    ) -> None:
         self.moments = {op: moment for moment, op in enumerate(ops.walk(body))}
         self.steps = list(_nested_steps(body))
         self.spans: dict[Buffer, range] = {}
         for step in self.steps:
             is_work = isinstance(step[0], Grid) or not step[0].blocks
             for buffer in ops.buffers(backward_slice(step)) if is_work else ():
-                if buffer.space is space:
+                if buffer.space is space and buffer not in ignored:
                     self.extend(buffer, step[0])
-        for loop in (step[0] for step in reversed(self.steps) if isinstance(step[0], Loop)):
+        for loop in (step[0] for step in reversed(self.steps) if isinstance(step[0], Loop) and self.spans):
             carried, during = read_before_written(loop.body, assumptions), self.during(loop)
             for buffer, span in self.spans.items():
                 is_inside = span[0] in during and span[-1] in during

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from tilewright.analysis.steps import steps, view_of
 from tilewright.backends.code import Code
@@ -32,7 +32,7 @@ class BlockPrinter(abc.ABC):
             case ops.If():
                 self.print_branch(op)
             case ops.Break():
-                self.print_break()
+                self.code.add("break;")
             case ops.Bind():
                 self.print_binding(op)
             case cores.Issue():
@@ -51,31 +51,21 @@ class BlockPrinter(abc.ABC):
         """Comes first in the body of a loop."""
 
     def print_branch(self, branch: ops.If) -> None:
-        for holds in self.branches(self.code.holds(branch.condition), bool(branch.otherwise)):
+        for holds in self.code.branches(self.code.holds(branch.condition), bool(branch.otherwise)):
             self.print_block(branch.body if holds else branch.otherwise)
-
-    def branches(self, condition: str, has_otherwise: bool) -> Iterator[bool]:
-        return self.code.branches(condition, has_otherwise)
 
     def print_instruction(self, issue: cores.Issue) -> None:
         with self.code.block(f"// {issue.instruction.name}", ""):
             self.print_block(issue.body)
 
-    def print_break(self) -> None:
-        self.code.add("break;")
-
     def print_binding(self, binding: ops.Bind) -> None:
         code, variable, source = self.code, binding.variable, binding.source
-        value = code.index(source.expr) if isinstance(source, ops.Iota) else self.bound_value(source)
+        value = code.index(source.expr) if isinstance(source, ops.Iota) else self.scalar(source)
         if variable.limit is not None:
             value = f"tw_min({value}, {code.index(variable.limit)})"
         if math.isfinite(low := variable.interval[0]):
             value = f"tw_max({value}, {int(low)})"
         code.bind(variable, variable.name, value)
-
-    def bound_value(self, source: Value) -> str:
-        """C for an integer in memory that control flow may depend on."""
-        return self.scalar(source)
 
     def scalar(self, value: Value) -> str:
         """C for a number that is in memory."""

@@ -15,6 +15,7 @@ from tilewright.analysis.disjointness import disjoint
 from tilewright.analysis.elements import Element, Graph, element, inner_positions, trace
 from tilewright.analysis.overwrites import Writes
 from tilewright.ir import maps
+from tilewright.ir.device import ThreadNest
 from tilewright.ir.index import Atom, Axis, Expr, Index, axes_of, offset, product
 from tilewright.ir.ops import Load, Op, Order, Read, Reduce, Reindex, Scatter, Store, Value
 
@@ -98,6 +99,14 @@ class LoopNest:
             own = needed(statement.graph, statement.source, self.takes)
             graph |= {node: statement.graph[node] for node in own if node not in statement.inputs}
         return graph | {node: () for node in self.keeps if node not in graph}
+
+
+def nest_domain(nest: ThreadNest, at: Index) -> Domain:
+    """`at` has a position for each axis of its shape."""
+    axes = iter(entry.atom for entry in at if isinstance(entry.atom, Axis))
+    outer = tuple(next(axes) for _ in nest.outer)
+    lane, serial = (None if extent is None else next(axes) for extent in (nest.lane, nest.serial_axis))
+    return Domain(outer, lane, serial)
 
 
 def needed(graph: Graph, top: Element, known: Iterable[Element] = ()) -> list[Element]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import abc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from functools import cached_property
 
+from tilewright.analysis.disjointness import disjoint
 from tilewright.analysis.elements import Element, speculative
 from tilewright.analysis.steps import backward_slice, is_segment, steps
 from tilewright.backends.blocks import BlockPrinter
@@ -38,21 +38,14 @@ from tilewright.ir.rewrite import bound_in, exprs_of, rewrite, unknowns_of
 # The result of a statement, or an element that is kept between loop nests over one domain.
 Saved = Value | tuple[Domain, Element]
 # An element of a saved value, as a loop nest over that domain needs it.
-Read = tuple[Domain, Element]
+Use = tuple[Domain, Element]
 
 
 class KernelPrinter(BlockPrinter):
     # Independent vectors that an interleaved reduction accumulates in.
     accumulators: int
 
-    def __init__(
-        self,
-        name: str,
-        grid: Grid,
-        assumptions: Assumptions,
-        vectors: VectorPrinter,
-        plan: Callable[[Sequence[Op]], list[LoopNest]],
-    ) -> None:
+    def __init__(self, name: str, grid: Grid, assumptions: Assumptions, vectors: VectorPrinter) -> None:
         self.name = name
         self.grid = grid
         self.assumptions = assumptions
@@ -60,25 +53,12 @@ class KernelPrinter(BlockPrinter):
         self.code: Code = vectors.code
         self.tiles = product(tiling.count for tiling in grid.tilings)
         self.kinds: set[type] = {type(op) for op in ops.walk(grid.body)}
-        # The loop nests of each segment, by its first op. Each segment has its own copy of a shared value.
-        self.segments = {
-            step[0]: plan(rewrite(backward_slice(step)))
-            for op in ops.walk([grid])
-            for block in op.blocks
-            for step in steps(block)
-            if self.needs_nests(step)
-        }
-        self.nests = [nest for nests in self.segments.values() for nest in nests]
         # Workspace for scratch that does not fit on the chip.
         self.spills: list[Buffer] = []
-        # Where saved values and kept elements are, unless the target holds them in registers.
+        # Where the target keeps saved values and kept elements, if the IR does not say, and their bytes.
         self.scratch: dict[Saved, Buffer] = {}
-        self.scratch_sizes = {b: b.size_in_bytes for b in ops.buffers([grid]) if b.space is Space.SCRATCH}
-        # What the host's loops and bindings give it.
-        inner = {unknown.name for unknown in bound_in([grid])}
-        self.unknowns = list(
-            dict.fromkeys(n for op in ops.walk([grid]) for n in unknowns_of(op) if n not in inner)
-        )
+        self.scratch_sizes: dict[Buffer, Expr] = {}
+        self.unknowns = free_unknowns(grid)
         for unknown in self.unknowns:
             self.code.bind(Unknown(unknown), unknown)
 
@@ -96,14 +76,15 @@ class KernelPrinter(BlockPrinter):
     def serial_block(self, nest: LoopNest) -> int | None:
         """How many rows a sequential reduction folds before it moves along the lanes; `None` for all."""
 
-    def needs_nests(self, step: list[Op]) -> bool:
-        return is_segment(step)
-
     def fold(self, reduction: Reduce, vector: str, domain: Domain) -> str:
         return f"tw_fold_{reduction.combiner.name}_{suffix(reduction.dtype)}({vector})"
 
     def begin_serial_step(self, nest: LoopNest) -> None:
         """Comes first in the loop of a sequential reduction."""
+
+    def load(self, node: Element, guarded: bool) -> Variable:
+        assert isinstance(node.value, ops.Load)
+        return self.vectors.load(node.value.buffer, node.buffer_index, guarded=guarded or node.value.guarded)
 
     def print_store(self, store: Access, vector: str) -> None:
         assert isinstance(store.op, Store)
@@ -153,30 +134,9 @@ class KernelPrinter(BlockPrinter):
         self.code.add(f"const tw_lanes tail = tw_first_lanes({self.code.index(left)});")
         return Step(axis, number, "tail")
 
-    def new_scratch(
-        self, node: Element, domain: Domain, index: Sequence[Expr], reads: Sequence[Read] = ()
-    ) -> Buffer:
-        """A buffer for `node` as `index` varies over `domain`, along the lanes of its first reader."""
-        order = [axis for axis in domain.parallel if axis.expr in index]
-        for reader, read in reads[:1]:
-            order.sort(key=lambda axis: reader.lane in read.at[index.index(axis.expr)].axes)
-        sizes = [capacity(axis.extent) for axis in order]
-        if order and domain.lane in order:
-            # When it is written across its rows, they must not all fall into one set of the cache.
-            vectors = ceil_divide(sizes[-1], self.vectors.lanes) + int(order[-1] != domain.lane)
-            sizes[-1] = vectors * self.vectors.lanes
-        strides = dict(zip((axis.expr for axis in order), dense_strides(sizes), strict=True))
-        shape = tuple(entry.atom.extent if isinstance(entry.atom, Axis) else ONE for entry in index)
-        steps = tuple(strides.get(entry, ZERO) for entry in index)
-        buffer = Buffer(
-            self.code.fresh("scratch"), node.value.dtype, shape, steps, Space.SCRATCH, SCRATCH_ALIGNMENT
-        )
-        self.scratch_sizes[buffer] = product(sizes) * buffer.dtype.itemsize
-        return buffer
-
-    def spill(self, buffer: Buffer, workers: Expr, worker: str) -> None:
+    def spill(self, buffer: Buffer, size: Expr, workers: Expr, worker: str) -> None:
         """Place scratch in the workspace, a slice for each worker."""
-        size = ceil_divide(self.scratch_sizes[buffer], ops.WORKSPACE_ALIGNMENT) * ops.WORKSPACE_ALIGNMENT
+        size = ceil_divide(size, ops.WORKSPACE_ALIGNMENT) * ops.WORKSPACE_ALIGNMENT
         name = f"{self.name}_{buffer.name}"
         self.spills.append(ops.local_buffer(name, dtypes.uint8, (workers * size,)))
         kind = element_type(buffer.dtype)
@@ -249,10 +209,8 @@ class KernelPrinter(BlockPrinter):
                         (op.buffer, statement.accesses[-1].index), Variable(vector.text, self.code.depth)
                     )
         for node in nest.keeps:
-            if node not in nest.takes:
-                with self.code.made_for(node.value.location):
-                    vector = self.code.recall(node) or self._load(node, node in self._speculative)
-                    self.save((nest.domain, node), node, nest.domain, vector.text)
+            with self.code.made_for(node.value.location):
+                self.save((nest.domain, node), node, nest.domain, self._known(node).text)
 
     def _vector(self, statement: Statement, nest: LoopNest) -> Variable:
         """Print whatever the statement's source needs and is not known yet."""
@@ -272,15 +230,10 @@ class KernelPrinter(BlockPrinter):
                 elif isinstance(node.value, ops.Gather | ops.Scatter):
                     code.remember(node, self._indirect(node, graph[node]))
                 elif isinstance(node.value, ops.Load):
-                    code.remember(node, self._load(node, node in doubtful))
+                    code.remember(node, self.load(node, node in doubtful))
                 else:
                     code.remember(node, self.vectors.compute(node, [self._known(n) for n in graph[node]]))
         return self._known(statement.source)
-
-    @cached_property
-    def _speculative(self) -> set[Element]:
-        """What may be out of range, for a loop nest that loads ahead and so does not see the choice."""
-        return {node for nest in self.nests for s in nest.statements for node in speculative(s.graph)}
 
     def _indirect(self, node: Element, operands: Sequence[Element]) -> Variable:
         sources = operands[isinstance(node.value, ops.Scatter) :]
@@ -295,10 +248,6 @@ class KernelPrinter(BlockPrinter):
         variable = self.code.recall(node)
         assert variable
         return variable
-
-    def _load(self, node: Element, guarded: bool) -> Variable:
-        assert isinstance(node.value, ops.Load)
-        return self.vectors.load(node.value.buffer, node.buffer_index, guarded=guarded or node.value.guarded)
 
     def _scratch_index(self, key: Saved, node: Element) -> Index:
         return node.at if isinstance(key, Value) else kept_index(node, key[0])
@@ -345,7 +294,7 @@ class KernelPrinter(BlockPrinter):
                 )
                 last = f"tw_min({first} + {block}, {last})"
             for _ in self._steps(nest):
-                sums = {statement: self._start(statement, 1) for statement in nest.statements}
+                sums = {s: self._start(s, 1) for s in nest.statements if isinstance(s.op, Reduce)}
                 if block:
                     floor = self.vectors.floor
                     with code.block(f"if ({first})"):
@@ -364,14 +313,49 @@ class KernelPrinter(BlockPrinter):
                     self.save(statement.result.value, statement.result, nest.domain, name)
 
 
+def plan_segments(
+    grid: Grid,
+    plan: Callable[[Sequence[Op]], list[LoopNest]],
+    needs_nests: Callable[[list[Op]], bool] = is_segment,
+) -> dict[Op, list[LoopNest]]:
+    """The loop nests of each segment, by its first op. Each segment has its own copy of a shared value."""
+    found = (step for op in ops.walk([grid]) for block in op.blocks for step in steps(block))
+    return {step[0]: plan(rewrite(backward_slice(step))) for step in found if needs_nests(step)}
+
+
+def free_unknowns(grid: Grid) -> list[str]:
+    """What the host's loops and bindings give it."""
+    inner = {unknown.name for unknown in bound_in([grid])}
+    return list(dict.fromkeys(n for op in ops.walk([grid]) for n in unknowns_of(op) if n not in inner))
+
+
+def saved_buffer(
+    name: str, node: Element, domain: Domain, index: Sequence[Expr], reads: Sequence[Use], lanes: int
+) -> tuple[Buffer, Expr]:
+    """For `node` as `index` varies over `domain`, along the lanes of its first reader; and its bytes."""
+    order = [axis for axis in domain.parallel if axis.expr in index]
+    for reader, read in reads[:1]:
+        order.sort(key=lambda axis: reader.lane in read.at[index.index(axis.expr)].axes)
+    sizes = [capacity(axis.extent) for axis in order]
+    if order and domain.lane in order:
+        # When it is written across its rows, they must not all fall into one set of the cache.
+        vectors = ceil_divide(sizes[-1], lanes) + int(order[-1] != domain.lane)
+        sizes[-1] = vectors * lanes
+    strides = dict(zip((axis.expr for axis in order), dense_strides(sizes), strict=True))
+    shape = tuple(entry.atom.extent if isinstance(entry.atom, Axis) else ONE for entry in index)
+    steps = tuple(strides.get(entry, ZERO) for entry in index)
+    buffer = Buffer(name, node.value.dtype, shape, steps, Space.SCRATCH, SCRATCH_ALIGNMENT)
+    return buffer, product(sizes) * buffer.dtype.itemsize
+
+
 def kept_index(node: Element, domain: Domain) -> Index:
     return tuple(axis.expr for axis in domain.parallel if axis in node.axes)
 
 
-def read_elsewhere(nests: Sequence[LoopNest]) -> dict[Statement, list[Read]]:
+def read_elsewhere(nests: Sequence[LoopNest]) -> dict[Statement, list[Use]]:
     """For each statement whose result must outlive its loop nest, how other loop nests read it."""
     home = {statement.op: (statement, nest) for nest in nests for statement in nest.statements}
-    readers: dict[Statement, list[Read]] = {
+    readers: dict[Statement, list[Use]] = {
         statement: [] for statement, _ in home.values() if isinstance(statement.op, Reduce)
     }
     for statement, nest in home.values():
@@ -390,11 +374,15 @@ def _interleaving_stores(nest: LoopNest) -> Iterator[tuple[Statement, Statement]
     """`(odd, even)` for stores in a row that fill each other's gaps, as in `y[::2] = a; y[1::2] = b`."""
     lane = nest.domain.lane
     stores = [statement for statement in nest.statements if isinstance(statement.op, Store)]
-    reads = [a.op for statement in nest.statements for a in statement.accesses if isinstance(a.op, ops.Read)]
+    reads = [a for statement in nest.statements for a in statement.accesses if isinstance(a.op, ops.Read)]
     while lane and len(stores) > 1:
         even, odd = stores.pop(0), stores[0]
         a, b = even.accesses[-1], odd.accesses[-1]
-        read_since = any(read.buffer == a.op.buffer and read.serial > a.op.serial for read in reads)
         is_pair = a.op.buffer == b.op.buffer and a.step(lane) == 2 and b.address - a.address == 1
-        if is_pair and not (read_since or a.op.buffer.base):
+        since = (read for read in reads if read.op.buffer == a.op.buffer and read.op.serial > a.op.serial)
+        if (
+            is_pair
+            and not a.op.buffer.base
+            and all(disjoint(a.index, r.index, nest.domain.axes) for r in since)
+        ):
             yield stores.pop(0), even

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 from tilewright.ir.index import ZERO, Expr, Shape
-from tilewright.ir.ops import Buffer, Grid, Load, Loop, Op, Store
-from tilewright.ir.placement import Layout
+from tilewright.ir.ops import Buffer, Grid, Load, Loop, Op, Store, has_effect
+from tilewright.ir.placement import Layout, Placement
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -142,3 +143,17 @@ class Clear(Op):
 @dataclass(frozen=True, eq=False, repr=False)
 class LaunchDependents(Op):
     """The next kernel of the stream may start. It still waits for this one before it touches memory."""
+
+
+def placed(buffer: Buffer, placement: Placement) -> Buffer:
+    return replace(buffer, placement=placement)
+
+
+def statements(block: Iterable[Op]) -> Iterator[list[Op]]:
+    """Outside loop nests, an op with an effect comes right after the values that it uses, and ends a list."""
+    statement: list[Op] = []
+    for op in block:
+        statement.append(op)
+        if has_effect(op):
+            yield statement
+            statement = []

@@ -52,7 +52,7 @@ def _format_region(op: Op) -> str:
         case cores.Issue():
             return f"issue {op.instruction.name} on {op.instruction.pipe}"
         case device.Kernel():
-            return f"kernel of {op.threads} threads, {op.lanes} lanes, {tiles}"
+            return f"kernel of {op.threads} threads with {op.lanes} lanes" + (f", {tiles}" if tiles else "")
         case ops.Grid() if op.library:
             return f"grid {tiles}, or the library"
         case device.Allocate():
@@ -103,6 +103,8 @@ def _format_op(op: Op, operands: str) -> str:
             return "commit"
         case device.WaitCopies():
             return "wait" if op.latest is None else f"wait for all groups but {op.latest}"
+        case device.LaunchDependents():
+            return "launch dependents"
         case device.Clear():
             return f"clear {op.buffer.name}"
         case ops.Load():

@@ -15,7 +15,7 @@ from support.emulated_gpu import DRIVER, DeviceArray
 import tilewright as tw
 from tilewright import ops
 from tilewright.backends.cuda import blas, chips
-from tilewright.backends.cuda.kernel import CudaKernel
+from tilewright.backends.cuda.passes import shared_memory
 
 
 @pytest.fixture(params=["emulated-cuda", *GPU])
@@ -289,13 +289,13 @@ def test_the_static_arrays_of_full_and_ragged_tiles_fit_in_the_room_that_is_left
                 matmul = a[rows, depth] @ b[depth, columns]
                 out[rows, columns] += matmul - tw.max(matmul)
 
-    rooms, print_kernel = [], CudaKernel.print
+    rooms, shared_limit = [], shared_memory.shared_limit
 
-    def noting_room(kernel):
-        rooms.append(kernel.schedule.chip.shared_bytes - kernel.shared_limit)
-        return print_kernel(kernel)
+    def noting_room(kernel, chip):
+        rooms.append(chip.shared_bytes - shared_limit(kernel, chip))
+        return shared_limit(kernel, chip)
 
-    monkeypatch.setattr(CudaKernel, "print", noting_room)
+    monkeypatch.setattr(shared_memory, "shared_limit", noting_room)
     given = np.zeros((100, 64)), np.zeros((64, 100)), np.zeros((100, 100))
     source = tw.jit(peaks).lower(*given, target="cuda:sm_90").source
     lengths = re.findall(r"TW_SHARED double \w+\[(\d+)\]", source)

@@ -8,7 +8,7 @@ from support.cuda_code import compiled
 from support.emulated_gpu import DRIVER
 
 import tilewright as tw
-from tilewright.backends.cuda import kernel as cuda_kernel
+from tilewright.backends.cuda.passes import shared_memory
 from tilewright.passes.loops import grids
 
 RANDOM = np.random.default_rng(0)
@@ -115,10 +115,10 @@ def shuffling(x, limits):
         x[n] += state.mT
 
 
-@pytest.mark.parametrize("shared_bytes", [cuda_kernel.SHARED_BYTES, 256])
+@pytest.mark.parametrize("shared_bytes", [shared_memory.SHARED_BYTES, 256])
 def test_barriers_across_branches_breaks_and_iterations(run, shared_bytes, monkeypatch):
-    monkeypatch.setattr(cuda_kernel, "SHARED_BYTES", shared_bytes)
-    monkeypatch.setattr(cuda_kernel, "SPILLING_BLOCKS", 2)
+    monkeypatch.setattr(shared_memory, "SHARED_BYTES", shared_bytes)
+    monkeypatch.setattr(shared_memory, "SPILLING_BLOCKS", 2)
     x, limits = RANDOM.integers(1, 5, (5, 40, 40)).astype(np.int32), np.array([0, 6, 20, 30, 10**6])
     want = x.copy()
     Backend("interpreter", monkeypatch)(shuffling, want, limits)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
 from tilewright.analysis.cost import cost
 from tilewright.analysis.elements import Element
-from tilewright.analysis.steps import steps
+from tilewright.analysis.steps import is_segment, steps
 from tilewright.backends.code import Code, element_type, suffix
 from tilewright.backends.cpu import opaque_ops, watch
 from tilewright.backends.cpu.copies import row_copy
@@ -20,8 +20,11 @@ from tilewright.backends.cpu.transpositions import transposition
 from tilewright.backends.loop_nests import Access, Domain, LoopNest, plan_nests
 from tilewright.backends.lowering import (
     KernelPrinter,
+    Use,
     kept_index,
+    plan_segments,
     read_elsewhere,
+    saved_buffer,
 )
 from tilewright.backends.reuse import Capacity, keep_repeated
 from tilewright.backends.target import Tuning
@@ -61,6 +64,10 @@ def _assigns_index(op: Op) -> bool:
     return isinstance(op.value, ops.Iota) and op.value.dtype is dtypes.int64
 
 
+def _needs_nests(step: list[Op]) -> bool:
+    return is_segment(step) and not (all(map(_assigns_index, step)) or row_copy(step))
+
+
 def _involves_others(op: Op) -> bool:
     return isinstance(op, cores.Pause) or (isinstance(op, cores.Issue) and op.instruction.is_atomic)
 
@@ -79,7 +86,12 @@ class CpuKernel(KernelPrinter):
         tuning: Tuning,
     ) -> None:
         plan = partial(plan_nests, save_broadcasts=True, transposed_bytes=TRANSPOSED_BYTES)
-        super().__init__(name, grid, assumptions, VectorPrinter(Code(hoists_divisions=True), isa.lanes), plan)
+        super().__init__(name, grid, assumptions, VectorPrinter(Code(hoists_divisions=True), isa.lanes))
+        self.segments = plan_segments(grid, plan, _needs_nests)
+        self.nests = [nest for nests in self.segments.values() for nest in nests]
+        self.scratch_sizes |= {
+            b: b.size_in_bytes for b in ops.buffers([grid]) if b.space is ops.Space.SCRATCH
+        }
         self.isa = isa
         self.tuning = tuning
         self.checks = checks
@@ -173,8 +185,12 @@ class CpuKernel(KernelPrinter):
             declared["watch"] = "tw_watch *watch"
         return declared | ({"cooperative": "tw_cooperative_grid *cooperative"} if self.is_cooperative else {})
 
-    def needs_nests(self, step: list[Op]) -> bool:
-        return super().needs_nests(step) and not (all(map(_assigns_index, step)) or row_copy(step))
+    def new_scratch(self, node: Element, domain: Domain, index: Index, reads: Sequence[Use] = ()) -> Buffer:
+        buffer, size = saved_buffer(
+            self.code.fresh("scratch"), node, domain, index, reads, self.vectors.lanes
+        )
+        self.scratch_sizes[buffer] = size
+        return buffer
 
     def print_loop(self, loop: ops.Loop) -> None:
         """A watched loop is strip-mined: a call in its body would keep carried values out of registers."""
@@ -429,7 +445,7 @@ class CpuKernel(KernelPrinter):
         if self._fits_stack(self.scratch_sizes[buffer]):
             self._declare(buffer)
         else:
-            self.spill(buffer, self.workers, "worker")
+            self.spill(buffer, self.scratch_sizes[buffer], self.workers, "worker")
 
     def _fits_stack(self, size: Expr) -> bool:
         return self.assumptions.at_most(self.stack_bytes + size, STACK_BYTES)

@@ -6,6 +6,9 @@ from tilewright.backends.cuda.kernel import CudaKernel
 from tilewright.backends.cuda.passes.matmuls import matmuls_in, uses_tensor_cores
 from tilewright.backends.description import described, scratch
 from tilewright.backends.target import PrintedKernel
+from tilewright.ir import ops
+from tilewright.ir.builder import OpT
+from tilewright.ir.device import CachedLoad, Pipeline, ThreadNest
 from tilewright.reporting.units import counted
 
 
@@ -15,31 +18,36 @@ def describe(kernel: CudaKernel, is_offered: bool) -> PrintedKernel:
         "threads": _threads(kernel),
         "vectors": _vectors(kernel),
         "products": _matmuls(kernel),
-        "scratch": scratch(kernel, kernel.shared.bytes, "of shared memory"),
-        "library": "cuBLASLt runs in its place, if that is installed and accepts it" * is_offered,
+        "scratch": scratch(kernel, kernel.shared_bytes, "of shared memory"),
+        "library": "cuBLASLt runs in its place, if that is installed and accepts it" if is_offered else "",
     }
     return described(kernel, schedule)
 
 
+def _ops(kernel: CudaKernel, kind: type[OpT]) -> list[OpT]:
+    return [op for op in ops.walk(kernel.grid.body) if isinstance(op, kind)]
+
+
 def _threads(kernel: CudaKernel) -> str:
-    along = {layout.threads for domain, layout in kernel.layouts.items() if domain.lane}
+    along = {nest.layout.threads for nest in _ops(kernel, ThreadNest) if nest.lane is not None}
     return f"{kernel.threads} for each tile" + (f", {max(along)} along a row" if along else "")
 
 
 def _vectors(kernel: CudaKernel) -> str:
-    if kernel.schedule.fragments:
+    if ops.Matmul in kernel.kinds:
         return "the tensor cores' fragments, of 16 rows for each warp"
     parts = [f"{kernel.vectors.lanes} lanes for each thread"]
-    parts += ["unaligned ones shifted in registers"] * kernel.vectors.has_shifted
-    if any(row.bytes for row in kernel.cached_rows):
-        is_whole = all(row.is_whole for row in kernel.cached_rows)
+    if kernel.vectors.has_shifted:
+        parts.append("unaligned ones shifted in registers")
+    if cached := _ops(kernel, CachedLoad):
+        is_whole = all(load.is_whole for load in cached)
         parts.append(f"{'a row' if is_whole else 'the start of a row'} read again from shared memory")
     return ", ".join(parts)
 
 
 def _matmuls(kernel: CudaKernel) -> str:
     kinds = {uses_tensor_cores(op) for _, op in matmuls_in([kernel.grid])}
-    parts = [" and ".join("mma.sync" if kind else "multiply-adds" for kind in sorted(kinds))] * bool(kinds)
-    if stages := max(kernel.matmuls.stages.values(), default=0):
+    parts = [" and ".join("mma.sync" if kind else "multiply-adds" for kind in sorted(kinds))]
+    if stages := max((loop.stages for loop in _ops(kernel, Pipeline)), default=0):
         parts.append(f"operands copied {counted(stages - 1, 'iteration')} ahead")
     return ", ".join(parts)

@@ -45,7 +45,7 @@ class CudaHost(HostPrinter):
         number = self.kernels.index(kernel)
         values = {name: f"(int64_t){{{self.code.index(at.expr)}}}" for name, at in kernel.quotients.items()}
         parameters = ", ".join(f"(void *)&{values.get(name, name)}" for name in arguments) or "0"
-        sizes = f"{self.code.index(kernel.blocks)}, {kernel.threads}, {kernel.shared.bytes}"
+        sizes = f"{self.code.index(kernel.blocks)}, {kernel.threads}, {kernel.shared_bytes}"
         launch = f"TW_TRY(tw_launch(state, {number}, {sizes}, ((void *[]){{{parameters}}})))"
         if not (isinstance(grid, ops.Grid) and grid.library):
             self.code.add(launch)

@@ -14,7 +14,8 @@ from tilewright.ir import dtypes
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import Axis, Expr, axes_of, ceil_divide, product
-from tilewright.ir.ops import Order, Reduce, Scatter
+from tilewright.ir.ops import Buffer, Order, Reduce, Scatter
+from tilewright.ir.placement import Digit, Digits, Layout
 from tilewright.ir.program import Program
 from tilewright.passes import MatmulShape, Row, TargetInfo
 
@@ -36,6 +37,7 @@ COLUMN_CHUNK, CHUNK_BESIDE_ROWS = 128, 32
 # Fragments are the layout of the tensor cores' accumulators. A warp has slabs of 16 rows, and of those a quad
 # of threads has two rows that are 8 apart. A thread's vector is two neighbouring columns.
 FRAGMENT_LANES, QUAD, SLAB = 2, 4, 16
+ROWS_OF_SLAB = (Digit("thread", QUAD, WARP // QUAD), Digit("step", 1, 2))
 MAX_FRAGMENT_COLUMNS = 256
 TENSOR_CORE_DTYPES = (dtypes.float16, dtypes.bfloat16, dtypes.int8, dtypes.uint8)
 # Without tensor cores, a matmul of so few rows is computed as sums, which stream `b`.
@@ -43,16 +45,6 @@ THIN_ROWS = 8
 # The largest that leaves about a tile for each multiprocessor is taken.
 MATMUL_TILES = ((128, 128), (128, 64), (64, 64), (64, 32))
 MULTIPROCESSORS = 128
-
-
-@dataclass(frozen=True)
-class Layout:
-    """`threads` neighbours share the lane axis. A count of steps is `None` if it is not unrolled."""
-
-    threads: int
-    lane_steps: int | None
-    outer_steps: int | None
-    is_fragments: bool = False
 
 
 @dataclass(frozen=True)
@@ -69,7 +61,8 @@ class Fragments:
 
     def layout(self, rows: Expr, columns: Expr | None) -> Layout:
         lane_steps = 1 if columns is None else _steps(columns.high, QUAD * FRAGMENT_LANES)
-        return Layout(QUAD, lane_steps, 2 * _steps(rows.high, self.height), is_fragments=True)
+        slabs = Digit("thread", WARP, self.threads // WARP), Digit("step", 2, _steps(rows.high, self.height))
+        return Layout((*ROWS_OF_SLAB, *slabs), _in_turn(1, QUAD, lane_steps))
 
     def covers(self, domain: Domain) -> bool:
         narrow = domain.lane is None or domain.lane.extent.high <= MAX_FRAGMENT_COLUMNS
@@ -169,9 +162,9 @@ class Schedule:
         outer_steps = _outer_count(domain).high / (block_threads // threads)
         # The chunks of a long row are read again from shared memory, and not kept in registers.
         most = MAX_UNROLLED // 2 if threads >= MAX_SHARING_THREADS else MAX_UNROLLED
-        if outer_steps > 1 and outer_steps * (lane_steps or math.inf) > most:
-            return Layout(threads, lane_steps, None)
-        return Layout(threads, lane_steps, _steps(outer_steps, 1))
+        is_long = outer_steps > 1 and outer_steps * (lane_steps or math.inf) > most
+        rows = _in_turn(threads, block_threads // threads, None if is_long else _steps(outer_steps, 1))
+        return Layout(rows, _in_turn(1, threads, lane_steps))
 
     def _along(self, extent: Expr | None) -> tuple[int, int | None]:
         """Threads along a lane axis, and the steps that each one takes."""
@@ -226,6 +219,17 @@ def registers_for(layout: Layout, dtype: DType, lanes: int) -> int:
     assert layout.outer_steps and layout.lane_steps
     words = math.ceil(lanes * (4 if dtype is dtypes.bool_ else dtype.itemsize) / 4)
     return layout.outer_steps * layout.lane_steps * words
+
+
+def alignment_of(buffer: Buffer, *offsets: Expr) -> int:
+    """In bytes and up to the widest access, of every element at a sum of multiples of `offsets`."""
+    steps = (offset.common_factor * buffer.dtype.itemsize for offset in offsets)
+    return math.gcd(buffer.alignment, ACCESS_BYTES, *steps)
+
+
+def _in_turn(apart: int, count: int, steps: int | None) -> Digits:
+    """In each step, `count` threads that are so far `apart` take the next `count` rows or vectors."""
+    return Digit("thread", apart, count), Digit("step", 1, steps)
 
 
 def _steps(count: float, each: int) -> int:

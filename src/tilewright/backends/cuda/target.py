@@ -13,9 +13,9 @@ from tilewright.backends.cuda import blas, driver, nvrtc
 from tilewright.backends.cuda.chips import Chip
 from tilewright.backends.cuda.description import describe
 from tilewright.backends.cuda.host import CudaHost, failure
-from tilewright.backends.cuda.kernel import CudaKernel, plan_kernel
+from tilewright.backends.cuda.kernel import CudaKernel
 from tilewright.backends.cuda.knobs import KNOBS, Knobs, alternatives
-from tilewright.backends.cuda.passes.rows import CachedRow
+from tilewright.backends.cuda.passes.pipeline import plan_kernel
 from tilewright.backends.cuda.schedule import ACCESS_BYTES, Schedule
 from tilewright.backends.description import for_launches
 from tilewright.backends.entry import Device, EntryPrinter
@@ -23,6 +23,7 @@ from tilewright.backends.launches import plan_launches
 from tilewright.backends.target import UNTUNED, Build, Generated, Target, Tuning
 from tilewright.errors import Error
 from tilewright.ir import ops
+from tilewright.ir.device import RowCopy
 from tilewright.ir.program import Program
 from tilewright.passes import TargetInfo
 
@@ -33,14 +34,14 @@ VECTORS = ("vector.cuh", "memory.cuh", "convert.cuh", "arithmetic.cuh")
 INSTRUCTIONS: dict[str, set[type]] = {
     "device_atomic.cuh": {ops.Scatter, ops.Sort},
     "device_check.cuh": {ops.Check, ops.Asserted},
-    "device_copy.cuh": {ops.Matmul, CachedRow},
+    "device_copy.cuh": {ops.Matmul, RowCopy},
     "device_matmul.cuh": {ops.Matmul},
 }
 OP_HEADERS: dict[str, set[type]] = {
     "atomic.cuh": {ops.Scatter},
     "operand.cuh": {ops.Matmul},
     "matmul.cuh": {ops.Matmul},
-    "rows.cuh": {CachedRow},
+    "rows.cuh": {RowCopy},
     "scan.cuh": {ops.Scan},
     "sort.cuh": {ops.Sort},
 }
@@ -66,16 +67,19 @@ class CudaTarget(Target):
         return list(alternatives(program, self.chip))
 
     def target_info(self, program: Program) -> TargetInfo:
-        return self._schedule(program).target_info()
+        return self.schedule(program).target_info()
 
-    def _schedule(self, program: Program) -> Schedule:
+    def schedule(self, program: Program) -> Schedule:
         return Schedule.of(program, self.chip, Knobs(**self.tuning))
 
     def generate(self, program: Program) -> Generated:
-        schedule = self._schedule(program)
+        schedule = self.schedule(program)
         prefix = f"tilewright_{identifier(program.name)}"
         kernels, launches = plan_launches(
-            program.body, lambda number, grid: plan_kernel(f"{prefix}_{number}", grid, schedule)
+            program.body,
+            lambda number, grid: CudaKernel(
+                f"{prefix}_{number}", plan_kernel(grid, schedule), program.assumptions
+            ),
         )
         source = _device_source(kernels)
         offered: dict[ops.Op, ops.Buffer] = {
@@ -91,7 +95,7 @@ class CudaTarget(Target):
         CudaHost(entry, kernels, launches, offered).print_program(program)
         headers = ["launch.h", *["blas.h"] * bool(offered)]
         host_source = "\n".join([*(header_text(name, HEADERS) for name in headers), entry.text(HEADERS)])
-        shared_bytes = {kernel.name: kernel.shared.bytes for kernel in kernels}
+        shared_bytes = {kernel.name: kernel.shared_bytes for kernel in kernels}
         return CudaGenerated(
             source,
             host_source,

@@ -2,35 +2,34 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from tilewright.analysis.elements import Element
 from tilewright.backends.code import Code, Variable, suffix
 from tilewright.backends.cuda.assertions import assertion
-from tilewright.backends.cuda.passes.rows import CachedRow
-from tilewright.backends.cuda.schedule import ACCESS_BYTES, WARP, Schedule
+from tilewright.backends.cuda.schedule import ACCESS_BYTES, WARP, alignment_of
 from tilewright.backends.vectors import ALL_LANES, VectorPrinter
+from tilewright.ir.device import CachedLoad, Kernel
 from tilewright.ir.dtypes import DType
-from tilewright.ir.index import Condition, Expr, Index, Unknown, axes_of
+from tilewright.ir.index import Condition, Expr, Index, Unknown
 from tilewright.ir.ops import Asserted, Buffer, Space
+from tilewright.ir.placement import SCALAR, Registers, Shared
 
 # 1 in a thread that may load from `CudaVectors.overwritten`, and 0 in the others.
 IS_READER = Unknown("is_reader")
 
 
 class CudaVectors(VectorPrinter):
-    def __init__(self, code: Code, schedule: Schedule) -> None:
-        super().__init__(code, schedule.lanes)
-        self.has_wide_accesses = schedule.has_wide_accesses
-        self.cached: dict[Buffer, CachedRow] = {}
+    def __init__(self, code: Code, kernel: Kernel) -> None:
+        super().__init__(code, kernel.lanes)
+        self.has_wide_accesses = kernel.has_wide_accesses
+        # The load being printed, if it has a cache, and the address at which that begins.
+        self.cached: tuple[CachedLoad, Expr] | None = None
         # Whether a warp's threads come to the store being printed together, with vectors of one row.
         self.warps_are_in_one_row = False
         self.has_shifted = False
-        # Margins that a branch has shown not to be negative.
+        # What a branch has shown to hold.
         self.satisfied: set[Condition] = set()
-        # Scratch that is an array of vectors, indexed by outer step and lane step.
-        self.held: set[Buffer] = set()
         # Shared memory that the loop nest being printed writes. A mirroring thread's load would be a race.
         self.overwritten: set[Buffer] = set()
 
@@ -52,33 +51,32 @@ class CudaVectors(VectorPrinter):
     ) -> Variable:
         if buffer in self.overwritten:
             conditions = [*conditions, IS_READER.expr > 0]
-        if buffer not in self.held:
+        if not isinstance(buffer.placement, Registers):
             return super().load(buffer, index, guarded=guarded, conditions=conditions)
         if stored := self.code.recall((buffer, index)):
             return stored
-        return self.define(buffer.dtype, *self._held(buffer, index))
+        return self.define(buffer.dtype, *self._register(buffer))
 
     def store(
         self, buffer: Buffer, index: Index, value: str, odd_value: str | None = None, *, guarded: bool = False
     ) -> None:
-        if buffer not in self.held:
+        if not isinstance(buffer.placement, Registers):
             super().store(buffer, index, value, odd_value, guarded=guarded)
             return
         # Equal lanes then take one register, also around a loop.
         value = value if self.step else f"tw_splat({value}[0])"
-        self.code.add(f"{self._held(buffer, index).text} = {value};")
+        self.code.add(f"{self._register(buffer).text} = {value};")
 
-    def register(self, array: str, per_lane_step: bool) -> Variable:
+    def _register(self, buffer: Buffer) -> Variable:
         """Within a loop nest's block come its outer loop and then its lane loop."""
-        if not per_lane_step:
-            return Variable(f"{array}[outer_step]", self.floor + 1)
-        assert self.step
-        return Variable(f"{array}[outer_step][lane_step]", self.code.depth_of(self.step.number.expr))
-
-    def _held(self, buffer: Buffer, index: Index) -> Variable:
-        if not (axes := axes_of(index)):
+        where = buffer.placement
+        assert isinstance(where, Registers)
+        if where == SCALAR:
             return Variable(f"{buffer.name}[0]", self.floor)
-        return self.register(buffer.name, self.step is not None and self.step.axis in axes)
+        if not where.along_lanes:
+            return Variable(f"{buffer.name}[outer_step]", self.floor + 1)
+        assert self.step
+        return Variable(f"{buffer.name}[outer_step][lane_step]", self.code.depth_of(self.step.number.expr))
 
     def _lanes_where(self, condition: Condition) -> Variable:
         return (
@@ -122,11 +120,17 @@ class CudaVectors(VectorPrinter):
             return f"{' && '.join(parts)} ? ({whole}) : tw_{suffix(buffer.dtype)}{{}}"
         far = f"{function}<{'tw_shifted' if is_shifted else self._how(buffer, start)}>"
         far += f"({self.pointer(buffer, start)}, {mask})"
-        if not ((row := self.cached.get(buffer)) and row.holds(start)):
+        if not self.cached:
             return far
+        load, first = self.cached
+        assert load.cache and isinstance(load.cache.placement, Shared)
+        at, capacity = (
+            self.code.index(start - first),
+            (load.cache.placement.size - ACCESS_BYTES) // load.dtype.itemsize,
+        )
         near = f"{function}<{'tw_shifted' if is_shifted else _aligned(buffer, start)}>"
-        near += f"({row.pointer(self.code, start)}, {mask})"
-        return near if row.is_whole else f"{row.has(self.code, start, self.lanes)} ? {near} : {far}"
+        near += f"(&{load.cache.name}_row[{at}], {mask})"
+        return near if load.is_whole else f"{at} <= {capacity - self.lanes} ? {near} : {far}"
 
     def _how(self, buffer: Buffer, start: Expr) -> str:
         """The type in `memory.cuh` that makes the access."""
@@ -153,9 +157,3 @@ class CudaVectors(VectorPrinter):
 
 def _aligned(buffer: Buffer, start: Expr) -> str:
     return f"tw_aligned<{alignment_of(buffer, start)}>"
-
-
-def alignment_of(buffer: Buffer, *offsets: Expr) -> int:
-    """In bytes and up to the widest access, of every element at a sum of multiples of `offsets`."""
-    steps = (offset.common_factor * buffer.dtype.itemsize for offset in offsets)
-    return math.gcd(buffer.alignment, ACCESS_BYTES, *steps)

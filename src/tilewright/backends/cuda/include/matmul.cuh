@@ -29,14 +29,14 @@ TW_BY_FMA(i64, int64_t, uint64_t, x, a * b + c)
 TW_BY_FMA(u64, uint64_t, uint64_t, x, a * b + c)
 
 // `sums += a @ b`. Rows and columns beyond the tile's extents get sums too, which nothing reads.
-template <int THREADS, class By, class S, int ROWS, int COLUMNS, class A, class B>
+template <class Slabs, class By, class S, int ROWS, int COLUMNS, class A, class B>
 TW_INLINE void tw_multiply(tw_vector<S> (&sums)[ROWS][COLUMNS], A a, B b, int rows) {
-  if (tw_for_warp(tw_slab_row<THREADS>(0) >= rows)) return;
+  if (tw_for_warp(Slabs::first_row(0) >= rows)) return;
   if constexpr (By::ON_TENSOR_CORES) {
     TW_UNROLL for (int step = 0; step < B::STEPS; step++) {
       uint32_t left[ROWS / 2][4], right[4];
       TW_UNROLL for (int slab = 0; slab < ROWS / 2; slab++) {
-        a.template load_slab<THREADS>(left[slab], slab, step);
+        a.template load_slab<Slabs>(left[slab], slab, step);
         TW_UNROLL for (int w = 0; w < 4; w++) left[slab][w] = By::prepare(left[slab][w]);
       }
       TW_UNROLL for (int n = 0; n < COLUMNS; n++) {
@@ -56,7 +56,7 @@ TW_INLINE void tw_multiply(tw_vector<S> (&sums)[ROWS][COLUMNS], A a, B b, int ro
     TW_UNROLL_SOME for (int k = 0; k < B::STEPS * B::STEP; k++) {
       decltype(By::prepare(0)) left[ROWS];
       TW_UNROLL for (int row = 0; row < ROWS; row++)
-        left[row] = By::prepare(a.at(tw_fragment_row<THREADS>(row), k));
+        left[row] = By::prepare(a.at(Slabs::row(row), k));
       TW_UNROLL for (int n = 0; n < COLUMNS; n++) TW_EACH_LANE {
         const auto right = By::prepare(b.at(8 * n + 2 * (tw_thread() % 4) + l, k));
         TW_UNROLL for (int row = 0; row < ROWS; row++)

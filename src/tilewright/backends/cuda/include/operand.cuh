@@ -1,19 +1,18 @@
 // The operands of a matmul. An operand's side is the rows of a, or the columns of b. In fragments,
-// `sums[step][n]` has the row `tw_fragment_row(step)`, and the columns `8 * n + 2 * (thread % 4)` and the next.
+// `sums[step][n]` has the row `Slabs::row(step)`, and the columns `8 * n + 2 * (thread % 4)` and the next.
 
-template <int THREADS> TW_INLINE int tw_slab_row(int slab) {
-  return (slab * (THREADS / 32) + tw_thread() / 32) * 16;
-}
-template <int THREADS> TW_INLINE int tw_fragment_row(int step) {
-  return tw_slab_row<THREADS>(step / 2) + step % 2 * 8 + tw_thread() % 32 / 4;
-}
+// A layout's distances in rows: between the slabs of two warps, and between two slabs of one warp.
+template <int WARP_ROWS, int SLAB_ROWS> struct tw_slabs {
+  TW_INLINE int first_row(int slab) { return slab * SLAB_ROWS + tw_thread() / 32 * WARP_ROWS; }
+  TW_INLINE int row(int step) { return first_row(step / 2) + step % 2 * 8 + tw_thread() % 32 / 4; }
+};
 
 // An operand in shared memory, padded with zeros. Lines are PITCH apart. Either they end in 16 unused bytes, or
-// they are swizzled: the number of each piece of 16 bytes is XORed with bits of the number of its line.
-template <class E, int SIDE, int K, int PITCH, bool ALONG_K> struct tw_staged {
+// within each SWIZZLE bytes the number of each piece of 16 bytes is XORed with bits of the number of its line.
+template <class E, int SIDE, int K, int PITCH, bool ALONG_K, int SWIZZLE> struct tw_staged {
   static constexpr int SIZE = sizeof(E), STEP = 32 / SIZE, STEPS = K / STEP, PIECE = STEP / 2;
-  static constexpr bool IS_SWIZZLED = PITCH % STEP == 0;
-  static constexpr int LENGTH = PITCH / STEP * STEP, SPAN = !IS_SWIZZLED ? PIECE : PITCH < 4 * STEP ? PITCH : 4 * STEP;
+  static constexpr bool IS_SWIZZLED = SWIZZLE > 0;
+  static constexpr int LENGTH = PITCH / STEP * STEP, SPAN = IS_SWIZZLED ? SWIZZLE / SIZE : PIECE;
   static constexpr int SLOT = (ALONG_K ? SIDE : K) * PITCH;
   E *data;
   uint32_t slot;
@@ -54,15 +53,14 @@ template <class E, int SIDE, int K, int PITCH, bool ALONG_K> struct tw_staged {
       }
     }
   }
-  template <int THREADS> TW_METHOD void load_slab(uint32_t *words, int slab, int step) const {
-    load<true>(words, tw_slab_row<THREADS>(slab), step);
+  template <class Slabs> TW_METHOD void load_slab(uint32_t *words, int slab, int step) const {
+    load<true>(words, Slabs::first_row(slab), step);
   }
 };
 
 // PIECE bytes of a line are contiguous and aligned at a time; 0 promises nothing.
-template <int THREADS, int PIECE, bool ASYNCHRONOUS, class E, int SIDE, int K, int PITCH,
-          bool ALONG_K>
-TW_INLINE void tw_stage(tw_staged<E, SIDE, K, PITCH, ALONG_K> tile, const E *from,
+template <int THREADS, int PIECE, bool ASYNCHRONOUS, class E, int SIDE, int K, int PITCH, bool ALONG_K, int SWIZZLE>
+TW_INLINE void tw_stage(tw_staged<E, SIDE, K, PITCH, ALONG_K, SWIZZLE> tile, const E *from,
                         int64_t side_stride, int64_t k_stride, int side, int k) {
   constexpr int LINES = ALONG_K ? SIDE : K, LENGTH = decltype(tile)::LENGTH;
   constexpr int EACH = PIECE ? PIECE / sizeof(E) : 1, PIECES = LENGTH / EACH;
@@ -110,7 +108,7 @@ TW_INLINE void tw_stage(tw_staged<E, SIDE, K, PITCH, ALONG_K> tile, const E *fro
 template <int ROWS, int COLUMNS> struct tw_fragments {
   const tw_b16 (&vectors)[ROWS][COLUMNS];
 
-  template <int THREADS> TW_METHOD void load_slab(uint32_t *words, int slab, int step) const {
+  template <class Slabs> TW_METHOD void load_slab(uint32_t *words, int slab, int step) const {
     TW_UNROLL for (int quarter = 0; quarter < 4; quarter++) {
       const int n = 2 * step + quarter / 2;
       words[quarter] = n < COLUMNS ? vectors[2 * slab + quarter % 2][n < COLUMNS ? n : 0].word[0] : 0;

@@ -1,68 +1,92 @@
-"""Prints a barrier wherever one thread may touch what another has touched since the last one."""
+"""Inserts a barrier wherever one thread may touch what another has touched since the last one."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
-from tilewright.analysis.disjointness import disjoint
-from tilewright.backends.code import Code
-from tilewright.backends.loop_nests import Domain
-from tilewright.ir.index import Index
-from tilewright.ir.ops import Buffer, Space
-
-
-class Touch(NamedTuple):
-    """An access to memory. With no index `at`, it may be to any element."""
-
-    buffer: Buffer
-    writes: bool
-    at: Index | None = None
-    domain: Domain | None = None
+from tilewright.backends.cuda.passes.accesses import Footprint, conflict, footprints, read_by_all
+from tilewright.ir import ops
+from tilewright.ir.device import Allocate, Barrier, Kernel, SharedCopy, ThreadNest, WaitCopies, statements
+from tilewright.ir.ops import Op
+from tilewright.ir.rewrite import with_blocks
 
 
-class Barriers:
-    def __init__(self, code: Code, alias: Callable[[Buffer, Buffer], bool]) -> None:
-        self.code = code
-        self.alias = alias
+def insert_barriers(kernel: Kernel) -> Kernel:
+    body = tuple(_Inserter().block(kernel.body, set()))
+    # The block's next tile uses the same scratch.
+    return replace(kernel, body=(*body, Barrier()) if kernel.max_blocks else body)
+
+
+class _Inserter:
+    def __init__(self) -> None:
         # What has been touched since the last barrier, on any path that leads here.
-        self.pending: set[Touch] = set()
+        self.pending: frozenset[Footprint] = frozenset()
+        # For each loop that is open, the same where it may be left.
+        self.exits: list[frozenset[Footprint]] = []
 
-    def wait(self) -> None:
-        self.code.add("tw_barrier();")
-        self.pending = set()
+    def block(self, body: Iterable[Op], copies: set[Footprint]) -> Iterator[Op]:
+        """`copies` has the accesses of those that fill the innermost `Allocate`. A wait completes them."""
+        for statement in statements(body):
+            match op := statement[-1]:
+                case Allocate():
+                    # Once for all of them, and outside the loops and branches around each.
+                    own = (
+                        x for x in ops.walk(op.body) if isinstance(x, SharedCopy) and x.buffer in op.buffers
+                    )
+                    filling = footprints(x for copy in own for x in (copy.value, copy))
+                    yield from self._before(filling, op)
+                    yield replace(op, body=tuple(self.block(op.body, filling)))
+                    self.pending = frozenset(access.anywhere() for access in self.pending)
+                case ops.Loop():
+                    # An iteration may follow anything that the iteration before it has done.
+                    self.exits.append(self.pending)
+                    self.pending |= {access.anywhere() for access in _immediate(op.body)}
+                    yield replace(op, body=tuple(self.block(op.body, copies)))
+                    self.pending |= self.exits.pop()
+                case ops.If():
+                    before, body = self.pending, tuple(self.block(op.body, copies))
+                    after, self.pending = self.pending, before
+                    yield replace(op, body=body, otherwise=tuple(self.block(op.otherwise, copies)))
+                    self.pending |= after
+                case _:
+                    yield from self._before(accesses := footprints(statement), op)
+                    yield from [_with_barriers(op)] if isinstance(op, ThreadNest) else statement
+                    self._note(op, copies if isinstance(op, WaitCopies) else accesses)
 
-    def before(self, touches: Iterable[Touch]) -> None:
-        touches = set(touches)
-        if any(self._conflict(earlier, later) for earlier in self.pending for later in touches):
-            self.wait()
-        self.note(touches)
+    def _before(self, accesses: set[Footprint], op: Op) -> Iterator[Op]:
+        if any(conflict(earlier, later) for earlier in self.pending for later in accesses):
+            self.pending = frozenset()
+            yield Barrier(location=op.location)
 
-    def note(self, touches: Iterable[Touch]) -> None:
-        self.pending = self.pending.union(touches)
+    def _note(self, op: Op, accesses: set[Footprint]) -> None:
+        if isinstance(op, Barrier):
+            self.pending = frozenset()
+        elif isinstance(op, ops.Break):
+            self.exits[-1] |= self.pending
+        elif not _is_asynchronous(op):
+            self.pending |= accesses
 
-    def branches(self, condition: str, has_otherwise: bool) -> Iterator[bool]:
-        """Opens each side of a branch that all threads take alike, and yields whether the condition holds."""
-        before, after = self.pending, set[Touch]()
-        for holds in self.code.branches(condition, has_otherwise):
-            self.pending = before
-            yield holds
-            after |= self.pending
-        self.pending = after if has_otherwise else after | before
 
-    def forget_indices(self) -> None:
-        """They may name counters and bindings that are about to change."""
-        self.pending = {Touch(touch.buffer, touch.writes) for touch in self.pending}
+def _is_asynchronous(op: Op) -> bool:
+    return isinstance(op, SharedCopy) and op.is_asynchronous
 
-    def _conflict(self, a: Touch, b: Touch) -> bool:
-        if not a.writes and not b.writes:
-            return False
-        if a.buffer != b.buffer:
-            return self.alias(a.buffer, b.buffer)
-        if a.at is None or b.at is None or b.domain is None:
-            return True
-        by_one_thread = (a.at, a.domain) == (b.at, b.domain) and b.domain.lane is not None
-        # Threads beyond the last row read it too. They drop what they get, but a sanitizer could not know.
-        if by_one_thread and a.buffer.space is not Space.SCRATCH:
-            return False
-        return not disjoint(a.at, b.at, b.domain.axes)
+
+def _immediate(block: Iterable[Op]) -> Iterator[Footprint]:
+    """All its accesses but those of asynchronous copies."""
+    for statement in statements(block):
+        if (op := statement[-1]).blocks and not isinstance(op, ThreadNest):
+            yield from (access for inner in op.blocks for access in _immediate(inner))
+        elif not _is_asynchronous(op):
+            yield from footprints(statement)
+
+
+def _with_barriers(nest: ThreadNest) -> ThreadNest:
+    """Every thread must have read a scalar before one of them writes it."""
+    racing = read_by_all(nest)
+
+    def guarded(body: Iterable[Op]) -> Iterator[Op]:
+        for op in body:
+            yield from (Barrier(), op) if isinstance(op, ops.Store) and op.buffer in racing else (op,)
+
+    return with_blocks(nest, guarded) if racing else nest

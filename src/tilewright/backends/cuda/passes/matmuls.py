@@ -24,11 +24,13 @@ from tilewright.backends.cuda.schedule import (
 )
 from tilewright.ir import maps, ops
 from tilewright.ir.builder import Builder
+from tilewright.ir.device import placed
 from tilewright.ir.dtypes import DType, Kind
 from tilewright.ir.index import Expr, Shape
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.operators import OPERATORS
 from tilewright.ir.ops import Buffer, Grid, Load, Matmul, Op, Order, Space, Store, Tiling, Value, View
+from tilewright.ir.placement import Registers
 from tilewright.ir.rewrite import with_blocks
 from tilewright.passes.order_reductions import UNROLLED, order_reductions
 from tilewright.passes.simplify.local import fold_branches
@@ -41,7 +43,6 @@ SUM_REGISTERS, CHAIN_REGISTERS = 128, 160
 MAX_SLABS = 4
 # The columns of each piece of a matmul that is too large.
 PIECE_WIDTH = 64
-PIECE = "piece"
 # Operands of up to `WHOLE_BYTES` are staged at once, and deeper ones in chunks of up to `CHUNK_BYTES`.
 WHOLE_BYTES, CHUNK_BYTES = 64 << 10, 32 << 10
 # A matmul that is deeper than two parts is summed part by part, for accuracy.
@@ -62,11 +63,6 @@ def is_whole_scratch(view: View | None) -> bool:
         return False
     axes = [axis for axis in zip(view.buffer.shape, view.buffer.strides, strict=True) if axis[0] != 1]
     return axes == list(zip(view.shape, view.strides, strict=True))
-
-
-def is_piece(buffer: Buffer) -> bool:
-    """Whether it is one that `subdivide` has made for sums, and so has to be in registers."""
-    return buffer.name.startswith(PIECE)
 
 
 def subdivide(grid: Grid, schedule: Schedule, in_memory: Collection[Buffer]) -> tuple[Grid, Schedule]:
@@ -167,7 +163,7 @@ class _Divider:
             self._in_pieces(store, op, adds)
 
     def _in_pieces(self, store: Store, op: Matmul, adds: bool) -> None:
-        """Each piece is summed in a buffer of its own, and then goes to its place."""
+        """Each piece is summed in registers of its own, and then goes to its place."""
         is_small = _registers(self.fragments, op.shape, op.dtype) <= SUM_REGISTERS // 2
         height, width = (
             (MAX_SLABS * self.fragments.height, MAX_FRAGMENT_COLUMNS)
@@ -176,7 +172,8 @@ class _Divider:
         )
         with self._loop(op.shape[0], height) as rows, self._loop(op.shape[1], width) as columns:
             box = _box(op.shape, rows, columns)
-            sums = ops.local_buffer(f"{PIECE}{next(self.numbers)}", op.dtype, box.shape, Space.SCRATCH)
+            sums = ops.local_buffer(f"piece{next(self.numbers)}", op.dtype, box.shape, Space.SCRATCH)
+            sums = placed(sums, Registers(self.fragments.layout(*box.shape), along_lanes=True))
             self._in_chunks(sums, maps.identity(box.shape), self._window(op, rows, columns), adds=False)
             piece = self.builder.add(Load(sums, maps.identity(box.shape)))
             self._store(store.buffer, store.map.then(box), piece, adds=adds)

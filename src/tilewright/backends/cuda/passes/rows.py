@@ -2,95 +2,134 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
 
-from tilewright.analysis.elements import Element
-from tilewright.backends.code import Code, element_type
+from tilewright.analysis.disjointness import disjoint
 from tilewright.backends.cuda.knobs import CACHED_ROW_BYTES
-from tilewright.backends.cuda.schedule import ACCESS_BYTES
-from tilewright.backends.loop_nests import LoopNest
+from tilewright.backends.cuda.passes.shared_memory import SharedMemory, shared_limit, shared_places, spans_of
+from tilewright.backends.cuda.schedule import ACCESS_BYTES, Schedule
 from tilewright.backends.vectors import bounds_of
-from tilewright.ir import ops
+from tilewright.ir import maps, ops
 from tilewright.ir.assumptions import Assumptions
-from tilewright.ir.index import ZERO, Expr, as_expr, axes_of, minimum, offset
-from tilewright.ir.ops import Buffer, Load, Scatter, Space, Store
+from tilewright.ir.device import Allocate, Barrier, CachedLoad, Kernel, RowCopy, ThreadNest, WaitCopies
+from tilewright.ir.index import ONE, ZERO, Expr, as_expr, axes_of, minimum, offset
+from tilewright.ir.maps import IndexMap
+from tilewright.ir.ops import Buffer, Load, Op, Space, Store
+from tilewright.ir.placement import Registers
+from tilewright.ir.rewrite import Rewriter, rewrite, with_blocks
+
+MIN_CACHED_BYTES = 8 << 10
 
 
-@dataclass
-class CachedRow:
-    """`length` elements of `source` from `start`."""
+class _Row(NamedTuple):
+    """`loads` stay within `length` columns from `first`, of one row."""
 
-    source: Buffer
-    start: Expr
+    loads: list[Load]
+    first: Expr
     length: Expr
-    scratch: Buffer
-    # Of the scratch, once it has been placed.
-    bytes: int = 0
-    is_whole: bool = False
 
-    @property
-    def wanted_bytes(self) -> Expr:
+
+def cache_rows(kernel: Kernel, schedule: Schedule) -> Kernel:
+    """The rows share what the other buffers have left."""
+    return kernel if schedule.fragments else with_blocks(kernel, _RowCacher(kernel, schedule).block)
+
+
+class _RowCacher:
+    def __init__(self, kernel: Kernel, schedule: Schedule) -> None:
+        self.kernel, self.assumptions, self.numbers = kernel, schedule.assumptions, itertools.count()
+        self.limit, kilobytes = shared_limit(kernel, schedule.chip), schedule.knobs.row_cache_kilobytes
+        if kilobytes is not None:
+            self.limit = min(kilobytes << 10, self.limit)
+
+    @cached_property
+    def memory(self) -> SharedMemory:
+        return SharedMemory(shared_places(self.kernel), spans_of(self.kernel, self.assumptions))
+
+    def block(self, body: Iterable[Op]) -> Iterator[Op]:
+        for op in body:
+            yield self._segment(op) if isinstance(op, Allocate) else with_blocks(op, self.block)
+
+    def _segment(self, region: Allocate) -> Allocate:
+        """The copies start before the loop nests that only load, and are awaited after those."""
+        rest = tuple(itertools.dropwhile(_only_loads, region.body))
+        rows = list(_rows_read_again([op for op in rest if isinstance(op, ThreadNest)], self.assumptions))
+        copies: list[RowCopy] = []
+        cached: dict[Op, tuple[Buffer, Expr, bool]] = {}
+        for number, row in enumerate(rows):
+            share = (self.limit - self.memory.bytes) // (len(rows) - number) // ACCESS_BYTES * ACCESS_BYTES
+            if share >= MIN_CACHED_BYTES:
+                copies.append(copy := self._copy(row, share, region))
+                cached |= dict.fromkeys(row.loads, (copy.buffer, row.first, copy.map.shape[0] == row.length))
+        if not copies:
+            return region
+
+        def rule(builder: Rewriter, op: Op) -> Op:
+            if isinstance(op, Load) and builder.original in cached:
+                op = CachedLoad(op.buffer, op.map, op.guarded, *cached[builder.original])
+            return builder.add(op)
+
+        early = (*(op for copy in copies for op in (copy.value, copy)), *region.body[: -len(rest)])
+        buffers = (*region.buffers, *(copy.buffer for copy in copies))
+        return replace(region, buffers=buffers, body=(*early, WaitCopies(), Barrier(), *rewrite(rest, rule)))
+
+    def _copy(self, row: _Row, share: int, region: Allocate) -> RowCopy:
         """The copy is of aligned pieces, so an unaligned row takes one more."""
-        return self.length * self.source.dtype.itemsize + ACCESS_BYTES
-
-    @property
-    def capacity(self) -> int:
-        return (self.bytes - ACCESS_BYTES) // self.source.dtype.itemsize
-
-    def start_copy(self, code: Code, threads: int) -> None:
-        count = self.length if self.is_whole else minimum(self.length, as_expr(self.capacity))
-        arguments = f"{self.scratch.name}, &{self.source.name}[{code.index(self.start)}], {code.index(count)}"
-        kind = element_type(self.source.dtype)
-        code.add(f"const {kind} *const {self.scratch.name}_row = tw_start_row<{threads}>({arguments});")
-
-    def holds(self, start: Expr) -> bool:
-        """An address with other unknowns is a gather's, which may be in any row."""
-        return not (start - self.start).unknowns
-
-    def pointer(self, code: Code, start: Expr) -> str:
-        """To the copy of the vector at `start` of the source."""
-        return f"&{self.scratch.name}_row[{code.index(start - self.start)}]"
-
-    def has(self, code: Code, start: Expr, lanes: int) -> str:
-        return f"{code.index(start - self.start)} <= {self.capacity - lanes}"
+        source, size = row.loads[0], row.loads[0].dtype.itemsize
+        whole = self.assumptions.bound(row.length * size + ACCESS_BYTES, share)
+        count = row.length if whole else minimum(row.length, as_expr((share - ACCESS_BYTES) // size))
+        buffer = ops.local_buffer(f"cached{next(self.numbers)}", source.dtype, (ONE, count), Space.SCRATCH)
+        start = list(ops.walk(self.kernel.body)).index(region)
+        self.memory.spans[buffer] = range(start, start + len(list(ops.walk([region]))))
+        cache = self.memory.place(buffer, whole or share, self.limit)
+        assert cache
+        [at] = maps.coordinates((count,))
+        load = Load(source.buffer, IndexMap((count,), (*source.map.index[:-1], row.first + at)))
+        return RowCopy(cache, IndexMap((count,), (ZERO, at)), load, piece_bytes=ACCESS_BYTES)
 
 
-def rows_read_again(nests: Sequence[LoopNest], assumptions: Assumptions, code: Code) -> Iterator[CachedRow]:
+def _only_loads(op: Op) -> bool:
+    inner = (x for block in op.blocks for x in block if not isinstance(x, Load | ops.Reindex))
+    return all(isinstance(x, Store) and isinstance(x.buffer.placement, Registers) for x in inner)
+
+
+def _rows_read_again(nests: Sequence[ThreadNest], assumptions: Assumptions) -> Iterator[_Row]:
     """Those of which each tile has its own, and that several loop nests read along their lanes."""
-    loads: dict[Buffer, list[Element]] = defaultdict(list)
-    readers: dict[Buffer, set[LoopNest]] = defaultdict(set)
-    for nest in nests:
-        for node in nest.evaluated():
-            lane = nest.domain.lane
-            if isinstance(node.value, Load) and lane and node.address.slope(lane) not in (None, 0):
-                loads[node.value.buffer].append(node)
-                if node.address.slope(lane) == 1:
-                    readers[node.value.buffer].add(nest)
-    writes = [s.op for nest in nests for s in nest.statements if isinstance(s.op, Store | Scatter)]
-    for buffer, nodes in loads.items():
-        last_read = max(node.value.serial for node in nodes)
-        is_stale = any(write.buffer.root == buffer.root and write.serial < last_read for write in writes)
-        if len(readers[buffer]) < 2 or is_stale or buffer.space is Space.SCRATCH:
-            continue
-        if (window := _window(buffer, nodes, assumptions)) and not assumptions.at_most(
-            window[1] * buffer.dtype.itemsize, CACHED_ROW_BYTES
-        ):
-            scratch = ops.local_buffer(code.fresh("cached"), buffer.dtype, (window[1],), Space.SCRATCH)
-            yield CachedRow(buffer, *window, scratch)
+    readers: dict[Buffer, dict[Load, ThreadNest]] = defaultdict(dict)
+    writes: dict[Buffer, list[ops.Write]] = defaultdict(list)
+    unfit: set[Buffer] = set()
+    for nest in nests if len(nests) > 1 else ():
+        lane = None if nest.lane is None else maps.coordinates(nest.shape)[len(nest.outer)].atom
+        for op in nest.body:
+            if isinstance(op, ops.Write):
+                writes[op.buffer].append(op)
+            elif isinstance(op, Load) and lane and offset(op.map.index, op.buffer.strides).slope(lane) == 1:
+                readers[op.buffer][op] = nest
+                if op.buffer.space is Space.SCRATCH or not all(_misses(w, op) for w in writes[op.buffer]):
+                    unfit.add(op.buffer)
+    for buffer, loads in readers.items():
+        row = len(set(loads.values())) > 1 and buffer not in unfit and _row(buffer, list(loads), assumptions)
+        if row and not assumptions.at_most(row.length * buffer.dtype.itemsize, CACHED_ROW_BYTES):
+            yield row
 
 
-def _window(buffer: Buffer, loads: list[Element], assumptions: Assumptions) -> tuple[Expr, Expr] | None:
-    """The start and length of the part of one row that has every element of `loads`."""
-    rows, along = {node.buffer_index[:-1] for node in loads}, [node.buffer_index[-1] for node in loads]
+def _misses(write: ops.Write, load: Load) -> bool:
+    return isinstance(write, Store) and disjoint(write.map.index, load.map.index, axes_of(load.map.index))
+
+
+def _row(buffer: Buffer, loads: list[Load], assumptions: Assumptions) -> _Row | None:
+    rows, along = {load.map.index[:-1] for load in loads}, [load.map.index[-1] for load in loads]
     row = next(iter(rows))
     if len(rows) > 1 or axes_of(row) or buffer.strides[-1] != 1 or any(at.unknowns for at in along):
         return None
     is_inside = all(assumptions.at_most(0, condition.slack) for condition in bounds_of(buffer, (*row, ZERO)))
     if not is_inside or not any(at.unknowns for at in row):
         return None
-    first, last = max(min(at.low for at in along), 0), max(at.high for at in along)
+    first, last = int(max(min(at.low for at in along), 0)), max(at.high for at in along)
     end = minimum(buffer.shape[-1], as_expr(int(last) + 1)) if math.isfinite(last) else buffer.shape[-1]
-    return offset((*row, as_expr(int(first))), buffer.strides), end - int(first)
+    return _Row(loads, as_expr(first), end - first)

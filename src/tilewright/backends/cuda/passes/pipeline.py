@@ -1,0 +1,54 @@
+"""The order of the passes that plan a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tilewright.backends.cuda.passes.barriers import insert_barriers
+from tilewright.backends.cuda.passes.bindings import broadcast_bindings
+from tilewright.backends.cuda.passes.nests import form_nests
+from tilewright.backends.cuda.passes.operands import copy_operands
+from tilewright.backends.cuda.passes.prefetch import pipeline_copies
+from tilewright.backends.cuda.passes.registers import fit_in_registers
+from tilewright.backends.cuda.passes.rows import cache_rows
+from tilewright.backends.cuda.passes.shared_memory import allocate_shared_memory
+from tilewright.backends.cuda.passes.stages import NESTED, planned
+from tilewright.backends.cuda.schedule import Schedule
+from tilewright.backends.lowering import free_unknowns
+from tilewright.ir.device import Kernel
+from tilewright.ir.ops import Grid
+from tilewright.ir.verifier import Scope, Stage, verify
+from tilewright.passes.stages import LOWERED
+
+
+class Planned(NamedTuple):
+    """The grid after a pass, and the stage whose rules it keeps."""
+
+    name: str
+    stage: Stage
+    grid: Grid
+
+
+def run_device_passes(grid: Grid, schedule: Schedule) -> Iterator[Planned]:
+    """Every one of the results means the same."""
+    yield Planned("broadcast_bindings", LOWERED, grid := broadcast_bindings(grid))
+    # The pieces of matmuls, the layouts and what is in registers depend on each other, and are one choice.
+    registers = fit_in_registers(grid, schedule)
+    schedule = registers.plan.schedule
+    yield Planned("subdivide", LOWERED, registers.plan.grid)
+    yield Planned("form_nests", NESTED, kernel := form_nests(registers))
+    yield Planned("copy_operands", NESTED, kernel := copy_operands(kernel))
+    yield Planned("pipeline_copies", NESTED, kernel := pipeline_copies(kernel, schedule))
+    yield Planned("allocate_shared_memory", NESTED, kernel := allocate_shared_memory(kernel, schedule))
+    # After the allocation, as a cache takes only what nothing else needs.
+    yield Planned("cache_rows", NESTED, kernel := cache_rows(kernel, schedule))
+    # Last, as buffers that share their bytes need barriers too.
+    yield Planned("insert_barriers", planned(schedule), insert_barriers(kernel))
+
+
+def plan_kernel(grid: Grid, schedule: Schedule) -> Kernel:
+    *_, last = run_device_passes(grid, schedule)
+    verify([last.grid], last.stage, Scope(unknowns=set(free_unknowns(grid))))
+    assert isinstance(last.grid, Kernel)
+    return last.grid

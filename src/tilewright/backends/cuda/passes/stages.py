@@ -1,0 +1,115 @@
+"""What a kernel may hold between the passes that plan it."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from functools import partial
+
+from tilewright.analysis.lifetimes import overlap
+from tilewright.analysis.steps import backward_slice
+from tilewright.backends.cuda.passes.accesses import read_by_all
+from tilewright.backends.cuda.passes.hazards import broken_rules
+from tilewright.backends.cuda.passes.registers import registers_of
+from tilewright.backends.cuda.passes.shared_memory import scratch_of, shared_limit, shared_places, spans_of
+from tilewright.backends.cuda.schedule import QUAD, ROWS_OF_SLAB, WARP, Schedule
+from tilewright.backends.loop_nests import Access, nest_domain
+from tilewright.ir import maps, ops
+from tilewright.ir.device import Barrier, Collective, Kernel, SharedCopy, ThreadNest
+from tilewright.ir.ops import Op, Store
+from tilewright.ir.placement import SCALAR, Digits, Layout, Registers, Shared, Spilled
+from tilewright.ir.verifier import Claims, Scope, Stage
+from tilewright.passes.stages import LOWERED
+
+
+def _nests(op: Op, scope: Scope) -> Claims:
+    if isinstance(op, ThreadNest):
+        kernel, (rows, vectors) = scope.regions[0], (op.layout.rows, op.layout.vectors)
+        assert isinstance(kernel, Kernel)
+        own = sorted((digit for digit in (*vectors, *rows) if digit.source == "thread"), key=lambda d: d[1:])
+        is_shared_out = _counts(tuple(own)) and math.prod(digit.base or 0 for digit in own) == kernel.threads
+        steps = (tuple(digit for digit in digits if digit.source == "step") for digits in (rows, vectors))
+        yield is_shared_out and all(map(_counts, steps)), "a layout gives each element to one thread"
+        yield _counts(op.layout.per_row.vectors), "the threads that share a row are neighbours"
+    elif isinstance(op, ops.Reduce | ops.Write) and not isinstance(scope.regions[-1], ThreadNest):
+        is_own = isinstance(op, SharedCopy | Collective) or isinstance(op.operands[0], ops.Matmul)
+        yield is_own, "only a loop nest computes element by element"
+
+
+def _counts(digits: Digits) -> bool:
+    """Whether they are the digits of one number, from the first."""
+    bases = [digit.base or 0 for digit in digits]
+    return all(digit.divisor == math.prod(bases[:place]) for place, digit in enumerate(digits))
+
+
+def _registers(op: Op, scope: Scope) -> Claims:
+    words = "a buffer in registers is used only in its layout"
+    if scope.regions and isinstance(nest := scope.regions[-1], ThreadNest):
+        if isinstance(op, ops.Access) and isinstance(where := op.buffer.placement, Registers):
+            domain = nest_domain(nest, maps.coordinates(nest.shape))
+            needed = (
+                None
+                if isinstance(op, ops.Scatter)
+                else registers_of(Access(op, op.map.index), domain, nest.layout)
+            )
+            yield where == needed, words
+    elif isinstance(op, Store) and isinstance(matmul := op.value, ops.Matmul):
+        sums = op.buffer.placement
+        yield isinstance(sums, Registers) and _is_fragments(sums.layout), "a matmul's sums are fragments"
+        assert isinstance(sums, Registers)
+        for where in _registers_read(matmul.a):
+            yield _is_fragments(where.layout) and where.layout.rows == sums.layout.rows, words
+        yield not _registers_read(matmul.b), words
+    elif ops.has_effect(op) and not op.blocks:
+        is_scalar = isinstance(op, ops.Bind | ops.Print)
+        yield all(is_scalar and where == SCALAR for where in _registers_read(op)), words
+
+
+def _registers_read(op: Op) -> list[Registers]:
+    return [b.placement for b in ops.buffers(backward_slice([op])) if isinstance(b.placement, Registers)]
+
+
+def _is_fragments(layout: Layout) -> bool:
+    """The instruction fixes the layout of a slab. The warps may share the slabs in either order."""
+    slabs = {(digit.source, digit.divisor) for digit in layout.rows[2:]}
+    columns = [digit.source for digit in layout.vectors], layout.threads
+    is_slab = layout.rows[:2] == ROWS_OF_SLAB and columns == (["thread", "step"], QUAD)
+    return is_slab and len(layout.rows) == 4 and slabs == {("thread", WARP), ("step", 2)}
+
+
+def _memory(schedule: Schedule, op: Op, scope: Scope) -> Claims:
+    if not isinstance(op, Kernel):
+        return
+    for buffer in scratch_of(op):
+        where = buffer.placement
+        is_placed = where.offset is not None if isinstance(where, Shared) else where is not None
+        yield is_placed, f"all scratch has a place, as `{buffer.name}` has not"
+        yield not isinstance(where, Spilled) or bool(op.max_blocks), "a kernel that spills has few blocks"
+    places = shared_places(op)
+    limit = shared_limit(op, schedule.chip)
+    yield all(place.stop <= limit for place in places.values()), "its buffers fit in shared memory"
+    if pairs := [(a, b) for a, b in itertools.combinations(places, 2) if overlap(places[a], places[b])]:
+        spans = spans_of(op, schedule.assumptions)
+        for a, b in pairs:
+            yield (
+                not overlap(spans[a], spans[b]),
+                f"live buffers share no bytes, as `{a.name}` and `{b.name}` do",
+            )
+
+
+def _order(op: Op, scope: Scope) -> Claims:
+    if isinstance(op, Kernel):
+        yield from ((False, words) for words in broken_rules(op))
+    elif isinstance(op, ThreadNest) and (racing := read_by_all(op)):
+        stores = (
+            (a, b) for a, b in itertools.pairwise(op.body) if isinstance(b, Store) and b.buffer in racing
+        )
+        yield all(isinstance(a, Barrier) for a, _ in stores), "all threads read a scalar before one writes it"
+
+
+NESTED = LOWERED.then("nested", _nests, _registers)
+
+
+def planned(schedule: Schedule) -> Stage:
+    """What the printer is given."""
+    return NESTED.then("planned", partial(_memory, schedule), _order)
