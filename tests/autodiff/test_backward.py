@@ -155,7 +155,7 @@ def test_a_backward_is_not_lost_inside_a_loop():
 
 def test_a_backward_in_the_frameworks_own_functions():
     found = Gradients(squaring(lambda grads, results, x: np.multiply(grads[0], 2 * x)), data(5, 3))
-    assert not found.check_differences().plan.is_kernel
+    assert not found.check_differences().plan.is_jitted
 
 
 @pytest.mark.parametrize(

@@ -19,10 +19,14 @@ class BackEnd:
         kernel = self.kernels.setdefault(function, tw.jit(getattr(function, "__wrapped__", function)))
         if self.name != "emulated-cuda":
             return kernel(*arguments)
-        return [result.array for result in kernel(*map(_on_device, arguments))]
+        return _on_host(kernel(*map(_on_device, arguments)))
 
 
 def _on_device(x):
     if isinstance(x, tuple):
         return tuple(map(_on_device, x))
     return DeviceArray(x) if isinstance(x, np.ndarray) else x
+
+
+def _on_host(x):
+    return list(map(_on_host, x)) if isinstance(x, tuple | list) else x.array

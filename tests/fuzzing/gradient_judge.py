@@ -18,19 +18,20 @@ class Judge:
     def __init__(self, module, load):
         self.module, self.model = module, load(tw=tensor_model).kernel
         arguments = self._arguments()
-        self.plan = plan_gradient(tw.jit(module.kernel), WANTED, arguments, {})
+        self.kernel = tw.jit(module.kernel)
+        self.plan = plan_gradient(self.kernel, WANTED, arguments, {})
         self.outputs = self._outputs(arguments)
         random = np.random.default_rng(1)
         self.grads = tuple(
             random.standard_normal(y.shape) if y.dtype == np.float64 else None for y in self.outputs
         )
         with pytest.MonkeyPatch.context() as patch:
-            self.expected = self._backward(BackEnd("interpreter", patch), self._arguments())
+            self.expected = self._backward(BackEnd("interpreter", patch))
         for number in WANTED:
             self._check_differences(number, random.standard_normal(arguments[number].shape))
 
     def check(self, backend, memory):
-        found = self._backward(backend, self._arguments(memory))
+        found = self._backward(backend, memory)
         for got, want in zip(found, self.expected, strict=True):
             np.testing.assert_allclose(
                 got, want, rtol=0, atol=1e-8 * (1 + np.abs(want).max(initial=0)), strict=True
@@ -39,9 +40,16 @@ class Judge:
     def _arguments(self, memory=None):
         return next(self.module.calls(array_maker(memory)))
 
-    def _backward(self, backend, arguments):
-        saved = tuple(y if n in self.plan.saved_outputs else None for n, y in enumerate(self.outputs))
-        return backend(self.plan.backward, self.grads, saved, *arguments)
+    def _backward(self, backend, memory=None):
+        outputs, grads = list(self.outputs), list(self.grads)
+        if self.plan.forward is not self.kernel:
+            results, extra = backend(self.plan.forward, *self._arguments(memory))
+            for got, want in zip(results, outputs, strict=False):
+                np.testing.assert_allclose(got, want, rtol=0, atol=1e-8 * (1 + np.abs(want).max(initial=0)))
+            outputs[len(results) : len(results)] = extra
+            grads[len(results) : len(results)] = [None] * len(extra)
+        saved = tuple(y if n in self.plan.saved_outputs else None for n, y in enumerate(outputs))
+        return backend(self.plan.backward, tuple(grads), saved, *self._arguments(memory))
 
     def _outputs(self, arguments):
         """The new tensors, and then the written arguments."""

@@ -19,9 +19,9 @@ def call(function, *args, **kwargs):
 class Gradients:
     """One call's outputs, and the gradients of its float tensors for fixed random ones of those."""
 
-    def __init__(self, function, *args, run=call, wanted=None, forward=None, **kwargs):
+    def __init__(self, function, *args, run=call, wanted=None, **kwargs):
         self.kernel = function if hasattr(function, "lower") else tw.jit(function)
-        self.forward, self.arguments = forward or self.kernel, (args, kwargs)
+        self.arguments = args, kwargs
         self.tensors = tensors_in(self.arguments, is_array)
         floats = [n for n, x in enumerate(self.tensors) if tw.isdtype(x.dtype, "real floating")]
         self.wanted = floats if wanted is None else wanted
@@ -29,8 +29,8 @@ class Gradients:
         self.outputs = self.outputs_at(self.tensors)
         random = np.random.default_rng(1)
         self.grads = tuple(
-            random.standard_normal(y.shape).astype(y.dtype) if flows else None
-            for y, flows in zip(self.outputs, plan.differentiable, strict=True)
+            random.standard_normal(y.shape).astype(y.dtype) if flows and n not in self.extra else None
+            for n, (y, flows) in enumerate(zip(self.outputs, plan.differentiable, strict=True))
         )
         self.results = tuple(y if n in plan.saved_outputs else None for n, y in enumerate(self.outputs))
         # Whatever the plan does not ask for is spoilt.
@@ -49,8 +49,11 @@ class Gradients:
         copies = {id(x): x.copy() for x in tensors}
         copies = [copies[id(x)] for x in tensors]
         args, kwargs = with_tensors(self.arguments, copies, is_array)
-        returned = {id(y): y for y in tensors_in(self.forward(*args, **kwargs), is_array)}
-        new = [y for y in returned.values() if all(y is not x for x in copies)]
+        returned = self.plan.forward(*args, **kwargs)
+        distinct = {id(y): y for y in tensors_in(returned, is_array)}
+        new = [y for y in distinct.values() if all(y is not x for x in copies)]
+        # The numbers of the outputs that are only there to be saved.
+        self.extra = range(len(new) - (0 if self.plan.forward is self.kernel else len(returned[1])), len(new))
         return [*new, *(copies[number] for number in self.plan.written)]
 
     def check_differences(self, step=1e-6):
@@ -82,7 +85,8 @@ class Gradients:
         ]
         args, kwargs = with_tensors(self.arguments, leaves, is_array)
         outputs = tensors_in(reference(*args, **kwargs), torch.is_tensor)
-        pairs = [(y, g) for y, g in zip(outputs, self.grads, strict=True) if g is not None]
+        grads = [g for number, g in enumerate(self.grads) if number not in self.extra]
+        pairs = [(y, g) for y, g in zip(outputs, grads, strict=True) if g is not None]
         expected = torch.autograd.grad(
             [y for y, _ in pairs],
             [leaves[number] for number in self.wanted],

@@ -6,12 +6,11 @@ that of its contents at the point that the reverse sweep has come to.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 
 from tilewright.autodiff import adjoints
 from tilewright.autodiff.derivatives import PARTIALS
-from tilewright.autodiff.speculation import Conditions
+from tilewright.autodiff.primal import Primal
 from tilewright.autodiff.terms import Emitter, Term
 from tilewright.errors import StagingError
 from tilewright.ir import maps, ops
@@ -27,43 +26,18 @@ class NotDifferentiable(StagingError):
     """A gradient would have to pass through an op that has none."""
 
 
-@dataclass(frozen=True, eq=False)
-class Opaque:
-    """Ops that are not looked into. `pull` takes the outputs' gradients and values, and gives the inputs'."""
-
-    inputs: tuple[Value, ...]
-    # No other op stands between these.
-    outputs: tuple[Value, ...]
-    pull: Callable[[Sequence[Value | None], Sequence[Value]], Sequence[Value | None]]
-    # Whether its output is stored over its input and hands that its gradient, so that the store changes none.
-    is_transparent: bool = False
-
-
 class Derivative:
-    """Of the ops in `body`, with respect to `wanted`. `opaque` is keyed by each of its outputs.
-
-    A branch is gone through only if it has been `speculated`.
-    """
-
-    def __init__(
-        self,
-        body: Sequence[Op],
-        wanted: Sequence[Value],
-        opaque: Mapping[Value, Opaque],
-        conditions: Conditions,
-        emitter: Emitter,
-    ) -> None:
-        self.conditions = conditions
+    def __init__(self, primal: Primal, emitter: Emitter) -> None:
+        self.primal, self.emitter = primal, emitter
+        self.opaque, self.conditions, self.loaded = primal.opaque, primal.conditions, primal.split.loaded
         # Those of the op that is being gone through. Where they fail, it gives no gradient, not even a NaN.
         self.around: Sequence[Condition] = ()
-        self.body, self.wanted, self.opaque, self.emitter = body, wanted, opaque, emitter
         # What depends on a wanted value; for a buffer, from the first op that makes it so.
-        self.active: set[Op | Buffer] = set(wanted)
-        # What should not be computed a second time.
-        self.costly: set[Op] = set()
+        self.active: set[Op | Buffer] = set(primal.wanted)
         self.gradients: dict[Holder, Term] = {}
-        self.saved: Mapping[Value, Value] = {}
-        self._follow(body)
+        # All that has had a gradient.
+        self.reached: set[Holder] = set()
+        self._follow(primal.body)
 
     def _follow(self, body: Iterable[Op]) -> None:
         for op in body:
@@ -75,11 +49,10 @@ class Derivative:
                     break
             if self._is_active(op):
                 self.active.update([op, op.buffer] if isinstance(op, ops.Store | ops.Scatter) else [op])
-            is_from_memory = isinstance(op, ops.Read) and op.buffer.is_local
-            if isinstance(op, ops.OpaqueOp) or is_from_memory or not self.costly.isdisjoint(op.operands):
-                self.costly.add(op)
 
     def _is_active(self, op: Op) -> bool:
+        if op in self.loaded:
+            return self.loaded[op] in self.active
         if op in self.opaque:
             assert isinstance(op, Value)
             return op.dtype.kind is Kind.FLOAT and not self.active.isdisjoint(self.opaque[op].inputs)
@@ -97,14 +70,15 @@ class Derivative:
         # Integers can be: the bits of a float are followed, so that no gradient is lost in them unnoticed.
         return isinstance(op, Value) and not self.active.isdisjoint(op.operands)
 
-    def pull(self, seeds: Iterable[tuple[Value, Value]], saved: Mapping[Value, Value]) -> list[Value]:
-        """The gradient of each wanted value, given those of some others. `saved` stand in for their keys."""
-        builder, self.saved = self.emitter.builder, saved
-        for value, seed in seeds:
-            self._give(value, self._term(seed))
+    def pull(self, grads: Sequence[Value | None]) -> list[Value]:
+        """The gradient of each wanted value, given that of each output. `None` stands for zero."""
+        builder, wanted = self.emitter.builder, self.primal.wanted
+        for output, g in zip(self.primal.outputs, grads, strict=True):
+            if g:
+                self._give(output, self._term(g))
         locate = builder.locate
         try:
-            for op in map(self._unwrapped, reversed(self.body)):
+            for op in map(self._unwrapped, reversed(self.primal.body)):
                 self.around = self.conditions.get(op, ())
                 builder.locate = lambda op=op: op.location  # type: ignore[misc]
                 if op in self.opaque:
@@ -112,12 +86,12 @@ class Derivative:
                     self._through_opaque(op)
                 elif op.blocks:
                     self._past_region(op)
-                elif op in self.active and op not in self.wanted:
+                elif op in self.active and op not in wanted:
                     self._through(op)
         finally:
             builder.locate = locate
-        zeros = (self.emitter.full(0, value.dtype.compute, value.shape) for value in self.wanted)
-        pairs = zip(self.wanted, zeros, strict=True)
+        zeros = (self.emitter.full(0, value.dtype.compute, value.shape) for value in wanted)
+        pairs = zip(wanted, zeros, strict=True)
         return [self.gradients.get(value, zero).astype(value.dtype).value for value, zero in pairs]
 
     def _unwrapped(self, op: Op) -> Op:
@@ -130,11 +104,10 @@ class Derivative:
     def _term(self, value: Value) -> Term:
         return Term(self.emitter, value)
 
-    def _forward(self, value: Value) -> Term:
-        return self._term(self.saved.get(value, value))
-
     def _give(self, holder: Holder, g: Term) -> None:
+        holder = self.loaded.get(holder, holder) if isinstance(holder, Value) else holder
         if holder in self.active and holder.dtype.kind is Kind.FLOAT:
+            self.reached.add(holder)
             g = g.astype(holder.dtype.compute).reduce(() if holder.shape else range(len(g.shape)))
             if not set(self.around) <= set(self.conditions.get(holder, ())):  # type: ignore[arg-type]
                 g = g.within(self.around)
@@ -147,7 +120,7 @@ class Derivative:
             self._through_value(op, self.gradients.pop(op))
 
     def _through_value(self, op: Value, g: Term) -> None:
-        y, operands = self._forward(op), [self._forward(operand) for operand in op.operands]
+        y, operands = self._term(op), [self._term(operand) for operand in op.operands]
         match op:
             case ops.Apply(arguments=(a, b)) if a is b and op.operator.name == "multiply":
                 self._give(a, g.doubled() * operands[0])
@@ -209,7 +182,7 @@ class Derivative:
         grads = [
             g if g is None else g.astype(y.dtype).value for g, y in zip(found, call.outputs, strict=True)
         ]
-        pulled = call.pull(grads, [self._forward(output).value for output in call.outputs])
+        pulled = call.pull(grads, call.outputs)
         for value, gradient in zip(call.inputs, pulled, strict=True):
             if gradient:
                 self._give(value, self._term(gradient))

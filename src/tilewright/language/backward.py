@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from tilewright.autodiff.differentiate import Opaque
+from tilewright.autodiff.primal import Opaque
 from tilewright.errors import ArgumentError, ShapeError
 from tilewright.ir.dtypes import Kind, as_dtype
 from tilewright.ir.location import format_definition
@@ -62,7 +62,6 @@ def with_rule(function: Function, rule: Function | None, /, *args: Any, **kwargs
         return run(*args, **kwargs)
     if any(block.repeats for block in current().block.outwards(tape.block)):
         return _in_a_loop(run, tape, args, kwargs)
-    tape.rules[rule] = None
     arguments = bound(function, args, kwargs)
     keys = [(id(tensor._storage), tensor._view) for tensor in tensors_in(arguments.arguments)]
     call = Invocation(run, arguments, keys)
@@ -203,11 +202,11 @@ class Gradients:
     def __init__(self, function: Function) -> None:
         self.function = function
         self.rule: Function | None = None
-        # The kernels that compute it, by what they are asked for.
-        self.backwards: dict[Hashable, Function] = {}
+        # The forwards that save values for it and the backwards, by what each is asked for.
+        self.derived: dict[Hashable, Function] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"backwards": {}}
+        return vars(self) | {"derived": {}}
 
     def inline(self, /, *args: Any, **kwargs: Any) -> Any:
         return with_rule(self.function, self.rule, *args, **kwargs)
@@ -216,5 +215,5 @@ class Gradients:
         if not callable(rule):
             raise ArgumentError(f"`.backward` takes a function, not {rule!r}", "write it above a `def`")
         remember_source(rule)
-        self.rule, self.backwards = rule, {}
+        self.rule, self.derived = rule, {}
         return rule

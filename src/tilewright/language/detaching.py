@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-from tilewright.autodiff.differentiate import Opaque
+from tilewright.autodiff.primal import Opaque
 from tilewright.errors import StagingError
 from tilewright.ir.dtypes import Kind
 from tilewright.ir.ops import Value

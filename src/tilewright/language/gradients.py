@@ -1,11 +1,11 @@
-"""The backward of a kernel, for whichever framework keeps track of gradients. It is private.
+"""The forward and the backward of a jitted function, for the framework that keeps track of gradients.
 
-A call's *tensors* are numbered in the order of the kernel's parameters, and depth first within tuples, lists
-and dicts. Its *outputs* are the distinct new tensors that it returns, in the same order, and then the
+A call's *tensors* are numbered in the order of the function's parameters, and depth first within containers.
+Its *outputs* are the distinct new tensors that `plan.forward` returns, in the same order, and then the
 arguments that it writes, by number. An argument that is returned is not a new tensor.
 
-    plan = plan_gradient(kernel, wanted, args, kwargs)  # before the forward runs; it may raise
-    ...                                                 # copy what is both written and saved, and run it
+    plan = plan_gradient(function, wanted, args, kwargs)  # before the forward runs; it may raise
+    ... plan.forward(*args, **kwargs)                     # first copy what is both written and saved
     gradients = plan.backward(grads, results, *args, **kwargs)
 
 - `grads` is a tuple with an entry for each output: a tensor of its shape, or `None` for zero. For a written
@@ -17,26 +17,31 @@ arguments that it writes, by number. An argument that is returned is not a new t
 - It returns a tuple with a new tensor for each of `wanted`, of that argument's shape and dtype, and writes to
   nothing. For a written argument it is the gradient of the initial contents.
 
-`plan.backward` is an ordinary kernel, so it has a plan of its own, which gives second derivatives.
+Both are ordinary jitted functions, so `plan.backward` has a plan of its own, which gives second derivatives.
 """
 
 from __future__ import annotations
 
 import contextlib
-import dis
+import dataclasses
+import functools
 import inspect
 import itertools
+import sys
+import traceback
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tilewright.autodiff.differentiate import Derivative, NotDifferentiable
+from tilewright.autodiff import saving
+from tilewright.autodiff.differentiate import Derivative
+from tilewright.autodiff.primal import Primal
 from tilewright.autodiff.speculation import speculated
 from tilewright.autodiff.terms import Emitter
-from tilewright.errors import ArgumentError, DTypeError, StagingError
+from tilewright.errors import ArgumentError, DTypeError, Error, StagingError
 from tilewright.ir import ops
 from tilewright.ir.dtypes import DType, Kind, as_dtype
 from tilewright.ir.index import Shape, dense_strides
@@ -51,11 +56,10 @@ from tilewright.runtime.signature import Specialisation, specialise
 from tilewright.runtime.tensors import library_of
 from tilewright.runtime.variant import outdated_test
 from tilewright.staging.blocks import Nesting, Region, Segment, finished
+from tilewright.staging.frames import is_user_code
 from tilewright.staging.guards import are_same
 from tilewright.staging.storage import Local, Memory
 from tilewright.staging.trace import current
-
-__all__ = ["NotDifferentiable", "Plan", "plan_gradient"]
 
 _LANGUAGE = ("tilewright", "tilewright.language")
 
@@ -64,10 +68,12 @@ _LANGUAGE = ("tilewright", "tilewright.language")
 class Plan:
     """It holds for calls with the same shapes, dtypes, ints, constants and repeated tensors."""
 
-    # A `tw.jit` function, and the same one for all plans that can share it. Only where the kernel's own
-    # `@kernel.backward` uses the framework's functions is it plain Python, and `is_kernel` false.
+    # The function itself, or one that returns a pair: what the function does, and the values that it saves.
+    forward: Any
+    # A `tw.jit` function, and the same one for all plans that can share it. Only where the function's own
+    # `@kernel.backward` uses the framework's functions is it plain Python, and `is_jitted` false.
     backward: Callable[..., tuple[Any, ...]]
-    is_kernel: bool
+    is_jitted: bool
     # The numbers of the tensors that the forward writes. Of a tensor that is passed twice, the first.
     written: tuple[int, ...]
     # The numbers of the tensors, and of the outputs, whose contents the backward reads.
@@ -75,18 +81,20 @@ class Plan:
     saved_outputs: tuple[int, ...]
     # For each output, whether it is a float that depends on a wanted tensor.
     differentiable: tuple[bool, ...]
-    # Whether a global or a closure variable that the kernel reads has changed since.
+    # Whether a global or a closure variable that the function reads has changed since.
     is_outdated: Callable[[], bool]
 
 
-def plan_gradient(forward: Any, wanted: Sequence[int], args: Sequence[Any], kwargs: dict[str, Any]) -> Plan:
+def plan_gradient(
+    function: Any, wanted: Sequence[int], args: Sequence[Any], kwargs: dict[str, Any], saves: bool = True
+) -> Plan:
     """How to get the gradients of the tensors numbered `wanted`. It may raise `NotDifferentiable`.
 
     Of a tensor, only `.shape` and `.dtype` are read, so it may be fake. One object that is passed twice and
-    written is one tensor: its gradient goes to the first number, and the others get zeros. This stages the
-    kernel, which takes milliseconds, so keep the plan.
+    written is one tensor: its gradient goes to the first number, and the others get zeros. Without `saves`,
+    the forward is the function itself. This stages the function, which takes milliseconds, so keep the plan.
     """
-    arguments = tape.bound(forward.__wrapped__, args, kwargs)
+    arguments = tape.bound(function.__wrapped__, args, kwargs)
     given = tensors_in(arguments.arguments, library_of)
     for number in wanted:
         if as_dtype(given[number].dtype).kind is not Kind.FLOAT:
@@ -98,11 +106,11 @@ def plan_gradient(forward: Any, wanted: Sequence[int], args: Sequence[Any], kwar
 
     def plan_for(shared: tuple[int, ...]) -> Plan:
         try:
-            return _plan(forward, tuple(wanted), shared, arguments)
-        except (StagingError, DTypeError):  # the second from PyTorch's `.view(shape)`
-            if not _may_use_framework(forward._gradients.rule):
+            return _plan(function, function, tuple(wanted), shared, arguments, saves)
+        except (StagingError, DTypeError) as error:  # the second from PyTorch's `.view(shape)`
+            if not _may_run_as_python(function._gradients.rule, error):
                 raise
-        return _plain_plan(forward, tuple(wanted), shared, arguments)
+            return _plain_plan(function, tuple(wanted), shared, arguments, str(error))
 
     plan = plan_for(tuple(range(len(given))))
     changed = {firsts[number] for number in plan.written}
@@ -111,43 +119,53 @@ def plan_gradient(forward: Any, wanted: Sequence[int], args: Sequence[Any], kwar
 
 
 def _plan(
-    forward: Any, wanted: tuple[int, ...], firsts: tuple[int, ...], arguments: inspect.BoundArguments
+    function: Any,
+    forward: Any,
+    wanted: tuple[int, ...],
+    firsts: tuple[int, ...],
+    arguments: inspect.BoundArguments,
+    saves: bool,
 ) -> Plan:
+    """`forward` is the function, or the one that saves its values too."""
     found: dict[str, Any] = {}
-    rules: dict[Function, None] = {}
 
     def probe(*args: Any, **kwargs: Any) -> Any:
+        names: dict[Value, Hashable] = {}
+        run = functools.partial(_naming, names, forward) if saves else forward
         with tape.recording() as recorded:
-            reverse = _Reverse(forward, wanted, firsts, args, kwargs, recorded)
-            results = [_elsewhere(f"output{number}", y) for number, y in enumerate(reverse.outputs)]
-            grads = [_elsewhere(f"grad{number}", y) for number, y in enumerate(reverse.outputs)]
-            gradients = reverse.gradients(grads, results)
-        rules.update(recorded.rules)
-        found.update(reverse=reverse, results=results)
-        return gradients
+            joint = _Joint(run, tape.bound(function.__wrapped__, args, kwargs), wanted, firsts, recorded)
+            results = [_elsewhere(f"output{number}", y) for number, y in enumerate(joint.outputs)]
+            grads = [_elsewhere(f"grad{number}", y) for number, y in enumerate(joint.outputs)]
+            gradients = joint.gradients(grads, results)
+        chosen = saving.choose(joint.derivative, finished(recorded.block), gradients, names)
+        found.update(joint=joint, results=results, names=tuple(names[x] for x in names if x in chosen))
+        return tuple(map(_returned, gradients))
 
-    staged, is_outdated = _staged(forward, probe, arguments)
+    staged, is_outdated = _staged(function, probe, arguments)
+    if found["names"]:
+        return _plan(function, _saving(function, found["names"]), wanted, firsts, arguments, saves=False)
     read = {buffer.name for buffer in ops.read_buffers(simplify(staged.program.body))}
 
     def among_read(tensors: Sequence[Any]) -> tuple[int, ...]:
         return tuple(number for number, x in enumerate(tensors) if x._storage.buffer.name in read)
 
-    reverse = found["reverse"]
+    joint = found["joint"]
     return Plan(
-        _backward(forward, wanted, firsts),
+        forward,
+        _backward(function, forward, wanted, firsts),
         True,
-        tuple(reverse.call.written),
-        among_read(reverse.call.given),
+        tuple(joint.call.written),
+        among_read(joint.call.given),
         among_read(found["results"]),
-        tuple(y in reverse.derivative.active and y.dtype.kind is Kind.FLOAT for y in reverse.outputs),
+        tuple(y in joint.derivative.active and y.dtype.kind is Kind.FLOAT for y in joint.outputs),
         is_outdated,
     )
 
 
 def _staged(
-    forward: Any, probe: Function, arguments: inspect.BoundArguments
+    function: Any, probe: Function, arguments: inspect.BoundArguments
 ) -> tuple[Specialisation, Callable[[], bool]]:
-    dispatcher = kernel.dispatcher_for(_standing_for(forward, probe, arguments.signature))
+    dispatcher = kernel.dispatcher_for(_standing_for(function, probe, "backward", arguments.signature))
     variant_cache, leaves = dispatcher.variant_cache(list(arguments.arguments.values()))
     call = variant_cache.describe(leaves)
     call.kind()
@@ -155,50 +173,49 @@ def _staged(
     return staged, outdated_test(staged.staged)
 
 
-def _may_use_framework(rule: Function | None) -> bool:
-    """Whether a backward that cannot be staged is meant to run as it is, and is not just mistaken."""
+def _may_run_as_python(rule: Function | None, error: Error) -> bool:
+    """Whether staging has failed in a hand-written backward, and not at a `tw.` function that it calls."""
     if not isinstance(rule, types.FunctionType) or hasattr(rule, "_gradients"):
         return False
-    named = map(rule.__globals__.get, rule.__code__.co_names)
-    packages = {item.__name__.partition(".")[0] for item in named if isinstance(item, types.ModuleType)}
-    return not _names_the_language(rule) or not packages.isdisjoint(("torch", "numpy"))
-
-
-def _names_the_language(rule: types.FunctionType) -> bool:
-    """As `tw.sum` does. `tw.ops` can be called from plain Python too."""
-    codes = [rule.__code__]
-    for code in codes:
-        codes += (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
-        for load, attribute in itertools.pairwise(dis.get_instructions(code)):
-            item = rule.__globals__.get(load.argval) if load.opname == "LOAD_GLOBAL" else None
-            is_language = isinstance(item, types.ModuleType) and item.__name__ in _LANGUAGE
-            if is_language and attribute.argval != "ops":
-                return True
-    return False
+    cause, package, language = error.__cause__ or error, *map(sys.modules.__getitem__, _LANGUAGE)
+    if isinstance(cause, AttributeError) and (cause.obj is package or cause.obj is language):
+        return False
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(cause.__traceback__)]
+    called = list(itertools.takewhile(lambda code: not is_user_code(code), reversed(codes)))[-1:]
+    public = (getattr(getattr(language, name), "__code__", None) for name in language.__all__)
+    return bool(error.where) and not any(code in called for code in public)
 
 
 def _plain_plan(
-    forward: Any, wanted: tuple[int, ...], firsts: tuple[int, ...], arguments: inspect.BoundArguments
+    function: Any,
+    wanted: tuple[int, ...],
+    firsts: tuple[int, ...],
+    arguments: inspect.BoundArguments,
+    reason: str,
 ) -> Plan:
     """Nothing is known of what such a backward reads, so it gets everything."""
-    rule, calls = forward._gradients.rule, list[Invocation]()
+    rule, calls = function._gradients.rule, list[Invocation]()
 
     def probe(*args: Any, **kwargs: Any) -> None:
-        calls.append(Invocation(forward, tape.bound(forward.__wrapped__, args, kwargs), firsts))
+        calls.append(Invocation(function, tape.bound(function.__wrapped__, args, kwargs), firsts))
 
-    is_outdated, call = _staged(forward, probe, arguments)[1], calls[-1]
+    is_outdated, call = _staged(function, probe, arguments)[1], calls[-1]
 
     def backward(grads: Any, results: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        arguments = tape.bound(forward.__wrapped__, args, kwargs)
+        arguments = tape.bound(function.__wrapped__, args, kwargs)
         given = tensors_in(arguments.arguments, library_of)
         grads = [_fitted(rule, None, y) if g is None else g for g, y in zip(grads, results, strict=True)]
         seen = call.for_rule(grads, [None] * len(given)), call.for_rule(results, given)
-        found = apply_rule(rule, *seen, arguments, library_of)
+        try:
+            found = apply_rule(rule, *seen, arguments, library_of)
+        except Exception as error:
+            error.add_note(f"The backward ran as plain Python, because it could not be compiled: {reason}")
+            raise
         return tuple(_fitted(rule, found[number], given[number]) for number in wanted)
 
     saved = tuple(range(len(call.given))), tuple(range(len(call.outputs)))
     differentiable = tuple(y.dtype.kind is Kind.FLOAT for y in call.outputs)
-    return Plan(backward, False, tuple(call.written), *saved, differentiable, is_outdated)
+    return Plan(function, backward, False, tuple(call.written), *saved, differentiable, is_outdated)
 
 
 def _fitted(rule: Function, g: Any, x: Any) -> Any:
@@ -220,54 +237,84 @@ def _elsewhere(name: str, like: Value) -> Tensor:
     return Tensor(Memory(current(), buffer))
 
 
-def _standing_for(forward: Any, function: Any, signature: inspect.Signature) -> Any:
-    """Gives `function` the kernel's parameters, and shows staging what it is going to run."""
-    function.__signature__, function.forward = signature, forward
-    function.__module__, function.__name__ = forward.__module__, f"{forward.__name__}_backward"
-    return function
+def _standing_for(function: Any, derived: Any, suffix: str, signature: inspect.Signature) -> Any:
+    """Gives `derived` its parameters and its name, and shows staging what it is going to run."""
+    derived.__signature__, derived.forward = signature, function
+    derived.__module__, derived.__name__ = function.__module__, f"{function.__name__}_{suffix}"
+    return derived
 
 
-def _backward(forward: Any, wanted: tuple[int, ...], firsts: tuple[int, ...]) -> Any:
-    known = forward._gradients.backwards
-    if (wanted, firsts) in known:
-        return known[wanted, firsts]
-    rules: dict[Function, None] = {}
+def _jitted(function: Any, derived: Function, suffix: str, key: Hashable, leading: Sequence[str] = ()) -> Any:
+    """One for each `key`, so that its variants are compiled once. `leading` parameters come first."""
+    known = function._gradients.derived
+    if key not in known:
+        signature = inspect.signature(function.__wrapped__, follow_wrapped=False)
+        while any(name in signature.parameters for name in leading):
+            leading = [f"{name}_" for name in leading]
+        added = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in leading]
+        signature = signature.replace(parameters=[*added, *signature.parameters.values()])
+        tunes = bool((dispatcher := dispatcher_of(function)) and dispatcher.origin.tunes)
+        known.setdefault(key, kernel.jit(_standing_for(function, derived, suffix, signature), tune=tunes))
+    return known[key]
 
+
+def _naming(names: dict[Value, Hashable], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Inlines the function, and adds to `names` its values that could be saved."""
+    with tape.recording() as recorded:
+        block, start = recorded.block, len(recorded.block.items)
+        current().enter(block)
+        returned = function(*args, **kwargs)
+    names |= saving.names(finished(dataclasses.replace(block, items=block.items[start:])), recorded.opaque)
+    return returned
+
+
+def _saving(function: Any, saved: tuple[Hashable, ...]) -> Any:
+    def forward(*args: Any, **kwargs: Any) -> tuple[Any, list[Tensor]]:
+        names: dict[Value, Hashable] = {}
+        returned, values = _naming(names, function, *args, **kwargs), {n: x for x, n in names.items()}
+        if not values.keys() >= set(saved):
+            raise saving.SavedValuesDiffer(
+                f"at these sizes `{function.__name__}` does not compute the values that its backward reads",
+                "compile with `dynamic=False`",
+            )
+        return returned, [_as_result(values[name]) for name in saved]
+
+    return _jitted(function, forward, "saving", saved)
+
+
+def _as_result(value: Value) -> Tensor:
+    trace = current()
+    storage = Local(trace, value.dtype, value.shape, value)
+    if not tape.active():  # within its backward, the forward stores nothing
+        buffer = trace.new_buffer(value.dtype, trace.resolve(value.shape), Space.WORKSPACE)
+        tape.split().stored[value], storage.memory = buffer, Memory(trace, buffer)
+    return Tensor(storage)
+
+
+def _backward(function: Any, forward: Any, wanted: tuple[int, ...], firsts: tuple[int, ...]) -> Any:
     def backward(grads: Any, results: Any, /, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
         with tape.recording() as recorded:
-            gradients = _Reverse(forward, wanted, firsts, args, kwargs, recorded).gradients(grads, results)
-        rules.update(recorded.rules)
-        return gradients
+            joint = _Joint(forward, tape.bound(function.__wrapped__, args, kwargs), wanted, firsts, recorded)
+            return tuple(map(_returned, joint.gradients(grads, results)))
 
-    signature = inspect.signature(forward.__wrapped__, follow_wrapped=False)
-    names = ["grads", "results"]
-    while any(name in signature.parameters for name in names):
-        names = [f"{name}_" for name in names]
-    leading = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]
-    signature = signature.replace(parameters=[*leading, *signature.parameters.values()])
-    dispatcher = dispatcher_of(forward)
-    tunes = bool(dispatcher and dispatcher.origin.tunes)
-    return known.setdefault(
-        (wanted, firsts), kernel.jit(_standing_for(forward, backward, signature), tune=tunes)
-    )
+    return _jitted(function, backward, "backward", (forward, wanted, firsts), ("grads", "results"))
 
 
-class _Reverse:
-    """Inlines the forward, on copies of its arguments."""
+class _Joint:
+    """Stages the primal on copies of its arguments, and then its gradients."""
 
     def __init__(
         self,
-        forward: Any,
+        forward: Function,
+        arguments: inspect.BoundArguments,
         wanted: Sequence[int],
         firsts: Sequence[int],
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
         recorded: tape.Tape,
     ) -> None:
         trace = current()
-        start = len(recorded.block.items)
+        self.before, start = trace.segment, len(recorded.block.items)
         trace.enter(recorded.block)
-        self.call = Invocation(forward, tape.bound(forward.__wrapped__, args, kwargs), firsts)
+        self.call = Invocation(forward, arguments, firsts)
         self.outputs = [tape.contents(tensor) for tensor in self.call.outputs]
         # An argument that is written only with gradients off keeps the history that it has.
         for number in range(len(self.call.results), len(self.outputs)):
@@ -280,33 +327,28 @@ class _Reverse:
         def allocate(dtype: DType, shape: Shape) -> Buffer:
             return ops.local_buffer(trace.fresh("gradient"), dtype, shape, trace.block.space)
 
-        self.derivative = Derivative(
-            finished(recorded.block),
-            [self.call.inputs[number] for number in wanted],
-            recorded.opaque,
-            recorded.conditions,
-            Emitter(trace.builder, trace.assumptions, allocate),
-        )
+        body, inputs = finished(recorded.block), [self.call.inputs[number] for number in wanted]
+        primal = Primal(body, inputs, self.outputs, recorded.opaque, recorded.conditions, tape.split())
+        self.derivative = Derivative(primal, Emitter(trace.builder, trace.assumptions, allocate))
 
-    def gradients(self, grads: Sequence[Any], results: Sequence[Any]) -> tuple[Tensor, ...]:
+    def gradients(self, grads: Sequence[Any], results: Sequence[Any]) -> list[Value]:
         if not len(grads) == len(results) == len(self.outputs):
             raise ArgumentError(f"the backward needs a gradient and a result for {len(self.outputs)} outputs")
+        trace, primal = current(), self.derivative.primal
 
-        def given(tensors: Sequence[Any], widen: bool) -> list[tuple[Value, Value]]:
-            return [
-                (
-                    y,
-                    indexing.fitted(
-                        x, y.dtype.compute if widen else y.dtype, current().resolve(y.shape), "it"
-                    ),
-                )
-                for y, x in zip(self.outputs, tensors, strict=True)
-                if x is not None
-            ]
+        def fitted(x: Any, dtype: DType, y: Value) -> Value:
+            return indexing.fitted(x, dtype, trace.resolve(y.shape), "it")
 
-        saved = {y: x for y, x in given(results, widen=False) if y in self.derivative.costly}
+        pairs = zip(self.outputs, grads, strict=True)
+        seeds = [None if g is None else fitted(g, y.dtype.compute, y) for y, g in pairs]
+        costly = saving.after_costly_work(primal.body, primal.opaque)
+        with trace.at(self.before):  # ahead of all that uses the outputs
+            pairs = zip(self.outputs, results, strict=True)
+            loaded = {y: fitted(x, y.dtype, y) for y, x in pairs if x is not None and y in costly}
         with _no_further_writes():
-            return tuple(map(_returned, self.derivative.pull(given(grads, widen=True), saved)))
+            gradients = self.derivative.pull(seeds)
+        primal.split.loaded |= loaded
+        return gradients
 
 
 @contextlib.contextmanager

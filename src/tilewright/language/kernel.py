@@ -12,6 +12,7 @@ from typing import Annotated, Any, Protocol, TypeAlias, TypeVar, overload
 import numpy as np
 
 from tilewright.analysis.steps import backward_slice
+from tilewright.autodiff.split import Split
 from tilewright.errors import ArgumentError, StagingError
 from tilewright.ir import dtypes, maps
 from tilewright.ir.assumptions import Assumptions
@@ -20,7 +21,7 @@ from tilewright.ir.location import format_location
 from tilewright.ir.ops import Buffer, Parameter, Space, Store
 from tilewright.ir.program import Input, IntegerInput, TensorInput
 from tilewright.ir.rewrite import with_buffers
-from tilewright.language import pickling, pytorch
+from tilewright.language import pickling, pytorch, tape
 from tilewright.language.backward import Gradients
 from tilewright.language.calls import Helpers, Sharing
 from tilewright.language.dialect import Tensors
@@ -121,8 +122,8 @@ def _stage(
     inputs: dict[int, Input],
     assumptions: Assumptions,
 ) -> Staged:
-    def run(trace: Trace) -> tuple[Any, _Results, list[Returned]]:
-        arguments, outside = list(call.values), trace.outside
+    def run(trace: Trace) -> tuple[Any, _Results, list[Returned], Split]:
+        arguments, outside, split = list(call.values), trace.outside, tape.split()
         if not assumptions.is_checked:
             trace.rewriting.around_helper = Helpers(trace, sharing).around
         classes = _python_classes(function, call)
@@ -143,11 +144,15 @@ def _stage(
         storages = {leaf: arguments[leaf]._storage for leaf in call.tensors}
         unrecorded = (leaf for leaf, x in storages.items() if x.writes and not x.has_recorded_write)
         trace.modes.use.unrecorded = frozenset(unrecorded)
-        return with_kinds(tree, lambda part: outside.released(part, "part of a result")), results, returned
+        tree = with_kinds(tree, lambda part: outside.released(part, "part of a result"))
+        return tree, results, returned, split
 
     sharing = Sharing()
-    staged, (tree, results, returned) = sharing.until_settled(lambda: stage(run, assumptions, Tensors()))
-    body = with_buffers(staged.body, results.adopted) if results.adopted else staged.body
+    staged, (tree, results, returned, split) = sharing.until_settled(
+        lambda: stage(run, assumptions, Tensors())
+    )
+    body = split.apply(staged.body)
+    body = with_buffers(body, results.adopted) if results.adopted else body
     outdated = staged.outdated
     if gradients and not gradients.rule and any(item.leaf in results.unwritten for item in returned):
         outdated = functools.partial(_or_given_a_backward, outdated, gradients)

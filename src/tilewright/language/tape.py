@@ -10,8 +10,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from tilewright.autodiff.differentiate import Opaque
+from tilewright.autodiff.primal import Opaque
 from tilewright.autodiff.speculation import Conditions
+from tilewright.autodiff.split import Split
 from tilewright.ir import maps
 from tilewright.ir.ops import Reindex, Value
 from tilewright.language import values
@@ -29,8 +30,6 @@ class Tape:
     block: Block
     opaque: dict[Value, Opaque] = field(default_factory=dict)
     conditions: Conditions = field(default_factory=dict)
-    # The hand-written gradients that were met, for their globals to be watched.
-    rules: dict[Function, None] = field(default_factory=dict)
 
 
 _tape: contextvars.ContextVar[Tape | None] = contextvars.ContextVar("tape", default=None)
@@ -49,6 +48,11 @@ def recording() -> Iterator[Tape]:
         yield tape
     finally:
         _tape.reset(token)
+
+
+def split() -> Split:
+    """That of the function which is being staged."""
+    return current().once(Split, Split)
 
 
 def marked(value: Value) -> Value:

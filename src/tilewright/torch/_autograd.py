@@ -61,12 +61,9 @@ def record(outline: Outline, inputs: Sequence[Any], *, is_direct: bool = False) 
     outputs: Sequence[torch.Tensor] = (
         Kernel.apply(backward, is_direct, *given) if backward else TransformedKernel.apply(outline, *given)
     )
-    if not outline.written:
-        return outputs
-    count = len(outline.dtypes)
-    for number, contents in zip(outline.written, outputs[count:], strict=True):
+    for number, contents in zip(outline.written, outputs[len(outputs) - len(outline.written) :], strict=True):
         copy_back(outline, number, inputs[number], contents)
-    return outputs[:count]
+    return outputs[: len(outline.dtypes)]
 
 
 def copy_back(outline: Outline, number: int, written: torch.Tensor, contents: torch.Tensor) -> None:
@@ -117,7 +114,7 @@ class TransformedKernel(torch.autograd.Function):  # type: ignore[misc]
         tensors = outline.operation.tensors
         ctx.set_materialize_grads(False)
         if wanted := tuple(number for number in tensors if ctx.needs_input_grad[1 + number]):
-            _save(ctx, backward_of(outline, wanted, inputs), inputs, outputs)
+            _save(ctx, backward_of(outline, wanted, inputs, saves=False), inputs, outputs)
         ctx.mark_non_differentiable(*(output for output in outputs if not output.is_floating_point()))
         ctx.outline, ctx.numbers = outline, [None if n in tensors else x for n, x in enumerate(inputs)]
         ctx.save_for_forward(*(inputs[number] for number in tensors), *outputs)
@@ -147,7 +144,7 @@ class TransformedKernel(torch.autograd.Function):  # type: ignore[misc]
         inputs = [next(remaining) if number is None else number for number in ctx.numbers]
         outputs = list(remaining)
         wanted = tuple(number for number, tangent in enumerate(tangents) if tangent is not None)
-        backward = backward_of(ctx.outline, wanted, inputs)
+        backward = backward_of(ctx.outline, wanted, inputs, saves=False)
         varying = [number for number in range(len(outputs)) if number not in backward.constant_outputs]
 
         def pull(*given: torch.Tensor) -> list[Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any, TypeGuard, cast
 
 import numpy as np
 import torch
@@ -23,19 +23,25 @@ from tilewright.torch._operations import BLANKS, Abstract, Frozen, Operation, ch
 from tilewright.torch._outlines import Outline, untraced
 
 
-def backward_of(outline: Outline, wanted: tuple[int, ...], inputs: Sequence[Any]) -> Backward:
-    """Raises if the operation cannot be differentiated with respect to the inputs numbered `wanted`."""
-    by_sizes, operation = outline.notes.setdefault(("backward", wanted), {}), outline.operation
+def backward_of(
+    outline: Outline, wanted: tuple[int, ...], inputs: Sequence[Any], *, saves: bool = True
+) -> Backward:
+    """Raises if the operation cannot be differentiated with respect to the inputs numbered `wanted`.
+
+    Without `saves`, the forward has no extra results, and the backward repeats whatever work it needs.
+    """
+    request, operation = (wanted, saves), outline.operation
+    by_sizes = outline.notes.setdefault(("backward", request), {})
     try:
         backward: Backward | None = by_sizes.get(key := operation.key(inputs))
     except TypeError:  # symbolic sizes
-        return backward_of(outline, wanted, operation.example(inputs))
+        return backward_of(outline, wanted, operation.example(inputs), saves=saves)
     if backward is None or backward.is_outdated():
         example, known = operation.example(inputs), outline.notes.setdefault("backwards", [])
         known[:] = [each for each in known if not each.is_outdated()]
-        backward = next((each for each in known if each.wanted == wanted and each.serves(example)), None)
+        backward = next((each for each in known if each.request == request and each.serves(example)), None)
         if backward is None:
-            known.append(backward := Backward(outline, wanted, example))
+            known.append(backward := Backward(outline, wanted, saves, example))
             backward.serves(example)
         bounded(by_sizes)[key] = backward
     return backward
@@ -46,9 +52,12 @@ def has_outdated_backward(outline: Outline) -> bool:
 
 
 class Backward:
-    def __init__(self, outline: Outline, wanted: tuple[int, ...], example: Sequence[Any]) -> None:
-        self.outline, self.wanted, operation = outline, wanted, outline.operation
-        self.forward, self._gradients = operation, cast(Any, operation.dispatcher.call)._gradients
+    def __init__(
+        self, outline: Outline, wanted: tuple[int, ...], saves: bool, example: Sequence[Any]
+    ) -> None:
+        self.request, self.wanted, operation = (wanted, saves), wanted, outline.operation
+        function = cast(Any, operation.dispatcher.call)
+        self.forward, self._gradients = operation, function._gradients
         self._rule = self._gradients.rule
         # `plan_gradient` numbers the tensors among the leaves, where an input may stand twice.
         leaves = zip(operation.options.slots, operation.variant_cache.roles, strict=True)
@@ -60,8 +69,13 @@ class Backward:
         arguments = self._arguments(stand_ins)
         with called_in(operation.options.modes):
             numbers = [self._slots.index(number) for number in wanted]
-            kernel = operation.dispatcher.call
-            self.plan = untraced(plan_gradient)(kernel, numbers, arguments.args, arguments.kwargs)
+            self.plan = untraced(plan_gradient)(function, numbers, arguments.args, arguments.kwargs, saves)
+        count = len(outline.dtypes)
+        if self.plan.forward is not function:
+            self.forward = self._operation(self.plan.forward, [])
+            outline = self.forward.outline(example)
+        # That of the forward which is run. Its results end with the values that it saves.
+        self.outline, self._extra = outline, range(count, len(outline.dtypes))
         self._is_plan_outdated = untraced(self.plan.is_outdated)
         self.saved = sorted({self._slots[number] for number in self.plan.saved})
         # The outputs that the plan numbers, which leaves out results that stand for Python numbers.
@@ -91,16 +105,22 @@ class Backward:
 
     def serves(self, example: Sequence[Any]) -> bool:
         """A plan is made for one set of sizes. It holds for others at which the backward reads no more."""
-        if not self.plan.is_kernel or self.is_idle:
+        if not self.plan.is_jitted or self.is_idle:
             return True
+        if self._extra and not self.outline.fits(example):
+            return False
         outputs = self._outputs(example)
-        grads = [None if number is None else outputs[number] for number in self._grads]
+        grads = [outputs[number] if self._is_seen(number) else None for number in self._grads]
         with contextlib.suppress(Error):
             operation, inputs = self._call(grads, [outputs[n] for n in self._saved_outputs], example)
             if (outline := operation.outline(inputs)) not in self.outlines:
                 self.outlines.append(outline)
             return True
         return False
+
+    def _is_seen(self, number: int | None) -> TypeGuard[int]:
+        """Whether the user has this output. Only a second derivative gives a saved value a gradient."""
+        return number is not None and number not in self._extra
 
     def _outputs(self, example: Sequence[Any]) -> list[Abstract]:
         shapes = zip(self.outline.result_shapes(example), self.outline.dtypes, strict=True)
@@ -134,7 +154,7 @@ class Backward:
         results, frozen = saved[len(self.saved) :], None
         if self.outline.is_outdated() and not (frozen := self._as_it_was(grads, results, inputs, like)):
             self._check_unchanged()
-        if self.plan.is_kernel:
+        if self.plan.is_jitted:
             operation, inputs = frozen or self._call(grads, results, inputs)
             outline, results = _calls.perform(operation, inputs)
             # Writes that it has only from staging the forward again have been made already.
@@ -159,14 +179,17 @@ class Backward:
             return None
         outputs, filled = self._outputs(self.forward.example(inputs)), list(grads)
         for place, number in enumerate(self._grads):
-            if number is not None and filled[place] is None:
+            if not self._is_seen(number):
+                if filled[place] is not None:
+                    return None
+            elif filled[place] is None:
                 filled[place] = like.new_zeros(outputs[number].shape, dtype=outputs[number].dtype)
         operation, given = self._call(filled, results, inputs)
         example = operation.example(given)
         return next(((Frozen.at(each), given) for each in self.outlines if each.fits(example)), None)
 
     def _check_unchanged(self) -> None:
-        """The backward computes values of the forward again, from what the kernel reads now."""
+        """The backward stages the forward again, from what the function reads now."""
         if self.forward.outline(self.outline.example).digest != self.outline.digest:
             raise changed_since(self.forward.name, "between its forward and its backward")
 
@@ -185,24 +208,22 @@ class Backward:
     ) -> tuple[Operation, list[Any]]:
         present = tuple([grad is not None for grad in grads])
         if present not in self._operations:
-            self._operations[present] = self._operation(present)
+            blank = BLANKS[Role.TENSOR]
+            blanks = tuple(blank if has_grad else None for has_grad in present)
+            operation = self._operation(self.plan.backward, [blanks, self._spread([blank] * len(results))])
+            count = sum(present) + len(results)
+            self._operations[present] = operation.varied(absent=tuple(count + n for n in self._unsaved))
         return self._operations[present], [*[grad for grad in grads if grad is not None], *results, *inputs]
 
-    def _operation(self, present: tuple[bool, ...]) -> Operation:
-        """Its inputs are the gradients, the saved outputs, and those of the forward."""
-        dispatcher, forward, blank = dispatcher_of(self.plan.backward), self.forward, BLANKS[Role.TENSOR]
+    def _operation(self, function: Any, leading: list[Any]) -> Operation:
+        """Of a function that takes `leading` arguments, and then those of the forward."""
+        dispatcher, forward = dispatcher_of(function), self.forward
         assert dispatcher
-        grads = tuple(blank if has_grad else None for has_grad in present)
-        results = self._spread([blank] * len(self.plan.saved_outputs))
-        variant_cache, leaves = dispatcher.variant_cache(
-            [grads, results, *forward.values([BLANKS[r] for r in forward.roles])]
-        )
-        count, own = sum(present) + len(self.plan.saved_outputs), len(leaves) - len(forward.constants)
-        operation = Operation.of(dispatcher, variant_cache, leaves)
+        values = forward.values([BLANKS[role] for role in forward.roles])
+        operation = Operation.of(dispatcher, *dispatcher.variant_cache([*leading, *values]))
+        own = operation.options.slots[: len(operation.constants) - len(forward.constants)]
+        count = sum(slot is not None for slot in own)
         slots = [None if slot is None else count + slot for slot in forward.options.slots]
         return operation.varied(
-            slots=(*operation.options.slots[:own], *slots),
-            modes=forward.options.modes,
-            is_pinned=forward.options.is_pinned,
-            absent=tuple(count + number for number in self._unsaved),
+            slots=(*own, *slots), modes=forward.options.modes, is_pinned=forward.options.is_pinned
         )

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tilewright.autodiff.saving import SavedValuesDiffer
 from tilewright.errors import Error, StagingError
 from tilewright.ir import ops
 from tilewright.ir.assumptions import Assumptions
@@ -151,9 +152,12 @@ class Operation:
         """On real tensors, and unseen by PyTorch."""
         if self.floats and type(inputs[self.floats[0]]) is BoxedFloat:
             inputs = [x.tensor.item() if type(x) is BoxedFloat else x for x in inputs]
-        # A width that is returned is a result only while it is symbolic, so that has to be as in the outline.
-        variant_cache = self._for_any_width if outline.may_return_width else self._for_each_width
-        results: tuple[torch.Tensor, ...] = variant_cache.call(*self.leaves(inputs))
+        variant_cache = self._for_any_width if outline.needs_any_width else self._for_each_width
+        try:
+            results: tuple[torch.Tensor, ...] = variant_cache.call(*self.leaves(inputs))
+        except SavedValuesDiffer:  # as when a loop over a short width is unrolled
+            outline.needs_any_width = True
+            results = self._for_any_width.call(*self.leaves(inputs))
         return results
 
     def key(self, inputs: Sequence[Any]) -> Hashable:

@@ -92,7 +92,8 @@ class Outline:
     ) -> None:
         self.operation, self.example = operation, example
         self.program, self.staged = specialisation.program, specialisation.staged
-        self.may_return_width = any_width and any(item.number_type is int for item in self.staged.returned)
+        # A width that is returned is a result only while it is symbolic, so it has to be so when it runs.
+        self.needs_any_width = any_width and any(item.number_type is int for item in self.staged.returned)
         self.is_outdated = untraced(outdated_test(self.staged))
         roles = zip(operation.options.slots, operation.variant_cache.roles, strict=True)
         slots = [slot for slot, role in roles if role is not Role.CONSTANT]

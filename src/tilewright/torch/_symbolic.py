@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from tilewright.autodiff.saving import SavedValuesDiffer
 from tilewright.errors import Error
 from tilewright.ir.assumptions import Guard
 from tilewright.torch._outlines import Outline, evaluate, holds, size_name
@@ -56,6 +57,8 @@ def _matters(outline: Outline, assumed: Guard) -> bool:
     for example in _counterexamples(outline, assumed):
         try:
             other = outline.operation.outline(example)
+        except SavedValuesDiffer:
+            return True
         except Error:
             continue
         others.add(other)

@@ -1,0 +1,34 @@
+"""Turns a staged program into the forward that stores saved values, or the backward that loads them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from tilewright.ir.ops import Buffer, Op, Value
+from tilewright.ir.rewrite import Rewriter, rewrite
+
+
+@dataclass
+class Split:
+    """It is applied once staging has ended, as hand-written backwards refer to the ops until then."""
+
+    # Each is stored where it is defined and loaded from there, so that a matmul writes it in place.
+    stored: dict[Value, Buffer] = field(default_factory=dict)
+    # Each gives way to an earlier value with the same elements, which leaves what computed it dead.
+    loaded: dict[Value, Value] = field(default_factory=dict)
+
+    def apply(self, body: tuple[Op, ...]) -> tuple[Op, ...]:
+        copies: dict[Op, Op] = {}
+
+        def rule(builder: Rewriter, op: Any) -> Op:
+            original = builder.original
+            if original in self.loaded:
+                return copies[self.loaded[original]]
+            copies[original] = builder.add(op)
+            if original not in self.stored:
+                return copies[original]
+            builder.store(self.stored[original], op)
+            return builder.load(self.stored[original])
+
+        return rewrite(body, rule) if self.stored or self.loaded else body
