@@ -8,7 +8,25 @@ import os as _os
 import typing as _typing
 from importlib import import_module as _import_module
 
+from tilewright.runtime import hooks as _hooks
+
 __version__ = "0.1.0"
+
+
+def _pytorch_calls() -> _typing.Any:
+    from tilewright.torch import _calls
+
+    return _calls
+
+
+def _pytorch_dynamo() -> _typing.Any:
+    # A statement, which Dynamo carries out while it traces.
+    from tilewright.torch import _dynamo
+
+    return _dynamo
+
+
+_hooks.pytorch_calls, _hooks.pytorch_dynamo = _pytorch_calls, _pytorch_dynamo
 
 if _os.environ.get("TILEWRIGHT_CHECK", "0") not in ("", "0"):
     # Before the program can start a child process, whose findings count too.

@@ -13,6 +13,7 @@ from tilewright import ops
 from tilewright.runtime.dispatch import dispatcher_of
 from tilewright.torch._operations import Operation
 from tilewright.torch._rows import cut_along
+from tilewright.torch._symbolic import outline_of
 
 
 def test_two_processes(tmp_path):
@@ -36,7 +37,7 @@ def cut(kernel, *arguments, axis=0, **options):
     variant_cache, leaves = dispatcher.variant_cache(dispatcher.parameters.bind(arguments, options))
     operation = Operation.of(dispatcher, variant_cache, leaves)
     inputs = [leaves[leaf] for leaf in operation.first_leaves]
-    return cut_along(operation.outline(inputs), inputs, {0: axis})
+    return cut_along(outline_of(operation, inputs), inputs, {0: axis})
 
 
 @tw.jit

@@ -48,6 +48,7 @@ from tilewright.ir.index import Shape, dense_strides
 from tilewright.ir.ops import Buffer, Space, Value
 from tilewright.language import creation, detaching, indexing, kernel, tape
 from tilewright.language.backward import apply_rule, fitted_gradient
+from tilewright.language.entry import dispatcher_for
 from tilewright.language.tape import Function, Invocation, tensors_in
 from tilewright.language.values import Tensor, tensor_of
 from tilewright.passes.simplify.local import simplify
@@ -165,7 +166,7 @@ def _plan(
 def _staged(
     function: Any, probe: Function, arguments: inspect.BoundArguments
 ) -> tuple[Specialisation, Callable[[], bool]]:
-    dispatcher = kernel.dispatcher_for(_standing_for(function, probe, "backward", arguments.signature))
+    dispatcher = dispatcher_for(_standing_for(function, probe, "backward", arguments.signature))
     variant_cache, leaves = dispatcher.variant_cache(list(arguments.arguments.values()))
     call = variant_cache.describe(leaves)
     call.kind()

@@ -1,4 +1,4 @@
-"""How a kernel gets to another process. Nothing that was compiled goes with it.
+"""Makes a jitted function, in a form that can get to another process. Nothing compiled goes with it.
 
 `pickle` stores a function by its name. Where there is none, `cloudpickle` stores its code, its globals and
 its attributes, and so the dispatcher too.
@@ -7,6 +7,8 @@ its attributes, and so the dispatcher too.
 from __future__ import annotations
 
 import copy
+import dataclasses
+import functools
 import gc
 import inspect
 import sys
@@ -15,9 +17,12 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from tilewright.language import pytorch
+from tilewright.language.backward import Gradients
+from tilewright.language.entry import dispatcher_for
 from tilewright.runtime.dispatch import Dispatcher
-from tilewright.runtime.methods import KernelObject
-from tilewright.staging.source import Definition, add_definitions, definition_of, nested
+from tilewright.runtime.dynamo import outside_graphs
+from tilewright.runtime.methods import KernelObject, as_member
+from tilewright.staging.source import Definition, add_definitions, definition_of, nested, remember_source
 
 
 def has_name(value: Any) -> bool:
@@ -95,11 +100,34 @@ class WrappingKernel(KernelObject):
         return rebuild(*copy.deepcopy(arguments, memo))
 
 
+@outside_graphs
+def define(function: Callable[..., Any], tune: bool) -> Any:
+    kernel = jitted(function, tune)
+    if not inspect.isfunction(function) or has_name(function):
+        return WrappingKernel.around(kernel)
+    return as_member(kernel)
+
+
+def jitted(function: Callable[..., Any], tune: bool) -> Any:
+    gradients = Gradients(function)
+    dispatcher = dispatcher_for(function, gradients)
+    dispatcher.origin = dataclasses.replace(dispatcher.origin, tunes=tune)
+    dispatcher.parameters.function = gradients.inline
+    remember_source(function)
+    # A plain function, because Python calls one much faster than it calls an object.
+    kernel: Any = functools.update_wrapper(dispatcher.call, function, updated=())
+    kernel.lower, kernel.backward, kernel._gradients = (
+        dispatcher.lower,
+        outside_graphs(lambda rule: gradients.register(rule)),
+        gradients,
+    )
+    kernel._arrival = Arrival(kernel, dispatcher)
+    return kernel
+
+
 def defined_again(function: Callable[..., Any], tune: bool, rule: Callable[..., Any] | None) -> Any:
     """Users' pickles name this function."""
-    from tilewright.language.kernel import jit
-
-    kernel = jit(function, tune=tune)
+    kernel = define(function, tune)
     if rule:
         kernel.backward(rule)
     return kernel

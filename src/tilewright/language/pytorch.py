@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from tilewright.runtime import hooks
 from tilewright.runtime.dispatch import Dispatcher
 from tilewright.runtime.dynamo import hidden_from_dynamo
 from tilewright.runtime.source import Source
@@ -40,9 +41,7 @@ def register_copy(call: Callable[..., Any], dispatcher: Dispatcher, earlier_id: 
 # Dynamo inlines this where it can. Where it cannot, it is to leave the whole call alone.
 @hidden_from_dynamo
 def _tw_traced(kernel: int, values: tuple[Any, ...], strays: tuple[Any, ...]) -> Any:
-    from tilewright.torch._dynamo import traced
-
-    return traced(kernel, values, strays)
+    return hooks.pytorch_dynamo().traced(kernel, values, strays)
 
 
 def is_traced() -> bool:
@@ -51,12 +50,8 @@ def is_traced() -> bool:
 
 @hidden_from_dynamo
 def traced_definition(function: Callable[..., Any]) -> Any:
-    from tilewright.torch._dynamo import defined
-
-    return defined(function)
+    return hooks.pytorch_dynamo().defined(function)
 
 
 def intercept(dispatcher: Dispatcher, variant_cache: VariantCache) -> Callable[..., Any]:
-    from tilewright.torch._calls import interceptor
-
-    return interceptor(dispatcher, variant_cache)
+    return hooks.pytorch_calls().interceptor(dispatcher, variant_cache)  # type: ignore[no-any-return]

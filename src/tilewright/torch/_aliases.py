@@ -12,6 +12,7 @@ from tilewright.errors import ArgumentError
 from tilewright.runtime.tensors import PYTORCH
 from tilewright.runtime.writing import both_written, expanded, not_writable
 from tilewright.torch._outlines import Outline
+from tilewright.torch._symbolic import outline_of
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -60,7 +61,7 @@ def merged(outline: Outline, inputs: Sequence[Any]) -> tuple[Outline, Sequence[A
         return outline, inputs
     slots = tuple(None if slot is None else kept.index(owners[slot]) for slot in operation.options.slots)
     inputs = [inputs[number] for number in kept]
-    return operation.varied(slots=slots).outline(inputs), inputs
+    return outline_of(operation.varied(slots=slots), inputs), inputs
 
 
 def check_recordable(outline: Outline, inputs: Sequence[Any]) -> None:

@@ -17,6 +17,7 @@ from tilewright.ir import ops
 from tilewright.staging.modes import Modes
 from tilewright.torch._operations import Abstract, Operation
 from tilewright.torch._outlines import Outline
+from tilewright.torch._symbolic import outline_of
 
 _ELIGIBLE = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -30,11 +31,11 @@ def planned(operation: Operation, inputs: Sequence[Any]) -> tuple[Operation, dic
     # A kernel may insist on one dtype for its operands, or on float32 for some argument.
     for numbers in (eligible, ()):
         with contextlib.suppress(Error):
-            outline = operation.outline(abstract(inputs, dict.fromkeys(numbers, dtype)))
+            outline = outline_of(operation, abstract(inputs, dict.fromkeys(numbers, dtype)))
             # With autocast switched off inside the kernel, a matmul needs its operands as they were given.
             operands = set() if outline.staged.modes.switches_autocast else _operands(outline)
             casts = {number: dtype for number in eligible if number in operands}
-            use = operation.outline(abstract(inputs, casts)).staged.modes
+            use = outline_of(operation, abstract(inputs, casts)).staged.modes
             if use.follows_autocast or use.asked or use.switches_autocast:
                 return operation, casts
             return operation.varied(modes=Modes(modes.device, None, modes.grad, modes.inference)), casts

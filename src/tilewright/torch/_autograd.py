@@ -14,28 +14,12 @@ from torch.autograd import forward_ad
 
 from tilewright.errors import ArgumentError, StagingError
 from tilewright.runtime.dynamo import hidden_from_dynamo
-from tilewright.torch import _aliases, _calls, _operators
+from tilewright.torch import _aliases
 from tilewright.torch._backwards import Backward, backward_of
-from tilewright.torch._outlines import Outline
+from tilewright.torch._observers import is_transformed, is_unobserved
+from tilewright.torch._outlines import Outline, Perform
 
 _functorch = torch._C._functorch
-
-
-def is_needed(tensors: Sequence[torch.Tensor]) -> bool:
-    if torch.is_grad_enabled():
-        for tensor in tensors:
-            if tensor.requires_grad:
-                return True
-    return forward_ad._current_level >= 0 and any(
-        forward_ad.unpack_dual(x).tangent is not None for x in tensors
-    )
-
-
-def is_transformed() -> bool:
-    """By a transform that takes an `autograd.Function`. `functionalize` takes operators instead."""
-    if not torch._C._are_functorch_transforms_active():
-        return False
-    return bool(_functorch.peek_interpreter_stack().key() != _functorch.TransformType.Functionalize)
 
 
 def wanted_of(outline: Outline, inputs: Sequence[Any]) -> tuple[int, ...]:
@@ -43,13 +27,15 @@ def wanted_of(outline: Outline, inputs: Sequence[Any]) -> tuple[int, ...]:
     return tuple([number for number in tensors if inputs[number].requires_grad])
 
 
-def record(outline: Outline, inputs: Sequence[Any], *, is_direct: bool = False) -> Sequence[torch.Tensor]:
+def record(
+    outline: Outline, inputs: Sequence[Any], perform: Perform, *, is_direct: bool = False
+) -> Sequence[torch.Tensor]:
     """`is_direct` says that nothing but autograd needs to see the call."""
     is_plain = not is_transformed() and forward_ad._current_level < 0
     backward = backward_of(outline, wanted_of(outline, inputs), inputs) if is_plain else None
     if backward and backward.is_idle:
         with torch.no_grad():
-            return outline.operation.run(outline, inputs) if is_direct else _operators.launch(outline, inputs)
+            return outline.run(inputs) if is_direct else perform(outline.operation, inputs)[1]
     given = inputs
     if outline.written:
         _aliases.check_recordable(outline, inputs)
@@ -59,7 +45,9 @@ def record(outline: Outline, inputs: Sequence[Any], *, is_direct: bool = False) 
             if any(_aliases.shares_storage(inputs[number], inputs[other]) for other in outline.written):
                 given[number] = inputs[number].clone()
     outputs: Sequence[torch.Tensor] = (
-        Kernel.apply(backward, is_direct, *given) if backward else TransformedKernel.apply(outline, *given)
+        Kernel.apply(perform, backward, is_direct, *given)
+        if backward
+        else TransformedKernel.apply(perform, outline, *given)
     )
     for number, contents in zip(outline.written, outputs[len(outputs) - len(outline.written) :], strict=True):
         copy_back(outline, number, inputs[number], contents)
@@ -71,10 +59,12 @@ def copy_back(outline: Outline, number: int, written: torch.Tensor, contents: to
         written.copy_(contents)
 
 
-def _outputs(outline: Outline, inputs: Sequence[Any], is_direct: bool) -> tuple[torch.Tensor, ...]:
+def _outputs(
+    outline: Outline, inputs: Sequence[Any], perform: Perform, is_direct: bool
+) -> tuple[torch.Tensor, ...]:
     if outline.written:
         inputs = [x.clone() if number in outline.written else x for number, x in enumerate(inputs)]
-    results = outline.operation.run(outline, inputs) if is_direct else _operators.launch(outline, inputs)
+    results = outline.run(inputs) if is_direct else perform(outline.operation, inputs)[1]
     return *results, *[inputs[number] for number in outline.written]
 
 
@@ -87,8 +77,10 @@ def _save(ctx: Any, backward: Backward, inputs: Sequence[Any], outputs: Sequence
 
 class Kernel(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, backward: Backward, is_direct: bool, *inputs: Any) -> tuple[torch.Tensor, ...]:
-        outputs = _outputs(backward.outline, inputs, is_direct)
+    def forward(
+        ctx: Any, perform: Perform, backward: Backward, is_direct: bool, *inputs: Any
+    ) -> tuple[torch.Tensor, ...]:
+        outputs, ctx.perform = _outputs(backward.outline, inputs, perform, is_direct), perform
         _save(ctx, backward, inputs, outputs)
         if backward.constant_outputs:
             ctx.mark_non_differentiable(*[outputs[number] for number in backward.constant_outputs])
@@ -97,23 +89,23 @@ class Kernel(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     @hidden_from_dynamo
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        return None, None, *ctx.plan.gradients(grads, ctx.saved_tensors, ctx.kept)
+        return None, None, None, *ctx.plan.gradients(ctx.perform, grads, ctx.saved_tensors, ctx.kept)
 
 
 class TransformedKernel(torch.autograd.Function):  # type: ignore[misc]
     """For `torch.func` and tangents. They need `setup_context`, which makes `apply` several times slower."""
 
     @staticmethod
-    def forward(outline: Outline, *inputs: Any) -> tuple[torch.Tensor, ...]:
+    def forward(perform: Perform, outline: Outline, *inputs: Any) -> tuple[torch.Tensor, ...]:
         tensors = [inputs[number] for number in outline.operation.tensors]
-        return _outputs(outline, inputs, _calls.is_unobserved(tensors))
+        return _outputs(outline, inputs, perform, is_unobserved(tensors))
 
     @staticmethod
     def setup_context(ctx: Any, given: tuple[Any, ...], outputs: tuple[torch.Tensor, ...]) -> None:
-        outline, *inputs = given
+        ctx.perform, outline, *inputs = given
         tensors = outline.operation.tensors
         ctx.set_materialize_grads(False)
-        if wanted := tuple(number for number in tensors if ctx.needs_input_grad[1 + number]):
+        if wanted := tuple(number for number in tensors if ctx.needs_input_grad[2 + number]):
             _save(ctx, backward_of(outline, wanted, inputs, saves=False), inputs, outputs)
         ctx.mark_non_differentiable(*(output for output in outputs if not output.is_floating_point()))
         ctx.outline, ctx.numbers = outline, [None if n in tensors else x for n, x in enumerate(inputs)]
@@ -122,10 +114,10 @@ class TransformedKernel(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     @hidden_from_dynamo
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        return None, *ctx.plan.gradients(grads, ctx.saved_tensors, ctx.kept)
+        return None, None, *ctx.plan.gradients(ctx.perform, grads, ctx.saved_tensors, ctx.kept)
 
     @staticmethod
-    def jvp(ctx: Any, _: None, *tangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+    def jvp(ctx: Any, _: None, __: None, *tangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         """The backward is linear in the outputs' gradients, so its own backward gives their tangents."""
         levels = _functorch.get_interpreter_stack() or ()
         if sum(level.key() == _functorch.TransformType.Jvp for level in levels) > 1:
@@ -149,7 +141,7 @@ class TransformedKernel(torch.autograd.Function):  # type: ignore[misc]
 
         def pull(*given: torch.Tensor) -> list[Any]:
             grads = [given[varying.index(n)] if n in varying else None for n in range(len(outputs))]
-            gradients = backward.gradients(grads, *backward.keep(inputs, outputs))
+            gradients = backward.gradients(ctx.perform, grads, *backward.keep(inputs, outputs))
             return [torch.zeros_like(inputs[n]) if gradients[n] is None else gradients[n] for n in wanted]
 
         found = {}
@@ -166,16 +158,18 @@ class TransformedKernel(torch.autograd.Function):  # type: ignore[misc]
         )
 
     @staticmethod
-    def vmap(info: Any, axes: tuple[Any, ...], outline: Outline, *inputs: Any) -> tuple[Any, ...]:
+    def vmap(
+        info: Any, axes: tuple[Any, ...], perform: Perform, outline: Outline, *inputs: Any
+    ) -> tuple[Any, ...]:
         """One call for each member of the batch, which is right for any kernel."""
         if not info.batch_size:
             raise ArgumentError(f"`vmap` of `{outline.operation.name}` needs a batch that is not empty")
         batched = {
-            n: inputs[n].unbind(axes[1 + n]) for n in outline.operation.tensors if axes[1 + n] is not None
+            n: inputs[n].unbind(axes[2 + n]) for n in outline.operation.tensors if axes[2 + n] is not None
         }
         members = [
             TransformedKernel.apply(
-                outline, *(batched[n][member] if n in batched else x for n, x in enumerate(inputs))
+                perform, outline, *(batched[n][member] if n in batched else x for n, x in enumerate(inputs))
             )
             for member in range(info.batch_size)
         ]

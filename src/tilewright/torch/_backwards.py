@@ -18,9 +18,11 @@ from tilewright.runtime.dynamo import outside_graphs
 from tilewright.runtime.signature import Role
 from tilewright.runtime.variant_cache import bounded
 from tilewright.staging.modes import called_in
-from tilewright.torch import _autograd, _calls
-from tilewright.torch._operations import BLANKS, Abstract, Frozen, Operation, changed_since
-from tilewright.torch._outlines import Outline, untraced
+from tilewright.torch._observers import is_transformed, needs_autograd
+from tilewright.torch._operations import BLANKS, Abstract, Operation, untraced
+from tilewright.torch._outlines import Outline, Perform
+from tilewright.torch._replay import Frozen, changed_since
+from tilewright.torch._symbolic import outline_of
 
 
 def backward_of(
@@ -73,7 +75,7 @@ class Backward:
         count = len(outline.dtypes)
         if self.plan.forward is not function:
             self.forward = self._operation(self.plan.forward, [])
-            outline = self.forward.outline(example)
+            outline = outline_of(self.forward, example)
         # That of the forward which is run. Its results end with the values that it saves.
         self.outline, self._extra = outline, range(count, len(outline.dtypes))
         self._is_plan_outdated = untraced(self.plan.is_outdated)
@@ -113,7 +115,7 @@ class Backward:
         grads = [outputs[number] if self._is_seen(number) else None for number in self._grads]
         with contextlib.suppress(Error):
             operation, inputs = self._call(grads, [outputs[n] for n in self._saved_outputs], example)
-            if (outline := operation.outline(inputs)) not in self.outlines:
+            if (outline := outline_of(operation, inputs)) not in self.outlines:
                 self.outlines.append(outline)
             return True
         return False
@@ -137,7 +139,7 @@ class Backward:
 
     @outside_graphs
     def gradients(
-        self, grads: Sequence[Any], saved: Sequence[torch.Tensor], kept: Sequence[Any]
+        self, perform: Perform, grads: Sequence[Any], saved: Sequence[torch.Tensor], kept: Sequence[Any]
     ) -> list[Any]:
         """One for each input, or `None`."""
         found: list[Any] = [None] * len(kept)
@@ -156,10 +158,10 @@ class Backward:
             self._check_unchanged()
         if self.plan.is_jitted:
             operation, inputs = frozen or self._call(grads, results, inputs)
-            outline, results = _calls.perform(operation, inputs)
+            outline, results = perform(operation, inputs)
             # Writes that it has only from staging the forward again have been made already.
             if outline.staged.effects and not self.outline.staged.effects:
-                _calls.write_to_objects(outline)
+                outline.write_to_objects()
             gradients = outline.returned(operation.leaves(inputs), results)
         else:
             arguments = self._arguments(inputs)
@@ -175,7 +177,7 @@ class Backward:
     ) -> tuple[Operation, list[Any]] | None:
         """The call of the backward that was staged with the forward. That has no derivative of its own."""
         tensors = [x for x in (*grads, *results, *inputs) if isinstance(x, torch.Tensor)]
-        if not self.outlines or _autograd.is_transformed() or _autograd.is_needed(tensors):
+        if not self.outlines or is_transformed() or needs_autograd(tensors):
             return None
         outputs, filled = self._outputs(self.forward.example(inputs)), list(grads)
         for place, number in enumerate(self._grads):
@@ -190,7 +192,7 @@ class Backward:
 
     def _check_unchanged(self) -> None:
         """The backward stages the forward again, from what the function reads now."""
-        if self.forward.outline(self.outline.example).digest != self.outline.digest:
+        if outline_of(self.forward, self.outline.example).digest != self.outline.digest:
             raise changed_since(self.forward.name, "between its forward and its backward")
 
     def _arguments(self, inputs: Sequence[Any]) -> inspect.BoundArguments:

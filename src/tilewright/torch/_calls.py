@@ -1,8 +1,7 @@
-"""Takes a call that PyTorch wants to see through autocast, sharding, autograd and the dispatcher."""
+"""Takes a call that PyTorch wants to see from the runtime, and makes it the call of an operation."""
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -10,23 +9,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from tilewright.errors import ArgumentError, StagingError
+from tilewright.errors import ArgumentError
 from tilewright.runtime.constants import NotConstant, freeze
 from tilewright.runtime.dispatch import Dispatcher
 from tilewright.runtime.signature import Role, frozen_constants
-from tilewright.runtime.tensors import PYTORCH, symbolic_type
+from tilewright.runtime.tensors import symbolic_type
 from tilewright.runtime.trees import contains, flatten, unflatten
 from tilewright.runtime.variant_cache import VariantCache
-from tilewright.torch import _aliases, _autograd, _modes, _operators
+from tilewright.torch import _modes, _operators
+from tilewright.torch._observers import is_unobserved, needs_autograd
 from tilewright.torch._operations import Operation
-from tilewright.torch._outlines import Outline
+from tilewright.torch._symbolic import outline_of
 
 _NATIVE = {
     Role.TENSOR: (torch.Tensor,),
     Role.INTEGER: (int, torch.SymInt),
     Role.FLOAT: (float, torch.SymFloat),
 }
-_dispatch_modes = torch.utils._python_dispatch
 
 
 def interceptor(dispatcher: Dispatcher, variant_cache: VariantCache) -> Callable[..., Any]:
@@ -58,30 +57,14 @@ def interceptor(dispatcher: Dispatcher, variant_cache: VariantCache) -> Callable
             inputs = _recordable(operation, inputs, leaves)
         if torch._C._is_any_autocast_enabled() and not operation.options.modes.products:
             tensors = [inputs[number] for number in operation.tensors]
-            if is_unobserved(tensors) and not _autograd.is_needed(tensors):
+            if is_unobserved(tensors) and not needs_autograd(tensors):
                 return NotImplemented  # so it gets a variant of its own
-        outline, results = perform(operation, _modes.converted(inputs, casts))
+        outline, results = _operators.perform(operation, _modes.converted(inputs, casts))
         if outline.staged.effects:
-            write_to_objects(outline)
+            outline.write_to_objects()
         return outline.returned(leaves, results)
 
     return intercept
-
-
-def write_to_objects(outline: Outline) -> None:
-    """Makes the kernel's writes to Python objects, once for each call by the user."""
-    assert outline.staged.effects
-    tracing = sys.modules.get("torch.fx.experimental.proxy_tensor")
-    if tracing and tracing.get_proxy_mode():
-        raise untraceable_writes(outline)
-    outline.staged.effects()
-
-
-def untraceable_writes(outline: Outline) -> StagingError:
-    return StagingError(
-        f"`{outline.operation.name}` changes a Python object, which a graph cannot do in each call",
-        "change it outside the kernel",
-    )
 
 
 def with_static_constants(variant_cache: VariantCache, leaves: Sequence[Any]) -> list[Any]:
@@ -118,9 +101,9 @@ def _converted(name: str, role: Role, value: Any) -> Any:
 def _recordable(operation: Operation, inputs: list[Any], leaves: Sequence[Any]) -> list[Any]:
     """Another library's array carries no gradient, and no version to show a change before the backward."""
     foreign = [n for n in operation.tensors if inputs[n] is not leaves[operation.first_leaves[n]]]
-    if not (foreign and _autograd.is_needed([inputs[number] for number in operation.tensors])):
+    if not (foreign and needs_autograd([inputs[number] for number in operation.tensors])):
         return inputs
-    written = (outline := operation.outline(inputs)).written
+    written = (outline := outline_of(operation, inputs)).written
     for number in written:
         if number in foreign and number not in outline.unrecorded and inputs[number].is_floating_point():
             raise ArgumentError(
@@ -129,30 +112,3 @@ def _recordable(operation: Operation, inputs: list[Any], leaves: Sequence[Any]) 
             )
     places = {inputs[number].data_ptr() for number in written if number in foreign}
     return [x.clone() if n in foreign and x.data_ptr() not in places else x for n, x in enumerate(inputs)]
-
-
-def perform(operation: Operation, inputs: Sequence[Any]) -> tuple[Outline, Sequence[torch.Tensor]]:
-    outline = operation.outline(inputs)
-    if outline.written:
-        outline, inputs = _aliases.merged(outline, inputs)
-    tensors = [inputs[number] for number in outline.operation.tensors]
-    if _autograd.is_transformed():
-        return outline, _autograd.record(outline, inputs)
-    if is_unobserved(tensors):
-        if _autograd.is_needed(tensors):
-            return outline, _autograd.record(outline, inputs, is_direct=True)
-        return outline, outline.operation.run(outline, inputs)
-    sharding = sys.modules.get("torch.distributed.tensor")
-    if sharding and any(isinstance(tensor, sharding.DTensor) for tensor in tensors):
-        from tilewright.torch._sharding import perform_on_shards
-
-        return outline, perform_on_shards(outline, inputs)
-    return outline, _operators.launch(outline, inputs)
-
-
-def is_unobserved(tensors: Sequence[torch.Tensor]) -> bool:
-    """Whether the dispatcher would only pass the call on, which takes longer than a small kernel."""
-    for tensor in tensors:
-        if tensor.is_meta or tensor._is_zerotensor() or PYTORCH.is_wrapper(tensor):
-            return False
-    return not (_dispatch_modes._is_in_torch_dispatch_mode or torch._C._are_functorch_transforms_active())

@@ -28,8 +28,10 @@ from tilewright.runtime.signature import Role, role_of
 from tilewright.runtime.trees import Tree, attributes_of, is_dataclass, unflatten
 from tilewright.runtime.variant_cache import bounded
 from tilewright.staging.modes import Modes
-from tilewright.torch._operations import BLANKS, Frozen, Operation, Options
+from tilewright.torch._operations import BLANKS, Operation, Options
 from tilewright.torch._outlines import Outline
+from tilewright.torch._replay import Frozen
+from tilewright.torch._symbolic import outline_of
 
 VERSION = 1
 _CONTAINERS = {"tuple": tuple, "list": list}
@@ -56,7 +58,7 @@ class Described:
             operation = self.operation
             if operation.options.is_pinned and self.traced and self.traced.is_outdated():
                 operation = Frozen.at(self.traced)
-            bounded(self._checked)[key] = outline = self.checked(operation.outline(inputs))
+            bounded(self._checked)[key] = outline = self.checked(outline_of(operation, inputs))
             if self.traced and not self.traced.predicts(outline, inputs):
                 del self._checked[key]
                 raise self._changed()

@@ -18,12 +18,12 @@ from tilewright.errors import ArgumentError, Error, StagingError
 from tilewright.language import jit
 from tilewright.language.pytorch import DISPATCHERS
 from tilewright.runtime.signature import Role
-from tilewright.torch import _aliases, _autocast, _autograd, _calls, _modes
+from tilewright.torch import _aliases, _autocast, _autograd, _calls, _modes, _operators
 from tilewright.torch._backwards import backward_of, has_outdated_backward
-from tilewright.torch._operations import Operation
+from tilewright.torch._operations import Operation, hint
 from tilewright.torch._outlines import Outline
 from tilewright.torch._reads import Reads
-from tilewright.torch._symbolic import hint
+from tilewright.torch._symbolic import outline_of
 from tilewright.torch._trackers import Frame
 
 # For each kind of call that has been traced, the conversions that autocast makes and the outline after them.
@@ -82,7 +82,7 @@ def _define(context: Any) -> None:
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _node(site: str, *inputs: Any) -> tuple[torch.Tensor, ...] | None:
     casts, outline = _sites[site]
-    return tuple(_calls.perform(outline.operation, _modes.converted(inputs, casts))[1]) or None
+    return tuple(_operators.perform(outline.operation, _modes.converted(inputs, casts))[1]) or None
 
 
 def _bind(context: Any) -> None:
@@ -120,12 +120,12 @@ def _outline(operation: Operation, inputs: list[Any], frame: Frame) -> tuple[_mo
     """Raises if a graph could not do what the call does."""
     operation, casts = _modes.bound(operation.varied(is_pinned=not torch.compiler.is_exporting()), inputs)
     converted = _autocast.abstract(inputs, casts)
-    outlines = [outline := operation.outline(converted)]
+    outlines = [outline := outline_of(operation, converted)]
     if wanted := _autograd.wanted_of(outline, inputs):
         outlines += backward_of(outline, wanted, converted).outlines
     for each in outlines:
         if each.staged.effects:
-            raise _calls.untraceable_writes(each)
+            raise each.untraceable_writes()
         if (subject := frame.has_changed(Reads(each.staged.outdated))) is not None:
             raise StagingError(
                 f"`{operation.name}` reads `{subject}`, which the same graph has changed before the call",

@@ -11,6 +11,7 @@ from tilewright.ir.dtypes import as_dtype
 from tilewright.staging.modes import Modes
 from tilewright.torch import _autocast
 from tilewright.torch._operations import Operation
+from tilewright.torch._symbolic import outline_of
 
 Casts = dict[int, torch.dtype]
 
@@ -33,7 +34,7 @@ def bound(operation: Operation, inputs: Sequence[Any]) -> tuple[Operation, Casts
     if operation.options.modes.products:
         operation, casts = _autocast.planned(operation, inputs)
     if not operation.options.modes.grad and any(inputs[n].requires_grad for n in operation.tensors):
-        error = operation.outline(_autocast.abstract(inputs, casts)).staged.modes.cannot_record
+        error = outline_of(operation, _autocast.abstract(inputs, casts)).staged.modes.cannot_record
         if error:
             raise error.with_traceback(None)
     return operation, casts

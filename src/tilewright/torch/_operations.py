@@ -5,30 +5,35 @@ from __future__ import annotations
 import dataclasses
 import functools
 import weakref
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from tilewright.autodiff.saving import SavedValuesDiffer
-from tilewright.errors import Error, StagingError
-from tilewright.ir import ops
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.program import Input
-from tilewright.passes.simplify.local import simplify
 from tilewright.runtime.constants import is_dead, is_held_weakly, snapshot, when_dead
 from tilewright.runtime.dispatch import Dispatcher
-from tilewright.runtime.signature import Call, Returned, Role, Staged, frozen_constants, specialise
+from tilewright.runtime.signature import (
+    Call,
+    Returned,
+    Role,
+    Specialisation,
+    Staged,
+    frozen_constants,
+    specialise,
+)
 from tilewright.runtime.tensors import PYTORCH
 from tilewright.runtime.trees import Tree
 from tilewright.runtime.variant_cache import VariantCache, bounded
 from tilewright.staging.modes import Modes, called_in
-from tilewright.torch import _symbolic
-from tilewright.torch._outlines import Outline, untraced
-from tilewright.torch._replay import replayed
 
+T = TypeVar("T")
+# Stands in for a size that depends on data.
+UNKNOWN_SIZE = 840
+_dispatch_modes = torch.utils._python_dispatch
 # An input of each role, for where only its type counts. A tracer may be running, and must not see the tensor.
-with torch.utils._python_dispatch._disable_current_modes():
+with _dispatch_modes._disable_current_modes():
     BLANKS = {Role.TENSOR: torch.empty(0, device="cpu"), Role.INTEGER: 0, Role.FLOAT: 0.0}
 
 
@@ -44,6 +49,29 @@ class BoxedFloat:
     """A float argument in a 0-d tensor, which is the only way for a compiled graph to let it vary."""
 
     tensor: torch.Tensor
+
+
+def hint(size: Any) -> int:
+    """A value that the size may have. Asking adds no guard."""
+    if not isinstance(size, torch.SymInt):
+        return int(size)
+    if size.node.hint is not None:
+        return int(size.node.hint)
+    environment, expr = size.node.shape_env, size.node.expr
+    known = environment.backed_var_to_val
+    return int(expr.subs({symbol: known.get(symbol, UNKNOWN_SIZE) for symbol in expr.free_symbols}))
+
+
+def untraced(function: Callable[..., T]) -> Callable[..., T]:
+    """Staging and its guards may read a real tensor that a kernel captures, which no tracer is to see."""
+
+    def call(*args: Any) -> T:
+        if not _dispatch_modes._is_in_torch_dispatch_mode:
+            return function(*args)
+        with _dispatch_modes._disable_current_modes():
+            return function(*args)
+
+    return call
 
 
 def _float(number: Any) -> float:
@@ -103,8 +131,9 @@ class Operation:
         self._template = list(zip(options.slots, constants, strict=True))
         self._weak_leaves = [leaf for leaf, constant in enumerate(constants) if type(constant) is _Weak]
         self._variations: dict[Options, Operation] = {options: self}
-        self._outlines: dict[Hashable, list[Outline]] = {}
-        self._by_sizes: dict[Hashable, Outline] = {}
+        # Its outlines: by the ranks and dtypes of the tensors, and by `key`.
+        self.by_kind: dict[Hashable, list[Any]] = {}
+        self.by_sizes: dict[Hashable, Any] = {}
         # The floats on whose values an outline may depend: all or none.
         self._telling_floats: list[int] = []
         # Its variations, by the state of PyTorch's modes.
@@ -148,16 +177,12 @@ class Operation:
         """One for each of the kernel's parameters."""
         return self.dispatcher.values(self.variant_cache, self.leaves(inputs))
 
-    def run(self, outline: Outline, inputs: Sequence[Any]) -> tuple[torch.Tensor, ...]:
+    def run(self, inputs: Sequence[Any], *, any_width: bool) -> tuple[torch.Tensor, ...]:
         """On real tensors, and unseen by PyTorch."""
         if self.floats and type(inputs[self.floats[0]]) is BoxedFloat:
             inputs = [x.tensor.item() if type(x) is BoxedFloat else x for x in inputs]
-        variant_cache = self._for_any_width if outline.needs_any_width else self._for_each_width
-        try:
-            results: tuple[torch.Tensor, ...] = variant_cache.call(*self.leaves(inputs))
-        except SavedValuesDiffer:  # as when a loop over a short width is unrolled
-            outline.needs_any_width = True
-            results = self._for_any_width.call(*self.leaves(inputs))
+        variant_cache = self._for_any_width if any_width else self._for_each_width
+        results: tuple[torch.Tensor, ...] = variant_cache.call(*self.leaves(inputs))
         return results
 
     def key(self, inputs: Sequence[Any]) -> Hashable:
@@ -167,71 +192,28 @@ class Operation:
             (*key, *[_float(inputs[n]) for n in self._telling_floats]) if self._telling_floats else tuple(key)
         )
 
-    def outline(self, inputs: Sequence[Any]) -> Outline:
-        """With symbolic sizes, this adds the guards that keep it true."""
-        key = self.key(inputs)
-        try:
-            outline = self._by_sizes.get(key)
-        except TypeError:
-            outline = self.outline(self.example(inputs))
-            _symbolic.guard(outline, inputs)
-            return outline
-        if outline is None or outline.is_outdated():
-            outline = self._find(self.example(inputs))
-            bounded(self._by_sizes)[self.key(inputs)] = outline
-        return outline
-
     def example(self, inputs: Sequence[Any]) -> list[Any]:
         """Inputs with plain ints for sizes, and no memory."""
         example: list[Any] = list(inputs)
         for number in self.floats:
             example[number] = _float(inputs[number])
         for number in self.tensors:
-            example[number] = Abstract(tuple(map(_symbolic.hint, inputs[number].shape)), inputs[number].dtype)
+            example[number] = Abstract(tuple(map(hint, inputs[number].shape)), inputs[number].dtype)
         for number in self.integers:
-            example[number] = _symbolic.hint(inputs[number])
+            example[number] = hint(inputs[number])
         return example
 
-    def _find(self, example: list[Any]) -> Outline:
-        kind = tuple((len(example[number].shape), example[number].dtype) for number in self.tensors)
-        known = self._outlines[kind] = [
-            each for each in self._outlines.get(kind, ()) if not each.is_outdated()
-        ]
-        if found := next((outline for outline in known if outline.fits(example)), None):
-            return found
-        try:
-            outline = self.new_outline(example, any_width=True)
-        except Error:
-            outline = None  # the function may need its width to be a real `int`
-        known.append(outline := outline or self.new_outline(example, any_width=False))
-        return outline
-
-    def new_outline(self, example: list[Any], *, any_width: bool) -> Outline:
+    def specialised(self, example: list[Any], *, any_width: bool) -> Specialisation:
         stand_ins = list(example)
         for number in self.tensors:
             shape, dtype = example[number]
             stand_in = PYTORCH.contiguous(self.names[number], shape, dtype, number)
             stand_ins[number] = dataclasses.replace(stand_in, value=example[number])
         call = self.variant_cache.describe(self.leaves(stand_ins))
-        outline = Outline(
-            self,
-            specialise(self.name, call, self._stage, 1, any_width=any_width),
-            example,
-            any_width=any_width,
-        )
-        self._check_absent(outline)
-        if outline.staged.conditions:
+        found = specialise(self.name, call, self._stage, 1, any_width=any_width)
+        if found.staged.conditions:
             self._telling_floats = self.floats
-        return outline
-
-    def _check_absent(self, outline: Outline) -> None:
-        read = ops.read_buffers(simplify(outline.program.body)) if self.options.absent else set()
-        for number in self.options.absent:
-            if outline.buffers[number] in read:
-                raise StagingError(
-                    f"at these sizes `{self.name}` reads `{self.names[number]}`, which was not saved for it",
-                    "compile with `dynamic=False`",
-                )
+        return found
 
     def _stage(self, call: Call, inputs: dict[int, Input], assumptions: Assumptions) -> Staged:
         with called_in(self.options.modes):
@@ -266,32 +248,3 @@ class Operation:
             variant_cache.invoke,
             any_width=any_width,
         )
-
-
-class Frozen(Operation):
-    """Computes what one outline did, whatever has become of the Python values that it read."""
-
-    def __init__(self, outline: Outline) -> None:
-        operation, self._source = outline.operation, outline
-        super().__init__(
-            operation.dispatcher, operation.variant_cache, operation.constants, operation.options
-        )
-
-    @staticmethod
-    def at(outline: Outline) -> Operation:
-        if "frozen" not in outline.notes:
-            outline.notes["frozen"] = Frozen(outline)
-        frozen: Frozen = outline.notes["frozen"]
-        return frozen
-
-    def new_outline(self, example: list[Any], *, any_width: bool) -> Outline:
-        if not self._source.fits(example):
-            raise changed_since(self.name, "since this graph was traced, for other sizes")
-        return super().new_outline(example, any_width=any_width)
-
-    def _stage(self, call: Call, inputs: dict[int, Input], assumptions: Assumptions) -> Staged:
-        return replayed(self._source.program, self._source.staged, list(inputs.values()), assumptions)
-
-
-def changed_since(name: str, when: str) -> StagingError:
-    return StagingError(f"a value that `{name}` reads has changed {when}", "pass it as an argument")

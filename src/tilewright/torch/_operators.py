@@ -7,6 +7,7 @@ cannot functionalise an operator that both writes and returns a list.
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,17 +16,39 @@ import torch
 from tilewright.errors import ArgumentError
 from tilewright.runtime.dynamo import hidden_from_dynamo
 from tilewright.runtime.signature import different_devices
-from tilewright.torch import _autograd
+from tilewright.torch import _aliases, _autograd
 from tilewright.torch._descriptions import Described, describe, look_up
-from tilewright.torch._operations import BoxedFloat
+from tilewright.torch._observers import is_transformed, is_unobserved, needs_autograd
+from tilewright.torch._operations import BoxedFloat, Operation
 from tilewright.torch._outlines import Outline
+from tilewright.torch._symbolic import outline_of
 
 LIBRARY = torch.library.Library("tilewright", "FRAGMENT")
 # Overloads with up to this many results exist from the start, so that a stored graph finds them.
 USUAL_RESULTS = 8
 
 
-def launch(outline: Outline, inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
+def perform(operation: Operation, inputs: Sequence[Any]) -> tuple[Outline, Sequence[torch.Tensor]]:
+    """Takes a call through sharding, autograd and the dispatcher. The first two come back here."""
+    outline = outline_of(operation, inputs)
+    if outline.written:
+        outline, inputs = _aliases.merged(outline, inputs)
+    tensors = [inputs[number] for number in outline.operation.tensors]
+    if is_transformed():
+        return outline, _autograd.record(outline, inputs, perform)
+    if is_unobserved(tensors):
+        if needs_autograd(tensors):
+            return outline, _autograd.record(outline, inputs, perform, is_direct=True)
+        return outline, outline.run(inputs)
+    sharding = sys.modules.get("torch.distributed.tensor")
+    if sharding and any(isinstance(tensor, sharding.DTensor) for tensor in tensors):
+        from tilewright.torch._sharding import perform_on_shards
+
+        return outline, perform_on_shards(outline, inputs, perform)
+    return outline, _launch(outline, inputs)
+
+
+def _launch(outline: Outline, inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
     operation = outline.operation
     read = [inputs[number] for number in operation.tensors if number not in outline.written]
     integers, floats = (
@@ -68,12 +91,12 @@ def _inputs(
 def _run(text: str, *arguments: Any) -> Sequence[torch.Tensor]:
     inputs = _inputs(described := look_up(text), *arguments)
     outline = described.outline(inputs)
-    return outline.operation.run(outline, inputs)
+    return outline.run(inputs)
 
 
 def _allocate(text: str, *arguments: Any) -> Sequence[torch.Tensor]:
     inputs = _inputs(described := look_up(text), *arguments)
-    outline = described.checked(described.operation.outline(inputs))
+    outline = described.checked(outline_of(described.operation, inputs))
     names, (first, *others) = outline.operation.names, outline.operation.tensors
     like = inputs[first]
     for number in others:
@@ -94,9 +117,10 @@ def _define(name: str, parameters: str, returns: str, pack: Callable[[Sequence[t
     @hidden_from_dynamo
     def differentiable(keys: Any, text: str, read: Any, integers: Any, floats: Any, *rest: Any) -> Any:
         written = rest[0] if rest else ()
-        if _autograd.is_needed([*read, *written]):
+        if needs_autograd([*read, *written]):
             inputs = _inputs(described := look_up(text), read, integers, floats, written)
-            return pack(_autograd.record(described.checked(described.operation.outline(inputs)), inputs))
+            outline = described.checked(outline_of(described.operation, inputs))
+            return pack(_autograd.record(outline, inputs, perform))
         with torch._C._AutoDispatchBelowAutograd():
             results = operator.redispatch(
                 keys & torch._C._after_autograd_keyset, text, read, integers, floats, *rest

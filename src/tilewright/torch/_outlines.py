@@ -7,26 +7,27 @@ import functools
 import hashlib
 import math
 import operator
+import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 import torch
 
+from tilewright.autodiff.saving import SavedValuesDiffer
+from tilewright.errors import StagingError
+from tilewright.ir import ops
 from tilewright.ir.assumptions import RELATIONS, Assumptions, Guard
 from tilewright.ir.index import ONE, Atom, Binary, Expr, Symbol, as_expr, exact_quotient, nonnegative
 from tilewright.ir.printer import format_ir
 from tilewright.ir.program import Field, TensorInput
+from tilewright.passes.simplify.local import simplify
 from tilewright.runtime.argument_guards import ArgumentGuard
 from tilewright.runtime.constants import freeze
-from tilewright.runtime.signature import Role, Specialisation
+from tilewright.runtime.signature import Role
 from tilewright.runtime.trees import unflatten
 from tilewright.runtime.variant import outdated_test
+from tilewright.torch._operations import Operation, untraced
 
-if TYPE_CHECKING:
-    from tilewright.torch._operations import Operation
-
-T = TypeVar("T")
-_dispatch_modes = torch.utils._python_dispatch
 # The value of each size and integer input, by name. They may be symbolic.
 Sizes = dict[str, Any]
 _BINARY: dict[str, Callable[[Any, Any], Any]] = {
@@ -35,18 +36,6 @@ _BINARY: dict[str, Callable[[Any, Any], Any]] = {
     "//": lambda a, b: 0 if isinstance(b, int) and b == 0 else a // b,
     "%": lambda a, b: 0 if isinstance(b, int) and b == 0 else a % b,
 }
-
-
-def untraced(function: Callable[..., T]) -> Callable[..., T]:
-    """Staging and its guards may read a real tensor that a kernel captures, which no tracer is to see."""
-
-    def call(*args: Any) -> T:
-        if not _dispatch_modes._is_in_torch_dispatch_mode:
-            return function(*args)
-        with _dispatch_modes._disable_current_modes():
-            return function(*args)
-
-    return call
 
 
 def size_name(number: int, axis: int | None) -> str:
@@ -87,13 +76,12 @@ class Outline:
     Its *outputs* are the results and then the written inputs.
     """
 
-    def __init__(
-        self, operation: Operation, specialisation: Specialisation, example: Sequence[Any], *, any_width: bool
-    ) -> None:
+    def __init__(self, operation: Operation, example: list[Any], *, any_width: bool) -> None:
         self.operation, self.example = operation, example
+        specialisation = operation.specialised(example, any_width=any_width)
         self.program, self.staged = specialisation.program, specialisation.staged
         # A width that is returned is a result only while it is symbolic, so it has to be so when it runs.
-        self.needs_any_width = any_width and any(item.number_type is int for item in self.staged.returned)
+        self._needs_any_width = any_width and any(item.number_type is int for item in self.staged.returned)
         self.is_outdated = untraced(outdated_test(self.staged))
         roles = zip(operation.options.slots, operation.variant_cache.roles, strict=True)
         slots = [slot for slot, role in roles if role is not Role.CONSTANT]
@@ -136,6 +124,18 @@ class Outline:
         self.guards = [guard for guard in dict.fromkeys(self.guards) if guard.expr.constant is None]
         self.dtypes = tuple(getattr(torch, buffer.dtype.name) for buffer in self.program.results)
         self.shapes = [tuple(map(self._renamed, buffer.shape)) for buffer in self.program.results]
+        self._check_absent()
+
+    def _check_absent(self) -> None:
+        operation = self.operation
+        read = ops.read_buffers(simplify(self.program.body)) if operation.options.absent else set()
+        for number in operation.options.absent:
+            if self.buffers[number] in read:
+                raise StagingError(
+                    f"at these sizes `{operation.name}` reads `{operation.names[number]}`, "
+                    "which was not saved for it",
+                    "compile with `dynamic=False`",
+                )
 
     def _renamed(self, expr: Expr) -> Expr:
         # A quotient comes before the symbols of its divisor.
@@ -184,6 +184,13 @@ class Outline:
             for each in self.staged.conditions
         )
 
+    def run(self, inputs: Sequence[Any]) -> tuple[torch.Tensor, ...]:
+        try:
+            return self.operation.run(inputs, any_width=self._needs_any_width)
+        except SavedValuesDiffer:  # as when a loop over a short width is unrolled
+            self._needs_any_width = True
+            return self.operation.run(inputs, any_width=True)
+
     def result_shapes(self, inputs: Sequence[Any]) -> list[tuple[Any, ...]]:
         sizes = self.sizes(inputs)
         return [tuple(evaluate(extent, sizes) for extent in shape) for shape in self.shapes]
@@ -211,3 +218,21 @@ class Outline:
             else:
                 items.append(results[item.result].item() if item.number_type else results[item.result])
         return items[0] if self.staged.tree is None else unflatten(self.staged.tree, iter(items))
+
+    def write_to_objects(self) -> None:
+        """Makes the function's writes to Python objects, once for each call by the user."""
+        tracing = sys.modules.get("torch.fx.experimental.proxy_tensor")
+        if tracing and tracing.get_proxy_mode():
+            raise self.untraceable_writes()
+        assert self.staged.effects
+        self.staged.effects()
+
+    def untraceable_writes(self) -> StagingError:
+        return StagingError(
+            f"`{self.operation.name}` changes a Python object, which a graph cannot do in each call",
+            "change it outside the kernel",
+        )
+
+
+# Calls an operation in whatever way PyTorch needs. Those that it hands the call on to are given it.
+Perform = Callable[[Operation, Sequence[Any]], tuple[Outline, Sequence[torch.Tensor]]]

@@ -5,15 +5,18 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+from tilewright.errors import StagingError
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.index import as_expr
 from tilewright.ir.ops import Buffer, Space
 from tilewright.ir.program import Field, Input, IntegerInput, Program, TensorInput
 from tilewright.ir.rewrite import map_exprs, rewrite
-from tilewright.runtime.signature import Staged
+from tilewright.runtime.signature import Call, Specialisation, Staged
+from tilewright.torch._operations import Operation
+from tilewright.torch._outlines import Outline
 
 
-def replayed(program: Program, staged: Staged, inputs: list[Input], assumptions: Assumptions) -> Staged:
+def _replayed(program: Program, staged: Staged, inputs: list[Input], assumptions: Assumptions) -> Staged:
     """For inputs that fit `program` but for their strides. It is specialised on all of their sizes."""
 
     def read(field: Field) -> int | None:
@@ -38,3 +41,32 @@ def replayed(program: Program, staged: Staged, inputs: list[Input], assumptions:
     return dataclasses.replace(
         staged, body=body, results=results, outdated=lambda source: [], conditions=(), restless=None
     )
+
+
+class Frozen(Operation):
+    """Computes what one outline did, whatever has become of the Python values that it read."""
+
+    def __init__(self, outline: Outline) -> None:
+        operation, self._source = outline.operation, outline
+        super().__init__(
+            operation.dispatcher, operation.variant_cache, operation.constants, operation.options
+        )
+
+    @staticmethod
+    def at(outline: Outline) -> Operation:
+        if "frozen" not in outline.notes:
+            outline.notes["frozen"] = Frozen(outline)
+        frozen: Frozen = outline.notes["frozen"]
+        return frozen
+
+    def specialised(self, example: list[Any], *, any_width: bool) -> Specialisation:
+        if not self._source.fits(example):
+            raise changed_since(self.name, "since this graph was traced, for other sizes")
+        return super().specialised(example, any_width=any_width)
+
+    def _stage(self, call: Call, inputs: dict[int, Input], assumptions: Assumptions) -> Staged:
+        return _replayed(self._source.program, self._source.staged, list(inputs.values()), assumptions)
+
+
+def changed_since(name: str, when: str) -> StagingError:
+    return StagingError(f"a value that `{name}` reads has changed {when}", "pass it as an argument")

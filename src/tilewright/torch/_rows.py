@@ -34,7 +34,7 @@ def cut_along(outline: Outline, inputs: Sequence[Any], axes: dict[int, int]) -> 
     operation, example = outline.operation, outline.operation.example(inputs)
     key = ("widths", *(example[number].shape[-1:] for number in operation.tensors))
     if key not in outline.notes or not outline.notes[key].fits(example):
-        outline.notes[key] = operation.new_outline(example, any_width=False)
+        outline.notes[key] = Outline(operation, example, any_width=False)
     cut = _proved(outline.notes[key], axes)
     # Asking guards a symbolic width.
     return cut if cut and outline.notes[key].fits(inputs) else None

@@ -9,16 +9,17 @@ import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from tilewright.errors import ArgumentError
-from tilewright.torch import _aliases, _autograd, _calls
-from tilewright.torch._outlines import Outline
+from tilewright.torch import _aliases, _autograd
+from tilewright.torch._observers import needs_autograd
+from tilewright.torch._outlines import Outline, Perform
 from tilewright.torch._rows import Cut, cut_along
 
 
-def perform_on_shards(outline: Outline, inputs: Sequence[Any]) -> list[torch.Tensor]:
+def perform_on_shards(outline: Outline, inputs: Sequence[Any], perform: Perform) -> list[torch.Tensor]:
     operation, tensors = outline.operation, _distributed(outline, inputs)
     mesh = tensors[operation.tensors[0]].device_mesh
     cuts = [_cut(outline, inputs, tensors, mesh_axis) for mesh_axis in range(mesh.ndim)]
-    is_recorded = _autograd.is_needed(list(tensors.values()))
+    is_recorded = needs_autograd(list(tensors.values()))
     if is_recorded:
         _aliases.check_recordable(outline, inputs)
 
@@ -40,7 +41,7 @@ def perform_on_shards(outline: Outline, inputs: Sequence[Any]) -> list[torch.Ten
     for number in tensors.keys() - copies.keys() if is_recorded else ():
         if any(_aliases.base_of(inputs[number]) is _aliases.base_of(inputs[other]) for other in copies):
             local[number] = local[number].clone()
-    results = _calls.perform(operation, local)[1]
+    results = perform(operation, local)[1]
 
     def joined(shard: torch.Tensor, placements: Sequence[Any], shape: Sequence[int]) -> DTensor:
         strides = torch._prims_common.make_contiguous_strides_for(shape)

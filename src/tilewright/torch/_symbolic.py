@@ -1,4 +1,4 @@
-"""Tells a tracer what an outline assumes of symbolic sizes, as far as that concerns the graph.
+"""Finds an operation's outline, and tells a tracer as much of its assumptions as concerns the graph.
 
 Staging assumes much that changes only the code of a kernel, such as that a slice is not clamped. The kernel
 picks its variant when it runs, so such a guard would only compile the graph again, or fail an export.
@@ -6,6 +6,7 @@ picks its variant when it runs, so such a guard would only compile the graph aga
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,28 +15,43 @@ import torch
 from tilewright.autodiff.saving import SavedValuesDiffer
 from tilewright.errors import Error
 from tilewright.ir.assumptions import Guard
+from tilewright.runtime.variant_cache import bounded
+from tilewright.torch._operations import Operation
 from tilewright.torch._outlines import Outline, evaluate, holds, size_name
 
-# Stands in for a size that depends on data.
-UNKNOWN_SIZE = 840
 # Sizes at which to try a guard, beside those near the numbers in it.
 LADDER = (0, 1, 2, 3, 7, 16, 33, 128, 257, 1024)
 # Each costs a staging.
 MAX_OUTLINES = 8
 
 
-def hint(size: Any) -> int:
-    """A value that the size may have. Asking adds no guard."""
-    if not isinstance(size, torch.SymInt):
-        return int(size)
-    if size.node.hint is not None:
-        return int(size.node.hint)
-    environment, expr = size.node.shape_env, size.node.expr
-    known = environment.backed_var_to_val
-    return int(expr.subs({symbol: known.get(symbol, UNKNOWN_SIZE) for symbol in expr.free_symbols}))
+def outline_of(operation: Operation, inputs: Sequence[Any]) -> Outline:
+    """With symbolic sizes, this adds the guards that keep it true."""
+    key = operation.key(inputs)
+    try:
+        outline: Outline | None = operation.by_sizes.get(key)
+    except TypeError:
+        _guard(outline := outline_of(operation, operation.example(inputs)), inputs)
+        return outline
+    if outline is None or outline.is_outdated():
+        outline = _find(operation, operation.example(inputs))
+        bounded(operation.by_sizes)[operation.key(inputs)] = outline
+    return outline
 
 
-def guard(outline: Outline, inputs: Sequence[Any]) -> None:
+def _find(operation: Operation, example: list[Any]) -> Outline:
+    kind = tuple((len(example[number].shape), example[number].dtype) for number in operation.tensors)
+    known: list[Outline] = [each for each in operation.by_kind.get(kind, ()) if not each.is_outdated()]
+    operation.by_kind[kind] = known
+    if found := next((outline for outline in known if outline.fits(example)), None):
+        return found
+    with contextlib.suppress(Error):  # the function may need its width to be a real `int`
+        found = Outline(operation, example, any_width=True)
+    known.append(found := found or Outline(operation, example, any_width=False))
+    return found
+
+
+def _guard(outline: Outline, inputs: Sequence[Any]) -> None:
     # It imports SymPy, which a tracer has loaded by now.
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -56,7 +72,7 @@ def _matters(outline: Outline, assumed: Guard) -> bool:
     others: set[Outline] = set()
     for example in _counterexamples(outline, assumed):
         try:
-            other = outline.operation.outline(example)
+            other = outline_of(outline.operation, example)
         except SavedValuesDiffer:
             return True
         except Error:
