@@ -5,7 +5,7 @@ import torch
 
 import tilewright as tw
 from tilewright.language.gradients import plan_gradient
-from tilewright.language.tape import tensors_in, with_tensors
+from tilewright.language.invocation import tensors_in, with_tensors
 
 
 def is_array(x):

@@ -15,19 +15,17 @@ from tilewright.ir.location import format_definition
 from tilewright.ir.operators import OPERATORS
 from tilewright.ir.ops import Reduce, Value
 from tilewright.language import manipulation, promotion, values
-from tilewright.language.tape import (
+from tilewright.language.invocation import (
     Function,
     Invocation,
-    Tape,
-    active,
     bound,
     contents,
     is_staged_tensor,
-    marked,
     rebound,
     tensors_in,
     with_tensors,
 )
+from tilewright.language.tape import Tape, active, marked
 from tilewright.runtime.trees import attributes_of, contains, is_dataclass
 from tilewright.staging.hooks import callee
 from tilewright.staging.source import remember_source

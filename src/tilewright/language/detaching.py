@@ -4,13 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import Protocol
 
 from tilewright.autodiff.primal import Opaque
 from tilewright.errors import StagingError
 from tilewright.ir.dtypes import Kind
 from tilewright.ir.ops import Value
-from tilewright.language import tape, values
+from tilewright.language import tape
 from tilewright.staging.trace import current
+
+
+class Detachable(Protocol):
+    _is_detached: bool
 
 
 def detached(value: Value) -> Value:
@@ -23,11 +28,11 @@ def detached(value: Value) -> Value:
     return output
 
 
-def read(source: values.Tensor, value: Value) -> Value:
+def read(source: Detachable, value: Value) -> Value:
     return detached(value) if source._is_detached or not current().modes.records else value
 
 
-def written(target: values.Tensor, value: Value, overwritten: Callable[[], Value]) -> Value:
+def written(target: Detachable, value: Value, overwritten: Callable[[], Value]) -> Value:
     """What to store. A write that is not recorded leaves the tensor its history, as in PyTorch."""
     recorded = tape.active()
     if not recorded or value.dtype.kind is not Kind.FLOAT:

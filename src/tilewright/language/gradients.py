@@ -49,7 +49,7 @@ from tilewright.ir.ops import Buffer, Space, Value
 from tilewright.language import creation, detaching, indexing, kernel, tape
 from tilewright.language.backward import apply_rule, fitted_gradient
 from tilewright.language.entry import dispatcher_for
-from tilewright.language.tape import Function, Invocation, tensors_in
+from tilewright.language.invocation import Function, Invocation, bound, contents, rebound, tensors_in
 from tilewright.language.values import Tensor, tensor_of
 from tilewright.passes.simplify.local import simplify
 from tilewright.runtime.dispatch import dispatcher_of
@@ -95,13 +95,13 @@ def plan_gradient(
     written is one tensor: its gradient goes to the first number, and the others get zeros. Without `saves`,
     the forward is the function itself. This stages the function, which takes milliseconds, so keep the plan.
     """
-    arguments = tape.bound(function.__wrapped__, args, kwargs)
+    arguments = bound(function.__wrapped__, args, kwargs)
     given = tensors_in(arguments.arguments, library_of)
     for number in wanted:
         if as_dtype(given[number].dtype).kind is not Kind.FLOAT:
             raise DTypeError(f"a tensor of {given[number].dtype} has no gradient")
     shapes = [np.broadcast_to(np.zeros((), as_dtype(x.dtype).numpy), tuple(x.shape)) for x in given]
-    arguments = tape.rebound(arguments, shapes, library_of)
+    arguments = rebound(arguments, shapes, library_of)
     identities = [id(tensor) for tensor in given]
     firsts = tuple(map(identities.index, identities))
 
@@ -134,7 +134,7 @@ def _plan(
         names: dict[Value, Hashable] = {}
         run = functools.partial(_naming, names, forward) if saves else forward
         with tape.recording() as recorded:
-            joint = _Joint(run, tape.bound(function.__wrapped__, args, kwargs), wanted, firsts, recorded)
+            joint = _Joint(run, bound(function.__wrapped__, args, kwargs), wanted, firsts, recorded)
             results = [_elsewhere(f"output{number}", y) for number, y in enumerate(joint.outputs)]
             grads = [_elsewhere(f"grad{number}", y) for number, y in enumerate(joint.outputs)]
             gradients = joint.gradients(grads, results)
@@ -198,12 +198,12 @@ def _plain_plan(
     rule, calls = function._gradients.rule, list[Invocation]()
 
     def probe(*args: Any, **kwargs: Any) -> None:
-        calls.append(Invocation(function, tape.bound(function.__wrapped__, args, kwargs), firsts))
+        calls.append(Invocation(function, bound(function.__wrapped__, args, kwargs), firsts))
 
     is_outdated, call = _staged(function, probe, arguments)[1], calls[-1]
 
     def backward(grads: Any, results: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        arguments = tape.bound(function.__wrapped__, args, kwargs)
+        arguments = bound(function.__wrapped__, args, kwargs)
         given = tensors_in(arguments.arguments, library_of)
         grads = [_fitted(rule, None, y) if g is None else g for g, y in zip(grads, results, strict=True)]
         seen = call.for_rule(grads, [None] * len(given)), call.for_rule(results, given)
@@ -295,7 +295,7 @@ def _as_result(value: Value) -> Tensor:
 def _backward(function: Any, forward: Any, wanted: tuple[int, ...], firsts: tuple[int, ...]) -> Any:
     def backward(grads: Any, results: Any, /, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
         with tape.recording() as recorded:
-            joint = _Joint(forward, tape.bound(function.__wrapped__, args, kwargs), wanted, firsts, recorded)
+            joint = _Joint(forward, bound(function.__wrapped__, args, kwargs), wanted, firsts, recorded)
             return tuple(map(_returned, joint.gradients(grads, results)))
 
     return _jitted(function, backward, "backward", (forward, wanted, firsts), ("grads", "results"))
@@ -316,7 +316,7 @@ class _Joint:
         self.before, start = trace.segment, len(recorded.block.items)
         trace.enter(recorded.block)
         self.call = Invocation(forward, arguments, firsts)
-        self.outputs = [tape.contents(tensor) for tensor in self.call.outputs]
+        self.outputs = [contents(tensor) for tensor in self.call.outputs]
         # An argument that is written only with gradients off keeps the history that it has.
         for number in range(len(self.call.results), len(self.outputs)):
             if not self.call.outputs[number]._storage.has_recorded_write:
