@@ -26,6 +26,7 @@ from tilewright.backends.cuda.chips import OLDEST_ARCHITECTURE
 from tilewright.cli import pages
 from tilewright.errors import Error, ToolchainError
 from tilewright.ir import dtypes
+from tilewright.reporting.units import counted
 from tilewright.runtime import cache, folders
 from tilewright.runtime.devices import device_for
 from tilewright.runtime.tensors import NUMPY, TensorArgument
@@ -174,7 +175,7 @@ def _cache_folder() -> Iterator[tuple[Path, Path]]:
 
 def _contents(folder: Path) -> str:
     sizes = [entry.size for entry in cache.entries(folder)]
-    return f"{len(sizes)} file{'s' * (len(sizes) != 1)}, {sum(sizes) / 1e6:.1f} MB"
+    return f"{counted(len(sizes), 'file')}, {sum(sizes) / 1e6:.1f} MB"
 
 
 def _cache() -> str:

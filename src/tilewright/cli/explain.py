@@ -84,7 +84,7 @@ def _summary(explanations: Sequence[Explanation], status: int) -> str:
         again = sum(bool(explanation.recompiled) for explanation in explanations)
         kernels = counted(sum(len(explanation.kernels) for explanation in explanations), "kernel")
         found = f"{kernels} from {counted(len(explanations), 'compilation')}"
-        found += f", {again} of them of a function that was compiled before" * bool(again)
+        found += f", {again} of them of a function that was compiled before" if again else ""
     else:
         found = "nothing was compiled" + "".join(f", as {name} is set" for name in modes.active()[:1])
     return "; ".join(filter(None, [found, ending(status)]))

@@ -73,8 +73,9 @@ def _report(collector: Collector | None, seconds: float, *, is_chosen: bool) -> 
             _say(f"  left out {format_settings(tuning)}, whose result differs from the default's")
     for origin, reason in collector.left_out.items():
         _say(f"{_place(origin)}: {reason}")
+    hint = f"; set {VARIABLE} to it when you run the program" if is_chosen else ""
     for path in paths:
-        _say(f"Stored in {path}" + f"; set {VARIABLE} to it when you run the program" * is_chosen)
+        _say(f"Stored in {path}{hint}")
 
 
 def _verdict(outcome: Outcome) -> str:
@@ -83,9 +84,9 @@ def _verdict(outcome: Outcome) -> str:
         if outcome.tuning
         else "the default stays"
     )
-    doubts = "; `--seconds` would allow more" * outcome.ran_out_of_time
-    doubts += "; the machine was busy, so try again when it is idle" * outcome.was_disturbed
-    return f"{found} ({counted(outcome.timed, 'schedule')} in {outcome.seconds:.1f} s{doubts})"
+    hints = "; `--seconds` would allow more" if outcome.ran_out_of_time else ""
+    hints += "; the machine was busy, so try again when it is idle" if outcome.was_disturbed else ""
+    return f"{found} ({counted(outcome.timed, 'schedule')} in {outcome.seconds:.1f} s{hints})"
 
 
 def _place(origin: Origin) -> str:

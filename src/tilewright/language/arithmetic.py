@@ -211,7 +211,7 @@ def _comparison(name: str, a: Expr, b: Expr) -> Callable[[], bool]:
     assumptions = current().assumptions
     if name in ("equal", "not_equal"):
         return lambda: assumptions.equal(a, b) == (name == "equal")
-    return lambda: assumptions.at_most(a + int(name == "less"), b)
+    return lambda: assumptions.holds(_compared(name, a, b))
 
 
 def select(condition: Any, yes: Any, no: Any) -> Any:
@@ -232,7 +232,8 @@ def select(condition: Any, yes: Any, no: Any) -> Any:
 def _select_number(condition: Any, sides: list[Any]) -> Any:
     dtype = promotion.PYTHON_DTYPES[max(map(promotion.kind_of, sides))]
     if not isinstance(condition, values.Scalar):
-        return sides[not condition] * 1.0 if dtype.kind is Kind.FLOAT else sides[not condition]
+        chosen = sides[0] if condition else sides[1]
+        return chosen * 1.0 if dtype.kind is Kind.FLOAT else chosen
 
     def make() -> Value:
         return current().builder.select(

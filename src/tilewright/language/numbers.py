@@ -50,7 +50,8 @@ def check_exact_as_float(number: Any) -> None:
         return
     else:
         truth = (number <= 2**53) & (number >= -(2**53))
-    current().unrolling.number_checks += truth is False
+    if truth is False:
+        current().unrolling.number_checks += 1
     _check(truth, *_INEXACT)
 
 

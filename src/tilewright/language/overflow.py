@@ -39,7 +39,8 @@ class Doubt:
             return number
         if self.exact:
             return self.exact()
-        trace.unrolling.number_checks += not (self.is_slight or number.is_data)
+        if not (self.is_slight or number.is_data):
+            trace.unrolling.number_checks += 1
         for check in self.checks:
             trace.once(check, check)
         return number

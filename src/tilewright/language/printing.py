@@ -17,7 +17,8 @@ def print(*values: Any, sep: str = " ", end: str = "\n") -> None:
     """Like Python's `print`, but each time that the running kernel gets here."""
     line = _Line()
     for number, value in enumerate(values):
-        line.add((" " if sep is None else sep) * bool(number))
+        if number:
+            line.add(" " if sep is None else sep)
         line.add(value)
     line.add("\n" if end is None else end)
     line.flush()

@@ -54,7 +54,7 @@ def common_dtype(operands: Sequence[Any]) -> DType:
         if isinstance(value, DType):
             ranks[0].append(value)
         elif isinstance(value, values.Tensor):
-            ranks[value.ndim == 0].append(value.dtype)
+            ranks[0 if value.ndim else 1].append(value.dtype)
         else:
             ranks[2].append(dtypes.DEFAULT_OF_KIND[kind_of(value)])
     result, *weaker = (reduce(dtypes.promote, rank) for rank in ranks if rank)

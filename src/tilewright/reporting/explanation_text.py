@@ -60,10 +60,10 @@ def _title(explanation: Explanation) -> Text:
     name = printable(explanation.name)
     lines = [f"{name}("]
     for number, argument in enumerate(map(printable, explanation.arguments)):
-        lines[-1] += "," * bool(number)
-        if number and len(lines[-1]) + len(argument) + 2 > WIDTH:
-            lines.append("   ")
-        lines[-1] += " " * bool(number) + argument
+        if number and len(lines[-1]) + len(argument) + 3 > WIDTH:
+            lines[-1:] = [f"{lines[-1]},", f"    {argument}"]
+        else:
+            lines[-1] += f", {argument}" if number else argument
     title = Text("\n".join(lines) + ")")
     title.stylize("bold", 0, len(name))
     return title
@@ -108,7 +108,7 @@ def _source_lines(tree: Sequence[Chain], home: str) -> Iterator[Text]:
         line = chain[-1]
         indents[chain] = indents[chain[:-1]] + 2 + _indentation(line) - margins[chain[:-1]]
         [source] = _highlighted(line.source.strip() or f"(in {line.function})", "python")
-        elsewhere = printable(f"  ({os.path.basename(line.file)})") * (line.file != home)
+        elsewhere = printable(f"  ({os.path.basename(line.file)})") if line.file != home else ""
         number = f"    {line.line:>{_LABEL_WIDTH - 3}} | "
         yield Text.assemble((number, "dim"), " " * indents[chain], source, (elsewhere, "dim"))
 

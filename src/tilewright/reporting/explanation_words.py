@@ -17,7 +17,7 @@ def headline(explanation: Explanation) -> str:
     if explanation.kernels:
         known = traffic.bytes_read is not None and traffic.bytes_written is not None
         moved = (traffic.bytes_read or 0) + (traffic.bytes_written or 0)
-        parts += [f"{_bound(traffic)}{format_bytes(moved)} moved"] * known
+        parts += [f"{_bound(traffic)}{format_bytes(moved)} moved"] if known else []
         parts += [f"{_bound(traffic)}{format_flops(traffic.flops)}"] if traffic.flops else []
     return ", ".join([*parts, f"{format_bytes(workspace)} of workspace" if workspace else "no workspace"])
 
@@ -35,7 +35,7 @@ def facts(kernel: FusedKernel) -> Iterator[tuple[str, str]]:
     if traffic.doubts:
         yield "unknown", f"until it runs: {'; '.join(traffic.doubts)}"
     for what, size, reason in kernel.stored:
-        yield "stores", f"{what} in the workspace ({format_bytes(size)})" + f": {reason}" * bool(reason)
+        yield "stores", f"{what} in the workspace ({format_bytes(size)})" + (f": {reason}" if reason else "")
 
 
 def verdicts(loops: Iterable[LoopVerdict]) -> Iterator[tuple[list[Line], bool, str]]:
@@ -50,7 +50,7 @@ def line_label(line: Line, home: str) -> str:
 
 def lines_of(kernel: FusedKernel, home: str) -> str:
     lines = {line for chain in kernel.lines for line in chain}
-    return f"line{'s' * (len(lines) > 1)} {_ranges(lines, home)}" if lines else ""
+    return f"line{'s' if len(lines) > 1 else ''} {_ranges(lines, home)}" if lines else ""
 
 
 def _ranges(lines: Iterable[Line], home: str) -> str:
@@ -67,7 +67,7 @@ def _ranges(lines: Iterable[Line], home: str) -> str:
 
 
 def _bound(traffic: Traffic) -> str:
-    return "at most " * bool(traffic.doubts)
+    return "at most " if traffic.doubts else ""
 
 
 def _amount(size: int | None, traffic: Traffic) -> str:

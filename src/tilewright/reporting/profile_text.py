@@ -36,7 +36,8 @@ def lines(profile: Profile) -> Iterator[str]:
     for timeline in profile.timelines:
         yield ""
         yield drawing(timeline).rstrip("\n")
-    yield from [""] * bool(profile.timelines)
+    if profile.timelines:
+        yield ""
 
 
 def rows(profile: Profile) -> list[Sequence[str]]:
@@ -53,28 +54,28 @@ def remarks(profile: Profile) -> Iterator[str]:
 
 
 def _rows(kernel: KernelProfile, with_device: bool) -> Iterator[Sequence[str]]:
-    title = (
-        f"{kernel.name} ({os.path.basename(kernel.file)}:{kernel.line})"
-        + f" on {kernel.device}" * with_device
-    )
+    title = f"{kernel.name} ({os.path.basename(kernel.file)}:{kernel.line})"
+    title += f" on {kernel.device}" if with_device else ""
     yield title, *_cells(kernel.cases, format_seconds(kernel.compile_seconds))
     if len(kernel.cases) > 1:
-        shown = kernel.cases[: MAX_CASES + (len(kernel.cases) == MAX_CASES + 1)]
+        shown = kernel.cases if len(kernel.cases) <= MAX_CASES + 1 else kernel.cases[:MAX_CASES]
         for case in shown:
-            cut = len(case.arguments) > MAX_ARGUMENTS_LENGTH
-            yield f"  {case.arguments[: MAX_ARGUMENTS_LENGTH - 3 * cut]}{'...' * cut}", *_cells([case], "")
+            text = case.arguments
+            text = text if len(text) <= MAX_ARGUMENTS_LENGTH else f"{text[: MAX_ARGUMENTS_LENGTH - 3]}..."
+            yield f"  {text}", *_cells([case], "")
         if others := kernel.cases[len(shown) :]:
             yield f"  {len(others)} other sizes", *_cells(others, "")
 
 
 def _cells(cases: Sequence[Case], compiling: str) -> Sequence[str]:
     usage = Usage.total(case.usage for case in cases)
-    at_most = "<=" * bool(usage.doubts)
+    at_most = "<=" if usage.doubts else ""
     bound = "-"
     if usage.bound:
         name, share = usage.bound
-        name += " (cache)" * (name == MEMORY and cases[0].fits_cache)
-        bound = f"{name}{'?' * bool(usage.doubts)}" + f", {share:.0%}" * (name != LAUNCH)
+        bound = f"{name} (cache)" if name == MEMORY and cases[0].fits_cache else name
+        bound += "?" if usage.doubts else ""
+        bound += "" if name == LAUNCH else f", {share:.0%}"
     return (
         f"{usage.calls:,}",
         compiling,
@@ -108,16 +109,15 @@ def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
 def _remarks(kernel: KernelProfile) -> Iterator[str]:
     usage = kernel.usage
     if kernel.compilations > 1:
-        reasons = "; ".join(
-            [*kernel.reasons[:MAX_REASONS], *["and more"] * (len(kernel.reasons) > MAX_REASONS)]
-        )
-        yield f"was compiled {kernel.compilations} times" + f": {reasons}" * bool(reasons)
+        reasons = "; ".join(kernel.reasons[:MAX_REASONS])
+        reasons += "; and more" if len(kernel.reasons) > MAX_REASONS else ""
+        yield f"was compiled {kernel.compilations} times" + (f": {reasons}" if reasons else "")
     if untimed := usage.calls - usage.timed_calls:
         yield f"has {counted(untimed, 'call')} with no time: captured in a graph, or unfinished at the end"
     if usage.doubts:
         yield f"may do less work than is counted, as {usage.doubts[0]} is known only at run time"
     if usage.bound and usage.bound[0] != LAUNCH and usage.bound[1] < FAR:
-        few = " (few calls, so page faults and cold caches count)" * (usage.calls <= 2)
+        few = " (few calls, so page faults and cold caches count)" if usage.calls <= 2 else ""
         yield f"is far from every limit{few}; `tilewright explain` shows its schedule"
 
 
@@ -127,9 +127,7 @@ def limit_lines(limits: PeakRates) -> Iterator[str]:
     rates = [f"{name} {_billions(rate)}" for name, rate in limits.flops.items()]
     rates += [f"{name} products {_billions(rate)}" for name, rate in limits.product_flops.items()]
     yield f"PeakRates measured on {limits.device} ({limits.name}):"
-    yield (
-        f"  GB/s: memory {_billions(memory)}"
-        + f", and {_billions(fastest)} for {format_bytes(size)} in cache" * (fastest > memory)
-    )
+    in_cache = f", and {_billions(fastest)} for {format_bytes(size)} in cache" if fastest > memory else ""
+    yield f"  GB/s: memory {_billions(memory)}{in_cache}"
     yield f"  GFLOP/s: {', '.join(rates)}"
     yield f"  a launch: {format_seconds(limits.launch_seconds)}"

@@ -26,7 +26,7 @@ def finding(record: Record) -> str:
         parts.append(f"  by: {tiles(record.tiles)}")
     if record.span:
         start, stop = record.span
-        parts.append(f"  bytes: [{start}, {stop})" + f" of {record.memory}" * bool(record.memory))
+        parts.append(f"  bytes: [{start}, {stop})" + (f" of {record.memory}" if record.memory else ""))
     return "\n".join([*parts, f"  seen: {counted(record.count, 'time')}", f"  fix: {record.fix}", ""])
 
 
@@ -60,8 +60,8 @@ def tiles(labels: Iterable[str]) -> str:
             others.append(label)
     kinds = [(kind, len(own), list(_runs(own))) for kind, own in numbers.items()]
     kinds += [(kind, len(own), _boxes(own)) for kind, own in places.items()]
-    listed = [f"{kind}{'s' * (count > 1)} {_some(items, count)}" for kind, count, items in kinds]
-    return "; ".join(listed + [_some(others, len(others))] * bool(others))
+    listed = [f"{kind}{'s' if count > 1 else ''} {_some(items, count)}" for kind, count, items in kinds]
+    return "; ".join([*listed, _some(others, len(others))] if others else listed)
 
 
 def printable(text: str) -> str:
@@ -84,12 +84,12 @@ def write_trusted(text: str, stream: TextIO | None) -> None:
 
 
 def _title(record: Record) -> str:
-    return f"{record.severity}: {record.name}" + f" [{record.code}]" * bool(record.code)
+    return f"{record.severity}: {record.name}" + (f" [{record.code}]" if record.code else "")
 
 
 def _chain(lines: tuple[Line, ...], indent: str) -> Iterator[str]:
     for depth, line in enumerate(reversed(lines)):
-        yield f"{indent}{'called from ' * bool(depth)}{place(line)}, in {line.function}"
+        yield f"{indent}{'called from ' if depth else ''}{place(line)}, in {line.function}"
         if line.source:
             yield f"{indent}  {line.source}"
 
@@ -120,7 +120,7 @@ def _boxes(places: list[str]) -> list[str]:
 
 
 def _some(items: list[str], count: int) -> str:
-    return ", ".join(items[:MAX_LISTED]) + f", ... ({count} in all)" * (len(items) > MAX_LISTED)
+    return ", ".join(items[:MAX_LISTED]) + (f", ... ({count} in all)" if len(items) > MAX_LISTED else "")
 
 
 # Paths are shown from the directory that the user was in, wherever the program has gone since.

@@ -16,7 +16,7 @@ _KEY = "# works   + works part of the time   . stalls"
 def drawing(timeline: Timeline) -> str:
     """It holds the user's own text, so it is for `text.write`."""
     cycles, notes = timeline.cycles, [f"  {note}" for note in timeline.notes]
-    launch = [f"  for {timeline.launch}"] * bool(timeline.launch)
+    launch = [f"  for {timeline.launch}"] if timeline.launch else []
     if not cycles:
         return "\n".join(
             [f"`{timeline.kernel}` has no timeline", *launch, *(notes or ["  It issues no work."]), ""]
@@ -53,7 +53,7 @@ def _cores(timeline: Timeline) -> Iterator[str]:
         lanes = [lane for lane in timeline.lanes if lane.kind == kind]
         shown = lanes[:: -(-len(lanes) // MAX_CORES)]
         busy = sum(lane.busy for lane in lanes) / (cycles * len(lanes))
-        part = f", of which {len(shown)} are drawn" * (len(shown) < len(lanes))
+        part = f", of which {len(shown)} are drawn" if len(shown) < len(lanes) else ""
         yield f"  {text.tiles(lane.core for lane in lanes)}{part}: {busy:.0%} busy"
         yield from (_row(lane.core.removeprefix(kind).strip(), lane, cycles) for lane in shown)
 
@@ -79,9 +79,8 @@ def _shares(spans: Sequence[Span], cycles: int) -> list[float]:
 def _stalls(timeline: Timeline) -> Iterator[str]:
     worst, busiest = timeline.worst_stalls[:MAX_STALLS], timeline.busiest
     if not any(total.kind == busiest for total in worst):
-        yield f"  the busiest lane, {busiest}, never stalls" + "; the worst stalls of the others:" * bool(
-            worst
-        )
+        others = "; the worst stalls of the others:" if worst else ""
+        yield f"  the busiest lane, {busiest}, never stalls{others}"
     else:
         yield f"  the worst stalls, first those of the busiest lane, {busiest}:"
     for total in worst:

@@ -153,7 +153,7 @@ class Attempt:
     def end_loop(self, exit: Join) -> None:
         trace = self.trace
         check_aliases(self.home.items[self.first_item :])
-        ends = [self.entry] * (not self.is_entered) + [self.back] * (not self.is_endless)
+        ends = [None if self.is_entered else self.entry, None if self.is_endless else self.back]
         for edge in filter(None, ends):
             edge.target = exit
         trace.flow.edges[self.first_edge : self.first_edge] = filter(None, ends)

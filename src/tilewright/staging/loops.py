@@ -206,7 +206,7 @@ class Loop:
         if not (yield from self._iteration(steps.item(ZERO))):
             return self.exit.close()
         if trace.unrolling.body_count == copies:
-            trace.unrolling.body_count += count * (trace.progress != progress)
+            trace.unrolling.body_count += count if trace.progress != progress else 0
         elif (
             count > 2
             and (trace.unrolling.body_count - copies) * count > MAX_COPIES
@@ -219,15 +219,16 @@ class Loop:
             start.go_back()
         yield from self._unrolled(steps.item(as_expr(number)) for number in range(1, count))
 
-    def _in_python(self, items: Iterable[Any], most_staged: int) -> Iterations:
+    def _in_python(self, items: Iterable[Any], max_staged: int) -> Iterations:
         """Returns whether the loop came to its end before it had staged too many iterations, or an exit."""
         for item in items:
             before = self.trace.progress
             if not (yield from self._iteration(item)):
                 break
-            most_staged -= self.trace.progress != before
+            if self.trace.progress != before:
+                max_staged -= 1
             self._depends_on_data = bool(self.exit.open_edges)
-            if most_staged < 0 or self._depends_on_data:
+            if max_staged < 0 or self._depends_on_data:
                 return False
         else:
             if item is None:  # a `while` does not end by running out of items

@@ -196,7 +196,7 @@ class Merged(Deferred):
         return self.form is not None and (self._flag is not None or not isinstance(self.form, _Same))
 
     def reachable(self) -> list[Any]:
-        return [self.value] if self.form else [self.sources[0].value] * self.is_open
+        return [self.value] if self.form else [self.sources[0].value] if self.is_open else []
 
     def use(self) -> Any:
         self.force()
@@ -357,7 +357,9 @@ class Merged(Deferred):
         return found[1] if found else sample.edge.location
 
     def _lines(self, first: Sample, second: Sample) -> str:
-        shown = [("it is", first)] + [("and also", second)] * (second.value is not first.value)
+        shown = (
+            [("it is", first)] if second.value is first.value else [("it is", first), ("and also", second)]
+        )
         return "\n".join(
             f"  {words} {_described(sample.value)}:\n{format_location(self._origin(sample))}"
             for words, sample in shown
@@ -385,7 +387,9 @@ def leaves(sample: Sample, seen: set[Merged]) -> Iterator[Sample]:
     if type(value) is not Merged:
         yield sample
     elif value.form and value not in seen:
-        yield from [Sample(sample.edge, value.value)] + [Sample(sample.edge, UNBOUND)] * bool(value._flag)
+        yield Sample(sample.edge, value.value)
+        if value._flag:
+            yield Sample(sample.edge, UNBOUND)
     elif value not in seen:
         yield from value._leaves(seen)
 

@@ -210,7 +210,7 @@ class Trace:
     def show(self, shape: Shape | Expr) -> str:
         """Sizes as they are in the call being staged."""
         if not isinstance(shape, Expr):
-            return f"({', '.join(map(self.show, shape))}{',' * (len(shape) == 1)})"
+            return f"({', '.join(map(self.show, shape))}{',' if len(shape) == 1 else ''})"
         if shape.is_fixed:
             return str(self.assumptions.value(shape))
         bound = upper_bound(shape)

@@ -120,7 +120,7 @@ def _peers_line(op: str, peers: dict[str, dict[str, float]]) -> str:
     parts = []
     for peer, found in peers.items():
         mean, lowest = f"{found['geometric_mean']:.2f}x", f"{found['lowest']:.2f}x"
-        parts.append(f"{peer} {mean}" + f" (lowest {lowest})" * (lowest != mean))
+        parts.append(f"{peer} {mean}" if lowest == mean else f"{peer} {mean} (lowest {lowest})")
     return f"{op} over {', '.join(parts)}"
 
 
@@ -186,7 +186,7 @@ def remarks(report: dict[str, Any]) -> list[str]:
     lines = list(map(_generation_line, report["generate"]))
     lines += (_peers_line(op, peers) for op, peers in report["speedup_by_peer"].items() if len(peers) > 1)
     if speedup:
-        scope = ", matmuls apart" * all(kinds(report))
+        scope = ", matmuls apart" if all(kinds(report)) else ""
         mean, lowest = speedup["geometric_mean"], speedup["lowest"]
         lines.append(f"Over best peer{scope}: geometric mean {mean:.2f}x, lowest {lowest:.2f}x")
     skipped = (result["skipped"].items() for result in (*report["results"], *report["backward"]))

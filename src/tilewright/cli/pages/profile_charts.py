@@ -83,7 +83,7 @@ def times(kernels: Sequence[KernelProfile]) -> Markup | None:
         first.set(ylim=(len(shown) - 0.5, -0.5), xticks=[], xlim=(0, max(seconds) * 1.25 or 1))
         for axes, (title, own) in zip(others, shares.items(), strict=True):
             texts = [
-                "unknown" if share is None else format_share(share, "≤" * bool(usage.doubts))
+                "unknown" if share is None else format_share(share, "≤" if usage.doubts else "")
                 for share, usage in zip(own, usages, strict=True)
             ]
             _draw_bars(axes, title, [share or 0 for share in own], texts, colours)

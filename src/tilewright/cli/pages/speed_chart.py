@@ -35,7 +35,7 @@ def speed_chart(
     colours = {name: colour for name, colour in zip(_DTYPES, charts.COLOURS, strict=False) if name in present}
     columns = min(len(panels), PANELS_IN_A_ROW)
     rows, shapes = math.ceil(len(panels) / columns), max(map(len, panels.values()))
-    height = rows * (0.55 + shapes * (0.1 + 0.16 * len(colours))) + 0.35 + 0.2 * bool(note)
+    height = rows * (0.55 + shapes * (0.1 + 0.16 * len(colours))) + 0.35 + (0.2 if note else 0)
     longest = min(max(1.0, *(result[key] for result in results)), MAX_BAR_LENGTH)
 
     with charts.drawing(max(2.45 * columns, 5), height) as figure:

@@ -153,7 +153,7 @@ def _draw_bars(axes: Axes, bars: Sequence[tuple[int, int]], top: float, bottom: 
         corners = np.array(
             [[(start, top), (end, top), (end, bottom), (start, bottom)] for start, end in bars]
         )
-        path, edge = Path.make_compound_path_from_polys(corners), 0.5 * (len(bars) <= CROWDED)
+        path, edge = Path.make_compound_path_from_polys(corners), 0.5 if len(bars) <= CROWDED else 0
         axes.add_artist(
             PathPatch(path, facecolor=colour, edgecolor=charts.PAPER, linewidth=edge, in_layout=False)
         )
