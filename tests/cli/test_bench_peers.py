@@ -64,12 +64,12 @@ def test_installed_libraries_are_checked_and_timed(monkeypatch, tilewright):
     install(monkeypatch, "sgl_kernel", SGLANG)
     for peer in peers.on_a_gpu()[2:]:
         for workload in peer.functions:
-            found = measure.measure(measure.Case(workload, bfloat16, (3, 256), "cpu"), 1, False, [peer])
+            found = measure.measure(measure.BenchCase(workload, bfloat16, (3, 256), "cpu"), 1, False, [peer])
             assert not found.skipped and set(found.speedups) == {"eager", peer.name}
 
 
 def test_attention_has_a_peer_for_each_back_end(tilewright):
-    case, (flash, cudnn, *_) = measure.Case("attention", float32, (2, 40, 16), "cpu"), peers.on_a_gpu()
+    case, (flash, cudnn, *_) = measure.BenchCase("attention", float32, (2, 40, 16), "cpu"), peers.on_a_gpu()
     found = measure.measure(case, 1, False, [flash, cudnn])
     # A CPU has a flash back end, and no cuDNN.
     assert "flash" in found.speedups and list(found.skipped) == ["cudnn"]
@@ -84,7 +84,7 @@ def test_the_first_rows_of_a_long_attention_may_round_as_their_size_allows():
         torch.cat([(w @ v / weights.sum(-1, keepdim=True)).flatten(0, 1), late])
         for w in (weights, weights.bfloat16().double())
     )
-    case = measure.Case("attention", bfloat16, (128, 4096, 128), "cuda")
+    case = measure.BenchCase("attention", bfloat16, (128, 4096, 128), "cuda")
     measure._check(case, "tilewright", [got.bfloat16()], [want])
     for row in (1, -1):
         wrong = got.clone()
@@ -136,12 +136,15 @@ def test_decoding_is_timed_beside_a_plain_read_and_the_flash_back_end(tilewright
     options = [*QUICK, "--op", "decode_attention", "--shape", "2x2x16x40x16", "--json"]
     [result] = json.loads(tilewright(*options)[1])["results"]
     assert result["bytes"] == 4 * (2 * 2 * 2 * 40 * 16 + 2 * 2 * 32 * 16) and result["share_of_memory"] > 0
-    case = measure.Case("decode_attention", float32, (2, 2, 3, 40, 16), "cpu")
+    case = measure.BenchCase("decode_attention", float32, (2, 2, 3, 40, 16), "cpu")
     assert "flash" in measure.measure(case, 1, False, peers.attention_back_ends()).speedups
 
 
 def test_a_backward_has_peers_and_may_have_integer_arguments(tilewright):
-    case, (flash, cudnn) = measure.Case("attention", float32, (2, 40, 16), "cpu"), peers.attention_back_ends()
+    case, (flash, cudnn) = (
+        measure.BenchCase("attention", float32, (2, 40, 16), "cpu"),
+        peers.attention_back_ends(),
+    )
     wrong = peers.Peer(
         "wrong", {"attention": lambda q, k, v: matmuls.torch_attention(2 * q - q.detach(), k, v)}
     )

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from tilewright.reporting import text
-from tilewright.reporting.records import Line, Record, Report
+from tilewright.reporting.records import Record, Report, SourceLine
 
 CHECK = (sys.executable, "-m", "tilewright", "check")
 KERNELS = """
@@ -140,7 +140,7 @@ def test_labels_are_compressed():
 
 
 def test_both_directions_of_a_race_are_one_finding():
-    a, b = ((Line("k.py", number, "k", ""),) for number in (1, 2))
+    a, b = ((SourceLine("k.py", number, "k", ""),) for number in (1, 2))
     report = Report()
     report.add(
         Record(severity, name, "", "k", "", "", own, "", other, "`x`", (), {tile: None}, 1)

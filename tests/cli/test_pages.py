@@ -21,7 +21,7 @@ from tilewright import cli
 from tilewright.cli.outputs import OutputFile
 from tilewright.cli.pages.profile import page as profile_page
 from tilewright.errors import Error
-from tilewright.reporting.profile import Case, KernelProfile, PeakRates, Profile, Usage
+from tilewright.reporting.profile import FunctionProfile, PeakRates, Profile, SizeProfile, Usage
 from tilewright.reporting.timeline import Timeline
 from tilewright.runtime import timelines
 
@@ -128,9 +128,13 @@ def test_check_shows_both_lines_of_a_race(tilewright, browse):
 def test_profile_has_a_roofline_and_the_code(browse, tmp_path):
     """From records, as measuring a machine's limits takes a while."""
     usage = Usage(4, 4, 2e-3, 2e-3, 8e6, 4e6, 5e-4, 1e-4, 2e-4, 1e-6)
-    unbounded = dataclasses.replace(usage, flops=math.inf, flop_seconds=math.inf, doubts=("the trip count",))
+    unbounded = dataclasses.replace(
+        usage, flops=math.inf, flop_seconds=math.inf, unknowns=("the trip count",)
+    )
     kernels = [
-        KernelProfile(name, "tw", "main.py", 1, "cpu", 1, 0.1, (), (Case("x: float32[8]", own, False),))
+        FunctionProfile(
+            name, "tw", "main.py", 1, "cpu", 1, 0.1, (), (SizeProfile("x: float32[8]", own, False),)
+        )
         for name, own in (("_$a^$<img src=x>", usage), ("endless", unbounded))
     ]
     limits = PeakRates("cpu", HOSTILE, ((1 << 10, 8e10), (1 << 28, 2e10)), {"float32": 1e11}, {}, 1e-6)

@@ -41,7 +41,7 @@ def given_limits(monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_TUNING", "0")
 
 
-def profile_of(seconds, moved=0, flops=0, products=0, weighted=0, doubts=()):
+def profile_of(seconds, moved=0, flops=0, matmuls=0, weighted=0, unknowns=()):
     """One site, with a first call that takes a second and two that take `seconds`."""
     site = Site(
         7,
@@ -50,11 +50,11 @@ def profile_of(seconds, moved=0, flops=0, products=0, weighted=0, doubts=()):
         1,
         moved,
         flops,
-        products,
+        matmuls,
         weighted,
-        doubts,
+        unknowns,
         "float32",
-        "bfloat16" if products else None,
+        "bfloat16" if matmuls else None,
     )
     launches = np.array([(7, 1, 1, 0.0, time, time) for time in (1.0, seconds, seconds)], summary.LAUNCH)
     return summary.summarise(
@@ -68,16 +68,19 @@ def profile_of(seconds, moved=0, flops=0, products=0, weighted=0, doubts=()):
         ({"seconds": 0.2, "moved": 10**9, "flops": 10**9}, "5.0 50% 5.0 5% memory, 50%"),
         ({"seconds": 1e-4, "moved": 10**6}, "10.0 25% 0.000 0% memory (cache), 25%"),
         ({"seconds": 1e-3, "flops": 2 * 10**6, "weighted": 3 * 10**7}, "2.0 2% compute, 60%"),
-        ({"seconds": 1e-3, "flops": 8 * 10**8, "products": 8 * 10**8}, "800 80% compute, 80%"),
+        ({"seconds": 1e-3, "flops": 8 * 10**8, "matmuls": 8 * 10**8}, "800 80% compute, 80%"),
         ({"seconds": 2e-6, "moved": 64}, "<1% 0.000 0% launch overhead"),
-        ({"seconds": 0.2, "moved": 10**9, "doubts": ("the loop",)}, "<=5.0 <=50% <=0.000 <=0% memory?, 50%"),
+        (
+            {"seconds": 0.2, "moved": 10**9, "unknowns": ("the loop",)},
+            "<=5.0 <=50% <=0.000 <=0% memory?, 50%",
+        ),
         (
             {
                 "seconds": 0.2,
                 "moved": 10**9,
                 "flops": math.inf,
                 "weighted": math.inf,
-                "doubts": ("the loop",),
+                "unknowns": ("the loop",),
             },
             "<=50% - - -",
         ),
@@ -87,14 +90,14 @@ def test_rates_shares_and_what_bounds_a_kernel(given_limits, work, row):
     found = profile_of(**work)
     shown = " ".join(list(profile_text.lines(found))[1].split())
     assert shown.startswith("k (app.py:3) 3 250 ms 1") and shown.endswith(row)
-    assert found.kernels[0].usage.seconds == pytest.approx(1 + 2 * work["seconds"])
+    assert found.functions[0].usage.seconds == pytest.approx(1 + 2 * work["seconds"])
 
 
 @pytest.fixture
 def small_probes(monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_TUNING", "0")
     monkeypatch.setattr(peak_rates, "SIZES", dict.fromkeys((True, False), [16 << 10, 32 << 10]))  # noqa: RUF024
-    for name, value in {"ARITHMETIC_ROWS": 1, "PRODUCT_SIDE": 32}.items():
+    for name, value in {"ARITHMETIC_ROWS": 1, "MATMUL_SIDE": 32}.items():
         monkeypatch.setattr(peak_rates, name, dict.fromkeys((True, False), value))
     for name in ("STEPS", "TURNS", "MAX_CALLS"):
         monkeypatch.setattr(peak_rates, name, 2)
@@ -110,7 +113,7 @@ def test_a_gpu_is_timed_by_events_and_not_in_a_capture(monkeypatch, small_probes
             kernel(DeviceArray(np.ones((rows, 1024), np.float32)))
     recording = summary.Recording.read(log)
     found = summary.summarise(recording, 0)
-    [profiled], [measured] = found.kernels, found.limits
+    [profiled], [measured] = found.functions, found.limits
     usage = profiled.cases[0].usage
     assert (profiled.device, usage.calls, usage.timed_calls, usage.bytes) == ("cuda:0", 3, 2, 2 * 32768)
     assert usage.seconds == pytest.approx(4e-3) and measured.launch_seconds == pytest.approx(2e-3)
@@ -140,7 +143,7 @@ def test_a_full_disk_does_not_run_a_kernel_twice(monkeypatch, capsys):
 
 def test_the_limits_of_the_host_are_measured(small_probes):
     measured = peak_rates.measure("cpu", [], ["bfloat16"])
-    rates = [*dict(measured.bandwidths).values(), *measured.flops.values(), *measured.product_flops.values()]
+    rates = [*dict(measured.bandwidths).values(), *measured.flops.values(), *measured.matmul_flops.values()]
     assert len(rates) == 4 and all(0 < rate < math.inf for rate in rates) and measured.launch_seconds > 0
 
 
@@ -219,7 +222,9 @@ def test_pypto_and_asc_kernels_are_profiled(given_limits):
         for _ in range(2):
             doubled(torch.ones(4, 8), torch.empty(4, 8))
         copied[1](np.ones(8, np.float32), np.ones(8, np.float32))
-    kernels = {kernel.dialect: kernel for kernel in summary.summarise(summary.Recording.read(log), 0).kernels}
+    kernels = {
+        kernel.dialect: kernel for kernel in summary.summarise(summary.Recording.read(log), 0).functions
+    }
     assert (kernels["pypto"].usage.calls, kernels["pypto"].usage.bytes) == (2, 2 * 256)
     assert (kernels["asc"].name, kernels["asc"].usage.calls) == ("copied", 1)
 

@@ -10,18 +10,18 @@ import typer
 from tilewright.cli.script import IsModule, Script, Words
 
 
-class Device(enum.StrEnum):
+class DeviceKind(enum.StrEnum):
     cpu = "cpu"
     cuda = "cuda"
 
 
-DeviceOption = Annotated[Device, typer.Option(help="Where PyPTO kernels run.")]
+DeviceOption = Annotated[DeviceKind, typer.Option(help="Where PyPTO kernels run.")]
 
 
 def run(
     words: Words,
     is_module: IsModule = False,
-    device: DeviceOption = Device.cpu,
+    device: DeviceOption = DeviceKind.cpu,
 ) -> None:
     """Run a program as python would, with pypto, asc, torch_npu and the npu device available."""
     raise typer.Exit(Script(words, is_module, device.value).run())

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tilewright.cli.observers import with_the_compiler
-from tilewright.cli.run import Device, DeviceOption
+from tilewright.cli.run import DeviceKind, DeviceOption
 from tilewright.cli.script import IsModule, Script, Words
 from tilewright.errors import ArgumentError
 from tilewright.reporting import text
@@ -32,7 +32,7 @@ def tune(
         typer.Option(metavar="FILE", help="Store all winners here, and not beside each kernel's source."),
     ] = None,
     seconds: Annotated[float, typer.Option(min=1, help="The time for each kernel.")] = BUDGET_SECONDS,
-    device: DeviceOption = Device.cpu,
+    device: DeviceOption = DeviceKind.cpu,
 ) -> None:
     """Run a program like `run`, then find and store the fastest schedule for each kernel that it called."""
     if output:

@@ -14,7 +14,7 @@ import numpy as np
 
 from tilewright.errors import FailedCheck, InternalError
 from tilewright.interpreter.cooperative import CooperativeGrid, Run
-from tilewright.interpreter.integers import Steps, evaluator, wrapped
+from tilewright.interpreter.integers import OpRuns, evaluator, wrapped
 from tilewright.interpreter.places import Place, place_of, rounds_of, run_of
 from tilewright.ir import cores, ops
 from tilewright.ir.bounds import capacity
@@ -331,5 +331,5 @@ class Machine:
 
 
 # Kept for the next launch of the same program.
-_steps_of = functools.lru_cache(maxsize=16)(Steps)
+_steps_of = functools.lru_cache(maxsize=16)(OpRuns)
 _is_cooperative = functools.lru_cache(maxsize=16)(cores.is_cooperative)

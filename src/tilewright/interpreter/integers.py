@@ -50,21 +50,21 @@ def is_bookkeeping(buffer: Buffer) -> bool:
     )
 
 
-class Step(NamedTuple):
+class OpRun(NamedTuple):
     """Some ops, and perhaps a function of the scalars and the memory that does the same."""
 
     ops: tuple[Op, ...]
     shortcut: Callable[[dict[str, Any], Mapping[str, Any]], None] | None
 
 
-class Steps:
+class OpRuns:
     """Those of the blocks of one program, each made when it first runs."""
 
     def __init__(self, body: tuple[Op, ...]) -> None:
         self._users = users_in(body)
-        self._by_first_op: dict[Op, list[Step]] = {}
+        self._by_first_op: dict[Op, list[OpRun]] = {}
 
-    def of(self, block: tuple[Op, ...]) -> list[Step]:
+    def of(self, block: tuple[Op, ...]) -> list[OpRun]:
         if not block:
             return []
         if block[0] not in self._by_first_op:
@@ -72,7 +72,7 @@ class Steps:
         return self._by_first_op[block[0]]
 
 
-def _steps_of(block: tuple[Op, ...], users: Mapping[Op, list[Op]]) -> Iterator[Step]:
+def _steps_of(block: tuple[Op, ...], users: Mapping[Op, list[Op]]) -> Iterator[OpRun]:
     lines = {
         op: line
         for value, op in itertools.pairwise(block)
@@ -87,7 +87,7 @@ def _steps_of(block: tuple[Op, ...], users: Mapping[Op, list[Op]]) -> Iterator[S
                 "\n ".join(["def run(scalars, memory):", *(lines[op] for op in part if op in lines)]),
                 namespace,
             )
-        yield Step(part, namespace.get("run"))
+        yield OpRun(part, namespace.get("run"))
 
 
 def _line(op: Op) -> str | None:

@@ -79,7 +79,7 @@ class Values:
             sizes = tuple(map(assumptions.value, leaf._extents))
             return leaf.dtype.name, sizes, leaf._writable, frozenset(leaf._own_types())
         if type(leaf) is Scalar:
-            if leaf.expr is None or not leaf.expr.is_fixed or leaf.doubt or leaf.formula:
+            if leaf.expr is None or not leaf.expr.is_fixed or leaf.overflow or leaf.formula:
                 return id(leaf)
             return leaf.dtype.name, assumptions.resolve(leaf.expr)
         if is_immutable(leaf):

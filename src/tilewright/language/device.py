@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from tilewright.errors import ArgumentError, StagingError
 
 
-class Device:
+class StagedDevice:
     """That of every tensor in a kernel. The kernel is the same on all devices, so this does not say which."""
 
     def __eq__(self, other: object) -> bool:
@@ -33,16 +33,16 @@ class Device:
 class _DeviceText(str):
     """It can be shown, but not looked into."""
 
-    __eq__ = __ne__ = __hash__ = __contains__ = __getitem__ = Device._refuse
-    startswith = split = partition = Device._refuse  # type: ignore[assignment]
+    __eq__ = __ne__ = __hash__ = __contains__ = __getitem__ = StagedDevice._refuse
+    startswith = split = partition = StagedDevice._refuse  # type: ignore[assignment]
 
     def __str__(self) -> str:
         return self
 
 
-DEVICE = Device()
+DEVICE = StagedDevice()
 
 
-def check_device(device: Device | None) -> None:
+def check_device(device: StagedDevice | None) -> None:
     if device is not None and device is not DEVICE:
         raise ArgumentError(f"a kernel cannot place a tensor on {device!r}", "leave out `device`")

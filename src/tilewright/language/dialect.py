@@ -74,7 +74,9 @@ class Tensors:
     def are_scalars(self, yes: Any, no: Any) -> bool:
         if not all(promotion.is_operand(side) and not getattr(side, "ndim", 0) for side in (yes, no)):
             return False
-        if any(isinstance(side, Scalar) and side.doubt and not side.doubt.is_slight for side in (yes, no)):
+        if any(
+            isinstance(side, Scalar) and side.overflow and not side.overflow.is_unlikely for side in (yes, no)
+        ):
             return False  # only the side that is chosen may be checked
         if any(type(side) is int and abs(side) > 2**53 for side in (yes, no)):
             return False
@@ -196,7 +198,11 @@ def _extreme(name: str, *arguments: Any) -> Any:
 
 
 def _int(value: Any = None, *base: Any) -> Any:
-    if isinstance(value, Scalar) and value.dtype is dtypes.int64 and (value.expr is not None or value.doubt):
+    if (
+        isinstance(value, Scalar)
+        and value.dtype is dtypes.int64
+        and (value.expr is not None or value.overflow)
+    ):
         return value
     if not _is_run_time(value):
         return None

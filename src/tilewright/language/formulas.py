@@ -54,7 +54,7 @@ def formula_of(number: Any) -> Formula | Expr | None:
         return None
     return (
         number.expr
-        if number.expr is not None and number.expr.is_fixed and not number.doubt
+        if number.expr is not None and number.expr.is_fixed and not number.overflow
         else number.formula
     )
 

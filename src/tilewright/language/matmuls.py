@@ -18,7 +18,7 @@ def autocast(x: Any) -> values.Tensor:
     """As PyTorch's autocast hands `x` to a matmul: a float of 16 or 32 bits gets the autocast dtype."""
     tensor = conversion.asarray(x)
     is_eligible = tensor.dtype.kind is Kind.FLOAT and tensor.dtype.itemsize in (2, 4)
-    dtype = current().modes.products if is_eligible else None
+    dtype = current().modes.matmul_dtype if is_eligible else None
     return tensor.astype(dtype) if dtype and dtype is not tensor.dtype else tensor
 
 
@@ -36,16 +36,16 @@ def matmul(
     if not a.ndim or not b.ndim:
         raise ShapeError(f"cannot multiply {a!r} by {b!r}, as one has no axes", "use `*`")
     left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
-    depth = promotion.common_extent(left._extents[-1], right._extents[-2])
+    k = promotion.common_extent(left._extents[-1], right._extents[-2])
     batch = _batch_shape(left, right)
-    if depth is None or batch is None:
+    if k is None or batch is None:
         raise ShapeError(
             f"cannot multiply {a!r} by {b!r}",
             "the first needs as many columns as the second has rows, and earlier axes must broadcast",
         )
     operands = (
-        promotion.spread(left._read(), current().resolve((*batch, left._extents[-2], depth))),
-        promotion.spread(right._read(), current().resolve((*batch, depth, right._extents[-1]))),
+        promotion.spread(left._read(), current().resolve((*batch, left._extents[-2], k))),
+        promotion.spread(right._read(), current().resolve((*batch, k, right._extents[-1]))),
     )
     builder, accumulator = current().builder, _accumulator(a.dtype)
     is_tf32 = precision == "tf32" and a.dtype is dtypes.float32
@@ -94,6 +94,6 @@ def tensordot(a: values.Tensor, b: values.Tensor, /, *, axes: Any = 2) -> values
     count = len(of_a)
     a = manipulation.moveaxis(a, of_a, range(a.ndim - count, a.ndim))
     b = manipulation.moveaxis(b, of_b, range(count))
-    rows, columns, depth = a.shape[: a.ndim - count], b.shape[count:], math.prod(b.shape[:count])
-    flat = matmul(a.reshape(math.prod(rows), depth), b.reshape(depth, math.prod(columns)))
+    rows, columns, k = a.shape[: a.ndim - count], b.shape[count:], math.prod(b.shape[:count])
+    flat = matmul(a.reshape(math.prod(rows), k), b.reshape(k, math.prod(columns)))
     return flat.reshape((*rows, *columns))

@@ -27,7 +27,7 @@ from tilewright.ir.index import (
 from tilewright.ir.ops import Check, Value
 from tilewright.language import arithmetic, integers, promotion, values
 from tilewright.language.formulas import formula_for, formula_of, in_python
-from tilewright.language.overflow import MAX_INT, OVERFLOW, Doubt, fits, is_huge, magnitude
+from tilewright.language.overflow import MAX_INT, OVERFLOW, PossibleOverflow, fits, is_huge, magnitude
 from tilewright.language.values import unchecked
 from tilewright.runtime.argument_guards import Formula
 from tilewright.staging.errors import NotConstant
@@ -111,8 +111,8 @@ def _is_better_as_a_mask(number: Any, modulus: Any) -> bool:
     """A power of two needs only the low bits, which an overflow leaves right."""
     if type(modulus) is not int or modulus <= 0 or modulus.bit_count() != 1:
         return False
-    doubt = number.doubt if isinstance(number, values.Scalar) else None
-    return modulus > MAX_INT or (doubt is not None and not doubt.is_slight)
+    overflow = number.overflow if isinstance(number, values.Scalar) else None
+    return modulus > MAX_INT or (overflow is not None and not overflow.is_unlikely)
 
 
 def _may_negate(name: str, operands: Sequence[Any]) -> bool:
@@ -224,8 +224,8 @@ def _modular(name: str, given: Sequence[Any]) -> Any:
     operands = [(x + 2**63) % 2**64 - 2**63 if is_huge(x) else unchecked(x) for x in given]
     result = arithmetic.apply(name, *operands)
     masks = [x for x in given if type(x) is int and 0 <= x < 2**64] if name == "bitwise_and" else []
-    doubts = [x.doubt for x in given if isinstance(x, values.Scalar) and x.doubt and not masks]
-    is_exact = name.startswith("bitwise") and not (doubts or any(map(is_huge, given)))
+    overflows = [x.overflow for x in given if isinstance(x, values.Scalar) and x.overflow and not masks]
+    is_exact = name.startswith("bitwise") and not (overflows or any(map(is_huge, given)))
     if not isinstance(result, values.Scalar):
         return result if not any(map(is_huge, given)) else in_python(name, *map(_constant, given))
     if is_exact:
@@ -240,39 +240,41 @@ def _modular(name: str, given: Sequence[Any]) -> Any:
             _check_overflow(name, operands, result)
 
     is_fixed = all(getattr(x, "fix", True) for x in given)
-    if name == "bitwise_and" and len(doubts) == 1 and not (is_fixed or any(map(is_huge, given))):
-        [mask] = (x for x in given if not (isinstance(x, values.Scalar) and x.doubt))
+    if name == "bitwise_and" and len(overflows) == 1 and not (is_fixed or any(map(is_huge, given))):
+        [mask] = (x for x in given if not (isinstance(x, values.Scalar) and x.overflow))
         if isinstance(mask, values.Scalar):
-            doubts = [
-                dataclasses.replace(doubts[0], checks=(functools.partial(_if_negative, mask, doubts[0]),))
+            overflows = [
+                dataclasses.replace(
+                    overflows[0], checks=(functools.partial(_if_negative, mask, overflows[0]),)
+                )
             ]
     exact = (lambda: in_python(name, *map(_constant, given))) if is_fixed else None
-    checks = (*dict.fromkeys(earlier for doubt in doubts for earlier in doubt.checks), check)
-    is_slight = all(doubt.is_slight for doubt in doubts) and not any(map(is_huge, given))
-    doubt = Doubt(
-        result, exact, formula_for(name, given), checks, is_slight and _is_slight(name, operands, result)
+    checks = (*dict.fromkeys(earlier for overflow in overflows for earlier in overflow.checks), check)
+    is_unlikely = all(overflow.is_unlikely for overflow in overflows) and not any(map(is_huge, given))
+    overflow = PossibleOverflow(
+        result, exact, formula_for(name, given), checks, is_unlikely and _is_unlikely(name, operands, result)
     )
-    return _doubted(doubt)
+    return _with_overflow(overflow)
 
 
-def _if_negative(mask: values.Scalar, doubt: Doubt) -> None:
+def _if_negative(mask: values.Scalar, overflow: PossibleOverflow) -> None:
     """Any other mask keeps none of the bits that an overflow has lost."""
     trace = current()
     home = trace.block
     trace.branch(integers.condition_of((mask < 0).read()))
-    for check in doubt.checks:
+    for check in overflow.checks:
         check()
     trace.enter(home)
 
 
-def _doubted(doubt: Doubt) -> values.Scalar:
-    number = doubt.unchecked
-    doubted = values.Scalar(dtypes.int64, number.read, doubt.exact, number.expr, is_data=number.is_data)
-    doubted.doubt, doubted.formula = doubt, doubt.formula
-    return doubted
+def _with_overflow(overflow: PossibleOverflow) -> values.Scalar:
+    number = overflow.unchecked
+    wrapped = values.Scalar(dtypes.int64, number.read, overflow.exact, number.expr, is_data=number.is_data)
+    wrapped.overflow, wrapped.formula = overflow, overflow.formula
+    return wrapped
 
 
-def _is_slight(name: str, operands: Sequence[Any], result: values.Scalar) -> bool:
+def _is_unlikely(name: str, operands: Sequence[Any], result: values.Scalar) -> bool:
     arguments = current().assumptions.arguments
     expr = result.expr
     if expr is not None and not integers.is_wild(expr) and all(s.name not in arguments for s in expr.symbols):
@@ -334,4 +336,4 @@ def truncated(number: values.Scalar | Value, *, is_data: bool) -> Any:
 
     given = formula_of(number)
     formula = None if given is None else Formula("int({})", (given,))
-    return _doubted(Doubt(result, None, formula, (check,), is_slight=False))
+    return _with_overflow(PossibleOverflow(result, None, formula, (check,), is_unlikely=False))

@@ -17,7 +17,7 @@ OVERFLOW = "an int does not fit in 64 bits", "reduce it with `%` or `&` in each 
 
 
 @dataclass(frozen=True)
-class Doubt:
+class PossibleOverflow:
     """An int is checked where it is used, since a mask or a modulus may make its overflow harmless."""
 
     # A `Scalar` of the same bits, taken on trust.
@@ -27,7 +27,7 @@ class Doubt:
     # One for each operation that has led to it.
     checks: tuple[Callable[[], None], ...]
     # Whether only sizes, or the addition of small numbers, went into it. As an index it then needs no check.
-    is_slight: bool
+    is_unlikely: bool
 
     def settle(self) -> Any:
         trace, number = current(), self.unchecked
@@ -39,7 +39,7 @@ class Doubt:
             return number
         if self.exact:
             return self.exact()
-        if not (self.is_slight or number.is_data):
+        if not (self.is_unlikely or number.is_data):
             trace.unrolling.number_checks += 1
         for check in self.checks:
             trace.once(check, check)

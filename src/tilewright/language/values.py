@@ -23,8 +23,8 @@ from tilewright.language import (
     detaching,
     integers,
 )
-from tilewright.language.device import DEVICE, Device
-from tilewright.language.overflow import Doubt, within_64_bits
+from tilewright.language.device import DEVICE, StagedDevice
+from tilewright.language.overflow import PossibleOverflow, within_64_bits
 from tilewright.runtime.argument_guards import Formula
 from tilewright.staging.aliases import Event
 from tilewright.staging.dialect import StandIn
@@ -102,7 +102,7 @@ class Scalar(Arithmetic):
         # Its value in Python, if that follows from the arguments alone and `expr` cannot say it.
         self.formula: Formula | None = None
         # If it is an int that may have overflowed, what is still to be made sure of.
-        self.doubt: Doubt | None = None
+        self.overflow: PossibleOverflow | None = None
         self._trace = current()
         self.segment = self._trace.segment
         self._key = self._trace.fresh_number()
@@ -133,11 +133,11 @@ class Scalar(Arithmetic):
 
     def settled(self) -> Any:
         """The same number, made sure not to have overflowed. A Python int if it has."""
-        return self.doubt.settle() if self.doubt else self
+        return self.overflow.settle() if self.overflow else self
 
     def read(self) -> Value:
         _check_trace(self._trace)
-        if self.doubt:
+        if self.overflow:
             number = within_64_bits(self.settled())
             return (
                 number.read()
@@ -230,7 +230,7 @@ def number_of(value: Value, *, is_data: bool = True) -> Scalar:
 
 def unchecked(number: Any) -> Any:
     """The same bits, with no check for overflow."""
-    return number.doubt.unchecked if isinstance(number, Scalar) and number.doubt else number
+    return number.overflow.unchecked if isinstance(number, Scalar) and number.overflow else number
 
 
 def _missing(value: StandIn, name: str, message: str) -> Exception:
@@ -340,7 +340,7 @@ class Tensor(Arithmetic):
         return size_of(product(self._extents))
 
     @property
-    def device(self) -> Device:
+    def device(self) -> StagedDevice:
         return DEVICE
 
     if TYPE_CHECKING:

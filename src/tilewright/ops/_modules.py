@@ -129,7 +129,7 @@ def rotated_heads(
         own_bias = None if bias is None else bias.reshape(-1, size)[head]
         return linear(x[rows, 0], weight.reshape(-1, size, x.shape[-1])[head], own_bias)
 
-    def turn(rows: Any, h: tw.Tensor, norm: tw.Tensor | None) -> Any:
+    def rotated(rows: Any, h: tw.Tensor, norm: tw.Tensor | None) -> Any:
         if norm is not None:
             h = {"llama": llama_norm, "gemma": gemma_norm}[family](h, norm, eps)
         return _rotated(h, cos[rows], sin[rows])
@@ -137,9 +137,9 @@ def rotated_heads(
     for rows, head in tw.grid(batch, heads + 2 * key_heads, tile=(16, None)):
         key_head, value_head = head - heads, head - heads - key_heads
         if key_head < 0:
-            queries[rows, head, 0] = turn(rows, project(rows, head, q, q_bias), q_norm)
+            queries[rows, head, 0] = rotated(rows, project(rows, head, q, q_bias), q_norm)
         elif value_head < 0:
-            keys[rows, key_head, 0] = turn(rows, project(rows, key_head, k, k_bias), k_norm)
+            keys[rows, key_head, 0] = rotated(rows, project(rows, key_head, k, k_bias), k_norm)
         else:
             values[rows, value_head, 0] = project(rows, value_head, v, v_bias)
     return queries, keys, values

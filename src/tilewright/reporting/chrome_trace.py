@@ -6,7 +6,7 @@ import json
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from tilewright.reporting.records import Line
+from tilewright.reporting.records import SourceLine
 from tilewright.reporting.timeline import CAVEAT, Span, Timeline
 
 # Of the categories and arguments that we put into it. It changes when one is removed or changes its meaning.
@@ -92,5 +92,5 @@ def _details(span: Span) -> dict[str, Any]:
     return {key: value for key, value in details.items() if value}
 
 
-def _shown(lines: tuple[Line, ...]) -> str:
+def _shown(lines: tuple[SourceLine, ...]) -> str:
     return "\n".join(f"{line.file}:{line.line}: {line.source}" for line in reversed(lines))

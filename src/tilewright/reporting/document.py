@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tilewright.reporting import text
-from tilewright.reporting.records import Line, Record, Report
+from tilewright.reporting.records import Record, Report, SourceLine
 
 # It changes when a field is removed or changes its meaning.
 VERSION = 1
@@ -41,6 +41,6 @@ def _finding(record: Record) -> dict[str, Any]:
     }
 
 
-def _place(lines: tuple[Line, ...]) -> dict[str, Any]:
-    own = lines[-1]._asdict() if lines else dict.fromkeys(Line._fields)
+def _place(lines: tuple[SourceLine, ...]) -> dict[str, Any]:
+    own = lines[-1]._asdict() if lines else dict.fromkeys(SourceLine._fields)
     return own | {"called_from": [line._asdict() for line in reversed(lines[:-1])]}

@@ -5,25 +5,25 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tilewright.reporting.records import Line
+from tilewright.reporting.records import SourceLine
 
 # Inlined calls, outermost first.
-Chain = tuple[Line, ...]
+Chain = tuple[SourceLine, ...]
 
 
 @dataclass(frozen=True)
-class Traffic:
-    """Of one call. `doubts` name what is known only at run time; with any, these are bounds, or `None`."""
+class CallTraffic:
+    """Of one call. `unknowns` name what is known only at run time; with any, these are bounds, or `None`."""
 
     launches: int | None
     bytes_read: int | None
     bytes_written: int | None
     flops: int | None
-    doubts: tuple[str, ...]
+    unknowns: tuple[str, ...]
 
 
 class LoopVerdict(NamedTuple):
-    line: Line
+    line: SourceLine
     is_parallel: bool
     reason: str
 
@@ -52,7 +52,7 @@ class FusedKernel:
     context: str
     # Labels and values.
     schedule: tuple[tuple[str, str], ...]
-    traffic: Traffic
+    traffic: CallTraffic
     stored: tuple[StoredValue, ...]
     code: tuple[CodeLine, ...]
 
@@ -68,11 +68,11 @@ class Explanation:
     target: str
     kernels: tuple[FusedKernel, ...]
     loops: tuple[LoopVerdict, ...]
-    traffic: Traffic
+    traffic: CallTraffic
     workspace_bytes: int
     ir: str
     # All lines of the functions that it was staged from, those of its own file first.
-    source: tuple[Line, ...]
+    source: tuple[SourceLine, ...]
     # Why no earlier variant would do.
     recompiled: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()

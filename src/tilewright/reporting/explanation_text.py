@@ -11,7 +11,7 @@ from rich.text import Text
 
 from tilewright.reporting import explanation_words as words
 from tilewright.reporting.explanation import Chain, Explanation, FusedKernel
-from tilewright.reporting.records import Line
+from tilewright.reporting.records import SourceLine
 from tilewright.reporting.text import printable, short_path
 
 WIDTH = 100
@@ -113,7 +113,7 @@ def _source_lines(tree: Sequence[Chain], home: str) -> Iterator[Text]:
         yield Text.assemble((number, "dim"), " " * indents[chain], source, (elsewhere, "dim"))
 
 
-def _indentation(line: Line) -> int:
+def _indentation(line: SourceLine) -> int:
     return len(line.source) - len(line.source.lstrip())
 
 

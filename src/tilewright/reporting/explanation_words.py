@@ -6,8 +6,8 @@ import itertools
 import os
 from collections.abc import Iterable, Iterator
 
-from tilewright.reporting.explanation import Explanation, FusedKernel, LoopVerdict, Traffic
-from tilewright.reporting.records import Line
+from tilewright.reporting.explanation import CallTraffic, Explanation, FusedKernel, LoopVerdict
+from tilewright.reporting.records import SourceLine
 from tilewright.reporting.units import counted, format_bytes, format_flops
 
 
@@ -32,19 +32,19 @@ def facts(kernel: FusedKernel) -> Iterator[tuple[str, str]]:
         yield "runs", ", ".join(filter(None, [times, kernel.context]))
     yield from kernel.schedule
     yield "work", _work(traffic)
-    if traffic.doubts:
-        yield "unknown", f"until it runs: {'; '.join(traffic.doubts)}"
+    if traffic.unknowns:
+        yield "unknown", f"until it runs: {'; '.join(traffic.unknowns)}"
     for what, size, reason in kernel.stored:
         yield "stores", f"{what} in the workspace ({format_bytes(size)})" + (f": {reason}" if reason else "")
 
 
-def verdicts(loops: Iterable[LoopVerdict]) -> Iterator[tuple[list[Line], bool, str]]:
+def verdicts(loops: Iterable[LoopVerdict]) -> Iterator[tuple[list[SourceLine], bool, str]]:
     """Neighbouring loops with the same verdict go together."""
     for (is_parallel, reason), group in itertools.groupby(loops, lambda loop: loop[1:]):
         yield [loop.line for loop in group], is_parallel, reason
 
 
-def line_label(line: Line, home: str) -> str:
+def line_label(line: SourceLine, home: str) -> str:
     return str(line.line) if line.file == home else f"{os.path.basename(line.file)}:{line.line}"
 
 
@@ -53,7 +53,7 @@ def lines_of(kernel: FusedKernel, home: str) -> str:
     return f"line{'s' if len(lines) > 1 else ''} {_ranges(lines, home)}" if lines else ""
 
 
-def _ranges(lines: Iterable[Line], home: str) -> str:
+def _ranges(lines: Iterable[SourceLine], home: str) -> str:
     """As "7-12, 15; helpers.py:3-4"."""
     parts = []
     for file, own in itertools.groupby(
@@ -66,24 +66,24 @@ def _ranges(lines: Iterable[Line], home: str) -> str:
     return "; ".join(parts)
 
 
-def _bound(traffic: Traffic) -> str:
-    return "at most " if traffic.doubts else ""
+def _bound(traffic: CallTraffic) -> str:
+    return "at most " if traffic.unknowns else ""
 
 
-def _amount(size: int | None, traffic: Traffic) -> str:
+def _amount(size: int | None, traffic: CallTraffic) -> str:
     if size is None:
         return "an unknown amount"
     return _bound(traffic) + format_bytes(size) if size else "nothing"
 
 
-def _work(traffic: Traffic) -> str:
+def _work(traffic: CallTraffic) -> str:
     sizes = {"reads": traffic.bytes_read, "writes": traffic.bytes_written}
     parts = [f"{verb} {_amount(size, traffic)}" for verb, size in sizes.items()]
     if traffic.flops is None:
         parts.append("an unknown number of FLOP")
     elif traffic.flops:
         parts.append(_bound(traffic) + format_flops(traffic.flops))
-        if not traffic.doubts and (moved := sum(filter(None, sizes.values()))):
+        if not traffic.unknowns and (moved := sum(filter(None, sizes.values()))):
             parts[-1] += (
                 f" ({traffic.flops / moved:,.{2 if traffic.flops < 10 * moved else 0}f} for each byte)"
             )

@@ -23,9 +23,9 @@ class PeakRates:
     name: str
     # By the bytes that a call moves, ascending; the rates do not rise. The last is that of main memory.
     bandwidths: tuple[tuple[int, float], ...]
-    # Of multiply-adds by their dtype, and of matrix products by their operands' dtype or "tf32".
+    # Of multiply-adds by their dtype, and of matmuls by their operands' dtype or "tf32".
     flops: Mapping[str, float]
-    product_flops: Mapping[str, float]
+    matmul_flops: Mapping[str, float]
     # What the clock reads for a kernel that does next to nothing.
     launch_seconds: float
     # Whether other processes took the cores, so that some limits are too low.
@@ -57,13 +57,15 @@ class Usage:
     compute_seconds: float = 0.0
     launch_seconds: float = 0.0
     # What is known only at run time. With any, the work is an upper bound, which may be infinite.
-    doubts: tuple[str, ...] = ()
+    unknowns: tuple[str, ...] = ()
 
     @classmethod
     def total(cls, parts: Iterable[Usage]) -> Usage:
         listed = list(parts)
         sums = {f.name: sum(getattr(part, f.name) for part in listed) for f in dataclasses.fields(cls)[:-1]}
-        return cls(**sums, doubts=tuple(dict.fromkeys(doubt for part in listed for doubt in part.doubts)))
+        return cls(
+            **sums, unknowns=tuple(dict.fromkeys(unknown for part in listed for unknown in part.unknowns))
+        )
 
     @property
     def memory_share(self) -> float | None:
@@ -94,11 +96,11 @@ class Usage:
 
     def _share(self, seconds: float) -> float | None:
         share = seconds / self.typical_seconds if self.typical_seconds else math.inf
-        return share if share < (USELESS_BOUND if self.doubts else math.inf) else None
+        return share if share < (USELESS_BOUND if self.unknowns else math.inf) else None
 
 
 @dataclass(frozen=True)
-class Case:
+class SizeProfile:
     """The calls of one variant at one set of sizes."""
 
     arguments: str
@@ -108,7 +110,7 @@ class Case:
 
 
 @dataclass(frozen=True)
-class KernelProfile:
+class FunctionProfile:
     name: str
     dialect: str
     file: str
@@ -119,7 +121,7 @@ class KernelProfile:
     # Why it was compiled again.
     reasons: tuple[str, ...]
     # The slowest first.
-    cases: tuple[Case, ...]
+    cases: tuple[SizeProfile, ...]
 
     @property
     def usage(self) -> Usage:
@@ -129,7 +131,7 @@ class KernelProfile:
 @dataclass(frozen=True)
 class Profile:
     # The slowest first.
-    kernels: tuple[KernelProfile, ...]
+    functions: tuple[FunctionProfile, ...]
     limits: tuple[PeakRates, ...]
     # The program's exit status, or the negated number of the signal that ended it.
     status: int

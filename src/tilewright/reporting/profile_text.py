@@ -5,7 +5,15 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 
-from tilewright.reporting.profile import LAUNCH, MEMORY, Case, KernelProfile, PeakRates, Profile, Usage
+from tilewright.reporting.profile import (
+    LAUNCH,
+    MEMORY,
+    FunctionProfile,
+    PeakRates,
+    Profile,
+    SizeProfile,
+    Usage,
+)
 from tilewright.reporting.timeline_text import drawing
 from tilewright.reporting.units import counted, format_bytes, format_seconds, format_share
 
@@ -42,39 +50,39 @@ def lines(profile: Profile) -> Iterator[str]:
 
 def rows(profile: Profile) -> list[Sequence[str]]:
     """The headings first, unless there are no others."""
-    several = len({kernel.device for kernel in profile.kernels}) > 1
-    found = [row for kernel in profile.kernels for row in _rows(kernel, several)]
+    several = len({function.device for function in profile.functions}) > 1
+    found = [row for function in profile.functions for row in _rows(function, several)]
     return [HEADINGS, *found] if found else []
 
 
 def remarks(profile: Profile) -> Iterator[str]:
-    for kernel in profile.kernels:
-        yield from (f"`{kernel.name}` {remark}." for remark in _remarks(kernel))
+    for function in profile.functions:
+        yield from (f"`{function.name}` {remark}." for remark in _remarks(function))
     yield from profile.notes
 
 
-def _rows(kernel: KernelProfile, with_device: bool) -> Iterator[Sequence[str]]:
-    title = f"{kernel.name} ({os.path.basename(kernel.file)}:{kernel.line})"
-    title += f" on {kernel.device}" if with_device else ""
-    yield title, *_cells(kernel.cases, format_seconds(kernel.compile_seconds))
-    if len(kernel.cases) > 1:
-        shown = kernel.cases if len(kernel.cases) <= MAX_CASES + 1 else kernel.cases[:MAX_CASES]
+def _rows(function: FunctionProfile, with_device: bool) -> Iterator[Sequence[str]]:
+    title = f"{function.name} ({os.path.basename(function.file)}:{function.line})"
+    title += f" on {function.device}" if with_device else ""
+    yield title, *_cells(function.cases, format_seconds(function.compile_seconds))
+    if len(function.cases) > 1:
+        shown = function.cases if len(function.cases) <= MAX_CASES + 1 else function.cases[:MAX_CASES]
         for case in shown:
             text = case.arguments
             text = text if len(text) <= MAX_ARGUMENTS_LENGTH else f"{text[: MAX_ARGUMENTS_LENGTH - 3]}..."
             yield f"  {text}", *_cells([case], "")
-        if others := kernel.cases[len(shown) :]:
+        if others := function.cases[len(shown) :]:
             yield f"  {len(others)} other sizes", *_cells(others, "")
 
 
-def _cells(cases: Sequence[Case], compiling: str) -> Sequence[str]:
+def _cells(cases: Sequence[SizeProfile], compiling: str) -> Sequence[str]:
     usage = Usage.total(case.usage for case in cases)
-    at_most = "<=" if usage.doubts else ""
+    at_most = "<=" if usage.unknowns else ""
     bound = "-"
     if usage.bound:
         name, share = usage.bound
         bound = f"{name} (cache)" if name == MEMORY and cases[0].fits_cache else name
-        bound += "?" if usage.doubts else ""
+        bound += "?" if usage.unknowns else ""
         bound += "" if name == LAUNCH else f", {share:.0%}"
     return (
         f"{usage.calls:,}",
@@ -106,16 +114,16 @@ def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
         yield "  ".join([name.ljust(first), *map(str.rjust, figures, widths), bound])
 
 
-def _remarks(kernel: KernelProfile) -> Iterator[str]:
-    usage = kernel.usage
-    if kernel.compilations > 1:
-        reasons = "; ".join(kernel.reasons[:MAX_REASONS])
-        reasons += "; and more" if len(kernel.reasons) > MAX_REASONS else ""
-        yield f"was compiled {kernel.compilations} times" + (f": {reasons}" if reasons else "")
+def _remarks(function: FunctionProfile) -> Iterator[str]:
+    usage = function.usage
+    if function.compilations > 1:
+        reasons = "; ".join(function.reasons[:MAX_REASONS])
+        reasons += "; and more" if len(function.reasons) > MAX_REASONS else ""
+        yield f"was compiled {function.compilations} times" + (f": {reasons}" if reasons else "")
     if untimed := usage.calls - usage.timed_calls:
         yield f"has {counted(untimed, 'call')} with no time: captured in a graph, or unfinished at the end"
-    if usage.doubts:
-        yield f"may do less work than is counted, as {usage.doubts[0]} is known only at run time"
+    if usage.unknowns:
+        yield f"may do less work than is counted, as {usage.unknowns[0]} is known only at run time"
     if usage.bound and usage.bound[0] != LAUNCH and usage.bound[1] < FAR:
         few = " (few calls, so page faults and cold caches count)" if usage.calls <= 2 else ""
         yield f"is far from every limit{few}; `tilewright explain` shows its schedule"
@@ -125,8 +133,8 @@ def limit_lines(limits: PeakRates) -> Iterator[str]:
     *cached, (_, memory) = limits.bandwidths
     size, fastest = max(cached, key=lambda step: (step[1], step[0]), default=(0, memory))
     rates = [f"{name} {_billions(rate)}" for name, rate in limits.flops.items()]
-    rates += [f"{name} products {_billions(rate)}" for name, rate in limits.product_flops.items()]
-    yield f"PeakRates measured on {limits.device} ({limits.name}):"
+    rates += [f"{name} matmuls {_billions(rate)}" for name, rate in limits.matmul_flops.items()]
+    yield f"Limits measured on {limits.device} ({limits.name}):"
     in_cache = f", and {_billions(fastest)} for {format_bytes(size)} in cache" if fastest > memory else ""
     yield f"  GB/s: memory {_billions(memory)}{in_cache}"
     yield f"  GFLOP/s: {', '.join(rates)}"

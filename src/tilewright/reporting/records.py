@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 
-class Line(NamedTuple):
+class SourceLine(NamedTuple):
     file: str
     line: int
     function: str
@@ -24,22 +24,22 @@ class Record:
     message: str
     fix: str
     # The chain of inlined calls, outermost first.
-    lines: tuple[Line, ...]
+    lines: tuple[SourceLine, ...]
     # Another line that has a part in it, and what that part is.
     role: str
-    other: tuple[Line, ...]
+    other: tuple[SourceLine, ...]
     memory: str
     span: tuple[int, ...]
     tiles: dict[str, None]
     count: int
-    notes: tuple[tuple[str, tuple[Line, ...]], ...] = ()
+    notes: tuple[tuple[str, tuple[SourceLine, ...]], ...] = ()
     # Whether the user has been shown all of it.
     is_shown: bool = False
 
     @staticmethod
     def parsed(fields: dict[str, Any]) -> Record:
-        def chain(lines: list[Any]) -> tuple[Line, ...]:
-            return tuple(Line(*line) for line in lines)
+        def chain(lines: list[Any]) -> tuple[SourceLine, ...]:
+            return tuple(SourceLine(*line) for line in lines)
 
         record = Record(**fields)
         record.lines, record.other = chain(fields["lines"]), chain(fields["other"])

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import TextIO
 
-from tilewright.reporting.records import Line, Record, Report
+from tilewright.reporting.records import Record, Report, SourceLine
 from tilewright.reporting.units import counted
 
 # Of runs of numbers, and of labels that are not numbered.
@@ -87,14 +87,14 @@ def _title(record: Record) -> str:
     return f"{record.severity}: {record.name}" + (f" [{record.code}]" if record.code else "")
 
 
-def _chain(lines: tuple[Line, ...], indent: str) -> Iterator[str]:
+def _chain(lines: tuple[SourceLine, ...], indent: str) -> Iterator[str]:
     for depth, line in enumerate(reversed(lines)):
         yield f"{indent}{'called from ' if depth else ''}{place(line)}, in {line.function}"
         if line.source:
             yield f"{indent}  {line.source}"
 
 
-def place(line: Line) -> str:
+def place(line: SourceLine) -> str:
     return f"{short_path(line.file)}:{line.line}"
 
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tilewright.reporting.records import Line
+from tilewright.reporting.records import SourceLine
 
 CAVEAT = "a model, not calibrated on hardware"
 
@@ -18,10 +18,10 @@ class Span(NamedTuple):
     start: int
     end: int
     # The chain of inlined calls, outermost first.
-    lines: tuple[Line, ...] = ()
+    lines: tuple[SourceLine, ...] = ()
     # Of a stall: the work whose end it waited for, and the line of that.
     blocker: str = ""
-    blocker_lines: tuple[Line, ...] = ()
+    blocker_lines: tuple[SourceLine, ...] = ()
 
     @property
     def cycles(self) -> int:
@@ -79,15 +79,15 @@ class Timeline:
     @property
     def worst_stalls(self) -> list[StallTotal]:
         """Those of the busiest kind of lane come first, as the others have time to spare."""
-        groups: dict[tuple[str, str, tuple[Line, ...]], list[Span]] = defaultdict(list)
-        room: dict[str, int] = defaultdict(int)
+        groups: dict[tuple[str, str, tuple[SourceLine, ...]], list[Span]] = defaultdict(list)
+        available: dict[str, int] = defaultdict(int)
         cycles, busiest = self.cycles, self.busiest
         for lane in self.lanes:
-            room[lane.kind] += cycles
+            available[lane.kind] += cycles
             for stall in lane.stalls:
                 groups[lane.kind, stall.name, stall.lines].append(stall)
         totals = []
         for (kind, *_), stalls in groups.items():
             lost, longest = sum(stall.cycles for stall in stalls), max(stalls, key=lambda stall: stall.cycles)
-            totals.append(StallTotal(kind, longest, len(stalls), lost, lost / room[kind]))
+            totals.append(StallTotal(kind, longest, len(stalls), lost, lost / available[kind]))
         return sorted(totals, key=lambda total: (total.kind != busiest, -total.share))

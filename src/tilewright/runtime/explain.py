@@ -19,15 +19,15 @@ from tilewright.ir.printer import format_ir
 from tilewright.ir.program import Program
 from tilewright.ir.remarks import Remark, Topic, on_loops
 from tilewright.reporting.explanation import (
+    CallTraffic,
     Chain,
     CodeLine,
     Explanation,
     FusedKernel,
     LoopVerdict,
     StoredValue,
-    Traffic,
 )
-from tilewright.reporting.records import Line
+from tilewright.reporting.records import SourceLine
 from tilewright.reporting.units import counted, format_settings
 
 _LIBRARY = f"{Path(__file__).parent.parent}/ops/"
@@ -79,11 +79,11 @@ def _shown(location: Location) -> Location:
     )
 
 
-def _line(frame: Frame) -> Line:
+def _line(frame: Frame) -> SourceLine:
     """With its indentation."""
     summary = frame.summary()
     file, number = summary.filename, summary.lineno or 0
-    return Line(file, number, summary.name, linecache.getline(file, number).rstrip())
+    return SourceLine(file, number, summary.name, linecache.getline(file, number).rstrip())
 
 
 class _Reader:
@@ -137,7 +137,7 @@ class _Reader:
                 reason = "; ".join(map(self.words, [verdict, *peeled]))
                 yield LoopVerdict(self.chain(verdict.subject)[-1], verdict.topic is Topic.PARALLEL, reason)
 
-    def traffic(self, work: Work) -> Traffic:
+    def traffic(self, work: Work) -> CallTraffic:
         places: dict[str, dict[str, None]] = {}
         for what, at in work.doubts:
             places.setdefault(what, {}).update({self.place(at): None} if at else {})
@@ -147,16 +147,16 @@ class _Reader:
             + (" and elsewhere" if len(own) > 1 else "")
             for what, own in places.items()
         )
-        return Traffic(work.launches, work.bytes_read, work.bytes_written, work.flops, doubts)
+        return CallTraffic(work.launches, work.bytes_read, work.bytes_written, work.flops, doubts)
 
-    def source(self) -> tuple[Line, ...]:
+    def source(self) -> tuple[SourceLine, ...]:
         files: dict[str, dict[int, str]] = {}
         for code in dict.fromkeys(frame.code for frame in self.frames):
             last = max(end or 0 for _, end, _, _ in code.co_positions())
             numbers = range(code.co_firstlineno, last + 1)
             files.setdefault(code.co_filename, {}).update(dict.fromkeys(numbers, code.co_name))
         return tuple(
-            Line(file, number, functions[number], linecache.getline(file, number).rstrip())
+            SourceLine(file, number, functions[number], linecache.getline(file, number).rstrip())
             for file, functions in files.items()
             for number in sorted(functions)
         )

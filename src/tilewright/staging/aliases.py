@@ -47,16 +47,16 @@ class _Facts:
         self.stale.pop(storage, None)
 
     def copy(self, sources: dict[Any, Any]) -> None:
-        families = {
+        groups = {
             to: self.twins.get(source, 0) | self.bit(source) for to, source in sources.items() if source
         }
         for target in sources:
             self.forget(target)
         replaced = sum(map(self.bit, sources))
-        for target, family in families.items():
-            fellows = sum(self.bit(other) for other in families if self.bit(sources[other]) & family)
+        for target, group in groups.items():
+            fellows = sum(self.bit(other) for other in groups if self.bit(sources[other]) & group)
             own = self.bit(target)
-            others = (family & ~replaced | fellows) & ~own
+            others = (group & ~replaced | fellows) & ~own
             self.twins[target] = self.twins.get(target, 0) | others
             for other in self.members(others):
                 self.twins[other] = self.twins.get(other, 0) | own

@@ -10,7 +10,7 @@ from tilewright.runtime.argument_guards import ArgumentGuard, Formula
 
 
 @dataclass(eq=False)
-class Arguments:
+class CallArguments:
     """Each number or tensor among them is a *leaf*, and goes by the name that it has in a warm call."""
 
     assumptions: Assumptions

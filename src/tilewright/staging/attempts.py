@@ -16,8 +16,8 @@ from tilewright.staging.dialect import Steps
 from tilewright.staging.holders import set_item
 from tilewright.staging.joins import Join
 from tilewright.staging.merging import (
+    Incoming,
     Merged,
-    Sample,
     Slot,
     capture,
     changed_slots,
@@ -27,14 +27,14 @@ from tilewright.staging.merging import (
     own_variables,
     value_in,
 )
-from tilewright.staging.state import State
+from tilewright.staging.state import Snapshot
 from tilewright.staging.trace import current
 
 
 class Attempt:
     """One staging of a body as a run-time loop. `hints` has what earlier ones found it to carry."""
 
-    def __init__(self, steps: Steps, base: State, hints: dict[Slot, list[Sample]]) -> None:
+    def __init__(self, steps: Steps, base: Snapshot, hints: dict[Slot, list[Incoming]]) -> None:
         trace = self.trace = current()
         self.base, self.hints, self.own = base, hints, own_variables()
         self.home, self.first_item, self.first_edge = (
@@ -70,7 +70,7 @@ class Attempt:
         self.heads: dict[Slot, Merged] = {}
         mine = [slot for identity in base.holders if (slot := (identity, None)) in self.own]
         for slot in dict.fromkeys([*mine, *hints]):
-            head = Merged(name_of(base, slot), [Sample(self.entry, value_in(base, slot))], base, place)
+            head = Merged(name_of(base, slot), [Incoming(self.entry, value_in(base, slot))], base, place)
             head.hints, head.is_open = list(hints.get(slot, ())), True
             self.heads[slot] = head
             set_item(base.holders[slot[0]][0], slot[1], head if slot in self.own else head.use())
@@ -92,7 +92,7 @@ class Attempt:
         count = len(self.hints)
         for edge, (slot, head) in itertools.product(edges, self.heads.items()):
             if head.form and slot not in self.hints and slot in self.own and slot[0] in edge.state.holders:
-                found = list(leaves(Sample(edge, value_in(edge.state, slot)), {head}))
+                found = list(leaves(Incoming(edge, value_in(edge.state, slot)), {head}))
                 if not head.accepts(found):
                     self.hints[slot] = found
         return len(self.hints) > count
@@ -118,14 +118,14 @@ class Attempt:
                 waiting.remove(slot)
                 is_complete &= self._bring_back(slot, back)
         for slot in waiting:
-            self.heads[slot].add(Sample(back, value_in(back.state, slot)))
+            self.heads[slot].add(Incoming(back, value_in(back.state, slot)))
         for head in self.heads.values():
             head.is_open = False
             head.hints = head.hints if head.form else []
         return is_complete
 
     def _bring_back(self, slot: Slot, back: Edge) -> bool:
-        head, source = self.heads.get(slot), Sample(back, value_in(back.state, slot))
+        head, source = self.heads.get(slot), Incoming(back, value_in(back.state, slot))
         if type(source.value) is Merged:
             source.value.force()
         found = list(leaves(source, set()))
@@ -138,7 +138,7 @@ class Attempt:
     def _from_back(self, slot: Slot, place: Segment) -> Merged:
         assert self.back
         edges = [self.back] if self.is_entered else [self.entry, self.back]
-        sources = [Sample(edge, value_in(edge.state, slot)) for edge in edges]
+        sources = [Incoming(edge, value_in(edge.state, slot)) for edge in edges]
         return Merged(name_of(self.base, slot), sources, self.base, place)
 
     def end_grid(self) -> None:

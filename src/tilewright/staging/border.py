@@ -18,7 +18,7 @@ from tilewright.staging.guards import Guards
 Write = Callable[[list[Any]], None]
 
 
-class Record(abc.ABC):
+class MirrorRecord(abc.ABC):
     """Keeps track of how a mirror differs from its original."""
 
     name: str
@@ -44,7 +44,7 @@ class Record(abc.ABC):
 
 
 # A record of each mirror that has been written to, with its changes.
-Changes = list[tuple[Record, list[Any]]]
+Changes = list[tuple[MirrorRecord, list[Any]]]
 
 
 class Outside(abc.ABC):
@@ -58,11 +58,11 @@ class Outside(abc.ABC):
     ) -> None:
         self.is_staged, self.on_function, self.prepare = is_staged, on_function, prepare
         self.guards = Guards()
-        self.records: list[Record] = []
+        self.records: list[MirrorRecord] = []
         # Those of the containers among the arguments, which must not change.
-        self.arguments: list[Record] = []
+        self.arguments: list[MirrorRecord] = []
         # The one whose changes `effects` has refused.
-        self.culprit: Record | None = None
+        self.culprit: MirrorRecord | None = None
         # The arrays and tensors that have been reached.
         self.arrays: list[Any] = []
         self.namespaces: dict[int, Any] = {}
@@ -99,7 +99,7 @@ class Outside(abc.ABC):
         for record in dict.fromkeys([*wanted, *(record for record, _ in self.changes())]):
             record.reset(wanted.get(record, []))
 
-    def overwritten(self) -> Record | None:
+    def overwritten(self) -> MirrorRecord | None:
         """Something that the function both depends on and changes."""
         return next((record for record, _ in self.changes() if record.overwrites_a_guard()), None)
 

@@ -24,8 +24,8 @@ from tilewright.staging.blocks import Nesting
 from tilewright.staging.dialect import StandIn
 from tilewright.staging.errors import as_refusal
 from tilewright.staging.frames import is_user_code
-from tilewright.staging.joins import Branch, Function, Join, Jump, Try, caught_in_region, choose
-from tilewright.staging.loops import Loop
+from tilewright.staging.joins import Branch, FunctionBody, Join, Jump, Try, caught_in_region, choose
+from tilewright.staging.loops import LoopStatement
 from tilewright.staging.merging import Merged
 from tilewright.staging.outside import trust
 from tilewright.staging.outside.classes import MirroredObject, note_attribute
@@ -36,7 +36,7 @@ from tilewright.staging.source import HOOKS, Definition, definition_of
 from tilewright.staging.trace import current
 from tilewright.staging.transform import transformed
 
-__all__ = ["Branch", "Function", "Join", "Jump", "Loop", "Try", "choose", "identical"]
+__all__ = ["Branch", "FunctionBody", "Join", "Jump", "LoopStatement", "Try", "choose", "identical"]
 
 _AWAITS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _MATCHES_SEQUENCES = 1 << 5

@@ -16,8 +16,8 @@ from tilewright.staging.errors import CarryError
 from tilewright.staging.holders import set_item
 from tilewright.staging.merging import (
     Flag,
+    Incoming,
     Merged,
-    Sample,
     Slot,
     capture,
     changed_slots,
@@ -26,7 +26,7 @@ from tilewright.staging.merging import (
     own_variables,
     value_in,
 )
-from tilewright.staging.state import State
+from tilewright.staging.state import Snapshot
 from tilewright.staging.trace import current
 
 
@@ -37,7 +37,7 @@ class Jump(BaseException):
         self.target, self.result = target, result
 
 
-def restore(state: State) -> None:
+def restore(state: Snapshot) -> None:
     if (mark := state.changed_mark(now := capture())) and not mark.undo:
         raise CarryError(
             f"a run-time loop or branch advances {mark.what}, but Python runs its body only while compiling",
@@ -135,18 +135,18 @@ class Join:
             _leave(outer, onward)
             self.trace.enter(self.home)
 
-    def _merge(self, edges: list[Edge], base: State, heads: Mapping[Slot, Merged]) -> None:
+    def _merge(self, edges: list[Edge], base: Snapshot, heads: Mapping[Slot, Merged]) -> None:
         trace, own = self.trace, own_variables()
         place, last = trace.segment, edges[-1].state
         trace.enter(trace.block)
         slots = changed_slots(base, [edge.state for edge in edges], "a run-time branch or loop")
         restore(last)
         for slot in slots:
-            sources = [Sample(edge, value_in(edge.state, slot)) for edge in edges]
+            sources = [Incoming(edge, value_in(edge.state, slot)) for edge in edges]
             merged = Merged(name_of(base, slot), sources, base, place)
             merged.head = heads.get(slot)
             set_item(base.holders[slot[0]][0], slot[1], merged if slot in own else merged.use())
-        self.result = Merged("the result", [Sample(edge, edge.result) for edge in edges], base, place).use()
+        self.result = Merged("the result", [Incoming(edge, edge.result) for edge in edges], base, place).use()
 
 
 def _innermost_loop(target: Join) -> Block | None:
@@ -162,7 +162,7 @@ def _leave(loop: Block, edges: Sequence[Edge]) -> None:
         edge.breaks = loop
 
 
-class Function(Join):
+class FunctionBody(Join):
     """`variables` is a function that mentions every name of the body, and so has its cells."""
 
     def __init__(self, variables: FunctionType) -> None:

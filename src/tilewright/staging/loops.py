@@ -15,7 +15,7 @@ from tilewright.staging.blocks import Segment
 from tilewright.staging.dialect import Steps
 from tilewright.staging.errors import CarryError, NotConstant
 from tilewright.staging.joins import Join, Jump, restore
-from tilewright.staging.merging import Sample, Slot, capture
+from tilewright.staging.merging import Incoming, Slot, capture
 from tilewright.staging.trace import current
 
 # A loop with no more iterations than this, counted while compiling, is unrolled.
@@ -76,7 +76,7 @@ def _after_first(steps: Steps, count: Expr) -> Steps:
     return Steps((count - 1,), (1,), lambda at: steps.item(at + 1))
 
 
-class Loop:
+class LoopStatement:
     """Rewritten code runs the body in it while `next_iteration` says so. A `while` has no iterable."""
 
     def __init__(self, *iterable: Any) -> None:
@@ -266,7 +266,7 @@ class Loop:
         raise problem
 
     def _staged(self, steps: Steps) -> Iterations:
-        start, hints = _Checkpoint(), dict[Slot, list[Sample]]()
+        start, hints = _Checkpoint(), dict[Slot, list[Incoming]]()
         self._is_staged = True
         try:
             for _ in range(MAX_ATTEMPTS):

@@ -22,17 +22,17 @@ from tilewright.staging.guards import is_same
 from tilewright.staging.holders import UNBOUND, items_of, set_item
 from tilewright.staging.outside.classes import is_written_in_python
 from tilewright.staging.outside.questions import type_of
-from tilewright.staging.state import Deferred, State
+from tilewright.staging.state import Deferred, Snapshot
 from tilewright.staging.trace import current
 
 # A holder's identity, and a key of it.
 Slot = tuple[int, Any]
 
 
-def capture(*more: Any) -> State:
+def capture(*more: Any) -> Snapshot:
     trace = current()
     trace.flow.copies.check()
-    return State([*(function.variables for function in trace.flow.functions), *more])
+    return Snapshot([*(function.variables for function in trace.flow.functions), *more])
 
 
 def own_variables() -> set[Slot]:
@@ -40,12 +40,12 @@ def own_variables() -> set[Slot]:
     return {(cell, None) for function in current().flow.functions for cell in function.cells}
 
 
-def value_in(state: State, slot: Slot) -> Any:
+def value_in(state: Snapshot, slot: Slot) -> Any:
     value = state.holders[slot[0]][1][slot[1]]
     return value.value if type(value) is Merged and value.is_settled else value
 
 
-def name_of(state: State, slot: Slot) -> str:
+def name_of(state: Snapshot, slot: Slot) -> str:
     holder = state.holders[slot[0]][0]
     if isinstance(holder, types.CellType):
         return f"`{state.variables.get(slot[0], 'a variable')}`"
@@ -57,7 +57,7 @@ def same(a: Any, b: Any) -> bool:
     return is_same(a, b) or current().dialect.same(a, b)
 
 
-def end_path(state: State, target: Any = None, result: Any = None) -> Edge:
+def end_path(state: Snapshot, target: Any = None, result: Any = None) -> Edge:
     trace = current()
     edge = Edge(
         trace.block, trace.enter(trace.block), trace.enter(trace.block), trace.locate(), state, target, result
@@ -87,18 +87,18 @@ def _can_be_copied(value: Any) -> bool:
     return is_object and outside.is_mirror(value) and outside.known_original(value) is not value
 
 
-class Sample(NamedTuple):
+class Incoming(NamedTuple):
     """A value, and the edge whose state says what it contains."""
 
     edge: Edge
     value: Any
 
-    def parts(self) -> dict[Any, Sample] | None:
+    def parts(self) -> dict[Any, Incoming] | None:
         value = self.value
         items = dict(enumerate(value)) if isinstance(value, tuple) else self.edge.state.items(value)
         if items is None and _can_be_copied(value):
             items = items_of(value)
-        return None if items is None else {key: Sample(self.edge, item) for key, item in items.items()}
+        return None if items is None else {key: Incoming(self.edge, item) for key, item in items.items()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,7 +125,7 @@ class _Parts:
     example: Any
     parts: dict[Any, Any]
     # What existed before the loop or branch, and whether this is an item of another container.
-    base: State
+    base: Snapshot
     is_item: bool
     copy: Copy | None = None
 
@@ -141,7 +141,7 @@ class _Parts:
         if self.copy:
             items = edge.state.items(value) or items_of(value)
             self.copy.note_source(value, items, is_shared=self._is_shared(value, edge))
-        for key, sample in (Sample(edge, value).parts() or {}).items():
+        for key, sample in (Incoming(edge, value).parts() or {}).items():
             self.parts[key].put(sample.value, edge)
 
     def _is_shared(self, value: Any, edge: Edge) -> bool:
@@ -171,12 +171,12 @@ class _Parts:
 class Merged(Deferred):
     """The value of a variable where edges meet. Until it is read, nothing is stored or is an error."""
 
-    def __init__(self, name: str, sources: list[Sample], base: State, place: Segment) -> None:
+    def __init__(self, name: str, sources: list[Incoming], base: Snapshot, place: Segment) -> None:
         super().__init__()
         self.name, self.sources, self.base, self.place = name, sources, base, place
         self.location = current().locate()
         # Of the head of a loop: what earlier attempts brought back, and whether the body is being staged.
-        self.hints: list[Sample] = []
+        self.hints: list[Incoming] = []
         self.is_open = False
         # Of the exit of a loop: its head, whose memory it may share.
         self.head: Merged | None = None
@@ -246,12 +246,12 @@ class Merged(Deferred):
             if source.edge not in done:
                 self._put(source)
 
-    def add(self, source: Sample) -> None:
+    def add(self, source: Incoming) -> None:
         self.sources.append(source)
         if self.form:
             self._put(source)
 
-    def accepts(self, more: Sequence[Sample]) -> bool:
+    def accepts(self, more: Sequence[Incoming]) -> bool:
         """Whether the form that it has taken also fits these."""
         samples = [*self._own_samples(), *more]
         if len({value is UNBOUND for _, value in samples}) == 2 and not self._flag:
@@ -261,13 +261,13 @@ class Merged(Deferred):
         except StagingError:
             return False
 
-    def samples(self) -> list[Sample]:
+    def samples(self) -> list[Incoming]:
         return list(self._leaves(set()))
 
-    def _own_samples(self) -> list[Sample]:
+    def _own_samples(self) -> list[Incoming]:
         return [leaf for source in self.sources for leaf in leaves(source, {self})] + self.hints
 
-    def _leaves(self, seen: set[Merged]) -> Iterator[Sample]:
+    def _leaves(self, seen: set[Merged]) -> Iterator[Incoming]:
         seen.add(self)
         for source in self.sources:
             yield from leaves(source, seen)
@@ -282,7 +282,7 @@ class Merged(Deferred):
         error.where = format_location(self._origin(self.sources[-1]))
         return error
 
-    def _put(self, source: Sample) -> None:
+    def _put(self, source: Incoming) -> None:
         edge, value = source
         assigned = ZERO if value is UNBOUND else ONE
         if type(value) is Merged and self.is_carried:
@@ -299,7 +299,7 @@ class Merged(Deferred):
                 for store in (op for op in edge.stores.ops[staged:] if isinstance(op, Store)):
                     object.__setattr__(store, "location", origin)
 
-    def _form(self, samples: Sequence[Sample], depth: int = 0) -> Form:
+    def _form(self, samples: Sequence[Incoming], depth: int = 0) -> Form:
         dialect = current().dialect
         samples = [sample for sample in samples if sample.value is not UNBOUND]
         if not samples:
@@ -341,7 +341,7 @@ class Merged(Deferred):
             )
         return form
 
-    def _uncarriable(self, first: Sample, second: Sample) -> StagingError:
+    def _uncarriable(self, first: Incoming, second: Incoming) -> StagingError:
         if self.leaves_grid:
             return self.grid_error()
         error = NotConstant(
@@ -351,12 +351,12 @@ class Merged(Deferred):
         error.where = self._lines(first, second)
         return error
 
-    def _origin(self, sample: Sample) -> Location:
+    def _origin(self, sample: Incoming) -> Location:
         assignments = current().flow.assignments
         found = assignments.get((id(sample.value), self.name)) or assignments.get((id(sample.value), ""))
         return found[1] if found else sample.edge.location
 
-    def _lines(self, first: Sample, second: Sample) -> str:
+    def _lines(self, first: Incoming, second: Incoming) -> str:
         shown = (
             [("it is", first)] if second.value is first.value else [("it is", first), ("and also", second)]
         )
@@ -366,7 +366,7 @@ class Merged(Deferred):
         )
 
     def _both_lines(self, value: Any) -> str:
-        return self._lines(self._own_samples()[0], Sample(self.sources[-1].edge, value))
+        return self._lines(self._own_samples()[0], Incoming(self.sources[-1].edge, value))
 
 
 # Containers are looked into this deep, which also ends the search in one that contains itself.
@@ -378,7 +378,7 @@ def _described(value: Any) -> str:
     return repr(value) if is_tensor or value is None else f"of type {value.__class__.__name__}"
 
 
-def leaves(sample: Sample, seen: set[Merged]) -> Iterator[Sample]:
+def leaves(sample: Incoming, seen: set[Merged]) -> Iterator[Incoming]:
     """The values that a variable may have."""
     value = sample.value
     # What a loop that is still being staged will bring back is not known, so it must know that it matters.
@@ -387,14 +387,14 @@ def leaves(sample: Sample, seen: set[Merged]) -> Iterator[Sample]:
     if type(value) is not Merged:
         yield sample
     elif value.form and value not in seen:
-        yield Sample(sample.edge, value.value)
+        yield Incoming(sample.edge, value.value)
         if value._flag:
-            yield Sample(sample.edge, UNBOUND)
+            yield Incoming(sample.edge, UNBOUND)
     elif value not in seen:
         yield from value._leaves(seen)
 
 
-def changed_slots(base: State, states: Sequence[State], what: str) -> list[Slot]:
+def changed_slots(base: Snapshot, states: Sequence[Snapshot], what: str) -> list[Slot]:
     """Of what existed in `base`, the slots that differ from it in any of `states`."""
     for state in states[1:]:
         if mark := states[0].changed_mark(state):

@@ -13,7 +13,7 @@ from tilewright.ir import dtypes
 from tilewright.ir.dtypes import DType, as_dtype
 from tilewright.runtime.argument_guards import Formula
 from tilewright.runtime.signature import ModeUse
-from tilewright.staging.arguments import Arguments
+from tilewright.staging.arguments import CallArguments
 
 DEVICES = ("cpu", "cuda")
 
@@ -56,7 +56,7 @@ def called_in(modes: Modes) -> Iterator[None]:
 class StagedModes:
     """The caller's modes, and what the function has switched since."""
 
-    def __init__(self, arguments: Arguments) -> None:
+    def __init__(self, arguments: CallArguments) -> None:
         self.arguments, self.given, self.use = arguments, _given.get(), ModeUse()
         self.device = self.given.device if self.given else ""
         # By the names of the fields of `Modes`. It is replaced and never changed.
@@ -70,7 +70,7 @@ class StagedModes:
         return bool(self.switched.get("grad", True) and not self.switched.get("inference"))
 
     @property
-    def products(self) -> DType | None:
+    def matmul_dtype(self) -> DType | None:
         self.use.follows_autocast = True
         is_on = self.switched.get(f"{self.device}_autocast")
         if is_on is None:
@@ -82,7 +82,9 @@ class StagedModes:
         if self.device not in DEVICES:
             return False
         has_rule = sys.modules["torch"]._C._dispatch_has_kernel_for_dispatch_key
-        return has_rule(f"aten::{operator}", f"Autocast{self.device.upper()}") and self.products is not None
+        return (
+            has_rule(f"aten::{operator}", f"Autocast{self.device.upper()}") and self.matmul_dtype is not None
+        )
 
     def ask(self, field: str) -> Any:
         return self.switched[field] if field in self.switched else self._of_caller(field)

@@ -31,11 +31,11 @@ class Deferred:
 
     def __init__(self) -> None:
         # The snapshots that have come across it.
-        self.states: list[State] = []
+        self.states: list[Snapshot] = []
 
     def reveal(self, value: Any) -> None:
         """Add its value to the earlier snapshots, so that they too notice and undo changes to it."""
-        found = State([value], sees_outside=False)
+        found = Snapshot([value], sees_outside=False)
         for state in self.states if found.holders or found.marks else ():
             # Each has its own copy of the items, as the end of a loop edits them.
             state.holders = {
@@ -61,7 +61,7 @@ class _Mark(NamedTuple):
     subject: Any
 
 
-class State:
+class Snapshot:
     """Everything made in the kernel that can be reached from `roots`, and the writes to what was not."""
 
     def __init__(self, roots: Iterable[Any], *, sees_outside: bool = True) -> None:
@@ -95,7 +95,7 @@ class State:
         """An iterator cannot be wound back."""
         return all(mark.undo for mark in self.marks.values())
 
-    def changed_mark(self, other: State) -> _Mark | None:
+    def changed_mark(self, other: Snapshot) -> _Mark | None:
         shared = (key for key in self.marks if key in other.marks)
         changed = [
             self.marks[key]._replace(what=other.marks[key].what or self.marks[key].what)
@@ -104,7 +104,7 @@ class State:
         ]
         return min(changed, key=lambda mark: mark.undo is not None, default=None)
 
-    def restore(self, now: State) -> None:
+    def restore(self, now: Snapshot) -> None:
         for holder, items in self.holders.values():
             current = items_of(holder)
             if list(current) != list(items) or any(current.get(k, now) is not v for k, v in items.items()):

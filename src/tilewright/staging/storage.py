@@ -23,7 +23,7 @@ UNWRITTEN = "nothing has written it since its tensor was made"
 
 
 @contextmanager
-def belatedly(trace: Trace, segment: Segment) -> Iterator[None]:
+def appending_to(trace: Trace, segment: Segment) -> Iterator[None]:
     """Add to an earlier segment. A store there belongs to the line that made its value, not to this one."""
     before = len(segment.ops)
     with trace.at(segment):
@@ -133,7 +133,7 @@ class Local(Storage):
             buffer = self.trace.new_buffer(self.dtype, self.shape, self.segment.block.space)
             self.memory = Memory(self.trace, buffer)
             if self.value:
-                with belatedly(self.trace, self.segment):
+                with appending_to(self.trace, self.segment):
                     self.memory.write(maps.identity(self.shape), self.value)
             elif self._origin is not None:
                 with self.trace.at(self.segment):

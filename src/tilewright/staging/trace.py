@@ -20,7 +20,7 @@ from tilewright.ir.index import Condition, Expr, Shape, Unknown
 from tilewright.ir.location import Location
 from tilewright.ir.ops import Bind, Buffer, If, Iota, Loop, Op, Space, Tiling, Value, local_buffer
 from tilewright.staging import program_limits
-from tilewright.staging.arguments import Arguments
+from tilewright.staging.arguments import CallArguments
 from tilewright.staging.blocks import Block, Edge, Nesting, Region, Segment
 from tilewright.staging.border import Outside
 from tilewright.staging.copies import Copies
@@ -89,7 +89,7 @@ class Trace:
         self.assumptions, self.dialect, self.outside = assumptions, dialect, outside
         self.locate = Locator(base)
         self.builder = program_limits.LimitedBuilder(self.locate)
-        self.arguments = Arguments(assumptions)
+        self.arguments = CallArguments(assumptions)
         self.modes = StagedModes(self.arguments)
         self.placeholders = Placeholders(self.locate)
         self.rewriting, self.unrolling, self.flow = Rewriting(), Unrolling(), ControlFlow()

@@ -122,7 +122,7 @@ class _Rewriter(ast.NodeTransformer):
         node.body = self.visit(node.body) if isinstance(node, ast.Lambda) else self.block(node.body)
         if self.function:
             mentions = [*map(_name, sorted(names)), *map(ast.Constant, sorted(attributes))]
-            context = _call(HOOKS, "Function", _lambda(ast.List(mentions, _LOAD)))
+            context = _call(HOOKS, "FunctionBody", _lambda(ast.List(mentions, _LOAD)))
             body = [_with(context, node.body, self.function), ast.Return(_member(self.function, "result"))]
             node.body = [_at(statement, _first_line(node)) for statement in body]
         self.function, self.receiver, self.in_class, self.loops, self.parameters = outer
@@ -317,7 +317,7 @@ class _Rewriter(ast.NodeTransformer):
         iteration = _with(_name(loop), [first, *self.block(node.body)])
         self.loops.pop()
         statements = [
-            _assign(loop, _call(HOOKS, "Loop", *arguments)),
+            _assign(loop, _call(HOOKS, "LoopStatement", *arguments)),
             ast.While(_call(loop, "next_iteration"), [iteration], []),
         ]
         if node.orelse:

@@ -204,7 +204,7 @@ def test_an_assertion_ends_the_program_and_names_its_line(target, words, tmp_pat
 def test_the_pypto_example_runs_on_the_gpu():
     example = ROOT / "examples" / "pypto_softmax.py"
     assert "right for 1, 37 and 1000 rows" in output_of("run", "--device", "cuda", example)
-    assert "TargetInfo measured on cuda:0" in output_of("profile", "--device", "cuda", example)
+    assert "Limits measured on cuda:0" in output_of("profile", "--device", "cuda", example)
 
 
 def test_the_benchmark_times_graphs(tilewright):

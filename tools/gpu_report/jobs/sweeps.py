@@ -14,7 +14,7 @@ import tilewright as tw
 from gpu_report.records import Failure
 from tilewright.backends.target import UNTUNED, Tuning
 from tilewright.cli.bench import timing
-from tilewright.cli.bench.measure import WORKLOADS, Case, arguments_for
+from tilewright.cli.bench.measure import WORKLOADS, BenchCase, arguments_for
 from tilewright.runtime import events
 from tilewright.runtime.lowered import Lowered, Native, load, target_named
 from tilewright.runtime.tuning.collector import Collector
@@ -40,7 +40,7 @@ def run(workload: str, sizes: list[int], is_backward: bool, rounds: int) -> dict
 def _sample(name: str, sizes: tuple[int, ...], is_backward: bool) -> Sample:
     """A copy of the memory of the last kernel that the workload calls."""
     workload = WORKLOADS[name]
-    arguments = arguments_for(Case(name, tw.bfloat16, sizes, "cuda"), workload)
+    arguments = arguments_for(BenchCase(name, tw.bfloat16, sizes, "cuda"), workload)
     # A kernel of its own, since the collector sees only those that are compiled while it watches.
     kernel = tw.jit(lambda *given: workload.tilewright(*given))
     with events.observing(collector := Collector()):

@@ -12,9 +12,9 @@ import numpy as np
 from tilewright.ascend._timeline import costs
 from tilewright.ascend._timeline.budget import Budget, private
 from tilewright.interpreter.checker.findings import lines_of
-from tilewright.interpreter.checker.launch import Launch
+from tilewright.interpreter.checker.launch import CheckedLaunch
 from tilewright.interpreter.checker.machine import Checker
-from tilewright.interpreter.checker.order import Clock, Tile
+from tilewright.interpreter.checker.order import Clock, GridIteration
 from tilewright.interpreter.cooperative import Run
 from tilewright.interpreter.places import Place
 from tilewright.ir import cores, ops
@@ -41,7 +41,7 @@ def pipe_timeline(
     written, read = (
         {buffer.name for buffer in find(body)} for find in (ops.written_buffers, ops.read_buffers)
     )
-    model = _Model(Launch(kernel, body, {}), private(memory, written, read), scalars, at_once)
+    model = _Model(CheckedLaunch(kernel, body, {}), private(memory, written, read), scalars, at_once)
     model.watch(buffer for buffer in ops.buffers(body) if buffer.space is ops.Space.ARGUMENT)
     notes = model.budget.run(lambda: model.start(body), model.cut)
     return Timeline(kernel, tuple(model.lanes()), notes)
@@ -54,10 +54,10 @@ class _Wait(NamedTuple):
     stall: Span
 
 
-class _Core(Tile):
+class _Core(GridIteration):
     """Whatever a pipe learns to have ended, it has waited for, because of `cause`."""
 
-    def __init__(self, tile: Tile) -> None:
+    def __init__(self, tile: GridIteration) -> None:
         super().__init__(None, tile.execution, tile.label)
         self.cause: tuple[str, Location] = ("", ())
         self.free: dict[str, int] = dict.fromkeys(costs.PIPES, 0)
@@ -126,7 +126,7 @@ class _Model(Checker):
     is_cooperative: bool
 
     def __init__(
-        self, launch: Launch, memory: Mapping[str, Array], scalars: Mapping[str, Any], at_once: int
+        self, launch: CheckedLaunch, memory: Mapping[str, Array], scalars: Mapping[str, Any], at_once: int
     ) -> None:
         super().__init__(launch, memory, scalars)
         self.at_once, self.budget = at_once, Budget()

@@ -22,7 +22,7 @@ from tilewright.cli.bench import peers, report
 from tilewright.cli.bench.dialects import ASC, DIALECTS, PYPTO
 from tilewright.cli.bench.gradients import DEFAULT_SHAPES, DIFFERENTIATED, measure_training
 from tilewright.cli.bench.matmuls import MATMULS
-from tilewright.cli.bench.measure import WORKLOADS, Case, measure
+from tilewright.cli.bench.measure import WORKLOADS, BenchCase, measure
 from tilewright.cli.bench.models import DEFAULT_MODEL, measure_generation
 from tilewright.cli.bench.overheads import attention_memory, first_call, warm_call
 from tilewright.cli.bench.serving import SERVING
@@ -146,7 +146,7 @@ def _dtypes(values: list[str]) -> list[str]:
 
 def _cases(
     device: str, ops: list[str], dtypes: Names, shapes: Names, usual: dict[str, list[str]]
-) -> list[Case]:
+) -> list[BenchCase]:
     names = [name for op in _chosen("op", ops, [*GROUPS, *WORKLOADS]) for name in GROUPS.get(op, [op])]
     cases = []
     for name in names:
@@ -161,7 +161,8 @@ def _cases(
             chosen = _dtypes(dtypes or [dtype for dtype, _ in pairs])
             pairs = list(itertools.product(chosen, _grid(shapes or [shape for _, shape in pairs])))
         cases += [
-            Case(name, as_dtype(*_dtypes([dtype])), _sizes(name, shape), device) for dtype, shape in pairs
+            BenchCase(name, as_dtype(*_dtypes([dtype])), _sizes(name, shape), device)
+            for dtype, shape in pairs
         ]
     return list(dict.fromkeys(cases))
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import tilewright.language as tw
 from tilewright.cli.bench import timing
-from tilewright.cli.bench.measure import WORKLOADS, Case, arguments_for, brief, in_float64, usual_size
+from tilewright.cli.bench.measure import WORKLOADS, BenchCase, arguments_for, brief, in_float64, usual_size
 from tilewright.cli.bench.peers import Peer
 from tilewright.cli.bench.workloads import Function, torch
 from tilewright.errors import ArgumentError, Error
@@ -22,7 +22,7 @@ DEFAULT_SHAPES = {"cpu": ["1024x4096"], "cuda": ["32768x4096"]}
 
 @dataclass(frozen=True)
 class Training:
-    case: Case
+    case: BenchCase
     seconds: dict[str, float]
     # Beyond the arguments and the result's gradient; the result and the arguments' gradients count.
     peak_bytes: dict[str, int]
@@ -35,7 +35,7 @@ class Training:
         return min(peers) / self.seconds["tilewright"]
 
 
-def measure_training(case: Case, rounds: int, use_compile: bool, peers: Sequence[Peer] = ()) -> Training:
+def measure_training(case: BenchCase, rounds: int, use_compile: bool, peers: Sequence[Peer] = ()) -> Training:
     workload = WORKLOADS[case.workload]
     if not torch:
         raise ArgumentError("gradients are timed under PyTorch's autograd", "run `pip install torch`")
@@ -79,7 +79,7 @@ def _finished(step: Callable[[], Any], device: str) -> Callable[[], Any]:
     return step if device == "cpu" else lambda: (step(), torch.cuda.synchronize())
 
 
-def _check(case: Case, name: str, found: list[Any], expected: list[Any]) -> None:
+def _check(case: BenchCase, name: str, found: list[Any], expected: list[Any]) -> None:
     """Compare with the formula in float64; a wrong result is never timed."""
     # A matmul's operands are rounded on the way back too, by every contender.
     tolerance = (32 if WORKLOADS[case.workload].operations else 4) * max(tw.finfo(case.dtype).eps, 4e-6)

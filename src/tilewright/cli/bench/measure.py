@@ -33,7 +33,7 @@ POOL_PAUSE_SECONDS = 0.15
 
 
 @dataclass(frozen=True)
-class Case:
+class BenchCase:
     workload: str
     dtype: DType
     shape: Sizes
@@ -42,7 +42,7 @@ class Case:
 
 @dataclass
 class Measurement:
-    case: Case
+    case: BenchCase
     # Each input read once and each output written once.
     bytes_moved: int
     # For each call. The copy's figure is scaled to `bytes_moved`.
@@ -77,7 +77,7 @@ class Measurement:
         return count(*self.case.shape) if count else None
 
 
-def measure(case: Case, rounds: int, use_compile: bool, peers: Sequence[Peer] = ()) -> Measurement:
+def measure(case: BenchCase, rounds: int, use_compile: bool, peers: Sequence[Peer] = ()) -> Measurement:
     workload = WORKLOADS[case.workload]
     arguments = arguments_for(case, workload)
     contenders = {"tilewright": workload.tilewright}
@@ -148,7 +148,7 @@ def _plain_read(x: Any) -> Function:
     return flat.view((torch or np).float32).sum  # type: ignore[no-any-return]
 
 
-def arguments_for(case: Case, workload: Workload) -> list[Any]:
+def arguments_for(case: BenchCase, workload: Workload) -> list[Any]:
     shapes = [case.shape[-1:] if letter == "w" else case.shape for letter in workload.arguments]
     shapes = workload.shapes(*case.shape) if workload.shapes else shapes
     generator = np.random.default_rng(0)
@@ -186,7 +186,7 @@ def brief(error: Exception) -> str:
     return (error.message if isinstance(error, Error) else f"{type(error).__name__}: {error}").splitlines()[0]
 
 
-def _peer_outputs(case: Case, peer: Peer, arguments: Sequence[Any]) -> list[Any]:
+def _peer_outputs(case: BenchCase, peer: Peer, arguments: Sequence[Any]) -> list[Any]:
     """It may return what ours updates in place. One that waits for a GPU would break the graph's capture."""
     workload, function = WORKLOADS[case.workload], peer.functions[case.workload]
     result = function(*(given := list(map(_copy, arguments))))
@@ -220,7 +220,7 @@ def usual_size(x: Any) -> Any:
     return (torch or np).maximum(abs(x).mean(axis=-1, keepdims=True), overall) if x.ndim else overall
 
 
-def _check(case: Case, name: str, outputs: Sequence[Any], expected: Sequence[Any]) -> None:
+def _check(case: BenchCase, name: str, outputs: Sequence[Any], expected: Sequence[Any]) -> None:
     """A wrong result is never timed."""
     tolerance = 4 * max(tw.finfo(case.dtype).eps, 1e-6)
     # A matmul rounds once for each term.

@@ -14,13 +14,13 @@ import numpy as np
 import tilewright.language as tw
 from tilewright import ops
 from tilewright.cli.bench import timing
-from tilewright.cli.bench.measure import WORKLOADS, Case, arguments_for
+from tilewright.cli.bench.measure import WORKLOADS, BenchCase, arguments_for
 from tilewright.cli.bench.workloads import torch
 
 
 def warm_call(device: str, rounds: int) -> dict[str, float]:
     """Seconds for rmsnorm with `out=` on tiny tensors, and for the host library's own `add`."""
-    x, w, out = arguments_for(Case("", tw.float32, (2, 16), device), WORKLOADS["rmsnorm_out"])
+    x, w, out = arguments_for(BenchCase("", tw.float32, (2, 16), device), WORKLOADS["rmsnorm_out"])
     add, rmsnorm = (torch or np).add, ops.rmsnorm
     contenders = {"tilewright": lambda: rmsnorm(x, w, out=out), "add": lambda: add(x, x, out=out)}
     contenders["tilewright"]()

@@ -14,14 +14,14 @@ from tilewright.cli.pages.speed_chart import speed_chart
 
 
 def page(data: dict[str, Any]) -> str:
-    rows, products = report.kinds(data)
+    rows, matmuls = report.kinds(data)
     generations = [
         {**result, "op": result["model"], "shape": [result["new_tokens"]]} for result in data["generate"]
     ]
     wanted = [
         ("Speed over the fastest peer", rows, "speedup"),
         ("Speed over that of a copy of as many bytes", rows, "share_of_copy"),
-        ("Products: speed over the fastest peer", products, "speedup"),
+        ("Matmuls: speed over the fastest peer", matmuls, "speedup"),
         ("Forward and backward: speed over the fastest peer", data["backward"], "speedup"),
         ("Generating tokens: speed over the stock model", generations, "speedup"),
     ]

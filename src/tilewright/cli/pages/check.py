@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import linecache
 
-from tilewright.cli.pages.listing import Row, highlighted
+from tilewright.cli.pages.listing import ListingRow, highlighted
 from tilewright.cli.pages.render import render
-from tilewright.reporting.records import Line, Report
+from tilewright.reporting.records import Report, SourceLine
 
 CONTEXT_LINES = 2
 
@@ -17,11 +17,11 @@ def page(program: str, summary: str, report: Report, status: int) -> str:
     return render("check.html", program=program, summary=summary, **values)
 
 
-def _excerpt(line: Line) -> list[Row]:
+def _excerpt(line: SourceLine) -> list[ListingRow]:
     """With its neighbours, unless the file is gone or has changed since the program ran."""
     lines = [text.rstrip() for text in linecache.getlines(line.file)]
     if not line.source or "".join(lines[line.line - 1 : line.line]).strip() != line.source:
-        return [Row(line.line, highlighted([line.source], "python")[0])]
+        return [ListingRow(line.line, highlighted([line.source], "python")[0])]
     first = max(line.line - CONTEXT_LINES, 1)
     shown = highlighted(lines[first - 1 : line.line + CONTEXT_LINES], "python")
-    return [Row(number, tokens) for number, tokens in enumerate(shown, first)]
+    return [ListingRow(number, tokens) for number, tokens in enumerate(shown, first)]

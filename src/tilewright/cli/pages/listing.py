@@ -10,7 +10,7 @@ from pygments.lexers import get_lexer_by_name
 from pygments.token import Token
 
 from tilewright.reporting.explanation import Explanation
-from tilewright.reporting.records import Line
+from tilewright.reporting.records import SourceLine
 from tilewright.reporting.text import printable
 
 # The style sheet's class, or nothing, and the text.
@@ -27,7 +27,7 @@ _CLASSES = {
 
 
 @dataclass(frozen=True)
-class Row:
+class ListingRow:
     number: int
     tokens: Tokens
     # Rows with a key in common light up together. A generated row has those of its inlined calls too.
@@ -38,11 +38,11 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Block:
+class Listing:
     """Adjacent rows of one file, or one kernel's."""
 
     title: str
-    rows: list[Row]
+    rows: list[ListingRow]
 
 
 def highlighted(lines: Sequence[str], language: str) -> list[Tokens]:
@@ -58,11 +58,11 @@ def highlighted(lines: Sequence[str], language: str) -> list[Tokens]:
     return rows[: len(lines)]
 
 
-def side_by_side(explanation: Explanation) -> tuple[list[Block], list[Block]]:
+def side_by_side(explanation: Explanation) -> tuple[list[Listing], list[Listing]]:
     """The source, and the generated code."""
     keys = {line[:2]: key for key, line in enumerate(explanation.source)}
 
-    def keys_of(chain: Sequence[Line]) -> tuple[int, ...]:
+    def keys_of(chain: Sequence[SourceLine]) -> tuple[int, ...]:
         return tuple(keys[line[:2]] for line in chain if line[:2] in keys)
 
     origins = [[keys_of(line.origin) for line in kernel.code] for kernel in explanation.kernels]
@@ -76,7 +76,7 @@ def side_by_side(explanation: Explanation) -> tuple[list[Block], list[Block]]:
     ):
         own = list(run)
         rows = [
-            Row(
+            ListingRow(
                 line.line,
                 tokens,
                 (key,),
@@ -87,15 +87,15 @@ def side_by_side(explanation: Explanation) -> tuple[list[Block], list[Block]]:
                 own, highlighted([line.source for _, line in own], "python"), strict=True
             )
         ]
-        source.append(Block(file, rows))
+        source.append(Listing(file, rows))
     generated = []
     for number, (kernel, chains) in enumerate(zip(explanation.kernels, origins, strict=True), 1):
         lines = zip(
             highlighted([line.text for line in kernel.code], explanation.language), chains, strict=True
         )
         rows = [
-            Row(n, tokens, chain, tints[chain[-1]] if chain else None)
+            ListingRow(n, tokens, chain, tints[chain[-1]] if chain else None)
             for n, (tokens, chain) in enumerate(lines, 1)
         ]
-        generated.append(Block(f"Kernel {number}", rows))
+        generated.append(Listing(f"Kernel {number}", rows))
     return source, generated

@@ -14,7 +14,7 @@ from tilewright.reporting.timeline import CAVEAT
 
 
 def page(program: str, summary: str, profile: Profile, explanations: Sequence[Explanation]) -> str:
-    rooflines = ((limits, profile_charts.roofline(profile.kernels, limits)) for limits in profile.limits)
+    rooflines = ((limits, profile_charts.roofline(profile.functions, limits)) for limits in profile.limits)
     return render(
         "profile.html",
         program=program,
@@ -22,7 +22,7 @@ def page(program: str, summary: str, profile: Profile, explanations: Sequence[Ex
         rows=profile_text.rows(profile),
         remarks=list(profile_text.remarks(profile)),
         limits=[list(profile_text.limit_lines(limits)) for limits in profile.limits],
-        times=profile_charts.times(profile.kernels),
+        times=profile_charts.times(profile.functions),
         rooflines=[(limits, chart) for limits, chart in rooflines if chart],
         timelines=list(map(timeline_chart.draw, profile.timelines)),
         caveat=CAVEAT,

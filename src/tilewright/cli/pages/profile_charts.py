@@ -13,10 +13,10 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, NullFormatter, PercentFormatter
 
 from tilewright.cli.pages import charts
-from tilewright.reporting.profile import KernelProfile, PeakRates
+from tilewright.reporting.profile import FunctionProfile, PeakRates
 from tilewright.reporting.units import format_seconds, format_share
 
-MAX_BARS, MAX_POINTS_OF_A_KERNEL = 16, 12
+MAX_BARS, MAX_POINTS_OF_A_FUNCTION = 16, 12
 BILLION = 1e9
 
 
@@ -27,17 +27,17 @@ class Point(NamedTuple):
     is_bound: bool
 
 
-def roofline(kernels: Sequence[KernelProfile], limits: PeakRates) -> Markup | None:
+def roofline(functions: Sequence[FunctionProfile], limits: PeakRates) -> Markup | None:
     """`None` if no kernel on that device has a known rate of floating-point work."""
     series = [
-        (kernel.name, colour, points)
-        for kernel, colour in _coloured(kernels)
-        if kernel.device == limits.device and (points := _points(kernel))
+        (function.name, colour, points)
+        for function, colour in _coloured(functions)
+        if function.device == limits.device and (points := _points(function))
     ]
     if not series:
         return None
     peaks = {f"{name} multiply-adds": rate / BILLION for name, rate in limits.flops.items()}
-    peaks |= {f"{name} products": rate / BILLION for name, rate in limits.product_flops.items()}
+    peaks |= {f"{name} matmuls": rate / BILLION for name, rate in limits.matmul_flops.items()}
     rates = [rate / BILLION for _, rate in limits.bandwidths]
     slopes = {"memory": rates[-1]} | ({"cache": max(rates)} if max(rates) > rates[-1] else {})
     every, top = [point for *_, points in series for point in points], max(peaks.values())
@@ -66,11 +66,13 @@ def roofline(kernels: Sequence[KernelProfile], limits: PeakRates) -> Markup | No
         return charts.inline(figure)
 
 
-def times(kernels: Sequence[KernelProfile]) -> Markup | None:
-    shown = [(kernel, colour) for kernel, colour in _coloured(kernels) if kernel.usage.timed_calls][:MAX_BARS]
+def times(functions: Sequence[FunctionProfile]) -> Markup | None:
+    shown = [(function, colour) for function, colour in _coloured(functions) if function.usage.timed_calls][
+        :MAX_BARS
+    ]
     if not shown:
         return None
-    usages, colours = [kernel.usage for kernel, _ in shown], [colour for _, colour in shown]
+    usages, colours = [function.usage for function, _ in shown], [colour for _, colour in shown]
     shares = {
         "Share of the limit on bytes": [usage.memory_share for usage in usages],
         "Share of the limit on FLOP": [usage.flop_share for usage in usages],
@@ -79,11 +81,11 @@ def times(kernels: Sequence[KernelProfile]) -> Markup | None:
         first, *others = figure.subplots(1, 3, sharey=True)
         seconds = [usage.seconds for usage in usages]
         _draw_bars(first, "Run time", seconds, list(map(format_seconds, seconds)), colours)
-        first.set_yticks(range(len(shown)), [charts.label(kernel.name) for kernel, _ in shown])
+        first.set_yticks(range(len(shown)), [charts.label(function.name) for function, _ in shown])
         first.set(ylim=(len(shown) - 0.5, -0.5), xticks=[], xlim=(0, max(seconds) * 1.25 or 1))
         for axes, (title, own) in zip(others, shares.items(), strict=True):
             texts = [
-                "unknown" if share is None else format_share(share, "≤" if usage.doubts else "")
+                "unknown" if share is None else format_share(share, "≤" if usage.unknowns else "")
                 for share, usage in zip(own, usages, strict=True)
             ]
             _draw_bars(axes, title, [share or 0 for share in own], texts, colours)
@@ -93,14 +95,14 @@ def times(kernels: Sequence[KernelProfile]) -> Markup | None:
         return charts.inline(figure)
 
 
-def _coloured(kernels: Sequence[KernelProfile]) -> list[tuple[KernelProfile, str]]:
-    return list(zip(kernels, itertools.chain(charts.COLOURS, itertools.repeat(charts.FAINT)), strict=False))
+def _coloured(functions: Sequence[FunctionProfile]) -> list[tuple[FunctionProfile, str]]:
+    return list(zip(functions, itertools.chain(charts.COLOURS, itertools.repeat(charts.FAINT)), strict=False))
 
 
-def _points(kernel: KernelProfile) -> list[Point]:
+def _points(function: FunctionProfile) -> list[Point]:
     return [
-        Point(usage.flops / usage.bytes, usage.flops_per_second / BILLION, bool(usage.doubts))
-        for usage in (case.usage for case in kernel.cases[:MAX_POINTS_OF_A_KERNEL])
+        Point(usage.flops / usage.bytes, usage.flops_per_second / BILLION, bool(usage.unknowns))
+        for usage in (case.usage for case in function.cases[:MAX_POINTS_OF_A_FUNCTION])
         if usage.flops_per_second and 0 < usage.bytes < math.inf
     ]
 

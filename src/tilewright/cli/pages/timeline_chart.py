@@ -163,8 +163,8 @@ def _write_within(
     axes: Axes, span: Span, choices: Sequence[str], at: float, cycles: range, colour: str
 ) -> None:
     """The first that fits, if any does."""
-    room = span.cycles / len(cycles) * WIDTH_INCHES * LETTERS_PER_INCH - 1
-    for choice in [choice for choice in choices if 0 < len(choice) <= room][:1]:
+    max_letters = span.cycles / len(cycles) * WIDTH_INCHES * LETTERS_PER_INCH - 1
+    for choice in [choice for choice in choices if 0 < len(choice) <= max_letters][:1]:
         middle = (span.start + span.end) / 2
         axes.text(
             middle, at, charts.label(choice), ha="center", va="center", size=7, color=colour, in_layout=False

@@ -14,7 +14,7 @@ from tilewright.cli.observers import explain_into, with_the_compiler
 from tilewright.cli.outputs import OutputFile
 from tilewright.cli.pages import Html, page_file
 from tilewright.cli.profile.log import Log
-from tilewright.cli.run import Device, DeviceOption, run
+from tilewright.cli.run import DeviceKind, DeviceOption, run
 from tilewright.cli.script import IsModule, Words
 from tilewright.errors import ArgumentError
 from tilewright.reporting import journal, profile_text, text
@@ -28,7 +28,7 @@ def profile(
     trace: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write a Chrome trace, which Perfetto opens.")
     ] = None,
-    device: DeviceOption = Device.cpu,
+    device: DeviceOption = DeviceKind.cpu,
     html: Html = None,
     timelines: Annotated[
         bool, typer.Option(help="Model the timelines of asc and PyPTO kernels, which can take seconds.")
@@ -75,9 +75,9 @@ def profile(
 
 
 def _last_line(found: Profile) -> str:
-    usages = [kernel.usage for kernel in found.kernels]
+    usages = [function.usage for function in found.functions]
     calls, running = sum(usage.calls for usage in usages), sum(usage.seconds for usage in usages)
-    compiling = sum(kernel.compile_seconds for kernel in found.kernels)
+    compiling = sum(function.compile_seconds for function in found.functions)
     totals = f"{counted(calls, 'call')} of {counted(len(usages), 'kernel')} took {format_seconds(running)}"
     totals += f", and compiling {format_seconds(compiling)}"
     return "; ".join(filter(None, [totals if usages else "no compiled kernel ran", ending(found.status)]))

@@ -15,9 +15,9 @@ LAUNCH = struct.Struct("<qqqddd")
 
 @dataclass(frozen=True)
 class Compiled:
-    """`kernel` is the name, dialect, file, line and device."""
+    """`function` is the name, dialect, file, line and device."""
 
-    kernel: tuple[str, str, str, int, str]
+    function: tuple[str, str, str, int, str]
     arguments: str
     process: int
     thread: int
@@ -31,17 +31,17 @@ class Site:
     """A variant at one set of sizes, and the work of one call. A count with no bound is infinite."""
 
     number: int
-    kernel: tuple[str, str, str, int, str]
+    function: tuple[str, str, str, int, str]
     arguments: str
     launches: float
     bytes: float
     flops: float
-    product_flops: float
+    matmul_flops: float
     weighted_operations: float
-    doubts: tuple[str, ...]
-    # The widest float that it computes in, and its products' operands.
+    unknowns: tuple[str, ...]
+    # The widest float that it computes in, and its matmuls' operands.
     arithmetic: str
-    products: str | None
+    matmuls: str | None
 
 
 class Log:

@@ -26,8 +26,8 @@ SIZES = {
     True: [64 << 10, 512 << 10, 4 << 20, 16 << 20, 64 << 20, 512 << 20],
     False: [4 << 20, 16 << 20, 64 << 20, 1 << 30],
 }
-# Likewise, the rows of the kernel of multiply-adds, and the side of the product.
-ARITHMETIC_ROWS, PRODUCT_SIDE = {True: 256, False: 16384}, {True: 1024, False: 8192}
+# Likewise, the rows of the kernel of multiply-adds, and the side of the matmul.
+ARITHMETIC_ROWS, MATMUL_SIDE = {True: 256, False: 16384}, {True: 1024, False: 8192}
 WIDTH = 1024
 # Independent sums, enough to hide the latency of two units, and the steps of each.
 CHAINS, STEPS = 10, 24
@@ -57,28 +57,28 @@ def _multiply_add(x: Any, out: Any, chains: tw.Const[int]) -> None:
 
 
 @tw.jit
-def _product(a: Any, b: Any, precision: str | None) -> Any:
+def _matmul(a: Any, b: Any, precision: str | None) -> Any:
     return tw.matmul(a, b, precision=precision)
 
 
-def measure(name: str, arithmetic: Iterable[str], products: Iterable[str]) -> PeakRates:
+def measure(name: str, arithmetic: Iterable[str], matmuls: Iterable[str]) -> PeakRates:
     """Of the device `name`, with the rates for these dtypes."""
     with contextlib.ExitStack() as cleanup:
-        return _measure(_Probe(device_for(name), cleanup), arithmetic, products)
+        return _measure(_Probe(device_for(name), cleanup), arithmetic, matmuls)
 
 
-def _measure(probe: _Probe, arithmetic: Iterable[str], products: Iterable[str]) -> PeakRates:
+def _measure(probe: _Probe, arithmetic: Iterable[str], matmuls: Iterable[str]) -> PeakRates:
     device = probe.device
     flops = {dtype: probe.flops(DTYPES[dtype]) for dtype in sorted({"float32", *arithmetic})}
-    product_flops = {}
-    for kind in sorted(products):
-        # No product is held to less than plain multiply-adds.
+    matmul_flops = {}
+    for kind in sorted(matmuls):
+        # No matmul is held to less than plain multiply-adds.
         plain = (
             flops.get(kind, flops["float32"])
             if kind != "float64" or kind in flops
             else probe.flops(tw.float64)
         )
-        product_flops[kind] = max(probe.product_flops(kind), plain)
+        matmul_flops[kind] = max(probe.matmul_flops(kind), plain)
     sizes = SIZES[device is HOST]
     # What a larger size reaches, a smaller one lacks only for the cost of the launch.
     rates = list(itertools.accumulate(map(probe.bandwidth, reversed(sizes)), max))[::-1]
@@ -88,7 +88,7 @@ def _measure(probe: _Probe, arithmetic: Iterable[str], products: Iterable[str]) 
         title,
         tuple(zip(sizes, rates, strict=True)),
         flops,
-        product_flops,
+        matmul_flops,
         probe.launch_seconds(),
         probe.was_disturbed,
     )
@@ -116,11 +116,11 @@ class _Probe:
             self._timer(_multiply_add, *self._tensors(dtype, shape, shape), chains)
         )
 
-    def product_flops(self, kind: str) -> float:
-        side, dtype = PRODUCT_SIDE[self.is_host], DTYPES.get(kind, tw.float32)
+    def matmul_flops(self, kind: str) -> float:
+        side, dtype = MATMUL_SIDE[self.is_host], DTYPES.get(kind, tw.float32)
         side //= 1 if dtype.kind is Kind.FLOAT and dtype.bits <= 32 else 2
         a, b = self._tensors(dtype, *[(side, side)] * 2)
-        return 2 * side**3 / self._best(self._timer(_product, a, b, "tf32" if kind == "tf32" else None))
+        return 2 * side**3 / self._best(self._timer(_matmul, a, b, "tf32" if kind == "tf32" else None))
 
     def launch_seconds(self) -> float:
         """One at a time, as a profile's are timed."""

@@ -47,7 +47,7 @@ class Recorder(events.Observer):
         place = os.getpid(), threading.get_native_id()
         self.log.add(
             Compiled(
-                _kernel(compilation), arguments, *place, compilation.started, compilation.seconds, reasons
+                _function(compilation), arguments, *place, compilation.started, compilation.seconds, reasons
             )
         )
 
@@ -98,7 +98,7 @@ class Recorder(events.Observer):
                 self.log.add_launch(site, os.getpid(), stream, start, math.nan, device.seconds(before, after))
 
 
-def _kernel(compilation: Compilation) -> tuple[str, str, str, int, str]:
+def _function(compilation: Compilation) -> tuple[str, str, str, int, str]:
     origin = compilation.origin
     return origin.name, origin.dialect, origin.file, origin.line, compilation.device
 
@@ -111,23 +111,23 @@ def _site(compilation: Compilation, launch: Sequence[Any], sizes: dict[str, int]
     is_double = any(
         isinstance(op, ops.Apply | ops.Reduce) and op.dtype is dtypes.float64 and op.shape for op in every_op
     )
-    products = ("tf32" if op.tf32 else op.a.dtype.name for op in every_op if isinstance(op, ops.Matmul))
-    launches, moved, flops, product_flops, weighted = (
+    matmuls = ("tf32" if op.tf32 else op.a.dtype.name for op in every_op if isinstance(op, ops.Matmul))
+    launches, moved, flops, matmul_flops, weighted = (
         math.inf if count is None else count for count in counts
     )
     return Site(
         # Unique among forked processes, and it leaves the program's random numbers alone.
         int.from_bytes(os.urandom(7)),
-        _kernel(compilation),
+        _function(compilation),
         _arguments(compilation, launch),
         launches,
         moved,
         flops,
-        product_flops,
+        matmul_flops,
         weighted,
         tuple(map(_doubt, work.doubts)),
         "float64" if is_double else "float32",
-        next(products, None),
+        next(matmuls, None),
     )
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from tilewright.cli.profile.log import Compiled, Log, Site
 from tilewright.errors import Error
 from tilewright.ir.operators import Array
-from tilewright.reporting.profile import Case, KernelProfile, PeakRates, Profile, Usage
+from tilewright.reporting.profile import FunctionProfile, PeakRates, Profile, SizeProfile, Usage
 from tilewright.reporting.timeline import Timeline
 from tilewright.runtime import modes
 from tilewright.runtime.tuning import VARIABLE
@@ -50,16 +50,18 @@ def summarise(recording: Recording, status: int) -> Profile:
     limits, notes = _limits(list(recording.sites.values()))
     cases = defaultdict(list)
     for site, launches in _by_site(recording):
-        cases[site.kernel].append(_case(site, launches, limits.get(site.kernel[-1])))
-    kernels = []
-    for kernel in dict.fromkeys(compiled.kernel for compiled in recording.compiled):
-        own = [compiled for compiled in recording.compiled if compiled.kernel == kernel]
+        cases[site.function].append(_case(site, launches, limits.get(site.function[-1])))
+    functions = []
+    for function in dict.fromkeys(compiled.function for compiled in recording.compiled):
+        own = [compiled for compiled in recording.compiled if compiled.function == function]
         reasons = tuple(dict.fromkeys(reason for compiled in own for reason in compiled.reasons[:1]))
-        ranked = tuple(sorted(cases[kernel], key=lambda case: -case.usage.seconds))
-        kernels.append(KernelProfile(*kernel, len(own), sum(each.seconds for each in own), reasons, ranked))
+        ranked = tuple(sorted(cases[function], key=lambda case: -case.usage.seconds))
+        functions.append(
+            FunctionProfile(*function, len(own), sum(each.seconds for each in own), reasons, ranked)
+        )
     notes += [f"{mode} is set, so kernels are interpreted." for mode in modes.active()]
-    kernels.sort(key=lambda kernel: -kernel.usage.seconds)
-    return Profile(tuple(kernels), tuple(limits.values()), status, tuple(notes), recording.timelines)
+    functions.sort(key=lambda function: -function.usage.seconds)
+    return Profile(tuple(functions), tuple(limits.values()), status, tuple(notes), recording.timelines)
 
 
 def _by_site(recording: Recording) -> Iterator[tuple[Site, Array]]:
@@ -76,15 +78,15 @@ def _by_site(recording: Recording) -> Iterator[tuple[Site, Array]]:
 
 def _limits(sites: Sequence[Site]) -> tuple[dict[str, PeakRates], list[str]]:
     found, notes = {}, []
-    for device in sorted({site.kernel[-1] for site in sites}):
+    for device in sorted({site.function[-1] for site in sites}):
         # The probes are kernels too, but not the user's to tune.
         os.environ[VARIABLE] = "0"
         from tilewright.cli.profile.peak_rates import measure
 
-        own = [site for site in sites if site.kernel[-1] == device]
+        own = [site for site in sites if site.function[-1] == device]
         try:
             found[device] = measure(
-                device, {s.arithmetic for s in own}, {s.products for s in own if s.products}
+                device, {s.arithmetic for s in own}, {s.matmuls for s in own if s.matmuls}
             )
         except (Error, MemoryError, KeyboardInterrupt) as error:
             notes.append(f"The limits of {device} could not be measured: {str(error) or 'interrupted'}.")
@@ -94,18 +96,18 @@ def _limits(sites: Sequence[Site]) -> tuple[dict[str, PeakRates], list[str]]:
     ]
 
 
-def _case(site: Site, launches: Array, limits: PeakRates | None) -> Case:
+def _case(site: Site, launches: Array, limits: PeakRates | None) -> SizeProfile:
     times = launches["device"][np.isfinite(launches["device"])]
     usage = Usage(
-        int(np.isfinite(launches["host"]).sum()), len(times), float(times.sum()), doubts=site.doubts
+        int(np.isfinite(launches["host"]).sum()), len(times), float(times.sum()), unknowns=site.unknowns
     )
     if not len(times):
-        return Case(site.arguments, usage, False)
+        return SizeProfile(site.arguments, usage, False)
     each = {"typical_seconds": float(np.median(times)), "bytes": site.bytes, "flops": site.flops}
     each |= _least_seconds(site, limits)
     sums: dict[str, Any] = {name: len(times) * amount for name, amount in each.items()}
     fits_cache = limits is not None and limits.bandwidth(site.bytes) > CACHED * limits.bandwidths[-1][1]
-    return Case(site.arguments, dataclasses.replace(usage, **sums), fits_cache)
+    return SizeProfile(site.arguments, dataclasses.replace(usage, **sums), fits_cache)
 
 
 def _least_seconds(site: Site, limits: PeakRates | None) -> dict[str, float]:
@@ -115,14 +117,14 @@ def _least_seconds(site: Site, limits: PeakRates | None) -> dict[str, float]:
             ("memory_seconds", "flop_seconds", "compute_seconds", "launch_seconds"), math.inf
         )
     flops = limits.flops[site.arithmetic]
-    products = site.product_flops / limits.product_flops[site.products] if site.products else 0.0
-    others = site.flops - site.product_flops if site.flops > site.product_flops else 0.0
+    matmuls = site.matmul_flops / limits.matmul_flops[site.matmuls] if site.matmuls else 0.0
+    others = site.flops - site.matmul_flops if site.flops > site.matmul_flops else 0.0
     # A CPU runs all of a call's kernels from one entry.
     launches = 1 if limits.device == "cpu" else max(site.launches, 1)
     return {
         "memory_seconds": site.bytes / limits.bandwidth(site.bytes),
-        "flop_seconds": products + others / flops,
+        "flop_seconds": matmuls + others / flops,
         # An instruction that is not a multiply-add does one operation in the time of two.
-        "compute_seconds": products + 2 * site.weighted_operations / flops,
+        "compute_seconds": matmuls + 2 * site.weighted_operations / flops,
         "launch_seconds": launches * limits.launch_seconds,
     }

@@ -21,7 +21,7 @@ def trace_of(recording: Recording) -> ChromeTrace:
         trace.add(f"process {process}", lane, name, (start - origin) * 1e6, seconds * 1e6, kind, details)
 
     for each in recording.compiled:
-        lane, name = f"thread {each.thread}", f"compile {each.kernel[0]}"
+        lane, name = f"thread {each.thread}", f"compile {each.function[0]}"
         add(
             each.process,
             lane,
@@ -35,9 +35,9 @@ def trace_of(recording: Recording) -> ChromeTrace:
     ends: dict[tuple[int, str], float] = {}
     for number, process, lane, start, host, device in recording.launches[:MAX_TRACED].tolist():
         site = recording.sites[number]
-        name, _, file, line, where = site.kernel
+        name, _, file, line, where = site.function
         details: dict[str, object] = {"arguments": site.arguments, "line": f"{file}:{line}"}
-        if not site.doubts:
+        if not site.unknowns:
             details |= {"bytes": site.bytes, "flops": site.flops}
         if np.isnan(host):
             label = f"{where} stream {lane:#x}"

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.interpreter.checker.history import distinct
-from tilewright.interpreter.checker.order import Tile
+from tilewright.interpreter.checker.order import GridIteration
 from tilewright.interpreter.evaluate import Machine
 from tilewright.ir import ops
 from tilewright.ir.dtypes import Kind
@@ -20,7 +20,7 @@ from tilewright.ir.rules import Rule
 _DECISIVE = {"bitwise_and": False, "bitwise_or": True}
 
 
-class Cause(NamedTuple):
+class UndefinedCause(NamedTuple):
     """`why` completes "undefined, because ..."."""
 
     why: str
@@ -35,13 +35,13 @@ class Cause(NamedTuple):
 
 class Causes:
     def __init__(self) -> None:
-        self._all = [Cause("")]
-        self._numbers: dict[Cause, int] = {}
+        self._all = [UndefinedCause("")]
+        self._numbers: dict[UndefinedCause, int] = {}
 
-    def __getitem__(self, number: int) -> Cause:
+    def __getitem__(self, number: int) -> UndefinedCause:
         return self._all[number]
 
-    def number(self, cause: Cause) -> int:
+    def number(self, cause: UndefinedCause) -> int:
         if cause not in self._numbers:
             self._numbers[cause] = len(self._all)
             self._all.append(cause)
@@ -53,7 +53,7 @@ class Causes:
     def stored(self, numbers: Array, location: Location, tile: str) -> Array:
         return self._changed(numbers, lambda cause: cause._replace(store=location, tile=tile))
 
-    def _changed(self, numbers: Array, change: Callable[[Cause], Cause]) -> Array:
+    def _changed(self, numbers: Array, change: Callable[[UndefinedCause], UndefinedCause]) -> Array:
         table = np.zeros(len(self._all), np.int32)
         for old in filter(None, distinct(numbers.reshape(-1))):
             table[old] = old if (cause := change(self[old])) is self[old] else self.number(cause)
@@ -70,7 +70,7 @@ class TrackingMachine(Machine):
         self.undefined_unknowns: set[str] = set()
         # Likewise, where their NaNs were made.
         self.origins: dict[ops.Value, Array] = {}
-        self.tile: Tile | None = None
+        self.tile: GridIteration | None = None
 
     @property
     def label(self) -> str:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from tilewright.ir.location import Frame, Location
 from tilewright.ir.rules import Related, Rule
 from tilewright.reporting.process import reporter
-from tilewright.reporting.records import Line, Record
+from tilewright.reporting.records import Record, SourceLine
 
 
 @dataclass
@@ -56,15 +56,15 @@ class Finding:
         )
 
 
-def lines_of(location: Location) -> tuple[Line, ...]:
+def lines_of(location: Location) -> tuple[SourceLine, ...]:
     return tuple(_line(frame, frame.code.co_filename) for frame in location)
 
 
 @functools.lru_cache(maxsize=1 << 12)
-def _line(frame: Frame, file: str) -> Line:
+def _line(frame: Frame, file: str) -> SourceLine:
     """Code objects compare equal whatever their files."""
     summary = frame.summary()
-    return Line(file, summary.lineno or 0, summary.name, summary.line or "")
+    return SourceLine(file, summary.lineno or 0, summary.name, summary.line or "")
 
 
 class Findings:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from tilewright.interpreter.checker.order import Access, Action
+from tilewright.interpreter.checker.order import Action, TrackedAccess
 from tilewright.ir.operators import Array
 
 # Granules, by their numbers.
@@ -34,12 +34,14 @@ class History:
 
     def __init__(self, size: int) -> None:
         # Each entry of the arrays is the number of a group; group 0 is empty.
-        self.groups: list[tuple[Access, ...]] = [()]
+        self.groups: list[tuple[TrackedAccess, ...]] = [()]
         self.writes, self.reads = np.zeros(size, np.int32), np.zeros(size, np.int32)
         # The writes whose data those through other handles have replaced, the latest first.
         self.victims: Array | None = None
 
-    def earlier(self, granules: Granules, access: Access) -> Iterator[tuple[Access, Callable[[], Array]]]:
+    def earlier(
+        self, granules: Granules, access: TrackedAccess
+    ) -> Iterator[tuple[TrackedAccess, Callable[[], Array]]]:
         """Each access that must come before this one, and a function that says at which of `granules`."""
         for table in (self.writes, self.reads):
             entries = table[granules]
@@ -49,7 +51,7 @@ class History:
                     if access.action is Action.WRITE or not (is_kept or other.action is access.action):
                         yield other, functools.partial(np.equal, entries, number)
 
-    def destroyed(self, granules: Granules, read: Access) -> Iterator[tuple[Access, Array]]:
+    def destroyed(self, granules: Granules, read: TrackedAccess) -> Iterator[tuple[TrackedAccess, Array]]:
         """Writes through other handles that replaced what was written through that of `read`."""
         if self.victims is not None and read.handle:
             entries = self.victims[granules]
@@ -58,7 +60,7 @@ class History:
                     where = entries == number
                     yield self.groups[self.writes[granules][where][0]][0], where
 
-    def record(self, granules: Granules, access: Access) -> None:
+    def record(self, granules: Granules, access: TrackedAccess) -> None:
         if access.action is not Action.WRITE:
             self.keep(granules, access)
             return
@@ -66,7 +68,7 @@ class History:
             self._note_victims(granules, access)
         self.writes[granules], self.reads[granules] = self._group((access,)), 0
 
-    def keep(self, granules: Granules, access: Access) -> None:
+    def keep(self, granules: Granules, access: TrackedAccess) -> None:
         """Among the reads. A write that the last one repeated goes there too, for the next to meet."""
         entries = self.reads[granules]
         before = distinct(entries)
@@ -77,7 +79,7 @@ class History:
         else:
             self.reads[granules] = after[0]
 
-    def _note_victims(self, granules: Granules, write: Access) -> None:
+    def _note_victims(self, granules: Granules, write: TrackedAccess) -> None:
         if self.victims is None:
             self.victims = np.zeros_like(self.writes)
         writes, reads, victims = self.writes[granules], self.reads[granules], self.victims[granules]
@@ -90,12 +92,12 @@ class History:
             victims[keys == key] = self._group(tuple(lost[:MAX_VICTIMS])) if lost else 0
         self.victims[granules] = victims
 
-    def _group(self, accesses: tuple[Access, ...]) -> int:
+    def _group(self, accesses: tuple[TrackedAccess, ...]) -> int:
         self.groups.append(accesses)
         return len(self.groups) - 1
 
 
-def _with(reads: tuple[Access, ...], new: Access) -> tuple[Access, ...]:
+def _with(reads: tuple[TrackedAccess, ...], new: TrackedAccess) -> tuple[TrackedAccess, ...]:
     """A pipe's later read stands for its earlier ones."""
     mine = (new.tile, new.pipe, new.action, new.handle)
     kept = [read for read in reads if (read.tile, read.pipe, read.action, read.handle) != mine]

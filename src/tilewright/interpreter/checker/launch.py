@@ -15,7 +15,7 @@ from tilewright.ir import ops
 from tilewright.ir.ops import Buffer, Op, Space
 
 
-class Launch:
+class CheckedLaunch:
     def __init__(self, kernel: str, body: tuple[Op, ...], labels: Mapping[str, str]) -> None:
         self.kernel, self.labels = kernel, labels
         self.findings, self.causes, self.races = Findings(), Causes(), Races(self.report)

@@ -11,20 +11,20 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.interpreter.checker import rules
-from tilewright.interpreter.checker.definedness import Cause, Causes
+from tilewright.interpreter.checker.definedness import Causes, UndefinedCause
 from tilewright.interpreter.checker.history import Granules, distinct
-from tilewright.interpreter.checker.order import Tile
+from tilewright.interpreter.checker.order import GridIteration
 from tilewright.interpreter.checker.shadow import Shadow
 from tilewright.ir.location import Location
 from tilewright.ir.operators import Array
 
 
 class _Write(NamedTuple):
-    iteration: Tile
+    iteration: GridIteration
     location: Location
     adds: bool
     # If it replaced another iteration's write: the one of `iteration.path` that runs beside that.
-    rival: Tile | None
+    rival: GridIteration | None
 
 
 class Locals:
@@ -35,7 +35,7 @@ class Locals:
         self._writes: list[_Write] = []
 
     def write(
-        self, shadow: Shadow, granules: Granules, iteration: Tile | None, at: Location, adds: bool
+        self, shadow: Shadow, granules: Granules, iteration: GridIteration | None, at: Location, adds: bool
     ) -> None:
         if iteration is None:
             if shadow in self._last:
@@ -54,7 +54,7 @@ class Locals:
         self._last[shadow][granules] = after
 
     def conflicts(
-        self, shadow: Shadow, granules: Granules, iteration: Tile | None, adds: bool
+        self, shadow: Shadow, granules: Granules, iteration: GridIteration | None, adds: bool
     ) -> Array | None:
         """A cause for each granule whose contents depend on the order of iterations."""
         if shadow not in self._last:
@@ -71,11 +71,11 @@ class Locals:
             else:
                 continue
             found = np.zeros_like(last) if found is None else found
-            found[last == number] = self.causes.number(Cause(why, write.location, rule=rules.RACE))
+            found[last == number] = self.causes.number(UndefinedCause(why, write.location, rule=rules.RACE))
         return found
 
 
-def _rival(iteration: Tile, earlier: _Write) -> Tile | None:
+def _rival(iteration: GridIteration, earlier: _Write) -> GridIteration | None:
     if iteration.runs_beside(earlier.iteration):
         return next(mine for mine in iteration.path if mine not in earlier.iteration.path)
     return earlier.rival if earlier.rival in iteration.path else None

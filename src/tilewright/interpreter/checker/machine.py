@@ -11,14 +11,14 @@ import numpy as np
 
 from tilewright.errors import FailedCheck
 from tilewright.interpreter.checker import rules
-from tilewright.interpreter.checker.definedness import Cause, TrackingMachine, propagated
+from tilewright.interpreter.checker.definedness import TrackingMachine, UndefinedCause, propagated
 from tilewright.interpreter.checker.findings import Finding, publish
 from tilewright.interpreter.checker.history import Granules
-from tilewright.interpreter.checker.launch import Launch
+from tilewright.interpreter.checker.launch import CheckedLaunch
 from tilewright.interpreter.checker.nans import Nans
-from tilewright.interpreter.checker.order import Access, Action, Clock, Tile
+from tilewright.interpreter.checker.order import Action, Clock, GridIteration, TrackedAccess
 from tilewright.interpreter.checker.outputs import finding_of, undefined_contents
-from tilewright.interpreter.checker.overlap import Touch, overlap_of
+from tilewright.interpreter.checker.overlap import OperandAccess, overlap_of
 from tilewright.interpreter.checker.shadow import Shadow
 from tilewright.interpreter.cooperative import Run
 from tilewright.interpreter.integers import is_bookkeeping
@@ -30,7 +30,7 @@ from tilewright.ir.operators import Array
 from tilewright.ir.ops import Buffer, Op, Space, Value
 
 _OUTPUTS = (Space.ARGUMENT, Space.RESULT)
-_UNWRITTEN = Cause("nothing has written it")
+_UNWRITTEN = UndefinedCause("nothing has written it")
 # Once a tile has failed, no other is given the time to show that its loop hangs too.
 MAX_ITERATIONS_AFTER_FAILURE = 64
 
@@ -45,7 +45,7 @@ def check(
     traces_nans: bool = False,
 ) -> None:
     """Like `interpret`, and publishes what it finds. `labels` says what findings call each argument."""
-    launch = Launch(kernel, body, labels)
+    launch = CheckedLaunch(kernel, body, labels)
     launch.nans = Nans() if traces_nans else None
     checker = Checker(launch, memory, scalars)
     outputs = [buffer for buffer in ops.buffers(body) if buffer.space in _OUTPUTS]
@@ -65,18 +65,20 @@ def _is_bytes(buffer: Buffer) -> bool:
 
 
 class Checker(TrackingMachine):
-    def __init__(self, launch: Launch, memory: Mapping[str, Array], scalars: Mapping[str, Any]) -> None:
+    def __init__(
+        self, launch: CheckedLaunch, memory: Mapping[str, Array], scalars: Mapping[str, Any]
+    ) -> None:
         super().__init__(memory, scalars)
         self.launch = launch
         self.shadows: dict[str, Shadow] = {}
         # The buffers that only this tile can reach.
         self.private: set[str] = set()
         # Of the innermost loop whose iterations are promised to be independent.
-        self.iteration: Tile | None = None
+        self.iteration: GridIteration | None = None
         self.execution = object()
         self.instruction: Instruction | None = None
         self.clock: Clock = {}
-        self.touches: list[Touch] = []
+        self.touches: list[OperandAccess] = []
 
     # Memory.
 
@@ -96,10 +98,10 @@ class Checker(TrackingMachine):
 
     def _granules(self, buffer: Buffer, array: Array, place: Place) -> tuple[Shadow, Granules]:
         shadow, elements = self.shadows[buffer.root.name], place.flat(array.shape)
-        room = self.memory[buffer.root.name].shape
-        if not buffer.base and len(room) > 1 and room[1:] != array.shape[1:]:
+        capacity = self.memory[buffer.root.name].shape
+        if not buffer.base and len(capacity) > 1 and capacity[1:] != array.shape[1:]:
             elements = np.ravel_multi_index(
-                np.unravel_index(np.arange(array.size)[elements], array.shape), room
+                np.unravel_index(np.arange(array.size)[elements], array.shape), capacity
             )
         return shadow, shadow.granules(elements, buffer.dtype.itemsize)
 
@@ -113,7 +115,7 @@ class Checker(TrackingMachine):
                 found = np.where(self.undefined[index], self.undefined[index], 0 if found is None else found)
         elif place.inside is not None:
             outside = self.launch.causes.number(
-                Cause(f"it was read from outside {shadow.label}", op.location)
+                UndefinedCause(f"it was read from outside {shadow.label}", op.location)
             )
             found = np.where(place.inside, 0 if found is None else found, outside)
         self._set_causes(op, found)
@@ -187,9 +189,9 @@ class Checker(TrackingMachine):
         if instruction and instruction.overlap is not Overlap.FREELY:
             iteration = self.touches[-1].iteration + self.touches[-1].is_write if self.touches else 0
             self.touches.append(
-                Touch(shadow, granules, buffer.dtype.itemsize, action is not Action.READ, iteration)
+                OperandAccess(shadow, granules, buffer.dtype.itemsize, action is not Action.READ, iteration)
             )
-        access = Access(
+        access = TrackedAccess(
             Action.ATOMIC if instruction and instruction.is_atomic and is_output else action,
             op.location,
             tile,
@@ -218,7 +220,7 @@ class Checker(TrackingMachine):
             return
         causes: Any = None
         if isinstance(op, ops.Undefined):
-            causes = self.launch.causes.number(Cause(op.why, op.location, rule=op.rule))
+            causes = self.launch.causes.number(UndefinedCause(op.why, op.location, rule=op.rule))
         elif self.undefined and isinstance(op, ops.Iota):
             causes = next(iter(self._causes_in([op.expr])), None)
         elif any(operand in self.undefined for operand in op.operands):
@@ -281,7 +283,9 @@ class Checker(TrackingMachine):
                 shadow, granules = self._granules(mark.buffer, array, self.locate(mark.map, array.shape))
                 self._touch(mark, shadow, granules, Action.WRITE)
                 shadow.set_causes(
-                    granules, array.itemsize, self.launch.causes.number(Cause(mark.why, mark.location))
+                    granules,
+                    array.itemsize,
+                    self.launch.causes.number(UndefinedCause(mark.why, mark.location)),
                 )
             case cores.Release():
                 tile.release(self.sizes(mark.channel), mark.pipe)
@@ -318,7 +322,7 @@ class Checker(TrackingMachine):
 
         def iterations() -> Iterator[int]:
             for number in range(self.integer(loop.tiling.count)):
-                self.tile = self.iteration = Tile(outer[0], execution, _label(outer[0], (number,)))
+                self.tile = self.iteration = GridIteration(outer[0], execution, _label(outer[0], (number,)))
                 yield number
 
         yield from self.run_iterations(loop, iterations())
@@ -365,7 +369,7 @@ class Checker(TrackingMachine):
         fork = super().fork(grid, place)
         fork.shadows, fork.undefined = dict(self.shadows), dict(self.undefined)
         fork.origins = dict(self.origins)
-        fork.tile = Tile(self.tile, self.execution, _label(self.tile, place))
+        fork.tile = GridIteration(self.tile, self.execution, _label(self.tile, place))
         return fork
 
     def run_tile(self, grid: ops.Grid) -> Run:
@@ -400,7 +404,7 @@ class Checker(TrackingMachine):
         self.launch.report(finding)
 
 
-def _label(parent: Tile | None, place: tuple[int, ...]) -> str:
+def _label(parent: GridIteration | None, place: tuple[int, ...]) -> str:
     """With the numbers of the iterations around it first."""
     numbers = [*(re.findall(r"\d+", parent.label) if parent else ()), *map(str, place)]
     return f"iteration {numbers[0]}" if len(numbers) == 1 else f"iteration ({', '.join(numbers)})"

@@ -10,7 +10,7 @@ from tilewright.ir.cores import SCALAR_PIPE, Instruction
 from tilewright.ir.location import Location
 
 # For each tile and pipe, how many of its instructions are known to have ended. Never changed in place.
-Clock = dict[tuple["Tile", str], int]
+Clock = dict[tuple["GridIteration", str], int]
 
 
 def joined(a: Clock, b: Clock) -> Clock:
@@ -18,17 +18,17 @@ def joined(a: Clock, b: Clock) -> Clock:
     return a | newer if newer else a
 
 
-class Tile:
+class GridIteration:
     """One iteration of a grid. `execution` is the same for those of one run of that grid."""
 
-    def __init__(self, parent: Tile | None, execution: object, label: str) -> None:
+    def __init__(self, parent: GridIteration | None, execution: object, label: str) -> None:
         self.execution, self.label = execution, label
-        self.path: tuple[Tile, ...] = (*(parent.path if parent else ()), self)
+        self.path: tuple[GridIteration, ...] = (*(parent.path if parent else ()), self)
         self.issued: dict[str, int] = defaultdict(int)
         self._known: dict[str, Clock] = defaultdict(dict)
         self._signals: dict[tuple[int, ...], deque[Clock]] = defaultdict(deque)
 
-    def runs_beside(self, other: Tile) -> bool:
+    def runs_beside(self, other: GridIteration) -> bool:
         for mine, theirs in zip(self.path, other.path, strict=False):
             if mine is not theirs:
                 return mine.execution is theirs.execution
@@ -65,10 +65,10 @@ class Action(enum.Enum):
 
 
 @dataclass(eq=False, slots=True)
-class Access:
+class TrackedAccess:
     action: Action
     location: Location
-    tile: Tile
+    tile: GridIteration
     instruction: Instruction | None
     # The instruction's number in its pipe, and what had ended before it began.
     number: int
@@ -86,14 +86,14 @@ class Access:
     def end(self) -> Clock:
         return self.clock | {(self.tile, self.pipe): self.number}
 
-    def precedes(self, later: Access) -> bool:
+    def precedes(self, later: TrackedAccess) -> bool:
         if not self.instruction or not later.instruction:
             return not self.tile.runs_beside(later.tile)
         if self.tile is later.tile and (self.pipe, self.number) == (later.pipe, later.number):
             return True
         return later.tile.known(later.pipe).get((self.tile, self.pipe), 0) >= self.number
 
-    def is_awaited_by(self, later: Access) -> bool:
+    def is_awaited_by(self, later: TrackedAccess) -> bool:
         """Whether `later` waits unasked for its pipe, or for one that has waited for it."""
         if self.tile is not later.tile or later.instruction is None:
             return False

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tilewright.interpreter.checker import rules
-from tilewright.interpreter.checker.definedness import Cause, Causes
+from tilewright.interpreter.checker.definedness import Causes, UndefinedCause
 from tilewright.interpreter.checker.findings import Finding, lines_of
 from tilewright.interpreter.checker.history import distinct
 from tilewright.interpreter.checker.shadow import Shadow
@@ -19,7 +19,7 @@ from tilewright.ir.rules import Related
 def undefined_contents(output: Shadow, causes: Causes) -> Iterator[Finding]:
     if output.undefined is None:
         return
-    alike: dict[Cause, list[int]] = defaultdict(list)
+    alike: dict[UndefinedCause, list[int]] = defaultdict(list)
     for number in filter(None, distinct(output.undefined)):
         alike[causes[number]._replace(tile="")].append(number)
     for cause, numbers in alike.items():
@@ -33,7 +33,7 @@ def undefined_contents(output: Shadow, causes: Causes) -> Iterator[Finding]:
         yield finding
 
 
-def finding_of(cause: Cause, what: str, location: Location) -> Finding:
+def finding_of(cause: UndefinedCause, what: str, location: Location) -> Finding:
     """It is shown where it does harm, if that has a line, and then back along its trail."""
     location = location or cause.use or cause.location
     trail = {lines_of(cause.use): Related("it is first used by", cause.use)}

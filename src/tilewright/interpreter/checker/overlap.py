@@ -12,7 +12,7 @@ from tilewright.ir.cores import Instruction, Overlap
 from tilewright.ir.operators import Array
 
 
-class Touch(NamedTuple):
+class OperandAccess(NamedTuple):
     shadow: Shadow
     granules: Granules
     itemsize: int
@@ -33,7 +33,7 @@ class Touch(NamedTuple):
         return int(self.granules.min()), int(self.granules.max()) + 1
 
 
-def overlap_of(instruction: Instruction, touches: list[Touch]) -> tuple[str, Shadow, Array] | None:
+def overlap_of(instruction: Instruction, touches: list[OperandAccess]) -> tuple[str, Shadow, Array] | None:
     """What is wrong, and at which granules."""
     for shadow in {touch.shadow for touch in touches if touch.is_write}:
         writes = [touch for touch in touches if touch.shadow is shadow and touch.is_write]

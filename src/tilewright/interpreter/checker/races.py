@@ -9,7 +9,7 @@ from collections.abc import Callable
 from tilewright.interpreter.checker import rules
 from tilewright.interpreter.checker.findings import Finding
 from tilewright.interpreter.checker.history import Granules, numbers_of
-from tilewright.interpreter.checker.order import Access, Action, Tile
+from tilewright.interpreter.checker.order import Action, GridIteration, TrackedAccess
 from tilewright.interpreter.checker.shadow import Shadow
 from tilewright.ir.operators import Array
 from tilewright.ir.rules import Related, Rule
@@ -22,22 +22,22 @@ class Races:
     def __init__(self, report: Callable[[Finding], None]) -> None:
         self.report = report
         # Of each tile: its cached lines and when each was fetched, and the writes that only those hold.
-        self.fetched: dict[Tile, dict[Line, int]] = defaultdict(dict)
-        self.unflushed: dict[Tile, dict[Access, Line]] = defaultdict(dict)
-        self.flushing: set[Tile] = set()
-        self.line_writes: dict[Line, dict[Tile, Access]] = defaultdict(dict)
+        self.fetched: dict[GridIteration, dict[Line, int]] = defaultdict(dict)
+        self.unflushed: dict[GridIteration, dict[TrackedAccess, Line]] = defaultdict(dict)
+        self.flushing: set[GridIteration] = set()
+        self.line_writes: dict[Line, dict[GridIteration, TrackedAccess]] = defaultdict(dict)
 
     def touch(
         self,
         shadow: Shadow,
         granules: Granules,
-        access: Access,
+        access: TrackedAccess,
         unchanged: Callable[[], Array] | None,
         cached: int,
     ) -> None:
         """`unchanged` says where a write to an argument stores what is there. `cached` is a line's size."""
 
-        def found(rule: Rule, message: str, other: Access, where: Array | slice) -> None:
+        def found(rule: Rule, message: str, other: TrackedAccess, where: Array | slice) -> None:
             rule = dataclasses.replace(rule, fix=rule.fix.format(earlier=other.pipe, later=access.pipe))
             related = Related(f"the other {other.action.value}", other.location)
             tiles = dict.fromkeys((other.tile.label, access.tile.label))
@@ -47,7 +47,7 @@ class Races:
         start = shadow.span(granules)[0] // cached * cached if cached else 0
         line = (shadow, range(start, start + cached)) if cached else None
         # Unordered writes of the same values. Whoever made one reads the same, whichever of them it sees.
-        repeated: dict[Tile, tuple[Access, Array]] = {}
+        repeated: dict[GridIteration, tuple[TrackedAccess, Array]] = {}
         for other, where in shadow.history.earlier(granules, access):
             if other.is_awaited_by(access):
                 if not other.precedes(access) and other.pipe != access.pipe:
@@ -78,7 +78,7 @@ class Races:
         for other, places in list(repeated.values())[:1]:
             shadow.history.keep(numbers_of(granules)[places], other)
 
-    def flush(self, tile: Tile, shadow: Shadow, byte: int | None) -> None:
+    def flush(self, tile: GridIteration, shadow: Shadow, byte: int | None) -> None:
         """The line at `byte`, or all."""
         dropped = {
             line for line in self.fetched[tile] if byte is None or (line[0] is shadow and byte in line[1])
@@ -89,7 +89,9 @@ class Races:
         }
         self.flushing.add(tile)
 
-    def _cache_problem(self, write: Access, access: Access, line: Line | None) -> tuple[Rule, str] | None:
+    def _cache_problem(
+        self, write: TrackedAccess, access: TrackedAccess, line: Line | None
+    ) -> tuple[Rule, str] | None:
         is_own = write.tile is access.tile and write.instruction is not None and write.instruction.cache_line
         if line and is_own:
             return None
@@ -106,7 +108,7 @@ class Races:
             return rules.UNFLUSHED_CACHE, "is right only as long as its line is not in the cache yet"
         return None
 
-    def _cache(self, access: Access, line: Line) -> Access | None:
+    def _cache(self, access: TrackedAccess, line: Line) -> TrackedAccess | None:
         """Returns another tile's write that this one's line would undo."""
         self.fetched[access.tile].setdefault(line, access.serial)
         if access.action is Action.READ:
@@ -118,11 +120,11 @@ class Races:
         return next((w for w in others if w in self.unflushed[w.tile] or not w.precedes(access)), None)
 
 
-def _told(access: Access) -> str:
+def _told(access: TrackedAccess) -> str:
     return f"this {access.action.value}" + (f" (pipe {access.pipe})" if access.pipe else "")
 
 
-def _race(other: Access, access: Access, shadow: Shadow, repeats: bool) -> tuple[Rule, str]:
+def _race(other: TrackedAccess, access: TrackedAccess, shadow: Shadow, repeats: bool) -> tuple[Rule, str]:
     if repeats and (other.tile is not access.tile or other.pipe == access.pipe):
         who = (
             f"{other.tile.label} and {access.tile.label} write"

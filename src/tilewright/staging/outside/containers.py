@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.staging.border import Outside, Record, Write
+from tilewright.staging.border import MirrorRecord, Outside, Write
 from tilewright.staging.dialect import StandIn
 from tilewright.staging.errors import refusal
 from tilewright.staging.guards import ABSENT, are_same, is_immutable, is_same
@@ -24,7 +24,7 @@ def _pairs(mapping: Mapping[Any, Any]) -> list[Any]:
     return list(itertools.chain.from_iterable(items))
 
 
-class DictRecord(Record):
+class DictRecord(MirrorRecord):
     def __init__(
         self,
         outside: Outside,
@@ -149,7 +149,7 @@ def _update(mapping: Any, changes: list[Any], kind: Any) -> None:
             kind.__setitem__(mapping, key, value)
 
 
-class ListRecord(Record):
+class ListRecord(MirrorRecord):
     def __init__(self, outside: Outside, original: list[Any], name: str) -> None:
         self.outside, self.original, self.name = outside, original, name
         self.before = list(original)
@@ -320,7 +320,7 @@ def refill(container: Any, items: list[Any]) -> None:
         (base.update if base is set else base.extend)(container, items)
 
 
-class CopyRecord(Record):
+class CopyRecord(MirrorRecord):
     """Fills `mirror`, which is an empty container or cell."""
 
     def __init__(
@@ -351,7 +351,7 @@ class CopyRecord(Record):
         return functools.partial(refill, self.original), contents(self.mirror)
 
 
-class FunctionRecord(Record):
+class FunctionRecord(MirrorRecord):
     """What a function keeps outside its dict, and which decides what a call of it does."""
 
     _PARTS = ("__code__", "__defaults__", "__kwdefaults__")
@@ -376,7 +376,7 @@ def array_facts(array: Any) -> Iterable[Any]:
     return array.shape, array.dtype, array.tobytes()
 
 
-class ArrayRecord(Record):
+class ArrayRecord(MirrorRecord):
     """A NumPy array that is small enough to be compared whole in every call."""
 
     def __init__(self, outside: Outside, original: Any, name: str) -> None:

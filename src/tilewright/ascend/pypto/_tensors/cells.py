@@ -29,7 +29,7 @@ from tilewright.ir.location import Location
 from tilewright.ir.ops import Buffer, Forget, Value
 from tilewright.language.values import Tensor, tensor_of
 from tilewright.staging.blocks import Block, Region, Segment
-from tilewright.staging.storage import Memory, belatedly
+from tilewright.staging.storage import Memory, appending_to
 from tilewright.staging.trace import current
 
 
@@ -186,7 +186,7 @@ class Variable(Cell):
 
     def memory(self) -> Tensor:
         if self._memory is None:
-            with belatedly(self.trace, self.segment):
+            with appending_to(self.trace, self.segment):
                 data = Tensor(Memory(self.trace, new_buffer(self.dtype, self.shape)))
                 data._write((self.contents.part(self.shape) if self.contents else self._unwritten())._read())
                 self._adopt(data)
