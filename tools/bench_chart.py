@@ -27,7 +27,7 @@ def main() -> None:
     except (OSError, ValueError, KeyError, TypeError) as error:
         parser.error(f"{arguments.results} does not hold a benchmark's results: {error!r}")
     if not results:
-        parser.error(f"{arguments.results} has no operators apart from products")
+        parser.error(f"{arguments.results} has no operators apart from matmuls")
 
     timed = dict.fromkeys(name for result in results for name in result["microseconds"])
     peers = [PEERS.get(name, name) for name in timed if name not in ("tilewright", "copy", "read")]

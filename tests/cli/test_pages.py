@@ -162,7 +162,7 @@ def test_profile_has_a_roofline_and_the_code(browse, tmp_path):
 
 def test_profile_writes_its_page_even_if_no_kernel_ran(tilewright):
     assert tilewright("profile", "--html", "page.html", "main.py", program="exit(3)").returncode == 3
-    assert "no compiled kernel ran; the program failed" in Path("page.html").read_text()
+    assert "no compiled function ran; the program failed" in Path("page.html").read_text()
 
 
 def test_bench_draws_what_it_measured_and_so_does_the_readme_tool(in_process, browse, monkeypatch):

@@ -51,7 +51,7 @@ X, W = np.ones((4, 8), np.float32), np.ones(8, np.float32)
         (lambda out: ops.silu_and_mul(X[:, :7]), tw.ShapeError, "`x` must have an even size"),
         (lambda out: ops.softmax.lower(X, target="tpu"), tw.ArgumentError, "no target 'tpu'"),
         (lambda out: tw.exp(X), tw.StagingError, "pass it as an argument"),
-        (lambda out: tw.zeros(3), tw.StagingError, "only inside a kernel"),
+        (lambda out: tw.zeros(3), tw.StagingError, "only inside a jitted function"),
     ],
 )
 def test_bad_arguments_after_a_good_call(call, kind, words):
@@ -124,6 +124,6 @@ def test_a_tile_is_neither_a_number_nor_a_sequence(mistake, words):
 
 def test_a_tensor_cannot_outlive_its_kernel():
     leaked = []
-    with pytest.raises(tw.StagingError, match="cannot leave the kernel"):
+    with pytest.raises(tw.StagingError, match="cannot leave the function"):
         tw.jit(lambda x: leaked.append(x + 1))(X)
     assert leaked == []

@@ -34,7 +34,7 @@ def explain(
     ] = None,
     html: Html = None,
 ) -> None:
-    """Run a program like `run`, and say what the compiler made of each of its kernels, and why."""
+    """Run a program like `run`, and say what the compiler made of each jitted function, and why."""
     output = page_file(html, words)
     if target is not None:
         _check_target(target)

@@ -8,7 +8,7 @@ from tilewright.runtime.import_hooks import when_imported
 
 
 def with_the_compiler(start: Callable[[], None]) -> None:
-    """Calls `start` when the program imports that, as it may set variables for NumPy or PyTorch first."""
+    """Calls `start` once the program imports the compiler, as it may set environment variables first."""
     when_imported("tilewright.runtime.variant_cache", lambda _: start())
 
 

@@ -29,12 +29,12 @@ def tune(
     is_module: IsModule = False,
     output: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Store all winners here, and not beside each kernel's source."),
+        typer.Option(metavar="FILE", help="Store all winners here, and not beside each function's source."),
     ] = None,
-    seconds: Annotated[float, typer.Option(min=1, help="The time for each kernel.")] = BUDGET_SECONDS,
+    seconds: Annotated[float, typer.Option(min=1, help="The time for each function.")] = BUDGET_SECONDS,
     device: DeviceOption = DeviceKind.cpu,
 ) -> None:
-    """Run a program like `run`, then find and store the fastest schedule for each kernel that it called."""
+    """Run a program like `run`, then find and store the fastest schedule for each jitted function."""
     if output:
         os.environ[VARIABLE] = str(output.absolute())
     if os.environ.get(VARIABLE) == "0":
@@ -59,7 +59,7 @@ def tune(
 
 def _report(collector: Collector | None, seconds: float, *, is_chosen: bool) -> None:
     if not collector or not (collector.cases or collector.left_out):
-        _say("Nothing to tune: this process ran no compiled kernel.")
+        _say("Nothing to tune: this process ran no compiled function.")
         return
     paths: dict[Path, None] = {}
     for case, outcome in collector.tune(seconds):

@@ -9,7 +9,7 @@ from typing import Any
 
 from tilewright.ir.cores import RESIDENT_TILES
 
-# Yields whenever other tiles may run: whether this one is blocked.
+# A tile's coroutine. It yields whenever other tiles may run, and yields true if it is blocked.
 Run = Iterator[bool]
 
 

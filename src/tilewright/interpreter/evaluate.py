@@ -181,7 +181,7 @@ class Machine:
         return True
 
     def runs_forwards(self, grid: ops.Grid) -> bool:
-        """Backwards, a grid that depends on the order shows; but cores and what is printed come in order."""
+        """Grids run backwards, to expose a dependence on order. Cores, and grids that print, run forwards."""
         return any(isinstance(op, ops.Print | cores.Issue) for op in ops.walk(grid.body))
 
     def scratch_of(self, grid: ops.Grid) -> list[Buffer]:
@@ -205,7 +205,7 @@ class Machine:
         raise op.failure.error(self.sizes(op.values))
 
     def send(self, op: cores.Arrive) -> Any:
-        """A note for those who wait."""
+        """What to hand to the tiles that wait for this arrival."""
 
     def receive(self, notes: list[Any]) -> None:
         pass

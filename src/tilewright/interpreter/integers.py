@@ -15,7 +15,7 @@ from tilewright.ir.ops import Buffer, Op
 
 
 def wrapped(value: Any) -> Any:
-    """As 64 bits hold it. Arrays wrap by themselves."""
+    """Wraps an int to 64 bits. Arrays wrap by themselves."""
     return (value + 2**63) % 2**64 - 2**63 if isinstance(value, int) else value
 
 
@@ -58,7 +58,7 @@ class OpRun(NamedTuple):
 
 
 class OpRuns:
-    """Those of the blocks of one program, each made when it first runs."""
+    """The runs of each block of one program, made when the block first runs."""
 
     def __init__(self, body: tuple[Op, ...]) -> None:
         self._users = users_in(body)

@@ -63,7 +63,7 @@ def place_of(index: tuple[Array, ...], shape: tuple[int, ...], extents: tuple[in
 
 
 def rounds_of(elements: slice | Array) -> Iterator[tuple[Any, Any]]:
-    """The positions that name an element for the first time, then the second; each with the one before."""
+    """Round `n` has the positions that name an element for the `n`th time, and those that named it last."""
     if isinstance(elements, slice):
         yield slice(None), slice(None)
         return

@@ -167,7 +167,7 @@ def _on_numbers(name: str, operands: Sequence[Any]) -> Any:
 
 
 def _on_indices(name: str, exprs: list[Expr], *, is_fixed: bool) -> Expr | None:
-    """What may be anything can have wrapped, so only polynomials of it are simplified."""
+    """The result as an index expression. If an operand may have wrapped, only `+`, `-` and `*` give one."""
     if name in integers.ON_INDICES:
         if name not in integers.POLYNOMIAL and any(map(integers.may_have_wrapped, exprs)):
             return None

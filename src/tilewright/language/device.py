@@ -8,21 +8,21 @@ from tilewright.errors import ArgumentError, StagingError
 
 
 class StagedDevice:
-    """That of every tensor in a kernel. The kernel is the same on all devices, so this does not say which."""
+    """The device of every staged tensor. A function is staged alike for all, so this does not say which."""
 
     def __eq__(self, other: object) -> bool:
         return other is self or (other is not None and self._refuse())
 
     def _refuse(self, *anything: Any) -> NoReturn:
         raise StagingError(
-            "a kernel cannot ask which device it runs on",
-            "decide that outside the kernel, and pass the answer as an argument",
+            "a jitted function cannot ask which device it runs on",
+            "decide that outside the function, and pass the answer as an argument",
         )
 
     __hash__ = _refuse
 
     def __repr__(self) -> str:
-        return _DeviceText("the kernel's device")
+        return _DeviceText("the function's device")
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
@@ -45,4 +45,4 @@ DEVICE = StagedDevice()
 
 def check_device(device: StagedDevice | None) -> None:
     if device is not None and device is not DEVICE:
-        raise ArgumentError(f"a kernel cannot place a tensor on {device!r}", "leave out `device`")
+        raise ArgumentError(f"a jitted function cannot place a tensor on {device!r}", "leave out `device`")

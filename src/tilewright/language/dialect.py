@@ -33,7 +33,7 @@ from tilewright.staging.trace import current
 
 
 def _is_run_time(value: Any) -> bool:
-    """Whether no guard on the arguments' sizes can settle it."""
+    """Whether only the running program knows it, so that specialising on sizes cannot give its value."""
     return isinstance(value, Tensor) or (isinstance(value, Scalar) and value.fix is None)
 
 

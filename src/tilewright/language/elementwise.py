@@ -110,7 +110,7 @@ def sigmoid(x: Any, /) -> Any:
 @_rounded_once
 @differentiated_by(lambda g, y, x1, x2: (g * sigmoid(x1 - x2), g * sigmoid(x2 - x1)))
 def logaddexp(x1: Any, x2: Any, /) -> Any:
-    # Equal infinities have no difference.
+    # The difference of equal infinities would be NaN.
     return maximum(x1, x2) + log1p(exp(where(x1 == x2, 0.0, -abs(x1 - x2))))
 
 
@@ -132,7 +132,7 @@ def where(condition: Operand, x1: Operand, x2: Operand, /) -> Any:
 
 
 def _of_clip(g: Tensor, y: Tensor, x: Any, low: Any, high: Any) -> tuple[Any, Any, Any]:
-    """On a bound, all of it goes to `x`; `maximum` and `minimum` would share it."""
+    """On a bound, the whole gradient goes to `x`; `maximum` and `minimum` would split it."""
     low, high = -math.inf if low is None else low, math.inf if high is None else high
     sides = (x >= low) & (x <= high), (x < low) & (low < high), (x > high) | (high < low)
     return tuple(where(side, g, 0) for side in sides)

@@ -48,7 +48,7 @@ class _Selection:
         return self.base._view.then(self.view)
 
     def guarded(self) -> _Selection:
-        """With one more index, which is out of range wherever `base` is."""
+        """With one more index for each condition of `base`, which is out of range where that fails."""
         builder = current().builder
         more = tuple(
             builder.add(Iota(dtypes.int64, (), minimum(condition.slack, ZERO)))
@@ -126,7 +126,7 @@ def _check_range(index: Value, extent: Expr, tensor: values.Tensor) -> None:
 
 
 def gather(tensor: values.Tensor, key: Any, *, checked: bool = True) -> values.Tensor:
-    """Unchecked, an entry that is out of range gives zero."""
+    """Unless `checked`, an index that is out of range gives zero."""
     if tensor._storage.in_memory() is None:
         tensor = conversion.asarray(tensor, copy=True)
     chosen = _select(tensor, key, checked=checked)

@@ -154,7 +154,7 @@ def _run_time_slice(start: Expr, stop: Expr | None, extent: Expr) -> tuple[Expr,
     if integers.is_wild(first) or not (at_most(0, first) and at_most(first, extent)):
         first = integers.bound(first, 0, extent)
     limit = extent - first
-    # Only a stop that counts from the end, with a start that does not, can make it longer than it looks.
+    # The length is at most `stop - start`, unless the stop counts from the end and the start does not.
     if stop is not None and nonnegative(stop - minimum(start, ZERO)):
         longest = upper_bound(stop - start)
         limit = limit if longest is None else minimum(maximum(longest, ZERO), limit)
@@ -181,7 +181,7 @@ def _fixed_slice(first: Expr | None, last: Expr | None, step: int, extent: Expr)
         return low if not assumptions.at_most(low, at) else at if assumptions.at_most(at, high) else high
 
     start, stop = clamped(first, low if step > 0 else high), clamped(last, high if step > 0 else low)
-    # Only the signs that the length depends on are fixed: a window at a moving offset is one variant.
+    # Guard only the signs that the length depends on, so that one variant serves a window at any offset.
     length = sizes.extent_of(stop - start if step > 0 else start - stop)
     return assumptions.resolve(start), length
 
@@ -207,7 +207,7 @@ def assign(target: values.Tensor, given: Any) -> None:
 
 
 def update(target: values.Tensor, result: values.Tensor) -> values.Tensor:
-    """What `+=` and its like give, once they have stored it."""
+    """Stores the result of `+=` or another in-place operator, and returns the operator's value."""
     if target._is_element:
         return result
     if result.dtype.kind > target.dtype.kind:

@@ -82,7 +82,7 @@ class Iteration:
 
 
 class Range(Iteration):
-    """Wherever it is not looped over, it becomes the `range` that it is in this call."""
+    """A `range` of run-time numbers. Any use but a loop specialises the variant on its bounds."""
 
     def __init__(self, *bounds: Any) -> None:
         self._bounds = bounds

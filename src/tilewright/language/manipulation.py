@@ -189,7 +189,7 @@ def _triangle(x: values.Tensor, k: Any, side: int) -> values.Tensor:
 
 
 def beside_diagonal(x: values.Tensor, diagonal: Expr, side: int) -> values.Tensor:
-    """It and what is above it if `side` is 1, or below it if that is -1; the rest is zero."""
+    """Keeps the diagonal and what is above it (`side` is 1) or below it (-1); the rest is zero."""
     builder, (*_, row, column) = current().builder, maps.coordinates(x._extents)
     is_kept = column - row >= diagonal if side > 0 else column - row <= diagonal
     return values.tensor_of(builder.choose(x._extents, is_kept, x._read(), builder.constant(0, x.dtype)))

@@ -1,7 +1,7 @@
 """Python's own meaning for arithmetic on run-time numbers: ints that do not wrap, and errors.
 
-What follows from the arguments alone is tried on this call's, in Python, and a warm call tries it again.
-Anything else is checked as the kernel runs.
+An operation that depends on the arguments alone is checked in Python, during staging and in each warm call.
+Any other is checked by the compiled code.
 """
 
 from __future__ import annotations
@@ -33,15 +33,16 @@ from tilewright.runtime.argument_guards import Formula
 from tilewright.staging.errors import NotConstant
 from tilewright.staging.trace import current
 
-# The low 64 bits of their result follow from the low 64 bits of their operands, or of the first for two.
+# The low 64 bits of their result follow from the low 64 bits of their operands.
 _MODULAR = ("add", "subtract", "multiply", "negative", "bitwise_and", "bitwise_or", "bitwise_xor")
 _COMPARISONS = ("less", "less_equal", "equal", "not_equal")
+# For these, that holds of the first operand only.
 _MODULAR_IN_FIRST = ("pow", "shift_left")
 _INEXACT = "an int beyond 2**53 meets a float, which cannot hold it", "make both ints, or both floats"
 
 
 def check_exact_as_float(number: Any) -> None:
-    """Before an int is compared with a float, or shares a variable with one."""
+    """Checks that a float can hold an int which is compared with one, or shares a variable with one."""
     if promotion.kind_of(number) is not Kind.INTEGER:
         return
     if not isinstance(number, values.Scalar):
@@ -121,7 +122,7 @@ def _may_negate(name: str, operands: Sequence[Any]) -> bool:
 
 
 def _negatable(number: Any) -> Any:
-    """The least int has no negative in 64 bits. It comes back as a Python int, or fails a check."""
+    """`-2**63` cannot be negated in 64 bits. It comes back as a Python int, or fails a check."""
     if not isinstance(number, values.Scalar):
         return number
     negated = promotion.operand(_modular("negative", [number]))
@@ -208,7 +209,7 @@ def _power(base: Any, exponent: Any) -> Any:
         if trace.arguments.holds(Formula("type({}) is float", (formula,))):
             return result
         if trace.is_certain and isinstance(formula.value(trace.arguments.values, trace.assumptions), complex):
-            raise StagingError("this power is a complex number, which a kernel cannot hold")
+            raise StagingError("this power is a complex number, which a jitted function cannot hold")
         _insist(False, error)
         return result
     finite = [abs(x * 1.0) < math.inf for x in (result, base, exponent)]
@@ -220,7 +221,7 @@ def _power(base: Any, exponent: Any) -> Any:
 
 
 def _modular(name: str, given: Sequence[Any]) -> Any:
-    """Computes the low 64 bits, and puts off the question of whether those are all."""
+    """Computes the low 64 bits. The check for overflow is put off until the result is used."""
     operands = [(x + 2**63) % 2**64 - 2**63 if is_huge(x) else unchecked(x) for x in given]
     result = arithmetic.apply(name, *operands)
     masks = [x for x in given if type(x) is int and 0 <= x < 2**64] if name == "bitwise_and" else []
@@ -258,7 +259,7 @@ def _modular(name: str, given: Sequence[Any]) -> Any:
 
 
 def _if_negative(mask: values.Scalar, overflow: PossibleOverflow) -> None:
-    """Any other mask keeps none of the bits that an overflow has lost."""
+    """Checks for overflow only if `mask` is negative, as any other mask clears the bits that were lost."""
     trace = current()
     home = trace.block
     trace.branch(integers.condition_of((mask < 0).read()))
@@ -286,7 +287,7 @@ def _is_unlikely(name: str, operands: Sequence[Any], result: values.Scalar) -> b
 
 
 def _check_overflow(name: str, operands: Sequence[Any], result: values.Scalar) -> None:
-    """Of operands that have not overflowed themselves."""
+    """Checks one operation, whose operands are taken not to have overflowed."""
     exprs = [as_expr(int(x)) if type(x) in (bool, int) else x.expr for x in operands]
     if result.expr is not None and fits(result.expr):
         return
@@ -317,7 +318,7 @@ def _as_computed(expr: Expr) -> Expr:
 
 
 def truncated(number: values.Scalar | Value, *, is_data: bool) -> Any:
-    """`int` of a float or an unsigned number. The cast saturates: the limits stand for all that overflow."""
+    """`int` of a float or an unsigned number. The cast saturates, so a result at a limit is an overflow."""
     builder = current().builder
     value = number.read() if isinstance(number, values.Scalar) else number
     if value.dtype.kind is Kind.FLOAT:

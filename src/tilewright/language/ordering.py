@@ -1,4 +1,4 @@
-"""Functions that depend on the order of an axis: running totals, sorting, and the place of an extreme."""
+"""Functions that depend on the order of an axis: running totals, sorting, `argmax` and `argmin`."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def _place_of(extreme: Any, x: Tensor, axis: Any, keepdims: bool) -> Tensor:
     if x.dtype.kind is Kind.FLOAT:  # as a float8, an infinite extreme would saturate and match nothing
         x = x.astype(x.dtype.compute)
     found = (x == extreme(x, along, keepdims=True)) | (x != x)
-    # Vectors hold twice as many 32-bit places.
+    # A vector holds twice as many 32-bit indices as 64-bit ones.
     dtype = dtypes.int32 if current().assumptions.at_most(x._extents[along], 2**31 - 1) else dtypes.int64
     places = creation.arange(x.shape[along], dtype=dtype)[(..., *[None] * (x.ndim - 1 - along))]
     first = reductions.min(arithmetic.select(found, places, dtype.limits[1]), along, keepdims=keepdims)

@@ -1,4 +1,4 @@
-"""Python's ints do not wrap, and a kernel's do. This keeps track of those that may have overflowed."""
+"""Python's ints do not wrap, and compiled ones do. This keeps track of those that may have."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ OVERFLOW = "an int does not fit in 64 bits", "reduce it with `%` or `&` in each 
 class PossibleOverflow:
     """An int is checked where it is used, since a mask or a modulus may make its overflow harmless."""
 
-    # A `Scalar` of the same bits, taken on trust.
+    # The `Scalar` that has its low 64 bits.
     unchecked: Any
     exact: Callable[[], int] | None
     formula: Formula | None
-    # One for each operation that has led to it.
+    # One check for each operation that computed it.
     checks: tuple[Callable[[], None], ...]
-    # Whether only sizes, or the addition of small numbers, went into it. As an index it then needs no check.
+    # Whether it comes only from sizes, or from adding small numbers. As an index it then needs no check.
     is_unlikely: bool
 
     def settle(self) -> Any:
@@ -57,7 +57,7 @@ def within_64_bits(number: Any) -> Any:
 
 
 def fits(expr: Expr, largest: int = MAX_INT) -> bool:
-    """Whether it is sure to, given limits on sizes and arguments that the entry point can check."""
+    """Whether `abs(expr) <= largest` is sure. It may add guards on the sizes and arguments in `expr`."""
     assumptions = current().assumptions
     for bits in (31, 20, 15):
         if magnitude(expr, 2**bits) <= largest:

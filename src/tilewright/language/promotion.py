@@ -17,7 +17,7 @@ from tilewright.ir.ops import Check, Value
 from tilewright.language import sizes, values
 from tilewright.staging.trace import current
 
-# What a Python number is when no tensor has a say.
+# The dtype of a Python number that meets no tensor.
 PYTHON_DTYPES = {Kind.BOOL: dtypes.bool_, Kind.INTEGER: dtypes.int64, Kind.FLOAT: dtypes.float64}
 
 
@@ -36,7 +36,8 @@ def operand(value: Any) -> Any:
         return value
     if hasattr(value, "__dlpack__"):
         raise StagingError(
-            f"a {value.__class__.__name__} from outside cannot be used in a kernel", "pass it as an argument"
+            f"a {value.__class__.__name__} from outside cannot be used in a jitted function",
+            "pass it as an argument",
         )
     raise StagingError(f"a tensor or a number is needed here, not {value!r}")
 
@@ -48,7 +49,7 @@ def kind_of(value: Any) -> Kind:
 
 
 def common_dtype(operands: Sequence[Any]) -> DType:
-    """Tensors with axes outrank those with none, and those outrank numbers, unless their kind is lower."""
+    """Tensors with axes outrank those with none, which outrank numbers. A higher kind beats any rank."""
     ranks: list[list[DType]] = [[], [], []]
     for value in operands:
         if isinstance(value, DType):
@@ -74,7 +75,7 @@ def common_extent(a: Expr, b: Expr) -> Expr | None:
 
 
 def is_one(extent: Expr) -> bool:
-    """A ragged extent never is, although it may come to 1."""
+    """Whether it broadcasts. A ragged extent never does, even where its value is 1."""
     return extent.is_fixed and current().assumptions.is_one(extent)
 
 

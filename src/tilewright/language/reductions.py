@@ -78,7 +78,7 @@ def mean(x: Tensor, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
 
 
 def _variance(x: Tensor, axis: Any, correction: Any, keepdims: bool) -> tuple[Tensor, DType]:
-    """In two passes: the mean of the squares less the square of the mean would cancel."""
+    """In two passes, since `mean(x * x) - mean(x) ** 2` would cancel."""
     wide, count, dtype = _prepared(x, axis)
     centred = wide - mean(wide, axis, keepdims=True)
     freedom = arithmetic.apply("maximum", count - correction, 0)
@@ -96,7 +96,7 @@ def std(x: Tensor, /, axis: Any = None, *, correction: float = 0, keepdims: bool
 
 
 def _of_deviation(g: Tensor, y: Tensor, variance: Tensor) -> Any:
-    """Equal elements get zero, as in PyTorch, where the root's own derivative is infinite."""
+    """Where the deviation is zero, the root's derivative is infinite. The gradient is zero, as in PyTorch."""
     return arithmetic.select(y == 0, 0, g / (2 * y))
 
 

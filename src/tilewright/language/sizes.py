@@ -70,7 +70,7 @@ def extent_of(size: Expr) -> Expr:
 
 
 def factored(expr: Expr) -> Expr:
-    """With `min(4, 10 - 4 * i)` as `2 * min(2, 5 - 2 * i)`, so that equal ragged sizes look alike."""
+    """Rewrites `min(4, 10 - 4 * i)` as `2 * min(2, 5 - 2 * i)`, so that equal ragged sizes look alike."""
     plainer = {}
     for atom in expr.atoms:
         if isinstance(atom, Binary) and atom.operator in ("min", "max"):
@@ -109,7 +109,7 @@ def is_multiple(a: Expr, factor: int) -> bool:
 
 
 def are_equal(a: Expr, b: Expr) -> bool:
-    """Whether they are sure to be. Sizes of arguments that are equal in this call may be taken to be so."""
+    """Whether `a == b` is sure. It may add a guard that two sizes which are equal in this call stay so."""
     assumptions = current().assumptions
     a, b = assumptions.resolve(a), assumptions.resolve(b)
     if not (a - b).is_fixed:
@@ -122,7 +122,7 @@ def are_equal(a: Expr, b: Expr) -> bool:
 
 
 def are_unequal(a: Expr, b: Expr) -> bool:
-    """Of two that are not sure to be equal: whether this call is sure to come here while they differ."""
+    """Whether this call is sure to get here with `a != b`. Ask only after `are_equal` has said no."""
     trace = current()
     gap = trace.assumptions.resolve(a - b)
     if gap.is_fixed or nonzero(gap):
@@ -144,7 +144,7 @@ def _in_iteration(expr: Expr, *, last: bool) -> int | None:
 
 
 def is_at_most(a: Expr, b: Expr, message: str) -> bool:
-    """If only the running program can tell, it raises `message`, which has a `{}` for each of the two."""
+    """`a <= b`. If only run time can tell, it adds a check; `message` has a `{}` for `a` and for `b`."""
     trace = current()
     holds = trace.assumptions.at_most(a, b)
     if holds or (b - a).is_fixed:

@@ -56,7 +56,7 @@ def _is_native_library(frame: FrameType) -> bool:
 
 
 class Arithmetic(StandIn):
-    # Beside `None`, what `==` simply answers no to.
+    # `==` is simply false for `None` and for these types.
     _unequal_to: tuple[type, ...] = (str,)
 
     if TYPE_CHECKING:
@@ -75,9 +75,9 @@ class Arithmetic(StandIn):
 class Scalar(Arithmetic):
     """A number that is known only at run time, and promotes like a Python one.
 
-    `fix` gives its value in the call being staged, and specialises the kernel on it; numbers that come from
-    a float argument, a loop or a tensor have none. `expr` is its value as index arithmetic, if it can be
-    written so, and `condition` is the same for a bool.
+    `fix()` gives its value in the call being staged, and specialises the variant on that. `fix` is `None` for
+    a number that comes from a float argument, a loop or a tensor. `expr` is an int's value as an index
+    expression, and `condition` a bool's, if it can be written so.
     """
 
     _unequal_to = (str, tuple, list)
@@ -101,7 +101,7 @@ class Scalar(Arithmetic):
         self._make = make
         # Its value in Python, if that follows from the arguments alone and `expr` cannot say it.
         self.formula: Formula | None = None
-        # If it is an int that may have overflowed, what is still to be made sure of.
+        # If it is an int that may have overflowed: the checks that are still to be made.
         self.overflow: PossibleOverflow | None = None
         self._trace = current()
         self.segment = self._trace.segment
@@ -127,12 +127,12 @@ class Scalar(Arithmetic):
         return self.constant()
 
     def _is(self, other: Any) -> Any:
-        """Equal numbers count as one, as bools and small ints are in Python."""
+        """`is` holds for equal numbers of one type, as it does for Python's bools and small ints."""
         theirs = other._python_types() if issubclass(type(other), StandIn) else {type(other)}
         return agreed(self, theirs.__contains__) and current().dialect.truth(self == other)
 
     def settled(self) -> Any:
-        """The same number, made sure not to have overflowed. A Python int if it has."""
+        """The same number, checked for overflow. One that is known to overflow comes back as a Python int."""
         return self.overflow.settle() if self.overflow else self
 
     def read(self) -> Value:
@@ -202,7 +202,7 @@ class Scalar(Arithmetic):
         raise _missing(self, name, f"a run-time number has no attribute {name!r}")
 
     def __repr__(self) -> str:
-        """The text may go on to choose a dtype or a table entry, so it specialises like any other use."""
+        """The text may be used to choose a dtype or a table entry, so making it specialises the variant."""
         return repr(self.constant()) if self.fix else self._trace.placeholders.new(self, "")
 
     def __format__(self, spec: str) -> str:
@@ -234,7 +234,7 @@ def unchecked(number: Any) -> Any:
 
 
 def _missing(value: StandIn, name: str, message: str) -> Exception:
-    """An `AttributeError` could be caught, and so is only for what Python would not have found either."""
+    """Users can catch an `AttributeError`, so it is raised only where Python would raise one too."""
     is_asked = not (name.startswith("_") or is_ours(sys._getframe(2)) or _is_native_library(sys._getframe(2)))
     if (
         is_asked
@@ -247,18 +247,20 @@ def _missing(value: StandIn, name: str, message: str) -> Exception:
 
 def _check_trace(trace: object) -> None:
     if trace is not current():
-        raise StagingError("this value belongs to another call of a kernel", "pass it as an argument")
+        raise StagingError(
+            "this value belongs to another call of a jitted function", "pass it as an argument"
+        )
 
 
 def _needs_a_value(what: str, hint: str) -> Callable[..., NoReturn]:
     def method(*arguments: Any, **options: Any) -> NoReturn:
-        raise NotConstant(f"a tensor has no value while its kernel is compiled, so {what}", hint)
+        raise NotConstant(f"a tensor has no value while its function is compiled, so {what}", hint)
 
     return method
 
 
 class Tensor(Arithmetic):
-    """A tensor inside a kernel. As in NumPy, slices, reshapes and transposes are views of their source."""
+    """A tensor inside a jitted function. As in NumPy, slices, reshapes and transposes are views."""
 
     def __init__(
         self,
@@ -275,7 +277,7 @@ class Tensor(Arithmetic):
         self._conditions = conditions
         # Like NumPy's scalars, one element that is not a view behaves as a number: `+=` makes a new one.
         self._is_element = False
-        # A view that was taken with gradients off passes none on.
+        # No gradient flows through a view that was taken with gradients off.
         self._is_detached = False
         # Of an argument: its name in a warm call, and its class.
         self._leaf = ""
@@ -398,7 +400,9 @@ class Tensor(Arithmetic):
         return object.__hash__(self)
 
     def __getattr__(self, name: str) -> NoReturn:
-        message = f"a tensor inside a kernel has no `.{name}`; look for a function, as in `tw.sum(x)`"
+        message = (
+            f"a tensor inside a jitted function has no `.{name}`; look for a function, as in `tw.sum(x)`"
+        )
         raise _missing(self, name, message)
 
     def __repr__(self) -> str:
@@ -464,7 +468,7 @@ class Tensor(Arithmetic):
 
 
 def _is_one_object(a: Any, b: Any) -> bool:
-    """An argument is if the caller has passed it twice, or has passed what the function finds outside."""
+    """`a is b`. It holds of an argument that is passed twice, or that the function also finds outside."""
     trace = current()
     if a is b or not (isinstance(a, Tensor) and a._leaf):
         return a is b or (isinstance(a, Scalar) and isinstance(a, bool) and isinstance(b, bool))
@@ -477,7 +481,7 @@ def _is_one_object(a: Any, b: Any) -> bool:
         return False
     if trace.arguments.require_grad():
         raise StagingError(
-            "`is` finds an argument to be another tensor, which the kernel's backward could not tell",
+            "`is` finds an argument to be another tensor, which the function's backward could not tell",
             "pass a bool that says so",
         )
     return True

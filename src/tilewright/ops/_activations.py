@@ -15,7 +15,7 @@ def softmax(x: tw.Tensor, axis: int = -1, *, out: tw.Tensor | None = None) -> tw
     """A row that is all `-inf` gives NaN, as in PyTorch."""
     h = widened(x)
     axes = axis if x.ndim else None
-    # Nothing has no maximum.
+    # An empty row has no maximum.
     weights = h if x.size == 0 else tw.exp(h - shift(tw.max(h, axis=axes, keepdims=True)))
     return deliver(weights * (1 / tw.sum(weights, axis=axes, keepdims=True)), x, out, "softmax.int")
 

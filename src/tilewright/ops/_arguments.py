@@ -1,4 +1,4 @@
-"""Checks and conversions that the operators share. They run while a kernel is compiled, not on each call."""
+"""Checks and conversions that the operators share. They run during staging, not on each call."""
 
 from __future__ import annotations
 

@@ -131,7 +131,7 @@ def _attention_backward(
         dk[b, shared, columns], dv[b, shared, columns] = of_keys * factor, of_values
 
     def of_scores(b: Any, h: Any, rows: tw.Tile, columns: tw.Tile) -> Any:
-        # The bounds spare a check, which would keep this code alive.
+        # With these bounds no check is needed. A check would keep this code from being removed.
         shared = min(max(h // max(group, 1), 0), key_heads - 1)
         scores, excess = tile_of(b, h, shared, rows, columns, by_key=False)
         return tw.exp(scores - shifts[b, h, rows, None]) * inverses[b, h, rows, None] * excess

@@ -1,4 +1,4 @@
-"""Matmuls."""
+"""`matmul` and `linear`."""
 
 from __future__ import annotations
 

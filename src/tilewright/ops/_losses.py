@@ -30,7 +30,7 @@ def cross_entropy(
     losses: tw.Tensor = tw.where(counted, tw.log(tw.sum(tw.exp(h - top), axis=-1)) - expected, 0)
     if reduction != "none":
         losses = tw.sum(losses) / (tw.sum(counted).astype(h.dtype) if reduction == "mean" else 1)
-    # PyTorch's ends with `nll_loss`, whose rule decides on every device.
+    # PyTorch's `cross_entropy` ends with `nll_loss`, so that operator's autocast rule applies.
     return losses.astype(result_dtype(logits, "nll_loss"))
 
 

@@ -1,4 +1,4 @@
-"""The kernels behind `tilewright.torch`. Each rounds where the module that it stands in for does."""
+"""The functions behind `tilewright.torch`. Each rounds at the same points as the module that it replaces."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from tilewright.ops._norms import layernorm, rmsnorm
 
 _ACTIVATIONS: dict[str, Activation] = {
     **ACTIVATIONS,
-    # It can differ from the quotient in the last bit, and its gradient takes no further division.
+    # This can differ from `h / (1 + exp(-h))` in the last bit, but its gradient needs no further division.
     "silu": lambda h: h * tw.sigmoid(h),
     "gelu_sigmoid": lambda h: gelu(h, "sigmoid"),
 }

@@ -56,9 +56,9 @@ def rmsnorm_quant(
     scale: tw.Tensor | float | None = None,
     weight_offset: float = 0.0,
 ) -> tuple[tw.Tensor, tw.Tensor]:
-    """`rmsnorm` as 8-bit values and float32 scales, of which it is the product.
+    """`rmsnorm` as 8-bit values and float32 scales, such that `values * scales` is the result.
 
-    Unless `scale` is given, each row or group gets the one that takes its largest magnitude to the dtype's.
+    Unless `scale` is given, each row or group gets `scale = max(abs(x)) / largest value of the dtype`.
     """
     target = next((known for known in _QUANTISED if known == dtype), None)
     if target is None:
@@ -72,7 +72,7 @@ def rmsnorm_quant(
         normed = _in_groups("x", normed, group_size, "`group_size`")
     if scale is None:
         largest = 127 if target == tw.int8 else tw.finfo(target).max
-        # Nothing has no maximum, and zeros must not be divided by zero.
+        # An empty row has no maximum, and a row of zeros must not get a scale of zero.
         peak = (tw.max if width(x) else tw.sum)(tw.abs(normed), axis=-1, keepdims=True)
         scales = tw.maximum((peak / largest).astype(tw.float32), tw.finfo(tw.float32).smallest_normal)
     else:

@@ -63,7 +63,7 @@ class Reporter:
             if not child.daemon:
                 child.join()
         report = journal.consume(self._journals[-1])
-        # A child speaks only if it has found something.
+        # A child process prints only if it has findings.
         if len(self._journals) > 1 and not report.records:
             return
         shown = (text.headline if record.is_shown else text.finding for record in report.records)

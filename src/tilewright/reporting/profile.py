@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from tilewright.reporting.timeline import Timeline
 
 MEMORY, COMPUTE, LAUNCH = "memory", "compute", "launch overhead"
-# An upper bound on the work that would take this many times the time that it did take says nothing.
+# An upper bound on the work is left out if it would need this many times the measured time.
 USELESS_BOUND = 1.5
 
 
@@ -91,7 +91,7 @@ class Usage:
             name: share for name, seconds in needs.items() if (share := self._share(seconds)) is not None
         }
         nearest = max(shares.items(), key=lambda item: item[1], default=None)
-        # A limit that is not known could be the nearest, unless another leaves it no room.
+        # A limit that is not known could be the nearest, unless another explains over half of the time.
         return nearest if nearest and (len(shares) == len(needs) or nearest[1] > 0.5) else None
 
     def _share(self, seconds: float) -> float | None:

@@ -18,7 +18,7 @@ from tilewright.reporting.timeline_text import drawing
 from tilewright.reporting.units import counted, format_bytes, format_seconds, format_share
 
 HEADINGS = (
-    "kernel",
+    "function",
     "calls",
     "compile",
     "run",
@@ -30,7 +30,7 @@ HEADINGS = (
     "bound by",
 )
 MAX_CASES, MAX_REASONS, MAX_ARGUMENTS_LENGTH = 3, 3, 44
-# A kernel that reaches less than this of its nearest limit is held back by something else.
+# A function that reaches less than this of its nearest limit is held back by something else.
 FAR = 0.25
 
 

@@ -70,7 +70,7 @@ class Report:
             first.is_shown |= record.is_shown
 
     def first(self, record: Record) -> Record | None:
-        """What it is a repeat of."""
+        """The earlier finding that this one repeats, if any."""
         return self._folded.get((record.name, record.place))
 
     @property

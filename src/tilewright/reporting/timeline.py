@@ -73,7 +73,7 @@ class Timeline:
 
     @property
     def busiest(self) -> str:
-        """The kind of the lane with the most work, which the launch cannot be faster than."""
+        """The kind of the lane with the most work, which is a lower bound on the launch's time."""
         return max(self.lanes, key=lambda lane: lane.busy).kind if self.lanes else ""
 
     @property

@@ -1,7 +1,7 @@
-"""Finds where carrying a tensor by copying it would differ from Python, in which the variable is a reference.
+"""A tensor that is reassigned in a run-time loop or branch is copied, where Python would share a reference.
 
-After a copy, the two storages are twins. Writing to one makes the other stale, and to read a stale one, or
-to leave an argument stale, is an error.
+This finds the programs that could tell. After a copy, the two storages are *twins*, and a write to one makes
+the other *stale*. It is an error to read a stale storage, or to make an argument stale.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ class _Facts:
     # A set of storages is an int with a bit for each, as a long chain of copies makes all of them twins.
     bits: dict[Any, int] = field(default_factory=dict)
     twins: dict[Any, int] = field(default_factory=dict)
-    # With the write that made each so.
+    # For each stale storage, the write that made it stale.
     stale: dict[Any, Location] = field(default_factory=dict)
 
     def bit(self, storage: Any) -> int:

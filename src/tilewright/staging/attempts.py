@@ -79,9 +79,9 @@ class Attempt:
         self.item = steps.item(*(ZERO if tiling.count == 1 else tiling.counter.expr for tiling in tilings))
 
     def numbers(self) -> list[Any]:
-        """Those that the body assigns."""
+        """The numbers that the body assigns."""
         values = [value_in(self.back.state, slot) for slot in self.changed if self.back]
-        # Unlike `leaves`, this is no use of a variable, which would have the loops around this one carry it.
+        # `leaves` would count as a use of the variable, and so make the enclosing loops carry it.
         for value in values:
             if type(value) is Merged:
                 found = [value.value] if value.form else [source.value for source in value.sources]
@@ -112,7 +112,7 @@ class Attempt:
                     raise self._from_back(slot, self.trace.segment).grid_error()
             return not self.body.is_stale
         is_complete, waiting = not self.body.is_stale, list(self.changed)
-        # Handing one variable on may be the first use of another.
+        # Carrying one variable to the next iteration may be the first use of another.
         while slots := [slot for slot in waiting if slot not in self.heads or self.heads[slot].form]:
             for slot in slots:
                 waiting.remove(slot)

@@ -34,7 +34,7 @@ class Block:
     condition: Condition | None = None
     # Python's variables as they were when it was opened.
     state: Any = None
-    # Of a loop: it used a tensor's value from before it began, and went on to overwrite that tensor.
+    # Of a loop: it read a tensor's value from before the loop, then wrote the tensor, so it is staged again.
     is_stale: bool = False
     # Of a grid: it can have several tiles.
     is_shared: bool = False
@@ -116,7 +116,7 @@ def finished(block: Block) -> tuple[Op, ...]:
 
 
 def check_scopes(body: tuple[Op, ...], outer: frozenset[Any] = frozenset()) -> None:
-    """Python can smuggle a value out of its region, by way of an object that staging does not look into."""
+    """Refuses a value that has left its region through an object that staging does not look into."""
     known = set(outer)
     for op in body:
         known.update([op.variable.name] if isinstance(op, ops.Bind) else (s.name for s in ops.slots_of(op)))

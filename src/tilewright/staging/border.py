@@ -83,7 +83,7 @@ class Outside(abc.ABC):
         return id(original) in self._by_original
 
     def is_mirror(self, value: Any) -> bool:
-        """Or is an object from outside that needs none."""
+        """Whether it is a mirror, or an object from outside that needs none."""
         return id(value) in self._by_mirror
 
     def known_original(self, value: Any) -> Any:
@@ -105,15 +105,15 @@ class Outside(abc.ABC):
 
     @abc.abstractmethod
     def mirror(self, value: Any, name: str) -> Any:
-        """What the function gets in place of `value`. `name` is the way by which it has come to it."""
+        """What the function gets in place of `value`. `name` is the expression that reached it."""
 
     @abc.abstractmethod
     def argument(self, value: Any, name: str) -> Any:
-        """A compile-time argument, or a container of tensors. A call is told apart by what those hold."""
+        """A compile-time argument, or a container of tensors. Dispatch already checks its contents."""
 
     @abc.abstractmethod
     def can_report(self) -> bool:
-        """Whether the function has come by something that prints or logs."""
+        """Whether the function has reached something that prints or logs."""
 
     @abc.abstractmethod
     def ask(self, subject: str, function: Callable[..., Any], /, *args: Any) -> Any: ...

@@ -55,7 +55,7 @@ class Copies:
         return copy
 
     def note_kept(self, value: Any) -> None:
-        """A variable has it itself after a loop or branch."""
+        """After a loop or branch, a variable holds `value` itself and not a copy."""
         for copy in self.all:
             if copy.has_source(value):
                 copy.shared.add(id(value))

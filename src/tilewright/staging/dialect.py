@@ -18,11 +18,11 @@ class Steps:
     tiles: tuple[int, ...]
     item: Callable[..., Any]
     is_parallel: bool = False
-    # Whether a few steps, counted while compiling, are left to Python.
+    # Whether the loop is unrolled if it has a small constant trip count.
     unrolls: bool = True
     # Asked once the body has been staged; see `Loop.is_independent`.
     is_independent: Callable[[], bool] = bool
-    # More steps, for which the body is staged anew.
+    # A further loop, for which the body is staged again.
     then: Steps | None = None
 
 
@@ -31,7 +31,7 @@ class Tracked:
 
 
 class StandIn:
-    """A value of the running program, which can tell what Python would have had in its place."""
+    """Stands for a run-time value, and knows which type Python would have had in its place."""
 
     # If it comes out of a run-time loop or branch, the values that it may be.
     _alternatives: Sequence[Any] = ()
@@ -40,11 +40,11 @@ class StandIn:
         raise NotImplementedError
 
     def _has_own_attribute(self, name: str) -> bool:
-        """One that the argument has, and its class has not."""
+        """Whether the argument itself has this attribute, although its class does not."""
         return False
 
     def _note_as_key(self) -> None:
-        """The function looks it up in a dict or a set."""
+        """Called when the function uses it as a key of a dict or a set."""
 
     def _has_constant(self) -> bool:
         return False
@@ -57,7 +57,7 @@ class StandIn:
         raise NotImplementedError
 
     def _candidates(self) -> list[Any]:
-        """What it may be, through any number of loops and branches."""
+        """The values that it may be, followed back through loops and branches."""
         found = {id(self): self}
         for value in (pending := [self]):
             new = [x for x in getattr(value, "_alternatives", ()) if id(x) not in found]
@@ -80,7 +80,7 @@ class Carrier(Protocol):
 
 
 class Form(Protocol):
-    """What the values that meet in a variable have in common. Forms compare by value."""
+    """The common type of the values that meet in a variable. Forms compare by value."""
 
     def allocate(self, describe: Callable[[Any], str]) -> Carrier:
         """`describe` gives the lines that an error shows, for a value that turns out not to fit."""

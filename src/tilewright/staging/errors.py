@@ -17,7 +17,9 @@ def refusal(message: str, hint: str = "pass it as an argument") -> StagingError:
 
 
 def as_refusal(cause: BaseException) -> Error:
-    hint = "inside a kernel, tensors and run-time numbers work with operators and `tw` functions only"
+    hint = (
+        "inside a jitted function, tensors and run-time numbers work with operators and `tw` functions only"
+    )
     error = StagingError(
         f"{type(cause).__name__}: {cause}", None if isinstance(cause, ArithmeticError) else hint
     )

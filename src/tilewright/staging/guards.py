@@ -43,7 +43,7 @@ def _slot(holder: Any, key: Any) -> Hashable:
 
 
 class Guards:
-    """It refers to the program's own objects and to no mirror, as it lives as long as the variant."""
+    """The guards live as long as the variant, so they refer to the program's own objects and to no mirror."""
 
     def __init__(self) -> None:
         self._tests: dict[Hashable, tuple[str, str, dict[str, Any]]] = {}

@@ -56,7 +56,7 @@ def callee(function: Any) -> Any:
 
 
 def called(function: Any, *, in_loop_header: bool = False) -> Any:
-    """What to call in place of a function that staged code has come by."""
+    """What to call in place of a function that staged code calls."""
     trace, kind = current(), type(function)
     if kind is types.FunctionType:
         run, around = _function(function), trace.rewriting.around_helper
@@ -91,7 +91,7 @@ class NeedsRewriting(BaseException):
 
 
 def notice(function: types.FunctionType) -> None:
-    """It is about to be used. Left to Python, a loop over sizes would be unrolled with no sign of that."""
+    """Restarts staging if the function needs rewriting. Python would silently unroll a loop over sizes."""
     trace = current()
     if not trace.rewriting.is_on and _needs_rewriting(function.__code__) and _is_helper(function):
         trace.rewriting.is_needed = True
@@ -100,7 +100,7 @@ def notice(function: types.FunctionType) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def _needs_rewriting(code: types.CodeType) -> bool:
-    """For a loop statement, a question that a stand-in may have to answer, or a handler of exceptions."""
+    """Whether it has a loop, an exception handler, or an `is` or `match` that may meet a stand-in."""
     names = {dis.opname[opcode] for opcode in code.co_code[::2]}
     has_loop = not code.co_name.startswith("<") and any("JUMP_BACKWARD" in name for name in names)
     inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
@@ -185,7 +185,7 @@ def rewritten(function: types.FunctionType, prepare: Prepare | None = None) -> t
 
 
 def rewritten_from(definition: ast.FunctionDef, file: str, namespace: dict[str, Any]) -> types.FunctionType:
-    """A function that is in no file as such."""
+    """A rewritten function, made from a syntax tree and not from a function."""
     module = compile(ast.Module([definition], []), file, "exec")
     [plain] = (constant for constant in module.co_consts if isinstance(constant, types.CodeType))
     code = Definition(transformed(definition), None).compiled(plain)
@@ -193,7 +193,7 @@ def rewritten_from(definition: ast.FunctionDef, file: str, namespace: dict[str, 
 
 
 def _is_helper(function: types.FunctionType) -> bool:
-    """Whether it may hold a kernel's control flow, as the code of Python itself and of PyTorch does not."""
+    """Whether its control flow is staged. That of the standard library and of PyTorch is not."""
     if type(function.__globals__) is not Globals:
         return trust.package_of(function) == "tilewright" and is_user_code(function.__code__)
     package = trust.package_of(function)
@@ -282,7 +282,7 @@ def raised(error: Any) -> Any:
     trace = current()
     is_conditional = any(b.nesting is Nesting.BRANCH or b.is_left for b in trace.block.outwards())
     error = error() if isinstance(error, type) else error
-    # Python's own protocols end with the last two, and catch them at once.
+    # Python's own protocols raise `StopIteration` and `AttributeError`, and catch them at once.
     if not is_conditional or trace.flow.tries or isinstance(error, Error | StopIteration | AttributeError):
         return error
     _check(NEVER, type(error).__name__, str(error))
@@ -290,7 +290,7 @@ def raised(error: Any) -> Any:
 
 
 def caught(error: BaseException | None = None) -> None:
-    """Comes first in a handler. What Python raises only because it has met a stand-in is a refusal."""
+    """Runs first in each handler. A `TypeError` that only a stand-in has caused must not be swallowed."""
     error = error or sys.exception()
     if isinstance(error, TypeError) and re.search(r"\b(Tensor|Scalar|Native|DType)\b", str(error)):
         current().flow.failure = as_refusal(error)

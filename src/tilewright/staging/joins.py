@@ -31,7 +31,7 @@ from tilewright.staging.trace import current
 
 
 class Jump(BaseException):
-    """Ends the path that is being staged. With no target, it has been accounted for."""
+    """Ends the path that is being staged. Without a target, the path's end has already been recorded."""
 
     def __init__(self, target: Join | None = None, result: Any = None) -> None:
         self.target, self.result = target, result
@@ -47,7 +47,7 @@ def restore(state: Snapshot) -> None:
 
 
 class Join:
-    """The end of a statement, an iteration of a loop or a function. As a context, that of its body."""
+    """Where paths meet: the end of a statement, an iteration or a function. `with` surrounds its body."""
 
     def __init__(self) -> None:
         self.trace = current()
@@ -126,7 +126,7 @@ class Join:
         return flag.get() >= 1
 
     def break_again(self, loop: Block) -> None:
-        """After `loop`, have the edges that broke out of it leave the next loop too, if they go so far."""
+        """After `loop`, breaks out of the enclosing loop too, on the paths whose target lies beyond that."""
         for edge in self.open_edges:
             edge.breaks = None if edge.breaks is loop else edge.breaks
         onward = [e for e in self.open_edges if e.target is not self and _innermost_loop(e.target)]
@@ -249,7 +249,7 @@ def choose(condition: Any, yes: Callable[[], Any], no: Callable[[], Any]) -> Any
 
 
 def _selected(join: Join, condition: Any) -> Any:
-    """Two sides that only compute need no branch, and a condition on counters then stays transparent."""
+    """A select in place of a branch whose sides only compute. A condition on counters stays symbolic."""
     trace, region, edges = join.trace, join.home.items[-1], join.open_edges
     assert isinstance(region, Region)
     items = [item for block in region.blocks for item in block.items]

@@ -18,15 +18,15 @@ from tilewright.staging.joins import Join, Jump, restore
 from tilewright.staging.merging import Incoming, Slot, capture
 from tilewright.staging.trace import current
 
-# A loop with no more iterations than this, counted while compiling, is unrolled.
+# A loop with a constant trip count of at most this is unrolled.
 FEW_ITERATIONS = 16
 # A nest of such loops is unrolled up to this many copies of its innermost body.
 MAX_COPIES = 64
-# A loop that cannot run at run time is unrolled up to this many.
+# A loop that cannot run at run time is unrolled up to this many iterations.
 MAX_ITERATIONS = 4096
 # Python's ints have no limit, so a loop in which they may overflow is unrolled up to this many.
 MAX_EXACT_ITERATIONS = 256
-# A loop that has nothing to stage is left to Python for this many.
+# Python itself runs a loop that stages no ops, up to this many iterations.
 MAX_PYTHON_ITERATIONS = 1 << 16
 # Each run-time exit from an unrolled loop nests the rest one level deeper.
 MAX_EXITS = 64
@@ -295,7 +295,7 @@ class LoopStatement:
         trace = self.trace
         if self._iteration_count > MAX_ITERATIONS:
             return False
-        # Text that was not printed may have chosen something by name.
+        # A number that was formatted and not printed may have been used as a name, which needs its value.
         if steps.unrolls and trace.placeholders.unprinted - attempt.unprinted:
             return True
         if (

@@ -36,7 +36,7 @@ def capture(*more: Any) -> Snapshot:
 
 
 def own_variables() -> set[Slot]:
-    """Those of the running functions. Only rewritten code reads them, so they can hold a `Deferred`."""
+    """The running functions' variables. Only rewritten code reads them, so they can hold a `Deferred`."""
     return {(cell, None) for function in current().flow.functions for cell in function.cells}
 
 
@@ -169,7 +169,7 @@ class _Parts:
 
 
 class Merged(Deferred):
-    """The value of a variable where edges meet. Until it is read, nothing is stored or is an error."""
+    """The value of a variable where edges meet. It emits no store and raises no error until it is read."""
 
     def __init__(self, name: str, sources: list[Incoming], base: Snapshot, place: Segment) -> None:
         super().__init__()
@@ -213,7 +213,7 @@ class Merged(Deferred):
         if self.form:
             return
         trace, head = current(), self.head
-        # A loop that only reads a variable then has one value to see, however many met in it before.
+        # So that a loop which only reads the variable sees one value, however many met in it before the loop.
         if self.is_open and type(before := self.sources[0].value) is Merged:
             before.force()
         samples, done = self.samples(), list[Edge]()
@@ -252,7 +252,7 @@ class Merged(Deferred):
             self._put(source)
 
     def accepts(self, more: Sequence[Incoming]) -> bool:
-        """Whether the form that it has taken also fits these."""
+        """Whether its form also fits these values."""
         samples = [*self._own_samples(), *more]
         if len({value is UNBOUND for _, value in samples}) == 2 and not self._flag:
             return False
@@ -381,7 +381,7 @@ def _described(value: Any) -> str:
 def leaves(sample: Incoming, seen: set[Merged]) -> Iterator[Incoming]:
     """The values that a variable may have."""
     value = sample.value
-    # What a loop that is still being staged will bring back is not known, so it must know that it matters.
+    # A loop that is still being staged must learn that the variable is used, so that it carries it.
     if type(value) is Merged and value.is_open and value not in seen:
         value.force()
     if type(value) is not Merged:

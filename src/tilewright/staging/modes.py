@@ -19,7 +19,7 @@ DEVICES = ("cpu", "cuda")
 
 
 class Modes(NamedTuple):
-    """Those in which a kernel is called."""
+    """Those in which a jitted function is called."""
 
     # The type of the tensors' device, if they are PyTorch's.
     device: str = ""
@@ -111,7 +111,7 @@ class StagedModes:
 
     def _turn_on_unrecorded(self, where: str) -> None:
         error = _error(
-            "a kernel that is called with gradients off cannot turn them on",
+            "a jitted function that is called with gradients off cannot turn them on",
             "call it under `torch.enable_grad()`, or detach its arguments",
             where,
         )
@@ -134,7 +134,7 @@ class StagedModes:
         culprits = [switch for switch, is_certain in self.loose.items() if not (is_certain and is_back)]
         if culprits or not is_back:
             raise _error(
-                "a kernel cannot switch PyTorch's modes for longer than a `with` statement",
+                "a jitted function cannot switch PyTorch's modes for longer than a `with` statement",
                 "write `with torch.set_grad_enabled(...):`",
                 culprits[-1].where if culprits else "",
             )

@@ -27,14 +27,16 @@ class Exceeded(BaseException):
 def check_calls(chain: Location) -> None:
     """Lambdas and comprehensions do not count, as the rewriting of conditions makes some."""
     if len(chain) > MAX_CALLS and sum(frame.code.co_name[:1] != "<" for frame in chain) > MAX_CALLS:
-        raise Exceeded(StagingError(f"calls nest more than {MAX_CALLS} deep in this kernel", RECURSION_HINT))
+        raise Exceeded(
+            StagingError(f"calls nest more than {MAX_CALLS} deep in this function", RECURSION_HINT)
+        )
 
 
 def check_regions(depth: int) -> None:
     if depth > MAX_REGIONS:
         raise Exceeded(
             StagingError(
-                f"run-time loops and branches nest more than {MAX_REGIONS} deep in this kernel",
+                f"run-time loops and branches nest more than {MAX_REGIONS} deep in this function",
                 "each `elif`, and each `return` under a condition, nests the rest one deeper; "
                 "keep the cases in a tensor, and index that or loop over it",
             )
@@ -51,9 +53,9 @@ class LimitedBuilder(Builder):
         if self.count > MAX_OPS:
             raise Exceeded(
                 StagingError(
-                    f"this kernel unrolls to more than {MAX_OPS:,} operations",
+                    f"this function unrolls to more than {MAX_OPS:,} operations",
                     "a loop over a Python list is unrolled: loop over a range and index a tensor, so that it "
-                    "runs at run time, or split the kernel",
+                    "runs at run time, or split the function",
                 )
             )
         if isinstance(op, Value) and len(op.shape) > MAX_AXES:

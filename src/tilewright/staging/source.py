@@ -47,7 +47,7 @@ class Definition(NamedTuple):
         return code.replace(co_name=original.co_name, co_qualname=original.co_qualname)
 
 
-# Those that came with the pickle of a kernel.
+# Those that came with the pickle of a jitted function.
 _unpickled: dict[CodeType, Definition] = {}
 
 

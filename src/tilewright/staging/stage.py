@@ -86,7 +86,7 @@ def _attempt(run: Callable[[Trace], T], trace: Trace) -> tuple[Staged, T]:
             result = run(trace)
         except Jump:
             raise trace.flow.failure or NotConstant(
-                "every path through this kernel raises an error, or never ends"
+                "every path through this function raises an error, or never ends"
             ) from None
         if trace.rewriting.is_needed:
             raise hooks.NeedsRewriting
@@ -112,8 +112,8 @@ def _restless(trace: Trace) -> Error | None:
     if record is None:
         return None
     return StagingError(
-        f"the kernel reads and changes `{record.subject()}`, and so is compiled again in every call",
-        "change it outside the kernel, and pass it as an argument",
+        f"the function reads and changes `{record.subject()}`, and so is compiled again in every call",
+        "change it outside the function, and pass it as an argument",
     )
 
 

@@ -62,7 +62,7 @@ class _Mark(NamedTuple):
 
 
 class Snapshot:
-    """Everything made in the kernel that can be reached from `roots`, and the writes to what was not."""
+    """Everything made in the function that can be reached from `roots`, and the writes to what was not."""
 
     def __init__(self, roots: Iterable[Any], *, sees_outside: bool = True) -> None:
         self.holders: dict[int, tuple[Any, dict[Any, Any]]] = {}
@@ -179,7 +179,7 @@ class Snapshot:
             self.marks[id(value)] = _Mark("an iterator", (operator.length_hint(value), parts), None, value)
             return [parts]
         elif not isinstance(value, types.ModuleType):
-            # So does that of any other native object, such as a random generator.
+            # The state of any other native object, such as a random generator, shows in its pickle too.
             with contextlib.suppress(Exception):
                 can_undo = hasattr(value, "__setstate__")
                 restore = functools.partial(value.__setstate__, value.__getstate__()) if can_undo else None

@@ -24,7 +24,7 @@ UNWRITTEN = "nothing has written it since its tensor was made"
 
 @contextmanager
 def appending_to(trace: Trace, segment: Segment) -> Iterator[None]:
-    """Add to an earlier segment. A store there belongs to the line that made its value, not to this one."""
+    """Adds ops to an earlier segment. A store among them gets the line that computed its value."""
     before = len(segment.ops)
     with trace.at(segment):
         yield
@@ -103,7 +103,7 @@ class Local(Storage):
         self.patches = 0
         # For the checker: the line that made it with no contents.
         self._origin = trace.locate() if trace.assumptions.is_checked and value is None and is_new else None
-        # The loops that have used `value`, which is right only if they do not write to this.
+        # The loops that have read `value`. If one also writes to this storage, it must be staged again.
         self._readers: set[Block] = set()
         if is_new:
             trace.note(Event.MADE, self)

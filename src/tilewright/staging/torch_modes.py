@@ -44,7 +44,7 @@ class Switch:
         self._take_over()
         if inspect.isgeneratorfunction(function):
             raise StagingError(
-                "a kernel cannot decorate a generator with a mode", "define it outside the kernel"
+                "a jitted function cannot decorate a generator with a mode", "define it outside the function"
             )
 
         @functools.wraps(function)
@@ -104,7 +104,7 @@ def _of_autocast(real: Any, *, has_dtype: bool = True) -> Switch:
 def _field(device: Any, suffix: str) -> str:
     if device not in DEVICES:
         raise StagingError(
-            f"a kernel cannot ask about autocast on {device!r}", "pass the answer as an argument"
+            f"a jitted function cannot ask about autocast on {device!r}", "pass the answer as an argument"
         )
     return f"{device}_{suffix}"
 
@@ -137,7 +137,7 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
 
 
 def stand_in(value: Any) -> Any:
-    """What a kernel gets in place of `value`, or `None` if that has nothing to do with the modes."""
+    """What a jitted function gets in place of `value`, or `None` if that has nothing to do with the modes."""
     torch, kind = sys.modules.get("torch"), type(value)
     if torch is None:
         return None
@@ -155,7 +155,7 @@ def stand_in(value: Any) -> Any:
     )
     if issubclass(own, managers) and not _is_from_torch(own):
         raise StagingError(
-            f"a kernel cannot use `{own.__name__}`, which is derived from one of PyTorch's modes",
+            f"a jitted function cannot use `{own.__name__}`, which is derived from one of PyTorch's modes",
             "use PyTorch's own class, or wrap it with `contextlib.contextmanager`",
         )
     if kind is type or kind is types.BuiltinFunctionType:

@@ -224,13 +224,15 @@ def is_staging() -> bool:
 def current() -> Trace:
     trace = _current.get()
     if trace is None:
-        raise StagingError("this works only inside a kernel", "decorate the calling function with `@tw.jit`")
+        raise StagingError(
+            "this works only inside a jitted function", "decorate the calling function with `@tw.jit`"
+        )
     return trace
 
 
 @contextmanager
 def suspended() -> Iterator[None]:
-    """For code that runs as it would outside a kernel."""
+    """For code that runs as it would outside a jitted function."""
     token, raised = _current.set(None), RAISED.set(None)
     try:
         yield
@@ -252,7 +254,9 @@ def tracing(trace: Trace) -> Iterator[None]:
         exceeded.error.where = user_lines(exceeded)
         raise exceeded.error from None
     except RecursionError as cause:
-        deep = StagingError("calls nest too deeply for Python in this kernel", program_limits.RECURSION_HINT)
+        deep = StagingError(
+            "calls nest too deeply for Python in this function", program_limits.RECURSION_HINT
+        )
         deep.where = user_lines(cause)
         raise deep from None
     except Exception as cause:

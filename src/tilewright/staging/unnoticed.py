@@ -13,7 +13,7 @@ _replacing_stdout = threading.RLock()
 
 @contextlib.contextmanager
 def unnoticed() -> Iterator[None]:
-    """Drops what this thread prints. Staging leaves no other sign."""
+    """Drops what this thread prints. Staging has no other side effect."""
     with _replacing_stdout, contextlib.redirect_stdout(_DeafToThread(sys.stdout)):
         yield
 

@@ -1,4 +1,4 @@
-"""Run as a process of its own: prints the seconds that its first kernel call takes."""
+"""Run as a process of its own: prints the seconds that its first call of a jitted function takes."""
 
 import time
 

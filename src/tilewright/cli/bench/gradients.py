@@ -94,7 +94,7 @@ def _check(case: BenchCase, name: str, found: list[Any], expected: list[Any]) ->
 
 
 def _peak(step: Callable[[], Any], device: str) -> int:
-    """Of what PyTorch's allocator hands out, which is where a kernel's results and workspace come from."""
+    """Of what PyTorch's allocator hands out, which is where a call's results and workspace come from."""
     if device != "cpu":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()

@@ -215,7 +215,7 @@ def _expected(workload: Workload, arguments: Sequence[Any]) -> list[Any]:
 
 
 def usual_size(x: Any) -> Any:
-    """What an element near zero is left over from. Causal attention's first rows are far above the rest."""
+    """The magnitude to which errors near zero are compared. Causal attention's first rows are far larger."""
     overall = abs(x).mean()
     return (torch or np).maximum(abs(x).mean(axis=-1, keepdims=True), overall) if x.ndim else overall
 

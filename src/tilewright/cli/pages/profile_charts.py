@@ -28,7 +28,7 @@ class Point(NamedTuple):
 
 
 def roofline(functions: Sequence[FunctionProfile], limits: PeakRates) -> Markup | None:
-    """`None` if no kernel on that device has a known rate of floating-point work."""
+    """`None` if no function on that device has a known rate of floating-point work."""
     series = [
         (function.name, colour, points)
         for function, colour in _coloured(functions)

@@ -1,4 +1,4 @@
-"""`tilewright profile`: times each kernel of a program, and sets it beside the machine's limits."""
+"""`tilewright profile`: times each jitted function, and compares it with the machine's limits."""
 
 from tilewright.cli.profile.command import profile
 

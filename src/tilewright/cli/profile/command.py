@@ -34,7 +34,7 @@ def profile(
         bool, typer.Option(help="Model the timelines of asc and PyPTO kernels, which can take seconds.")
     ] = True,
 ) -> None:
-    """Run a program like `run`, and report each kernel's time, its rates, and what bounds it."""
+    """Run a program like `run`, and report each jitted function's time, its rates, and what bounds it."""
     trace_file, page_output = trace and OutputFile.checked(trace, "the trace", words), page_file(html, words)
     if trace and html and trace.resolve() == html.resolve():
         raise ArgumentError(f"the trace and the page would both be {html}", "name two files")
@@ -78,6 +78,6 @@ def _last_line(found: Profile) -> str:
     usages = [function.usage for function in found.functions]
     calls, running = sum(usage.calls for usage in usages), sum(usage.seconds for usage in usages)
     compiling = sum(function.compile_seconds for function in found.functions)
-    totals = f"{counted(calls, 'call')} of {counted(len(usages), 'kernel')} took {format_seconds(running)}"
+    totals = f"{counted(calls, 'call')} of {counted(len(usages), 'function')} took {format_seconds(running)}"
     totals += f", and compiling {format_seconds(compiling)}"
-    return "; ".join(filter(None, [totals if usages else "no compiled kernel ran", ending(found.status)]))
+    return "; ".join(filter(None, [totals if usages else "no compiled function ran", ending(found.status)]))

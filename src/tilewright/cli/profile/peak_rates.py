@@ -33,7 +33,7 @@ WIDTH = 1024
 CHAINS, STEPS = 10, 24
 # A limit is the best of so many turns, each of which has some attempts to go undisturbed.
 TURNS, ATTEMPTS, TURN_SECONDS, MAX_CALLS = 5, 3, 0.003, 200
-# Every float that is made of this byte is normal and below one.
+# Memory is filled with this byte. Every float that is made of it is normal and below one.
 FILLING = 0x38
 
 
@@ -72,7 +72,7 @@ def _measure(probe: _Probe, arithmetic: Iterable[str], matmuls: Iterable[str]) -
     flops = {dtype: probe.flops(DTYPES[dtype]) for dtype in sorted({"float32", *arithmetic})}
     matmul_flops = {}
     for kind in sorted(matmuls):
-        # No matmul is held to less than plain multiply-adds.
+        # A matmul's limit is at least that of plain multiply-adds.
         plain = (
             flops.get(kind, flops["float32"])
             if kind != "float64" or kind in flops
@@ -80,7 +80,7 @@ def _measure(probe: _Probe, arithmetic: Iterable[str], matmuls: Iterable[str]) -
         )
         matmul_flops[kind] = max(probe.matmul_flops(kind), plain)
     sizes = SIZES[device is HOST]
-    # What a larger size reaches, a smaller one lacks only for the cost of the launch.
+    # A smaller size measures slower only because of the launch, so it gets the rate of a larger one.
     rates = list(itertools.accumulate(map(probe.bandwidth, reversed(sizes)), max))[::-1]
     title = machine.processor_name() if device is HOST else driver.device_name(device.dlpack[1])
     return PeakRates(

@@ -59,7 +59,7 @@ def summarise(recording: Recording, status: int) -> Profile:
         functions.append(
             FunctionProfile(*function, len(own), sum(each.seconds for each in own), reasons, ranked)
         )
-    notes += [f"{mode} is set, so kernels are interpreted." for mode in modes.active()]
+    notes += [f"{mode} is set, so functions are interpreted." for mode in modes.active()]
     functions.sort(key=lambda function: -function.usage.seconds)
     return Profile(tuple(functions), tuple(limits.values()), status, tuple(notes), recording.timelines)
 

@@ -78,14 +78,14 @@ class TrackingMachine(Machine):
 
 
 def propagated(machine: Machine, op: ops.Value, causes: Sequence[Array]) -> Array:
-    """Those of a value that does not read memory, given its operands'. Each has its value's shape."""
+    """The causes of a value that does not read memory, given those of its operands, in their shapes."""
     match op:
         case ops.Select():
             return np.where(causes[0], causes[0], np.where(machine.values[op.condition], *causes[1:]))
         case ops.Choose():
             return np.where(machine.over(op.shape, op.condition.slack) >= 0, *causes)
         case ops.Apply() if op.dtype.kind is Kind.BOOL and op.operator.name in _DECISIVE:
-            # A mask that is joined to an undefined one decides alone wherever it can.
+            # `False & undefined` and `True | undefined` are defined.
             decides = (
                 (machine.values[operand] == _DECISIVE[op.operator.name]) & (own == 0)
                 for operand, own in zip(op.operands, causes, strict=True)
@@ -94,7 +94,7 @@ def propagated(machine: Machine, op: ops.Value, causes: Sequence[Array]) -> Arra
         case ops.Reindex():
             return machine.reindexed(op.map, causes[0])
         case ops.Reduce() if op.combiner.name == "bitwise_or" and op.dtype.kind is Kind.INTEGER:
-            # It packs bits. A word of which some are defined may be read for just those.
+            # This packs bits into a word. If some are defined, the program may read just those.
             return np.asarray(causes[0].min(op.axes))
         case ops.Reduce():
             return np.asarray(causes[0].max(op.axes, initial=0))

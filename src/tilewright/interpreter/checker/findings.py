@@ -88,7 +88,7 @@ _collectors: list[Findings] = []
 
 
 def publish(findings: Iterable[Finding]) -> None:
-    """Those of one launch, when it has ended."""
+    """Reports the findings of one launch, when it has ended."""
     if not _collectors:
         reporter().publish([finding.record() for finding in findings])
         return

@@ -22,7 +22,7 @@ def numbers_of(granules: Granules) -> Array:
 
 
 def distinct(entries: Array) -> list[int]:
-    """They come in long runs."""
+    """The distinct entries. This is fast where equal ones come in long runs."""
     changes = entries[1:][entries[1:] != entries[:-1]]
     return list(
         dict.fromkeys([*entries[:1].tolist(), *(np.unique(changes).tolist() if changes.size else ())])
@@ -30,7 +30,7 @@ def distinct(entries: Array) -> list[int]:
 
 
 class History:
-    """Atomic updates count as reads here, since they too do not conflict with their like."""
+    """Atomic updates count as reads here, since two of them do not conflict either."""
 
     def __init__(self, size: int) -> None:
         # Each entry of the arrays is the number of a group; group 0 is empty.
@@ -69,7 +69,7 @@ class History:
         self.writes[granules], self.reads[granules] = self._group((access,)), 0
 
     def keep(self, granules: Granules, access: TrackedAccess) -> None:
-        """Among the reads. A write that the last one repeated goes there too, for the next to meet."""
+        """Adds it to the reads. A write that the latest write repeated goes there too, for later checks."""
         entries = self.reads[granules]
         before = distinct(entries)
         after = [self._group(_with(self.groups[number], access)) for number in before]
@@ -83,7 +83,7 @@ class History:
         if self.victims is None:
             self.victims = np.zeros_like(self.writes)
         writes, reads, victims = self.writes[granules], self.reads[granules], self.victims[granules]
-        # What it has read through its own handle, it has taken over and not destroyed.
+        # A write does not count as destroying data that was read through its own handle.
         taken = [n for n in distinct(reads) if any(read.handle == write.handle for read in self.groups[n])]
         keys = np.where(np.isin(reads, taken), 0, writes).astype(np.int64) << 32 | victims
         for key in distinct(keys):

@@ -206,7 +206,7 @@ class Checker(TrackingMachine):
 
     def place(self, op: ops.Read | ops.Store | ops.Scatter, array: Array) -> Place:
         if self.undefined:
-            # What an undefined index gathers is undefined in turn, and may yet be cut away.
+            # What an undefined index gathers is undefined too, but may still be discarded.
             is_strict = isinstance(op, ops.Scatter) or self.instruction
             indices = op.indices if isinstance(op, ops.Gather | ops.Scatter) and is_strict else ()
             self._require_defined(op, "an address", (*op.map.index, *op.map.shape), indices)
@@ -380,7 +380,7 @@ class Checker(TrackingMachine):
             self.launch.failure = self.launch.failure or error
 
     def fail(self, op: ops.Fallible) -> None:
-        # Those who wait for a tile that has failed are not to blame.
+        # A tile that waits for one that has failed is not reported too.
         self.launch.has_deadlock |= isinstance(op, cores.Await) and not self.launch.failure
         if self.launch.has_deadlock or not isinstance(op, cores.Await):
             error = op.failure.error(self.sizes(op.values))

@@ -54,7 +54,7 @@ class Nans:
             twin.set_causes(granules, itemsize, np.reshape(place.picked(origins), -1))
 
     def define(self, machine: TrackingMachine, op: ops.Value) -> None:
-        """Of a value that does not read memory. A comparison ends a trail; a cast to an integer does not."""
+        """Propagates origins to a computed value. They survive a cast to an integer, but no comparison."""
         origins = np.array(0)
         if op.dtype.kind is not Kind.BOOL and any(operand in machine.origins for operand in op.operands):
             given = (np.broadcast_to(machine.origins.get(x, 0), machine.values[x].shape) for x in op.operands)

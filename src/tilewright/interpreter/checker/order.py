@@ -94,7 +94,7 @@ class TrackedAccess:
         return later.tile.known(later.pipe).get((self.tile, self.pipe), 0) >= self.number
 
     def is_awaited_by(self, later: TrackedAccess) -> bool:
-        """Whether `later` waits unasked for its pipe, or for one that has waited for it."""
+        """Whether `later` implicitly waits for this access's pipe, or for a pipe that has waited for that."""
         if self.tile is not later.tile or later.instruction is None:
             return False
         pipes = later.instruction.follows

@@ -34,7 +34,7 @@ def undefined_contents(output: Shadow, causes: Causes) -> Iterator[Finding]:
 
 
 def finding_of(cause: UndefinedCause, what: str, location: Location) -> Finding:
-    """It is shown where it does harm, if that has a line, and then back along its trail."""
+    """The finding points at the harmful use, if that has a line, and its notes lead back to the cause."""
     location = location or cause.use or cause.location
     trail = {lines_of(cause.use): Related("it is first used by", cause.use)}
     trail[lines_of(cause.location)] = Related("it comes from", cause.location)

@@ -1,4 +1,4 @@
-"""Holds each access against those before it: races, destroyed data, and the caches of scalar accesses."""
+"""Checks each access against earlier ones: races, destroyed data, and the caches of scalar accesses."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Races:
 
         start = shadow.span(granules)[0] // cached * cached if cached else 0
         line = (shadow, range(start, start + cached)) if cached else None
-        # Unordered writes of the same values. Whoever made one reads the same, whichever of them it sees.
+        # Unordered writes of the same values. A tile that made one of them reads that value in any order.
         repeated: dict[GridIteration, tuple[TrackedAccess, Array]] = {}
         for other, where in shadow.history.earlier(granules, access):
             if other.is_awaited_by(access):

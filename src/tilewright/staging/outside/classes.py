@@ -165,7 +165,7 @@ class MirroredType(type):
 
     def __setattr__(cls, name: str, value: Any) -> None:
         members = _namespace_of(cls).get("_tw_members")
-        if members is None:  # derived inside the kernel
+        if members is None:  # derived inside the function
             return super().__setattr__(name, value)
         if name == "__slotnames__":  # `copy` remembers this
             return super().__setattr__(name, value)
@@ -198,7 +198,7 @@ def original_class(kind: Any) -> Any:
 
 
 def note_attribute(instance: Any, name: str) -> None:
-    """Before it is looked up."""
+    """Records the lookup of an attribute, before it happens."""
     attributes = object.__getattribute__(instance, "__dict__")
     if _is_ordinary(name):
         _note_lookup(type(instance), name)
@@ -399,7 +399,7 @@ def mirrored_instance(outside: Outside, original: Any, name: str, *, is_guarded:
     if is_guarded and issubclass(kind, MirroredObject) and not issubclass(kind, functools.partial):
         record = DictRecord(outside, attributes, name, of_attributes=True)
         object.__setattr__(mirror, "__dict__", outside.pair(attributes, record.mirror))
-        # Its own version may go past ours.
+        # The class's own `__getattribute__` may bypass the mirror's.
         if any("__getattribute__" in _namespace_of(b) for b in _mro_of(own) if not trust.is_trusted(b)):
             record.open()
     elif type(attributes) is dict or not _slots(kind):

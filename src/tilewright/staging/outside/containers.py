@@ -54,7 +54,7 @@ class DictRecord(MirrorRecord):
         return f"{self.name}[{key!r}]" if is_immutable(key) else f"{self.name}[...]"
 
     def supply(self, key: Any, value: Any) -> None:
-        """An item that is the mirror's own affair."""
+        """Sets an item of the mirror, which then counts as neither a read nor a write."""
         self.read.add(key)
         self.before[key] = value
         dict.__setitem__(self.mirror, key, value)
@@ -86,7 +86,7 @@ class DictRecord(MirrorRecord):
         return key
 
     def open(self) -> None:
-        """Before all of it is read."""
+        """Guards all of the items, before the function reads the whole dict."""
         if self.is_open:
             return
         self.is_open, changes, mirror = True, self.changes(), self.outside.mirror
@@ -104,7 +104,7 @@ class DictRecord(MirrorRecord):
         return dict.__len__(self.mirror)
 
     def store(self, key: Any, value: Any) -> Any:
-        """A write that changes nothing in this call must go on changing nothing. Returns the key to use."""
+        """Writing the value that is there records no effect, so it needs a guard. Returns the key to use."""
         is_idle = _is_plain_key(key) and is_same(
             self.outside.known_original(value), self.original.get(key, ABSENT)
         )
@@ -266,7 +266,7 @@ class DictMirror(dict[Any, Any]):
 
 
 class ListMirror(list[Any]):
-    """To add to its end reads nothing."""
+    """Appending to it adds no guard."""
 
     __slots__ = ("_record",)
     _record: ListRecord
@@ -369,7 +369,7 @@ class FunctionRecord(MirrorRecord):
             setattr(self.mirror, part, value)
 
     def write(self) -> tuple[Write, list[Any]]:
-        raise refusal(f"the kernel changes the function `{self.name}`", "change it outside the kernel")
+        raise refusal(f"a jitted function cannot change the function `{self.name}`", "change it outside")
 
 
 def array_facts(array: Any) -> Iterable[Any]:
@@ -393,4 +393,4 @@ class ArrayRecord(MirrorRecord):
         self.mirror.flat = np.frombuffer(changes[0] if changes else self.before, self.mirror.dtype)
 
     def write(self) -> tuple[Write, list[Any]]:
-        raise refusal(f"the kernel writes to the array `{self.name}`, which is not one of its arguments")
+        raise refusal(f"the function writes to the array `{self.name}`, which is not one of its arguments")

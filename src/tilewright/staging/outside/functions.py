@@ -47,7 +47,9 @@ class Globals(DictMirror):
 def _evaluate(text: Any, namespace: Any = None, variables: Any = None, /) -> Any:
     """`eval`, whose code would read globals without asking the namespace."""
     if type(namespace) is not Globals or variables is None:
-        raise refusal("`eval` cannot see a kernel's variables", "write `eval(text, globals(), {...})`")
+        raise refusal(
+            "`eval` cannot see a jitted function's variables", "write `eval(text, globals(), {...})`"
+        )
     return eval(text, namespace, collections.ChainMap(variables, namespace))
 
 
@@ -164,14 +166,14 @@ def _copy_defaults(outside: Outside, original: Any, mirror: Any, name: str) -> N
         )
 
 
-def mirrored_kernel(outside: Outside, kernel: types.FunctionType, name: str) -> types.FunctionType:
+def mirrored_jitted_function(outside: Outside, jitted: types.FunctionType, name: str) -> types.FunctionType:
     """Its body is mirrored when it is inlined, but its defaults come from here."""
-    defaults = [*(kernel.__defaults__ or ()), *(kernel.__kwdefaults__ or {}).values()]
+    defaults = [*(jitted.__defaults__ or ()), *(jitted.__kwdefaults__ or {}).values()]
     if all(outside.mirror(value, name) is value for value in defaults):
-        return kernel
-    mirror = types.FunctionType(kernel.__code__, kernel.__globals__, kernel.__name__)
-    vars(mirror).update(vars(kernel))
-    _copy_defaults(outside, kernel, mirror, name)
+        return jitted
+    mirror = types.FunctionType(jitted.__code__, jitted.__globals__, jitted.__name__)
+    vars(mirror).update(vars(jitted))
+    _copy_defaults(outside, jitted, mirror, name)
     return mirror
 
 

@@ -25,6 +25,6 @@ def check_keys() -> None:
             pairs.append(isinstance(record.original, set | dict))
     if any(pairs):
         raise refusal(
-            "a kernel cannot look an argument up by its identity, in a dict or a set",
-            "look it up outside the kernel, and pass the answer as an argument",
+            "a jitted function cannot look an argument up by its identity, in a dict or a set",
+            "look it up outside the function, and pass the answer as an argument",
         )

@@ -66,7 +66,7 @@ class Counted:
 
 
 class _Unmarked(contextlib.nullcontext[None], contextlib.ContextDecorator):
-    """For a profiler's range, which has nothing to time while a kernel is staged."""
+    """For a profiler's range, which has nothing to time while a jitted function is staged."""
 
     def __init__(self, *anything: Any, **options: Any) -> None:
         super().__init__()
@@ -199,7 +199,7 @@ class Mirroring(Outside):
         if hasattr(function, "_gradients") and package == "tilewright":
             if not trust.is_trusted(function.__wrapped__):  # it may get a backward at any time
                 self.guards.attribute(function._gradients, "rule", name)
-            return functions.mirrored_kernel(self, function, name)
+            return functions.mirrored_jitted_function(self, function, name)
         if function is logging.getLogger:
             return lambda *args, **kwargs: self.mirror(function(*args, **kwargs), "logger")
         if package == "torch" and "_torchdynamo_orig_callable" in vars(function):
@@ -258,7 +258,7 @@ class Mirroring(Outside):
             self.culprit = record
             if record in self.arguments:
                 raise StagingError(
-                    f"the kernel changes the container `{record.name}`, which is an argument",
+                    f"the function changes the container `{record.name}`, which is an argument",
                     "write into its tensors, as in `items[i][...] = value`, or return the new values",
                 )
             write, written = record.write()
@@ -311,7 +311,7 @@ class Mirroring(Outside):
                 "a run-time number" if self.is_staged(value) else f"a {kind.__name__} made inside it"
             )
             raise refusal(
-                f"{what} cannot leave the kernel as {role}",
+                f"{what} cannot leave the function as {role}",
                 "return it, or write it into a tensor that is an argument",
             )
         if is_code or not classes.is_written_in_python(kind) or trust.has_constant_instances(kind):

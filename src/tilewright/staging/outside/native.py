@@ -139,7 +139,7 @@ def _ask(self: Native, function: Callable[..., Any], *others: Any) -> Any:
 
 
 def _refuse(self: Native, *anything: Any) -> NoReturn:
-    raise refusal(f"the kernel would change `{self._tw_name}`, which is not one of its arguments")
+    raise refusal(f"the function would change `{self._tw_name}`, which is not one of its arguments")
 
 
 def _asking(function: Callable[..., Any], *, reflected: bool = False) -> Callable[..., Any]:
@@ -227,8 +227,9 @@ def _method_result(owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
 
 def _unknown(subject: str) -> Error:
     return refusal(
-        f"a kernel cannot call `{subject}`, which may change something or give another result each time",
-        "call it outside the kernel, and pass its result as an argument",
+        f"a jitted function cannot call `{subject}`, "
+        "which may change something or give another result each time",
+        "call it outside the function, and pass its result as an argument",
     )
 
 
@@ -257,7 +258,7 @@ def cached_call(outside: Outside, cache: Any, subject: str, /, *args: Any, **kwa
 
 
 def has_stand_ins(outside: Outside, value: Any) -> bool:
-    """Of those that have no value while the kernel is compiled."""
+    """Whether it holds a stand-in that has no value during staging."""
     try:
         _recipe(outside, "", value, [])
     except Error as error:
@@ -277,7 +278,7 @@ def _recipe(outside: Outside, subject: str, item: Any, natives: list[Native]) ->
         return lambda: base([part() for part in parts])
     if outside.is_staged(item) and not isinstance(item, int | float):
         raise NotConstant(
-            f"a tensor has no value while its kernel is compiled, so `{subject}` cannot work on it",
+            f"a tensor has no value while its function is compiled, so `{subject}` cannot work on it",
             "use `tw` functions, on arguments",
         )
     value = outside.released(item, f"an argument of `{subject}`")

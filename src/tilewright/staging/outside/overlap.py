@@ -36,17 +36,17 @@ def sharing_arguments(array: Any) -> list[str]:
 
 
 def check_read(array: Any, subject: str) -> None:
-    """Before a question about its elements."""
+    """Refuses to read the elements of an array that the function may write through an argument."""
     trace = current()
     in_loop = any(block.repeats for block in trace.block.outwards())
     if any(in_loop or leaf in trace.arguments.written for leaf in sharing_arguments(array)):
         raise refusal(
-            f"`{subject}` shares memory with an argument that the kernel writes", "read the argument"
+            f"`{subject}` shares memory with an argument that the function writes", "read the argument"
         )
 
 
 def assume_apart(array: Any) -> None:
-    """Has the variant decline a call in which a written argument comes to share it."""
+    """Adds a guard that no written argument shares memory with it."""
     trace = current()
     for leaf in sorted(trace.arguments.written.difference(sharing_arguments(array))):
         trace.arguments.holds(Formula(f"overlaps({leaf}, array)"), overlaps=_may_overlap, array=array)

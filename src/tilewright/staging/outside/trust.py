@@ -1,4 +1,4 @@
-"""Which library code may run as it is while a kernel is staged, wherever it is installed.
+"""Which library code may run as it is while a jitted function is staged, wherever it is installed.
 
 Any other Python function runs on mirrors, like the user's own. Any other native function is refused.
 """
@@ -24,7 +24,7 @@ _PURE = words("""
     zlib _abc _bisect _blake2 _codecs _collections _collections_abc _decimal _functools _hashlib _heapq
     _json _operator _sre _statistics _string _struct _typing tilewright
 """)
-# These only report, which they do while the kernel is compiled.
+# These only report, which they do while the function is compiled.
 _HARMLESS = words("logging pdb pprint traceback warnings _warnings")
 # Parts of those packages that have state.
 _STATEFUL = ("numpy.random", "tilewright.torch")
