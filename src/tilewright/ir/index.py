@@ -487,11 +487,6 @@ def _with_products_named(expr: Expr) -> Expr:
     return _expand(expr, values)
 
 
-def outcome(margin: Expr) -> bool | None:
-    """Whether `margin >= 0`, if that or its opposite can be proved."""
-    return True if nonnegative(margin) else False if nonnegative(-margin - 1) else None
-
-
 def nonzero(expr: Expr) -> bool:
     """Whether it can be proved to be positive, or to be negative."""
     return nonnegative(expr - 1) or nonnegative(-expr - 1)

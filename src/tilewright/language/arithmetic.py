@@ -20,8 +20,9 @@ from tilewright.ir.index import (
 )
 from tilewright.ir.operators import OPERATORS
 from tilewright.ir.ops import Value
-from tilewright.language import integers, promotion, values
+from tilewright.language import promotion, values
 from tilewright.language.formulas import formula_for
+from tilewright.staging import integers
 from tilewright.staging.trace import current
 
 _ON_BOOLEANS = {

@@ -13,20 +13,12 @@ from tilewright.ir import dtypes
 from tilewright.ir.dtypes import DType, Kind
 from tilewright.ir.index import Condition, Expr, as_expr, minimum
 from tilewright.ir.ops import Value
-from tilewright.language import (
-    arithmetic,
-    carrying,
-    detaching,
-    integers,
-    numbers,
-    promotion,
-    reductions,
-    sizes,
-)
+from tilewright.language import arithmetic, detaching, forms, numbers, promotion, reductions, sizes
 from tilewright.language.formulas import formula_for
 from tilewright.language.iteration import Iteration, Range, Tile, count_of
 from tilewright.language.overflow import is_huge
 from tilewright.language.values import Scalar, Tensor, number_of, size_of
+from tilewright.staging import conditions, integers
 from tilewright.staging.blocks import Segment
 from tilewright.staging.dialect import Form, Steps, compared_items
 from tilewright.staging.trace import current
@@ -56,7 +48,7 @@ class Tensors:
         if truth.fix and (guards or truth.condition is None):
             return bool(truth)
         if truth.condition is None:
-            return integers.condition_of(truth.read())
+            return conditions.condition_of(truth.read())
         condition = Condition(current().assumptions.resolve(truth.condition.slack))
         return condition if (holds := condition.outcome) is None else holds
 
@@ -152,7 +144,7 @@ class Tensors:
         return not isinstance(value, Tile) or trace.knows((value._start, value._size), at)
 
     def form(self, values: Sequence[Any], at: Sequence[Segment], *, exact: bool) -> Form | None:
-        return carrying.form_of(values, at, exact=exact)
+        return forms.form_of(values, at, exact=exact)
 
 
 # Each of these returns `None` to leave the call to Python.

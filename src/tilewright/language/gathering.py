@@ -20,12 +20,12 @@ from tilewright.language import (
     conversion,
     detaching,
     indexing,
-    integers,
     manipulation,
     promotion,
     sizes,
     values,
 )
+from tilewright.staging import integers
 from tilewright.staging.aliases import Event
 from tilewright.staging.trace import current
 

@@ -13,7 +13,8 @@ from tilewright.ir.bounds import upper_bound
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import ONE, ZERO, Condition, Expr, Shape, ceil_divide, maximum, minimum, nonnegative
 from tilewright.ir.ops import Check, Value
-from tilewright.language import arithmetic, integers, iteration, promotion, sizes, values
+from tilewright.language import arithmetic, iteration, promotion, sizes, values
+from tilewright.staging import integers
 from tilewright.staging.blocks import Nesting
 from tilewright.staging.errors import CarryError
 from tilewright.staging.trace import current
@@ -152,13 +153,13 @@ def _run_time_slice(start: Expr, stop: Expr | None, extent: Expr) -> tuple[Expr,
     extent = _shared_extent(start, stop, extent)
     first, last = assumptions.resolve(first), assumptions.resolve(last)
     if integers.is_wild(first) or not (at_most(0, first) and at_most(first, extent)):
-        first = integers.bound(first, 0, extent)
+        first = integers.bind(first, 0, extent)
     limit = extent - first
     # The length is at most `stop - start`, unless the stop counts from the end and the start does not.
     if stop is not None and nonnegative(stop - minimum(start, ZERO)):
         longest = upper_bound(stop - start)
         limit = limit if longest is None else minimum(maximum(longest, ZERO), limit)
-    return first, integers.bound(minimum(maximum(last, ZERO), extent) - first, 0, limit)
+    return first, integers.bind(minimum(maximum(last, ZERO), extent) - first, 0, limit)
 
 
 def _shared_extent(start: Expr, stop: Expr | None, extent: Expr) -> Expr:

@@ -11,7 +11,8 @@ from tilewright.ir import dtypes, maps
 from tilewright.ir.bounds import upper_bound
 from tilewright.ir.index import ONE, ZERO, Expr, as_expr, ceil_divide, maximum, minimum
 from tilewright.ir.ops import Check, Iota
-from tilewright.language import integers, sizes, values
+from tilewright.language import sizes, values
+from tilewright.staging import integers
 from tilewright.staging.dialect import Steps, range_bounds
 from tilewright.staging.errors import NotConstant
 from tilewright.staging.trace import current
@@ -126,7 +127,7 @@ def _extent(length: Expr) -> Expr:
         return sizes.extent_of(length)
     if integers.is_wild(length):
         limit = upper_bound(length)
-        return integers.bound(length, 0, None if limit is None else maximum(limit, ZERO))
+        return integers.bind(length, 0, None if limit is None else maximum(limit, ZERO))
     return length if current().assumptions.at_most(0, length) else maximum(length, ZERO)
 
 

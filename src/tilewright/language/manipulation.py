@@ -8,7 +8,8 @@ from typing import Any
 from tilewright.errors import ShapeError
 from tilewright.ir import maps
 from tilewright.ir.index import ONE, ZERO, Expr, maximum, product
-from tilewright.language import conversion, integers, promotion, sizes, values
+from tilewright.language import conversion, promotion, sizes, values
+from tilewright.staging import integers
 from tilewright.staging.trace import current
 
 
@@ -150,7 +151,7 @@ def roll(x: values.Tensor, /, shift: Any, axis: Any = None) -> values.Tensor:
         extent, by = x._extents[along], sizes.index_of(distance, "a shift")
         if not (extent.is_fixed and by.is_fixed):
             index = list(maps.coordinates(x._extents))
-            index[along] = (index[along] - integers.bound(by % maximum(extent, ONE), 0, extent)) % maximum(
+            index[along] = (index[along] - integers.bind(by % maximum(extent, ONE), 0, extent)) % maximum(
                 extent, ONE
             )
             x = +x._viewed(maps.IndexMap(x._extents, tuple(index)))

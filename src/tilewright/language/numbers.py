@@ -25,11 +25,12 @@ from tilewright.ir.index import (
     minimum,
 )
 from tilewright.ir.ops import Check, Value
-from tilewright.language import arithmetic, integers, promotion, values
+from tilewright.language import arithmetic, promotion, values
 from tilewright.language.formulas import formula_for, formula_of, in_python
 from tilewright.language.overflow import MAX_INT, OVERFLOW, PossibleOverflow, fits, is_huge, magnitude
 from tilewright.language.values import unchecked
 from tilewright.runtime.argument_guards import Formula
+from tilewright.staging import conditions, integers
 from tilewright.staging.errors import NotConstant
 from tilewright.staging.trace import current
 
@@ -174,7 +175,7 @@ def _check(truth: Any, message: str, hint: str | None = None) -> None:
     if truth is not True:
         condition = NEVER if truth is False else truth.condition
         if condition is None:
-            condition = integers.condition_of(truth.read())
+            condition = conditions.condition_of(truth.read())
         current().builder.add(Check(condition, message, (), hint))
 
 
@@ -262,7 +263,7 @@ def _if_negative(mask: values.Scalar, overflow: PossibleOverflow) -> None:
     """Checks for overflow only if `mask` is negative, as any other mask clears the bits that were lost."""
     trace = current()
     home = trace.block
-    trace.branch(integers.condition_of((mask < 0).read()))
+    trace.branch(conditions.condition_of((mask < 0).read()))
     for check in overflow.checks:
         check()
     trace.enter(home)

@@ -22,7 +22,8 @@ from tilewright.ir.index import (
     nonzero,
 )
 from tilewright.ir.ops import Check
-from tilewright.language import integers, values
+from tilewright.language import values
+from tilewright.staging import integers
 from tilewright.staging.errors import NotConstant
 from tilewright.staging.trace import current
 
@@ -65,7 +66,7 @@ def extent_of(size: Expr) -> Expr:
             "give it a bound with `min(size, ...)`, or work on it in tiles with `tw.tiles`",
         )
     if integers.is_wild(size):
-        return integers.bound(size, 0, maximum(limit, ZERO))
+        return integers.bind(size, 0, maximum(limit, ZERO))
     return size if assumptions.at_most(0, size) else maximum(size, ZERO)
 
 

@@ -19,13 +19,11 @@ from tilewright.ir.dtypes import DType
 from tilewright.ir.index import Condition, Expr, Shape, product
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.ops import Iota, Value
-from tilewright.language import (
-    detaching,
-    integers,
-)
+from tilewright.language import detaching
 from tilewright.language.device import DEVICE, StagedDevice
 from tilewright.language.overflow import PossibleOverflow, within_64_bits
 from tilewright.runtime.argument_guards import Formula
+from tilewright.staging import integers
 from tilewright.staging.aliases import Event
 from tilewright.staging.dialect import StandIn
 from tilewright.staging.errors import NotConstant

@@ -7,7 +7,7 @@ from typing import Any
 
 from tilewright import language as tw
 from tilewright.ir.dtypes import DType
-from tilewright.ir.index import ONE, Expr, Shape, as_expr, maximum, minimum, nonnegative
+from tilewright.ir.index import NEVER, Condition, Expr, Shape, as_expr, minimum
 from tilewright.ir.location import Location
 from tilewright.ir.ops import Lint, Undefined, Value
 from tilewright.ir.rules import Rule
@@ -31,15 +31,15 @@ def undefined(dtype: DType, why: str, rule: Rule | None = None, location: Locati
     )
 
 
-def require(margin: Expr, rule: Rule, message: str, *values: Expr | int, **details: Any) -> None:
+def require(condition: Condition, rule: Rule, message: str, *values: Expr | int, **details: Any) -> None:
     """`message` has a `{}` for each of `values`."""
-    if not nonnegative(margin):
-        current().builder.add(Lint(margin >= 0, rule, message, tuple(map(as_expr, values)), **details))
+    if not condition.is_proved:
+        current().builder.add(Lint(condition, rule, message, tuple(map(as_expr, values)), **details))
 
 
 def report(rule: Rule, message: str) -> Lint:
     """Whenever the program comes here."""
-    return current().builder.add(Lint(-ONE >= 0, rule, message.replace("{", "{{").replace("}", "}}")))
+    return current().builder.add(Lint(NEVER, rule, message.replace("{", "{{").replace("}", "}}")))
 
 
 def listed(count: int) -> str:
@@ -52,5 +52,5 @@ def label_of(data: tw.Tensor) -> str:
     return f"`{name}`" if name else "a local tensor"
 
 
-def unless_empty(margin: Expr, valid: Shape) -> Expr:
-    return maximum(margin, -functools.reduce(minimum, valid))
+def unless_empty(condition: Condition, valid: Shape) -> Condition:
+    return condition | (functools.reduce(minimum, valid) <= 0)

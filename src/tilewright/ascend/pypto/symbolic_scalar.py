@@ -10,8 +10,9 @@ from typing import Any, TypeAlias
 from tilewright.ascend.pypto._errors import misuse
 from tilewright.ascend.pypto._state import notes
 from tilewright.errors import ShapeError
-from tilewright.ir.index import ONE, ZERO, Expr, as_expr, maximum, minimum, outcome
-from tilewright.language.integers import bound
+from tilewright.ir.index import ZERO, Condition, Expr, as_expr, maximum, minimum
+from tilewright.staging.conditions import bit_of
+from tilewright.staging.integers import bind
 from tilewright.staging.trace import is_staging
 
 
@@ -36,11 +37,11 @@ def size_of(expr: Expr) -> Any:
     return expr.constant or SymbolicScalar(expr)
 
 
-def truth_of(margin: Expr) -> SymbolicScalar:
-    """1 where `margin >= 0`, and else 0."""
-    holds = outcome(margin)
-    truth = SymbolicScalar(minimum(maximum(margin + 1, ZERO), ONE) if holds is None else holds)
-    truth._comparison = margin if holds is None else None
+def truth_of(condition: Condition) -> SymbolicScalar:
+    """1 where it holds, and 0 elsewhere."""
+    holds = condition.outcome
+    truth = SymbolicScalar(bit_of(condition) if holds is None else holds)
+    truth._comparison = condition if holds is None else None
     return truth
 
 
@@ -54,11 +55,15 @@ def _binary(function: Callable[[Expr, Expr], Any], *, reflected: bool = False) -
     return method
 
 
-def _comparison(margin: Callable[[Expr], Expr]) -> Callable[..., Any]:
+def _comparison(relation: Callable[[Expr, Expr], Condition]) -> Callable[..., Any]:
     def method(self: SymbolicScalar, other: Any) -> Any:
-        return truth_of(margin(self._expr - expr_of(other))) if is_scalar(other) else NotImplemented
+        return truth_of(relation(self._expr, expr_of(other))) if is_scalar(other) else NotImplemented
 
     return method
+
+
+def _differ(a: Expr, b: Expr) -> Condition:
+    return (a > b) | (a < b)
 
 
 class SymbolicScalar:
@@ -67,15 +72,14 @@ class SymbolicScalar:
         value = (named_value or 0) if isinstance(value, str) else value
         self._expr: Expr = value if isinstance(value, Expr) else expr_of(value, "a SymbolicScalar's value")
         if self._expr.is_unwieldy and is_staging():
-            self._expr = bound(self._expr, self._expr.low if self._expr.low > -(2**63) else -math.inf)
-        self._comparison: Expr | None = None
-        # Of a loop's index: margins that are not negative in its first iteration, and in its last.
-        self._ends: tuple[Expr, Expr] | None = None
+            self._expr = bind(self._expr, self._expr.low if self._expr.low > -(2**63) else -math.inf)
+        self._comparison: Condition | None = None
+        # Of a loop's index: that this is the first iteration, and that it is the last.
+        self._ends: tuple[Condition, Condition] | None = None
 
     @property
-    def _margin(self) -> Expr:
-        """Not negative where it is true."""
-        return maximum(self._expr, -self._expr) - 1 if self._comparison is None else self._comparison
+    def _condition(self) -> Condition:
+        return _differ(self._expr, ZERO) if self._comparison is None else self._comparison
 
     __add__ = __radd__ = _binary(Expr.__add__)
     __mul__ = __rmul__ = _binary(Expr.__mul__)
@@ -83,10 +87,9 @@ class SymbolicScalar:
     __floordiv__ = __truediv__ = _binary(Expr.__floordiv__)
     __rfloordiv__ = __rtruediv__ = _binary(Expr.__floordiv__, reflected=True)
     __mod__, __rmod__ = _binary(Expr.__mod__), _binary(Expr.__mod__, reflected=True)
-    __ge__, __gt__ = _comparison(lambda gap: gap), _comparison(lambda gap: gap - 1)
-    __le__, __lt__ = _comparison(lambda gap: -gap), _comparison(lambda gap: -gap - 1)
-    __eq__ = _comparison(lambda gap: minimum(gap, -gap))
-    __ne__ = _comparison(lambda gap: maximum(gap, -gap) - 1)
+    __ge__, __gt__ = _comparison(Expr.__ge__), _comparison(Expr.__gt__)
+    __le__, __lt__ = _comparison(Expr.__le__), _comparison(Expr.__lt__)
+    __eq__, __ne__ = _comparison(Expr.equals), _comparison(_differ)
     __hash__ = object.__hash__
 
     def __neg__(self) -> SymbolicScalar:
@@ -99,13 +102,13 @@ class SymbolicScalar:
         return self
 
     def __invert__(self) -> SymbolicScalar:
-        return truth_of(-self._margin - 1)
+        return truth_of(~self._condition)
 
     def __and__(self, other: SymInt) -> SymbolicScalar:
-        return truth_of(minimum(self._margin, cond(other)._margin))
+        return truth_of(self._condition & cond(other)._condition)
 
     def __or__(self, other: SymInt) -> SymbolicScalar:
-        return truth_of(maximum(self._margin, cond(other)._margin))
+        return truth_of(self._condition | cond(other)._condition)
 
     __rand__, __ror__ = __and__, __or__
 

@@ -9,25 +9,21 @@ from typing import Any, NamedTuple
 from tilewright.ascend.asc import _rules
 from tilewright.ascend.asc._hardware.allocator import FREE, QUEUED, Allocator, Slots
 from tilewright.ascend.asc._hardware.core import BLOCK, ROOM, UB, core
-from tilewright.ascend.asc._hardware.integers import (
-    ALWAYS,
-    NEVER,
-    Integer,
+from tilewright.ascend.asc._hardware.windows import BY_HAND, Window
+from tilewright.ir import maps, ops
+from tilewright.ir.cores import Instruction
+from tilewright.ir.index import ALWAYS, NEVER, Condition, Expr, Shape, as_expr
+from tilewright.ir.maps import IndexMap
+from tilewright.ir.ops import Value
+from tilewright.staging.conditions import (
     all_of,
     any_of,
-    bound,
     is_multiple,
-    least,
     unequal,
     when,
     within,
 )
-from tilewright.ascend.asc._hardware.windows import BY_HAND, Window
-from tilewright.ir import maps, ops
-from tilewright.ir.cores import Instruction
-from tilewright.ir.index import Expr, Shape, as_expr
-from tilewright.ir.maps import IndexMap
-from tilewright.ir.ops import Value
+from tilewright.staging.integers import Integer, bounded, least
 
 
 class Span(NamedTuple):
@@ -41,14 +37,14 @@ class Span(NamedTuple):
 
 @contextlib.contextmanager
 def instruction(
-    name: str, pipe: str, spans: Sequence[Span], active: Expr = ALWAYS, **traits: Any
+    name: str, pipe: str, spans: Sequence[Span], active: Condition = ALWAYS, **traits: Any
 ) -> Iterator[None]:
     with reaching(name, spans, active), core().issuing(Instruction(name, pipe, **traits)):
         yield
 
 
 @contextlib.contextmanager
-def reaching(name: str, spans: Sequence[Span], active: Expr) -> Iterator[None]:
+def reaching(name: str, spans: Sequence[Span], active: Condition) -> Iterator[None]:
     """The body runs if `active` holds, and if all that it reaches on the chip is within the core's room."""
     here = core()
     local = [span for span in spans if not span.window.is_global]
@@ -67,13 +63,13 @@ def reaching(name: str, spans: Sequence[Span], active: Expr) -> Iterator[None]:
 _ONLY_VECTOR = "run it under `if asc.ascend_is_aiv():`, in a kernel that has vector cores"
 
 
-def check_span(name: str, span: Span) -> Expr:
-    """Returns a margin that holds if it is in bounds, or else has noted that itself."""
+def check_span(name: str, span: Span) -> Condition:
+    """Returns the condition that it is in bounds; or `ALWAYS`, if this has noted an overrun itself."""
     here, window, size = core(), span.window, as_expr(span.size)
     operand, address = f"{span.name if ' ' in span.name else f'`{span.name}`'} of `{name}`", window.address
     if window.is_global:
         for memory in window.each_memory():
-            is_inside = any_of(-size, within(address, 0, memory.size - size))
+            is_inside = any_of(size <= 0, within(address, 0, memory.size - size))
             message = f"{operand} covers bytes {{}} to {{}} of {memory.label}, which has {{}}"
             values = (address, address + size, memory.size)
             here.lint(is_inside, _rules.GLOBAL_BOUNDS, message, *values, span=(memory, address, size))
@@ -92,7 +88,7 @@ def check_span(name: str, span: Span) -> Expr:
     message = f"{operand} is at byte {{}}, which is not a multiple of {span.alignment}"
     here.lint(is_multiple(address, span.alignment), _rules.MISALIGNED, message, address, span=place)
     if window.slot.low <= BY_HAND:
-        is_clear = any_of(unequal(window.slot, BY_HAND), address - here.part(Allocator).top(memory))
+        is_clear = any_of(unequal(window.slot, BY_HAND), address >= here.part(Allocator).top(memory))
         message = f"{operand} was placed by hand in memory that has been allocated"
         here.lint(is_clear, _rules.SHARED_MEMORY, message, span=place)
     here.part(Slots).lint_state(
@@ -132,18 +128,18 @@ def rows(count: Integer, length: Integer, pitch: Integer, start: Integer = 0) ->
 def forget(window: Window, size: Integer, why: str) -> None:
     """To the checker, `size` bytes from its address are undefined from now on."""
     if core().is_checked:
-        shape, index = run(bound(as_expr(size) // window.element.itemsize, 0, ROOM), window.first)
+        shape, index = run(bounded(as_expr(size) // window.element.itemsize, 0, ROOM), window.first)
         core().mark(ops.Forget(window.view(), IndexMap(shape, (index,)), why))
 
 
 def scratch_span(name: str, window: Window, size: Integer | None = None) -> Span:
     """All of a tensor that an instruction is given to work in, or at most `size` bytes of it."""
     room = least(window.length, window.stop - window.address)
-    return Span(name, window, bound(room if size is None else least(room, size), 0, ROOM))
+    return Span(name, window, bounded(room if size is None else least(room, size), 0, ROOM))
 
 
 def overwrite(name: str, span: Span) -> None:
     """Tells the checker that a card uses it as scratch. Our own code keeps what it needs elsewhere."""
     if core().is_checked:
-        with instruction(name, "V", [span], as_expr(span.size) - 1):
+        with instruction(name, "V", [span], as_expr(span.size) > 0):
             forget(span.window, span.size, f"`{name}` has used it as scratch")

@@ -7,23 +7,20 @@ from typing import Any
 from tilewright.ascend.asc import _rules
 from tilewright.ascend.asc._enums import TPosition, member
 from tilewright.ascend.asc._errors import WrongValue
+from tilewright.ascend.asc._hardware.cells import Cells
 from tilewright.ascend.asc._hardware.core import BLOCK, ROOM, UB, Memory, core, on_chip
-from tilewright.ascend.asc._hardware.integers import (
-    Cells,
-    Integer,
+from tilewright.ascend.asc._hardware.windows import Window
+from tilewright.ir.dtypes import DType
+from tilewright.ir.index import ZERO, Expr, as_expr, ceil_divide
+from tilewright.staging.conditions import (
     any_of,
-    bound,
     choice,
     equal,
     iterations,
-    most,
-    rounded_up,
     unequal,
     when,
 )
-from tilewright.ascend.asc._hardware.windows import Window
-from tilewright.ir.dtypes import DType
-from tilewright.ir.index import ZERO, Expr, as_expr
+from tilewright.staging.integers import Integer, bounded, most
 
 # A card has `MAX_BUFFERS`; up to `SLOTS` work here.
 MAX_BUFFERS, SLOTS = 64, 256
@@ -54,7 +51,7 @@ def memory_at(position: Any) -> Memory:
 
 def byte_count(size: Expr) -> Expr:
     """In whole blocks."""
-    return bound(rounded_up(bound(size, 0, 2**31), BLOCK))
+    return bounded(ceil_divide(bounded(size, 0, 2**31), BLOCK) * BLOCK)
 
 
 class Allocator:
@@ -83,17 +80,17 @@ class Allocator:
 
         These lie beyond a card's UB, so that they outlive a reset and are out of a `TPipe`'s way.
         """
-        with when(size - tensor[2] - 1):
+        with when(size > tensor[2]):
             self._automatic[0] = self._automatic[0] + size - tensor[2]
             tensor[2] = size
             self._check_fit(UB, size)
-        with when(size - tensor[1] - 1):
+        with when(size > tensor[1]):
             room, end = tensor[1], self._automatic[1]
             is_last = equal(tensor[0] + room, end)
             start = choice(is_last, end - room, end)
             room = choice(is_last, size, most(size, 2 * room))
             tensor[0], tensor[1], self._automatic[1] = start, room, start + room
-            core().note_overrun(ROOM - _AUTOMATIC_START - start - size)
+            core().note_overrun(_AUTOMATIC_START + start + size <= ROOM)
         return _AUTOMATIC_START + tensor[0]
 
     def reset(self) -> None:
@@ -103,14 +100,14 @@ class Allocator:
         left = self.left() if memory == UB else memory.size - self.top(memory)
         message = f"this takes {memory.label} to {{}} bytes, and it has {{}}"
         core().lint(
-            left,
+            left >= 0,
             _rules.OUT_OF_MEMORY,
             message,
             memory.size - left,
             memory.size,
             span=(memory, memory.size - left - size, size),
         )
-        core().note_overrun(left)
+        core().note_overrun(left >= 0)
 
 
 def _births() -> Cells:
@@ -129,8 +126,8 @@ class Slots:
         """Returns the number of the first."""
         here, first = core(), self.count[0]
         message = f"this makes {{}} buffers, and a `TPipe` can have {MAX_BUFFERS}"
-        here.require(SLOTS - first - count, _rules.OUT_OF_MEMORY, message, first + count)
-        here.lint(MAX_BUFFERS - first - count, _rules.OUT_OF_MEMORY, message, first + count)
+        here.require(first + count <= SLOTS, _rules.OUT_OF_MEMORY, message, first + count)
+        here.lint(first + count <= MAX_BUFFERS, _rules.OUT_OF_MEMORY, message, first + count)
         address = here.part(Allocator).take(memory, count * size)
         self.count[0] = first + count
         with iterations(count) as number:
@@ -153,13 +150,13 @@ class Slots:
 
     def lint_birth(self, window: Window, message: str) -> None:
         if window.slot.high >= 0:
-            is_current = equal(core().part(_births)[bound(window.slot, 0, SLOTS - 1)], window.birth)
+            is_current = equal(core().part(_births)[bounded(window.slot, 0, SLOTS - 1)], window.birth)
             core().lint(
-                any_of(-window.slot - 1, is_current), _rules.QUEUE_MISUSE, message, fix="use the new tensor"
+                any_of(window.slot < 0, is_current), _rules.QUEUE_MISUSE, message, fix="use the new tensor"
             )
 
     def lint_state(self, slot: Expr, state: Integer, message: str, fix: str = "") -> None:
         """A finding if the buffer is in that state."""
         if core().is_checked and slot.high >= 0:
-            found = self.states[bound(slot, 0, SLOTS - 1)]
-            core().lint(any_of(-slot - 1, unequal(found, state)), _rules.QUEUE_MISUSE, message, fix=fix)
+            found = self.states[bounded(slot, 0, SLOTS - 1)]
+            core().lint(any_of(slot < 0, unequal(found, state)), _rules.QUEUE_MISUSE, message, fix=fix)

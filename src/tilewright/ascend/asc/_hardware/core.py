@@ -8,16 +8,22 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from tilewright.ascend.asc._hardware.integers import NEVER, Integer, any_of, iota, negated, unequal, when
 from tilewright.ascend.asc.runtime.config import KernelType
 from tilewright.errors import StagingError
 from tilewright.ir import cores, dtypes, ops
 from tilewright.ir.cores import SCALAR_PIPE, Instruction
-from tilewright.ir.index import ZERO, Expr, as_expr
+from tilewright.ir.index import NEVER, ZERO, Condition, Expr, as_expr
 from tilewright.ir.location import Location
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.rules import Related, Rule
 from tilewright.staging.blocks import Block, Nesting
+from tilewright.staging.conditions import (
+    any_of,
+    can_fail,
+    unequal,
+    when,
+)
+from tilewright.staging.integers import Integer, iota
 from tilewright.staging.joins import Join
 from tilewright.staging.trace import current, is_staging
 
@@ -147,7 +153,7 @@ class Core:
 
     def lint(
         self,
-        margin: Integer,
+        condition: Condition,
         rule: Rule,
         message: str,
         *values: Integer,
@@ -156,29 +162,29 @@ class Core:
         related: Related | None = None,
         location: Location = (),
     ) -> None:
-        """The checker reports it unless `margin` holds. `span` has a first byte and a number of bytes."""
-        if self.is_checked and as_expr(margin).low < 0:
+        """The checker reports it unless `condition` holds. `span` has a first byte and a number of bytes."""
+        if self.is_checked and can_fail(condition):
             memory, ends = (span[0].label, (span[1], span[1] + span[2])) if span else ("", ())
             rule = dataclasses.replace(rule, fix=fix) if fix else rule
             shown = tuple(map(as_expr, values))
-            self.mark(
-                ops.Lint(as_expr(margin) >= 0, rule, message, shown, memory, ends, related, location=location)
-            )
+            self.mark(ops.Lint(condition, rule, message, shown, memory, ends, related, location=location))
 
     def remark(self, rule: Rule, message: str, fix: str = "", related: Related | None = None) -> None:
         """A finding wherever this point is reached."""
         self.lint(NEVER, rule, message.replace("{", "{{").replace("}", "}}"), fix=fix, related=related)
 
-    def require(self, margin: Integer, rule: Rule, message: str, *values: Integer, fix: str = "") -> None:
-        """The launch ends with an error unless `margin` holds."""
-        if as_expr(margin).low < 0:
-            check = ops.Check(as_expr(margin) >= 0, message, tuple(map(as_expr, values)), fix or None, rule)
+    def require(
+        self, condition: Condition, rule: Rule, message: str, *values: Integer, fix: str = ""
+    ) -> None:
+        """The launch ends with an error unless `condition` holds."""
+        if can_fail(condition):
+            check = ops.Check(condition, message, tuple(map(as_expr, values)), fix or None, rule)
             self.trace.builder.add(check)
 
-    def note_overrun(self, margin: Expr) -> None:
-        """Outside the checker, the launch warns of this line unless `margin` holds."""
-        if not self.is_checked and margin.low < 0:
-            with when(negated(margin)):
+    def note_overrun(self, condition: Condition) -> None:
+        """Outside the checker, the launch warns of this line unless `condition` holds."""
+        if not self.is_checked and can_fail(condition):
+            with when(~condition):
                 site = iota(as_expr(self.launch.site(self.trace.locate())))
                 self.trace.builder.add(ops.Store(self.status, IndexMap((), (ZERO,)), site))
 
@@ -189,10 +195,10 @@ class Core:
         return number
 
     def blame(
-        self, kind: Hashable, suspect: Expr, margin: Expr, rule: Rule, message: str, *values: Integer
+        self, kind: Hashable, suspect: Expr, condition: Condition, rule: Rule, message: str, *values: Integer
     ) -> None:
         for number, location in self._suspects.get(kind, {}).items():
-            self.lint(any_of(margin, unequal(suspect, number)), rule, message, *values, location=location)
+            self.lint(any_of(condition, unequal(suspect, number)), rule, message, *values, location=location)
 
 
 def core() -> Core:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from tilewright.ascend.asc._hardware.cells import scratch
 from tilewright.ascend.asc._hardware.core import core
-from tilewright.ascend.asc._hardware.integers import scratch
 from tilewright.ir import ops
 from tilewright.ir.dtypes import DType
 

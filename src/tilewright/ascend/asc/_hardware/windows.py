@@ -9,11 +9,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.ascend.asc._hardware.core import Memory
-from tilewright.ascend.asc._hardware.integers import Integer, equal, when
 from tilewright.ir import ops
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import ZERO, Expr, Shape, as_expr
 from tilewright.ir.location import Location
+from tilewright.staging.conditions import (
+    equal,
+    when,
+)
+from tilewright.staging.integers import Integer
 
 # The `slot` of a tensor that no `TPipe` has given out.
 AUTOMATIC, BY_HAND = -1, -2

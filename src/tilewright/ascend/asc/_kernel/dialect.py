@@ -10,18 +10,24 @@ from typing import Any
 from tilewright.ascend.asc import _rules
 from tilewright.ascend.asc._errors import WrongType
 from tilewright.ascend.asc._hardware.core import Core, core
-from tilewright.ascend.asc._hardware.integers import all_of, any_of, bound, iota, most
 from tilewright.ascend.asc._hardware.windows import Window
-from tilewright.ascend.asc._kernel.carrying import form_of
+from tilewright.ascend.asc._kernel.forms import form_of
 from tilewright.ascend.asc._values import scalars
-from tilewright.ascend.asc._values.scalars import Scalar, integer, is_number, margin_of
+from tilewright.ascend.asc._values.scalars import Scalar, integer, is_number, is_true
 from tilewright.ir import cores
 from tilewright.ir.index import Condition, Expr, as_expr
 from tilewright.ir.ops import FOREVER
 from tilewright.staging.blocks import Segment
+from tilewright.staging.conditions import (
+    all_of,
+    any_of,
+    can_fail,
+    can_hold,
+)
 from tilewright.staging.dialect import Form, Steps, compared_items, range_bounds
 from tilewright.staging.errors import NotConstant
 from tilewright.staging.guards import is_same
+from tilewright.staging.integers import bounded, iota, most
 from tilewright.staging.joins import choose
 from tilewright.staging.trace import current
 
@@ -61,16 +67,16 @@ def _counting(*bounds: Any) -> Loop:
     else:
         message = "this loop would never end, as its step is {}"
         core().require(
-            any_of(step - 1, start - stop), _rules.ENDLESS_LOOP, message, step, fix="make it positive"
+            any_of(step > 0, start >= stop), _rules.ENDLESS_LOOP, message, step, fix="make it positive"
         )
         count = (stop - start + step - 1) // most(step, 1)
-    count = bound(count, 0)
+    count = bounded(count, 0)
     if count == 0 and core().is_checked:
         # pyasc compiles the body all the same, which matters to the functions that it calls.
         count = current().bind(iota(count), low=0, limit=as_expr(2))
     low = max(start.low if step.low > 0 else min(start.low, stop.low), -(2**31))
     high = min(max(start.high, stop.high - 1), 2**31 - 1)
-    return Loop(count, lambda iteration: Scalar(scalars.INT32, bound(start + iteration * step, low, high)))
+    return Loop(count, lambda iteration: Scalar(scalars.INT32, bounded(start + iteration * step, low, high)))
 
 
 class Asc:
@@ -79,11 +85,11 @@ class Asc:
         self._expressions = 0
 
     def condition(self, value: Any, *, guards: bool = True) -> Condition | bool:
-        margin = margin_of(value)
-        return True if margin.low >= 0 else False if margin.high < 0 else margin >= 0
+        condition = is_true(value)
+        return condition if can_hold(condition) and can_fail(condition) else can_hold(condition)
 
     def truth(self, value: Any) -> Any:
-        return scalars.truth(margin_of(value)) if isinstance(value, Scalar) else bool(value)
+        return scalars.truth(is_true(value)) if isinstance(value, Scalar) else bool(value)
 
     def negation(self, value: Any) -> Any:
         return scalars.logical_not(value) if isinstance(value, Scalar) else not value
@@ -92,7 +98,7 @@ class Asc:
         return is_number(yes) and is_number(no)
 
     def select(self, condition: Any, yes: Any, no: Any) -> Any:
-        return scalars.select(margin_of(condition), yes, no)
+        return scalars.select(is_true(condition), yes, no)
 
     def steps(self, iterable: Any) -> Steps | None:
         if isinstance(iterable, range):
@@ -124,7 +130,7 @@ class Asc:
         if not value.dtype.is_int():
             return at.sees(value._segment)
         return current().knows(
-            (value._content, value._content if value._margin is None else value._margin), at
+            (value._content, value._content if value._condition is None else value._condition.slack), at
         )
 
     def form(self, values: Sequence[Any], at: Sequence[Segment], *, exact: bool) -> Form | None:
@@ -155,10 +161,10 @@ class Asc:
             return first or second()
         return self._joined(first, second(), any_of)
 
-    def _joined(self, first: Scalar, second: Any, join: Callable[..., Expr]) -> Scalar:
+    def _joined(self, first: Scalar, second: Any, join: Callable[..., Condition]) -> Scalar:
         """Both sides are evaluated, but to the checker the left one can decide alone."""
-        a, b = margin_of(first), margin_of(second)
-        if not core().is_checked or a.constant is not None or b.constant is not None:
+        a, b = is_true(first), is_true(second)
+        if not core().is_checked or a.slack.constant is not None or b.slack.constant is not None:
             return scalars.truth(join(a, b))
         sides = (scalars.truth(b), scalars.truth(a))
         return scalars.select(a, *(sides if join is all_of else sides[::-1]))
@@ -184,7 +190,7 @@ def _extreme(function: Callable[..., Any], *arguments: Any, **options: Any) -> A
     if options or not any(isinstance(item, Scalar) for item in items):
         return function(*arguments, **options)
     return functools.reduce(
-        lambda a, b: scalars.select(margin_of(b < a if function is min else a < b), b, a), items
+        lambda a, b: scalars.select(is_true(b < a if function is min else a < b), b, a), items
     )
 
 

@@ -18,12 +18,12 @@ from tilewright.ascend._install import kernel_device
 from tilewright.ascend.asc import _rules
 from tilewright.ascend.asc._errors import FailedAssertion, WrongOption, WrongType, WrongValue, translated
 from tilewright.ascend.asc._hardware.core import core
-from tilewright.ascend.asc._hardware.integers import NEVER
 from tilewright.ascend.asc._kernel import syntax
 from tilewright.ascend.asc._kernel.arguments import Arguments, constant_key
 from tilewright.ascend.asc._kernel.launcher import CPU_ONLY, Launcher
 from tilewright.ascend.asc._kernel.plan import MAX_BLOCKS, Plan
 from tilewright.ascend.asc._values.scalars import Scalar, is_number, run_time
+from tilewright.ir.index import NEVER
 from tilewright.ir.location import Frame, Location, format_definition
 from tilewright.ir.rules import Related
 from tilewright.runtime import timelines

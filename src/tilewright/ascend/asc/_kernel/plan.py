@@ -12,7 +12,6 @@ from typing import Any
 from tilewright import errors
 from tilewright.ascend.asc._dtypes import DataType, KnownTypes, native
 from tilewright.ascend.asc._hardware.core import Core, Launch, Memory
-from tilewright.ascend.asc._hardware.integers import NEVER, bound, cases, least, most
 from tilewright.ascend.asc._hardware.windows import Window
 from tilewright.ascend.asc._kernel.arguments import Arguments
 from tilewright.ascend.asc._kernel.dialect import Asc
@@ -22,13 +21,17 @@ from tilewright.ascend.asc._values.tensors import GlobalAddress
 from tilewright.ascend.asc.runtime import config
 from tilewright.ir import dtypes, ops
 from tilewright.ir.assumptions import Assumptions
-from tilewright.ir.index import as_expr
+from tilewright.ir.index import NEVER, as_expr
 from tilewright.ir.location import Location
 from tilewright.ir.program import FloatInput, Input, IntegerInput, TensorInput
 from tilewright.runtime import modes
 from tilewright.runtime.constants import Keyed
 from tilewright.runtime.signature import Call, Returned, Staged
 from tilewright.staging.blocks import Block, Nesting
+from tilewright.staging.conditions import (
+    cases,
+)
+from tilewright.staging.integers import bounded, least, most
 from tilewright.staging.stage import stage, until_settled
 from tilewright.staging.trace import Trace, current
 
@@ -77,7 +80,7 @@ class Plan(Keyed):
         arguments.require_writable(written)
         problems = arguments.problems(written) if assumptions.is_checked else ()
         lints = tuple(
-            ops.Lint(NEVER >= 0, rule, text, memory=text.split()[0], location=(arguments.caller,))
+            ops.Lint(NEVER, rule, text, memory=text.split()[0], location=(arguments.caller,))
             for rule, text in problems
         )
         footprint = Returned(constant=Footprint(written, tuple(self.launch.sites)))
@@ -93,10 +96,10 @@ class Plan(Keyed):
         )
         trace.open(functools.partial(ops.Grid, (group, member)), Block(Nesting.GRID, home))
         trace.scopes |= dict.fromkeys((group.name, member.name), trace.segment)
-        for is_cube in cases(cubes - 1 - member.start):
-            sub_block = None if is_cube else bound(member.start - cubes, 0, vectors - 1)
+        for is_cube in cases(member.start < cubes):
+            sub_block = None if is_cube else bounded(member.start - cubes, 0, vectors - 1)
             here = Core(
-                self.launch, bound(groups), group.start, sub_block, ops.overlay(status.buffer, dtypes.int64)
+                self.launch, bounded(groups), group.start, sub_block, ops.overlay(status.buffer, dtypes.int64)
             )
             trace.dialect.core = here  # type: ignore[attr-defined]
             with here.end:
@@ -124,7 +127,7 @@ def _stand_ins(arguments: Arguments, inputs: Sequence[Any]) -> dict[str, Any]:
 
 def _number(dtype: DataType, given: IntegerInput | FloatInput) -> Scalar:
     if isinstance(given, IntegerInput):
-        return Scalar(dtype, bound(given.value, *(native(dtype).limits if dtype.sizeof() < 8 else ())))
+        return Scalar(dtype, bounded(given.value, *(native(dtype).limits if dtype.sizeof() < 8 else ())))
     return converted(
         Scalar(KnownTypes.float64, current().builder.add(ops.Parameter(dtypes.float64, given.name))), dtype
     )

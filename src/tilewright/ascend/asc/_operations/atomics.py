@@ -7,13 +7,19 @@ from collections.abc import Iterator, Sequence
 from tilewright.ascend.asc import _rules
 from tilewright.ascend.asc._dtypes import DataType, KnownTypes, native
 from tilewright.ascend.asc._hardware.access import load, store
+from tilewright.ascend.asc._hardware.cells import Cells
 from tilewright.ascend.asc._hardware.core import core
-from tilewright.ascend.asc._hardware.integers import Cells, any_of, equal, when
 from tilewright.ascend.asc._hardware.windows import Window
 from tilewright.ir import dtypes
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import ZERO, Expr, Shape
 from tilewright.ir.ops import Value
+from tilewright.staging.conditions import (
+    any_of,
+    can_hold,
+    equal,
+    when,
+)
 
 # By the number of the mode, which is that of Matmul's `en_atomic`.
 COMBINERS = (None, "add", "maximum", "minimum")
@@ -33,7 +39,7 @@ class _Mode:
 
     def _check_off(self) -> None:
         message = "atomics are still on when the kernel ends, and would combine the next kernel's copies"
-        core().blame(self, self.line[0], -self.mode[0], _rules.ATOMICS_LEFT_ON, message)
+        core().blame(self, self.line[0], self.mode[0] <= 0, _rules.ATOMICS_LEFT_ON, message)
 
 
 def _set(combiner: str, dtype: DataType) -> None:
@@ -75,7 +81,7 @@ def copy_modes(dtype: DType) -> Iterator[str | None]:
     used = [combiner for combiner in COMBINERS if ("atomic", combiner) in here.launch.uses]
     mode = here.part(_Mode).mode[0] if used else ZERO
     if used and here.is_checked:
-        is_alike = any_of(-mode, equal(here.part(_Mode).dtype[0], _DTYPES.index(dtype)))
+        is_alike = any_of(mode <= 0, equal(here.part(_Mode).dtype[0], _DTYPES.index(dtype)))
         here.lint(
             is_alike,
             _rules.PRECONDITION,
@@ -87,8 +93,8 @@ def copy_modes(dtype: DType) -> Iterator[str | None]:
 
 def modes(mode: Expr, candidates: Sequence[str | None] = COMBINERS) -> Iterator[str | None]:
     for combiner in candidates:
-        if (margin := equal(mode, COMBINERS.index(combiner))).high >= 0:
-            with when(margin):
+        if can_hold(is_chosen := equal(mode, COMBINERS.index(combiner))):
+            with when(is_chosen):
                 yield combiner
 
 

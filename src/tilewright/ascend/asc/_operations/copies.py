@@ -11,26 +11,25 @@ from tilewright.ascend.asc._dtypes import DataType, KnownTypes
 from tilewright.ascend.asc._errors import WrongType, unsupported
 from tilewright.ascend.asc._hardware.access import Span, instruction, load, rows, run, store
 from tilewright.ascend.asc._hardware.core import BLOCK, UB, core
-from tilewright.ascend.asc._hardware.integers import (
-    all_of,
-    any_of,
-    bound,
-    cases,
-    is_multiple,
-    rounded_up,
-    when,
-    within,
-)
 from tilewright.ascend.asc._hardware.registers import Register
 from tilewright.ascend.asc._hardware.windows import Window
 from tilewright.ascend.asc._operations.atomics import combine, copy_modes
 from tilewright.ascend.asc._operations.lanes import ranged, refuse_unless
-from tilewright.ascend.asc._values.scalars import converted, integer, margin_of
+from tilewright.ascend.asc._values.scalars import converted, integer, is_true
 from tilewright.ascend.asc._values.tensors import window_of
 from tilewright.ir import dtypes, maps, ops
 from tilewright.ir.cores import Overlap
-from tilewright.ir.index import ONE, ZERO, Expr, Shape
+from tilewright.ir.index import ONE, ZERO, Expr, Shape, ceil_divide
 from tilewright.ir.rules import Related
+from tilewright.staging.conditions import (
+    all_of,
+    any_of,
+    cases,
+    is_multiple,
+    when,
+    within,
+)
+from tilewright.staging.integers import bounded
 
 MAX_BURSTS, MAX_FIELD = 4095, 2**16 - 1
 _PADDING = Register(
@@ -91,7 +90,7 @@ def _transfer(
         ),
         Span("src", src, (bursts.count - 1) * bursts.src_pitch + bursts.length),
     ]
-    active = all_of(bursts.count - 1, bursts.length - 1)
+    active = all_of(bursts.count > 0, bursts.length > 0)
     size = dst.element.itemsize
     for combiner in copy_modes(dst.element) if dst.is_global else [None]:
         traits = {"is_atomic": bool(combiner), "overlap": Overlap.IN_PLACE if pipe == "V" else Overlap.FREELY}
@@ -126,7 +125,7 @@ def _gaps(params: Any, count: Expr, largest: int = MAX_FIELD) -> list[Expr]:
     sides = ("dst_stride", "src_stride")
     for side in sides:
         gap = getattr(params, side)
-        refuse_unless(any_of(integer(gap, f"`{side}`"), 1 - count), gap, side, largest)
+        refuse_unless(any_of(integer(gap, f"`{side}`") >= 0, count <= 1), gap, side, largest)
     return [_field(params, side, largest) for side in sides]
 
 
@@ -142,7 +141,7 @@ def data_copy(
         bursts = _Bursts(blocks, length * BLOCK, *((length + gap) * BLOCK for gap in _gaps(params, blocks)))
     else:
         asked = ranged(params, "count", 2**31) * source.element.itemsize
-        bursts = _Bursts(ONE, bound(asked // BLOCK) * BLOCK)
+        bursts = _Bursts(ONE, bounded(asked // BLOCK) * BLOCK)
         _lint_remainder(target, source, asked)
     _transfer("data_copy", target, source, bursts)
 
@@ -152,17 +151,17 @@ def _lint_remainder(dst: Window, src: Window, asked: Expr) -> None:
     if not here.is_checked:
         return
     outer = dst if dst.is_global or not src.is_global else src
-    with when(lost - 1):
+    with when(lost > 0):
         for memory in outer.each_memory():
             effect = f"those bytes are never {'written to' if outer is dst else 'read from'} {memory.label}"
             span, counts = (memory, outer.address + asked - lost, lost), (asked // size, asked)
             reason = f"a count of {{}} is {{}} bytes, and it moves whole blocks of {BLOCK}, so {effect}"
             message = f"`data_copy` moves nothing: {reason}"
-            here.lint(asked - BLOCK, _rules.DROPPED_BYTES, message, *counts, span=span)
+            here.lint(asked >= BLOCK, _rules.DROPPED_BYTES, message, *counts, span=span)
             message = f"`data_copy` drops the last {{}} elements: {reason}"
-            here.lint(BLOCK - 1 - asked, _rules.DROPPED_BYTES, message, lost // size, *counts, span=span)
+            here.lint(asked < BLOCK, _rules.DROPPED_BYTES, message, lost // size, *counts, span=span)
             if memory.is_global and outer.origin:
-                is_inside = any_of(asked - BLOCK, within(outer.address, 0, memory.size - 1))
+                is_inside = any_of(asked >= BLOCK, within(outer.address, 0, memory.size - 1))
                 message = f"this tensor leads a copy to element {{}} of {memory.label}, which has {{}}"
                 values, copy = (outer.first, memory.size // size), Related("the copy", here.trace.locate())
                 here.lint(
@@ -186,7 +185,7 @@ def data_copy_pad(dst: Any, src: Any, data_copy_params: Any, pad_params: Any = N
     count, length = _field(params, "block_count", MAX_BURSTS), _field(params, "block_len", largest)
     dst_gap, src_gap = _gaps(params, count, largest)
     if target.is_global:
-        pitch = bound(rounded_up(length, BLOCK)) + src_gap * BLOCK
+        pitch = bounded(ceil_divide(length, BLOCK) * BLOCK) + src_gap * BLOCK
         _transfer("data_copy_pad", target, source, _Bursts(count, length, length + dst_gap, pitch))
         return
     padding, size = pad_params or _parameters.DataCopyPadParams(), target.element.itemsize
@@ -195,10 +194,10 @@ def data_copy_pad(dst: Any, src: Any, data_copy_params: Any, pad_params: Any = N
     left, right = (
         ranged(getattr(padding, side), side, BLOCK // size, 255) for side in ("left_padding", "right_padding")
     )
-    padded = bound(rounded_up(length + (left + right) * size, BLOCK))
+    padded = bounded(ceil_divide(length + (left + right) * size, BLOCK) * BLOCK)
     bursts = _Bursts(count, length, padded + dst_gap * BLOCK, length + src_gap)
-    end = bound(left + (length + size - 1) // size)
-    sides = [(ZERO, left), (end, bound(padded // size - end, 0, 255 + BLOCK))]
+    end = bounded(left + (length + size - 1) // size)
+    sides = [(ZERO, left), (end, bounded(padded // size - end, 0, 255 + BLOCK))]
 
     def fill(value: Callable[[Shape, Expr], ops.Value]) -> None:
         for start, width in sides:
@@ -206,11 +205,11 @@ def data_copy_pad(dst: Any, src: Any, data_copy_params: Any, pad_params: Any = N
             store(target, shape, index, value(shape, maps.coordinates(shape)[0] * (bursts.dst_pitch // size)))
 
     def pad() -> None:
-        for has_padding in cases(left + right - 1):
+        for has_padding in cases(left + right > 0):
             if not has_padding:
                 fill(lambda shape, first: load(target, shape, first))
                 continue
-            for is_given in cases(margin_of(padding.is_pad)):
+            for is_given in cases(is_true(padding.is_pad)):
                 fill(lambda shape, first, is_given=is_given: _padding(padding, target, is_given))  # type: ignore[misc]
 
     _transfer("data_copy_pad", target, source, bursts, left * size, padded, pad)

@@ -7,17 +7,8 @@ from typing import Any
 from tilewright.ascend.asc import _parameters, _rules
 from tilewright.ascend.asc._errors import WrongType
 from tilewright.ascend.asc._hardware.access import Span, check_span, instruction, overwrite, scratch_span
+from tilewright.ascend.asc._hardware.cells import scratch
 from tilewright.ascend.asc._hardware.core import BLOCK, core
-from tilewright.ascend.asc._hardware.integers import (
-    Integer,
-    all_of,
-    cases,
-    choice,
-    iota,
-    iterations,
-    read_integer,
-    scratch,
-)
 from tilewright.ascend.asc._hardware.windows import Window
 from tilewright.ascend.asc._operations.lanes import (
     Lanes,
@@ -37,12 +28,19 @@ from tilewright.ascend.asc._operations.lanes import (
     width_of,
 )
 from tilewright.ascend.asc._operations.lanes import scatter as scatter_values
-from tilewright.ascend.asc._values.scalars import integer, margin_of
+from tilewright.ascend.asc._values.scalars import integer, is_true
 from tilewright.ascend.asc._values.tensors import in_ub
 from tilewright.ir import dtypes, maps
 from tilewright.ir.cores import Overlap
 from tilewright.ir.ops import Value
 from tilewright.language.values import tensor_of
+from tilewright.staging.conditions import (
+    all_of,
+    cases,
+    choice,
+    iterations,
+)
+from tilewright.staging.integers import Integer, iota, read_integer
 
 _BLOCKS = 8
 
@@ -55,9 +53,9 @@ def _offsets(tensor: Any, name: str) -> Window:
 
 
 def _places(
-    name: str, repeat: Repeat, window: Window, offsets: Value, unit: int, within: Integer = 0
+    name: str, repeat: Repeat, window: Window, offsets: Value, unit: int, further: Integer = 0
 ) -> Value:
-    """The elements at those byte offsets from `window` and `within` further on. Each is of `unit` bytes."""
+    """The elements at those byte offsets from `window` and then `further` elements. Each has `unit` bytes."""
     here, builder, size = core(), core().trace.builder, window.element.itemsize
     on, places = repeat.lanes.on(repeat.shape, repeat.lane), tensor_of(offsets).astype(dtypes.int64)
     used = offsets if on is None else builder.select(on, offsets, builder.constant(0, dtypes.uint32))
@@ -65,8 +63,8 @@ def _places(
     here.note_overrun(check_span(name, Span("the offsets", window, reach, size)))
     if here.is_checked:
         rest = read_integer(reduced((tensor_of(used) & (unit - 1))._read(), "maximum"), 0, unit)
-        here.lint(-rest, _rules.MISALIGNED, f"an offset of `{name}` is not a multiple of {unit}")
-    first = tensor_of(iota(window.first + within, repeat.shape))
+        here.lint(rest <= 0, _rules.MISALIGNED, f"an offset of `{name}` is not a multiple of {unit}")
+    first = tensor_of(iota(window.first + further, repeat.shape))
     return only_where(on, ((places >> (size.bit_length() - 1)) + first)._read())
 
 
@@ -163,7 +161,7 @@ def bilinear_interpolation(
     target = Operand(
         "dst", output, stride(dst_blk_stride, "dst_blk_stride") * each, stride(v_r_offset, "v_r_offset")
     )
-    per_block, temporary = margin_of(repeat_mode), in_ub(shared_tmp_buffer, "shared_tmp_buffer")
+    per_block, temporary = is_true(repeat_mode), in_ub(shared_tmp_buffer, "shared_tmp_buffer")
     steps, blocks = lanes.repeats * terms, (lanes.count + each - 1) // each
     used = (steps - 1) * _BLOCKS + blocks
     spans = [
@@ -172,7 +170,7 @@ def bilinear_interpolation(
         Span("src1", weights, choice(per_block, used, steps) * dtype.itemsize),
     ]
     total, shape = scratch("total", dtype, lanes.count), (lanes.count,)
-    with instruction(name, "V", spans, all_of(lanes.active, terms - 1)), iterations(lanes.repeats) as row:
+    with instruction(name, "V", spans, all_of(lanes.active, terms > 0)), iterations(lanes.repeats) as row:
         repeat = Repeat(lanes, shape, row, maps.coordinates(shape)[0])
         builder.store(total, builder.constant(-0.0, dtype))
         with iterations(terms) as term:

@@ -14,32 +14,25 @@ from tilewright.ascend.asc._dtypes import KnownTypes
 from tilewright.ascend.asc._errors import WrongType, unsupported
 from tilewright.ascend.asc._hardware.access import Span, instruction, load, store
 from tilewright.ascend.asc._hardware.core import BLOCK, ROOM, core
-from tilewright.ascend.asc._hardware.integers import (
-    NEVER,
-    Integer,
-    all_of,
-    any_of,
-    bound,
-    choice,
-    equal,
-    iota,
-    iterations,
-    least,
-    most,
-    negated,
-    read_integer,
-    within,
-)
 from tilewright.ascend.asc._hardware.windows import Window
 from tilewright.ascend.asc._parameters import expected
-from tilewright.ascend.asc._values.scalars import Scalar, converted, integer, is_number, margin_of
+from tilewright.ascend.asc._values.scalars import Scalar, converted, integer, is_number, is_true
 from tilewright.ir import dtypes, maps, ops
 from tilewright.ir.cores import Overlap
 from tilewright.ir.dtypes import DType
-from tilewright.ir.index import ONE, ZERO, Expr, Shape, as_expr
+from tilewright.ir.index import NEVER, ONE, ZERO, Condition, Expr, Shape, as_expr
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.operators import OPERATORS
 from tilewright.ir.ops import Value
+from tilewright.staging.conditions import (
+    all_of,
+    any_of,
+    choice,
+    equal,
+    iterations,
+    within,
+)
+from tilewright.staging.integers import Integer, bounded, iota, least, most, read_integer
 
 REPEAT_BYTES, MAX_REPEATS = 256, 255
 # The timeline takes a function of `asc.adv` to be so many instructions.
@@ -53,10 +46,10 @@ def ranged(value: Any, name: str, largest: int, kept: int | None = None) -> Expr
     expr = integer(value, f"`{name}`")
     message = f"`{name}` is {{}}, and must be from 0 to {largest}"
     core().lint(within(expr, 0, largest), _rules.PARAMETER_RANGE, message, expr)
-    return bound(expr, 0, kept or largest)
+    return bounded(expr, 0, kept or largest)
 
 
-def refuse_unless(holds: Expr, value: Any, name: str, largest: int) -> None:
+def refuse_unless(holds: Condition, value: Any, name: str, largest: int) -> None:
     """For a parameter that `ranged` would clamp to something else. The checker reports it and goes on."""
     if not core().is_checked:
         message = f"`{name}` is {{}}, and must be from 0 to {largest}"
@@ -64,12 +57,12 @@ def refuse_unless(holds: Expr, value: Any, name: str, largest: int) -> None:
 
 
 def repeat_count(value: Any, name: str = "repeat_times", kept: int = KEPT_REPEATS) -> Expr:
-    refuse_unless(kept - integer(value, f"`{name}`"), value, name, MAX_REPEATS)
+    refuse_unless(integer(value, f"`{name}`") <= kept, value, name, MAX_REPEATS)
     return ranged(value, name, MAX_REPEATS, kept)
 
 
 def stride(value: Any, name: str) -> Expr:
-    refuse_unless(integer(value, f"`{name}`"), value, name, 2**16 - 1)
+    refuse_unless(integer(value, f"`{name}`") >= 0, value, name, 2**16 - 1)
     return ranged(value, name, 2**16 - 1, 2**20)
 
 
@@ -89,8 +82,8 @@ class Lanes:
     is_flat: bool = False
 
     @property
-    def active(self) -> Expr:
-        return all_of(self.count - 1, self.repeats - 1)
+    def active(self) -> Condition:
+        return all_of(self.count > 0, self.repeats > 0)
 
     def on(self, shape: Shape, lane: Expr) -> Value | None:
         """Where `lane`, an expression of the coordinates, is on; `None` if all below `count` are."""
@@ -98,7 +91,7 @@ class Lanes:
             return None
         builder = core().trace.builder
         words = [converted(word, KnownTypes.uint64)._read() for word in self.bits]
-        word = builder.choose(shape, 63 - lane >= 0, *words) if self.width > 64 else words[0]
+        word = builder.choose(shape, lane < 64, *words) if self.width > 64 else words[0]
         shifted = builder.apply(
             "shift_right", word, builder.cast(iota(lane % 64, shape, dtypes.int32), dtypes.uint64)
         )
@@ -120,14 +113,14 @@ def masked(width: int, mask: Any, repeat_times: Any) -> Lanes:
     message = f"the mask turns on more lanes than the {width} of a repeat"
     if is_number(mask):
         count = ranged(mask, "mask", 2**36)
-        here.lint(width - count, _rules.WIDE_MASK, message)
-        return Lanes(width, bound(count, 0, width), repeats)
+        here.lint(count <= width, _rules.WIDE_MASK, message)
+        return Lanes(width, bounded(count, 0, width), repeats)
     words = [converted(word, KnownTypes.uint64) for word in mask]
     if not 1 <= len(words) <= 2:
         raise WrongType(f"a mask is a number of lanes, or two words of bits, and not {len(words)}")
     words += [converted(0, KnownTypes.uint64)] * (2 - len(words))
-    if width <= 64:
-        here.lint(negated(margin_of(words[1])) if here.is_checked else 0, _rules.WIDE_MASK, message)
+    if width <= 64 and here.is_checked:
+        here.lint(~is_true(words[1]), _rules.WIDE_MASK, message)
     if all(word._constant is not None for word in words):
         pattern = (words[0]._constant | words[1]._constant << 64) % 2**width
         is_prefix = not pattern & (pattern + 1)
@@ -310,7 +303,7 @@ def repeats(
     """
     if has_target and not lanes.is_flat:
         each = BLOCK // operands[0].window.element.itemsize
-        is_apart = any_of(operands[0].block_step - 1, each - lanes.count)
+        is_apart = any_of(operands[0].block_step > 0, lanes.count <= each)
         core().lint(
             is_apart, _rules.PARAMETER_RANGE, "the block stride of `dst` is 0", fix="make it 1 or more"
         )
@@ -338,11 +331,11 @@ def repeats(
         yield Repeat(lanes, shape, number + row, lane)
 
 
-def _are_independent(lanes: Lanes, operands: Sequence[Operand], spans: Sequence[Span]) -> Expr:
+def _are_independent(lanes: Lanes, operands: Sequence[Operand], spans: Sequence[Span]) -> Condition:
     """Whether no repeat touches what another one writes."""
     target, start = operands[0], operands[0].window.address
     one = target.span(dataclasses.replace(lanes, repeats=ONE))
-    margins = [target.repeat_step * target.window.element.itemsize - one.size]
+    conditions = [target.repeat_step * target.window.element.itemsize >= one.size]
     for operand, span in itertools.zip_longest(operands[1:], spans[1:]):
         gap, is_in_place = span.window.address - start, NEVER
         if operand and operand.window.dtype is target.window.dtype:
@@ -351,8 +344,8 @@ def _are_independent(lanes: Lanes, operands: Sequence[Operand], spans: Sequence[
                 equal(operand.repeat_step, target.repeat_step),
             )
             is_in_place = all_of(equal(gap, 0), *steps)
-        margins.append(any_of(is_in_place, gap - spans[0].size, -gap - span.size))
-    return bound(all_of(*margins))
+        conditions.append(any_of(is_in_place, gap >= spans[0].size, gap + span.size <= 0))
+    return bounded(all_of(*conditions).slack) >= 0
 
 
 def lint_dtype(name: str, dtype: DType, allowed: Sequence[DType]) -> None:

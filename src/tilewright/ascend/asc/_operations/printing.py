@@ -10,12 +10,19 @@ from tilewright.ascend.asc._dtypes import DataType, KnownTypes
 from tilewright.ascend.asc._errors import WrongType, WrongValue
 from tilewright.ascend.asc._hardware.access import Span, instruction, load
 from tilewright.ascend.asc._hardware.core import PIPES, core
-from tilewright.ascend.asc._hardware.integers import NEVER, bound, cases, iterations, when
 from tilewright.ascend.asc._values.scalars import converted, dtype_of, integer, of_integer, run_time
 from tilewright.ascend.asc._values.tensors import GlobalAddress, window_of
 from tilewright.ir import ops
+from tilewright.ir.index import NEVER
 from tilewright.ir.numerics import printf_format
 from tilewright.ir.ops import Value
+from tilewright.staging.conditions import (
+    cases,
+    is_multiple,
+    iterations,
+    when,
+)
+from tilewright.staging.integers import bounded
 
 _SPECIFIER = re.compile(r"(%[-+ #0]*\d{0,3}(?:\.\d{0,3})?)[hlz]{0,2}(.?)", re.S)
 
@@ -73,19 +80,19 @@ def printf(desc: str, *params: Any) -> None:
 
 
 def dump_tensor(tensor: Any, desc: Any, dump_size: Any, shape_info: Any = None) -> None:
-    window, count = window_of(tensor, "`tensor`"), bound(integer(dump_size, "`dump_size`"), 0, 2**31)
+    window, count = window_of(tensor, "`tensor`"), bounded(integer(dump_size, "`dump_size`"), 0, 2**31)
     if not core().launch.prints:
         return
     place = "GM" if window.is_global else window.memories[0].label
     label = ("%lld", converted(desc, KnownTypes.int64)._read())
     _show("DumpTensor: desc=", label, f", data_type={window.dtype}, position={place}\n[")
-    width = bound(shape_info._sizes[-1]._content, 1) if shape_info and shape_info._sizes else count + 1
+    width = bounded(shape_info._sizes[-1]._content, 1) if shape_info and shape_info._sizes else count + 1
     span = Span("tensor", window, count * window.element.itemsize, 1)
-    with instruction("dump_tensor", "S", [span], count - 1, follows=PIPES):
+    with instruction("dump_tensor", "S", [span], count > 0, follows=PIPES):
         for view in window.each_view():
             with iterations(count) as number:
-                with when(number - 1):
-                    for ends_row in cases(-(number % width)):
+                with when(number > 0):
+                    for ends_row in cases(is_multiple(number, width)):
                         _show(",\n " if ends_row else ", ")
                 _show(_plain(load(window, (), number, view)))
     _show("]\n")

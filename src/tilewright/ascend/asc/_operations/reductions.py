@@ -9,8 +9,8 @@ from typing import Any
 
 from tilewright.ascend.asc._enums import ReduceOrder, member
 from tilewright.ascend.asc._hardware.access import Span, forget, instruction, run, scratch_span, store
+from tilewright.ascend.asc._hardware.cells import scratch
 from tilewright.ascend.asc._hardware.core import BLOCK, ROOM, core
-from tilewright.ascend.asc._hardware.integers import Integer, bit_of, bound, iota, read_integer, scratch, when
 from tilewright.ascend.asc._hardware.windows import Window
 from tilewright.ascend.asc._operations.elementwise import FLOATS, named_functions
 from tilewright.ascend.asc._operations.lanes import (
@@ -28,7 +28,7 @@ from tilewright.ascend.asc._operations.lanes import (
     width_of,
     write_where,
 )
-from tilewright.ascend.asc._values.scalars import margin_of
+from tilewright.ascend.asc._values.scalars import is_true
 from tilewright.ascend.asc._values.tensors import in_ub
 from tilewright.ir import dtypes, maps, ops
 from tilewright.ir.dtypes import DType
@@ -37,6 +37,12 @@ from tilewright.ir.maps import IndexMap
 from tilewright.ir.operators import OPERATORS, identity_of
 from tilewright.ir.ops import Value
 from tilewright.language.values import tensor_of
+from tilewright.staging.conditions import (
+    bit_of,
+    can_hold,
+    when,
+)
+from tilewright.staging.integers import Integer, bounded, iota, read_integer
 
 _COMBINERS = {"sum": "add", "max": "maximum", "min": "minimum"}
 
@@ -105,12 +111,12 @@ def _laid_out(name: str, lanes: Lanes, source: Operand, *others: Span) -> Iterat
     here, builder, dtype = core(), core().trace.builder, source.window.element
     lint_dtype(name, dtype, FLOATS)
     combiner, width = next(op for word, op in _COMBINERS.items() if word in name), lanes.width
-    rows = bound((lanes.count + width - 1) // width, 0, KEPT_REPEATS) if lanes.is_flat else lanes.repeats
+    rows = bounded((lanes.count + width - 1) // width, 0, KEPT_REPEATS) if lanes.is_flat else lanes.repeats
     work = _Work(ops.overlay(here.part(_work_area), dtype), combiner, rows, lanes)
     with instruction(name, "V", [*others, source.span(lanes)], lanes.active):
         neutral = builder.constant(identity_of(OPERATORS[combiner], dtype), dtype)
         every = Repeat.all_of(lanes)
-        with when(lanes.count % width - 1):
+        with when(lanes.count % width > 0):
             work.store(*(run(width, (rows - 1) * width) if lanes.is_flat else run(rows * width)), neutral)
         on, value = lanes.on(every.shape, every.lane), every.read(source)
         work.store(every.shape, every.position, value if on is None else builder.select(on, value, neutral))
@@ -138,7 +144,7 @@ def _total(name: str) -> Callable[..., None]:
         lanes = lanes_of(width, given)
         source, has_index = (
             Operand.of("src", window, 1, given.get("src_rep_stride", 8)),
-            margin_of(given.get("cal_index")),
+            is_true(given.get("cal_index")),
         )
         rows = ceil_divide(lanes.count, width) if lanes.is_flat else lanes.repeats
         spare = scratch_span("shared_tmp_buffer", in_ub(shared_tmp_buffer, "shared_tmp_buffer"), rows * size)
@@ -151,7 +157,7 @@ def _total(name: str) -> Callable[..., None]:
                 else work.load(*run(work.rows * width))
             )
             _write(target, (), as_expr(0), total := reduced(parts, work.combiner))
-            if has_index.high >= 0:
+            if can_hold(has_index):
                 with when(has_index):
                     place = read_integer(work.first_place(parts, total), 0, ROOM)
                     _write(
@@ -220,7 +226,7 @@ def _grouped(name: str) -> Callable[..., None]:
         lanes, size = masked(width_of(window), given["mask"], given["repeat_times"]), dtype.itemsize
         source = Operand.of("src", window, given["src_blk_stride"], given["src_rep_stride"])
         group = 2 if name.startswith("pair") else BLOCK // size
-        groups, used = lanes.width // group, bound((lanes.count + group - 1) // group)
+        groups, used = lanes.width // group, bounded((lanes.count + group - 1) // group)
         step = stride(given["dst_rep_stride"], "dst_rep_stride") * groups
         span = Span("dst", target, ((lanes.repeats - 1) * step + used) * size, min(groups * size, BLOCK))
         with _laid_out(name, lanes, source, span) as work:

@@ -11,19 +11,8 @@ from tilewright.ascend.asc._enums import CMPMODE, SelMode, member
 from tilewright.ascend.asc._errors import WrongValue
 from tilewright.ascend.asc._hardware.access import Span, check_span, instruction, load, run, store
 from tilewright.ascend.asc._hardware.allocator import RESERVED_BYTES, Allocator
+from tilewright.ascend.asc._hardware.cells import Cells
 from tilewright.ascend.asc._hardware.core import BLOCK, ROOM, UB, core
-from tilewright.ascend.asc._hardware.integers import (
-    Cells,
-    any_of,
-    bound,
-    choice,
-    iota,
-    is_multiple,
-    iterations,
-    least,
-    read_integer,
-    unequal,
-)
 from tilewright.ascend.asc._hardware.windows import BY_HAND, Window
 from tilewright.ascend.asc._operations.elementwise import FLOATS, scalar_for
 from tilewright.ascend.asc._operations.lanes import (
@@ -40,13 +29,21 @@ from tilewright.ascend.asc._operations.lanes import (
     stride,
     width_of,
 )
-from tilewright.ascend.asc._values.scalars import Scalar, is_number, margin_of, of_integer
+from tilewright.ascend.asc._values.scalars import Scalar, is_number, is_true, of_integer
 from tilewright.ascend.asc._values.tensors import in_ub
 from tilewright.ir import dtypes, maps, ops
 from tilewright.ir.index import Expr, Shape, as_expr
 from tilewright.ir.operators import OPERATORS
 from tilewright.ir.ops import Value
 from tilewright.language.values import tensor_of
+from tilewright.staging.conditions import (
+    any_of,
+    choice,
+    is_multiple,
+    iterations,
+    unequal,
+)
+from tilewright.staging.integers import bounded, iota, least, read_integer
 
 # Bits are read and written in words of this many, so that a vector's are in one.
 _WORD = 16
@@ -86,7 +83,7 @@ def _compare(
         here.lint(
             is_multiple(lanes.count, width), _rules.PARAMETER_RANGE, message, lanes.count % width, fix=fix
         )
-    lanes = Lanes(width, as_expr(width), bound(lanes.count // width) if lanes.is_flat else lanes.repeats)
+    lanes = Lanes(width, as_expr(width), bounded(lanes.count // width) if lanes.is_flat else lanes.repeats)
     span = _bit_span("dst", words, lanes.repeats * width)
     with repeats(name, lanes, operands, [span], has_target=False) as repeat:
         values = [*map(repeat.read, operands), *([] if scalar is None else [scalar._read()])]
@@ -125,9 +122,9 @@ def select(dst: Any, sel_mask: Any, src0: Any, src1: Any, sel_mode: Any, *tail: 
     if here.is_checked and not is_reused:
         top = UB.size - here.part(Allocator).left()
         message = f"`select` needs the top {RESERVED_BYTES} bytes of UB, and buffers take {{}} of its {{}}"
-        here.lint(UB.size - RESERVED_BYTES - top, _rules.OUT_OF_MEMORY, message, top, UB.size)
+        here.lint(top <= UB.size - RESERVED_BYTES, _rules.OUT_OF_MEMORY, message, top, UB.size)
         for span in (operand.span(lanes) for operand in (target, *sources)):
-            is_below = UB.size - RESERVED_BYTES - span.window.address - span.size
+            is_below = span.window.address + span.size <= UB.size - RESERVED_BYTES
             message = f"`{span.name}` was placed by hand at the top of UB, which `select` overwrites"
             here.lint(any_of(unequal(span.window.slot, BY_HAND), is_below), _rules.SHARED_MEMORY, message)
     count = least(lanes.count, lanes.width) if is_reused else (lanes.repeats - 1) * lanes.width + lanes.count
@@ -144,7 +141,7 @@ def gather_mask(dst: Any, src0: Any, src1_pattern: Any, reduce_mode: Any, mask: 
     _parameters.expected(_parameters.GatherMaskParams, params, "`params`")
     source = Operand.of("src0", in_ub(src0, "src0"), params.src0_block_stride, params.src0_repeat_stride)
     size, width = same_dtype("gather_mask", target, source.window).itemsize, width_of(target)
-    count = choice(margin_of(reduce_mode), ranged(mask, "mask", 2**31, ROOM // size), width)
+    count = choice(is_true(reduce_mode), ranged(mask, "mask", 2**31, ROOM // size), width)
     lanes = Lanes(width, count, stride(params.repeat_times, "repeat_times"))
     if is_number(src1_pattern):
         total = _gather_regular(target, source, lanes, src1_pattern.__index__())
@@ -159,7 +156,7 @@ def _gather_regular(target: Window, source: Operand, lanes: Lanes, pattern: int)
     if not 1 <= pattern <= 7:
         raise WrongValue(f"`src1_pattern` must be a tensor of bits or a number from 1 to 7, not {pattern}")
     period, phase = (2, pattern - 1) if pattern <= 2 else (4, pattern - 3) if pattern <= 6 else (1, 0)
-    each = bound((lanes.count - phase + period - 1) // period, 0)
+    each = bounded((lanes.count - phase + period - 1) // period, 0)
     spans = [Span("dst", target, lanes.repeats * each * target.element.itemsize), source.span(lanes)]
     with instruction("gather_mask", "V", spans, lanes.active), iterations(lanes.repeats) as number:
         shape, lane = run(each)

@@ -16,16 +16,22 @@ from tilewright.ascend.asc._hardware.access import (
     scratch_span,
     store,
 )
+from tilewright.ascend.asc._hardware.cells import Cells, scratch
 from tilewright.ascend.asc._hardware.core import BLOCK, ROOM, UB, core
-from tilewright.ascend.asc._hardware.integers import Cells, bit_of, bound, equal, iterations, scratch
 from tilewright.ascend.asc._hardware.windows import Window
 from tilewright.ascend.asc._operations.lanes import lint_dtype, repeat_count, same_dtype, stride
-from tilewright.ascend.asc._values.scalars import integer, is_number, margin_of
+from tilewright.ascend.asc._values.scalars import integer, is_number, is_true
 from tilewright.ascend.asc._values.tensors import LocalTensor, in_ub
 from tilewright.ir import dtypes, maps, ops
 from tilewright.ir.cores import Overlap
 from tilewright.ir.index import Expr, as_expr
 from tilewright.ir.maps import IndexMap
+from tilewright.staging.conditions import (
+    bit_of,
+    equal,
+    iterations,
+)
+from tilewright.staging.integers import bounded
 
 _SIDE = 16
 
@@ -45,13 +51,13 @@ def transpose(dst: Any, src: Any, shared_tmp_buffer: Any = None, params: Any = N
         batch, channels, height, width = (
             stride(getattr(params, f"{axis}_size"), f"{axis}_size") for axis in "nchw"
         )
-        area = bound(height * width, 0, ROOM + 1)
+        area = bounded(height * width, 0, ROOM + 1)
         rows, columns = (channels, area) if kind.endswith("NHWC") else (area, channels)
-    size, shape = bound(batch * bound(rows * columns, 0, ROOM + 1)), (batch, columns, rows)
+    size, shape = bounded(batch * bounded(rows * columns, 0, ROOM + 1)), (batch, columns, rows)
     plane, column, row = maps.coordinates(shape)
     spans = [Span(name, window, size * dtype.itemsize) for name, window in (("dst", target), ("src", source))]
     with instruction(
-        "transpose", "V", spans, size - 1, overlap=Overlap.FREELY if is_square else Overlap.NEVER
+        "transpose", "V", spans, size > 0, overlap=Overlap.FREELY if is_square else Overlap.NEVER
     ):
         value = load(source, shape, (plane * rows + row) * columns + column)
         if is_square:  # it may be in place
@@ -95,7 +101,7 @@ def trans_data_to_5hd(dst_or_list: Any, src_or_list: Any, params: Any) -> None:
     # Bytes go in halves of blocks, and two blocks of words make a column.
     each = min(BLOCK // dtype.itemsize, _SIDE)
     halves = {
-        side: bit_of(margin_of(getattr(params, f"{side}_high_half"))) * _SIDE * (dtype.itemsize == 1)
+        side: bit_of(is_true(getattr(params, f"{side}_high_half"))) * _SIDE * (dtype.itemsize == 1)
         for side in sides
     }
     matrix = ops.overlay(scratch("matrix", dtypes.uint32, _SIDE**2), dtype)
@@ -104,7 +110,7 @@ def trans_data_to_5hd(dst_or_list: Any, src_or_list: Any, params: Any) -> None:
         return Window(dtype, (UB,), address=starts[side][number] + repeat * steps[side])
 
     shape, lane = run(each)
-    with instruction(name, "V", spans, times - 1), iterations(times) as repeat:
+    with instruction(name, "V", spans, times > 0), iterations(times) as repeat:
         with iterations(_SIDE) as number:
             value = load(block("src", number, repeat), shape, halves["src"] + lane)
             builder.add(ops.Store(matrix, IndexMap(shape, (lane * _SIDE + number,)), value))

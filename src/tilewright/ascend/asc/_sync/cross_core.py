@@ -11,12 +11,19 @@ from tilewright.ascend.asc import _rules
 from tilewright.ascend.asc._enums import CacheLine, member
 from tilewright.ascend.asc._hardware.access import Span, check_span
 from tilewright.ascend.asc._hardware.core import BLOCK, core
-from tilewright.ascend.asc._hardware.integers import any_of, bound, choice, equal, when, within
 from tilewright.ascend.asc._sync.events import pipe_name
 from tilewright.ascend.asc._values.scalars import Scalar, integer, logical_not, of_integer, truth
 from tilewright.ascend.asc._values.tensors import window_of
 from tilewright.ir import cores
-from tilewright.ir.index import ZERO, Expr, as_expr
+from tilewright.ir.index import ALWAYS, NEVER, ZERO, Expr, as_expr
+from tilewright.staging.conditions import (
+    any_of,
+    choice,
+    equal,
+    when,
+    within,
+)
+from tilewright.staging.integers import bounded
 
 _FLAGS, _MAX_PENDING = 16, 15
 # Each mode has a channel for each flag. Barriers come after those.
@@ -46,7 +53,7 @@ get_task_ratio = get_sub_block_num
 def ascend_is_aic() -> Scalar:
     # Staged as a vector core, a branch on this would hide the Matmul that decides the kernel's type.
     core().launch.uses.update(["matmul"] * bool(core().launch.options["matmul_cube_only"]))
-    return truth(as_expr(int(core().is_cube) - 1))
+    return truth(ALWAYS if core().is_cube else NEVER)
 
 
 def ascend_is_aiv() -> Scalar:
@@ -79,7 +86,7 @@ def _require_all_at_once(name: str) -> None:
     limit = here.launch.most_blocks_at_once
     message = f"the kernel would hang: `{name}` needs all {{}} blocks at once, and the chip runs {limit}"
     here.require(
-        limit - here.groups, _rules.DEADLOCK, message, here.groups, fix="launch no more blocks than cores"
+        here.groups <= limit, _rules.DEADLOCK, message, here.groups, fix="launch no more blocks than cores"
     )
 
 
@@ -100,23 +107,25 @@ def sync_all(
         message = (
             "the kernel would hang: `sync_all` waits for cube and vector cores, and it has only one kind"
         )
-        here.require(-1, _rules.DEADLOCK, message, fix="use `is_aiv_only=True`, or a kernel type with both")
+        here.require(
+            NEVER, _rules.DEADLOCK, message, fix="use `is_aiv_only=True`, or a kernel type with both"
+        )
     start, stop = _cores(cubes=False)
-    start, used = start if is_aiv_only else ZERO, bound(integer(used_cores, "`used_cores`"), 0)
+    start, used = start if is_aiv_only else ZERO, bounded(integer(used_cores, "`used_cores`"), 0)
     if gm_workspace is None or used == 0:
         _require_all_at_once("sync_all")
     if gm_workspace is None:
         _lint_kernel_type("sync_all")
     else:
         message = "the kernel would hang: `sync_all` waits for {} cores, and there are {}"
-        here.require(stop - start - used, _rules.DEADLOCK, message, used, stop - start)
-        here.require(cores.RESIDENT_TILES - used, _rules.DEADLOCK, message, used, 2 * here.launch.cube_cores)
-        stop = choice(used - 1, start + used, stop)
+        here.require(used <= stop - start, _rules.DEADLOCK, message, used, stop - start)
+        here.require(used <= cores.RESIDENT_TILES, _rules.DEADLOCK, message, used, 2 * here.launch.cube_cores)
+        stop = choice(used > 0, start + used, stop)
         for name, tensor in (("gm_workspace", gm_workspace), ("ub_workspace", ub_workspace)):
             check_span("sync_all", Span(name, window_of(tensor, f"`{name}`"), (stop - start) * BLOCK))
     channel = as_expr(_BARRIER + bool(is_aiv_only))
     here.mark(cores.Fence(None))
-    with when(stop - 1 - _me()):
+    with when(_me() < stop):
         _arrive(channel, (start, stop), (start, stop), channel, cores.SCALAR_PIPE)
         message = "the kernel would hang: some core never reaches this barrier"
         here.trace.builder.add(cores.Await(_me(), channel, message, rule=_rules.DEADLOCK))
@@ -133,15 +142,15 @@ def _flag(name: str, flag_id: Any) -> Expr:
     )
     matmuls = sum(isinstance(use, tuple) and use[0] == "matmul object" for use in here.launch.uses)
     here.lint(
-        flag - 2 * matmuls if matmuls else 0,
+        flag >= 2 * matmuls if matmuls else ALWAYS,
         _rules.CROSS_CORE_MISUSE,
         "a Matmul uses the flag id {} too",
         flag,
     )
     if "barrier" in here.launch.uses:
-        is_clear = any_of(_BARRIER_FLAGS[0] - 1 - flag, flag - _BARRIER_FLAGS[1] - 1)
+        is_clear = any_of(flag < _BARRIER_FLAGS[0], flag > _BARRIER_FLAGS[1])
         here.lint(is_clear, _rules.CROSS_CORE_MISUSE, "`sync_all` uses the flag id {} too", flag)
-    return bound(flag % _FLAGS)
+    return bounded(flag % _FLAGS)
 
 
 def cross_core_set_flag(flag_id: Any, mode_id: Any, pipe: Any) -> None:

@@ -6,10 +6,12 @@ from typing import Any
 
 from tilewright.ascend.asc import _rules
 from tilewright.ascend.asc._enums import HardEvent, PipeID, member
+from tilewright.ascend.asc._hardware.cells import Cells
 from tilewright.ascend.asc._hardware.core import core
-from tilewright.ascend.asc._hardware.integers import (
-    Cells,
-    bound,
+from tilewright.ascend.asc._values.scalars import integer
+from tilewright.ir import cores
+from tilewright.ir.index import NEVER, ZERO, Expr, as_expr
+from tilewright.staging.conditions import (
     equal,
     iterations,
     leave_loop,
@@ -17,9 +19,7 @@ from tilewright.ascend.asc._hardware.integers import (
     when,
     within,
 )
-from tilewright.ascend.asc._values.scalars import integer
-from tilewright.ir import cores
-from tilewright.ir.index import ONE, ZERO, Expr, as_expr
+from tilewright.staging.integers import bounded
 
 # A card has `IDS` for each event; up to `_KEPT_IDS` work here.
 IDS, _KEPT_IDS = 8, 32
@@ -48,7 +48,7 @@ class Event:
         if here.is_checked:
             flag = f"flag {{}} of `{self.name}`"
             here.lint(
-                -raised,
+                raised <= 0,
                 _rules.FLAG_MISUSE,
                 f"{flag} is set again before its wait, so one set is lost",
                 number,
@@ -60,7 +60,7 @@ class Event:
         at = self._slot(number)
         raised = self._sets[at]
         message = f"the kernel would hang: flag {{}} of `{self.name}` has not been set"
-        core().require(raised - 1, _rules.MISSING_SET, message, number)
+        core().require(raised > 0, _rules.MISSING_SET, message, number)
         self._sets[at] = raised - 1
 
     def free_id(self) -> Expr:
@@ -73,16 +73,14 @@ class Event:
                 leave_loop()
         number = found[0]
         message = f"more than {IDS} ids of `{self.name}` are in use, by flags and the signals of queues"
-        core().lint(
-            IDS - 1 - number, _rules.FLAG_MISUSE, message, fix="use fewer buffers, or release ids sooner"
-        )
+        core().lint(number < IDS, _rules.FLAG_MISUSE, message, fix="use fewer buffers, or release ids sooner")
         return number
 
     def take_id(self, holder: int) -> Expr:
         number = self.free_id()
         self._holders[number] = holder
         if holder != PROGRAM:
-            with when(self._sets[number] - 1):
+            with when(self._sets[number] > 0):
                 self._lint_collision(
                     as_expr(holder), f"a queue takes id {{}} of `{self.name}`, whose flag is set", number
                 )
@@ -102,16 +100,16 @@ class Event:
     def _slot(self, number: Expr) -> Expr:
         message = f"the event id {{}} is not from 0 to {IDS - 1}"
         core().lint(within(number, 0, IDS - 1), _rules.FLAG_MISUSE, message, number)
-        return bound(number, 0, _KEPT_IDS - 1)
+        return bounded(number, 0, _KEPT_IDS - 1)
 
     def _lint_collision(self, holder: Expr, message: str, number: Expr) -> None:
         core().lint(unequal(holder, ENQUEUED), _rules.EVENT_COLLISION, message, number)
         core().lint(unequal(holder, FREED), _rules.LIKELY_COLLISION, message, number)
 
     def _check_lowered(self) -> None:
-        with iterations(IDS) as number, when(self._sets[number] - 1):
+        with iterations(IDS) as number, when(self._sets[number] > 0):
             message = f"flag {{}} of `{self.name}` is still set at the end, where the next kernel finds it"
-            core().blame(self, self._lines[number], -ONE, _rules.FLAG_MISUSE, message, number)
+            core().blame(self, self._lines[number], NEVER, _rules.FLAG_MISUSE, message, number)
 
 
 def resets() -> Cells:

@@ -19,18 +19,8 @@ from tilewright.ascend.asc._hardware.allocator import (
     byte_count,
     memory_at,
 )
+from tilewright.ascend.asc._hardware.cells import Cells
 from tilewright.ascend.asc._hardware.core import BLOCK, core
-from tilewright.ascend.asc._hardware.integers import (
-    NEVER,
-    Cells,
-    bound,
-    equal,
-    is_multiple,
-    iterations,
-    leave_loop,
-    when,
-    within,
-)
 from tilewright.ascend.asc._sync.events import (
     ENQUEUED,
     ENQUEUED_CHANNEL,
@@ -44,7 +34,16 @@ from tilewright.ascend.asc._sync.events import (
 from tilewright.ascend.asc._values.scalars import Scalar, integer, of_integer
 from tilewright.ascend.asc._values.tensors import LocalTensor, local
 from tilewright.ir import cores
-from tilewright.ir.index import Expr, as_expr
+from tilewright.ir.index import NEVER, Expr, as_expr
+from tilewright.staging.conditions import (
+    equal,
+    is_multiple,
+    iterations,
+    leave_loop,
+    when,
+    within,
+)
+from tilewright.staging.integers import bounded
 
 # The pipe that fills a queue's buffers, and the one that empties them.
 _ENDS = {
@@ -104,7 +103,7 @@ class _Buffers(Partial):
             f"a `{type(self).__name__}` is used before `init_buffer`",
             "call `TPipe.init_buffer` on it first",
         )
-        here.require(count - 1, _rules.QUEUE_MISUSE, message, fix=fix)
+        here.require(count > 0, _rules.QUEUE_MISUSE, message, fix=fix)
         if here.is_checked:
             here.lint(
                 equal(self._epoch[0], here.part(resets)[0]),
@@ -175,10 +174,10 @@ class TQueBind(_Buffers):
             unsupported("`alloc_tensor` into a tensor")
         here, slots, (first, count) = core(), core().part(Slots), self._slots()
         with iterations(count):
-            with when(equal(slots.states[bound(first + self._next[0], 0, SLOTS - 1)], FREE)):
+            with when(equal(slots.states[bounded(first + self._next[0], 0, SLOTS - 1)], FREE)):
                 leave_loop()
             self._advance(count)
-        slot = bound(first + self._next[0], 0, SLOTS - 1)
+        slot = bounded(first + self._next[0], 0, SLOTS - 1)
         message = "the kernel would hang: all {} buffers of this queue are in use"
         here.require(equal(slots.states[slot], FREE), _rules.NO_FREE_BUFFER, message, count)
         self._advance(count)
@@ -198,8 +197,8 @@ class TQueBind(_Buffers):
         )
         if not here.launch.inserts_sync:
             fix = "call `deque` first, or make the queue deeper"
-            here.require(_RING - 1 - inside, _rules.QUEUE_MISUSE, message, inside + 1, fix=fix)
-            here.lint(self._depth - 1 - inside, _rules.QUEUE_MISUSE, message, inside + 1, fix=fix)
+            here.require(inside < _RING, _rules.QUEUE_MISUSE, message, inside + 1, fix=fix)
+            here.lint(inside < self._depth, _rules.QUEUE_MISUSE, message, inside + 1, fix=fix)
         self._ring[entered % _RING] = slot
         self._entered[0] = entered + 1
         here.part(Slots).states[slot] = QUEUED
@@ -211,7 +210,7 @@ class TQueBind(_Buffers):
         here, slots, _ = core(), core().part(Slots), self._slots()
         left = self._left[0]
         message = "the kernel would hang: `deque` is called on an empty queue"
-        here.require(self._entered[0] - left - 1, _rules.QUEUE_MISUSE, message, fix="call `enque` first")
+        here.require(self._entered[0] > left, _rules.QUEUE_MISUSE, message, fix="call `enque` first")
         slot = self._ring[left % _RING]
         self._left[0] = left + 1
         slots.states[slot] = HELD
@@ -226,21 +225,21 @@ class TQueBind(_Buffers):
     def _advance(self, count: Expr) -> None:
         after = self._next[0] + 1
         self._next[0] = after
-        with when(after - count):
+        with when(after >= count):
             self._next[0] = 0
 
     def _own_slot(self, tensor: LocalTensor, name: str) -> Expr:
         here, slots, slot = core(), core().part(Slots), local(tensor, "`tensor`").slot
         first, count = self._slots()
         message = f"`{name}` is given a tensor that is not from this queue"
-        here.require(slot, _rules.QUEUE_MISUSE, message)
+        here.require(slot >= 0, _rules.QUEUE_MISUSE, message)
         here.lint(within(slot, first, first + count - 1), _rules.QUEUE_MISUSE, message)
         slots.lint_state(slot, FREE, f"`{name}` is given a tensor that has been freed")
         if not here.launch.inserts_sync:
             slots.lint_state(
                 slot, QUEUED, f"`{name}` is given a tensor that is still in a queue", "call `deque` first"
             )
-        return bound(slot, 0, SLOTS - 1)
+        return bounded(slot, 0, SLOTS - 1)
 
     def _direction(self, kind: int, slot: Expr) -> tuple[str, str, tuple[Expr, ...]]:
         """The pipe that signals, the one that waits, and the channel."""
@@ -289,13 +288,13 @@ class TPipe(Partial):
         elif isinstance(target, TQueBind) and num is not None and len is not None:
             count = integer(num, "`num`")
             core().require(
-                count - 1,
+                count > 0,
                 _rules.PARAMETER_RANGE,
                 "a queue is given {} buffers",
                 count,
                 fix="give it one or more",
             )
-            target._give(bound(count, 0, SLOTS + 1), integer(len, "`len`"), FREE)
+            target._give(bounded(count, 0, SLOTS + 1), integer(len, "`len`"), FREE)
         else:
             raise WrongType("`init_buffer` takes a queue, `num` and `len`; or a `TBuf` and `len`")
 

@@ -10,12 +10,19 @@ from tilewright.ascend.asc import _rules
 from tilewright.ascend.asc._dtypes import DataType, native
 from tilewright.ascend.asc._enums import DataFormat
 from tilewright.ascend.asc._errors import WrongValue
+from tilewright.ascend.asc._hardware.cells import scratch
 from tilewright.ascend.asc._hardware.core import core
-from tilewright.ascend.asc._hardware.integers import bit_of, equal, scratch, when, within
 from tilewright.ascend.asc._values.scalars import Scalar, converted, integer, is_number, of_integer, of_value
 from tilewright.ir import ops
-from tilewright.ir.index import Expr, as_expr, total
+from tilewright.ir.index import Condition, Expr, as_expr, total
 from tilewright.ir.maps import IndexMap
+from tilewright.staging.conditions import (
+    bit_of,
+    can_fail,
+    equal,
+    when,
+    within,
+)
 from tilewright.staging.dialect import Tracked
 
 
@@ -51,11 +58,11 @@ class Array:
         if (
             self._initial
             and at.constant is not None
-            and is_inside.low >= 0
+            and not can_fail(is_inside)
             and self._key not in core().launch.uses
         ):
             return self._initial[at.constant]
-        load = ops.Load(self._buffer, IndexMap((), (at,)), is_inside.low < 0)
+        load = ops.Load(self._buffer, IndexMap((), (at,)), can_fail(is_inside))
         return of_value(core().trace.builder.add(load), self.dtype)
 
     def __setitem__(self, index: Any, value: Any) -> None:
@@ -64,7 +71,7 @@ class Array:
         with when(is_inside):
             core().trace.builder.add(ops.Store(self._buffer, IndexMap((), (at,)), value._read()))
 
-    def _element(self, index: Any) -> tuple[Expr, Expr]:
+    def _element(self, index: Any) -> tuple[Expr, Condition]:
         at = integer(index, "an index")
         is_inside = within(at, 0, self._length - 1)
         message = f"the index {{}} is outside an array of {self._length}"

@@ -14,27 +14,22 @@ from tilewright.ascend.asc._dtypes import DataType, KnownTypes, native
 from tilewright.ascend.asc._enums import Property, member
 from tilewright.ascend.asc._errors import WrongType
 from tilewright.ascend.asc._hardware.core import BLOCK, core
-from tilewright.ascend.asc._hardware.integers import (
-    all_of,
-    bit_of,
-    bound,
-    choice,
-    equal,
-    iota,
-    least,
-    most,
-    negated,
-    read_integer,
-    unequal,
-    within,
-)
 from tilewright.interpreter.integers import wrapped
 from tilewright.ir import dtypes
 from tilewright.ir.dtypes import DType
-from tilewright.ir.index import Expr, as_expr
+from tilewright.ir.index import ALWAYS, NEVER, Condition, Expr, as_expr
 from tilewright.ir.numerics import cast_array
 from tilewright.ir.ops import Value
+from tilewright.staging.conditions import (
+    all_of,
+    bit_of,
+    choice,
+    equal,
+    unequal,
+    within,
+)
 from tilewright.staging.errors import NotConstant
+from tilewright.staging.integers import bounded, iota, least, most, read_integer
 from tilewright.staging.trace import current
 
 BOOL, INT32, INT64, FLOAT32 = KnownTypes.int1, KnownTypes.int32, KnownTypes.int64, KnownTypes.float32
@@ -46,8 +41,8 @@ class Scalar:
     # So that a NumPy number on the left leaves the operation to us.
     __array_ufunc__ = None
 
-    def __init__(self, dtype: DataType, content: Any, margin: Expr | None = None) -> None:
-        self.dtype, self._content, self._margin = dtype, content, margin
+    def __init__(self, dtype: DataType, content: Any, condition: Condition | None = None) -> None:
+        self.dtype, self._content, self._condition = dtype, content, condition
         self._segment = current().segment
 
     @property
@@ -81,7 +76,7 @@ class Scalar:
 
     def __abs__(self) -> Scalar:
         core().remark(_rules.UNPORTABLE, "pyasc has no `abs` for a run-time number")
-        return select(margin_of(_comparison("less", self, 0)), -self, self)
+        return select(is_true(_comparison("less", self, 0)), -self, self)
 
     def __invert__(self) -> Scalar:
         raise WrongType("`~` is not defined on run-time numbers", "write `x ^ -1`, or `not x`")
@@ -158,15 +153,14 @@ def chip_property(prop: Any) -> Scalar:
     return of_integer(sizes[member(Property, prop).name])
 
 
-def truth(margin: Expr) -> Scalar:
-    return Scalar(BOOL, bound(bit_of(margin)), margin)
+def truth(condition: Condition) -> Scalar:
+    return Scalar(BOOL, bounded(bit_of(condition)), condition)
 
 
-def margin_of(value: Any) -> Expr:
-    """Holds where it is not zero."""
+def is_true(value: Any) -> Condition:
     if not isinstance(value, Scalar) or value._constant is not None:
-        return as_expr(int(bool(value)) - 1)
-    return margin_of(_comparison("not_equal", value, 0)) if value._margin is None else value._margin
+        return ALWAYS if value else NEVER
+    return is_true(_comparison("not_equal", value, 0)) if value._condition is None else value._condition
 
 
 def integer(value: Any, what: str = "this") -> Expr:
@@ -174,7 +168,7 @@ def integer(value: Any, what: str = "this") -> Expr:
     if not is_number(value):
         raise WrongType(f"{what} must be an integer, not {value!r}")
     expr = converted(value, INT32 if dtype_of(value).is_float() else dtype_of(value), reports=True)._content
-    return bound(expr, -(2**36), 2**36)
+    return bounded(expr, -(2**36), 2**36)
 
 
 def of_integer(expr: Expr | int, dtype: DataType = INT32) -> Scalar:
@@ -182,12 +176,12 @@ def of_integer(expr: Expr | int, dtype: DataType = INT32) -> Scalar:
     expr, (low, high) = as_expr(expr), native(dtype).limits
     if dtype.sizeof() == 8:
         constant = expr.constant
-        return Scalar(dtype, bound(expr) if constant is None else as_expr(wrapped(constant)))
+        return Scalar(dtype, bounded(expr) if constant is None else as_expr(wrapped(constant)))
     fits = low <= expr.low and expr.high <= high
     if not fits and expr.constant is None:
         # Named first, as what is known of a product says nothing once it has wrapped.
         expr = read_integer(iota(expr))
-    return Scalar(dtype, bound(expr if fits else (expr - low) % (high - low + 1) + low))
+    return Scalar(dtype, bounded(expr if fits else (expr - low) % (high - low + 1) + low))
 
 
 def of_value(value: Value, dtype: DataType) -> Scalar:
@@ -204,13 +198,13 @@ def converted(value: Any, dtype: DataType, *, reports: bool = False) -> Scalar:
     if isinstance(value, Scalar) and value.dtype == dtype:
         return value
     if dtype == BOOL:
-        return truth(margin_of(value))
+        return truth(is_true(value))
     to, constant = native(dtype), value._constant if isinstance(value, Scalar) else value
     is_float = dtype_of(value).is_float()
     if is_float and reports and dtype.is_int() and core().is_checked:
         whole = _apply("trunc", run_time(value))
         message = f"a float loses its fraction, as it is converted to {dtype}"
-        core().lint(margin_of(_comparison("equal", run_time(value), whole)), _rules.TRUNCATED_FLOAT, message)
+        core().lint(is_true(_comparison("equal", run_time(value), whole)), _rules.TRUNCATED_FLOAT, message)
     if constant is not None and dtype.is_float():
         return Scalar(dtype, float(cast_array(np.array(float(constant)), to)))
     if constant is not None:
@@ -220,14 +214,14 @@ def converted(value: Any, dtype: DataType, *, reports: bool = False) -> Scalar:
     return of_value(current().builder.cast(value._read(), to), dtype)
 
 
-def select(margin: Expr, yes: Any, no: Any) -> Scalar:
+def select(condition: Condition, yes: Any, no: Any) -> Scalar:
     dtype = common_dtype([yes, no])
     yes, no = converted(yes, dtype), converted(no, dtype)
     # Arithmetic would have the checker take the side that is not chosen to matter.
     if dtype.is_int() and not core().is_checked:
-        return Scalar(dtype, choice(margin, yes._content, no._content))
+        return Scalar(dtype, choice(condition, yes._content, no._content))
     builder = current().builder
-    holds = builder.cast(truth(margin)._read(), dtypes.bool_)
+    holds = builder.cast(truth(condition)._read(), dtypes.bool_)
     return of_value(builder.select(holds, yes._read(), no._read()), dtype)
 
 
@@ -313,22 +307,22 @@ def _division(name: str, a: Any, b: Any) -> Scalar:
     if a.dtype.is_unsigned() and min(x.low, y.low) < 0:
         return _apply(name, a, b)
     message = "{} is divided by {} as in C, which rounds towards zero where Python rounds down"
-    core().lint(all_of(x, y), _rules.NEGATIVE_DIVISION, message, x, y)
+    core().lint(all_of(x >= 0, y >= 0), _rules.NEGATIVE_DIVISION, message, x, y)
     if x.low >= 0 and y.low >= 0:
-        quotient, remainder = bound(x // y, 0, x.high), bound(x % y, 0, max(y.high - 1, 0))
+        quotient, remainder = bounded(x // y, 0, x.high), bounded(x % y, 0, max(y.high - 1, 0))
     else:
         # Rounded down, a remainder has the divisor's sign. If that is not the dividend's, a step is undone.
-        size, floor_remainder = max(-x.low, x.high), bound(x % y)
-        step = bound(bit_of(-_sign(x) * _sign(floor_remainder) - 1))
+        size, floor_remainder = max(-x.low, x.high), bounded(x % y)
+        step = bounded(bit_of(_sign(x) * _sign(floor_remainder) < 0))
         quotient, remainder = (
-            bound(x // y + step, -size, size),
-            bound(floor_remainder - step * y, -size, size),
+            bounded(x // y + step, -size, size),
+            bounded(floor_remainder - step * y, -size, size),
         )
     return of_integer(remainder if name == "remainder" else quotient, a.dtype)
 
 
 def _sign(expr: Expr) -> Expr:
-    return bound(least(most(expr, -1), 1))
+    return bounded(least(most(expr, -1), 1))
 
 
 _BITWISE = {
@@ -358,22 +352,28 @@ def _bitwise(name: str, a: Any, b: Any) -> Scalar:
     return _apply(name, a, b)
 
 
+# Of `b - a` to zero.
+_RELATIONS: dict[str, Callable[[Expr, int], Condition]] = {
+    "less": operator.gt,
+    "less_equal": operator.ge,
+    "equal": equal,
+    "not_equal": unequal,
+}
+
+
 def _comparison(name: str, a: Any, b: Any) -> Scalar:
     a, b = _alike(a, b)
     if name.startswith("greater"):
         name, a, b = name.replace("greater", "less"), b, a
     if a._constant is not None and b._constant is not None:
-        return truth(as_expr(int(getattr(np, name)(a._constant, b._constant)) - 1))
+        return truth(ALWAYS if getattr(np, name)(a._constant, b._constant) else NEVER)
     if not _is_tame(a, b):
-        return truth(read_integer(_computed(name, native(a.dtype), a, b), 0, 1) - 1)
-    gap = b._content - a._content
-    return truth(
-        {"less": gap - 1, "less_equal": gap, "equal": equal(gap, 0), "not_equal": unequal(gap, 0)}[name]
-    )
+        return truth(read_integer(_computed(name, native(a.dtype), a, b), 0, 1) > 0)
+    return truth(_RELATIONS[name](b._content - a._content, 0))
 
 
 def logical_not(value: Scalar) -> Scalar:
-    return truth(negated(margin_of(value)))
+    return truth(~is_true(value))
 
 
 def _define(method: str, function: Callable[[str, Any, Any], Scalar], name: str) -> None:

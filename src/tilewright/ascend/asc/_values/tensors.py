@@ -10,8 +10,8 @@ from tilewright.ascend.asc._enums import TPosition
 from tilewright.ascend.asc._errors import Partial, WrongType, WrongValue
 from tilewright.ascend.asc._hardware.access import Span, instruction, load, store
 from tilewright.ascend.asc._hardware.allocator import SLOTS, Allocator, byte_count, memory_at
+from tilewright.ascend.asc._hardware.cells import Cells, scratch
 from tilewright.ascend.asc._hardware.core import BLOCK, ROOM, UB, core
-from tilewright.ascend.asc._hardware.integers import Cells, bound, choice, least, scratch, within
 from tilewright.ascend.asc._hardware.windows import AUTOMATIC, BY_HAND, Window
 from tilewright.ascend.asc._parameters import expected
 from tilewright.ascend.asc._values.arrays import ShapeInfo
@@ -26,7 +26,12 @@ from tilewright.ascend.asc._values.scalars import (
     of_value,
 )
 from tilewright.ir.index import ZERO, Expr, as_expr, product
+from tilewright.staging.conditions import (
+    choice,
+    within,
+)
 from tilewright.staging.dialect import Tracked
+from tilewright.staging.integers import bounded, least
 
 CACHE_LINE = 64
 
@@ -146,8 +151,8 @@ class LocalTensor(_Tensor):
         if addr is not None:
             memory, address = memory_at(pos), integer(addr, "`addr`")
             length = integer(tile_size, "`tile_size`") * dtype.sizeof()
-            stop = bound(least(address + byte_count(length), memory.size))
-            place = (ZERO, address, length, bound(address, 0), stop, as_expr(BY_HAND), as_expr(int(pos)))
+            stop = bounded(least(address + byte_count(length), memory.size))
+            place = (ZERO, address, length, bounded(address, 0), stop, as_expr(BY_HAND), as_expr(int(pos)))
             self._window = Window(native(dtype), (memory,), *place)
 
     def get_value(self, index: Any) -> Scalar:
@@ -188,7 +193,9 @@ class LocalTensor(_Tensor):
         """A tensor that has no slot goes by its first block."""
         slot = self._window.slot
         return choice(
-            slot, bound(slot, 0, SLOTS - 1), SLOTS + bound(self._window.start // BLOCK, 0, _UB_BLOCKS - 1)
+            slot >= 0,
+            bounded(slot, 0, SLOTS - 1),
+            SLOTS + bounded(self._window.start // BLOCK, 0, _UB_BLOCKS - 1),
         )
 
 
@@ -208,7 +215,7 @@ class LocalTensorAuto(LocalTensor):
         here = core()
         here.launch.uses.add("automatic tensor")
         sizes = [integer(size, "a size") for size in ((shape,) if is_number(shape) else shape)]
-        length = bound(product(sizes) * native(dtype).itemsize, 0, 2**31)
+        length = bounded(product(sizes) * native(dtype).itemsize, 0, 2**31)
         size, buffer = byte_count(length), here.part(_automatic, here.trace.fresh_number())
         address, position = here.part(Allocator).grow(buffer, size), as_expr(int(TPosition.VECCALC))
         place = (ZERO, address, length, address, address + size, as_expr(AUTOMATIC), position)

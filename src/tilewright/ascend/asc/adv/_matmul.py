@@ -13,35 +13,32 @@ from tilewright.ascend.asc import _rules
 from tilewright.ascend.asc._dtypes import KnownTypes
 from tilewright.ascend.asc._errors import WrongValue
 from tilewright.ascend.asc._hardware.access import Span, load, reaching, rows
+from tilewright.ascend.asc._hardware.cells import Cells
 from tilewright.ascend.asc._hardware.core import ROOM, core
-from tilewright.ascend.asc._hardware.integers import (
-    NEVER,
-    Cells,
-    all_of,
-    bit_of,
-    bound,
-    cases,
-    choice,
-    equal,
-    iterations,
-    least,
-    most,
-    when,
-    within,
-)
 from tilewright.ascend.asc._kernel.dialect import Loop
 from tilewright.ascend.asc._operations.atomics import COMBINERS, combine, modes
 from tilewright.ascend.asc._parameters import expected
-from tilewright.ascend.asc._values.scalars import integer, margin_of, of_integer
+from tilewright.ascend.asc._values.scalars import integer, is_true, of_integer
 from tilewright.ascend.asc._values.tensors import GlobalAddress
 from tilewright.ascend.asc.adv._matmul_blocks import Matrix, issuing, product_blocks
 from tilewright.ascend.asc.adv._matmul_setup import COLUMN_SCALES, ONE_SCALE, MatmulSetup
 from tilewright.ir import maps, ops
 from tilewright.ir.dtypes import Kind
-from tilewright.ir.index import ZERO, Expr, Shape, ceil_divide
+from tilewright.ir.index import NEVER, ZERO, Condition, Expr, Shape, ceil_divide
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.ops import Value
 from tilewright.language.values import tensor_of
+from tilewright.staging.conditions import (
+    all_of,
+    bit_of,
+    cases,
+    choice,
+    equal,
+    iterations,
+    when,
+    within,
+)
+from tilewright.staging.integers import bounded, least, most
 from tilewright.staging.joins import Jump
 
 
@@ -55,7 +52,7 @@ class Matmul(MatmulSetup):
         wait_iterate_all: Any = None,
         fake_msg: Any = None,
     ) -> None:
-        for is_packed in cases(margin_of(en_sequential_write)):
+        for is_packed in cases(is_true(en_sequential_write)):
             if not is_packed:
                 self._multiply("iterate_all", *self._operands(), self._result(tensor), en_atomic)
                 continue
@@ -80,21 +77,21 @@ class Matmul(MatmulSetup):
         wait_iterate_batch: Any = None,
     ) -> None:
         m, n, k = (self._settings[name] for name in "mnk")
-        count_a, count_b = (bound(integer(count, "a batch count"), 1) for count in (batch_a, batch_b))
+        count_a, count_b = (bounded(integer(count, "a batch count"), 1) for count in (batch_a, batch_b))
         count, message = (
-            bound(most(count_a, count_b)),
+            bounded(most(count_a, count_b)),
             "one of the batch counts {} and {} must divide the other",
         )
-        core().require(-(count % count_a) - count % count_b, _rules.PRECONDITION, message, count_a, count_b)
+        core().require(count % count_a + count % count_b <= 0, _rules.PRECONDITION, message, count_a, count_b)
         matrices = (*self._operands(), self._result(tensor))
         steps = [
-            choice(integer(x) - 1, integer(x), size)
+            choice(integer(x) > 0, integer(x), size)
             for x, size in ((matrix_stride_a, m * k), (matrix_stride_b, k * n), (matrix_stride_c, m * n))
         ]
         with iterations(count) as number:
             a, b, c = (
                 dataclasses.replace(
-                    matrix, window=matrix.window.advanced(bound(number * own // count) * step)
+                    matrix, window=matrix.window.advanced(bounded(number * own // count) * step)
                 )
                 for matrix, own, step in zip(matrices, (count_a, count_b, count), steps, strict=True)
             )
@@ -107,10 +104,10 @@ class Matmul(MatmulSetup):
 
         def compute(number: Expr) -> Any:
             tile.number[0], tile.is_looped = number, True
-            self._compute_tile(margin_of(en_partial_sum))
+            self._compute_tile(is_true(en_partial_sum))
             return of_integer(number)
 
-        return Loop(bound(down * across, 0, 2**31 - 1), compute)
+        return Loop(bounded(down * across, 0, 2**31 - 1), compute)
 
     def get_tensor_c(
         self, tensor: Any, en_atomic: Any = 0, en_sequential_write: Any = False, sync: Any = True
@@ -119,11 +116,11 @@ class Matmul(MatmulSetup):
         if not tile.is_looped:
             self._compute_tile(NEVER)
         top, left, height, width = self._tile_place()
-        is_packed = margin_of(en_sequential_write)
+        is_packed = is_true(en_sequential_write)
         c = c.at(choice(is_packed, 0, top), choice(is_packed, 0, left))
         c = dataclasses.replace(c, pitch=choice(is_packed, width, c.pitch))
         shape, index = rows(height, width, width)
-        with reaching("get_tensor_c", [c.span(height, width)], all_of(height - 1, width - 1)):
+        with reaching("get_tensor_c", [c.span(height, width)], all_of(height > 0, width > 0)):
             self._deliver(c, left, tile.sums, IndexMap(shape, (index,)), en_atomic)
         if not tile.is_looped:
             tile.number[0] = tile.number[0] + 1
@@ -131,7 +128,7 @@ class Matmul(MatmulSetup):
     def _operands(self) -> tuple[Matrix, Matrix]:
         settings = self._settings
         core().require(
-            settings["is_ready"] - 1,
+            settings["is_ready"] > 0,
             _rules.PRECONDITION,
             "this Matmul has no tiling",
             fix="give one to `register_matmul` or `init`",
@@ -140,7 +137,7 @@ class Matmul(MatmulSetup):
             raise WrongValue(
                 "this Matmul has no operands yet", "call `set_tensor_a` and `set_tensor_b` first"
             )
-        flips_a, flips_b = settings["flips_a"] - 1, settings["flips_b"] - 1
+        flips_a, flips_b = settings["flips_a"] > 0, settings["flips_b"] > 0
         return (
             Matrix("a", settings.a, choice(flips_a, settings["org_m"], settings["org_ka"]), flips_a),
             Matrix("b", settings.b, choice(flips_b, settings["org_kb"], settings["org_n"]), flips_b),
@@ -154,11 +151,11 @@ class Matmul(MatmulSetup):
         settings, here = self._settings, core()
         height, width = settings["base_m"], settings["base_n"]
         message = "a Matmul cannot iterate in tiles of {} by {}"
-        fits = all_of(height - 1, width - 1, ROOM - 4 * least(height, ROOM) * least(width, ROOM))
+        fits = all_of(height > 0, width > 0, 4 * least(height, ROOM) * least(width, ROOM) <= ROOM)
         here.require(
             fits, _rules.PRECONDITION, message, height, width, fix="set `base_m` and `base_n` of its tiling"
         )
-        return bound(ceil_divide(settings["m"], most(height, 1))), bound(
+        return bounded(ceil_divide(settings["m"], most(height, 1))), bounded(
             ceil_divide(settings["n"], most(width, 1))
         )
 
@@ -166,13 +163,13 @@ class Matmul(MatmulSetup):
         """The first row and column of the current tile, and its size."""
         settings, number = self._settings, self._tile.number[0]
         down, across = (most(count, 1) for count in self._tile_counts())
-        by_rows = settings["order"] - 1
-        top = bound(choice(by_rows, number // across, number % down) * settings["base_m"])
-        left = bound(choice(by_rows, number % across, number // down) * settings["base_n"])
-        height = bound(least(settings["m"] - top, settings["base_m"]), 0, ROOM)
-        return top, left, height, bound(least(settings["n"] - left, settings["base_n"]), 0, ROOM)
+        by_rows = settings["order"] > 0
+        top = bounded(choice(by_rows, number // across, number % down) * settings["base_m"])
+        left = bounded(choice(by_rows, number % across, number // down) * settings["base_n"])
+        height = bounded(least(settings["m"] - top, settings["base_m"]), 0, ROOM)
+        return top, left, height, bounded(least(settings["n"] - left, settings["base_n"]), 0, ROOM)
 
-    def _compute_tile(self, adds: Expr) -> None:
+    def _compute_tile(self, adds: Condition) -> None:
         builder, sums, (top, left, height, width) = core().trace.builder, self._tile.sums, self._tile_place()
         (a, b), sizes = self._operands(), (height, width, self._settings["k"])
         a, b = a.at(top, 0), b.at(0, left)
@@ -212,11 +209,11 @@ class Matmul(MatmulSetup):
                 spans.append(
                     Span(role, window.advanced(left * each), bit_of(is_used) * n * each * size, size)
                 )
-        return reaching(name, spans, all_of(m - 1, n - 1, k - 1))
+        return reaching(name, spans, all_of(m > 0, n > 0, k > 0))
 
     @property
-    def _has_bias(self) -> Expr:
-        return all_of(self._settings["has_bias"] - 1, self._settings["is_bias"] - 1)
+    def _has_bias(self) -> Condition:
+        return all_of(self._settings["has_bias"] > 0, self._settings["is_bias"] > 0)
 
     def _bias(self, left: Expr, shape: Shape) -> Iterator[Value]:
         window = self._settings.bias
@@ -257,7 +254,7 @@ class Matmul(MatmulSetup):
     def _factors(self, left: Expr, shape: Shape) -> Iterator[Value | None]:
         """The bits of what the sums are scaled by, each in the branch where they are."""
         settings, window = self._settings, self._settings.scales
-        for is_scaled in cases(settings["scaling"] - 1):
+        for is_scaled in cases(settings["scaling"] > 0):
             if not is_scaled:
                 yield None
                 continue

@@ -9,23 +9,20 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from tilewright.ascend.asc._hardware.access import Span, load
+from tilewright.ascend.asc._hardware.cells import scratch
 from tilewright.ascend.asc._hardware.core import PIPES, core
-from tilewright.ascend.asc._hardware.integers import (
-    NEVER,
-    Integer,
-    bound,
-    cases,
-    choice,
-    iterations,
-    least,
-    scratch,
-)
 from tilewright.ascend.asc._hardware.windows import Window
 from tilewright.ir import dtypes, maps, ops
 from tilewright.ir.cores import Instruction
 from tilewright.ir.dtypes import DType, Kind
-from tilewright.ir.index import Expr, Shape, as_expr, ceil_divide
+from tilewright.ir.index import NEVER, Condition, Expr, Shape, as_expr, ceil_divide
 from tilewright.ir.ops import Value
+from tilewright.staging.conditions import (
+    cases,
+    choice,
+    iterations,
+)
+from tilewright.staging.integers import Integer, bounded, least
 
 _BLOCK = 256
 
@@ -37,7 +34,7 @@ class Matrix:
     name: str
     window: Window
     pitch: Expr
-    is_transposed: Expr = dataclasses.field(default=NEVER)
+    is_transposed: Condition = NEVER
 
     def at(self, row: Integer, column: Integer) -> Matrix:
         row, column = as_expr(row), as_expr(column)
@@ -67,8 +64,8 @@ def sum_dtype(operand: DType) -> DType:
 @contextlib.contextmanager
 def _blocks(extent: Expr) -> Iterator[tuple[Expr, Expr]]:
     """The start and the size of each."""
-    with iterations(bound(ceil_divide(extent, _BLOCK), 0)) as number:
-        yield number * _BLOCK, bound(least(extent - number * _BLOCK, _BLOCK), 1, _BLOCK)
+    with iterations(bounded(ceil_divide(extent, _BLOCK), 0)) as number:
+        yield number * _BLOCK, bounded(least(extent - number * _BLOCK, _BLOCK), 1, _BLOCK)
 
 
 def issuing(name: str, *, is_atomic: bool = False) -> contextlib.AbstractContextManager[None]:

@@ -8,26 +8,24 @@ from tilewright.ascend.asc import _rules
 from tilewright.ascend.asc._dtypes import DataType, KnownTypes, native
 from tilewright.ascend.asc._enums import CubeFormat, LayoutMode, TPosition, member
 from tilewright.ascend.asc._errors import Partial, WrongType, unsupported
+from tilewright.ascend.asc._hardware.cells import Cells, scratch
 from tilewright.ascend.asc._hardware.core import ROOM, core
-from tilewright.ascend.asc._hardware.integers import (
-    Cells,
-    any_of,
-    bound,
-    choice,
-    equal,
-    negated,
-    scratch,
-)
 from tilewright.ascend.asc._hardware.windows import Window
 from tilewright.ascend.asc._parameters import expected
-from tilewright.ascend.asc._values.scalars import converted, integer, margin_of, of_integer, truth
+from tilewright.ascend.asc._values.scalars import converted, integer, is_true, of_integer, truth
 from tilewright.ascend.asc._values.tensors import window_of
 from tilewright.ascend.asc.adv._matmul_blocks import sum_dtype
 from tilewright.ascend.asc.adv._tiling import TCubeTiling, lint_tiling
 from tilewright.ir import dtypes, ops
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import Expr
+from tilewright.staging.conditions import (
+    any_of,
+    choice,
+    equal,
+)
 from tilewright.staging.dialect import Tracked
+from tilewright.staging.integers import bounded
 
 # What a Matmul keeps of its tiling, and under which name.
 _FROM_TILING = {
@@ -97,7 +95,7 @@ class _Settings(Tracked):
             )
 
     def __getitem__(self, name: str) -> Expr:
-        return bound(getattr(self, name)._content, 0, 2**32)
+        return bounded(getattr(self, name)._content, 0, 2**32)
 
 
 class _Tile:
@@ -143,13 +141,13 @@ class MatmulSetup(Tracked, Partial):
 
     def _set_operand(self, name: str, tensor: Any, transpose: Any) -> None:
         setattr(self._settings, name, self._window(name, tensor))
-        self._settings.update(**{f"flips_{name}": truth(margin_of(transpose))})
+        self._settings.update(**{f"flips_{name}": truth(is_true(transpose))})
         if not self._types[name].is_trans:
             message, fix = (
                 f"`{name}` is transposed, which its type does not allow",
                 "give its `MatmulType` `is_trans=True`",
             )
-            core().lint(negated(margin_of(transpose)), _rules.PRECONDITION, message, fix=fix)
+            core().lint(~is_true(transpose), _rules.PRECONDITION, message, fix=fix)
         self._tile.number[0] = 0
 
     def _window(self, name: str, tensor: Any) -> Window:
@@ -165,7 +163,7 @@ class MatmulSetup(Tracked, Partial):
             "the bias is ignored, as the tiling has `is_bias=0`",
             "call `enable_bias(True)` on the tiler",
         )
-        core().lint(self._settings["is_bias"] - 1, _rules.PRECONDITION, message, fix=fix)
+        core().lint(self._settings["is_bias"] > 0, _rules.PRECONDITION, message, fix=fix)
         self._settings.bias = self._window("bias", tensor)
         self._settings.update(has_bias=1)
 
@@ -178,7 +176,7 @@ class MatmulSetup(Tracked, Partial):
                 f"`tail_{name}` is {{}}, so nothing is computed",
                 "skip the product on a core that has no part",
             )
-            core().lint(any_of(tail - 1, equal(tail, -1)), _rules.PRECONDITION, message, tail, fix=fix)
+            core().lint(any_of(tail > 0, equal(tail, -1)), _rules.PRECONDITION, message, tail, fix=fix)
             self._settings.update(**{name: choice(equal(tail, -1), self._settings[name], tail)})
 
     def set_single_shape(self, single_m: Any, single_n: Any, single_k: Any) -> None:
@@ -188,7 +186,7 @@ class MatmulSetup(Tracked, Partial):
         self, org_m: Any, org_n: Any, org_ka: Any, org_kb: Any = None, org_kc: Any = None
     ) -> None:
         pitch = integer(org_kc if org_kc is not None else 0)
-        pitch = choice(pitch - 1, pitch, integer(org_n))
+        pitch = choice(pitch > 0, pitch, integer(org_n))
         self._settings.update(
             org_m=org_m, org_n=org_n, org_ka=org_ka, org_kb=org_ka if org_kb is None else org_kb, org_kc=pitch
         )

@@ -10,32 +10,30 @@ from tilewright.ascend.asc._dtypes import KnownTypes
 from tilewright.ascend.asc._errors import WrongType, unsupported
 from tilewright.ascend.asc._hardware.access import Span, instruction, load, run, store
 from tilewright.ascend.asc._hardware.core import BLOCK, ROOM, core
-from tilewright.ascend.asc._hardware.integers import (
-    all_of,
-    any_of,
-    bit_of,
-    bound,
-    choice,
-    equal,
-    is_multiple,
-    iterations,
-    least,
-    most,
-    when,
-)
 from tilewright.ascend.asc._hardware.windows import Window
 from tilewright.ascend.asc._operations.elementwise import FLOATS
 from tilewright.ascend.asc._operations.lanes import LIBRARY_PASSES, reduced, same_dtype
 from tilewright.ascend.asc._parameters import expected
 from tilewright.ascend.asc._values.records import Field, integer_struct
-from tilewright.ascend.asc._values.scalars import converted, integer, margin_of
+from tilewright.ascend.asc._values.scalars import converted, integer, is_true
 from tilewright.ascend.asc._values.tensors import in_ub
 from tilewright.ascend.asc.adv._scratch import use_scratch
 from tilewright.interpreter.checker.rules import OPERAND_OVERLAP
 from tilewright.ir import dtypes
 from tilewright.ir.dtypes import DType
-from tilewright.ir.index import ZERO, Expr, product
+from tilewright.ir.index import ZERO, Condition, Expr, product
 from tilewright.language.values import tensor_of
+from tilewright.staging.conditions import (
+    all_of,
+    any_of,
+    bit_of,
+    choice,
+    equal,
+    is_multiple,
+    iterations,
+    when,
+)
+from tilewright.staging.integers import bounded, least, most
 
 # More than UB holds of float32, and few enough that the exponentials are kept on the stack.
 _MAX_ROW = 1 << 16
@@ -67,7 +65,7 @@ def _lint_row(name: str, length: Expr, dtype: DType) -> None:
 
 def _lint_in_place(name: str, target: Window, source: Window, size: Expr) -> None:
     gap, message = target.address - source.address, f"`dst` of `{name}` overlaps `src` in part"
-    core().lint(any_of(equal(gap, 0), gap - size, -gap - size), OPERAND_OVERLAP, message)
+    core().lint(any_of(equal(gap, 0), gap >= size, gap <= -size), OPERAND_OVERLAP, message)
 
 
 def _read(window: Window, count: Expr, start: Expr) -> Any:
@@ -106,16 +104,16 @@ def softmax(
     if data_format_nz:
         unsupported("`data_format_nz=True`")
     shape = source.shape or (integer(tiling.src_m), integer(tiling.src_k))
-    count, pitch = bound(product(shape[:-1]), 0, ROOM), bound(shape[-1], 0, ROOM)
+    count, pitch = bounded(product(shape[:-1]), 0, ROOM), bounded(shape[-1], 0, ROOM)
     message, fix = "`src` of `softmax` has no shape", "call `set_shape_info` on it, after `deque`"
     if source.shape:
-        here.lint(pitch - 1, _rules.PRECONDITION, message, fix=fix)
+        here.lint(pitch > 0, _rules.PRECONDITION, message, fix=fix)
     else:
-        here.require(all_of(count - 1, pitch - 1), _rules.PRECONDITION, message, fix=fix)
+        here.require(all_of(count > 0, pitch > 0), _rules.PRECONDITION, message, fix=fix)
         here.remark(_rules.PRECONDITION, message, fix)
     width = least(source.original_shape[-1], pitch) if source.original_shape else pitch
-    here.require(_MAX_ROW - width, _rules.OUT_OF_MEMORY, "`softmax` has no room for a row of {}", width)
-    width = bound(width, 0, _MAX_ROW)
+    here.require(width <= _MAX_ROW, _rules.OUT_OF_MEMORY, "`softmax` has no room for a row of {}", width)
+    width = bounded(width, 0, _MAX_ROW)
     _lint_row("softmax", pitch, dtype)
     size, lanes = ((count - 1) * pitch + width) * dtype.itemsize, BLOCK // sums.element.itemsize
     spans = [
@@ -126,7 +124,7 @@ def softmax(
     ]
     _lint_in_place("softmax", target, source, size)
     with (
-        instruction("softmax", "V", spans, all_of(count - 1, width - 1), passes=LIBRARY_PASSES),
+        instruction("softmax", "V", spans, all_of(count > 0, width > 0), passes=LIBRARY_PASSES),
         iterations(count) as row,
     ):
         x = _read(source, width, row * pitch)
@@ -138,11 +136,11 @@ def softmax(
     use_scratch("softmax", temp_buffer, spans)
 
 
-def _lint_basic_block(is_promised: Expr, rows: Expr, length: Expr) -> None:
+def _lint_basic_block(is_promised: Condition, rows: Expr, length: Expr) -> None:
     here, promise = core(), "`basic_block=True` promises"
     fix = "pass `basic_block=False`"
-    with when(all_of(is_promised, rows - 1)):
-        is_simple = all_of(is_multiple(length, 64), 2047 - length)
+    with when(all_of(is_promised, rows > 0)):
+        is_simple = all_of(is_multiple(length, 64), length < 2048)
         here.lint(
             is_simple,
             _rules.PRECONDITION,
@@ -151,8 +149,8 @@ def _lint_basic_block(is_promised: Expr, rows: Expr, length: Expr) -> None:
             fix=fix,
         )
         message = f"{promise} a multiple of 8 rows, not {{}}"
-        here.lint(rows - 8, _rules.FALSE_PROMISE, message, rows, fix=fix)
-        here.lint(any_of(7 - rows, is_multiple(rows, 8)), _rules.PRECONDITION, message, rows, fix=fix)
+        here.lint(rows >= 8, _rules.FALSE_PROMISE, message, rows, fix=fix)
+        here.lint(any_of(rows < 8, is_multiple(rows, 8)), _rules.PRECONDITION, message, rows, fix=fix)
 
 
 def rmsnorm(
@@ -168,7 +166,7 @@ def rmsnorm(
     dtype = _float_dtype("rmsnorm", target, source, weights)
     expected(RmsNormTiling, tiling, "`tiling`")
     pitch, rounds, chunk, main_rows, tail_start, tail_rows, scales = (
-        bound(integer(getattr(tiling, name)), 0, ROOM)
+        bounded(integer(getattr(tiling, name)), 0, ROOM)
         for name in (
             "h_length",
             "loop_round",
@@ -179,10 +177,12 @@ def rmsnorm(
             "main_bs_length_align",
         )
     )
-    summed = bound(least(integer(tiling.original_h_length), pitch), 0)
+    summed = bounded(least(integer(tiling.original_h_length), pitch), 0)
     numbers = [converted(number, KnownTypes.float32) for number in (tiling.reciprocal_of_h_length, epsilon)]
-    main_end = bit_of(all_of(rounds - 1, main_rows - 1)) * ((rounds - 1) * chunk + main_rows * pitch)
-    size = bound(most(main_end, bit_of(tail_rows - 1) * (tail_start + tail_rows * pitch)) * dtype.itemsize, 0)
+    main_end = bit_of(all_of(rounds > 0, main_rows > 0)) * ((rounds - 1) * chunk + main_rows * pitch)
+    size = bounded(
+        most(main_end, bit_of(tail_rows > 0) * (tail_start + tail_rows * pitch)) * dtype.itemsize, 0
+    )
     spans = [
         Span("dst", target, size),
         Span("src", source, size),
@@ -191,17 +191,17 @@ def rmsnorm(
     _lint_row("rmsnorm", pitch, dtype)
     _lint_in_place("rmsnorm", target, source, size)
     if here.is_checked:
-        for rows in (main_rows * bit_of(rounds - 1), tail_rows):
-            _lint_basic_block(margin_of(basic_block), rows, pitch)
+        for rows in (main_rows * bit_of(rounds > 0), tail_rows):
+            _lint_basic_block(is_true(basic_block), rows, pitch)
         is_apart = any_of(
-            weights.address - target.address - size, target.address - weights.address - spans[2].size
+            weights.address >= target.address + size, target.address >= weights.address + spans[2].size
         )
         here.lint(is_apart, OPERAND_OVERLAP, "`dst` of `rmsnorm` overlaps `gamma`")
     with (
-        instruction("rmsnorm", "V", spans, size - 1, passes=LIBRARY_PASSES),
-        iterations(rounds + bit_of(tail_rows - 1)) as number,
+        instruction("rmsnorm", "V", spans, size > 0, passes=LIBRARY_PASSES),
+        iterations(rounds + bit_of(tail_rows > 0)) as number,
     ):
-        is_tail = number - rounds
+        is_tail = number >= rounds
         first = choice(is_tail, tail_start, number * chunk)
         with iterations(choice(is_tail, tail_rows, main_rows)) as row:
             start, (share, least_square) = (

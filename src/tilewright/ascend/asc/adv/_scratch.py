@@ -8,12 +8,18 @@ from typing import Any
 from tilewright.ascend.asc import _rules
 from tilewright.ascend.asc._hardware.access import Span, overwrite, scratch_span
 from tilewright.ascend.asc._hardware.allocator import Allocator
+from tilewright.ascend.asc._hardware.cells import Cells
 from tilewright.ascend.asc._hardware.core import BLOCK, UB, core
-from tilewright.ascend.asc._hardware.integers import Cells, Integer, any_of, least, negated, unequal, when
 from tilewright.ascend.asc._hardware.windows import BY_HAND, Window
 from tilewright.ascend.asc._values.tensors import in_ub
 from tilewright.ir import dtypes
-from tilewright.ir.index import ZERO, as_expr
+from tilewright.ir.index import ALWAYS, ZERO, as_expr
+from tilewright.staging.conditions import (
+    any_of,
+    unequal,
+    when,
+)
+from tilewright.staging.integers import Integer, least
 
 # The least that a function takes if its need is not known. It takes more where there is more.
 MIN_BYTES = 8 * BLOCK
@@ -26,7 +32,7 @@ def use_scratch(name: str, temp_buffer: Any, spans: Sequence[Span], need: Intege
         message = f"`{name}` needs {{}} bytes of scratch, and `temp_buffer` has {{}}"
         if need is not None:
             room = window.stop - window.address
-            here.lint(room - need, _rules.LOCAL_BOUNDS, message, need, room)
+            here.lint(room >= need, _rules.LOCAL_BOUNDS, message, need, room)
         overwrite(name, scratch_span("temp_buffer", window))
         return
     if not here.is_checked:
@@ -34,22 +40,22 @@ def use_scratch(name: str, temp_buffer: Any, spans: Sequence[Span], need: Intege
     top, size = here.part(Allocator).top(), as_expr(MIN_BYTES if need is None else need)
     message = f"`{name}` needs {{}} bytes of UB above the last allocation, and {{}} are left"
     left = here.part(Allocator).left()
-    here.lint(left - size, _rules.OUT_OF_MEMORY, message, size, left, span=(UB, top, size))
+    here.lint(left >= size, _rules.OUT_OF_MEMORY, message, size, left, span=(UB, top, size))
     free = Cells("free")
     free[0] = size
     for span in spans:
         window, place = span.window, (UB, span.window.address, as_expr(span.size))
-        with when(negated(any_of(unequal(window.slot, BY_HAND), top - window.address - 1))):
+        with when(~any_of(unequal(window.slot, BY_HAND), window.address < top)):
             message = f"`{span.name}` was placed by hand above the last allocation, which `{name}` overwrites"
             here.lint(
-                window.address - top - size,
+                window.address >= top + size,
                 _rules.SHARED_MEMORY,
                 message,
                 span=place,
                 fix=_rules.NEAR_SCRATCH.fix,
             )
             here.lint(
-                any_of(top + size - 1 - window.address, int(need is not None) - 1),
+                window.address < top + size if need is None else ALWAYS,
                 _rules.NEAR_SCRATCH,
                 message,
                 span=place,

@@ -4,9 +4,15 @@ from __future__ import annotations
 
 from tilewright.ascend.asc import _rules
 from tilewright.ascend.asc._hardware.core import core
-from tilewright.ascend.asc._hardware.integers import all_of, any_of, equal, is_multiple, most
 from tilewright.ascend.asc._values.records import integer_struct
 from tilewright.ir.index import Expr, ceil_divide
+from tilewright.staging.conditions import (
+    all_of,
+    any_of,
+    equal,
+    is_multiple,
+)
+from tilewright.staging.integers import most
 
 # Bases are multiples of `FRACTAL`. A tile of A, one of B and one of 4-byte sums have this many bytes at most.
 FRACTAL, OPERAND_BYTES, RESULT_BYTES = 16, 64 << 10, 128 << 10
@@ -27,16 +33,16 @@ TCubeTiling = integer_struct(
 def lint_tiling(field: dict[str, Expr], itemsize: int) -> None:
     here, fix = core(), "take the tiling from `asc.lib.host`"
     height, width, depth = field["base_m"], field["base_n"], field["base_k"]
-    is_whole = all_of(height - 1, width - 1, is_multiple(height, FRACTAL), is_multiple(width, FRACTAL))
+    is_whole = all_of(height > 0, width > 0, is_multiple(height, FRACTAL), is_multiple(width, FRACTAL))
     message = f"the tiling's bases are {{}} and {{}}, and must be positive multiples of {FRACTAL}"
     here.lint(is_whole, _rules.PRECONDITION, message, height, width, fix=fix)
-    fits = all_of(OPERAND_BYTES - most(height, width) * depth * itemsize, RESULT_BYTES - 4 * height * width)
+    fits = all_of(most(height, width) * depth * itemsize <= OPERAND_BYTES, 4 * height * width <= RESULT_BYTES)
     message = "tiles with the bases {}, {} and {} do not fit in L0A, L0B and L0C"
     here.lint(fits, _rules.PRECONDITION, message, height, width, depth, fix=fix)
     parts = [ceil_divide(field[size], most(field[f"single_core_{size}"], 1)) for size in "mn"]
     used, needed = field["used_core_num"], parts[0] * parts[1]
     message = "the tiling has `used_core_num={}`, but cuts the result into {} parts"
-    here.lint(any_of(-used, equal(used, needed)), _rules.FALSE_PROMISE, message, used, needed, fix=fix)
+    here.lint(any_of(used <= 0, equal(used, needed)), _rules.FALSE_PROMISE, message, used, needed, fix=fix)
     message = "the tiling has `single_core_k={}`, but `k_a={}`, so the cores' results have to be added up"
     here.lint(
         equal(field["single_core_k"], field["k_a"]),

@@ -16,8 +16,8 @@ def check_slice(value: Contents, axis: int, start: Expr, stop: Expr, room: Expr)
     """A `stop` may be meant for the value's shape or for its valid shape."""
     length, size, own = stop - start, value.shape[axis], value.valid[axis]
     message = f"the slice {{}}:{{}} of axis {axis} is given a value with {{}} along it; the `stop` is ignored"
-    require(unless_empty(length - own, value.valid), _rules.SLICE_OVERRUN, message, start, stop, own)
-    require(size - minimum(length, room - start), _rules.SHORT_STORE, message, start, stop, size)
+    require(unless_empty(own <= length, value.valid), _rules.SLICE_OVERRUN, message, start, stop, own)
+    require(size >= minimum(length, room - start), _rules.SHORT_STORE, message, start, stop, size)
 
 
 def in_range(index: tw.Tensor, target: tw.Tensor, axis: int, *, writes: bool = False) -> tw.Tensor:
@@ -27,7 +27,7 @@ def in_range(index: tw.Tensor, target: tw.Tensor, axis: int, *, writes: bool = F
     wide, extent, label = index.astype(tw.int64), target._extents[axis], label_of(target)
     worst = current().bind(tw.max(wide.view(tw.uint64)).view(tw.int64)._read(), is_data=True)
     require(
-        unless_empty(minimum(worst, extent - 1 - worst), index._extents or (ONE,)),
+        unless_empty((worst >= 0) & (worst < extent), index._extents or (ONE,)),
         BAD_INDEX if writes else _rules.INDEX_RANGE,
         f"index {{}} is out of range for an axis of size {{}} of {label}" + ", so its write is lost" * writes,
         worst,

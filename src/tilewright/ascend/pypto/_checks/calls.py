@@ -42,7 +42,7 @@ class Inspector:
             source, axis = read(use.inputs[0]), use.axis()
             sizes = source.valid[axis], source.shape[axis]
             message = f"`{use.name}` indexes an axis of which only {{}} of {{}} elements are valid"
-            require(sizes[0] - sizes[1], _rules.INDEXED_AXIS, message, *sizes)
+            require(sizes[0] >= sizes[1], _rules.INDEXED_AXIS, message, *sizes)
         self._follow_views(use)
         self._follow_fills(use)
         return result

@@ -8,7 +8,7 @@ from tilewright import language as tw
 from tilewright.ascend.pypto import _rules
 from tilewright.ascend.pypto._findings import is_checked, require
 from tilewright.ir.dtypes import DType, Kind
-from tilewright.language import integers
+from tilewright.staging import conditions
 
 
 def check_wrapping(whole: Any, to: DType) -> None:
@@ -21,4 +21,4 @@ def check_wrapping(whole: Any, to: DType) -> None:
     else:
         fits = (whole >= max(low, whole.dtype.limits[0])) & (whole <= min(high, whole.dtype.limits[1]))
     message = f"a value is outside the range of {to}; here it wraps, and a card may do otherwise"
-    require(integers.condition_of(tw.all(fits)._read()).slack, _rules.CAST_OVERFLOW, message)
+    require(conditions.condition_of(tw.all(fits)._read()), _rules.CAST_OVERFLOW, message)

@@ -19,7 +19,7 @@ def check_mixing(sources: Sequence[Contents], valid: Shape) -> None:
         sides = zip(reversed(source.shape), reversed(source.valid), reversed(valid), strict=False)
         gaps = (common - own for size, own, common in sides if size != 1)
         require(
-            functools.reduce(minimum, gaps, ZERO),
+            functools.reduce(minimum, gaps, ZERO) >= 0,
             _rules.MIXED_VALID_SHAPES,
             f"one operand has the valid shape {listed(len(source.valid))}, but only {listed(len(valid))} is "
             "valid in all, and on a card the result may get either",
@@ -33,7 +33,8 @@ def check_fill(fill: Contents, valid: Shape, location: Location) -> None:
     """Of a constant that is stored or reduced, and has the shape of a tensor that is `valid`."""
     if len(valid) == len(fill.valid):
         require(
-            functools.reduce(minimum, (model - own for model, own in zip(valid, fill.valid, strict=True))),
+            functools.reduce(minimum, (model - own for model, own in zip(valid, fill.valid, strict=True)))
+            >= 0,
             _rules.DROPPED_VALID_SHAPE,
             f"all of this constant counts, but it has the shape of a tensor valid to {listed(len(valid))}",
             *valid,

@@ -17,7 +17,6 @@ from tilewright.ascend.pypto._findings import report
 from tilewright.ascend.pypto._tensors.cells import Variable
 from tilewright.ascend.pypto._tensors.tensor import Tensor
 from tilewright.ir import ops
-from tilewright.ir.index import ONE
 from tilewright.ir.ops import Buffer, Lint, Op, Space, Value
 from tilewright.ir.rewrite import with_blocks
 from tilewright.staging.trace import current
@@ -86,7 +85,7 @@ class Review:
         shared = ops.written_buffers(loop.body) & ops.read_buffers(loop.body)
         if any(b.space is Space.ARGUMENT and not iterations_are_disjoint(loop, b) for b in shared):
             message = "an iteration of this loop may read a part of a parameter that another one writes"
-            yield Lint(ONE - loop.tiling.count >= 0, _rules.LOOP_DEPENDENCE, message, location=loop.location)
+            yield Lint(loop.tiling.count <= 1, _rules.LOOP_DEPENDENCE, message, location=loop.location)
 
 
 def _only_shows(source: Source | None, parameter: Buffer) -> bool:

@@ -8,12 +8,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tilewright.ascend.pypto._kernel.carrying import form_of
+from tilewright.ascend.pypto._kernel.forms import form_of
 from tilewright.ascend.pypto._operations.loops import Loop
 from tilewright.ascend.pypto._state import Notes
 from tilewright.ascend.pypto._tensors.tensor import Tensor
 from tilewright.ascend.pypto.symbolic_scalar import SymbolicScalar, cond, is_scalar
-from tilewright.ir.index import Condition, Expr, outcome
+from tilewright.ir.index import Condition, Expr
 from tilewright.staging.blocks import Segment
 from tilewright.staging.dialect import Form, Steps, compared_items
 from tilewright.staging.trace import current
@@ -26,7 +26,7 @@ class Pypto:
     def condition(self, value: Any, *, guards: bool = True) -> Condition | bool:
         if not isinstance(value, SymbolicScalar):
             return bool(value)
-        return value._margin >= 0 if (holds := outcome(value._margin)) is None else holds
+        return value._condition if (holds := value._condition.outcome) is None else holds
 
     def truth(self, value: Any) -> Any:
         return ~~value if isinstance(value, SymbolicScalar) else bool(value)

@@ -60,12 +60,10 @@ def mapped(function: Callable[..., tw.Tensor], *operands: Any) -> Tensor:
 
 def _check_dynamic_sizes(first: tuple[Expr, Expr], second: tuple[Expr, Expr]) -> None:
     """Each is a size and its valid extent. Where both differ, the smaller would silently cut the result."""
-    margin = index.maximum(*(index.minimum(a - b, b - a) for a, b in zip(first, second, strict=True)))
-    if first[0] != second[0] and not index.nonnegative(margin):
+    agree = first[0].equals(second[0]) | first[1].equals(second[1])
+    if first[0] != second[0] and not agree.is_proved:
         hint = "a dynamic axis is not broadcast, even if its size is 1; take a view of constant shape"
-        current().builder.add(
-            Check(margin >= 0, "the operands differ in the size of a dynamic axis", hint=hint)
-        )
+        current().builder.add(Check(agree, "the operands differ in the size of a dynamic axis", hint=hint))
 
 
 def alike(*operands: Any) -> list[Any]:

@@ -153,7 +153,7 @@ def _padded(x: Tensor, shape: Shape, mode: str, value: Any) -> Tensor:
     source, builder = read(x), current().builder
     result, filling = source.part(shape)._read(), number_as(value, source.data.dtype)._read()
     for valid, at in zip(source.valid, maps.coordinates(shape), strict=True):
-        result = builder.choose(shape, valid - 1 - at >= 0, result, filling)
+        result = builder.choose(shape, at < valid, result, filling)
     return made(tensor_of(result), shape)
 
 

@@ -40,7 +40,7 @@ def _bounds(bounds: Sequence[Any], step: Any) -> tuple[Expr, Expr, Expr]:
 
 def _index(start: Expr, stride: Expr, count: Expr, iteration: Expr, group: int = 1) -> SymbolicScalar:
     index = SymbolicScalar(start + iteration * stride)
-    index._ends = -iteration, iteration + group - count
+    index._ends = iteration <= 0, iteration + group >= count
     return index
 
 

@@ -13,7 +13,7 @@ from tilewright.ascend.pypto._tensors.cells import Alias
 from tilewright.ascend.pypto._tensors.tensor import Tensor, defaulted, exposed, holding, made, read, shape_of
 from tilewright.ascend.pypto.symbolic_scalar import SymbolicScalar, expr_of
 from tilewright.ir import maps
-from tilewright.ir.index import ONE, ZERO, Expr, Shape, exact_quotient, minimum, nonzero, product
+from tilewright.ir.index import ONE, ZERO, Expr, Shape, exact_quotient, nonzero, product
 from tilewright.ir.maps import IndexMap
 from tilewright.language.values import tensor_of
 from tilewright.staging.trace import current
@@ -45,7 +45,7 @@ def reshape(input: Tensor, shape: Any, *, valid_shape: Any = None, inplace: bool
             kept, to, valid, defaulted=None if source.valid == source.shape else defaulted(valid_shape)
         )
     builder, compacted = current().builder, reshaped(source.part(), valid)
-    either = builder.choose(valid, minimum(gap, -gap) >= 0, compacted._read(), resized(kept, valid)._read())
+    either = builder.choose(valid, gap.equals(0), compacted._read(), resized(kept, valid)._read())
     return made(tensor_of(either), to)
 
 

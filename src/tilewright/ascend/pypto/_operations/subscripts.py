@@ -17,7 +17,7 @@ from tilewright.ir import dtypes
 from tilewright.ir.dtypes import Kind
 from tilewright.ir.index import ONE, ZERO, Expr, product
 from tilewright.ir.maps import IndexMap
-from tilewright.language import integers
+from tilewright.staging import integers
 from tilewright.staging.storage import Memory
 from tilewright.staging.trace import current
 

@@ -19,7 +19,8 @@ from tilewright.ascend.pypto.symbolic_scalar import expr_of
 from tilewright.ir import maps
 from tilewright.ir.index import ZERO, Expr, Shape, maximum
 from tilewright.ir.maps import IndexMap
-from tilewright.language import gathering, integers
+from tilewright.language import gathering
+from tilewright.staging import integers
 
 
 def _for_each_axis(given: Any, rank: int, what: str) -> Shape:
@@ -100,7 +101,7 @@ def _clipped(offset: Expr, size: Expr, room: Expr) -> tuple[Expr, Expr]:
     if size == 1 or boxes.is_tame(offset):
         return ZERO, start_of(offset, room)
     # Far enough from the least integer to be negated.
-    place = integers.bound(offset, -(2**62), room)
+    place = integers.bind(offset, -(2**62), room)
     return clamped(-place, size), maximum(place, ZERO)
 
 

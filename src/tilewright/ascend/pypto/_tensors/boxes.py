@@ -8,12 +8,12 @@ from typing import Any
 
 from tilewright.ascend.pypto._findings import OUTSIDE, undefined
 from tilewright.ir import maps
-from tilewright.ir.index import ZERO, Expr, Shape, maximum, minimum, nonnegative
+from tilewright.ir.index import ZERO, Expr, Shape, maximum, minimum
 from tilewright.ir.location import Location
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.rules import Rule
-from tilewright.language import integers
 from tilewright.language.values import Tensor, tensor_of
+from tilewright.staging import integers
 from tilewright.staging.storage import Memory
 from tilewright.staging.trace import current
 
@@ -52,7 +52,7 @@ class Contents:
 
 
 def are_equal(a: Expr, b: Expr) -> bool:
-    return nonnegative(a - b) and nonnegative(b - a)
+    return (a >= b).is_proved and (a <= b).is_proved
 
 
 def clamped(extent: Expr, size: Expr) -> Expr:
@@ -78,27 +78,26 @@ def resized(data: Tensor, extents: Shape, why: str = OUTSIDE, rule: Rule | None 
     if own == extents:
         return data
     at = maps.coordinates(extents)
-    margins = [
-        held - 1 - here for held, to, here in zip(own, extents, at, strict=True) if not nonnegative(held - to)
-    ]
-    if not margins:
+    sides = zip(own, extents, at, strict=True)
+    conditions = [here < held for held, to, here in sides if not (held >= to).is_proved]
+    if not conditions:
         return data._viewed(IndexMap(extents, at))
     kept = tuple(map(minimum, own, extents))
     value = builder.reindex(resized(data, kept)._read(), IndexMap(extents, at))
-    for margin in margins:
-        value = builder.choose(extents, margin >= 0, value, undefined(data.dtype, why, rule))
+    for is_held in conditions:
+        value = builder.choose(extents, is_held, value, undefined(data.dtype, why, rule))
     return tensor_of(value)
 
 
 def is_tame(offset: Expr) -> bool:
-    return nonnegative(offset) and not integers.is_wild(offset)
+    return (offset >= 0).is_proved and not integers.is_wild(offset)
 
 
 def start_of(offset: Expr, size: Expr) -> Expr:
     """An offset that is not negative, whatever it was computed from: a negative one is past the end."""
     if is_tame(offset):
         return offset
-    return integers.bound(maximum(offset, size * integers.is_negative(offset)), 0, size)
+    return integers.bind(maximum(offset, size * integers.is_negative(offset)), 0, size)
 
 
 def window(data: Tensor, starts: Sequence[Expr], sizes: Sequence[Expr]) -> Tensor:

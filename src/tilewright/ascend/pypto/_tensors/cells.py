@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 import functools
+import operator
 from collections.abc import Hashable, Sequence
 
 from tilewright import language as tw
@@ -24,7 +25,7 @@ from tilewright.ascend.pypto._state import notes
 from tilewright.ascend.pypto._tensors.boxes import Contents, are_equal, reshaped, resized, snapshot
 from tilewright.ir import dtypes, maps
 from tilewright.ir.dtypes import DType
-from tilewright.ir.index import ZERO, Expr, Shape, minimum, nonnegative, product
+from tilewright.ir.index import ZERO, Expr, Shape, minimum, product
 from tilewright.ir.location import Location
 from tilewright.ir.ops import Buffer, Forget, Value
 from tilewright.language.values import Tensor, tensor_of
@@ -116,7 +117,7 @@ class Alias(Cell):
     def _viewed(self, data: Tensor) -> Tensor:
         """Where sizes are symbolic and may not agree, only the leading rows that the source has."""
         size, row = product(data._extents), product(self.shape[1:])
-        fits = nonnegative(size - product(self.shape))
+        fits = (size >= product(self.shape)).is_proved
         return reshaped(data, self.shape if fits else (minimum(self.shape[0], size // row), *self.shape[1:]))
 
 
@@ -290,9 +291,9 @@ def check_store(valid: Shape, offsets: Sequence[Expr], memory: tw.Tensor) -> Non
     if not is_checked():
         return
     room, label, sizes = memory._extents, label_of(memory), listed(len(valid))
-    sides = (minimum(at, size - at - own) for own, at, size in zip(valid, offsets, room, strict=True))
+    sides = ((at >= 0) & (at + own <= size) for own, at, size in zip(valid, offsets, room, strict=True))
     require(
-        unless_empty(functools.reduce(minimum, sides), valid),
+        unless_empty(functools.reduce(operator.and_, sides), valid),
         _rules.CLIPPED_STORE,
         f"a value with the valid shape {sizes} is stored at {sizes}, and overhangs {label}, of shape {sizes}",
         *valid,

@@ -1,22 +1,24 @@
-"""How tensors and numbers go through memory, from one iteration of a loop to the next or out of a branch."""
+"""The forms in which tensors and numbers are carried through loops and out of branches."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.ir import dtypes, maps
+from tilewright.ir import maps
 from tilewright.ir.bounds import capacity
 from tilewright.ir.dtypes import DType, Kind
 from tilewright.ir.index import ONE, Expr, Shape, maximum
-from tilewright.ir.ops import Buffer, Check, Iota, Store, Value
+from tilewright.ir.ops import Buffer, Check, Value
 from tilewright.language import arithmetic, detaching, numbers, promotion, sizes
 from tilewright.language.overflow import within_64_bits
 from tilewright.language.values import Scalar, Tensor, number_of, size_of, tensor_of, unchecked
 from tilewright.staging.aliases import Event
 from tilewright.staging.blocks import Edge, Segment
+from tilewright.staging.carrying import Integers, NumberForm, common_value, store
 from tilewright.staging.dialect import Carrier, Form, Mismatch
 from tilewright.staging.storage import Local, Memory
 from tilewright.staging.trace import current
@@ -56,60 +58,40 @@ def _axis(
     tensors: list[Tensor], axis: int, at: Sequence[Segment], *, exact: bool
 ) -> tuple[Expr, bool] | None:
     """Its extent and `False`; or a bound and `True`, if the extent has to be carried too."""
-    trace = current()
     extents = [tensor._extents[axis] for tensor in tensors]
     fixed = [(tensor, extent) for tensor, extent in zip(tensors, extents, strict=True) if extent.is_fixed]
     pairs = list(zip(tensors, extents, strict=True)) if exact else fixed
     for (first, a), (second, b) in itertools.product(pairs[:1], pairs[1:]):
         if not sizes.are_equal(a, b) and sizes.are_unequal(a, b):
             raise Mismatch("shape", first, second)
-    is_known = all(trace.knows((extents[0],), segment) for segment in at)
-    if is_known and (exact or all(sizes.are_equal(extents[0], extent) for extent in extents)):
+    if common_value(extents[:1] if exact else extents, at, sizes.are_equal) is not None:
         return extents[0], False
     if exact:
         return None
-    room = ONE
-    for extent in extents:
-        room = maximum(room, capacity(extent))
-    return room, True
-
-
-def _scalar_buffer(dtype: DType) -> Buffer:
-    return current().new_buffer(dtype, (), current().block.space)
-
-
-def _store(buffer: Buffer, value: Value, edge: Edge) -> None:
-    trace = current()
-    with trace.at(edge.stores):
-        trace.builder.add(Store(buffer, maps.identity(trace.resolve(value.shape)), value))
+    return functools.reduce(maximum, map(capacity, extents), ONE), True
 
 
 @dataclass(frozen=True)
-class _Number:
+class _Number(NumberForm):
     dtype: DType
     is_data: bool
 
-    def allocate(self, describe: Callable[[Any], str]) -> Carrier:
-        return _NumberCarrier(self, _scalar_buffer(self.dtype))
+    @property
+    def stored_as(self) -> DType:
+        return self.dtype
 
-
-@dataclass(frozen=True)
-class _NumberCarrier:
-    form: _Number
-    buffer: Buffer
-
-    def put(self, value: Any, edge: Edge) -> None:
-        number = promotion.operand(value)
-        if self.form.dtype.kind is Kind.FLOAT:
+    def value_of(self, number: Any) -> Value:
+        number = promotion.operand(number)
+        if self.dtype.kind is Kind.FLOAT:
             numbers.check_exact_as_float(number)
         else:
             within_64_bits(number)
-        _store(self.buffer, promotion.converted(number, self.form.dtype), edge)
+        return promotion.converted(number, self.dtype)
 
-    def get(self) -> Any:
-        if self.form.dtype.kind is Kind.INTEGER:
-            return size_of(current().load_integer(self.buffer, is_data=self.form.is_data))
-        return number_of(current().builder.load(self.buffer), is_data=self.form.is_data)
+    def load(self, buffer: Buffer) -> Any:
+        if self.dtype.kind is Kind.INTEGER:
+            return size_of(current().load_integer(buffer, is_data=self.is_data))
+        return number_of(current().builder.load(buffer), is_data=self.is_data)
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,9 +119,8 @@ class _TensorCarrier:
         self.form, self.describe = form, describe
         self.storage = Local(trace, form.dtype, form.shape, None, is_new=False)
         self.buffer = self.storage.in_memory()
-        self.lengths = {
-            axis: _scalar_buffer(dtypes.int64) for axis, varies in enumerate(form.varies) if varies
-        }
+        sides = zip(form.shape, form.varies, strict=True)
+        self.extents = Integers([None if varies else extent for extent, varies in sides])
 
     def put(self, value: Any, edge: Edge) -> None:
         trace, form = current(), self.form
@@ -149,17 +130,16 @@ class _TensorCarrier:
                 return
             source = None if value._is_element else value._storage.root
             for axis, extent in enumerate(value._extents):
-                if axis in self.lengths:
+                if form.varies[axis]:
                     shape[axis] = extent
                 elif not sizes.are_equal(shape[axis], extent):
                     message = "a carried value changes the size of an axis from {} to {}"
                     hint = f"keep its shape the same\n{self.describe(value)}"
                     trace.builder.add(Check(extent.equals(shape[axis]), message, (shape[axis], extent), hint))
-        for axis, length in self.lengths.items():
-            _store(length, trace.builder.add(Iota(dtypes.int64, (), shape[axis])), edge)
+        self.extents.put(shape, edge)
         with detaching.recording():
             contents = promotion.converted(promotion.operand(value), form.dtype)
-        _store(self.buffer, promotion.spread(contents, tuple(shape)), edge)
+        store(self.buffer, promotion.spread(contents, tuple(shape)), edge)
         edge.copies[self.storage] = source
 
     def get(self) -> Tensor:
@@ -169,7 +149,4 @@ class _TensorCarrier:
             return tensor_of(Memory(trace, self.buffer).read(maps.identity(())))
         if not trace.segment.sees(self.storage.segment):  # made at the head of a loop that has ended
             self.storage.segment = trace.segment
-        shape = list(self.form.shape)
-        for axis, length in self.lengths.items():
-            shape[axis] = trace.load_integer(length, low=0, limit=shape[axis])
-        return Tensor(self.storage, maps.identity(tuple(shape)))
+        return Tensor(self.storage, maps.identity(self.extents.get(0, self.form.shape)))

@@ -1,4 +1,4 @@
-"""How numbers and windows go from one iteration of a loop to the next, or out of a branch."""
+"""The forms in which numbers and windows are carried through loops and out of branches."""
 
 from __future__ import annotations
 
@@ -9,13 +9,15 @@ from typing import Any
 from tilewright.ascend.asc import _rules
 from tilewright.ascend.asc._dtypes import DataType, native
 from tilewright.ascend.asc._hardware.core import core
-from tilewright.ascend.asc._hardware.integers import iota, read_integer, scratch
 from tilewright.ascend.asc._hardware.windows import INTEGER_FIELDS, Window
 from tilewright.ascend.asc._values.scalars import Scalar, common_dtype, converted, is_number, of_value
 from tilewright.ir import dtypes, ops
-from tilewright.ir.index import ZERO, Expr
+from tilewright.ir.dtypes import DType
+from tilewright.ir.index import ZERO, Expr, as_expr
 from tilewright.staging.blocks import Edge, Segment
+from tilewright.staging.carrying import Integers, NumberForm, common_value
 from tilewright.staging.dialect import Carrier, Form, Mismatch
+from tilewright.staging.integers import iota
 from tilewright.staging.trace import current
 
 # No address or size is further from zero.
@@ -33,13 +35,8 @@ def form_of(values: Sequence[Any], at: Sequence[Segment], *, is_variable: bool, 
     return _window_form(values, at) if all(isinstance(value, Window) for value in values) else None
 
 
-def _store(buffer: ops.Buffer, value: ops.Value, edge: Edge) -> None:
-    with current().at(edge.stores):
-        current().builder.store(buffer, value)
-
-
 @dataclass(frozen=True)
-class _Number:
+class _Number(NumberForm):
     dtype: DataType
     is_mixed: bool = field(compare=False)
 
@@ -50,24 +47,20 @@ class _Number:
                 "pyasc cannot rebind a name between a Python number and a run-time one in a loop or branch",
                 "start it as `asc.number(value, dtype)`",
             )
-        return _NumberCarrier(
-            self.dtype, scratch("local", dtypes.int64 if self.dtype.is_int() else native(self.dtype))
-        )
+        return super().allocate(describe)
 
+    @property
+    def stored_as(self) -> DType:
+        return dtypes.int64 if self.dtype.is_int() else native(self.dtype)
 
-@dataclass(frozen=True)
-class _NumberCarrier:
-    dtype: DataType
-    buffer: ops.Buffer
-
-    def put(self, value: Any, edge: Edge) -> None:
-        if isinstance(value, float) and self.dtype.is_int():
+    def value_of(self, number: Any) -> ops.Value:
+        if isinstance(number, float) and self.dtype.is_int():
             core().launch.uses.add(_FLOAT_AFTER_INT)
-        value = converted(value, self.dtype)
-        _store(self.buffer, iota(value._content) if self.dtype.is_int() else value._read(), edge)
+        scalar = converted(number, self.dtype)
+        return iota(scalar._content) if self.dtype.is_int() else scalar._read()
 
-    def get(self) -> Scalar:
-        return of_value(current().builder.load(self.buffer), self.dtype)
+    def load(self, buffer: ops.Buffer) -> Scalar:
+        return of_value(current().builder.load(buffer), self.dtype)
 
 
 def _window_form(windows: Sequence[Window], at: Sequence[Segment]) -> Form:
@@ -86,12 +79,7 @@ def _window_form(windows: Sequence[Window], at: Sequence[Segment]) -> Form:
         shape, original = (a or b for a, b in pairs)
         model = Window(model.dtype or window.dtype, memories, shape=shape, original_shape=original)
     columns = zip(*(_integers(window, model) for window in windows), strict=True)
-    fixed = [
-        column[0]
-        if len(set(column)) == 1 and all(current().knows(column[:1], segment) for segment in at)
-        else None
-        for column in columns
-    ]
+    fixed = [common_value(column, at) for column in columns]
     blank = model.but(shape=(ZERO,) * len(model.shape), original_shape=(ZERO,) * len(model.original_shape))
     return _WindowForm(blank, tuple(fixed))
 
@@ -108,26 +96,20 @@ class _WindowForm:
     fixed: tuple[Expr | None, ...]
 
     def allocate(self, describe: Callable[[Any], str]) -> Carrier:
-        return _WindowCarrier(
-            self.model, [scratch("local", dtypes.int64) if x is None else x for x in self.fixed]
-        )
+        return _WindowCarrier(self, Integers(self.fixed))
 
 
 @dataclass(frozen=True)
 class _WindowCarrier:
-    model: Window
-    places: list[ops.Buffer | Expr]
+    form: _WindowForm
+    integers: Integers
 
     def put(self, value: Window, edge: Edge) -> None:
-        for place, integer in zip(self.places, _integers(value, self.model), strict=True):
-            if isinstance(place, ops.Buffer):
-                _store(place, iota(integer), edge)
+        self.integers.put(_integers(value, self.form.model), edge)
 
     def get(self) -> Window:
-        found = [
-            x if isinstance(x, Expr) else read_integer(current().builder.load(x), -_FARTHEST, _FARTHEST)
-            for x in self.places
-        ]
-        sizes, rank = found[len(INTEGER_FIELDS) :], len(self.model.shape)
+        model, limits = self.form.model, [as_expr(_FARTHEST)] * len(self.form.fixed)
+        found = self.integers.get(-_FARTHEST, limits, is_data=False)
+        sizes, rank = found[len(INTEGER_FIELDS) :], len(model.shape)
         fields = dict(zip(INTEGER_FIELDS, found, strict=False))
-        return self.model.but(**fields, shape=tuple(sizes[:rank]), original_shape=tuple(sizes[rank:]))
+        return model.but(**fields, shape=sizes[:rank], original_shape=sizes[rank:])

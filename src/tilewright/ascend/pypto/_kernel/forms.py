@@ -1,4 +1,4 @@
-"""Takes the integers and tensors of rebound names through run-time loops and out of branches."""
+"""The forms in which integers and tensors are carried through loops and out of branches."""
 
 from __future__ import annotations
 
@@ -14,10 +14,12 @@ from tilewright.ascend.pypto.symbolic_scalar import SymbolicScalar, expr_of, is_
 from tilewright.ir import dtypes
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import Expr, Shape
-from tilewright.ir.ops import Buffer
+from tilewright.ir.ops import Buffer, Value
 from tilewright.language import values
 from tilewright.staging.blocks import Edge, Segment
+from tilewright.staging.carrying import Integers, NumberForm, common_value, is_known
 from tilewright.staging.dialect import Carrier, Form, Mismatch
+from tilewright.staging.integers import iota
 from tilewright.staging.storage import Memory
 from tilewright.staging.trace import current
 
@@ -33,18 +35,10 @@ def form_of(samples: Sequence[Any], at: Sequence[Segment]) -> Form | None:
             if other._cell.root is first._cell.root:
                 return None  # reshaped in place, which staging the first iteration apart settles
             raise Mismatch("shape" if other.dtype == first.dtype else "dtype", first, other)
-
-    def is_known(extents: Shape) -> bool:
-        return all(current().knows(extents, segment) for segment in at)
-
-    def steady(one: Expr | None, *rest: Expr | None) -> Expr | None:
-        if one is None or not is_known((one,)):
-            return None
-        return one if all(own is not None and are_equal(own, one) for own in rest) else None
-
-    if not is_known(first._cell.shape):
+    if not is_known(first._cell.shape, at):
         return None
-    valid = tuple(map(steady, *(tensor._cell.settled_valid() for tensor in tensors)))
+    axes = zip(*(tensor._cell.settled_valid() for tensor in tensors), strict=True)
+    valid = tuple(common_value(extents, at, are_equal) for extents in axes)
     return _Tile(first._cell.shape, first._cell.dtype, valid, _are_shared(samples, at[-1]))
 
 
@@ -62,21 +56,14 @@ def _are_shared(tensors: Sequence[Tensor], place: Segment) -> bool:
 
 
 @dataclass(frozen=True)
-class _Integer:
-    def allocate(self, describe: Callable[[Any], str]) -> Carrier:
-        return _IntegerCarrier(new_buffer(dtypes.int64, ()))
+class _Integer(NumberForm):
+    stored_as = dtypes.int64
 
+    def value_of(self, number: Any) -> Value:
+        return iota(expr_of(number))
 
-@dataclass(frozen=True)
-class _IntegerCarrier:
-    buffer: Buffer
-
-    def put(self, value: Any, edge: Edge) -> None:
-        with current().at(edge.stores):
-            current().store_integer(self.buffer, expr_of(value))
-
-    def get(self) -> SymbolicScalar:
-        return SymbolicScalar(current().load_integer(self.buffer))
+    def load(self, buffer: Buffer) -> SymbolicScalar:
+        return SymbolicScalar(current().load_integer(buffer))
 
 
 @dataclass(frozen=True)
@@ -88,16 +75,16 @@ class _Tile:
     is_shared: bool
 
     def allocate(self, describe: Callable[[Any], str]) -> Carrier:
-        lengths = {axis: new_buffer(dtypes.int64, ()) for axis, own in enumerate(self.valid) if own is None}
+        valid = Integers(self.valid)
         box = tuple(size if own is None else own for size, own in zip(self.shape, self.valid, strict=True))
-        return _TileCarrier(self, values.Tensor(Memory(current(), new_buffer(self.dtype, box))), lengths)
+        return _TileCarrier(self, values.Tensor(Memory(current(), new_buffer(self.dtype, box))), valid)
 
 
 @dataclass(frozen=True, eq=False)
 class _TileCarrier:
     form: _Tile
     memory: values.Tensor
-    lengths: dict[int, Buffer]
+    valid: Integers
 
     def put(self, value: Tensor, edge: Edge) -> None:
         trace, box = current(), self.memory._extents
@@ -107,15 +94,11 @@ class _TileCarrier:
         else:
             contents = value._cell.read()
             valid, data = contents.valid, contents.part(box)._read()
+        self.valid.put(valid, edge)
         with trace.at(edge.stores):
-            for axis, length in self.lengths.items():
-                trace.store_integer(length, valid[axis])
             self.memory._write(data)
 
     def get(self) -> Tensor:
-        valid = list(self.memory._extents)
-        for axis, length in self.lengths.items():
-            valid[axis] = current().load_integer(length, low=0, limit=valid[axis])
-        tensor = made(self.memory, self.form.shape, valid)
+        tensor = made(self.memory, self.form.shape, self.valid.get(0, self.memory._extents))
         tensor._is_detached = self.form.is_shared
         return tensor

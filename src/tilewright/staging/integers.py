@@ -1,4 +1,4 @@
-"""Turns integers that only the running program knows into index expressions."""
+"""Integers that only the running program knows, as index expressions. Every dialect uses these."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ from collections.abc import Callable, Hashable
 
 from tilewright.ir import dtypes, ops
 from tilewright.ir.dtypes import Kind
-from tilewright.ir.index import ONE, ZERO, Condition, Expr, Unknown, as_expr, maximum, minimum
+from tilewright.ir.index import ONE, ZERO, Binary, Expr, Shape, Unknown, as_expr, maximum, minimum
 from tilewright.ir.ops import Iota, Value
 from tilewright.staging.trace import current
 
+Integer = Expr | int
 ON_INDICES: dict[str, Callable[..., Expr]] = {
     "add": Expr.__add__,
     "subtract": Expr.__sub__,
@@ -42,12 +43,12 @@ def is_wild(expr: Expr) -> bool:
 
 def opaque(expr: Expr) -> Expr:
     """The value that it has wrapped to, of which nothing can be proved."""
-    return expr if isinstance(expr.atom, Unknown) else bound(expr)
+    return expr if isinstance(expr.atom, Unknown) else bind(expr)
 
 
 def exposed(count: Expr) -> Expr:
     """A trip count from a tensor is harmless while it is counted up to, but not as a number of its own."""
-    return bound(count) if any(unknown.limit is None for unknown in count.unknowns) else count
+    return bind(count) if any(unknown.limit is None for unknown in count.unknowns) else count
 
 
 def may_have_wrapped(expr: Expr) -> bool:
@@ -63,24 +64,56 @@ def has_small_factors(expr: Expr) -> bool:
     return all(abs(factor) < 2**31 for factor in expr.terms.values())
 
 
-def bound(expr: Expr, low: float = -math.inf, limit: Expr | None = None) -> Expr:
+def bind(expr: Expr, low: float = -math.inf, limit: Expr | None = None) -> Expr:
     """An unknown that has the value of `expr`, clamped. Its range holds whatever has overflowed."""
     trace = current()
     # Passes take an extent that is always zero to be the constant.
     if limit is not None and trace.assumptions.resolve(limit).high <= low:
         return as_expr(int(low))
 
-    def bind() -> Expr:
-        source = trace.builder.add(Iota(dtypes.int64, (), expr))
-        return trace.bind(source, low=low, limit=limit, is_data=is_data(expr))
+    def make() -> Expr:
+        return trace.bind(iota(expr), low=low, limit=limit, is_data=is_data(expr))
 
-    return trace.assumptions.resolve(trace.once((expr, low, limit), bind))
+    return trace.assumptions.resolve(trace.once((expr, low, limit), make))
 
 
-def condition_of(truth: Value) -> Condition:
-    """That a boolean scalar is true."""
-    trace = current()
-    return trace.once(truth, lambda: trace.bind(truth, low=0, limit=ONE, is_data=True)) >= 1
+def bounded(expr: Integer, low: float = -math.inf, high: float = math.inf) -> Expr:
+    """`expr` clamped to a range. Unless it is already short and in that range, it becomes an unknown."""
+    expr = as_expr(expr)
+    if expr.constant is not None or expr.low >= high or expr.high <= low:
+        return as_expr(int(min(max(expr.low, low), high)))
+    is_short = len(expr.terms) <= 3 and not any(isinstance(atom, Binary) for atom in expr.atoms)
+    if is_short and low <= expr.low and expr.high <= high:
+        return expr
+    return read_integer(iota(expr), max(low, expr.low), min(high, expr.high))
+
+
+def iota(expr: Expr, shape: Shape = (), dtype: dtypes.DType = dtypes.int64) -> Value:
+    return current().builder.add(Iota(dtype, shape, expr))
+
+
+def read_integer(value: Value, low: float = -math.inf, high: float = math.inf) -> Expr:
+    # A range that 64 bits may not hold says nothing, as the arithmetic wraps.
+    if low <= -(2**63) or high >= 2**63:
+        low, high = (low if low > -(2**63) and high == math.inf else -math.inf), math.inf
+    return current().bind(value, low=low, limit=as_expr(int(high)) if math.isfinite(high) else None)
+
+
+def least(*candidates: Integer) -> Expr:
+    """Like `minimum`, but simplified by ranges alone, which is much faster than by proofs."""
+    result, *others = map(as_expr, candidates)
+    for other in others:
+        if (other - result).low < 0:
+            result = other if (result - other).low >= 0 else Binary("min", result, other).expr
+    return result
+
+
+def most(*candidates: Integer) -> Expr:
+    result, *others = map(as_expr, candidates)
+    for other in others:
+        if (result - other).low < 0:
+            result = other if (other - result).low >= 0 else Binary("max", result, other).expr
+    return result
 
 
 def expr_of(value: Value, *, is_data: bool = True) -> Expr:
