@@ -14,16 +14,16 @@ __version__ = "0.1.0"
 
 
 def _pytorch_calls() -> _typing.Any:
-    from tilewright.torch import _calls
+    from tilewright.torch._operators import calls
 
-    return _calls
+    return calls
 
 
 def _pytorch_dynamo() -> _typing.Any:
     # A statement, which Dynamo carries out while it traces.
-    from tilewright.torch import _dynamo
+    from tilewright.torch._operators import dynamo
 
-    return _dynamo
+    return dynamo
 
 
 _hooks.pytorch_calls, _hooks.pytorch_dynamo = _pytorch_calls, _pytorch_dynamo

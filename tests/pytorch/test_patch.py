@@ -21,7 +21,8 @@ import tilewright as tw
 import tilewright.torch as twt
 from tilewright.cli.bench import command, models, timing
 from tilewright.ops import _modules
-from tilewright.torch import _matmuls, _patching
+from tilewright.torch import _patching
+from tilewright.torch._models import matmuls
 
 
 @pytest.fixture(autouse=True)
@@ -220,7 +221,7 @@ def test_global_hooks_see_every_module():
 
 
 def test_many_rows_stay_with_a_tuned_library(monkeypatch):
-    monkeypatch.setattr(_matmuls, "_SLOW_IN_PYTORCH", ())
+    monkeypatch.setattr(matmuls, "_SLOW_IN_PYTORCH", ())
     twt.patch(layer := nn.Linear(WIDTH, 7))
     assert "linear" not in operators(layer, torch.ones(2, 8, WIDTH))
     assert "linear" in operators(layer, torch.ones(1, 17, WIDTH))
@@ -269,5 +270,5 @@ def test_the_benchmark(tmp_path, monkeypatch, capsys):
 
 
 def test_transformers_is_never_imported():
-    for path in Path(twt.__file__).parent.glob("*.py"):
+    for path in Path(twt.__file__).parent.rglob("*.py"):
         assert not re.search(r"^ *(from|import) transformers", path.read_text(), re.MULTILINE)

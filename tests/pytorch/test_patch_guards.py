@@ -28,7 +28,7 @@ import tilewright as tw
 import tilewright.torch as twt
 from tilewright.ops import _modules
 from tilewright.torch import _patching
-from tilewright.torch._recognition import full_name
+from tilewright.torch._models.recognition import full_name
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 

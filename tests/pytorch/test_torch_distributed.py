@@ -11,9 +11,9 @@ from support import TESTS
 import tilewright as tw
 from tilewright import ops
 from tilewright.runtime.dispatch import dispatcher_of
-from tilewright.torch._operations import Operation
-from tilewright.torch._rows import cut_along
-from tilewright.torch._symbolic import outline_of
+from tilewright.torch._operators.lookup import outline_of
+from tilewright.torch._operators.operations import Operation
+from tilewright.torch._operators.rows import cut_along
 
 
 def test_two_processes(tmp_path):

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tilewright as tw
 import tilewright.torch
 from tilewright import ops
-from tilewright.torch import _descriptions, _dynamo
+from tilewright.torch._operators import descriptions, dynamo
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 COLUMNS = 2
@@ -265,7 +265,7 @@ def test_what_a_graph_cannot_hold_runs_outside_it():
 
 
 def test_an_older_inductor_is_not_given_a_write_to_an_input_with_an_offset(monkeypatch):
-    monkeypatch.setattr(_dynamo, "_MISPLACES_OFFSETS", True)
+    monkeypatch.setattr(dynamo, "_MISPLACES_OFFSETS", True)
     cache, value = torch.zeros(2, 3, 4), torch.ones(4)
     whole = compiled(lambda cache: store(cache[1], 0, value, 2.0))[0]
     assert (whole(cache) == 2).all()
@@ -304,7 +304,7 @@ def test_an_exported_program_is_stored_and_trains_at_any_batch_size(strict, monk
     model, stored = Model(), io.BytesIO()
     shapes = ({0: torch.export.Dim("batch")},)
     torch.export.save(torch.export.export(model, (leaf(3, 8),), dynamic_shapes=shapes, strict=strict), stored)
-    monkeypatch.setattr(_descriptions, "_known", {})  # as in a new process
+    monkeypatch.setattr(descriptions, "_known", {})  # as in a new process
     loaded = torch.export.load(stored).module()
     for rows in (1, 6):
         x = leaf(rows, 8)

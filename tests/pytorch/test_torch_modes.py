@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import tilewright as tw
 import tilewright.torch as twt
 from tilewright import ops
-from tilewright.torch import _descriptions
+from tilewright.torch._operators import descriptions
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 
@@ -507,7 +507,7 @@ def test_a_stored_node_keeps_its_modes(monkeypatch):
     with torch.autocast("cpu"):
         nodes = torch.fx.experimental.proxy_tensor.make_fx(head_loss)(*inputs).graph.nodes
     [text] = [node.args[0] for node in nodes if "tilewright" in str(node.target)]
-    monkeypatch.setattr(_descriptions, "_known", {})  # as in a new process
+    monkeypatch.setattr(descriptions, "_known", {})  # as in a new process
     assert torch.ops.tilewright.kernel(text, inputs, [], [])[0].dtype == torch.float32
     # As the first release wrote it.
     fields = json.loads(text) | {"products": "bfloat16", "results": [["bfloat16"]]}

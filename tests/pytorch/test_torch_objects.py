@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright as tw
-from tilewright.torch import _descriptions
+from tilewright.torch._operators import descriptions
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 GAIN = 2.0
@@ -298,7 +298,7 @@ class WithLayer(nn.Module):
 def test_a_stored_dataclass_is_not_initialised_again(monkeypatch):
     stored, x = io.BytesIO(), torch.ones(2)
     torch.export.save(torch.export.export(WithLayer(), (x,)), stored)
-    monkeypatch.setattr(_descriptions, "_known", {})  # as in a new process
+    monkeypatch.setattr(descriptions, "_known", {})  # as in a new process
     assert_close(torch.export.load(stored).module()(x), WithLayer()(x))
 
 

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import tilewright as tw
 from tilewright.ir import ops
 from tilewright.passes.simplify.local import simplify
-from tilewright.torch._outlines import Outline
+from tilewright.torch._operators.signatures import Outline
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 GAIN = 2.0

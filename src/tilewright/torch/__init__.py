@@ -1,7 +1,7 @@
 """Tilewright in PyTorch: kernels as operators, and modules that are built on them."""
 
-from tilewright.torch import _library  # noqa: F401 (it registers the operators)
 from tilewright.torch._layers import LayerNorm, Linear, RMSNorm
+from tilewright.torch._operators import library as _library  # noqa: F401 (it registers the operators)
 from tilewright.torch._patching import patch, unpatch
 
 __all__ = ["LayerNorm", "Linear", "RMSNorm", "patch", "unpatch"]

@@ -13,11 +13,11 @@ from torch import nn
 from tilewright.errors import ArgumentError
 from tilewright.language import jit
 from tilewright.runtime import modes
-from tilewright.torch import _replacements as ours
-from tilewright.torch._attention import Attention, NormedAttention
-from tilewright.torch._guards import Guard, survey_call
-from tilewright.torch._recognition import full_name
-from tilewright.torch._replacements import Replacement
+from tilewright.torch._models import replacements as ours
+from tilewright.torch._models.attention import Attention, NormedAttention
+from tilewright.torch._models.guards import Guard, survey_call
+from tilewright.torch._models.recognition import full_name
+from tilewright.torch._models.replacements import Replacement
 
 _Kind = type[Replacement]
 

@@ -28,10 +28,10 @@ from tilewright.runtime.signature import Role, role_of
 from tilewright.runtime.trees import Tree, attributes_of, is_dataclass, unflatten
 from tilewright.runtime.variant_cache import bounded
 from tilewright.staging.modes import Modes
-from tilewright.torch._operations import BLANKS, Operation, Options
-from tilewright.torch._outlines import Outline
-from tilewright.torch._replay import Frozen
-from tilewright.torch._symbolic import outline_of
+from tilewright.torch._operators.lookup import outline_of
+from tilewright.torch._operators.operations import BLANKS, Operation, Options
+from tilewright.torch._operators.replay import Frozen
+from tilewright.torch._operators.signatures import Outline
 
 VERSION = 1
 _CONTAINERS = {"tuple": tuple, "list": list}

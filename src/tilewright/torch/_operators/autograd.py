@@ -14,10 +14,10 @@ from torch.autograd import forward_ad
 
 from tilewright.errors import ArgumentError, StagingError
 from tilewright.runtime.dynamo import hidden_from_dynamo
-from tilewright.torch import _aliases
-from tilewright.torch._backwards import Backward, backward_of
-from tilewright.torch._observers import is_transformed, is_unobserved
-from tilewright.torch._outlines import Outline, Perform
+from tilewright.torch._operators import aliases
+from tilewright.torch._operators.backwards import Backward, backward_of
+from tilewright.torch._operators.observers import is_transformed, is_unobserved
+from tilewright.torch._operators.signatures import Outline, Perform
 
 _functorch = torch._C._functorch
 
@@ -38,11 +38,11 @@ def record(
             return outline.run(inputs) if is_direct else perform(outline.operation, inputs)[1]
     given = inputs
     if outline.written:
-        _aliases.check_recordable(outline, inputs)
+        aliases.check_recordable(outline, inputs)
         # Whatever shares a version counter with a written tensor would count as changed.
         given = list(inputs)
         for number in backward.saved if backward else outline.operation.tensors:
-            if any(_aliases.shares_storage(inputs[number], inputs[other]) for other in outline.written):
+            if any(aliases.shares_storage(inputs[number], inputs[other]) for other in outline.written):
                 given[number] = inputs[number].clone()
     outputs: Sequence[torch.Tensor] = (
         Kernel.apply(perform, backward, is_direct, *given)

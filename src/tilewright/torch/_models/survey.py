@@ -136,7 +136,7 @@ class Survey:
         registered = torch.library._impls
         self._pins[f"len({self.source.name(registered)}) == {len(registered)}"] = None
         # PyTorch and our own devices register a few themselves. `library.py` does so for others.
-        inside = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/"
+        inside = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[2]}/"
         for entry in list(registered):
             namespace, name, key = entry.split("/")
             if namespace == "aten" and _DISPATCH_KEYS.fullmatch(key):

@@ -14,7 +14,7 @@ import torch
 from tilewright import ops
 from tilewright.ir.dtypes import DType
 from tilewright.runtime.dynamo import hidden_from_dynamo
-from tilewright.torch._operators import LIBRARY
+from tilewright.torch._operators.dispatch import LIBRARY
 
 _TYPES = {"Tensor": "Tensor", "int": "int", "float": "float", "bool": "bool", "str": "str"}
 

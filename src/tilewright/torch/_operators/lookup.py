@@ -16,8 +16,8 @@ from tilewright.autodiff.saving import SavedValuesDiffer
 from tilewright.errors import Error
 from tilewright.ir.assumptions import Guard
 from tilewright.runtime.variant_cache import bounded
-from tilewright.torch._operations import Operation
-from tilewright.torch._outlines import Outline, evaluate, holds, size_name
+from tilewright.torch._operators.operations import Operation
+from tilewright.torch._operators.signatures import Outline, evaluate, holds, size_name
 
 # Sizes at which to try a guard, beside those near the numbers in it.
 LADDER = (0, 1, 2, 3, 7, 16, 33, 128, 257, 1024)

@@ -14,16 +14,16 @@ import torch
 from tilewright import ops
 from tilewright.ops import _modules as kernels
 from tilewright.torch import _layers
-from tilewright.torch._guards import Guard, is_watched, survey_forward
-from tilewright.torch._matmuls import multiplies, ours_is_faster
-from tilewright.torch._recognition import (
+from tilewright.torch._models.guards import Guard, is_watched, survey_forward
+from tilewright.torch._models.matmuls import multiplies, ours_is_faster
+from tilewright.torch._models.recognition import (
     PLAIN,
     activation_name,
     has_plain_weights,
     is_plain_weight,
     kernels_take,
 )
-from tilewright.torch._survey import Survey
+from tilewright.torch._models.survey import Survey
 
 # In place of a parameter that was deleted, as `None` stands for one that the module does without.
 _MISSING = "missing"

@@ -9,14 +9,14 @@ import torch
 
 from tilewright.ir.dtypes import as_dtype
 from tilewright.staging.modes import Modes
-from tilewright.torch import _autocast
-from tilewright.torch._operations import Operation
-from tilewright.torch._symbolic import outline_of
+from tilewright.torch._operators import autocast
+from tilewright.torch._operators.lookup import outline_of
+from tilewright.torch._operators.operations import Operation
 
 Casts = dict[int, torch.dtype]
 
 
-def bound(operation: Operation, inputs: Sequence[Any]) -> tuple[Operation, Casts]:
+def bound_to_modes(operation: Operation, inputs: Sequence[Any]) -> tuple[Operation, Casts]:
     """The operation to run, and the dtypes to convert inputs to."""
     first = inputs[operation.tensors[0]]
     state = (
@@ -32,9 +32,9 @@ def bound(operation: Operation, inputs: Sequence[Any]) -> tuple[Operation, Casts
         operation.in_modes[state] = operation.varied(modes=_modes(*state))
     operation, casts = operation.in_modes[state], Casts()
     if operation.options.modes.products:
-        operation, casts = _autocast.planned(operation, inputs)
+        operation, casts = autocast.planned(operation, inputs)
     if not operation.options.modes.grad and any(inputs[n].requires_grad for n in operation.tensors):
-        error = outline_of(operation, _autocast.abstract(inputs, casts)).staged.modes.cannot_record
+        error = outline_of(operation, autocast.abstract(inputs, casts)).staged.modes.cannot_record
         if error:
             raise error.with_traceback(None)
     return operation, casts

@@ -16,12 +16,12 @@ import torch
 from tilewright.errors import ArgumentError
 from tilewright.runtime.dynamo import hidden_from_dynamo
 from tilewright.runtime.signature import different_devices
-from tilewright.torch import _aliases, _autograd
-from tilewright.torch._descriptions import Described, describe, look_up
-from tilewright.torch._observers import is_transformed, is_unobserved, needs_autograd
-from tilewright.torch._operations import BoxedFloat, Operation
-from tilewright.torch._outlines import Outline
-from tilewright.torch._symbolic import outline_of
+from tilewright.torch._operators import aliases, autograd
+from tilewright.torch._operators.descriptions import Described, describe, look_up
+from tilewright.torch._operators.lookup import outline_of
+from tilewright.torch._operators.observers import is_transformed, is_unobserved, needs_autograd
+from tilewright.torch._operators.operations import BoxedFloat, Operation
+from tilewright.torch._operators.signatures import Outline
 
 LIBRARY = torch.library.Library("tilewright", "FRAGMENT")
 # Overloads with up to this many results exist from the start, so that a stored graph finds them.
@@ -32,17 +32,17 @@ def perform(operation: Operation, inputs: Sequence[Any]) -> tuple[Outline, Seque
     """Takes a call through sharding, autograd and the dispatcher. The first two come back here."""
     outline = outline_of(operation, inputs)
     if outline.written:
-        outline, inputs = _aliases.merged(outline, inputs)
+        outline, inputs = aliases.merged(outline, inputs)
     tensors = [inputs[number] for number in outline.operation.tensors]
     if is_transformed():
-        return outline, _autograd.record(outline, inputs, perform)
+        return outline, autograd.record(outline, inputs, perform)
     if is_unobserved(tensors):
         if needs_autograd(tensors):
-            return outline, _autograd.record(outline, inputs, perform, is_direct=True)
+            return outline, autograd.record(outline, inputs, perform, is_direct=True)
         return outline, outline.run(inputs)
     sharding = sys.modules.get("torch.distributed.tensor")
     if sharding and any(isinstance(tensor, sharding.DTensor) for tensor in tensors):
-        from tilewright.torch._sharding import perform_on_shards
+        from tilewright.torch._operators.sharding import perform_on_shards
 
         return outline, perform_on_shards(outline, inputs, perform)
     return outline, _launch(outline, inputs)
@@ -120,7 +120,7 @@ def _define(name: str, parameters: str, returns: str, pack: Callable[[Sequence[t
         if needs_autograd([*read, *written]):
             inputs = _inputs(described := look_up(text), read, integers, floats, written)
             outline = described.checked(outline_of(described.operation, inputs))
-            return pack(_autograd.record(outline, inputs, perform))
+            return pack(autograd.record(outline, inputs, perform))
         with torch._C._AutoDispatchBelowAutograd():
             results = operator.redispatch(
                 keys & torch._C._after_autograd_keyset, text, read, integers, floats, *rest

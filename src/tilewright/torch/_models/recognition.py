@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tilewright.torch._guards import Guard, survey_call
+from tilewright.torch._models.guards import Guard, survey_call
 
 _ACTIVATIONS = {
     "torch.nn.modules.activation.ReLU": "relu",

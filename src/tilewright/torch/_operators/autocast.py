@@ -15,9 +15,9 @@ import torch
 from tilewright.errors import Error
 from tilewright.ir import ops
 from tilewright.staging.modes import Modes
-from tilewright.torch._operations import Abstract, Operation
-from tilewright.torch._outlines import Outline
-from tilewright.torch._symbolic import outline_of
+from tilewright.torch._operators.lookup import outline_of
+from tilewright.torch._operators.operations import Abstract, Operation
+from tilewright.torch._operators.signatures import Outline
 
 _ELIGIBLE = (torch.float32, torch.float16, torch.bfloat16)
 

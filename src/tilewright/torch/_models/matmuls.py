@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tilewright.backends.cpu import machine
-from tilewright.torch._recognition import PLAIN, is_autocasting, kernels_take
+from tilewright.torch._models.recognition import PLAIN, is_autocasting, kernels_take
 
 # Up to here we read the weights once, where they lie. docs/performance.md has the measurements.
 FEW_ROWS = 16

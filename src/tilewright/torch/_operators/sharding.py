@@ -9,10 +9,10 @@ import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from tilewright.errors import ArgumentError
-from tilewright.torch import _aliases, _autograd
-from tilewright.torch._observers import needs_autograd
-from tilewright.torch._outlines import Outline, Perform
-from tilewright.torch._rows import Cut, cut_along
+from tilewright.torch._operators import aliases, autograd
+from tilewright.torch._operators.observers import needs_autograd
+from tilewright.torch._operators.rows import Cut, cut_along
+from tilewright.torch._operators.signatures import Outline, Perform
 
 
 def perform_on_shards(outline: Outline, inputs: Sequence[Any], perform: Perform) -> list[torch.Tensor]:
@@ -21,7 +21,7 @@ def perform_on_shards(outline: Outline, inputs: Sequence[Any], perform: Perform)
     cuts = [_cut(outline, inputs, tensors, mesh_axis) for mesh_axis in range(mesh.ndim)]
     is_recorded = needs_autograd(list(tensors.values()))
     if is_recorded:
-        _aliases.check_recordable(outline, inputs)
+        aliases.check_recordable(outline, inputs)
 
     local, copies = list(inputs), {}
     for number, tensor in tensors.items():
@@ -39,7 +39,7 @@ def perform_on_shards(outline: Outline, inputs: Sequence[Any], perform: Perform)
             local[number], copies[number] = local[number].clone(), placements
     # A saved shard must not be one that copying back is going to change.
     for number in tensors.keys() - copies.keys() if is_recorded else ():
-        if any(_aliases.base_of(inputs[number]) is _aliases.base_of(inputs[other]) for other in copies):
+        if any(aliases.base_of(inputs[number]) is aliases.base_of(inputs[other]) for other in copies):
             local[number] = local[number].clone()
     results = perform(operation, local)[1]
 
@@ -50,7 +50,7 @@ def perform_on_shards(outline: Outline, inputs: Sequence[Any], perform: Perform)
     for number in outline.written:
         if number in copies:
             contents = joined(local[number].contiguous(), copies[number], inputs[number].shape)
-            _autograd.copy_back(outline, number, inputs[number], contents)
+            autograd.copy_back(outline, number, inputs[number], contents)
         else:
             torch.autograd.graph.increment_version(inputs[number])
     return [

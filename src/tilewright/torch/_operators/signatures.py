@@ -26,7 +26,7 @@ from tilewright.runtime.constants import freeze
 from tilewright.runtime.signature import Role
 from tilewright.runtime.trees import unflatten
 from tilewright.runtime.variant import outdated_test
-from tilewright.torch._operations import Operation, untraced
+from tilewright.torch._operators.operations import Operation, untraced
 
 # The value of each size and integer input, by name. They may be symbolic.
 Sizes = dict[str, Any]

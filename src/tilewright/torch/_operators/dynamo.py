@@ -18,16 +18,18 @@ from tilewright.errors import ArgumentError, Error, StagingError
 from tilewright.language import jit
 from tilewright.language.pytorch import DISPATCHERS
 from tilewright.runtime.signature import Role
-from tilewright.torch import _aliases, _autocast, _autograd, _calls, _modes, _operators
-from tilewright.torch._backwards import backward_of, has_outdated_backward
-from tilewright.torch._operations import Operation, hint
-from tilewright.torch._outlines import Outline
-from tilewright.torch._reads import Reads
-from tilewright.torch._symbolic import outline_of
-from tilewright.torch._trackers import Frame
+from tilewright.torch._operators import aliases, autocast, autograd, calls
+from tilewright.torch._operators.backwards import backward_of, has_outdated_backward
+from tilewright.torch._operators.dispatch import perform
+from tilewright.torch._operators.lookup import outline_of
+from tilewright.torch._operators.modes import Casts, bound_to_modes, converted
+from tilewright.torch._operators.operations import Operation, hint
+from tilewright.torch._operators.reads import Reads
+from tilewright.torch._operators.signatures import Outline
+from tilewright.torch._operators.trackers import Frame
 
 # For each kind of call that has been traced, the conversions that autocast makes and the outline after them.
-_sites: dict[str, tuple[_modes.Casts, Outline]] = {}
+_sites: dict[str, tuple[Casts, Outline]] = {}
 _kernels = types.ModuleType(__name__)
 _numbers = itertools.count()
 # When this Inductor copies a graph's input for an operator to write, it adds the storage offset twice.
@@ -82,7 +84,7 @@ def _define(context: Any) -> None:
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _node(site: str, *inputs: Any) -> tuple[torch.Tensor, ...] | None:
     casts, outline = _sites[site]
-    return tuple(_operators.perform(outline.operation, _modes.converted(inputs, casts))[1]) or None
+    return tuple(perform(outline.operation, converted(inputs, casts))[1]) or None
 
 
 def _bind(context: Any) -> None:
@@ -96,7 +98,7 @@ def _bind(context: Any) -> None:
         variant_cache, leaves = dispatcher.variant_cache(values)
         if Role.TENSOR not in variant_cache.roles:
             raise ArgumentError(f"`{dispatcher.name}` takes no tensor, so its results are NumPy arrays")
-        leaves = _calls.with_static_constants(variant_cache, leaves)
+        leaves = calls.with_static_constants(variant_cache, leaves)
         operation = Operation.of(dispatcher, variant_cache, leaves)
         inputs = [leaves[leaf] for leaf in operation.first_leaves]
         casts, outline = _outline(operation, inputs, frame)
@@ -116,13 +118,13 @@ def _bind(context: Any) -> None:
     )
 
 
-def _outline(operation: Operation, inputs: list[Any], frame: Frame) -> tuple[_modes.Casts, Outline]:
+def _outline(operation: Operation, inputs: list[Any], frame: Frame) -> tuple[Casts, Outline]:
     """Raises if a graph could not do what the call does."""
-    operation, casts = _modes.bound(operation.varied(is_pinned=not torch.compiler.is_exporting()), inputs)
-    converted = _autocast.abstract(inputs, casts)
-    outlines = [outline := outline_of(operation, converted)]
-    if wanted := _autograd.wanted_of(outline, inputs):
-        outlines += backward_of(outline, wanted, converted).outlines
+    operation, casts = bound_to_modes(operation.varied(is_pinned=not torch.compiler.is_exporting()), inputs)
+    abstract = autocast.abstract(inputs, casts)
+    outlines = [outline := outline_of(operation, abstract)]
+    if wanted := autograd.wanted_of(outline, inputs):
+        outlines += backward_of(outline, wanted, abstract).outlines
     for each in outlines:
         if each.staged.effects:
             raise each.untraceable_writes()
@@ -143,7 +145,7 @@ def _outline(operation: Operation, inputs: list[Any], frame: Frame) -> tuple[_mo
 def _check_offsets(outline: Outline, inputs: list[Any], frame: Frame) -> None:
     shifted = [x for x in frame.graph_inputs() if x.layout is torch.strided and hint(x.storage_offset())]
     for number in outline.written:
-        if any(_aliases.shares_storage(inputs[number], x) for x in shifted):
+        if any(aliases.shares_storage(inputs[number], x) for x in shifted):
             raise ArgumentError(
                 f"this PyTorch cannot compile a write to `{outline.operation.names[number]}`, "
                 "an input with a storage offset",

@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
-from tilewright.torch._survey import Replaced, Survey
+from tilewright.torch._models.survey import Replaced, Survey
 
 _log = logging.getLogger("tilewright.torch")
 _numbers = itertools.count()

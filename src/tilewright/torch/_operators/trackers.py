@@ -15,7 +15,7 @@ from torch._dynamo.variables.functions import FunctoolsPartialVariable
 
 from tilewright.errors import ArgumentError
 from tilewright.ir.dtypes import DType
-from tilewright.torch._reads import Reads
+from tilewright.torch._operators.reads import Reads
 
 
 class Frame:

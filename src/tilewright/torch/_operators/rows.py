@@ -12,7 +12,7 @@ from tilewright.ir.maps import coordinates
 from tilewright.ir.ops import Buffer, Op, Tiling, Value
 from tilewright.passes.simplify.guards import drop_checks
 from tilewright.passes.simplify.local import simplify
-from tilewright.torch._outlines import Outline, open_guards
+from tilewright.torch._operators.signatures import Outline, open_guards
 
 
 class Cut(NamedTuple):

@@ -12,8 +12,8 @@ from tilewright.ir.ops import Buffer, Space
 from tilewright.ir.program import Field, Input, IntegerInput, Program, TensorInput
 from tilewright.ir.rewrite import map_exprs, rewrite
 from tilewright.runtime.signature import Call, Specialisation, Staged
-from tilewright.torch._operations import Operation
-from tilewright.torch._outlines import Outline
+from tilewright.torch._operators.operations import Operation
+from tilewright.torch._operators.signatures import Outline
 
 
 def _replayed(program: Program, staged: Staged, inputs: list[Input], assumptions: Assumptions) -> Staged:

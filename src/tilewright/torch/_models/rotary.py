@@ -11,7 +11,7 @@ import types
 from typing import Any
 
 from tilewright.ops import _modules as kernels
-from tilewright.torch._recognition import kernels_take
+from tilewright.torch._models.recognition import kernels_take
 
 _THEIRS, _OURS = "apply_rotary_pos_emb", "_tilewright_apply_rotary_pos_emb"
 

@@ -13,11 +13,18 @@ from typing import Any, ClassVar
 import torch
 
 from tilewright.ops import _modules as kernels
-from tilewright.torch import _matmuls, _rotary
-from tilewright.torch._guards import Guard, is_watched
-from tilewright.torch._recognition import PLAIN
-from tilewright.torch._replacements import GemmaNorm, LlamaNorm, Replacement, bare_children, bare_linears
-from tilewright.torch._survey import Replaced, Survey, is_unobserved
+from tilewright.torch._models import matmuls
+from tilewright.torch._models.guards import Guard, is_watched
+from tilewright.torch._models.recognition import PLAIN
+from tilewright.torch._models.replacements import (
+    GemmaNorm,
+    LlamaNorm,
+    Replacement,
+    bare_children,
+    bare_linears,
+)
+from tilewright.torch._models.rotary import can_be_copied, with_our_rotary
+from tilewright.torch._models.survey import Replaced, Survey, is_unobserved
 
 # Older releases of transformers call the cache `past_key_values`.
 _READ = {"hidden_states", "position_embeddings", "attention_mask", "cache", "past_key_values"}
@@ -37,16 +44,16 @@ class Attention(Replacement):
 
     @staticmethod
     def _fits(module: Any) -> bool:
-        return _rotary.can_be_copied(type(module).forward)
+        return can_be_copied(type(module).forward)
 
     @classmethod
     def _examine(cls, survey: Survey) -> None:
         survey.exempt.add("eager_attention_forward")
         super()._examine(survey)
-        if not _rotary.can_be_copied(cls._original.forward):
+        if not can_be_copied(cls._original.forward):
             raise Replaced(f"{cls.__name__}.forward")
         if "_general_forward" not in vars(cls):
-            cls._general_forward = _rotary.with_our_rotary(cls._original.forward)
+            cls._general_forward = with_our_rotary(cls._original.forward)
 
     @classmethod
     def _new_forward(cls) -> Callable[..., Any]:
@@ -75,7 +82,7 @@ class NormedAttention(Attention):
             if norms := bare_children(self, ("q_norm", "k_norm"), kind):
                 q, k = norms
                 of_q, of_k = q._parameters.get("weight"), k._parameters.get("weight")
-                fit = _matmuls.multiplies(of_q, x) and _matmuls.multiplies(of_k, x)
+                fit = matmuls.multiplies(of_q, x) and matmuls.multiplies(of_k, x)
                 return (
                     (of_q, of_k, getattr(q, eps), family)
                     if fit and getattr(q, eps) == getattr(k, eps)
@@ -108,10 +115,10 @@ def _decode(module: Any, given: dict[str, Any], guard: Guard) -> Any:
     x: Any = given.get("hidden_states")
     angles, mask = given.get("position_embeddings"), given.get("attention_mask")
     cache: Any = given.get("cache", given.get("past_key_values"))
-    if not (_matmuls.ours_is_faster(x) and x.ndim == 3 and angles):
+    if not (matmuls.ours_is_faster(x) and x.ndim == 3 and angles):
         return None
     (batch, length, _), (cos, sin), size = x.shape, angles, module.head_dim
-    if length != 1 or batch > _matmuls.FEW_ROWS or not (_is_plain(module, given, cache) and guard.holds()):
+    if length != 1 or batch > matmuls.FEW_ROWS or not (_is_plain(module, given, cache) and guard.holds()):
         return None
     if not (type(cos) in PLAIN and type(sin) in PLAIN and cos.dtype is sin.dtype is x.dtype):
         return None

@@ -16,10 +16,11 @@ from tilewright.runtime.signature import Role, frozen_constants
 from tilewright.runtime.tensors import symbolic_type
 from tilewright.runtime.trees import contains, flatten, unflatten
 from tilewright.runtime.variant_cache import VariantCache
-from tilewright.torch import _modes, _operators
-from tilewright.torch._observers import is_unobserved, needs_autograd
-from tilewright.torch._operations import Operation
-from tilewright.torch._symbolic import outline_of
+from tilewright.torch._operators.dispatch import perform
+from tilewright.torch._operators.lookup import outline_of
+from tilewright.torch._operators.modes import bound_to_modes, converted
+from tilewright.torch._operators.observers import is_unobserved, needs_autograd
+from tilewright.torch._operators.operations import Operation
 
 _NATIVE = {
     Role.TENSOR: (torch.Tensor,),
@@ -52,14 +53,14 @@ def interceptor(dispatcher: Dispatcher, variant_cache: VariantCache) -> Callable
             inputs = list(map(_converted, operation.names, operation.roles, inputs))
         if torch._C._is_tracing() or True in [inputs[number].is_nested for number in operation.tensors]:
             return NotImplemented  # the runtime refuses it
-        operation, casts = _modes.bound(operation, inputs)
+        operation, casts = bound_to_modes(operation, inputs)
         if not is_native:
             inputs = _recordable(operation, inputs, leaves)
         if torch._C._is_any_autocast_enabled() and not operation.options.modes.products:
             tensors = [inputs[number] for number in operation.tensors]
             if is_unobserved(tensors) and not needs_autograd(tensors):
                 return NotImplemented  # so it gets a variant of its own
-        outline, results = _operators.perform(operation, _modes.converted(inputs, casts))
+        outline, results = perform(operation, converted(inputs, casts))
         if outline.staged.effects:
             outline.write_to_objects()
         return outline.returned(leaves, results)

@@ -18,11 +18,11 @@ from tilewright.runtime.dynamo import outside_graphs
 from tilewright.runtime.signature import Role
 from tilewright.runtime.variant_cache import bounded
 from tilewright.staging.modes import called_in
-from tilewright.torch._observers import is_transformed, needs_autograd
-from tilewright.torch._operations import BLANKS, Abstract, Operation, untraced
-from tilewright.torch._outlines import Outline, Perform
-from tilewright.torch._replay import Frozen, changed_since
-from tilewright.torch._symbolic import outline_of
+from tilewright.torch._operators.lookup import outline_of
+from tilewright.torch._operators.observers import is_transformed, needs_autograd
+from tilewright.torch._operators.operations import BLANKS, Abstract, Operation, untraced
+from tilewright.torch._operators.replay import Frozen, changed_since
+from tilewright.torch._operators.signatures import Outline, Perform
 
 
 def backward_of(

@@ -11,8 +11,8 @@ import torch
 from tilewright.errors import ArgumentError
 from tilewright.runtime.tensors import PYTORCH
 from tilewright.runtime.writing import both_written, expanded, not_writable
-from tilewright.torch._outlines import Outline
-from tilewright.torch._symbolic import outline_of
+from tilewright.torch._operators.lookup import outline_of
+from tilewright.torch._operators.signatures import Outline
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:

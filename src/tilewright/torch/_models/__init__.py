@@ -1,0 +1,1 @@
+"""What `patch` puts in place of a model's modules, and the checks that it may."""
