@@ -173,7 +173,7 @@ PROGRAMS = {
     "reductions": lambda x, y: tw.var(x * y, 0) * tw.mean(x) + tw.prod(x, (0, 1)) * tw.max(x * y, 0),
     "scans": lambda x, y: tw.cumulative_sum(x * y, 0, include_initial=True) * tw.cumulative_prod(y),
     "orders": lambda x, y: (tw.sort(x * y, 0, descending=True), *tw.topk(x, 2), x * tw.argmax(x)),
-    "products": lambda x, y: (x @ y, y @ x.mT @ x, tw.vecdot(x, y), tw.tensordot(x, x, axes=([0], [0]))),
+    "matmuls": lambda x, y: (x @ y, y @ x.mT @ x, tw.vecdot(x, y), tw.tensordot(x, x, axes=([0], [0]))),
     "batched": lambda x, y: (
         x.reshape(2, 1, 4, 3) @ x.reshape(4, 3, 2),
         y.reshape(2, 3) @ x.reshape(2, 3, 4),
@@ -224,6 +224,6 @@ def test_narrow_floats_are_rounded_once():
 
 
 @pytest.mark.parametrize("dtype", [bfloat16, tw.float8_e4m3fn.numpy])
-def test_products_of_narrow_floats(dtype):
+def test_matmuls_of_narrow_floats(dtype):
     a, b = normal(2, 5, 16, dtype=dtype), normal(16, 3, dtype=dtype)
     Gradients(tw.ops.matmul, a, b).check_against(torch.matmul, tolerance=tw.finfo(dtype).eps)

@@ -28,6 +28,7 @@ import tilewright as tw
 import tilewright.torch as twt
 from tilewright.ops import _modules
 from tilewright.torch import _patching
+from tilewright.torch._models import attention, replacements, rotary
 from tilewright.torch._models.recognition import full_name
 
 pytestmark = pytest.mark.usefixtures("interpreted")
@@ -54,10 +55,10 @@ def kernels(monkeypatch):
         return lambda *args: calls.update([name]) or kernel(*args)
 
     for name in ("llama_norm", "gemma_norm", "layer_norm", "rotate", "gated_feed_forward", "rotated_heads"):
-        counting = types.SimpleNamespace(**vars(twt._replacements.kernels))
+        counting = types.SimpleNamespace(**vars(replacements.jitted))
         setattr(counting, name, counted(name, getattr(_modules, name)))
-        for module in (twt._replacements, twt._attention, twt._rotary):
-            monkeypatch.setattr(module, "kernels", counting)
+        for module in (replacements, attention, rotary):
+            monkeypatch.setattr(module, "jitted", counting)
     return calls
 
 

@@ -335,7 +335,7 @@ def test_autocast_follows_pytorch():
     assert ops.matmul(x, weight).dtype == torch.float32
 
 
-def test_autocast_reaches_a_warm_product(monkeypatch):
+def test_autocast_reaches_a_warm_matmul(monkeypatch):
     monkeypatch.delenv("TILEWRIGHT_INTERPRET")
     x = torch.eye(4) * 1.001
     assert ops.matmul(x, x)[0, 0] > 1

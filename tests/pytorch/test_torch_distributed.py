@@ -11,7 +11,7 @@ from support import TESTS
 import tilewright as tw
 from tilewright import ops
 from tilewright.runtime.dispatch import dispatcher_of
-from tilewright.torch._operators.lookup import outline_of
+from tilewright.torch._operators.lookup import signature_of
 from tilewright.torch._operators.operations import Operation
 from tilewright.torch._operators.rows import cut_along
 
@@ -37,7 +37,7 @@ def cut(kernel, *arguments, axis=0, **options):
     variant_cache, leaves = dispatcher.variant_cache(dispatcher.parameters.bind(arguments, options))
     operation = Operation.of(dispatcher, variant_cache, leaves)
     inputs = [leaves[leaf] for leaf in operation.first_leaves]
-    return cut_along(outline_of(operation, inputs), inputs, {0: axis})
+    return cut_along(signature_of(operation, inputs), inputs, {0: axis})
 
 
 @tw.jit

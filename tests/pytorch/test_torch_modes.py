@@ -359,7 +359,7 @@ def in_full(x, w):
 
 
 @torch.autocast("cpu")
-def decorated_product(x, w):
+def decorated_matmul(x, w):
     return x @ w
 
 
@@ -384,7 +384,7 @@ def with_the_callers_dtype(x, w):
 @pytest.mark.parametrize("around", AROUND[:3:2], ids=["plain", "autocast"])
 @pytest.mark.parametrize(
     "function",
-    [narrowed, in_full, decorated_product, captured_autocast, for_another_device, with_the_callers_dtype],
+    [narrowed, in_full, decorated_matmul, captured_autocast, for_another_device, with_the_callers_dtype],
 )
 def test_autocast_inside_a_kernel(function, around):
     x, w = torch.randn(2, 4, 4)

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import tilewright as tw
 from tilewright.ir import ops
 from tilewright.passes.simplify.local import simplify
-from tilewright.torch._operators.signatures import Outline
+from tilewright.torch._operators.signatures import AbstractSignature
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 GAIN = 2.0
@@ -19,13 +19,13 @@ GAIN = 2.0
 @pytest.fixture
 def runs(monkeypatch):
     """The live ops of each program that PyTorch has run."""
-    found, run = [], Outline.run
+    found, run = [], AbstractSignature.run
 
     def recording(self, inputs):
         found.append(list(ops.walk(simplify(self.program.body))))
         return run(self, inputs)
 
-    monkeypatch.setattr(Outline, "run", recording)
+    monkeypatch.setattr(AbstractSignature, "run", recording)
     torch.manual_seed(0)
     torch._dynamo.reset()
     return found

@@ -1,7 +1,7 @@
 """Reverse-mode differentiation. It appends ordinary ops, which use the forward ones as their operands.
 
 Gradients are kept in the compute dtype, so a narrow cast rounds nothing on the way back. Memory has one too:
-that of its contents at the point that the reverse sweep has come to.
+that of its contents at the point that the reverse pass has come to.
 """
 
 from __future__ import annotations
@@ -205,7 +205,7 @@ _REGIONS: dict[type, str] = {
 def _refusal(what: str, op: Op) -> NotDifferentiable:
     error = NotDifferentiable(
         f"a gradient is needed, but it cannot pass through {what}",
-        "put that in a kernel of its own and give its gradient with `@kernel.backward`; "
+        "put that in a function of its own and give its gradient with `@kernel.backward`; "
         "if none is wanted, detach the arguments",
     )
     # A view that is returned is read after the user's last line.

@@ -158,7 +158,7 @@ def apply_rule(
 
 
 def _accepted(rule: Function, arguments: inspect.BoundArguments) -> tuple[Sequence[Any], dict[str, Any]]:
-    """A backward may leave out the kernel's last parameters, if those have defaults."""
+    """A backward may leave out the function's last parameters, if those have defaults."""
     signature, kept = inspect.signature(rule, follow_wrapped=False), dict(arguments.arguments)
     while True:
         shorter = inspect.BoundArguments(arguments.signature, kept)
@@ -195,7 +195,7 @@ def _misuse(kind: type[ArgumentError | ShapeError], rule: Function, problem: str
 
 
 class Gradients:
-    """What a kernel knows of its own gradient."""
+    """What a jitted function knows of its own gradient."""
 
     def __init__(self, function: Function) -> None:
         self.function = function

@@ -111,7 +111,7 @@ def _python_classes(function: Callable[..., Any], call: Call) -> list[type]:
     classes = [type(value) for value in call.values]
     for leaf, tensor in call.tensors.items():
         if tensor.library is PYTORCH and not isinstance(tensor.value, PYTORCH.torch.Tensor):
-            classes[leaf] = PYTORCH.torch.Tensor  # an outline is staged on shapes alone
+            classes[leaf] = PYTORCH.torch.Tensor  # an abstract signature is staged on shapes alone
     if inspect.isfunction(function) and hasattr(function, "forward") and "torch" in sys.modules:
         return [sys.modules["torch"].Tensor if kind is np.ndarray else kind for kind in classes]
     return classes
@@ -125,7 +125,7 @@ def _result_class(kind: type) -> type:
 def _or_given_a_backward(
     outdated: Callable[[Source], list[str]], gradients: Gradients, source: Source
 ) -> list[str]:
-    """With one, the kernel would return a copy of the argument."""
+    """With one, the function would return a copy of the argument."""
     return [*outdated(source), f"{source.name(gradients)}.rule is not None"]
 
 
@@ -170,7 +170,8 @@ class _Results:
                 constants.freeze(item)
             except constants.NotConstant:
                 raise StagingError(
-                    f"a kernel cannot return a {type(item).__name__}", "return tensors, or a tuple of them"
+                    f"a jitted function cannot return a {type(item).__name__}",
+                    "return tensors, or a tuple of them",
                 ) from None
             return Returned(constant=item)
         if isinstance(item, Scalar) and not isinstance(item := item.settled(), Scalar):
@@ -178,7 +179,7 @@ class _Results:
         shape = item._extents if isinstance(item, Tensor) else ()
         if not all(extent.is_fixed for extent in shape):
             raise NotConstant(
-                f"a kernel cannot return {item!r}, whose size is known only at run time",
+                f"a jitted function cannot return {item!r}, whose size is known only at run time",
                 "write it into a tensor whose size follows from the arguments' sizes",
             )
         number = len(self.buffers)

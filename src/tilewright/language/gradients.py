@@ -66,7 +66,7 @@ _LANGUAGE = ("tilewright", "tilewright.language")
 
 
 @dataclass(frozen=True)
-class Plan:
+class GradientPlan:
     """It holds for calls with the same shapes, dtypes, ints, constants and repeated tensors."""
 
     # The function itself, or one that returns a pair: what the function does, and the values that it saves.
@@ -88,7 +88,7 @@ class Plan:
 
 def plan_gradient(
     function: Any, wanted: Sequence[int], args: Sequence[Any], kwargs: dict[str, Any], saves: bool = True
-) -> Plan:
+) -> GradientPlan:
     """How to get the gradients of the tensors numbered `wanted`. It may raise `NotDifferentiable`.
 
     Of a tensor, only `.shape` and `.dtype` are read, so it may be fake. One object that is passed twice and
@@ -105,7 +105,7 @@ def plan_gradient(
     identities = [id(tensor) for tensor in given]
     firsts = tuple(map(identities.index, identities))
 
-    def plan_for(shared: tuple[int, ...]) -> Plan:
+    def plan_for(shared: tuple[int, ...]) -> GradientPlan:
         try:
             return _plan(function, function, tuple(wanted), shared, arguments, saves)
         except (StagingError, DTypeError) as error:  # the second from PyTorch's `.view(shape)`
@@ -126,7 +126,7 @@ def _plan(
     firsts: tuple[int, ...],
     arguments: inspect.BoundArguments,
     saves: bool,
-) -> Plan:
+) -> GradientPlan:
     """`forward` is the function, or the one that saves its values too."""
     found: dict[str, Any] = {}
 
@@ -151,7 +151,7 @@ def _plan(
         return tuple(number for number, x in enumerate(tensors) if x._storage.buffer.name in read)
 
     joint = found["joint"]
-    return Plan(
+    return GradientPlan(
         forward,
         _backward(function, forward, wanted, firsts),
         True,
@@ -193,7 +193,7 @@ def _plain_plan(
     firsts: tuple[int, ...],
     arguments: inspect.BoundArguments,
     reason: str,
-) -> Plan:
+) -> GradientPlan:
     """Nothing is known of what such a backward reads, so it gets everything."""
     rule, calls = function._gradients.rule, list[Invocation]()
 
@@ -216,7 +216,7 @@ def _plain_plan(
 
     saved = tuple(range(len(call.given))), tuple(range(len(call.outputs)))
     differentiable = tuple(y.dtype.kind is Kind.FLOAT for y in call.outputs)
-    return Plan(function, backward, False, tuple(call.written), *saved, differentiable, is_outdated)
+    return GradientPlan(function, backward, False, tuple(call.written), *saved, differentiable, is_outdated)
 
 
 def _fitted(rule: Function, g: Any, x: Any) -> Any:
@@ -363,8 +363,8 @@ def _no_further_writes() -> Iterator[None]:
     yield
     if before and not are_same(writes(), before):
         raise StagingError(
-            "a kernel and its backward cannot both change objects that outlive the call",
-            "change them outside the kernel",
+            "a function and its backward cannot both change objects that outlive the call",
+            "change them outside the function",
         )
 
 

@@ -16,7 +16,7 @@ T = TypeVar("T")
 Const: TypeAlias = Annotated[T, "Const"]
 
 
-class Kernel(Protocol):
+class JittedFunction(Protocol):
     """A function that is compiled for each kind of call that it gets."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
@@ -29,9 +29,9 @@ class Kernel(Protocol):
 
 
 @overload
-def jit(function: Callable[..., Any], /, *, tune: bool = False) -> Kernel: ...
+def jit(function: Callable[..., Any], /, *, tune: bool = False) -> JittedFunction: ...
 @overload
-def jit(*, tune: bool = False) -> Callable[[Callable[..., Any]], Kernel]: ...
+def jit(*, tune: bool = False) -> Callable[[Callable[..., Any]], JittedFunction]: ...
 def jit(function: Callable[..., Any] | None = None, /, *, tune: bool = False) -> Any:
     """Compile a function of tensors into fused native kernels, when it is first called.
 
@@ -42,8 +42,8 @@ def jit(function: Callable[..., Any] | None = None, /, *, tune: bool = False) ->
     if function is None:
         return functools.partial(jit, tune=True) if tune else jit
     if isinstance(function, staticmethod | classmethod):
-        kernel = pickling.jitted(function.__func__, tune)
-        return staticmethod(kernel) if isinstance(function, staticmethod) else ClassKernel(kernel)
+        jitted = pickling.new_jitted(function.__func__, tune)
+        return staticmethod(jitted) if isinstance(function, staticmethod) else ClassKernel(jitted)
     if not callable(function):
         raise ArgumentError(f"`tw.jit` takes a function, not {function!r}", "write `@tw.jit` above a `def`")
     return (

@@ -34,16 +34,16 @@ def has_name(value: Any) -> bool:
 
 
 class Arrival:
-    """An attribute of each kernel. Unpickling it finishes a copy that was stored by value."""
+    """An attribute of each jitted function. Unpickling it finishes a copy that was stored by value."""
 
-    def __init__(self, kernel: Any, dispatcher: Dispatcher) -> None:
-        self.kernel, self.dispatcher = kernel, dispatcher
+    def __init__(self, jitted: Any, dispatcher: Dispatcher) -> None:
+        self.jitted, self.dispatcher = jitted, dispatcher
 
     def __reduce__(self) -> tuple[Any, ...]:
-        gradients = self.kernel._gradients
+        gradients = self.jitted._gradients
         # The file may not be there, or may have been a notebook's cell.
         definitions = _definitions_used_by([gradients.function, gradients.rule])
-        return _arrive, (self.kernel, self.dispatcher, id(self.dispatcher), definitions)
+        return _arrive, (self.jitted, self.dispatcher, id(self.dispatcher), definitions)
 
 
 def _definitions_used_by(roots: list[Any]) -> dict[types.CodeType, Definition]:
@@ -59,7 +59,7 @@ def _definitions_used_by(roots: list[Any]) -> dict[types.CodeType, Definition]:
             continue
         if kind is not types.FunctionType:
             roots += [*gc.get_referents(value), kind]
-        elif not hasattr(value, "_gradients"):  # another kernel brings its own
+        elif not hasattr(value, "_gradients"):  # another jitted function brings its own
             names = (name for code in nested(value.__code__) for name in code.co_names)
             roots += [*map(value.__globals__.get, names), value.__closure__]
             roots += [value.__defaults__, value.__kwdefaults__]
@@ -68,30 +68,30 @@ def _definitions_used_by(roots: list[Any]) -> dict[types.CodeType, Definition]:
     return found
 
 
-def _arrive(kernel: Any, dispatcher: Dispatcher, earlier_id: int, definitions: Any) -> Arrival:
+def _arrive(jitted: Any, dispatcher: Dispatcher, earlier_id: int, definitions: Any) -> Arrival:
     add_definitions(definitions)
     # One that was found by its name is whole already. A wrapper's copy of its attributes has led here.
-    if not hasattr(kernel, "_arrival"):
-        pytorch.register_copy(kernel, dispatcher, earlier_id)
-    return Arrival(kernel, dispatcher)
+    if not hasattr(jitted, "_arrival"):
+        pytorch.register_copy(jitted, dispatcher, earlier_id)
+    return Arrival(jitted, dispatcher)
 
 
 class WrappingKernel(KernelObject):
-    """The result of `tw.jit(function)` if the function keeps its name, so that the kernel cannot have it."""
+    """The result of `tw.jit(function)` if the plain function keeps its name, so that this cannot have it."""
 
     @classmethod
-    def around(cls, kernel: Any) -> Self:
-        made = super().around(kernel)
-        vars(made).update(__qualname__=kernel.__qualname__, __func__=kernel)
+    def around(cls, jitted: Any) -> Self:
+        made = super().around(jitted)
+        vars(made).update(__qualname__=jitted.__qualname__, __func__=jitted)
         # How `pickle` finds it after `function = tw.jit(function)`.
-        kernel.__qualname__ += ".__func__"
+        jitted.__qualname__ += ".__func__"
         return made
 
     def __reduce__(self) -> Any:
         if has_name(self.func):
             return super().__reduce__()
-        kernel: Any = self.func
-        return defined_again, (self.__wrapped__, kernel.lower.__self__.origin.tunes, kernel._gradients.rule)
+        jitted: Any = self.func
+        return defined_again, (self.__wrapped__, jitted.lower.__self__.origin.tunes, jitted._gradients.rule)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         if inspect.isfunction(self.__wrapped__):
@@ -102,32 +102,32 @@ class WrappingKernel(KernelObject):
 
 @outside_graphs
 def define(function: Callable[..., Any], tune: bool) -> Any:
-    kernel = jitted(function, tune)
+    jitted = new_jitted(function, tune)
     if not inspect.isfunction(function) or has_name(function):
-        return WrappingKernel.around(kernel)
-    return as_member(kernel)
+        return WrappingKernel.around(jitted)
+    return as_member(jitted)
 
 
-def jitted(function: Callable[..., Any], tune: bool) -> Any:
+def new_jitted(function: Callable[..., Any], tune: bool) -> Any:
     gradients = Gradients(function)
     dispatcher = dispatcher_for(function, gradients)
     dispatcher.origin = dataclasses.replace(dispatcher.origin, tunes=tune)
     dispatcher.parameters.function = gradients.inline
     remember_source(function)
     # A plain function, because Python calls one much faster than it calls an object.
-    kernel: Any = functools.update_wrapper(dispatcher.call, function, updated=())
-    kernel.lower, kernel.backward, kernel._gradients = (
+    jitted: Any = functools.update_wrapper(dispatcher.call, function, updated=())
+    jitted.lower, jitted.backward, jitted._gradients = (
         dispatcher.lower,
         outside_graphs(lambda rule: gradients.register(rule)),
         gradients,
     )
-    kernel._arrival = Arrival(kernel, dispatcher)
-    return kernel
+    jitted._arrival = Arrival(jitted, dispatcher)
+    return jitted
 
 
 def defined_again(function: Callable[..., Any], tune: bool, rule: Callable[..., Any] | None) -> Any:
     """Users' pickles name this function."""
-    kernel = define(function, tune)
+    jitted = define(function, tune)
     if rule:
-        kernel.backward(rule)
-    return kernel
+        jitted.backward(rule)
+    return jitted

@@ -1,4 +1,4 @@
-"""The way from a kernel to `tilewright.torch`, which loads when PyTorch first wants to see a call."""
+"""A jitted function's way to `tilewright.torch`, which loads when PyTorch first wants to see a call."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ DISPATCHERS: weakref.WeakValueDictionary[int, Dispatcher] = weakref.WeakValueDic
 
 
 def preamble(dispatcher: Dispatcher, source: Source) -> str:
-    """The line that takes Dynamo out of a kernel's entry function."""
+    """The line that takes Dynamo out of the generated function that binds the arguments."""
     DISPATCHERS[id(dispatcher)] = dispatcher
     if _tw_is_traced is None:
         return ""
@@ -40,8 +40,8 @@ def register_copy(call: Callable[..., Any], dispatcher: Dispatcher, earlier_id: 
 
 # Dynamo inlines this where it can. Where it cannot, it is to leave the whole call alone.
 @hidden_from_dynamo
-def _tw_traced(kernel: int, values: tuple[Any, ...], strays: tuple[Any, ...]) -> Any:
-    return hooks.pytorch_dynamo().traced(kernel, values, strays)
+def _tw_traced(identity: int, values: tuple[Any, ...], strays: tuple[Any, ...]) -> Any:
+    return hooks.pytorch_dynamo().traced(identity, values, strays)
 
 
 def is_traced() -> bool:

@@ -145,7 +145,7 @@ class VariantCache:
 
     def lower(self, leaves: Sequence[Any], target: str | None = None) -> Lowered:
         pairs = zip(self.names, leaves, map(library_of, leaves), strict=True)
-        call = self.describe([library.outline(name, x) if library else x for name, x, library in pairs])
+        call = self.describe([library.abstract(name, x) if library else x for name, x, library in pairs])
         call.kind()
         return self._lower(call, self.any_width, call.device if target is None else target)
 

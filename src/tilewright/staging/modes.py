@@ -24,7 +24,7 @@ class Modes(NamedTuple):
     # The type of the tensors' device, if they are PyTorch's.
     device: str = ""
     # The dtype of matmuls, if autocast is on for that device.
-    products: DType | None = None
+    matmul_dtype: DType | None = None
     grad: bool = True
     inference: bool = False
     cpu_autocast: bool = False
@@ -74,7 +74,7 @@ class StagedModes:
         self.use.follows_autocast = True
         is_on = self.switched.get(f"{self.device}_autocast")
         if is_on is None:
-            return self.given.products if self.given else None
+            return self.given.matmul_dtype if self.given else None
         return self.ask(f"{self.device}_dtype") if is_on else None
 
     def widens(self, operator: str) -> bool:

@@ -1,4 +1,4 @@
-"""Tilewright in PyTorch: kernels as operators, and modules that are built on them."""
+"""Tilewright in PyTorch: jitted functions as operators, and modules that are built on them."""
 
 from tilewright.torch._layers import LayerNorm, Linear, RMSNorm
 from tilewright.torch._operators import library as _library  # noqa: F401 (it registers the operators)

@@ -6,21 +6,21 @@ import torch
 from torch import nn
 
 from tilewright import ops
-from tilewright.ops import _modules as kernels
+from tilewright.ops import _modules as jitted
 
 
 class RMSNorm(nn.RMSNorm):  # type: ignore[misc]
     """`torch.nn.RMSNorm` as one kernel."""
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return kernels.rms_norm(x, self.weight, self.eps, self.normalized_shape)
+        return jitted.rms_norm(x, self.weight, self.eps, self.normalized_shape)
 
 
 class LayerNorm(nn.LayerNorm):  # type: ignore[misc]
     """`torch.nn.LayerNorm` as one kernel."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return kernels.layer_norm(input, self.weight, self.bias, self.eps, self.normalized_shape)
+        return jitted.layer_norm(input, self.weight, self.bias, self.eps, self.normalized_shape)
 
 
 class Linear(nn.Linear):  # type: ignore[misc]

@@ -15,7 +15,7 @@ from tilewright.language import jit
 from tilewright.runtime import modes
 from tilewright.torch._models import replacements as ours
 from tilewright.torch._models.attention import Attention, NormedAttention
-from tilewright.torch._models.guards import Guard, survey_call
+from tilewright.torch._models.guards import ModuleGuard, survey_call
 from tilewright.torch._models.recognition import full_name
 from tilewright.torch._models.replacements import Replacement
 
@@ -28,9 +28,9 @@ def _family(package: str, prefix: str, norm: _Kind, attention: _Kind) -> dict[st
 
 
 _REPLACEMENTS: dict[str, _Kind] = {
-    "torch.nn.modules.normalization.RMSNorm": ours.RMSNorm,
-    "torch.nn.modules.normalization.LayerNorm": ours.LayerNorm,
-    "torch.nn.modules.linear.Linear": ours.Linear,
+    "torch.nn.modules.normalization.RMSNorm": ours.PatchedRMSNorm,
+    "torch.nn.modules.normalization.LayerNorm": ours.PatchedLayerNorm,
+    "torch.nn.modules.linear.Linear": ours.PatchedLinear,
     "transformers.pytorch_utils.Conv1D": ours.Conv1D,
     "transformers.models.gpt2.modeling_gpt2.GPT2MLP": ours.GPT2FeedForward,
     **_family("llama", "Llama", ours.LlamaNorm, Attention),
@@ -116,8 +116,8 @@ def _patched_class(original: Any) -> Any:
     members = {"_original": original, "__reduce_ex__": _reduce}
     kind: Any = type(original.__name__, (replacement, replacement._drop_in or original), members)
 
-    kind._guard = Guard(kind._examine, kind._reads)
-    kind._call_guard = Guard(lambda survey: survey_call(survey, original, kind), kind._reads)
+    kind._guard = ModuleGuard(kind._examine, kind._reads)
+    kind._call_guard = ModuleGuard(lambda survey: survey_call(survey, original, kind), kind._reads)
     kind.forward = kind._forward = kind._new_forward()
     kind.forward.__signature__ = inspect.signature(original.forward)
     return kind

@@ -16,7 +16,7 @@ from tilewright.backends.cpu import machine
 from tilewright.backends.cuda import driver
 from tilewright.errors import InternalError
 from tilewright.ir.dtypes import DTYPES, DType, Kind
-from tilewright.language.kernel import Kernel
+from tilewright.language.kernel import JittedFunction
 from tilewright.reporting.profile import PeakRates
 from tilewright.runtime.devices import HOST, Device, Memory, device_for
 from tilewright.runtime.lowered import load
@@ -144,7 +144,7 @@ class _Probe:
             for at, shape in zip(starts, shapes, strict=True)
         ]
 
-    def _timer(self, kernel: Kernel, *arguments: Any) -> Callable[[int], float]:
+    def _timer(self, kernel: JittedFunction, *arguments: Any) -> Callable[[int], float]:
         """A function from a number of calls to the seconds for each."""
         lowered, device = kernel.lower(*arguments), self.device
         native, program = load(lowered, device.name), lowered._program

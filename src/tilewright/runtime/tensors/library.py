@@ -74,7 +74,7 @@ class Library(abc.ABC):
     def inspect(self, name: str, value: Any) -> TensorArgument:
         """Raises if native code cannot use the tensor, and copies one that it cannot read as it is."""
 
-    def outline(self, name: str, value: Any) -> TensorArgument:
+    def abstract(self, name: str, value: Any) -> TensorArgument:
         """Like `inspect`, for a kernel that will not run, so that the tensor need have no memory."""
         return self.inspect(name, value)
 

@@ -52,7 +52,7 @@ class PyTorch(Library):
         is_subclass = type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
         return bool(is_subclass or torch._C._functorch.is_functorch_wrapped_tensor(value))
 
-    def outline(self, name: str, value: Any) -> TensorArgument:
+    def abstract(self, name: str, value: Any) -> TensorArgument:
         if not (value.is_meta or isinstance(value, self.torch._subclasses.FakeTensor)):
             return self.inspect(name, value.detach())
         dtype, device = supported_dtype(name, value.dtype), str(value.device) if value.is_cuda else "cpu"

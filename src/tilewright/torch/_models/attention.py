@@ -12,9 +12,9 @@ from typing import Any, ClassVar
 
 import torch
 
-from tilewright.ops import _modules as kernels
+from tilewright.ops import _modules as jitted
 from tilewright.torch._models import matmuls
-from tilewright.torch._models.guards import Guard, is_watched
+from tilewright.torch._models.guards import ModuleGuard, is_watched
 from tilewright.torch._models.recognition import PLAIN
 from tilewright.torch._models.replacements import (
     GemmaNorm,
@@ -58,7 +58,7 @@ class Attention(Replacement):
     @classmethod
     def _new_forward(cls) -> Callable[..., Any]:
         original, guard = cls._original, cls._guard
-        decoding = Guard(lambda survey: _survey_decoding(survey, original))
+        decoding = ModuleGuard(lambda survey: _survey_decoding(survey, original))
 
         def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             if type(self) is not cls or is_watched() or not guard.holds(self) or _has_hub_kernel(self):
@@ -110,7 +110,7 @@ def _survey_decoding(survey: Survey, original: type) -> None:
         survey.method(kind.__mro__, "update")
 
 
-def _decode(module: Any, given: dict[str, Any], guard: Guard) -> Any:
+def _decode(module: Any, given: dict[str, Any], guard: ModuleGuard) -> Any:
     """The output for one new token of each sequence, or `None`, with nothing changed, for any other call."""
     x: Any = given.get("hidden_states")
     angles, mask = given.get("position_embeddings"), given.get("attention_mask")
@@ -130,13 +130,13 @@ def _decode(module: Any, given: dict[str, Any], guard: Guard) -> Any:
     if not (parameters and norms):
         return None
 
-    queries, keys, values = kernels.rotated_heads(x, *parameters[:6], cos, sin, *norms)
+    queries, keys, values = jitted.rotated_heads(x, *parameters[:6], cos, sin, *norms)
     # Queries that share their keys read them once, if that leaves work for every thread.
     together = batch * keys.shape[1] >= torch.get_num_threads()
     keys, values = cache.update(keys, values, module.layer_idx)
     if mask is not None:
         mask = mask[..., : keys.shape[2]]
-    return kernels.attend_and_project(queries, keys, values, mask, module.scaling, *parameters[6:], together)
+    return jitted.attend_and_project(queries, keys, values, mask, module.scaling, *parameters[6:], together)
 
 
 def _is_plain(module: Any, given: dict[str, Any], cache: Any) -> bool:

@@ -31,7 +31,7 @@ def is_watched() -> bool:
     return not all(type(mode) is DeviceContext for mode in _get_current_function_mode_stack())
 
 
-class Guard:
+class ModuleGuard:
     """Keeps the answer of `examine`, which raises `Replaced`, for as long as its survey holds.
 
     `attributes` are those that a kernel reads from a module's parameters or children, past `getattr`.
@@ -76,7 +76,7 @@ class Guard:
         return bool(source.function("answer", [], [f"return {answer}"])())
 
 
-_guards: dict[str, Guard] = {}
+_guards: dict[str, ModuleGuard] = {}
 
 
 def _answer(name: str) -> bool:

@@ -1,4 +1,4 @@
-"""Which of a patched model's products are ours, and which stay with PyTorch's libraries."""
+"""Which of a patched model's matmuls are ours, and which stay with PyTorch's libraries."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from typing import Any
 import torch
 
 from tilewright.backends.cpu import machine
-from tilewright.torch._models.recognition import PLAIN, is_autocasting, kernels_take
+from tilewright.torch._models.recognition import PLAIN, is_autocasting, is_supported
 
 # Up to here we read the weights once, where they lie. docs/performance.md has the measurements.
 FEW_ROWS = 16
 
 
 def _slow_in_pytorch() -> tuple[Any, ...]:
-    """The dtypes for which it has no product that is tuned to this processor."""
+    """The dtypes for which it has no matmul that is tuned to this processor."""
     if not torch.cpu._is_avx2_supported():
         return ()
     # With AVX-512, oneDNN takes over bfloat16 and may have instructions for 16 bits that we do not use.
@@ -33,7 +33,7 @@ def multiplies(weight: Any, x: Any) -> bool:
 
 def ours_is_faster(x: Any) -> bool:
     # Autocast keeps its narrow copies of the weights, and we would make them on each call.
-    if not (kernels_take(x) and x.is_cpu and x.ndim) or is_autocasting():
+    if not (is_supported(x) and x.is_cpu and x.ndim) or is_autocasting():
         return False
     if x.dtype in _SLOW_IN_PYTORCH:
         return True

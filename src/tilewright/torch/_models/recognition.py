@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tilewright.torch._models.guards import Guard, survey_call
+from tilewright.torch._models.guards import ModuleGuard, survey_call
 
 _ACTIVATIONS = {
     "torch.nn.modules.activation.ReLU": "relu",
@@ -29,7 +29,7 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 PLAIN = (torch.Tensor, nn.Parameter)
 _GELU, _TANH_SLOPE = torch._C._nn.gelu, math.sqrt(2 / math.pi)
 is_autocasting = torch._C._is_any_autocast_enabled
-_activations: dict[type, tuple[str, Guard] | None] = {}
+_activations: dict[type, tuple[str, ModuleGuard] | None] = {}
 
 
 def full_name(kind: type) -> str:
@@ -64,11 +64,11 @@ def activation_name(module: Any) -> str | None:
     return name if is_usual and not (is_autocasting() and "pow" in guard.calls) else None
 
 
-def _learn(kind: type) -> tuple[str, Guard] | None:
+def _learn(kind: type) -> tuple[str, ModuleGuard] | None:
     # Dynamo cannot follow a survey, so a graph calls an activation of a class that is new since `patch`.
     if torch.compiler.is_dynamo_compiling() or not (name := _ACTIVATIONS.get(full_name(kind))):
         return None
-    return _activations.setdefault(kind, (name, Guard(lambda survey: survey_call(survey, kind))))
+    return _activations.setdefault(kind, (name, ModuleGuard(lambda survey: survey_call(survey, kind))))
 
 
 def _is_gelu(function: Any, name: str) -> bool:
@@ -79,7 +79,7 @@ def _is_gelu(function: Any, name: str) -> bool:
     return is_tanh and function.func is _GELU and not function.args
 
 
-def kernels_take(x: Any) -> bool:
+def is_supported(x: Any) -> bool:
     """A patched model may be moved anywhere, or given anything that the original took."""
     return (
         type(x) in PLAIN

@@ -12,16 +12,16 @@ from typing import Any, ClassVar
 import torch
 
 from tilewright import ops
-from tilewright.ops import _modules as kernels
+from tilewright.ops import _modules as jitted
 from tilewright.torch import _layers
-from tilewright.torch._models.guards import Guard, is_watched, survey_forward
+from tilewright.torch._models.guards import ModuleGuard, is_watched, survey_forward
 from tilewright.torch._models.matmuls import multiplies, ours_is_faster
 from tilewright.torch._models.recognition import (
     PLAIN,
     activation_name,
     has_plain_weights,
     is_plain_weight,
-    kernels_take,
+    is_supported,
 )
 from tilewright.torch._models.survey import Survey
 
@@ -33,14 +33,14 @@ class Replacement:
     # `patch` sets these on each patched class. The guards are for its `forward`, and for calling it.
     _original: ClassVar[Any]
     _forward: ClassVar[Callable[..., Any]]
-    _guard: ClassVar[Guard]
-    _call_guard: ClassVar[Guard]
+    _guard: ClassVar[ModuleGuard]
+    _call_guard: ClassVar[ModuleGuard]
 
     # A public module that the patched class is also an instance of.
     _drop_in: ClassVar[type | None] = None
     # What is read straight from `_parameters` or `_modules`, which is several times faster than `getattr`.
     _reads: ClassVar[tuple[str, ...]] = ("weight", "bias")
-    _takes = staticmethod(kernels_take)
+    _takes = staticmethod(is_supported)
 
     @staticmethod
     def _fits(module: Any) -> bool:
@@ -83,7 +83,7 @@ def _is_optional_weight(weight: Any) -> bool:
     return weight is None or is_plain_weight(weight)
 
 
-class RMSNorm(Replacement):
+class PatchedRMSNorm(Replacement):
     _drop_in = _layers.RMSNorm
 
     def _compute(self: Any, x: Any) -> Any:
@@ -92,17 +92,17 @@ class RMSNorm(Replacement):
             return None
         if torch.is_grad_enabled():
             x = _safe_to_save(x, weight, (torch.float32, torch.float64))
-        return kernels.rms_norm(x, weight, self.eps, self.normalized_shape)
+        return jitted.rms_norm(x, weight, self.eps, self.normalized_shape)
 
 
-class LayerNorm(Replacement):
+class PatchedLayerNorm(Replacement):
     _drop_in = _layers.LayerNorm
 
     def _compute(self: Any, x: Any) -> Any:
         weight, bias = self._parameters.get("weight", _MISSING), self._parameters.get("bias", _MISSING)
         if not (_is_optional_weight(weight) and _is_optional_weight(bias)):
             return None
-        return kernels.layer_norm(x, weight, bias, self.eps, self.normalized_shape)
+        return jitted.layer_norm(x, weight, bias, self.eps, self.normalized_shape)
 
 
 def _weights_and_biases(layers: Iterable[Any], x: Any) -> list[Any] | None:
@@ -120,7 +120,7 @@ def _weights_and_biases(layers: Iterable[Any], x: Any) -> list[Any] | None:
     return found
 
 
-class Linear(Replacement):
+class PatchedLinear(Replacement):
     _drop_in = _layers.Linear
     _takes = staticmethod(ours_is_faster)
 
@@ -136,7 +136,7 @@ class Conv1D(Replacement):
 
     def _compute(self: Any, x: Any) -> Any:
         parameters = _weights_and_biases((self,), x)
-        return parameters and kernels.transposed_linear(x, *parameters)
+        return parameters and jitted.transposed_linear(x, *parameters)
 
 
 class LlamaNorm(Replacement):
@@ -146,7 +146,7 @@ class LlamaNorm(Replacement):
             return None
         if torch.is_grad_enabled():
             x = _safe_to_save(x, weight)
-        return kernels.llama_norm(x, weight, self.variance_epsilon)
+        return jitted.llama_norm(x, weight, self.variance_epsilon)
 
 
 class GemmaNorm(Replacement):
@@ -156,7 +156,7 @@ class GemmaNorm(Replacement):
             return None
         if torch.is_grad_enabled():  # the original saves `1 + weight`
             x, weight = _safe_to_save(x, weight), weight.clone()
-        return kernels.gemma_norm(x, weight, self.eps)
+        return jitted.gemma_norm(x, weight, self.eps)
 
 
 def bare_children(parent: Any, names: tuple[str, ...], replacement: type[Replacement]) -> list[Any] | None:
@@ -174,7 +174,7 @@ def bare_children(parent: Any, names: tuple[str, ...], replacement: type[Replace
 
 def bare_linears(parent: Any, names: tuple[str, ...], x: Any) -> list[Any] | None:
     """The weight and the bias of each, if none need be called."""
-    layers = bare_children(parent, names, Linear)
+    layers = bare_children(parent, names, PatchedLinear)
     return layers and _weights_and_biases(layers, x)
 
 
@@ -193,10 +193,10 @@ class GatedFeedForward(Replacement):
         if not torch.is_grad_enabled() and ours_is_faster(x):
             parameters = bare_linears(self, ("gate_proj", "up_proj", "down_proj"), x)
             if parameters:
-                return kernels.gated_feed_forward(x, *parameters, activation)
+                return jitted.gated_feed_forward(x, *parameters, activation)
         gate, up = self.gate_proj(x), self.up_proj(x)
-        if kernels_take(gate) and kernels_take(up):
-            return self.down_proj(kernels.gated(gate, up, activation))
+        if is_supported(gate) and is_supported(up):
+            return self.down_proj(jitted.gated(gate, up, activation))
         return self.down_proj(self.act_fn(gate) * up)
 
 
@@ -212,4 +212,4 @@ class GPT2FeedForward(Replacement):
         if activation is None:
             return None
         h = self.c_fc(x)
-        return self.dropout(self.c_proj(kernels.activated(h, activation) if kernels_take(h) else self.act(h)))
+        return self.dropout(self.c_proj(jitted.activated(h, activation) if is_supported(h) else self.act(h)))

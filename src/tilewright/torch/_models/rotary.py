@@ -10,8 +10,8 @@ import inspect
 import types
 from typing import Any
 
-from tilewright.ops import _modules as kernels
-from tilewright.torch._models.recognition import kernels_take
+from tilewright.ops import _modules as jitted
+from tilewright.torch._models.recognition import is_supported
 
 _THEIRS, _OURS = "apply_rotary_pos_emb", "_tilewright_apply_rotary_pos_emb"
 
@@ -38,9 +38,9 @@ def with_our_rotary(forward: Any) -> Any:
 
 def _rotary(home: Any) -> Any:
     def rotary(q: Any, k: Any, cos: Any, sin: Any, *args: Any, **kwargs: Any) -> Any:
-        are_plain = kernels_take(q) and kernels_take(k) and kernels_take(cos) and kernels_take(sin)
+        are_plain = is_supported(q) and is_supported(k) and is_supported(cos) and is_supported(sin)
         if are_plain and not args and not kwargs and cos.ndim == 3:
-            return kernels.rotate(q, k, cos, sin)
+            return jitted.rotate(q, k, cos, sin)
         return getattr(home, _THEIRS)(q, k, cos, sin, *args, **kwargs)
 
     return rotary

@@ -11,8 +11,8 @@ import torch
 from tilewright.errors import ArgumentError
 from tilewright.runtime.tensors import PYTORCH
 from tilewright.runtime.writing import both_written, expanded, not_writable
-from tilewright.torch._operators.lookup import outline_of
-from tilewright.torch._operators.signatures import Outline
+from tilewright.torch._operators.lookup import signature_of
+from tilewright.torch._operators.signatures import AbstractSignature
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -40,13 +40,13 @@ def _is_same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
     )
 
 
-def merged(outline: Outline, inputs: Sequence[Any]) -> tuple[Outline, Sequence[Any]]:
+def merged(signature: AbstractSignature, inputs: Sequence[Any]) -> tuple[AbstractSignature, Sequence[Any]]:
     """With one input for all the arguments that are the same view, where that is written."""
-    operation = outline.operation
+    operation = signature.operation
     owners = list(range(len(inputs)))
     for number in operation.tensors:
         tensor = inputs[number]
-        owners[number] = next((n for n in outline.written if _is_same_view(inputs[n], tensor)), number)
+        owners[number] = next((n for n in signature.written if _is_same_view(inputs[n], tensor)), number)
         if (
             tensor.requires_grad
             and torch.is_grad_enabled()
@@ -58,18 +58,18 @@ def merged(outline: Outline, inputs: Sequence[Any]) -> tuple[Outline, Sequence[A
             )
     kept = list(dict.fromkeys(owners))
     if len(kept) == len(inputs):
-        return outline, inputs
+        return signature, inputs
     slots = tuple(None if slot is None else kept.index(owners[slot]) for slot in operation.options.slots)
     inputs = [inputs[number] for number in kept]
-    return outline_of(operation.varied(slots=slots), inputs), inputs
+    return signature_of(operation.varied(slots=slots), inputs), inputs
 
 
-def check_recordable(outline: Outline, inputs: Sequence[Any]) -> None:
+def check_recordable(signature: AbstractSignature, inputs: Sequence[Any]) -> None:
     """Raise early what copying the outputs back would, and what the copies hide from the runtime."""
-    names = outline.operation.names
-    for number in outline.written:
+    names = signature.operation.names
+    for number in signature.written:
         tensor, base = inputs[number], base_of(inputs[number])
-        is_recorded = number not in outline.unrecorded
+        is_recorded = number not in signature.unrecorded
         if is_recorded and torch.is_grad_enabled() and base.requires_grad and base.is_leaf:
             raise ArgumentError(
                 f"cannot write to argument `{names[number]}`: it is, or views, a leaf that needs a gradient",
@@ -88,9 +88,9 @@ def check_recordable(outline: Outline, inputs: Sequence[Any]) -> None:
             continue
         if any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)):
             raise expanded(names[number])
-        for other in outline.written:
+        for other in signature.written:
             if other < number and shares_storage(tensor, inputs[other]):
                 # Only addresses are compared, so the memory may be a GPU's.
-                a, b = (PYTORCH.outline(names[n], inputs[n]).as_numpy() for n in (other, number))
+                a, b = (PYTORCH.abstract(names[n], inputs[n]).as_numpy() for n in (other, number))
                 if np.shares_memory(a, b):
                     raise both_written(names[other], names[number])

@@ -1,6 +1,6 @@
 """Records a call for autograd and for the transforms of `torch.func`.
 
-What is recorded writes to nothing. The kernel runs on copies of the arguments that it writes, and `copy_`
+What is recorded writes to nothing. The function runs on copies of the arguments that it writes, and `copy_`
 takes those back, so that PyTorch's own rules cover views and version counters.
 """
 
@@ -17,55 +17,59 @@ from tilewright.runtime.dynamo import hidden_from_dynamo
 from tilewright.torch._operators import aliases
 from tilewright.torch._operators.backwards import Backward, backward_of
 from tilewright.torch._operators.observers import is_transformed, is_unobserved
-from tilewright.torch._operators.signatures import Outline, Perform
+from tilewright.torch._operators.signatures import AbstractSignature, Perform
 
 _functorch = torch._C._functorch
 
 
-def wanted_of(outline: Outline, inputs: Sequence[Any]) -> tuple[int, ...]:
-    tensors = outline.operation.tensors if torch.is_grad_enabled() else ()
+def wanted_of(signature: AbstractSignature, inputs: Sequence[Any]) -> tuple[int, ...]:
+    tensors = signature.operation.tensors if torch.is_grad_enabled() else ()
     return tuple([number for number in tensors if inputs[number].requires_grad])
 
 
 def record(
-    outline: Outline, inputs: Sequence[Any], perform: Perform, *, is_direct: bool = False
+    signature: AbstractSignature, inputs: Sequence[Any], perform: Perform, *, is_direct: bool = False
 ) -> Sequence[torch.Tensor]:
     """`is_direct` says that nothing but autograd needs to see the call."""
     is_plain = not is_transformed() and forward_ad._current_level < 0
-    backward = backward_of(outline, wanted_of(outline, inputs), inputs) if is_plain else None
+    backward = backward_of(signature, wanted_of(signature, inputs), inputs) if is_plain else None
     if backward and backward.is_idle:
         with torch.no_grad():
-            return outline.run(inputs) if is_direct else perform(outline.operation, inputs)[1]
+            return signature.run(inputs) if is_direct else perform(signature.operation, inputs)[1]
     given = inputs
-    if outline.written:
-        aliases.check_recordable(outline, inputs)
+    if signature.written:
+        aliases.check_recordable(signature, inputs)
         # Whatever shares a version counter with a written tensor would count as changed.
         given = list(inputs)
-        for number in backward.saved if backward else outline.operation.tensors:
-            if any(aliases.shares_storage(inputs[number], inputs[other]) for other in outline.written):
+        for number in backward.saved if backward else signature.operation.tensors:
+            if any(aliases.shares_storage(inputs[number], inputs[other]) for other in signature.written):
                 given[number] = inputs[number].clone()
     outputs: Sequence[torch.Tensor] = (
-        Kernel.apply(perform, backward, is_direct, *given)
+        JitCall.apply(perform, backward, is_direct, *given)
         if backward
-        else TransformedKernel.apply(perform, outline, *given)
+        else TransformedJitCall.apply(perform, signature, *given)
     )
-    for number, contents in zip(outline.written, outputs[len(outputs) - len(outline.written) :], strict=True):
-        copy_back(outline, number, inputs[number], contents)
-    return outputs[: len(outline.dtypes)]
+    for number, contents in zip(
+        signature.written, outputs[len(outputs) - len(signature.written) :], strict=True
+    ):
+        copy_back(signature, number, inputs[number], contents)
+    return outputs[: len(signature.dtypes)]
 
 
-def copy_back(outline: Outline, number: int, written: torch.Tensor, contents: torch.Tensor) -> None:
-    with torch.set_grad_enabled(torch.is_grad_enabled() and number not in outline.unrecorded):
+def copy_back(
+    signature: AbstractSignature, number: int, written: torch.Tensor, contents: torch.Tensor
+) -> None:
+    with torch.set_grad_enabled(torch.is_grad_enabled() and number not in signature.unrecorded):
         written.copy_(contents)
 
 
 def _outputs(
-    outline: Outline, inputs: Sequence[Any], perform: Perform, is_direct: bool
+    signature: AbstractSignature, inputs: Sequence[Any], perform: Perform, is_direct: bool
 ) -> tuple[torch.Tensor, ...]:
-    if outline.written:
-        inputs = [x.clone() if number in outline.written else x for number, x in enumerate(inputs)]
-    results = outline.run(inputs) if is_direct else perform(outline.operation, inputs)[1]
-    return *results, *[inputs[number] for number in outline.written]
+    if signature.written:
+        inputs = [x.clone() if number in signature.written else x for number, x in enumerate(inputs)]
+    results = signature.run(inputs) if is_direct else perform(signature.operation, inputs)[1]
+    return *results, *[inputs[number] for number in signature.written]
 
 
 def _save(ctx: Any, backward: Backward, inputs: Sequence[Any], outputs: Sequence[torch.Tensor]) -> None:
@@ -75,12 +79,12 @@ def _save(ctx: Any, backward: Backward, inputs: Sequence[Any], outputs: Sequence
     ctx.set_materialize_grads(False)
 
 
-class Kernel(torch.autograd.Function):  # type: ignore[misc]
+class JitCall(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(
         ctx: Any, perform: Perform, backward: Backward, is_direct: bool, *inputs: Any
     ) -> tuple[torch.Tensor, ...]:
-        outputs, ctx.perform = _outputs(backward.outline, inputs, perform, is_direct), perform
+        outputs, ctx.perform = _outputs(backward.signature, inputs, perform, is_direct), perform
         _save(ctx, backward, inputs, outputs)
         if backward.constant_outputs:
             ctx.mark_non_differentiable(*[outputs[number] for number in backward.constant_outputs])
@@ -92,23 +96,23 @@ class Kernel(torch.autograd.Function):  # type: ignore[misc]
         return None, None, None, *ctx.plan.gradients(ctx.perform, grads, ctx.saved_tensors, ctx.kept)
 
 
-class TransformedKernel(torch.autograd.Function):  # type: ignore[misc]
+class TransformedJitCall(torch.autograd.Function):  # type: ignore[misc]
     """For `torch.func` and tangents. They need `setup_context`, which makes `apply` several times slower."""
 
     @staticmethod
-    def forward(perform: Perform, outline: Outline, *inputs: Any) -> tuple[torch.Tensor, ...]:
-        tensors = [inputs[number] for number in outline.operation.tensors]
-        return _outputs(outline, inputs, perform, is_unobserved(tensors))
+    def forward(perform: Perform, signature: AbstractSignature, *inputs: Any) -> tuple[torch.Tensor, ...]:
+        tensors = [inputs[number] for number in signature.operation.tensors]
+        return _outputs(signature, inputs, perform, is_unobserved(tensors))
 
     @staticmethod
     def setup_context(ctx: Any, given: tuple[Any, ...], outputs: tuple[torch.Tensor, ...]) -> None:
-        ctx.perform, outline, *inputs = given
-        tensors = outline.operation.tensors
+        ctx.perform, signature, *inputs = given
+        tensors = signature.operation.tensors
         ctx.set_materialize_grads(False)
         if wanted := tuple(number for number in tensors if ctx.needs_input_grad[2 + number]):
-            _save(ctx, backward_of(outline, wanted, inputs, saves=False), inputs, outputs)
+            _save(ctx, backward_of(signature, wanted, inputs, saves=False), inputs, outputs)
         ctx.mark_non_differentiable(*(output for output in outputs if not output.is_floating_point()))
-        ctx.outline, ctx.numbers = outline, [None if n in tensors else x for n, x in enumerate(inputs)]
+        ctx.signature, ctx.numbers = signature, [None if n in tensors else x for n, x in enumerate(inputs)]
         ctx.save_for_forward(*(inputs[number] for number in tensors), *outputs)
 
     @staticmethod
@@ -123,12 +127,12 @@ class TransformedKernel(torch.autograd.Function):  # type: ignore[misc]
         if sum(level.key() == _functorch.TransformType.Jvp for level in levels) > 1:
             # PyTorch would take the outer tangent of what this returns to be zero.
             raise ArgumentError(
-                f"`{ctx.outline.operation.name}` cannot be differentiated twice in forward mode",
+                f"`{ctx.signature.operation.name}` cannot be differentiated twice in forward mode",
                 "use reverse mode for the inner derivative, as `torch.func.hessian` does",
             )
-        if where := ctx.outline.staged.modes.stops_gradients:
+        if where := ctx.signature.staged.modes.stops_gradients:
             error = StagingError(
-                "a tangent cannot pass through a kernel that turns gradients off", "use reverse mode"
+                "a tangent cannot pass through a function that turns gradients off", "use reverse mode"
             )
             error.where = where
             raise error
@@ -136,7 +140,7 @@ class TransformedKernel(torch.autograd.Function):  # type: ignore[misc]
         inputs = [next(remaining) if number is None else number for number in ctx.numbers]
         outputs = list(remaining)
         wanted = tuple(number for number, tangent in enumerate(tangents) if tangent is not None)
-        backward = backward_of(ctx.outline, wanted, inputs, saves=False)
+        backward = backward_of(ctx.signature, wanted, inputs, saves=False)
         varying = [number for number in range(len(outputs)) if number not in backward.constant_outputs]
 
         def pull(*given: torch.Tensor) -> list[Any]:
@@ -159,17 +163,17 @@ class TransformedKernel(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def vmap(
-        info: Any, axes: tuple[Any, ...], perform: Perform, outline: Outline, *inputs: Any
+        info: Any, axes: tuple[Any, ...], perform: Perform, signature: AbstractSignature, *inputs: Any
     ) -> tuple[Any, ...]:
-        """One call for each member of the batch, which is right for any kernel."""
+        """One call for each member of the batch, which is right for any function."""
         if not info.batch_size:
-            raise ArgumentError(f"`vmap` of `{outline.operation.name}` needs a batch that is not empty")
+            raise ArgumentError(f"`vmap` of `{signature.operation.name}` needs a batch that is not empty")
         batched = {
-            n: inputs[n].unbind(axes[2 + n]) for n in outline.operation.tensors if axes[2 + n] is not None
+            n: inputs[n].unbind(axes[2 + n]) for n in signature.operation.tensors if axes[2 + n] is not None
         }
         members = [
-            TransformedKernel.apply(
-                perform, outline, *(batched[n][member] if n in batched else x for n, x in enumerate(inputs))
+            TransformedJitCall.apply(
+                perform, signature, *(batched[n][member] if n in batched else x for n, x in enumerate(inputs))
             )
             for member in range(info.batch_size)
         ]

@@ -18,46 +18,46 @@ from tilewright.runtime.dynamo import outside_graphs
 from tilewright.runtime.signature import Role
 from tilewright.runtime.variant_cache import bounded
 from tilewright.staging.modes import called_in
-from tilewright.torch._operators.lookup import outline_of
+from tilewright.torch._operators.lookup import signature_of
 from tilewright.torch._operators.observers import is_transformed, needs_autograd
-from tilewright.torch._operators.operations import BLANKS, Abstract, Operation, untraced
+from tilewright.torch._operators.operations import BLANKS, AbstractTensor, Operation, untraced
 from tilewright.torch._operators.replay import Frozen, changed_since
-from tilewright.torch._operators.signatures import Outline, Perform
+from tilewright.torch._operators.signatures import AbstractSignature, Perform
 
 
 def backward_of(
-    outline: Outline, wanted: tuple[int, ...], inputs: Sequence[Any], *, saves: bool = True
+    signature: AbstractSignature, wanted: tuple[int, ...], inputs: Sequence[Any], *, saves: bool = True
 ) -> Backward:
     """Raises if the operation cannot be differentiated with respect to the inputs numbered `wanted`.
 
     Without `saves`, the forward has no extra results, and the backward repeats whatever work it needs.
     """
-    request, operation = (wanted, saves), outline.operation
-    by_sizes = outline.notes.setdefault(("backward", request), {})
+    request, operation = (wanted, saves), signature.operation
+    by_sizes = signature.notes.setdefault(("backward", request), {})
     try:
         backward: Backward | None = by_sizes.get(key := operation.key(inputs))
     except TypeError:  # symbolic sizes
-        return backward_of(outline, wanted, operation.example(inputs), saves=saves)
+        return backward_of(signature, wanted, operation.example(inputs), saves=saves)
     if backward is None or backward.is_outdated():
-        example, known = operation.example(inputs), outline.notes.setdefault("backwards", [])
+        example, known = operation.example(inputs), signature.notes.setdefault("backwards", [])
         known[:] = [each for each in known if not each.is_outdated()]
         backward = next((each for each in known if each.request == request and each.serves(example)), None)
         if backward is None:
-            known.append(backward := Backward(outline, wanted, saves, example))
+            known.append(backward := Backward(signature, wanted, saves, example))
             backward.serves(example)
         bounded(by_sizes)[key] = backward
     return backward
 
 
-def has_outdated_backward(outline: Outline) -> bool:
-    return any(backward.is_outdated() for backward in outline.notes.get("backwards", ()))
+def has_outdated_backward(signature: AbstractSignature) -> bool:
+    return any(backward.is_outdated() for backward in signature.notes.get("backwards", ()))
 
 
 class Backward:
     def __init__(
-        self, outline: Outline, wanted: tuple[int, ...], saves: bool, example: Sequence[Any]
+        self, signature: AbstractSignature, wanted: tuple[int, ...], saves: bool, example: Sequence[Any]
     ) -> None:
-        self.request, self.wanted, operation = (wanted, saves), wanted, outline.operation
+        self.request, self.wanted, operation = (wanted, saves), wanted, signature.operation
         function = cast(Any, operation.dispatcher.call)
         self.forward, self._gradients = operation, function._gradients
         self._rule = self._gradients.rule
@@ -65,28 +65,30 @@ class Backward:
         leaves = zip(operation.options.slots, operation.variant_cache.roles, strict=True)
         self._slots = [slot for slot, role in leaves if role is Role.TENSOR and slot is not None]
         stand_ins = [
-            np.broadcast_to(np.zeros((), as_dtype(x.dtype).numpy), x.shape) if isinstance(x, Abstract) else x
+            np.broadcast_to(np.zeros((), as_dtype(x.dtype).numpy), x.shape)
+            if isinstance(x, AbstractTensor)
+            else x
             for x in example
         ]
         arguments = self._arguments(stand_ins)
         with called_in(operation.options.modes):
             numbers = [self._slots.index(number) for number in wanted]
             self.plan = untraced(plan_gradient)(function, numbers, arguments.args, arguments.kwargs, saves)
-        count = len(outline.dtypes)
+        count = len(signature.dtypes)
         if self.plan.forward is not function:
             self.forward = self._operation(self.plan.forward, [])
-            outline = outline_of(self.forward, example)
+            signature = signature_of(self.forward, example)
         # That of the forward which is run. Its results end with the values that it saves.
-        self.outline, self._extra = outline, range(count, len(outline.dtypes))
+        self.signature, self._extra = signature, range(count, len(signature.dtypes))
         self._is_plan_outdated = untraced(self.plan.is_outdated)
         self.saved = sorted({self._slots[number] for number in self.plan.saved})
         # The outputs that the plan numbers, which leaves out results that stand for Python numbers.
-        numbers = [item.result or 0 for item in outline.staged.returned if item.number_type]
-        every = range(len(outline.dtypes) + len(outline.written))
+        numbers = [item.result or 0 for item in signature.staged.returned if item.number_type]
+        every = range(len(signature.dtypes) + len(signature.written))
         planned = [number for number in every if number not in numbers]
         if len(planned) != len(self.plan.differentiable):
             raise ArgumentError(
-                "a kernel with a backward gets one tensor twice, and returns the one it does not write",
+                "a function with a backward gets one tensor twice, and returns the one it does not write",
                 "return the argument that is written, or pass a copy",
             )
         varying = [number for number, varies in zip(planned, self.plan.differentiable, strict=True) if varies]
@@ -96,10 +98,12 @@ class Backward:
         self._unsaved = [number for number in operation.tensors if number not in self.saved]
         # By which outputs have a gradient.
         self._operations: dict[tuple[bool, ...], Operation] = {}
-        # Its outlines for a gradient of every output, staged while the forward's values still held.
-        self.outlines: list[Outline] = []
-        # Whether the kernel has turned gradients off for all that it returns and writes.
-        is_off = bool(outline.staged.modes.stops_gradients) and outline.unrecorded.issuperset(outline.written)
+        # Its signatures for a gradient of every output, staged while the forward's values still held.
+        self.signatures: list[AbstractSignature] = []
+        # Whether the function has turned gradients off for all that it returns and writes.
+        is_off = bool(signature.staged.modes.stops_gradients) and signature.unrecorded.issuperset(
+            signature.written
+        )
         self.is_idle = is_off and not varying
 
     def is_outdated(self) -> bool:
@@ -109,14 +113,14 @@ class Backward:
         """A plan is made for one set of sizes. It holds for others at which the backward reads no more."""
         if not self.plan.is_jitted or self.is_idle:
             return True
-        if self._extra and not self.outline.fits(example):
+        if self._extra and not self.signature.fits(example):
             return False
         outputs = self._outputs(example)
         grads = [outputs[number] if self._is_seen(number) else None for number in self._grads]
         with contextlib.suppress(Error):
             operation, inputs = self._call(grads, [outputs[n] for n in self._saved_outputs], example)
-            if (outline := outline_of(operation, inputs)) not in self.outlines:
-                self.outlines.append(outline)
+            if (signature := signature_of(operation, inputs)) not in self.signatures:
+                self.signatures.append(signature)
             return True
         return False
 
@@ -124,15 +128,18 @@ class Backward:
         """Whether the user has this output. Only a second derivative gives a saved value a gradient."""
         return number is not None and number not in self._extra
 
-    def _outputs(self, example: Sequence[Any]) -> list[Abstract]:
-        shapes = zip(self.outline.result_shapes(example), self.outline.dtypes, strict=True)
-        return [*(Abstract(*pair) for pair in shapes), *(example[number] for number in self.outline.written)]
+    def _outputs(self, example: Sequence[Any]) -> list[AbstractTensor]:
+        shapes = zip(self.signature.result_shapes(example), self.signature.dtypes, strict=True)
+        return [
+            *(AbstractTensor(*pair) for pair in shapes),
+            *(example[number] for number in self.signature.written),
+        ]
 
     def keep(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> tuple[list[torch.Tensor], list[Any]]:
         """The tensors to save, and the inputs without those, or any other tensor's memory."""
         kept = list(inputs)
         for number in self._unsaved:
-            kept[number] = Abstract(inputs[number].shape, inputs[number].dtype)
+            kept[number] = AbstractTensor(inputs[number].shape, inputs[number].dtype)
         for number in self.saved:
             kept[number] = None
         return [inputs[n] for n in self.saved] + [outputs[n] for n in self._saved_outputs], kept
@@ -154,15 +161,15 @@ class Backward:
             shape, dtype = kept[number]
             inputs[number] = torch.empty_strided(shape, (0,) * len(shape), dtype=dtype, device=like.device)
         results, frozen = saved[len(self.saved) :], None
-        if self.outline.is_outdated() and not (frozen := self._as_it_was(grads, results, inputs, like)):
+        if self.signature.is_outdated() and not (frozen := self._as_it_was(grads, results, inputs, like)):
             self._check_unchanged()
         if self.plan.is_jitted:
             operation, inputs = frozen or self._call(grads, results, inputs)
-            outline, results = perform(operation, inputs)
+            signature, results = perform(operation, inputs)
             # Writes that it has only from staging the forward again have been made already.
-            if outline.staged.effects and not self.outline.staged.effects:
-                outline.write_to_objects()
-            gradients = outline.returned(operation.leaves(inputs), results)
+            if signature.staged.effects and not self.signature.staged.effects:
+                signature.write_to_objects()
+            gradients = signature.returned(operation.leaves(inputs), results)
         else:
             arguments = self._arguments(inputs)
             gradients = self.plan.backward(
@@ -177,7 +184,7 @@ class Backward:
     ) -> tuple[Operation, list[Any]] | None:
         """The call of the backward that was staged with the forward. That has no derivative of its own."""
         tensors = [x for x in (*grads, *results, *inputs) if isinstance(x, torch.Tensor)]
-        if not self.outlines or is_transformed() or needs_autograd(tensors):
+        if not self.signatures or is_transformed() or needs_autograd(tensors):
             return None
         outputs, filled = self._outputs(self.forward.example(inputs)), list(grads)
         for place, number in enumerate(self._grads):
@@ -188,17 +195,17 @@ class Backward:
                 filled[place] = like.new_zeros(outputs[number].shape, dtype=outputs[number].dtype)
         operation, given = self._call(filled, results, inputs)
         example = operation.example(given)
-        return next(((Frozen.at(each), given) for each in self.outlines if each.fits(example)), None)
+        return next(((Frozen.at(each), given) for each in self.signatures if each.fits(example)), None)
 
     def _check_unchanged(self) -> None:
         """The backward stages the forward again, from what the function reads now."""
-        if outline_of(self.forward, self.outline.example).digest != self.outline.digest:
+        if signature_of(self.forward, self.signature.example).digest != self.signature.digest:
             raise changed_since(self.forward.name, "between its forward and its backward")
 
     def _arguments(self, inputs: Sequence[Any]) -> inspect.BoundArguments:
-        signature = self.forward.dispatcher.parameters.signature
-        values = dict(zip(signature.parameters, self.forward.values(inputs), strict=True))
-        return inspect.BoundArguments(signature, values)
+        declared = self.forward.dispatcher.parameters.signature
+        values = dict(zip(declared.parameters, self.forward.values(inputs), strict=True))
+        return inspect.BoundArguments(declared, values)
 
     def _spread(self, results: Sequence[Any]) -> tuple[Any, ...]:
         """With a `None` for each output that is not saved."""

@@ -17,7 +17,7 @@ from tilewright.runtime.tensors import symbolic_type
 from tilewright.runtime.trees import contains, flatten, unflatten
 from tilewright.runtime.variant_cache import VariantCache
 from tilewright.torch._operators.dispatch import perform
-from tilewright.torch._operators.lookup import outline_of
+from tilewright.torch._operators.lookup import signature_of
 from tilewright.torch._operators.modes import bound_to_modes, converted
 from tilewright.torch._operators.observers import is_unobserved, needs_autograd
 from tilewright.torch._operators.operations import Operation
@@ -56,20 +56,20 @@ def interceptor(dispatcher: Dispatcher, variant_cache: VariantCache) -> Callable
         operation, casts = bound_to_modes(operation, inputs)
         if not is_native:
             inputs = _recordable(operation, inputs, leaves)
-        if torch._C._is_any_autocast_enabled() and not operation.options.modes.products:
+        if torch._C._is_any_autocast_enabled() and not operation.options.modes.matmul_dtype:
             tensors = [inputs[number] for number in operation.tensors]
             if is_unobserved(tensors) and not needs_autograd(tensors):
                 return NotImplemented  # so it gets a variant of its own
-        outline, results = perform(operation, converted(inputs, casts))
-        if outline.staged.effects:
-            outline.write_to_objects()
-        return outline.returned(leaves, results)
+        signature, results = perform(operation, converted(inputs, casts))
+        if signature.staged.effects:
+            signature.write_to_objects()
+        return signature.returned(leaves, results)
 
     return intercept
 
 
 def with_static_constants(variant_cache: VariantCache, leaves: Sequence[Any]) -> list[Any]:
-    """A symbolic number is given its value where the kernel is compiled for that."""
+    """A symbolic number is given its value where the function is compiled for that."""
 
     def static(value: Any) -> Any:
         items: list[Any] = []
@@ -104,9 +104,9 @@ def _recordable(operation: Operation, inputs: list[Any], leaves: Sequence[Any]) 
     foreign = [n for n in operation.tensors if inputs[n] is not leaves[operation.first_leaves[n]]]
     if not (foreign and needs_autograd([inputs[number] for number in operation.tensors])):
         return inputs
-    written = (outline := outline_of(operation, inputs)).written
+    written = (signature := signature_of(operation, inputs)).written
     for number in written:
-        if number in foreign and number not in outline.unrecorded and inputs[number].is_floating_point():
+        if number in foreign and number not in signature.unrecorded and inputs[number].is_floating_point():
             raise ArgumentError(
                 f"cannot write to argument `{operation.names[number]}`: it would lose the gradient",
                 "pass a PyTorch tensor, or call under `torch.no_grad()`",

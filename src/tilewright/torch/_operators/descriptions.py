@@ -1,7 +1,7 @@
 """The text by which a graph names an operation. It is stored in exported programs and keys PyTorch's caches.
 
-It is JSON, and holds all that a graph relies on: the kernel, its constants, and what it returns and writes.
-What the kernel computes is looked up when it runs, so no cache of PyTorch's can hold a stale one.
+It is JSON, and holds all that a graph relies on: the function, its constants, and what it returns and writes.
+What the function computes is looked up when it runs, so no cache of PyTorch's can hold a stale one.
 """
 
 from __future__ import annotations
@@ -28,10 +28,10 @@ from tilewright.runtime.signature import Role, role_of
 from tilewright.runtime.trees import Tree, attributes_of, is_dataclass, unflatten
 from tilewright.runtime.variant_cache import bounded
 from tilewright.staging.modes import Modes
-from tilewright.torch._operators.lookup import outline_of
+from tilewright.torch._operators.lookup import signature_of
 from tilewright.torch._operators.operations import BLANKS, Operation, Options
 from tilewright.torch._operators.replay import Frozen
-from tilewright.torch._operators.signatures import Outline
+from tilewright.torch._operators.signatures import AbstractSignature
 
 VERSION = 1
 _CONTAINERS = {"tuple": tuple, "list": list}
@@ -40,7 +40,9 @@ _CONTAINERS = {"tuple": tuple, "list": list}
 class Described:
     """An operation, and what a graph expects of it."""
 
-    def __init__(self, operation: Operation, fields: dict[str, Any], traced: Outline | None) -> None:
+    def __init__(
+        self, operation: Operation, fields: dict[str, Any], traced: AbstractSignature | None
+    ) -> None:
         self.operation, self.traced, self._objects = operation, traced, operation.objects()
         self.written = tuple(fields.get("writes", ()))
         self.results = [(dtype, len(shape)) for dtype, *shape in fields["results"]]
@@ -48,27 +50,27 @@ class Described:
         order = [*read, *operation.floats, *operation.integers, *self.written]
         # Where each input is among an operator's arguments.
         self.read_count, self.places = len(read), sorted(range(len(order)), key=order.__getitem__)
-        self._checked: dict[Hashable, Outline] = {}
+        self._checked: dict[Hashable, AbstractSignature] = {}
 
-    def outline(self, inputs: Sequence[Any]) -> Outline:
-        """For a real call, which raises unless the kernel is going to do as the graph expects."""
+    def signature(self, inputs: Sequence[Any]) -> AbstractSignature:
+        """For a real call, which raises unless the function is going to do as the graph expects."""
         key = self.operation.key(inputs)
-        outline = self._checked.get(key)
-        if outline is None or outline.is_outdated():
+        signature = self._checked.get(key)
+        if signature is None or signature.is_outdated():
             operation = self.operation
             if operation.options.is_pinned and self.traced and self.traced.is_outdated():
                 operation = Frozen.at(self.traced)
-            bounded(self._checked)[key] = outline = self.checked(outline_of(operation, inputs))
-            if self.traced and not self.traced.predicts(outline, inputs):
+            bounded(self._checked)[key] = signature = self.checked(signature_of(operation, inputs))
+            if self.traced and not self.traced.predicts(signature, inputs):
                 del self._checked[key]
                 raise self._changed()
-        return outline
+        return signature
 
-    def checked(self, outline: Outline) -> Outline:
-        results = [(buffer.dtype.name, len(buffer.shape)) for buffer in outline.program.results]
-        if (outline.written, results) != (self.written, self.results):
+    def checked(self, signature: AbstractSignature) -> AbstractSignature:
+        results = [(buffer.dtype.name, len(buffer.shape)) for buffer in signature.program.results]
+        if (signature.written, results) != (self.written, self.results):
             raise self._changed()
-        return outline
+        return signature
 
     def _changed(self) -> StagingError:
         return StagingError(
@@ -80,10 +82,10 @@ class Described:
 _known: dict[str, Described] = {}
 
 
-def describe(outline: Outline) -> str:
-    if "description" not in outline.notes:
-        outline.notes["description"] = _register(outline)
-    text: str = outline.notes["description"]
+def describe(signature: AbstractSignature) -> str:
+    if "description" not in signature.notes:
+        signature.notes["description"] = _register(signature)
+    text: str = signature.notes["description"]
     return text
 
 
@@ -91,8 +93,8 @@ def look_up(text: str) -> Described:
     return _known.get(text) or _known.setdefault(text, _load(text))
 
 
-def _register(outline: Outline) -> str:
-    operation, options = outline.operation, outline.operation.options
+def _register(signature: AbstractSignature) -> str:
+    operation, options = signature.operation, signature.operation.options
     inputs = [_Input(role, number) for number, role in enumerate(operation.roles)]
     try:
         arguments = zip(operation.dispatcher.parameters.all, operation.values(inputs), strict=True)
@@ -101,18 +103,18 @@ def _register(outline: Outline) -> str:
             "arguments": {parameter.name: _encoded(value) for parameter, value in arguments},
         }
     except _NoName:
-        fields = {"kernel": operation.name, "local": outline.digest}
-    results = zip(outline.program.results, outline.shapes, strict=True)
+        fields = {"kernel": operation.name, "local": signature.digest}
+    results = zip(signature.program.results, signature.shapes, strict=True)
     fields["results"] = [[buffer.dtype.name, *map(str, shape)] for buffer, shape in results]
-    use, modes = outline.staged.modes, options.modes
-    has_modes = modes.products or use.asked or use.switches_autocast
-    optional = {"writes": outline.written, "modes": has_modes and _encoded(tuple(modes))}
+    use, modes = signature.staged.modes, options.modes
+    has_modes = modes.matmul_dtype or use.asked or use.switches_autocast
+    optional = {"writes": signature.written, "modes": has_modes and _encoded(tuple(modes))}
     fields |= {key: value for key, value in optional.items() if value} | {"version": VERSION}
-    # A kernel that is defined again gets the name of one that older graphs still call.
+    # A function that is defined again gets the name of one that older graphs still call.
     for serial in itertools.count():
         text = json.dumps(fields | ({"serial": serial} if serial else {}), separators=(",", ":"))
-        known = _known.setdefault(text, Described(operation, fields, outline))
-        if known.traced is outline or (known.operation is operation and not options.is_pinned):
+        known = _known.setdefault(text, Described(operation, fields, signature))
+        if known.traced is signature or (known.operation is operation and not options.is_pinned):
             break
     return text
 
@@ -122,13 +124,13 @@ def _load(text: str) -> Described:
         fields = json.loads(text)
         version, name = fields["version"], fields["kernel"]
     except (ValueError, KeyError, TypeError):
-        raise ArgumentError(f"{text!r} does not describe a kernel") from None
+        raise ArgumentError(f"{text!r} does not describe a jitted function") from None
     if version != VERSION:
         raise ArgumentError(f"`{name}` was exported in format {version}, not {VERSION}", "upgrade Tilewright")
     if "local" in fields:
         raise ArgumentError(
             f"`{name}` was traced in another process, and it or an argument has no name by which to find it",
-            "define the kernel, and the functions that it is passed, at the top level of a module",
+            "define it, and the functions that it is passed, at the top level of a module",
         )
     dispatcher = dispatcher_of(_named(name))
     if dispatcher is None:
@@ -145,15 +147,13 @@ def _bound(dispatcher: Dispatcher, fields: dict[str, Any]) -> Operation:
     if not required <= stored.keys() <= parameters.keys():
         raise changed
 
-    # The inputs are met in the order of the leaves. A number that the kernel has gained since, by way of a
+    # The inputs are met in the order of the leaves. A number that the function has gained since, by way of a
     # default, is not among them.
     slots: list[int | None] = []
     values = []
     for name, parameter in parameters.items():
-        is_number = (
-            name not in stored and role_of(parameter.default, is_const(parameter)) is not Role.CONSTANT
-        )
-        slots += [None] * is_number
+        if name not in stored and role_of(parameter.default, is_const(parameter)) is not Role.CONSTANT:
+            slots.append(None)
         values.append(_decoded(stored[name], slots) if name in stored else parameter.default)
     variant_cache, leaves = dispatcher.variant_cache(values)
     if len(slots) != sum(role is not Role.CONSTANT for role in variant_cache.roles):
@@ -161,7 +161,7 @@ def _bound(dispatcher: Dispatcher, fields: dict[str, Any]) -> Operation:
     remaining = iter(slots)
     slots = [None if role is Role.CONSTANT else next(remaining) for role in variant_cache.roles]
     # In the first release, autocast reached matmuls only, and a node named their dtype.
-    modes = Modes(products=as_dtype(fields["products"]) if "products" in fields else None)
+    modes = Modes(matmul_dtype=as_dtype(fields["products"]) if "products" in fields else None)
     modes = Modes(*_decoded(fields["modes"], [])) if "modes" in fields else modes
     return Operation(dispatcher, variant_cache, leaves, Options(tuple(slots), modes))
 

@@ -1,4 +1,4 @@
-"""The operators that stand for every kernel in PyTorch's dispatcher, and so in its graphs.
+"""The operators that stand for every jitted function in PyTorch's dispatcher, and so in its graphs.
 
 `kernel` writes to no argument. `kernel_` does, and has an overload for each number of results, as PyTorch
 cannot functionalise an operator that both writes and returns a list.
@@ -18,48 +18,48 @@ from tilewright.runtime.dynamo import hidden_from_dynamo
 from tilewright.runtime.signature import different_devices
 from tilewright.torch._operators import aliases, autograd
 from tilewright.torch._operators.descriptions import Described, describe, look_up
-from tilewright.torch._operators.lookup import outline_of
+from tilewright.torch._operators.lookup import signature_of
 from tilewright.torch._operators.observers import is_transformed, is_unobserved, needs_autograd
 from tilewright.torch._operators.operations import BoxedFloat, Operation
-from tilewright.torch._operators.signatures import Outline
+from tilewright.torch._operators.signatures import AbstractSignature
 
 LIBRARY = torch.library.Library("tilewright", "FRAGMENT")
 # Overloads with up to this many results exist from the start, so that a stored graph finds them.
 USUAL_RESULTS = 8
 
 
-def perform(operation: Operation, inputs: Sequence[Any]) -> tuple[Outline, Sequence[torch.Tensor]]:
+def perform(operation: Operation, inputs: Sequence[Any]) -> tuple[AbstractSignature, Sequence[torch.Tensor]]:
     """Takes a call through sharding, autograd and the dispatcher. The first two come back here."""
-    outline = outline_of(operation, inputs)
-    if outline.written:
-        outline, inputs = aliases.merged(outline, inputs)
-    tensors = [inputs[number] for number in outline.operation.tensors]
+    signature = signature_of(operation, inputs)
+    if signature.written:
+        signature, inputs = aliases.merged(signature, inputs)
+    tensors = [inputs[number] for number in signature.operation.tensors]
     if is_transformed():
-        return outline, autograd.record(outline, inputs, perform)
+        return signature, autograd.record(signature, inputs, perform)
     if is_unobserved(tensors):
         if needs_autograd(tensors):
-            return outline, autograd.record(outline, inputs, perform, is_direct=True)
-        return outline, outline.run(inputs)
+            return signature, autograd.record(signature, inputs, perform, is_direct=True)
+        return signature, signature.run(inputs)
     sharding = sys.modules.get("torch.distributed.tensor")
     if sharding and any(isinstance(tensor, sharding.DTensor) for tensor in tensors):
         from tilewright.torch._operators.sharding import perform_on_shards
 
-        return outline, perform_on_shards(outline, inputs, perform)
-    return outline, _launch(outline, inputs)
+        return signature, perform_on_shards(signature, inputs, perform)
+    return signature, _launch(signature, inputs)
 
 
-def _launch(outline: Outline, inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
-    operation = outline.operation
-    read = [inputs[number] for number in operation.tensors if number not in outline.written]
+def _launch(signature: AbstractSignature, inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
+    operation = signature.operation
+    read = [inputs[number] for number in operation.tensors if number not in signature.written]
     integers, floats = (
         [inputs[number] for number in kind] for kind in (operation.integers, operation.floats)
     )
     if not all(type(number) is float for number in floats):
         read, floats = [*read, *map(_boxed, floats)], []
-    if not outline.written:
-        return _PURE(describe(outline), read, integers, floats)  # type: ignore[no-any-return]
-    written, count = [inputs[number] for number in outline.written], len(outline.dtypes)
-    results = _writing(count)(describe(outline), read, integers, floats, written)
+    if not signature.written:
+        return _PURE(describe(signature), read, integers, floats)  # type: ignore[no-any-return]
+    written, count = [inputs[number] for number in signature.written], len(signature.dtypes)
+    results = _writing(count)(describe(signature), read, integers, floats, written)
     return (results,) if count == 1 else results or ()
 
 
@@ -90,19 +90,19 @@ def _inputs(
 
 def _run(text: str, *arguments: Any) -> Sequence[torch.Tensor]:
     inputs = _inputs(described := look_up(text), *arguments)
-    outline = described.outline(inputs)
-    return outline.run(inputs)
+    signature = described.signature(inputs)
+    return signature.run(inputs)
 
 
 def _allocate(text: str, *arguments: Any) -> Sequence[torch.Tensor]:
     inputs = _inputs(described := look_up(text), *arguments)
-    outline = described.checked(outline_of(described.operation, inputs))
-    names, (first, *others) = outline.operation.names, outline.operation.tensors
+    signature = described.checked(signature_of(described.operation, inputs))
+    names, (first, *others) = signature.operation.names, signature.operation.tensors
     like = inputs[first]
     for number in others:
         if inputs[number].device != like.device:
             raise different_devices(names[number], inputs[number].device, names[first], like.device)
-    shapes = zip(outline.result_shapes(inputs), outline.dtypes, strict=True)
+    shapes = zip(signature.result_shapes(inputs), signature.dtypes, strict=True)
     return [like.new_empty(shape, dtype=dtype) for shape, dtype in shapes]
 
 
@@ -119,8 +119,8 @@ def _define(name: str, parameters: str, returns: str, pack: Callable[[Sequence[t
         written = rest[0] if rest else ()
         if needs_autograd([*read, *written]):
             inputs = _inputs(described := look_up(text), read, integers, floats, written)
-            outline = described.checked(outline_of(described.operation, inputs))
-            return pack(autograd.record(outline, inputs, perform))
+            signature = described.checked(signature_of(described.operation, inputs))
+            return pack(autograd.record(signature, inputs, perform))
         with torch._C._AutoDispatchBelowAutograd():
             results = operator.redispatch(
                 keys & torch._C._after_autograd_keyset, text, read, integers, floats, *rest

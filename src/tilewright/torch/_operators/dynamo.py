@@ -1,4 +1,4 @@
-"""A kernel's call as Dynamo sees it: one node on tensors and numbers, with all else settled while it traces.
+"""A call as Dynamo sees it: one node on tensors and numbers, with all else settled while it traces.
 
 The node runs the eager code, so what lies below Dynamo sees what `make_fx` would. PyTorch's AOT cache
 declines a graph with such a node, and so cannot keep a backward that has since been edited.
@@ -21,60 +21,60 @@ from tilewright.runtime.signature import Role
 from tilewright.torch._operators import aliases, autocast, autograd, calls
 from tilewright.torch._operators.backwards import backward_of, has_outdated_backward
 from tilewright.torch._operators.dispatch import perform
-from tilewright.torch._operators.lookup import outline_of
+from tilewright.torch._operators.lookup import signature_of
 from tilewright.torch._operators.modes import Casts, bound_to_modes, converted
 from tilewright.torch._operators.operations import Operation, hint
 from tilewright.torch._operators.reads import Reads
-from tilewright.torch._operators.signatures import Outline
-from tilewright.torch._operators.trackers import Frame
+from tilewright.torch._operators.signatures import AbstractSignature
+from tilewright.torch._operators.trackers import TracedFrame
 
-# For each kind of call that has been traced, the conversions that autocast makes and the outline after them.
-_sites: dict[str, tuple[Casts, Outline]] = {}
-_kernels = types.ModuleType(__name__)
+# For each kind of call that has been traced, autocast's conversions and the signature after them.
+_sites: dict[str, tuple[Casts, AbstractSignature]] = {}
+_functions = types.ModuleType(__name__)
 _numbers = itertools.count()
 # When this Inductor copies a graph's input for an operator to write, it adds the storage offset twice.
 _MISPLACES_OFFSETS = torch.__version__ < "2.13"
 
 
-def _current_outline(name: str) -> Outline | None:
+def _current_signature(name: str) -> AbstractSignature | None:
     if name not in _sites:
         raise AttributeError(name)
-    outline = _sites[name][1]
-    return None if outline.is_outdated() or has_outdated_backward(outline) else outline
+    signature = _sites[name][1]
+    return None if signature.is_outdated() or has_outdated_backward(signature) else signature
 
 
-# Dynamo reads a module's attribute again in its guards, so it notices a change to what a kernel reads.
-_outlines = types.ModuleType(__name__)
-_outlines.__getattr__ = _current_outline  # type: ignore[method-assign]
+# Dynamo reads a module's attribute again in its guards, so it notices a change to what a function reads.
+_signatures = types.ModuleType(__name__)
+_signatures.__getattr__ = _current_signature  # type: ignore[method-assign]
 
 
-def traced(kernel: int, values: tuple[Any, ...], strays: tuple[Any, ...]) -> Any:
+def traced(identity: int, values: tuple[Any, ...], strays: tuple[Any, ...]) -> Any:
     site, problem, inputs, leaves = "", "", (), ()
     comptime(_bind)
     if site:
-        return getattr(_outlines, site).returned(leaves, _node(site, *inputs) or ())
+        return getattr(_signatures, site).returned(leaves, _node(site, *inputs) or ())
     # Outside the graph the call either works, or raises its error in the ordinary way.
     torch._dynamo.graph_break(msg=problem)
-    dispatcher = DISPATCHERS[kernel]
+    dispatcher = DISPATCHERS[identity]
     if any(strays):
         dispatcher.parameters.reject(*strays)
     return dispatcher.route(*values)
 
 
 def defined(function: Callable[..., Any]) -> Any:
-    """`tw.jit` within traced code. The kernel is made once, and the graph is guarded on what it captures."""
+    """`tw.jit` within traced code. It is done once, and the graph is guarded on what it captures."""
     name, problem = "", ""
     comptime(_define)
     if name:
-        return getattr(_kernels, name)
+        return getattr(_functions, name)
     torch._dynamo.graph_break(msg=problem)
     return jit(function)
 
 
 def _define(context: Any) -> None:
-    frame, name = Frame(context), f"kernel{next(_numbers)}"
+    frame, name = TracedFrame(context), f"function{next(_numbers)}"
     try:
-        setattr(_kernels, name, jit(frame.read("function")))
+        setattr(_functions, name, jit(frame.read("function")))
     except Error as error:
         frame.write("problem", str(error))
     else:
@@ -83,15 +83,15 @@ def _define(context: Any) -> None:
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _node(site: str, *inputs: Any) -> tuple[torch.Tensor, ...] | None:
-    casts, outline = _sites[site]
-    return tuple(perform(outline.operation, converted(inputs, casts))[1]) or None
+    casts, signature = _sites[site]
+    return tuple(perform(signature.operation, converted(inputs, casts))[1]) or None
 
 
 def _bind(context: Any) -> None:
     """Runs while Dynamo traces `traced`, and sets its locals."""
-    frame = Frame(context)
+    frame = TracedFrame(context)
     try:
-        dispatcher = DISPATCHERS[frame.read("kernel")]
+        dispatcher = DISPATCHERS[frame.read("identity")]
         if any(strays := frame.read("strays")):
             dispatcher.parameters.reject(*strays)
         dispatcher.parameters.check_given(values := frame.read("values"))
@@ -101,13 +101,13 @@ def _bind(context: Any) -> None:
         leaves = calls.with_static_constants(variant_cache, leaves)
         operation = Operation.of(dispatcher, variant_cache, leaves)
         inputs = [leaves[leaf] for leaf in operation.first_leaves]
-        casts, outline = _outline(operation, inputs, frame)
+        casts, signature = _signature(operation, inputs, frame)
     except Error as error:
         frame.write("problem", str(error))
         return
-    site = outline.notes.setdefault(("site", *casts.items()), f"site{next(_numbers)}")
-    _sites[site] = casts, outline
-    outline.notes["objects"] = operation.objects()
+    site = signature.notes.setdefault(("site", *casts.items()), f"site{next(_numbers)}")
+    _sites[site] = casts, signature
+    signature.notes["objects"] = operation.objects()
     frame.write("site", site)
     frame.write("inputs", tuple(inputs))
     frame.write(
@@ -118,14 +118,16 @@ def _bind(context: Any) -> None:
     )
 
 
-def _outline(operation: Operation, inputs: list[Any], frame: Frame) -> tuple[Casts, Outline]:
+def _signature(
+    operation: Operation, inputs: list[Any], frame: TracedFrame
+) -> tuple[Casts, AbstractSignature]:
     """Raises if a graph could not do what the call does."""
     operation, casts = bound_to_modes(operation.varied(is_pinned=not torch.compiler.is_exporting()), inputs)
     abstract = autocast.abstract(inputs, casts)
-    outlines = [outline := outline_of(operation, abstract)]
-    if wanted := autograd.wanted_of(outline, inputs):
-        outlines += backward_of(outline, wanted, abstract).outlines
-    for each in outlines:
+    signatures = [signature := signature_of(operation, abstract)]
+    if wanted := autograd.wanted_of(signature, inputs):
+        signatures += backward_of(signature, wanted, abstract).signatures
+    for each in signatures:
         if each.staged.effects:
             raise each.untraceable_writes()
         if (subject := frame.has_changed(Reads(each.staged.outdated))) is not None:
@@ -133,21 +135,21 @@ def _outline(operation: Operation, inputs: list[Any], frame: Frame) -> tuple[Cas
                 f"`{operation.name}` reads `{subject}`, which the same graph has changed before the call",
                 "pass it as an argument",
             )
-    if "inference" in outline.staged.modes.asked:  # Dynamo traces with it off
+    if "inference" in signature.staged.modes.asked:  # Dynamo traces with it off
         raise StagingError(
             f"`{operation.name}` asks for the inference mode", "pass the answer as an argument"
         )
     if _MISPLACES_OFFSETS:
-        _check_offsets(outline, inputs, frame)
-    return casts, outline
+        _check_offsets(signature, inputs, frame)
+    return casts, signature
 
 
-def _check_offsets(outline: Outline, inputs: list[Any], frame: Frame) -> None:
+def _check_offsets(signature: AbstractSignature, inputs: list[Any], frame: TracedFrame) -> None:
     shifted = [x for x in frame.graph_inputs() if x.layout is torch.strided and hint(x.storage_offset())]
-    for number in outline.written:
+    for number in signature.written:
         if any(aliases.shares_storage(inputs[number], x) for x in shifted):
             raise ArgumentError(
-                f"this PyTorch cannot compile a write to `{outline.operation.names[number]}`, "
+                f"this PyTorch cannot compile a write to `{signature.operation.names[number]}`, "
                 "an input with a storage offset",
                 "pass the whole tensor and slice it in the compiled code, or upgrade to PyTorch 2.13",
             )

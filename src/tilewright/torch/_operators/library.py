@@ -1,6 +1,6 @@
 """`torch.ops.tilewright.<name>` for each of `tw.ops`, with a schema that follows from its annotations.
 
-Each only calls its kernel, so PyTorch decomposes it into the operators that stand for any kernel.
+Each only calls its function, so PyTorch decomposes it into the operators that stand for any jitted one.
 """
 
 from __future__ import annotations
@@ -25,11 +25,11 @@ def _type(parameter: inspect.Parameter) -> str | None:
         return "ScalarType?"
     words = re.findall(r"\w+", str(parameter.annotation))
     found = next((_TYPES[word] for word in words if word in _TYPES), None)
-    return found and found + "?" * ("None" in words)
+    return f"{found}?" if found and "None" in words else found
 
 
-def _define(name: str, kernel: Any) -> None:
-    signature = inspect.signature(kernel)
+def _define(name: str, function: Any) -> None:
+    signature = inspect.signature(function)
     count = str(signature.return_annotation).count("Tensor")
     # An operator cannot return an argument, so there is no `out`.
     parameters = [p for p in signature.parameters.values() if p.name != "out" and _type(p)]
@@ -47,8 +47,8 @@ def _define(name: str, kernel: Any) -> None:
 
     @hidden_from_dynamo
     def call(*args: Any, **kwargs: Any) -> Any:
-        # The dispatcher leaves out what equals its default, so a dtype of `None` becomes the kernel's own.
-        return kernel(**dict(zip((p.name for p in parameters), args, strict=False)), **kwargs)
+        # The dispatcher leaves out what equals its default, so a dtype of `None` becomes the function's own.
+        return function(**dict(zip((p.name for p in parameters), args, strict=False)), **kwargs)
 
     LIBRARY.impl(name, call, "CompositeImplicitAutograd")
 

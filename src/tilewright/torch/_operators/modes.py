@@ -10,7 +10,7 @@ import torch
 from tilewright.ir.dtypes import as_dtype
 from tilewright.staging.modes import Modes
 from tilewright.torch._operators import autocast
-from tilewright.torch._operators.lookup import outline_of
+from tilewright.torch._operators.lookup import signature_of
 from tilewright.torch._operators.operations import Operation
 
 Casts = dict[int, torch.dtype]
@@ -31,10 +31,10 @@ def bound_to_modes(operation: Operation, inputs: Sequence[Any]) -> tuple[Operati
     if state not in operation.in_modes:
         operation.in_modes[state] = operation.varied(modes=_modes(*state))
     operation, casts = operation.in_modes[state], Casts()
-    if operation.options.modes.products:
+    if operation.options.modes.matmul_dtype:
         operation, casts = autocast.planned(operation, inputs)
     if not operation.options.modes.grad and any(inputs[n].requires_grad for n in operation.tensors):
-        error = outline_of(operation, autocast.abstract(inputs, casts)).staged.modes.cannot_record
+        error = signature_of(operation, autocast.abstract(inputs, casts)).staged.modes.cannot_record
         if error:
             raise error.with_traceback(None)
     return operation, casts
@@ -46,5 +46,5 @@ def converted(inputs: Sequence[Any], casts: Casts) -> Sequence[Any]:
 
 def _modes(device: str, grad: bool, inference: bool, on_cpu: bool, on_cuda: bool, *dtypes: Any) -> Modes:
     of_cpu, of_cuda = map(as_dtype, dtypes)
-    products = {"cpu": on_cpu and of_cpu, "cuda": on_cuda and of_cuda}.get(device) or None
-    return Modes(device, products, grad, inference, on_cpu, on_cuda, of_cpu, of_cuda)
+    matmul_dtype = {"cpu": on_cpu and of_cpu, "cuda": on_cuda and of_cuda}.get(device) or None
+    return Modes(device, matmul_dtype, grad, inference, on_cpu, on_cuda, of_cpu, of_cuda)

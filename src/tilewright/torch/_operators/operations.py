@@ -1,4 +1,4 @@
-"""A kernel as PyTorch sees it: a function from a flat list of tensors and numbers to new tensors."""
+"""A jitted function as PyTorch sees it: from a flat list of tensors and numbers to new tensors."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ with _dispatch_modes._disable_current_modes():
     BLANKS = {Role.TENSOR: torch.empty(0, device="cpu"), Role.INTEGER: 0, Role.FLOAT: 0.0}
 
 
-class Abstract(NamedTuple):
+class AbstractTensor(NamedTuple):
     """As much of a tensor as staging needs."""
 
     shape: tuple[Any, ...]
@@ -63,7 +63,7 @@ def hint(size: Any) -> int:
 
 
 def untraced(function: Callable[..., T]) -> Callable[..., T]:
-    """Staging and its guards may read a real tensor that a kernel captures, which no tracer is to see."""
+    """Staging and its guards may read a real tensor that a function captures, which no tracer is to see."""
 
     def call(*args: Any) -> T:
         if not _dispatch_modes._is_in_torch_dispatch_mode:
@@ -108,7 +108,7 @@ class Options(NamedTuple):
 
 
 class Operation:
-    """A kernel with its constants and the structure of its arguments fixed. The rest are its *inputs*."""
+    """A jitted function with its constants and its arguments' structure fixed. The rest are its *inputs*."""
 
     def __init__(
         self, dispatcher: Dispatcher, variant_cache: VariantCache, constants: Sequence[Any], options: Options
@@ -131,10 +131,10 @@ class Operation:
         self._template = list(zip(options.slots, constants, strict=True))
         self._weak_leaves = [leaf for leaf, constant in enumerate(constants) if type(constant) is _Weak]
         self._variations: dict[Options, Operation] = {options: self}
-        # Its outlines: by the ranks and dtypes of the tensors, and by `key`.
+        # Its signatures: by the ranks and dtypes of the tensors, and by `key`.
         self.by_kind: dict[Hashable, list[Any]] = {}
         self.by_sizes: dict[Hashable, Any] = {}
-        # The floats on whose values an outline may depend: all or none.
+        # The floats on whose values a signature may depend: all or none.
         self._telling_floats: list[int] = []
         # Its variations, by the state of PyTorch's modes.
         self.in_modes: dict[Hashable, Operation] = {}
@@ -174,7 +174,7 @@ class Operation:
         return [self.constants[leaf]() for leaf in self._weak_leaves]
 
     def values(self, inputs: Sequence[Any]) -> list[Any]:
-        """One for each of the kernel's parameters."""
+        """One for each of the function's parameters."""
         return self.dispatcher.values(self.variant_cache, self.leaves(inputs))
 
     def run(self, inputs: Sequence[Any], *, any_width: bool) -> tuple[torch.Tensor, ...]:
@@ -198,7 +198,7 @@ class Operation:
         for number in self.floats:
             example[number] = _float(inputs[number])
         for number in self.tensors:
-            example[number] = Abstract(tuple(map(hint, inputs[number].shape)), inputs[number].dtype)
+            example[number] = AbstractTensor(tuple(map(hint, inputs[number].shape)), inputs[number].dtype)
         for number in self.integers:
             example[number] = hint(inputs[number])
         return example
@@ -236,8 +236,8 @@ class Operation:
             return dataclasses.replace(staged, tree=flat, returned=list(map(Returned, numbers)), effects=None)
 
         variant_cache, example = self.variant_cache, self.leaves([BLANKS[role] for role in self.roles])
-        products = self.options.modes.products
-        cast = f" with products in {products.name}" if products else ""
+        dtype = self.options.modes.matmul_dtype
+        cast = f" with matmuls in {dtype.name}" if dtype else ""
         origin = dataclasses.replace(variant_cache.origin, route=f"as a PyTorch operator{cast}")
         return VariantCache(
             origin,

@@ -1,4 +1,4 @@
-"""Which Python objects a staged kernel has read, as far as its guards show."""
+"""Which Python objects a staged function has read, as far as its guards show."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class _Recording(Source):
 
 
 class Reads:
-    """Each method gives the user's name for what the kernel has read there, or else `None`."""
+    """Each method gives the user's name for what the function has read there, or else `None`."""
 
     def __init__(self, outdated: Callable[[Source], list[str]]) -> None:
         source = _Recording()

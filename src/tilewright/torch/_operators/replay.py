@@ -1,4 +1,4 @@
-"""Stages an outline again from its IR alone, for when the Python values that it read have changed since."""
+"""Stages a signature again from its IR alone, for when the Python values that it read have changed since."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from tilewright.ir.program import Field, Input, IntegerInput, Program, TensorInp
 from tilewright.ir.rewrite import map_exprs, rewrite
 from tilewright.runtime.signature import Call, Specialisation, Staged
 from tilewright.torch._operators.operations import Operation
-from tilewright.torch._operators.signatures import Outline
+from tilewright.torch._operators.signatures import AbstractSignature
 
 
 def _replayed(program: Program, staged: Staged, inputs: list[Input], assumptions: Assumptions) -> Staged:
@@ -44,19 +44,19 @@ def _replayed(program: Program, staged: Staged, inputs: list[Input], assumptions
 
 
 class Frozen(Operation):
-    """Computes what one outline did, whatever has become of the Python values that it read."""
+    """Computes what one signature did, whatever has become of the Python values that it read."""
 
-    def __init__(self, outline: Outline) -> None:
-        operation, self._source = outline.operation, outline
+    def __init__(self, signature: AbstractSignature) -> None:
+        operation, self._source = signature.operation, signature
         super().__init__(
             operation.dispatcher, operation.variant_cache, operation.constants, operation.options
         )
 
     @staticmethod
-    def at(outline: Outline) -> Operation:
-        if "frozen" not in outline.notes:
-            outline.notes["frozen"] = Frozen(outline)
-        frozen: Frozen = outline.notes["frozen"]
+    def at(signature: AbstractSignature) -> Operation:
+        if "frozen" not in signature.notes:
+            signature.notes["frozen"] = Frozen(signature)
+        frozen: Frozen = signature.notes["frozen"]
         return frozen
 
     def specialised(self, example: list[Any], *, any_width: bool) -> Specialisation:

@@ -1,4 +1,4 @@
-"""Finds the axes along which a kernel can be cut, into the same call on parts of its tensors."""
+"""Finds the axes along which a function can be cut, into the same call on parts of its tensors."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tilewright.ir.maps import coordinates
 from tilewright.ir.ops import Buffer, Op, Tiling, Value
 from tilewright.passes.simplify.guards import drop_checks
 from tilewright.passes.simplify.local import simplify
-from tilewright.torch._operators.signatures import Outline, open_guards
+from tilewright.torch._operators.signatures import AbstractSignature, open_guards
 
 
 class Cut(NamedTuple):
@@ -26,28 +26,28 @@ class _Dependent(Exception):
     """A row depends on another, on its own position, or on how many there are."""
 
 
-def cut_along(outline: Outline, inputs: Sequence[Any], axes: dict[int, int]) -> Cut | None:
+def cut_along(signature: AbstractSignature, inputs: Sequence[Any], axes: dict[int, int]) -> Cut | None:
     """The cut that includes these axes of the inputs, if it can be proved to change nothing."""
-    if cut := _proved(outline, axes):
+    if cut := _proved(signature, axes):
         return cut
     # The index of a reshape may simplify only once the widths are known.
-    operation, example = outline.operation, outline.operation.example(inputs)
+    operation, example = signature.operation, signature.operation.example(inputs)
     key = ("widths", *(example[number].shape[-1:] for number in operation.tensors))
-    if key not in outline.notes or not outline.notes[key].fits(example):
-        outline.notes[key] = Outline(operation, example, any_width=False)
-    cut = _proved(outline.notes[key], axes)
+    if key not in signature.notes or not signature.notes[key].fits(example):
+        signature.notes[key] = AbstractSignature(operation, example, any_width=False)
+    cut = _proved(signature.notes[key], axes)
     # Asking guards a symbolic width.
-    return cut if cut and outline.notes[key].fits(inputs) else None
+    return cut if cut and signature.notes[key].fits(inputs) else None
 
 
-def _proved(outline: Outline, axes: dict[int, int]) -> Cut | None:
-    counts = frozenset(outline.buffers[number].shape[axis] for number, axis in axes.items())
-    if (key := ("cut", counts)) not in outline.notes:
+def _proved(signature: AbstractSignature, axes: dict[int, int]) -> Cut | None:
+    counts = frozenset(signature.buffers[number].shape[axis] for number, axis in axes.items())
+    if (key := ("cut", counts)) not in signature.notes:
         try:
-            outline.notes[key] = _Proof(outline, counts).cut()
+            signature.notes[key] = _Proof(signature, counts).cut()
         except _Dependent:
-            outline.notes[key] = None
-    found: Cut | None = outline.notes[key]
+            signature.notes[key] = None
+    found: Cut | None = signature.notes[key]
     return found
 
 
@@ -62,24 +62,24 @@ class _Proof:
     Each element that is written belongs to a row. All that it reads must belong to that row, or to none.
     """
 
-    def __init__(self, outline: Outline, counts: frozenset[Expr]) -> None:
+    def __init__(self, signature: AbstractSignature, counts: frozenset[Expr]) -> None:
         _require(all(isinstance(count.atom, Symbol) for count in counts))
-        self.outline, self.counts = outline, counts
+        self.signature, self.counts = signature, counts
         # The outermost grid's tiling of the rows, while within that.
         self.tiling: Tiling | None = None
 
     def cut(self) -> Cut:
-        outline, program = self.outline, self.outline.program
+        signature, program = self.signature, self.signature.program
         self._fixed([field.expr for field in program.fields if field.part == "value"])
         for guard in open_guards(program.assumptions):
             # That there is more than one row only rules out broadcasting, and a factor decides no sign.
             if guard.relation != "!=" or guard.expr + 1 not in self.counts:
                 quotients = (exact_quotient(guard.expr, count) for count in self.counts)
                 self._fixed([next((rest for rest in quotients if rest is not None), guard.expr)])
-        axes = {number: self._axis(buffer) for number, buffer in outline.buffers.items()}
+        axes = {number: self._axis(buffer) for number, buffer in signature.buffers.items()}
         inputs = {number: axis for number, axis in axes.items() if axis is not None}
         results = [axis for buffer in program.results if (axis := self._axis(buffer)) is not None]
-        _require(len(results) == len(program.results) and inputs.keys() >= set(outline.written))
+        _require(len(results) == len(program.results) and inputs.keys() >= set(signature.written))
         self._block(simplify(drop_checks(program.body)), is_outermost=True)
         return Cut(inputs, results)
 
@@ -175,8 +175,8 @@ class _Proof:
                 (*at[: value.axis], *at[value.axis + 1 :]), value.axis, value.source.shape[value.axis]
             )
         elif isinstance(value, ops.Matmul):
-            depth, last = value.a.shape[-1], len(at) - 1
-            left, right = anywhere(at[:-1], last, depth), anywhere((*at[:-2], at[-1]), last - 1, depth)
+            k, last = value.a.shape[-1], len(at) - 1
+            left, right = anywhere(at[:-1], last, k), anywhere((*at[:-2], at[-1]), last - 1, k)
             return [element(*pair) for pair in zip(value.operands, (left, right, at), strict=False)]
         elif isinstance(value, ops.Scatter):
             return []  # it yields what its own row held

@@ -1,4 +1,4 @@
-"""Kernels on `DTensor`s. Each device runs the kernel on its shard, wherever rows are independent."""
+"""Jitted functions on `DTensor`s. Each device makes the call on its shard, wherever rows are independent."""
 
 from __future__ import annotations
 
@@ -12,16 +12,18 @@ from tilewright.errors import ArgumentError
 from tilewright.torch._operators import aliases, autograd
 from tilewright.torch._operators.observers import needs_autograd
 from tilewright.torch._operators.rows import Cut, cut_along
-from tilewright.torch._operators.signatures import Outline, Perform
+from tilewright.torch._operators.signatures import AbstractSignature, Perform
 
 
-def perform_on_shards(outline: Outline, inputs: Sequence[Any], perform: Perform) -> list[torch.Tensor]:
-    operation, tensors = outline.operation, _distributed(outline, inputs)
+def perform_on_shards(
+    signature: AbstractSignature, inputs: Sequence[Any], perform: Perform
+) -> list[torch.Tensor]:
+    operation, tensors = signature.operation, _distributed(signature, inputs)
     mesh = tensors[operation.tensors[0]].device_mesh
-    cuts = [_cut(outline, inputs, tensors, mesh_axis) for mesh_axis in range(mesh.ndim)]
+    cuts = [_cut(signature, inputs, tensors, mesh_axis) for mesh_axis in range(mesh.ndim)]
     is_recorded = needs_autograd(list(tensors.values()))
     if is_recorded:
-        aliases.check_recordable(outline, inputs)
+        aliases.check_recordable(signature, inputs)
 
     local, copies = list(inputs), {}
     for number, tensor in tensors.items():
@@ -35,7 +37,7 @@ def perform_on_shards(outline: Outline, inputs: Sequence[Any], perform: Perform)
         is_moved = tensor.placements != placements
         moved = tensor.redistribute(placements=placements) if is_moved else tensor
         local[number] = moved.to_local(grad_placements=gradient)
-        if number in outline.written and (is_moved or is_recorded):
+        if number in signature.written and (is_moved or is_recorded):
             local[number], copies[number] = local[number].clone(), placements
     # A saved shard must not be one that copying back is going to change.
     for number in tensors.keys() - copies.keys() if is_recorded else ():
@@ -47,28 +49,31 @@ def perform_on_shards(outline: Outline, inputs: Sequence[Any], perform: Perform)
         strides = torch._prims_common.make_contiguous_strides_for(shape)
         return DTensor.from_local(shard, mesh, placements, shape=torch.Size(shape), stride=strides)
 
-    for number in outline.written:
+    for number in signature.written:
         if number in copies:
             contents = joined(local[number].contiguous(), copies[number], inputs[number].shape)
-            autograd.copy_back(outline, number, inputs[number], contents)
+            autograd.copy_back(signature, number, inputs[number], contents)
         else:
             torch.autograd.graph.increment_version(inputs[number])
     return [
         joined(result, [Shard(cut.results[number]) if cut else Replicate() for cut in cuts], shape)
-        for number, (result, shape) in enumerate(zip(results, outline.result_shapes(inputs), strict=True))
+        for number, (result, shape) in enumerate(zip(results, signature.result_shapes(inputs), strict=True))
     ]
 
 
-def _distributed(outline: Outline, inputs: Sequence[Any]) -> dict[int, DTensor]:
+def _distributed(signature: AbstractSignature, inputs: Sequence[Any]) -> dict[int, DTensor]:
     """A plain tensor is taken to be the same on every device."""
-    names, tensors = outline.operation.names, {number: inputs[number] for number in outline.operation.tensors}
+    names, tensors = (
+        signature.operation.names,
+        {number: inputs[number] for number in signature.operation.tensors},
+    )
     first = next(number for number, tensor in tensors.items() if isinstance(tensor, DTensor))
     mesh = tensors[first].device_mesh
     for number, tensor in tensors.items():
         if isinstance(tensor, DTensor):
             if tensor.device_mesh != mesh:
                 raise ArgumentError(f"`{names[number]}` and `{names[first]}` are on different device meshes")
-        elif number in outline.written:
+        elif number in signature.written:
             raise ArgumentError(
                 f"cannot write to argument `{names[number]}`: unlike `{names[first]}`, it is no DTensor",
                 "make it a DTensor too",
@@ -78,9 +83,11 @@ def _distributed(outline: Outline, inputs: Sequence[Any]) -> dict[int, DTensor]:
     return tensors
 
 
-def _cut(outline: Outline, inputs: Sequence[Any], tensors: dict[int, DTensor], mesh_axis: int) -> Cut | None:
-    """Keeps every sharding if the kernel allows that, or else one: by choice, of a tensor that it writes."""
-    placements = {number: tensors[number].placements[mesh_axis] for number in (*outline.written, *tensors)}
+def _cut(
+    signature: AbstractSignature, inputs: Sequence[Any], tensors: dict[int, DTensor], mesh_axis: int
+) -> Cut | None:
+    """Keeps every sharding if that is possible, or else one: by choice, of a tensor that it writes."""
+    placements = {number: tensors[number].placements[mesh_axis] for number in (*signature.written, *tensors)}
     sharded = {number: placement.dim for number, placement in placements.items() if type(placement) is Shard}
     choices = [sharded, *({number: axis} for number, axis in sharded.items())] if sharded else []
-    return next((cut for axes in choices if (cut := cut_along(outline, inputs, axes))), None)
+    return next((cut for axes in choices if (cut := cut_along(signature, inputs, axes))), None)

@@ -1,4 +1,4 @@
-"""What an operation returns and writes, known without running it, and the sizes for which that holds."""
+"""An *abstract signature* is what an operation returns and writes, and the sizes for which that holds."""
 
 from __future__ import annotations
 
@@ -51,7 +51,9 @@ def evaluate(expr: Expr, sizes: Sizes) -> Any:
 
     # No neutral element is thrown in, as a tracer would record that.
     terms = [
-        functools.reduce(operator.mul, [*map(value, atoms), *[factor] * (factor != 1 or not atoms)])
+        functools.reduce(
+            operator.mul, map(value, atoms) if atoms and factor == 1 else [*map(value, atoms), factor]
+        )
         for atoms, factor in expr.terms.items()
     ]
     return functools.reduce(operator.add, terms) if terms else 0
@@ -70,7 +72,7 @@ def open_guards(assumptions: Assumptions) -> Iterator[Guard]:
             yield Guard(expr, guard.relation)
 
 
-class Outline:
+class AbstractSignature:
     """Its expressions name sizes as PyTorch has them, such as `$2.0` for the first size of input 2.
 
     Its *outputs* are the results and then the written inputs.
@@ -195,14 +197,14 @@ class Outline:
         sizes = self.sizes(inputs)
         return [tuple(evaluate(extent, sizes) for extent in shape) for shape in self.shapes]
 
-    def predicts(self, other: Outline, inputs: Sequence[Any]) -> bool:
-        """Whether a graph that was built on this outline is right for inputs that have the other."""
+    def predicts(self, other: AbstractSignature, inputs: Sequence[Any]) -> bool:
+        """Whether a graph that was built on this signature is right for inputs that have the other."""
         is_alike = (self.written, self.dtypes) == (other.written, other.dtypes)
         return is_alike and self.result_shapes(inputs) == other.result_shapes(inputs)
 
     @functools.cached_property
     def structure(self) -> Hashable:
-        """Of what the kernel returns."""
+        """Of what the function returns."""
         return self.staged.tree, freeze(self.staged.returned, strict=False)
 
     @functools.cached_property
@@ -210,7 +212,7 @@ class Outline:
         return hashlib.sha256(format_ir(self.program.body).encode()).hexdigest()[:16]
 
     def returned(self, leaves: Sequence[Any], results: Sequence[torch.Tensor]) -> Any:
-        """What the kernel returns, given the leaves of its arguments."""
+        """What the function returns, given the leaves of its arguments."""
         items = []
         for item in self.staged.returned:
             if item.result is None:
@@ -230,9 +232,9 @@ class Outline:
     def untraceable_writes(self) -> StagingError:
         return StagingError(
             f"`{self.operation.name}` changes a Python object, which a graph cannot do in each call",
-            "change it outside the kernel",
+            "change it outside the function",
         )
 
 
 # Calls an operation in whatever way PyTorch needs. Those that it hands the call on to are given it.
-Perform = Callable[[Operation, Sequence[Any]], tuple[Outline, Sequence[torch.Tensor]]]
+Perform = Callable[[Operation, Sequence[Any]], tuple[AbstractSignature, Sequence[torch.Tensor]]]

@@ -18,7 +18,7 @@ from tilewright.ir.dtypes import DType
 from tilewright.torch._operators.reads import Reads
 
 
-class Frame:
+class TracedFrame:
     """The function that Dynamo is tracing. What is read from it is guarded."""
 
     def __init__(self, context: Any) -> None:
@@ -68,7 +68,7 @@ class Frame:
             return tracker.evaluate_expr()
         if isinstance(tracker, variables.SymNodeVariable | variables.TensorVariable):
             if is_constant or isinstance(tracker, variables.NumpyNdarrayVariable):
-                raise ArgumentError("a graph can give a kernel only PyTorch's tensors, and only as arguments")
+                raise ArgumentError("a graph can pass only PyTorch's tensors, and only as arguments")
             fake = tracker.as_proxy().node.meta["example_value"]
             self._trackers[id(fake)] = fake, tracker
             return fake
@@ -91,7 +91,7 @@ class Frame:
                 return self._record(tracker, is_constant=is_constant or kind is types.SimpleNamespace)
             return self._object(tracker)
         except NotImplementedError:
-            raise ArgumentError(f"a graph cannot give a kernel {tracker} as a constant") from None
+            raise ArgumentError(f"a graph cannot pass {tracker} as a constant") from None
 
     def _object(self, tracker: Any) -> Any:
         if isinstance(tracker, variables.ConstantVariable):
