@@ -166,6 +166,7 @@ def test_a_backward_in_the_frameworks_own_functions():
         (lambda grads, results: None, r"must take `\(grads, results, x\)`"),
         (lambda grads, results, x: 1.0, "returns 1.0 as the gradient of"),
         (lambda grads, results, x: tw.cosine(x), "cosine"),
+        (lambda grads, results, x: tw.bitwise_and(x, x), "bitwise_and"),
     ],
 )
 def test_a_mistaken_backward_is_refused_before_the_forward(rule, problem):

@@ -277,6 +277,13 @@ def test_a_backward_may_use_the_methods_of_pytorchs_tensors(rule):
     assert torch.autograd.grad(double(x).sum(), x)[0].tolist() == [[2] * 3] * 2
 
 
+def test_a_backward_that_mixes_both_libraries_says_why_it_was_not_compiled():
+    square = tw.jit(lambda x: x * x)
+    square.backward(lambda grads, results, x: tw.abs(x).contiguous())
+    with pytest.raises(tw.Error, match=r"(?s)could not be compiled.*\.contiguous"):
+        square(leaf(3)).sum().backward()
+
+
 def test_a_backward_that_takes_its_gradients_for_a_tensor_is_told_so():
     square = tw.jit(lambda x: x * x)
     square.backward(lambda grads, results, x: grads * x * 2)

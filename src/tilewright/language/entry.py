@@ -203,8 +203,5 @@ class _Results:
             return None
         self.trace.note(Event.READ, storage)
         buffer = storage.memory.buffer
-        return (
-            buffer
-            if storage.is_whole(item._view) and not item._conditions and buffer not in self.adopted
-            else None
-        )
+        is_whole = storage.is_whole(item._view) and not item._conditions
+        return buffer if is_whole and buffer not in self.adopted else None

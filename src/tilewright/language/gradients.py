@@ -34,8 +34,6 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from tilewright.autodiff import saving
 from tilewright.autodiff.differentiate import Derivative
 from tilewright.autodiff.primal import Primal
@@ -43,13 +41,13 @@ from tilewright.autodiff.speculation import speculated
 from tilewright.autodiff.terms import Emitter
 from tilewright.errors import ArgumentError, DTypeError, Error, StagingError
 from tilewright.ir import ops
-from tilewright.ir.dtypes import DType, Kind, as_dtype
+from tilewright.ir.dtypes import DType, Kind
 from tilewright.ir.index import Shape, dense_strides
 from tilewright.ir.ops import Buffer, Space, Value
 from tilewright.language import creation, detaching, indexing, kernel, tape
 from tilewright.language.backward import apply_rule, fitted_gradient
 from tilewright.language.entry import dispatcher_for
-from tilewright.language.invocation import Function, Invocation, bound, contents, rebound, tensors_in
+from tilewright.language.invocation import Function, Invocation, bound, contents, tensors_in
 from tilewright.language.values import Tensor, tensor_of
 from tilewright.passes.simplify.local import simplify
 from tilewright.runtime.dispatch import dispatcher_of
@@ -91,21 +89,15 @@ def plan_gradient(
 ) -> GradientPlan:
     """How to get the gradients of the tensors numbered `wanted`. It may raise `NotDifferentiable`.
 
-    Of a tensor, only `.shape` and `.dtype` are read, so it may be fake. One object that is passed twice and
-    written is one tensor: its gradient goes to the first number, and the others get zeros. Without `saves`,
-    the forward is the function itself. This stages the function, which takes milliseconds, so keep the plan.
+    The arrays' contents are not read. One that is passed twice and written is one tensor: its gradient goes
+    to the first number, and the others get zeros. Without `saves`, the forward is the function itself.
     """
     arguments = bound(function.__wrapped__, args, kwargs)
     given = tensors_in(arguments.arguments, library_of)
-    for number in wanted:
-        if as_dtype(given[number].dtype).kind is not Kind.FLOAT:
-            raise DTypeError(f"a tensor of {given[number].dtype} has no gradient")
-    shapes = [np.broadcast_to(np.zeros((), as_dtype(x.dtype).numpy), tuple(x.shape)) for x in given]
-    arguments = rebound(arguments, shapes, library_of)
     identities = [id(tensor) for tensor in given]
     firsts = tuple(map(identities.index, identities))
 
-    def plan_for(shared: tuple[int, ...]) -> GradientPlan:
+    def plan_for(shared: tuple[int, ...], saves: bool) -> GradientPlan:
         try:
             return _plan(function, function, tuple(wanted), shared, arguments, saves)
         except (StagingError, DTypeError) as error:  # the second from PyTorch's `.view(shape)`
@@ -113,10 +105,11 @@ def plan_gradient(
                 raise
             return _plain_plan(function, tuple(wanted), shared, arguments, str(error))
 
-    plan = plan_for(tuple(range(len(given))))
+    plan = plan_for(separate := tuple(range(len(given))), saves)
     changed = {firsts[number] for number in plan.written}
     shared = tuple(first if first in changed else number for number, first in enumerate(firsts))
-    return plan if shared == tuple(range(len(given))) else plan_for(shared)
+    # The forward is staged on separate arguments, where other values would seem to follow from costly work.
+    return plan if shared == separate else plan_for(shared, saves=False)
 
 
 def _plan(

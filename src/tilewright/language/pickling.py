@@ -116,11 +116,8 @@ def new_jitted(function: Callable[..., Any], tune: bool) -> Any:
     remember_source(function)
     # A plain function, because Python calls one much faster than it calls an object.
     jitted: Any = functools.update_wrapper(dispatcher.call, function, updated=())
-    jitted.lower, jitted.backward, jitted._gradients = (
-        dispatcher.lower,
-        outside_graphs(lambda rule: gradients.register(rule)),
-        gradients,
-    )
+    jitted.lower, jitted._gradients = dispatcher.lower, gradients
+    jitted.backward = outside_graphs(lambda rule: gradients.register(rule))
     jitted._arrival = Arrival(jitted, dispatcher)
     return jitted
 

@@ -152,14 +152,10 @@ class TransformedJitCall(torch.autograd.Function):  # type: ignore[misc]
         if varying:
             push = torch.func.vjp(pull, *(torch.zeros_like(outputs[number]) for number in varying))[1]
             found = dict(zip(varying, push([tangents[number] for number in wanted]), strict=True))
-        return tuple(
-            found[number]
-            if number in found
-            else torch.zeros_like(output)
-            if output.is_floating_point()
-            else None
-            for number, output in enumerate(outputs)
-        )
+        for number, output in enumerate(outputs):
+            if number not in found and output.is_floating_point():
+                found[number] = torch.zeros_like(output)
+        return tuple(map(found.get, range(len(outputs))))
 
     @staticmethod
     def vmap(

@@ -10,6 +10,7 @@ from typing import Any, TypeGuard, cast
 import numpy as np
 import torch
 
+from tilewright.autodiff.saving import SavedValuesDiffer
 from tilewright.errors import ArgumentError, Error
 from tilewright.ir.dtypes import as_dtype
 from tilewright.language.gradients import plan_gradient
@@ -39,11 +40,15 @@ def backward_of(
     except TypeError:  # symbolic sizes
         return backward_of(signature, wanted, operation.example(inputs), saves=saves)
     if backward is None or backward.is_outdated():
-        example, known = operation.example(inputs), signature.notes.setdefault("backwards", [])
-        known[:] = [each for each in known if not each.is_outdated()]
-        backward = next((each for each in known if each.request == request and each.serves(example)), None)
+        example, known = operation.example(inputs), signature.notes.get("backwards", {})
+        known = signature.notes["backwards"] = {each: known[each] for each in known if not each.is_outdated()}
+        backward = next((each for each in known if known[each] == request and each.serves(example)), None)
         if backward is None:
-            known.append(backward := Backward(signature, wanted, saves, example))
+            try:
+                backward = Backward(signature, wanted, saves, example)
+            except SavedValuesDiffer:  # it was planned on copies of the arguments that it writes
+                backward = Backward(signature, wanted, False, example)
+            known[backward] = request
             backward.serves(example)
         bounded(by_sizes)[key] = backward
     return backward
@@ -57,19 +62,17 @@ class Backward:
     def __init__(
         self, signature: AbstractSignature, wanted: tuple[int, ...], saves: bool, example: Sequence[Any]
     ) -> None:
-        self.request, self.wanted, operation = (wanted, saves), wanted, signature.operation
+        self.wanted, operation = wanted, signature.operation
         function = cast(Any, operation.dispatcher.call)
         self.forward, self._gradients = operation, function._gradients
         self._rule = self._gradients.rule
         # `plan_gradient` numbers the tensors among the leaves, where an input may stand twice.
         leaves = zip(operation.options.slots, operation.variant_cache.roles, strict=True)
         self._slots = [slot for slot, role in leaves if role is Role.TENSOR and slot is not None]
-        stand_ins = [
-            np.broadcast_to(np.zeros((), as_dtype(x.dtype).numpy), x.shape)
-            if isinstance(x, AbstractTensor)
-            else x
-            for x in example
-        ]
+        stand_ins = list(example)
+        for number in operation.tensors:
+            shape, dtype = example[number]
+            stand_ins[number] = np.broadcast_to(np.zeros((), as_dtype(dtype).numpy), shape)
         arguments = self._arguments(stand_ins)
         with called_in(operation.options.modes):
             numbers = [self._slots.index(number) for number in wanted]
@@ -101,10 +104,8 @@ class Backward:
         # Its signatures for a gradient of every output, staged while the forward's values still held.
         self.signatures: list[AbstractSignature] = []
         # Whether the function has turned gradients off for all that it returns and writes.
-        is_off = bool(signature.staged.modes.stops_gradients) and signature.unrecorded.issuperset(
-            signature.written
-        )
-        self.is_idle = is_off and not varying
+        is_unrecorded = signature.unrecorded.issuperset(signature.written)
+        self.is_idle = bool(signature.staged.modes.stops_gradients) and is_unrecorded and not varying
 
     def is_outdated(self) -> bool:
         return self._gradients.rule is not self._rule or self._is_plan_outdated()
@@ -130,10 +131,7 @@ class Backward:
 
     def _outputs(self, example: Sequence[Any]) -> list[AbstractTensor]:
         shapes = zip(self.signature.result_shapes(example), self.signature.dtypes, strict=True)
-        return [
-            *(AbstractTensor(*pair) for pair in shapes),
-            *(example[number] for number in self.signature.written),
-        ]
+        return [AbstractTensor(*pair) for pair in shapes] + [example[n] for n in self.signature.written]
 
     def keep(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> tuple[list[torch.Tensor], list[Any]]:
         """The tensors to save, and the inputs without those, or any other tensor's memory."""

@@ -110,12 +110,8 @@ def _bind(context: Any) -> None:
     signature.notes["objects"] = operation.objects()
     frame.write("site", site)
     frame.write("inputs", tuple(inputs))
-    frame.write(
-        "leaves",
-        tuple(
-            x if role is Role.TENSOR else None for x, role in zip(leaves, variant_cache.roles, strict=True)
-        ),
-    )
+    pairs = zip(leaves, variant_cache.roles, strict=True)
+    frame.write("leaves", tuple(x if role is Role.TENSOR else None for x, role in pairs))
 
 
 def _signature(

@@ -113,12 +113,8 @@ class Operation:
     def __init__(
         self, dispatcher: Dispatcher, variant_cache: VariantCache, constants: Sequence[Any], options: Options
     ) -> None:
-        self.dispatcher, self.variant_cache, self.constants, self.options = (
-            dispatcher,
-            variant_cache,
-            constants,
-            options,
-        )
+        self.dispatcher, self.variant_cache = dispatcher, variant_cache
+        self.constants, self.options = constants, options
         self.name = dispatcher.name
         count = max((slot + 1 for slot in options.slots if slot is not None), default=0)
         self.first_leaves = [options.slots.index(number) for number in range(count)]
@@ -239,12 +235,5 @@ class Operation:
         dtype = self.options.modes.matmul_dtype
         cast = f" with matmuls in {dtype.name}" if dtype else ""
         origin = dataclasses.replace(variant_cache.origin, route=f"as a PyTorch operator{cast}")
-        return VariantCache(
-            origin,
-            stage,
-            variant_cache.names,
-            variant_cache.roles,
-            example,
-            variant_cache.invoke,
-            any_width=any_width,
-        )
+        names, roles, invoke = variant_cache.names, variant_cache.roles, variant_cache.invoke
+        return VariantCache(origin, stage, names, roles, example, invoke, any_width=any_width)

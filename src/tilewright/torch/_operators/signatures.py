@@ -167,10 +167,8 @@ class AbstractSignature:
         """The conditions on Python's numbers, such as that a divisor is not zero."""
         if not self.staged.conditions:
             return True
-        leaves, roles = (
-            self.operation.leaves(self.operation.example(inputs)),
-            self.operation.variant_cache.roles,
-        )
+        operation = self.operation
+        leaves, roles = operation.leaves(operation.example(inputs)), operation.variant_cache.roles
         given = [x for x, role in zip(leaves, roles, strict=True) if role is not Role.CONSTANT]
 
         def read(field: Field) -> int | None:
