@@ -5,10 +5,12 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
+from tilewright.ir.builder import OpT
 from tilewright.ir.index import ZERO, Expr, Shape
-from tilewright.ir.ops import Buffer, Grid, Load, Loop, Op, Store, has_effect
-from tilewright.ir.placement import Layout, Placement
+from tilewright.ir.ops import Access, Buffer, Grid, Load, Loop, Op, Space, Store, has_effect, walk
+from tilewright.ir.placement import Layout, Placement, Shared
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -20,6 +22,29 @@ class Kernel(Grid):
     lanes: int = 0
     has_wide_accesses: bool = False
     max_blocks: int | None = None
+
+    def find(self, kind: type[OpT]) -> list[OpT]:
+        return [op for op in self._ops if isinstance(op, kind)]
+
+    @cached_property
+    def _ops(self) -> list[Op]:
+        return list(walk(self.body))
+
+    @cached_property
+    def allocations(self) -> dict[Buffer, Allocate]:
+        return {buffer: region for region in self.find(Allocate) for buffer in region.buffers}
+
+    @cached_property
+    def scratch(self) -> list[Buffer]:
+        used = (op.buffer for op in self._ops if isinstance(op, Access) and op.buffer.space is Space.SCRATCH)
+        return [
+            *(buffer for buffer in dict.fromkeys(used) if buffer not in self.allocations),
+            *self.allocations,
+        ]
+
+    @property
+    def shared_places(self) -> dict[Buffer, range]:
+        return {b: b.placement.bytes for b in self.scratch if isinstance(b.placement, Shared)}
 
 
 @dataclass(frozen=True, eq=False, repr=False)

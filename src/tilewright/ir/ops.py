@@ -62,7 +62,10 @@ class Buffer:
     label: str = field(default="", compare=False)
     remark: Remark | None = field(default=None, compare=False)
     # Of scratch, once a GPU's passes have chosen it.
-    placement: Placement | None = field(default=None, hash=False)
+    placement: Placement | None = None
+
+    def __hash__(self) -> int:
+        return hash(self.name)
 
     @property
     def root(self) -> Buffer:
@@ -114,7 +117,7 @@ class Op:
 
     @property
     def blocks(self) -> tuple[tuple[Op, ...], ...]:
-        return tuple(getattr(self, name) for name in self.REGIONS)
+        return tuple(getattr(self, name) for name in self.REGIONS) if self.REGIONS else ()
 
     @property
     def operands(self) -> tuple[Value, ...]:
@@ -692,8 +695,8 @@ def walk(body: Iterable[Op]) -> Iterator[Op]:
     """Every op in program order, those inside regions included."""
     for op in body:
         yield op
-        for block in op.blocks:
-            yield from walk(block)
+        for name in op.REGIONS:
+            yield from walk(getattr(op, name))
 
 
 def walk_upwards(body: Iterable[Op]) -> Iterator[Op]:

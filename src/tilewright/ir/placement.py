@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from tilewright.ir.index import Expr
@@ -52,20 +53,20 @@ class Layout:
     rows: Digits = ()
     vectors: Digits = ()
 
-    @property
+    @cached_property
     def threads(self) -> int:
         """Of one row."""
         return _count(self.vectors, "thread") or 1
 
-    @property
+    @cached_property
     def outer_steps(self) -> int | None:
         return _count(self.rows, "step")
 
-    @property
+    @cached_property
     def lane_steps(self) -> int | None:
         return _count(self.vectors, "step")
 
-    @property
+    @cached_property
     def per_row(self) -> Layout:
         """For a value that is one for each row."""
         return Layout(self.rows, tuple(digit for digit in self.vectors if digit.source == "thread"))

@@ -69,19 +69,25 @@ def map_exprs(item: T, function: Callable[[Expr], Expr]) -> T:
     return mapped  # type: ignore[no-any-return]
 
 
-def exprs_of(op: Op) -> list[Expr]:
-    """Every index expression in the op's own attributes."""
-    found: list[Expr] = []
+def exprs_of(op: Op) -> tuple[Expr, ...]:
+    """Every index expression in the op's own attributes. An op never changes, so it keeps the answer."""
+    if (found := op.__dict__.get("_exprs")) is None:
+        names = (name for name in attribute_names(type(op)) if name not in op.REGIONS)  # type: ignore[arg-type]
+        limits = [op.variable.limit] if isinstance(op, Bind) else []
+        found = op.__dict__["_exprs"] = tuple(
+            _exprs_in([*(getattr(op, name) for name in names), *limits], [])
+        )
+    return found
 
-    def note(expr: Expr) -> Expr:
-        found.append(expr)
-        return expr
 
-    for name in attribute_names(type(op)):  # type: ignore[arg-type]
-        if name not in op.REGIONS:
-            map_exprs(getattr(op, name), note)
-    if isinstance(op, Bind) and op.variable.limit is not None:
-        found.append(op.variable.limit)
+def _exprs_in(items: Iterable[Any], found: list[Expr]) -> list[Expr]:
+    for item in items:
+        if isinstance(item, Expr | Unknown):
+            found.append(item if isinstance(item, Expr) else item.expr)
+        elif isinstance(item, tuple):
+            _exprs_in(item, found)
+        elif isinstance(item, IndexMap | Buffer | Tiling | Condition):
+            _exprs_in(attributes(item), found)
     return found
 
 

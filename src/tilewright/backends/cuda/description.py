@@ -7,7 +7,6 @@ from tilewright.backends.cuda.passes.matmuls import matmuls_in, uses_tensor_core
 from tilewright.backends.description import described, scratch
 from tilewright.backends.target import PrintedKernel
 from tilewright.ir import ops
-from tilewright.ir.builder import OpT
 from tilewright.ir.device import CachedLoad, Pipeline, ThreadNest
 from tilewright.reporting.units import counted
 
@@ -24,12 +23,8 @@ def describe(kernel: CudaKernel, is_offered: bool) -> PrintedKernel:
     return described(kernel, schedule)
 
 
-def _ops(kernel: CudaKernel, kind: type[OpT]) -> list[OpT]:
-    return [op for op in ops.walk(kernel.grid.body) if isinstance(op, kind)]
-
-
 def _threads(kernel: CudaKernel) -> str:
-    along = {nest.layout.threads for nest in _ops(kernel, ThreadNest) if nest.lane is not None}
+    along = {nest.layout.threads for nest in kernel.grid.find(ThreadNest) if nest.lane is not None}
     return f"{kernel.threads} for each tile" + (f", {max(along)} along a row" if along else "")
 
 
@@ -39,7 +34,7 @@ def _vectors(kernel: CudaKernel) -> str:
     parts = [f"{kernel.vectors.lanes} lanes for each thread"]
     if kernel.vectors.has_shifted:
         parts.append("unaligned ones shifted in registers")
-    if cached := _ops(kernel, CachedLoad):
+    if cached := kernel.grid.find(CachedLoad):
         is_whole = all(load.is_whole for load in cached)
         parts.append(f"{'a row' if is_whole else 'the start of a row'} read again from shared memory")
     return ", ".join(parts)
@@ -48,6 +43,6 @@ def _vectors(kernel: CudaKernel) -> str:
 def _matmuls(kernel: CudaKernel) -> str:
     kinds = {uses_tensor_cores(op) for _, op in matmuls_in([kernel.grid])}
     parts = [" and ".join("mma.sync" if kind else "multiply-adds" for kind in sorted(kinds))]
-    if stages := max((loop.stages for loop in _ops(kernel, Pipeline)), default=0):
+    if stages := max((loop.stages for loop in kernel.grid.find(Pipeline)), default=0):
         parts.append(f"operands copied {counted(stages - 1, 'iteration')} ahead")
     return ", ".join(parts)

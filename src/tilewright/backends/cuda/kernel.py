@@ -8,7 +8,6 @@ from tilewright.backends.code import Variable, element_type, number_suffix, suff
 from tilewright.backends.cuda.assertions import assertion
 from tilewright.backends.cuda.nests import NestPrinter
 from tilewright.backends.cuda.passes.matmuls import uses_tensor_cores
-from tilewright.backends.cuda.passes.shared_memory import scratch_of, shared_places
 from tilewright.backends.cuda.schedule import WARP
 from tilewright.ir import device, ops
 from tilewright.ir.assumptions import Assumptions
@@ -33,7 +32,7 @@ class CudaKernel(NestPrinter):
 
     def __init__(self, name: str, kernel: Kernel, assumptions: Assumptions) -> None:
         super().__init__(name, kernel, assumptions)
-        self.shared_bytes = max((place.stop for place in shared_places(kernel).values()), default=0)
+        self.shared_bytes = max((place.stop for place in kernel.shared_places.values()), default=0)
         self.blocks = minimum(self.tiles, as_expr(kernel.max_blocks)) if kernel.max_blocks else self.tiles
         # A GPU has no instruction for these, so the host divides once for all threads.
         exprs = (self.tiles, *(expr for op in ops.walk([kernel]) for expr in exprs_of(op)))
@@ -45,12 +44,11 @@ class CudaKernel(NestPrinter):
             self.code.remember(division, Variable(parameter))
 
     def print(self) -> str:
-        code, regions = self.code, [op for op in ops.walk(self.grid.body) if isinstance(op, Allocate)]
-        local = {buffer for region in regions for buffer in region.buffers}
-        for buffer in scratch_of(self.grid):
+        code = self.code
+        for buffer in self.grid.scratch:
             if not isinstance(buffer.placement, Registers):
                 self._declare_pointer(buffer)
-            elif buffer not in local:
+            elif buffer not in self.grid.allocations:
                 code.add(f"{_array(buffer)} = {{}};")
         code.add(f"TW_ASSUME(tw_thread() < {self.threads});", "tw_await_previous_kernel();")
         loop = f"for (int64_t tile = tw_block(); tile < {code.index(self.tiles)}; tile += tw_blocks())"

@@ -40,11 +40,12 @@ class RegisterPlan:
             and all(is_plain_store(step[0]) for block in op.blocks for step in steps(block))
         ]
         needs, sums = _needs(plan), [store.buffer for store, _ in matmuls_in([plan.grid])]
+        moments = {plan.lifetimes.moments[step[0]] for step in plan.lifetimes.steps}
         for buffer in sorted(plan.lifetimes.spans, key=lambda buffer: buffer not in sums):
             if len(needs[buffer]) != 1 or (need := needs[buffer].pop()) is None:
                 continue
             with_it = self.held | {buffer: need}
-            busiest = max(self.used(with_it, moment) for moment in plan.lifetimes.spans[buffer])
+            busiest = max(self.used(with_it, at) for at in plan.lifetimes.spans[buffer] if at in moments)
             if buffer.placement or busiest <= self.budget:
                 self.held = with_it
             else:

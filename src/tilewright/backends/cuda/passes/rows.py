@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tilewright.analysis.disjointness import disjoint
 from tilewright.backends.cuda.knobs import CACHED_ROW_BYTES
-from tilewright.backends.cuda.passes.shared_memory import SharedMemory, shared_limit, shared_places, spans_of
+from tilewright.backends.cuda.passes.shared_memory import SharedMemory, shared_limit, spans_of
 from tilewright.backends.cuda.schedule import ACCESS_BYTES, Schedule
 from tilewright.backends.vectors import bounds_of
 from tilewright.ir import maps, ops
@@ -49,7 +49,7 @@ class _RowCacher:
 
     @cached_property
     def memory(self) -> SharedMemory:
-        return SharedMemory(shared_places(self.kernel), spans_of(self.kernel, self.assumptions))
+        return SharedMemory(self.kernel.shared_places, spans_of(self.kernel, self.assumptions))
 
     def block(self, body: Iterable[Op]) -> Iterator[Op]:
         for op in body:

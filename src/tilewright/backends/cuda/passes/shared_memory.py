@@ -29,31 +29,19 @@ def transposed_bytes() -> int:
 
 def shared_limit(kernel: Kernel, chip: Chip) -> int:
     """Each reduction may have a small array of its own beside what is planned."""
-    reductions = sum(isinstance(op, ops.Reduce) for op in ops.walk(kernel.body))
-    return chip.shared_bytes - reductions * kernel.threads // WARP * 16
-
-
-def scratch_of(kernel: Kernel) -> list[Buffer]:
-    allocated = [buffer for op in ops.walk(kernel.body) if isinstance(op, Allocate) for buffer in op.buffers]
-    own = [buffer for buffer in ops.buffers(kernel.body) if buffer.space is Space.SCRATCH]
-    return [*(buffer for buffer in own if buffer not in allocated), *allocated]
-
-
-def shared_places(kernel: Kernel) -> dict[Buffer, range]:
-    return {b: b.placement.bytes for b in scratch_of(kernel) if isinstance(b.placement, Shared)}
+    return chip.shared_bytes - len(kernel.find(ops.Reduce)) * kernel.threads // WARP * 16
 
 
 def spans_of(kernel: Kernel, assumptions: Assumptions) -> dict[Buffer, range]:
     """When each scratch buffer in memory is live. A region with no loop counts as one step."""
-    regions = [op for op in ops.walk(kernel.body) if isinstance(op, Allocate)]
-    in_registers = {buffer for buffer in scratch_of(kernel) if isinstance(buffer.placement, Registers)}
-    allocated = {buffer: region for region in regions for buffer in region.buffers}
-    lifetimes = Lifetimes(kernel.body, Space.SCRATCH, assumptions, in_registers | allocated.keys())
-    for region in regions if lifetimes.spans else ():
+    in_registers = {buffer for buffer in kernel.scratch if isinstance(buffer.placement, Registers)}
+    lifetimes = Lifetimes(kernel.body, Space.SCRATCH, assumptions, in_registers | kernel.allocations.keys())
+    for region in kernel.find(Allocate) if lifetimes.spans else ():
         if not any(isinstance(op, ops.Loop) for op in region.body):
             for buffer in lifetimes.spans.keys() & ops.buffers(region.body):
                 lifetimes.extend(buffer, region)
-    return lifetimes.spans | {b: lifetimes.during(op) for b, op in allocated.items() if b not in in_registers}
+    allocated = {b: lifetimes.during(op) for b, op in kernel.allocations.items() if b not in in_registers}
+    return lifetimes.spans | allocated
 
 
 class SharedMemory:
@@ -80,13 +68,13 @@ class SharedMemory:
 
 def allocate_shared_memory(kernel: Kernel, schedule: Schedule) -> Kernel:
     """The operands of matmuls come first, as they cannot spill, and then the rest from the smallest."""
-    if not (buffers := [b for b in scratch_of(kernel) if not isinstance(b.placement, Registers)]):
+    if not (buffers := [b for b in kernel.scratch if not isinstance(b.placement, Registers)]):
         return kernel
     memory, limit = (
         SharedMemory({}, spans_of(kernel, schedule.assumptions)),
         shared_limit(kernel, schedule.chip),
     )
-    operands = {op.buffer for op in ops.walk(kernel.body) if isinstance(op, SharedCopy)}
+    operands = {copy.buffer for copy in kernel.find(SharedCopy)}
     new: dict[Buffer, Buffer] = {}
     for buffer in sorted((b for b in buffers if b in operands), key=lambda b: -len(memory.spans[b])):
         if not (fitted := memory.place(buffer, int(_size(buffer).high), limit)):

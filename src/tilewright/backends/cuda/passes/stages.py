@@ -11,7 +11,7 @@ from tilewright.analysis.steps import backward_slice
 from tilewright.backends.cuda.passes.accesses import read_by_all
 from tilewright.backends.cuda.passes.hazards import broken_rules
 from tilewright.backends.cuda.passes.registers import registers_of
-from tilewright.backends.cuda.passes.shared_memory import scratch_of, shared_limit, shared_places, spans_of
+from tilewright.backends.cuda.passes.shared_memory import shared_limit, spans_of
 from tilewright.backends.cuda.schedule import QUAD, ROWS_OF_SLAB, WARP, Schedule
 from tilewright.backends.loop_nests import Access, nest_domain
 from tilewright.ir import maps, ops
@@ -80,12 +80,12 @@ def _is_fragments(layout: Layout) -> bool:
 def _memory(schedule: Schedule, op: Op, scope: Scope) -> Claims:
     if not isinstance(op, Kernel):
         return
-    for buffer in scratch_of(op):
+    for buffer in op.scratch:
         where = buffer.placement
         is_placed = where.offset is not None if isinstance(where, Shared) else where is not None
         yield is_placed, f"all scratch has a place, as `{buffer.name}` has not"
         yield not isinstance(where, Spilled) or bool(op.max_blocks), "a kernel that spills has few blocks"
-    places = shared_places(op)
+    places = op.shared_places
     limit = shared_limit(op, schedule.chip)
     yield all(place.stop <= limit for place in places.values()), "its buffers fit in shared memory"
     if pairs := [(a, b) for a, b in itertools.combinations(places, 2) if overlap(places[a], places[b])]:
