@@ -18,7 +18,7 @@ ENTRIES = 16
 class AscProgram:
     def __init__(self, choices):
         self.choices, self.pick, self.call = choices, choices.pick, choices.call
-        self.dtype, self.is_wild = self.pick(*DTYPES), choices.chance(20)
+        self.dtype, self.may_overflow = self.pick(*DTYPES), choices.chance(20)
         self.itemsize = int(self.dtype[-2:]) // 8
         self.each, self.size = 32 // self.itemsize, BYTES // self.itemsize
         self.lines, self.count, self.level, self.in_loop = [], 0, 0, False
@@ -72,7 +72,7 @@ class AscProgram:
             ]
             for call in range(2)
         ]
-        settings = [*draw_settings(self.choices), *["wild"] * self.is_wild]
+        settings = [*draw_settings(self.choices), *["wild"] * self.may_overflow]
         return case_text(
             "asc",
             "from tilewright.ascend import asc",
@@ -131,7 +131,7 @@ class AscProgram:
     def _within(self, low, high):
         if not self.choices.chance(30):
             return str(self.pick(high, low, low + self.choices.below(high - low + 1), (low + high) // 2))
-        if self.is_wild:
+        if self.may_overflow:
             return self.pick(self._scalar(1), f"({self._scalar(0)} % 70000)")
         return f"((asc.number({self._scalar(1)}, asc.int32) & 1023) % {high - low + 1} + {low})"
 

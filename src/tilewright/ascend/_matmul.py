@@ -5,6 +5,6 @@ from __future__ import annotations
 from tilewright import language as tw
 
 
-def product(a: tw.Tensor, b: tw.Tensor) -> tw.Tensor:
+def wide_matmul(a: tw.Tensor, b: tw.Tensor) -> tw.Tensor:
     """The sums, in 32 bits."""
     return tw.matmul(a, b, out_dtype=tw.int32 if a.dtype is tw.int8 else a.dtype.compute)

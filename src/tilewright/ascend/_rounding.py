@@ -10,8 +10,8 @@ from tilewright.ir.dtypes import UNSIGNED_OF_SIZE, DType, Kind
 
 def saturated(x: Any, to: DType) -> Any:
     """From one integer dtype to another."""
-    (low, high), (least, most) = to.limits, x.dtype.limits
-    return tw.clip(x, max(low, least), min(high, most)).astype(to)
+    (low, high), (own_low, own_high) = to.limits, x.dtype.limits
+    return tw.clip(x, max(low, own_low), min(high, own_high)).astype(to)
 
 
 def whole(x: Any, mode: str) -> Any:

@@ -17,7 +17,7 @@ class BeginTask(Mark):
 class EndTask(Mark):
     """The ops since `BeginTask` are one operation on `extents`, in pieces of `tile`, for cores of `kind`.
 
-    Its tiles together move `traffic` bytes and do `products` multiplications.
+    Its tiles together move `traffic` bytes and do so many `multiplications`.
     """
 
     name: str
@@ -25,4 +25,4 @@ class EndTask(Mark):
     extents: Shape
     tile: Shape
     traffic: Expr
-    products: Expr
+    multiplications: Expr

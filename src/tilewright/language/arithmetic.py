@@ -98,7 +98,7 @@ def _with_wide_numbers(name: str, operands: list[Any], dtype: DType) -> tuple[li
 
 
 def _is_within(number: values.Scalar, dtype: DType) -> bool:
-    if number.expr is None or integers.is_wild(number.expr):
+    if number.expr is None or integers.may_overflow(number.expr):
         return False
     at_most, (low, high) = current().assumptions.at_most, dtype.limits
     return number.expr.is_fixed or (
@@ -152,7 +152,7 @@ def _on_numbers(name: str, operands: Sequence[Any]) -> Any:
             fix = _comparison(name, *exprs)
         if (
             operator.compares
-            and not any(map(integers.is_wild, exprs))
+            and not any(map(integers.may_overflow, exprs))
             and all(map(integers.has_small_factors, exprs))
         ):
             condition = _compared(name, *exprs)
@@ -174,7 +174,7 @@ def _on_indices(name: str, exprs: list[Expr], *, is_fixed: bool) -> Expr | None:
             return None
         return integers.ON_INDICES[name](*exprs)
     a, b = exprs[0], exprs[-1].constant
-    if is_fixed or integers.is_wild(a):
+    if is_fixed or integers.may_overflow(a):
         return None
     if name == "abs":
         return maximum(a, -a)

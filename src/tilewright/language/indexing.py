@@ -77,9 +77,9 @@ def _position(entry: Any, extent: Expr, tensor: values.Tensor, conditions: list[
     trace, given = current(), sizes.index_of(entry, "an index")
     assumptions = trace.assumptions
     at = given if integers.is_data(given) else wrapped(given, extent)
-    if is_wild := integers.is_wild(at):
+    if may_overflow := integers.may_overflow(at):
         at = integers.opaque(at)
-    sides = [side for side in (at >= 0, at < extent) if is_wild or not assumptions.holds(side)]
+    sides = [side for side in (at >= 0, at < extent) if may_overflow or not assumptions.holds(side)]
     # The checker reports it as it runs, like any other bad index.
     is_refused = trace.is_certain and (trace.flow.tries or not assumptions.is_checked)
     if any(side.slack.is_fixed for side in sides) and at.is_fixed and is_refused:
@@ -96,7 +96,7 @@ def _position(entry: Any, extent: Expr, tensor: values.Tensor, conditions: list[
 def wrapped(at: Expr, extent: Expr) -> Expr:
     """Counted from the end if it is negative."""
     trace = current()
-    if integers.is_wild(at):
+    if integers.may_overflow(at):
         at = integers.opaque(at)
         return at + extent * integers.is_negative(at)
     if trace.assumptions.at_most(0, at):
@@ -143,7 +143,7 @@ def _run_time_slice(start: Expr, stop: Expr | None, extent: Expr) -> tuple[Expr,
     at_most = assumptions.at_most
 
     def has_sign(at: Expr) -> bool:
-        return not integers.is_wild(at) and (at_most(0, at) or at_most(at, -1))
+        return not integers.may_overflow(at) and (at_most(0, at) or at_most(at, -1))
 
     first, last = wrapped(start, extent), extent if stop is None else wrapped(stop, extent)
     if has_sign(start) and (stop is None or has_sign(stop)):
@@ -152,7 +152,7 @@ def _run_time_slice(start: Expr, stop: Expr | None, extent: Expr) -> tuple[Expr,
         return first, sizes.extent_of(length)
     extent = _shared_extent(start, stop, extent)
     first, last = assumptions.resolve(first), assumptions.resolve(last)
-    if integers.is_wild(first) or not (at_most(0, first) and at_most(first, extent)):
+    if integers.may_overflow(first) or not (at_most(0, first) and at_most(first, extent)):
         first = integers.bind(first, 0, extent)
     limit = extent - first
     # The length is at most `stop - start`, unless the stop counts from the end and the start does not.

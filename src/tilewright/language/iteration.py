@@ -125,7 +125,7 @@ def count_of(steps: Steps) -> Expr:
 def _extent(length: Expr) -> Expr:
     if length.is_fixed:
         return sizes.extent_of(length)
-    if integers.is_wild(length):
+    if integers.may_overflow(length):
         limit = upper_bound(length)
         return integers.bind(length, 0, None if limit is None else maximum(limit, ZERO))
     return length if current().assumptions.at_most(0, length) else maximum(length, ZERO)

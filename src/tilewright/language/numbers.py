@@ -184,7 +184,7 @@ def _gives_an_int(exponent: Any) -> bool:
     if not isinstance(exponent, values.Scalar) or exponent.fix:
         return bool(exponent >= 0)
     trace, expr = current(), exponent.expr
-    if expr is not None and not integers.is_wild(expr):
+    if expr is not None and not integers.may_overflow(expr):
         return trace.assumptions.at_most(0, expr)
     trace.unrolling.number_checks += 1
     message = "an int is raised to a negative power that is known only at run time"
@@ -279,7 +279,11 @@ def _with_overflow(overflow: PossibleOverflow) -> values.Scalar:
 def _is_unlikely(name: str, operands: Sequence[Any], result: values.Scalar) -> bool:
     arguments = current().assumptions.arguments
     expr = result.expr
-    if expr is not None and not integers.is_wild(expr) and all(s.name not in arguments for s in expr.symbols):
+    if (
+        expr is not None
+        and not integers.may_overflow(expr)
+        and all(s.name not in arguments for s in expr.symbols)
+    ):
         return magnitude(expr, 2**20) <= MAX_INT
     exprs = [as_expr(int(x)) if type(x) in (bool, int) else x.expr for x in operands]
     return name in ("add", "subtract", "negative") and (

@@ -65,7 +65,7 @@ def extent_of(size: Expr) -> Expr:
             "this size is known only at run time, and nothing bounds it",
             "give it a bound with `min(size, ...)`, or work on it in tiles with `tw.tiles`",
         )
-    if integers.is_wild(size):
+    if integers.may_overflow(size):
         return integers.bind(size, 0, maximum(limit, ZERO))
     return size if assumptions.at_most(0, size) else maximum(size, ZERO)
 

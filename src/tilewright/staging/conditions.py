@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from tilewright.ir import ops
 from tilewright.ir.index import ALWAYS, NEVER, ONE, ZERO, Condition, Expr, as_expr
 from tilewright.ir.ops import Value
-from tilewright.staging.integers import Integer, bounded, least, most
+from tilewright.staging.integers import Integer, bounded, max_of, min_of
 from tilewright.staging.trace import current
 
 
@@ -33,14 +33,14 @@ def all_of(*conditions: Condition) -> Condition:
     if not all(map(can_hold, conditions)):
         return NEVER
     slacks = [condition.slack for condition in conditions if can_fail(condition)]
-    return least(*slacks) >= 0 if slacks else ALWAYS
+    return min_of(*slacks) >= 0 if slacks else ALWAYS
 
 
 def any_of(*conditions: Condition) -> Condition:
     if not all(map(can_fail, conditions)):
         return ALWAYS
     slacks = [condition.slack for condition in conditions if can_hold(condition)]
-    return most(*slacks) >= 0 if slacks else NEVER
+    return max_of(*slacks) >= 0 if slacks else NEVER
 
 
 def equal(a: Expr, b: Integer) -> Condition:
@@ -62,7 +62,7 @@ def is_multiple(value: Expr, unit: Integer) -> Condition:
 
 def bit_of(condition: Condition) -> Expr:
     """1 where it holds, and 0 elsewhere."""
-    return least(most(condition.slack + 1, 0), 1)
+    return min_of(max_of(condition.slack + 1, 0), 1)
 
 
 def choice(condition: Condition, yes: Integer, no: Integer) -> Expr:

@@ -32,7 +32,7 @@ def is_data(expr: Expr) -> bool:
     return any(unknown.is_data for unknown in expr.unknowns)
 
 
-def is_wild(expr: Expr) -> bool:
+def may_overflow(expr: Expr) -> bool:
     """Whether it may be anything, so that arithmetic on it can overflow and nothing proved of it holds."""
     if any(math.isinf(unknown.interval[0]) for unknown in expr.unknowns):
         return True
@@ -54,7 +54,7 @@ def exposed(count: Expr) -> Expr:
 def may_have_wrapped(expr: Expr) -> bool:
     """Whether it multiplies something that may be anything, as a hash does."""
     return any(
-        (abs(factor) > 1 or len(atoms) > 1) and any(is_wild(atom.expr) for atom in atoms)
+        (abs(factor) > 1 or len(atoms) > 1) and any(may_overflow(atom.expr) for atom in atoms)
         for atoms, factor in expr.terms.items()
     )
 
@@ -99,7 +99,7 @@ def read_integer(value: Value, low: float = -math.inf, high: float = math.inf) -
     return current().bind(value, low=low, limit=as_expr(int(high)) if math.isfinite(high) else None)
 
 
-def least(*candidates: Integer) -> Expr:
+def min_of(*candidates: Integer) -> Expr:
     """Like `minimum`, but simplified by ranges alone, which is much faster than by proofs."""
     result, *others = map(as_expr, candidates)
     for other in others:
@@ -108,7 +108,7 @@ def least(*candidates: Integer) -> Expr:
     return result
 
 
-def most(*candidates: Integer) -> Expr:
+def max_of(*candidates: Integer) -> Expr:
     result, *others = map(as_expr, candidates)
     for other in others:
         if (result - other).low < 0:

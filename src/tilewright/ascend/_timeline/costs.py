@@ -29,9 +29,9 @@ PIPES = {
 }
 # A tile of a whole-tensor operation goes from global memory to global memory.
 TILE = _GLOBAL
-PRODUCTS_IN_A_CYCLE = 16 * 16 * 16
+MULTIPLICATIONS_PER_CYCLE = 16 * 16 * 16
 
 
-def cycles(cost: Cost, steps: int, products: int) -> int:
+def cycles(cost: Cost, steps: int, multiplications: int) -> int:
     """Multiplying overlaps with moving the operands."""
-    return cost.start + max(steps, -(-products // PRODUCTS_IN_A_CYCLE))
+    return cost.start + max(steps, -(-multiplications // MULTIPLICATIONS_PER_CYCLE))

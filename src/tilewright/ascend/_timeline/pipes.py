@@ -41,7 +41,7 @@ def pipe_timeline(
     written, read = (
         {buffer.name for buffer in find(body)} for find in (ops.written_buffers, ops.read_buffers)
     )
-    model = _Model(CheckedLaunch(kernel, body, {}), private(memory, written, read), scalars, at_once)
+    model = _PipeModel(CheckedLaunch(kernel, body, {}), private(memory, written, read), scalars, at_once)
     model.watch(buffer for buffer in ops.buffers(body) if buffer.space is ops.Space.ARGUMENT)
     notes = model.budget.run(lambda: model.start(body), model.cut)
     return Timeline(kernel, tuple(model.lanes()), notes)
@@ -54,7 +54,7 @@ class _Wait(NamedTuple):
     stall: Span
 
 
-class _Core(GridIteration):
+class _PipedCore(GridIteration):
     """Whatever a pipe learns to have ended, it has waited for, because of `cause`."""
 
     def __init__(self, tile: GridIteration) -> None:
@@ -72,7 +72,7 @@ class _Core(GridIteration):
         ended = [
             (core._work[other][count - 1], core, other)
             for (core, other), count in clock.items()
-            if count > known.get((core, other), 0) and isinstance(core, _Core)
+            if count > known.get((core, other), 0) and isinstance(core, _PipedCore)
         ]
         super().learn(pipe, clock)
         if ended:
@@ -120,8 +120,8 @@ class _Core(GridIteration):
                 yield Lane(self.label, pipe, tuple(work), tuple(self._stalls[pipe]))
 
 
-class _Model(Checker):
-    core: _Core
+class _PipeModel(Checker):
+    core: _PipedCore
     blocks: int
     is_cooperative: bool
 
@@ -131,10 +131,10 @@ class _Model(Checker):
         super().__init__(launch, memory, scalars)
         self.at_once, self.budget = at_once, Budget()
         # By the number of their block: the cores that have begun.
-        self.groups: dict[int, list[_Core]] = defaultdict(list)
-        # Of the instruction under way: the cycles that each of its loads and stores takes, and its products.
+        self.groups: dict[int, list[_PipedCore]] = defaultdict(list)
+        # For the current instruction: the cycles of each of its loads and stores, and its multiplications.
         self.steps_taken: Counter[Op] = Counter()
-        self.products = 0
+        self.multiplications = 0
 
     def cut(self) -> str:
         """Blocks that run one after another are kept whole, if any has ended."""
@@ -169,7 +169,7 @@ class _Model(Checker):
     def fork(self, grid: ops.Grid, place: tuple[int, ...]) -> Self:
         fork = super().fork(grid, place)
         assert fork.tile
-        fork.core = fork.tile = _Core(fork.tile)
+        fork.core = fork.tile = _PipedCore(fork.tile)
         self.groups[place[0]].append(fork.core)
         self.budget.spend_op(_ELEMENTS_OF_A_CORE)
         return fork
@@ -194,11 +194,13 @@ class _Model(Checker):
 
     def run_instruction(self, issue: cores.Issue) -> Run:
         instruction = issue.instruction
-        self.steps_taken, self.products = Counter(), 0
+        self.steps_taken, self.multiplications = Counter(), 0
         yield from super().run_instruction(issue)
         # The operands of a vector instruction move side by side; those of a product share one bus.
-        steps = self.steps_taken.total() if self.products else max(self.steps_taken.values(), default=0)
-        cycles = costs.cycles(costs.PIPES[instruction.pipe], steps * instruction.passes, self.products)
+        steps = (
+            self.steps_taken.total() if self.multiplications else max(self.steps_taken.values(), default=0)
+        )
+        cycles = costs.cycles(costs.PIPES[instruction.pipe], steps * instruction.passes, self.multiplications)
         if steps:
             self.budget.spend_span()
         self.core.perform(instruction.pipe, instruction.name, cycles if steps else 0, issue.location)
@@ -208,7 +210,7 @@ class _Model(Checker):
         elements = math.prod(self.sizes(op.shape))
         self.budget.spend_op(elements)
         if isinstance(op, ops.Matmul):
-            self.products += elements * self.integer(op.a.shape[-1])
+            self.multiplications += elements * self.integer(op.a.shape[-1])
         super().define(op)
 
     def place(self, op: ops.Read | ops.Store | ops.Scatter, array: Array) -> Place:

@@ -45,7 +45,7 @@ def tile_timeline(
     """Of a program that was staged with tasks. `cores` has how many there are of each kind."""
     steering = feeding(body, ())
     written = {buffer.name for buffer in ops.written_buffers(body) & steering}
-    model = _Model(private(memory, written, written), scalars, steering, cores)
+    model = _TileModel(private(memory, written, written), scalars, steering, cores)
     notes = model.budget.run(lambda: model.start(body), lambda: f"{model.budget.spans} tiles")
     used = (core for pool in model.pools.values() for core in pool if core.work)
     return Timeline(kernel, tuple(Lane(x.label, "", tuple(x.work), tuple(x.stalls)) for x in used), notes)
@@ -56,7 +56,7 @@ def _latest(spans: Iterable[Span]) -> Span:
 
 
 @dataclass
-class _Core:
+class _PooledCore:
     label: str
     free: int = 0
     work: list[Span] = field(default_factory=list)
@@ -83,7 +83,7 @@ class _Writes:
         return _latest(self._makers[number] for number in np.flatnonzero(meets))
 
 
-class _Model(Machine):
+class _TileModel(Machine):
     def __init__(
         self,
         memory: Mapping[str, Array],
@@ -93,7 +93,9 @@ class _Model(Machine):
     ) -> None:
         super().__init__(memory, scalars)
         self.steering, self.budget = steering, Budget()
-        self.pools = {kind: [_Core(f"{kind} {n}") for n in range(count)] for kind, count in cores.items()}
+        self.pools = {
+            kind: [_PooledCore(f"{kind} {n}") for n in range(count)] for kind, count in cores.items()
+        }
         # For each value, the last tile that it has to wait for.
         self.makers: dict[Value, Span] = {}
         self.writes: dict[str, _Writes] = defaultdict(_Writes)
@@ -163,7 +165,10 @@ class _Model(Machine):
     def _schedule(self, task: EndTask, operands: Span) -> Span:
         """Returns the tile that ends last. Each takes the core that would be idle for the least time."""
         extents, lines, last = self.sizes(task.extents), lines_of(task.location), operands
-        whole, (traffic, products) = math.prod(extents), self.sizes((task.traffic, task.products))
+        whole, (traffic, multiplications) = (
+            math.prod(extents),
+            self.sizes((task.traffic, task.multiplications)),
+        )
         tile, pool, ready = (
             [max(size, 1) for size in self.sizes(task.tile)],
             self.pools[task.kind],
@@ -175,7 +180,7 @@ class _Model(Machine):
             sides = zip(extents, tile, np.unravel_index(number, counts), strict=True)
             part = math.prod(min(size, extent - int(at) * size) for extent, size, at in sides)
             cycles = costs.cycles(
-                costs.TILE, costs.TILE.steps(traffic * part // whole), products * part // whole
+                costs.TILE, costs.TILE.steps(traffic * part // whole), multiplications * part // whole
             )
             core = min(pool, key=lambda core: (max(core.free, ready), -core.free))
             if core.free < ready:

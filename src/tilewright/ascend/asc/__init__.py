@@ -74,7 +74,7 @@ from tilewright.ascend.asc._sync.cross_core import (
 )
 from tilewright.ascend.asc._sync.events import pipe_barrier, set_flag, wait_flag
 from tilewright.ascend.asc._sync.queues import TBuf, TPipe, TQue, TQueBind, get_tpipe_ptr
-from tilewright.ascend.asc._values.arrays import Array as array
+from tilewright.ascend.asc._values.arrays import CoreArray as array
 from tilewright.ascend.asc._values.arrays import ShapeInfo, get_shape_size
 from tilewright.ascend.asc._values.scalars import ceildiv, number
 from tilewright.ascend.asc._values.scalars import chip_property as property

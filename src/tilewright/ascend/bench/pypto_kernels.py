@@ -13,7 +13,7 @@ pypto: Any = _pypto
 Rows: Any = pypto.Tensor([pypto.DYNAMIC, pypto.STATIC])
 Whole: Any = pypto.Tensor()
 jit: Callable[[Function], Function] = pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU})
-TILE_ROWS, BLOCK, DEPTH = 32, 128, 256
+TILE_ROWS, BLOCK, BLOCK_K = 32, 128, 256
 
 
 def _row_tile(x: Any, number: Any) -> Any:
@@ -46,9 +46,9 @@ def matmul(a: Rows, b: Whole, out: Rows) -> None:
     total = pypto.tensor([BLOCK, BLOCK], pypto.DT_FP32, "total")
     for i in pypto.loop(pypto.ceildiv(a.shape[0], BLOCK)):
         for j in pypto.loop(pypto.ceildiv(b.shape[1], BLOCK)):
-            for k in pypto.loop(pypto.ceildiv(a.shape[1], DEPTH)):
-                left = pypto.view(a, [BLOCK, DEPTH], [i * BLOCK, k * DEPTH])
-                right = pypto.view(b, [DEPTH, BLOCK], [k * DEPTH, j * BLOCK])
+            for k in pypto.loop(pypto.ceildiv(a.shape[1], BLOCK_K)):
+                left = pypto.view(a, [BLOCK, BLOCK_K], [i * BLOCK, k * BLOCK_K])
+                right = pypto.view(b, [BLOCK_K, BLOCK], [k * BLOCK_K, j * BLOCK])
                 part = pypto.matmul(left, right, pypto.DT_FP32)
                 if pypto.is_loop_begin(k):
                     total[:] = part

@@ -48,18 +48,18 @@ def _sort(x: Any, dim: int = -1, descending: bool = False, stable: bool | None =
     return tuple(_aten.sort.stable(x, stable=True, dim=dim, descending=descending))
 
 
-def _product(a: Any, b: Any) -> tuple[Any, ...]:
-    return (_sums(a, b),) if _is_kernels(a, b) else ()
+def _matmul(a: Any, b: Any) -> tuple[Any, ...]:
+    return (_sums(a, b),) if _needs_kernel(a, b) else ()
 
 
-def _product_plus(addend: Any, a: Any, b: Any, *, beta: Any = 1, alpha: Any = 1) -> tuple[Any, ...]:
+def _matmul_plus(addend: Any, a: Any, b: Any, *, beta: Any = 1, alpha: Any = 1) -> tuple[Any, ...]:
     """As with a kernel's bias, the sum is rounded once."""
-    if not _is_kernels(a, b):
+    if not _needs_kernel(a, b):
         return ()
     return (_sums(a, b) * alpha + (addend.float() * beta if beta else 0),)
 
 
-def _is_kernels(a: Any, b: Any) -> bool:
+def _needs_kernel(a: Any, b: Any) -> bool:
     return a.dtype in _HALVES and b.dtype == a.dtype and bool(a.numel() and b.numel())
 
 
@@ -74,11 +74,11 @@ def _sums(a: Any, b: Any) -> Any:
 @functools.cache
 def _kernel() -> Callable[..., Any]:
     from tilewright import language as tw
-    from tilewright.ascend._matmul import product
+    from tilewright.ascend._matmul import wide_matmul
 
     @tw.jit
     def npu_matmul(a: tw.Tensor, b: tw.Tensor) -> tw.Tensor:
-        return product(a[..., 0], b[..., 0])
+        return wide_matmul(a[..., 0], b[..., 0])
 
     return npu_matmul
 
@@ -86,6 +86,6 @@ def _kernel() -> Callable[..., Any]:
 _OWN: dict[str, Callable[..., Any]] = {
     "topk": _topk,
     "sort": _sort,
-    **dict.fromkeys(("mm", "bmm", "mv", "dot"), _product),
-    **dict.fromkeys(("addmm", "baddbmm", "addmv", "addmm_", "baddbmm_", "addmv_"), _product_plus),
+    **dict.fromkeys(("mm", "bmm", "mv", "dot"), _matmul),
+    **dict.fromkeys(("addmm", "baddbmm", "addmv", "addmm_", "baddbmm_", "addmv_"), _matmul_plus),
 }

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeVar
 
 from tilewright import errors
 from tilewright.ascend.pypto import error
-from tilewright.ascend.pypto._state import notes
+from tilewright.ascend.pypto._state import state
 from tilewright.staging.trace import is_staging
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -56,13 +56,13 @@ def operation(function: F) -> F:
             raise misuse(f"`{checked.__name__}` works only inside a kernel", "see `pypto.frontend.jit`")
         if not args and own and own[0] not in kwargs:
             args = tuple(kwargs.pop(name) for name in _FIRST_NAMES if name in kwargs and name not in own)
-        if not (inspector := (own_notes := notes()).inspector):
+        if not (around_call := (own_state := state()).around_call):
             return function(*args, **kwargs)
-        own_notes.inspector = None  # it is not to see the operations that this one is made of
+        own_state.around_call = None  # it is not to see the operations that this one is made of
         try:
-            return inspector(function, args, kwargs)
+            return around_call(function, args, kwargs)
         finally:
-            own_notes.inspector = inspector
+            own_state.around_call = around_call
 
     return checked  # type: ignore[return-value]
 

@@ -12,7 +12,7 @@ from tilewright.staging.trace import current
 
 
 @dataclass
-class Notes:
+class StagingState:
     # What earlier stagings found: the cells and axes whose valid extent has to be in memory, and the
     # moves that have to copy an in-place reshape.
     varying: set[Hashable] = field(default_factory=set)
@@ -25,16 +25,16 @@ class Notes:
     # Counts the starts of loop bodies, each of which ends the chains of 16-bit arithmetic.
     loop_boundaries: int = 0
     # Set while the body of `with function(...)` runs as plain Python.
-    rehearsal: Any = None
+    dry_run: Any = None
     # For the checker or the timeline: what runs each operation that the program itself calls.
-    inspector: Callable[..., Any] | None = None
-    # For the checker: the review, and the `idx_name` of each loop's body.
-    review: Any = None
+    around_call: Callable[..., Any] | None = None
+    # For the checker: the kernel_checker, and the `idx_name` of each loop's body.
+    kernel_checker: Any = None
     index_names: dict[Block, str] = field(default_factory=dict)
     # By its identity: a list that `.shape` gave, and the valid extents that were known of that tensor.
     shapes: dict[int, tuple[Any, tuple[Expr | None, ...]]] = field(default_factory=dict)
 
 
-def notes() -> Notes:
-    found: Notes = current().dialect.notes  # type: ignore[attr-defined]
+def state() -> StagingState:
+    found: StagingState = current().dialect.state  # type: ignore[attr-defined]
     return found

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from tilewright.ascend.pypto._errors import misuse
-from tilewright.ascend.pypto._state import notes
+from tilewright.ascend.pypto._state import state
 from tilewright.errors import ShapeError
 from tilewright.ir.index import ZERO, Condition, Expr, as_expr, maximum, minimum
 from tilewright.staging.conditions import bit_of
@@ -146,8 +146,8 @@ class SymbolicScalar:
     __int__ = __index__ = concrete
 
     def __bool__(self) -> bool:
-        rehearsal = notes().rehearsal if is_staging() else None
-        return bool(self.concrete() if rehearsal is None or self.is_concrete() else rehearsal.answer())
+        dry_run = state().dry_run if is_staging() else None
+        return bool(self.concrete() if dry_run is None or self.is_concrete() else dry_run.answer())
 
     def __repr__(self) -> str:
         return f"SymbolicScalar({self._expr})"
@@ -167,9 +167,9 @@ class NamedSize(SymbolicScalar):
 
     @property
     def _expr(self) -> Expr:  # type: ignore[override]
-        if not is_staging() or self.name not in notes().named_sizes:
+        if not is_staging() or self.name not in state().named_sizes:
             raise misuse(f"{self!r} has a value only in a kernel that has it in an annotation")
-        return notes().named_sizes[self.name]
+        return state().named_sizes[self.name]
 
     def __repr__(self) -> str:
         return f"dynamic({self.name!r})"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tilewright.ascend.asc import _rules
 from tilewright.ascend.asc._hardware.allocator import FREE, QUEUED, Allocator, Slots
-from tilewright.ascend.asc._hardware.core import BLOCK, ROOM, UB, core
+from tilewright.ascend.asc._hardware.core import BLOCK, SCRATCH_BYTES, UB, core
 from tilewright.ascend.asc._hardware.windows import BY_HAND, Window
 from tilewright.ir import maps, ops
 from tilewright.ir.cores import Instruction
@@ -23,10 +23,10 @@ from tilewright.staging.conditions import (
     when,
     within,
 )
-from tilewright.staging.integers import Integer, bounded, least
+from tilewright.staging.integers import Integer, bounded, min_of
 
 
-class Span(NamedTuple):
+class MemorySpan(NamedTuple):
     """An operand reaches `size` bytes from its address."""
 
     name: str
@@ -37,14 +37,14 @@ class Span(NamedTuple):
 
 @contextlib.contextmanager
 def instruction(
-    name: str, pipe: str, spans: Sequence[Span], active: Condition = ALWAYS, **traits: Any
+    name: str, pipe: str, spans: Sequence[MemorySpan], active: Condition = ALWAYS, **traits: Any
 ) -> Iterator[None]:
     with reaching(name, spans, active), core().issuing(Instruction(name, pipe, **traits)):
         yield
 
 
 @contextlib.contextmanager
-def reaching(name: str, spans: Sequence[Span], active: Condition) -> Iterator[None]:
+def reaching(name: str, spans: Sequence[MemorySpan], active: Condition) -> Iterator[None]:
     """The body runs if `active` holds, and if all that it reaches on the chip is within the core's room."""
     here = core()
     local = [span for span in spans if not span.window.is_global]
@@ -55,7 +55,7 @@ def reaching(name: str, spans: Sequence[Span], active: Condition) -> Iterator[No
         active = NEVER if here.launch.group[1] else active
     with when(active):
         here.note_overrun(all_of(*(check_span(name, span) for span in spans)))
-        fits = all_of(*(within(span.window.address, 0, ROOM - as_expr(span.size)) for span in local))
+        fits = all_of(*(within(span.window.address, 0, SCRATCH_BYTES - as_expr(span.size)) for span in local))
         with when(fits):
             yield
 
@@ -63,7 +63,7 @@ def reaching(name: str, spans: Sequence[Span], active: Condition) -> Iterator[No
 _ONLY_VECTOR = "run it under `if asc.ascend_is_aiv():`, in a kernel that has vector cores"
 
 
-def check_span(name: str, span: Span) -> Condition:
+def check_span(name: str, span: MemorySpan) -> Condition:
     """Returns the condition that it is in bounds; or `ALWAYS`, if this has noted an overrun itself."""
     here, window, size = core(), span.window, as_expr(span.size)
     operand, address = f"{span.name if ' ' in span.name else f'`{span.name}`'} of `{name}`", window.address
@@ -94,7 +94,7 @@ def check_span(name: str, span: Span) -> Condition:
     here.part(Slots).lint_state(
         window.slot, FREE, f"{operand} has been freed", "call `free_tensor` after its last use"
     )
-    here.part(Slots).lint_birth(window, f"{operand} has been freed, and its buffer allocated again")
+    here.part(Slots).lint_generation(window, f"{operand} has been freed, and its buffer allocated again")
     if not here.launch.inserts_sync:
         here.part(Slots).lint_state(
             window.slot, QUEUED, f"{operand} is still in a queue", "call `deque` first"
@@ -128,17 +128,19 @@ def rows(count: Integer, length: Integer, pitch: Integer, start: Integer = 0) ->
 def forget(window: Window, size: Integer, why: str) -> None:
     """To the checker, `size` bytes from its address are undefined from now on."""
     if core().is_checked:
-        shape, index = run(bounded(as_expr(size) // window.element.itemsize, 0, ROOM), window.first)
+        shape, index = run(bounded(as_expr(size) // window.element.itemsize, 0, SCRATCH_BYTES), window.first)
         core().mark(ops.Forget(window.view(), IndexMap(shape, (index,)), why))
 
 
-def scratch_span(name: str, window: Window, size: Integer | None = None) -> Span:
+def scratch_span(name: str, window: Window, size: Integer | None = None) -> MemorySpan:
     """All of a tensor that an instruction is given to work in, or at most `size` bytes of it."""
-    room = least(window.length, window.stop - window.address)
-    return Span(name, window, bounded(room if size is None else least(room, size), 0, ROOM))
+    capacity = min_of(window.length, window.stop - window.address)
+    return MemorySpan(
+        name, window, bounded(capacity if size is None else min_of(capacity, size), 0, SCRATCH_BYTES)
+    )
 
 
-def overwrite(name: str, span: Span) -> None:
+def overwrite(name: str, span: MemorySpan) -> None:
     """Tells the checker that a card uses it as scratch. Our own code keeps what it needs elsewhere."""
     if core().is_checked:
         with instruction(name, "V", [span], as_expr(span.size) > 0):

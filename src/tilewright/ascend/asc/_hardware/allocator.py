@@ -8,7 +8,7 @@ from tilewright.ascend.asc import _rules
 from tilewright.ascend.asc._enums import TPosition, member
 from tilewright.ascend.asc._errors import WrongValue
 from tilewright.ascend.asc._hardware.cells import Cells
-from tilewright.ascend.asc._hardware.core import BLOCK, ROOM, UB, Memory, core, on_chip
+from tilewright.ascend.asc._hardware.core import BLOCK, SCRATCH_BYTES, UB, MemoryRegion, core, on_chip
 from tilewright.ascend.asc._hardware.windows import Window
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import ZERO, Expr, as_expr, ceil_divide
@@ -20,14 +20,14 @@ from tilewright.staging.conditions import (
     unequal,
     when,
 )
-from tilewright.staging.integers import Integer, bounded, most
+from tilewright.staging.integers import Integer, bounded, max_of
 
 # A card has `MAX_BUFFERS`; up to `SLOTS` work here.
 MAX_BUFFERS, SLOTS = 64, 256
 FREE, HELD, QUEUED = range(3)
 # What a few instructions use of the top of UB.
 RESERVED_BYTES = 8 << 10
-_AUTOMATIC_START = ROOM // 2
+_AUTOMATIC_START = SCRATCH_BYTES // 2
 _MEMORIES = {
     TPosition[position]: UB if name == "UB" else on_chip(name)
     for name, positions in {
@@ -43,7 +43,7 @@ _MEMORIES = {
 _NUMBERS = {memory: number for number, memory in enumerate(dict.fromkeys(_MEMORIES.values()))}
 
 
-def memory_at(position: Any) -> Memory:
+def memory_at(position: Any) -> MemoryRegion:
     if (position := member(TPosition, position)) not in _MEMORIES:
         raise WrongValue(f"`TPosition.{position.name}` is not on the chip")
     return _MEMORIES[position]
@@ -62,10 +62,10 @@ class Allocator:
         # The bytes that automatic tensors need, and those that they have been given.
         self._automatic = Cells("automatic", 2)
 
-    def top(self, memory: Memory = UB) -> Expr:
+    def top(self, memory: MemoryRegion = UB) -> Expr:
         return self._tops[_NUMBERS[memory]]
 
-    def take(self, memory: Memory, size: Expr) -> Expr:
+    def take(self, memory: MemoryRegion, size: Expr) -> Expr:
         address = self.top(memory)
         self._tops[_NUMBERS[memory]] = address + size
         self._check_fit(memory, size)
@@ -76,7 +76,7 @@ class Allocator:
         return UB.size - self.top() - self._automatic[0]
 
     def grow(self, tensor: Cells, size: Expr) -> Expr:
-        """The address of an automatic tensor, whose cells have its offset, its room and its largest size.
+        """The address of an automatic tensor, whose cells have its offset, its capacity and its largest size.
 
         These lie beyond a card's UB, so that they outlive a reset and are out of a `TPipe`'s way.
         """
@@ -85,18 +85,18 @@ class Allocator:
             tensor[2] = size
             self._check_fit(UB, size)
         with when(size > tensor[1]):
-            room, end = tensor[1], self._automatic[1]
-            is_last = equal(tensor[0] + room, end)
-            start = choice(is_last, end - room, end)
-            room = choice(is_last, size, most(size, 2 * room))
-            tensor[0], tensor[1], self._automatic[1] = start, room, start + room
-            core().note_overrun(_AUTOMATIC_START + start + size <= ROOM)
+            capacity, end = tensor[1], self._automatic[1]
+            is_last = equal(tensor[0] + capacity, end)
+            start = choice(is_last, end - capacity, end)
+            capacity = choice(is_last, size, max_of(size, 2 * capacity))
+            tensor[0], tensor[1], self._automatic[1] = start, capacity, start + capacity
+            core().note_overrun(_AUTOMATIC_START + start + size <= SCRATCH_BYTES)
         return _AUTOMATIC_START + tensor[0]
 
     def reset(self) -> None:
         self._tops.clear()
 
-    def _check_fit(self, memory: Memory, size: Expr) -> None:
+    def _check_fit(self, memory: MemoryRegion, size: Expr) -> None:
         left = self.left() if memory == UB else memory.size - self.top(memory)
         message = f"this takes {memory.label} to {{}} bytes, and it has {{}}"
         core().lint(
@@ -110,9 +110,9 @@ class Allocator:
         core().note_overrun(left >= 0)
 
 
-def _births() -> Cells:
+def _generations() -> Cells:
     """How often each buffer has been allocated."""
-    return Cells("births", SLOTS)
+    return Cells("generations", SLOTS)
 
 
 class Slots:
@@ -122,7 +122,7 @@ class Slots:
         self._addresses = Cells("addresses", SLOTS, is_cleared=False)
         self._lengths = Cells("lengths", SLOTS, is_cleared=False)
 
-    def add(self, memory: Memory, count: Expr, size: Expr, state: int) -> Expr:
+    def add(self, memory: MemoryRegion, count: Expr, size: Expr, state: int) -> Expr:
         """Returns the number of the first."""
         here, first = core(), self.count[0]
         message = f"this makes {{}} buffers, and a `TPipe` can have {MAX_BUFFERS}"
@@ -140,17 +140,19 @@ class Slots:
         address, length = self._addresses[slot], self._lengths[slot]
         memory, stop = memory_at(position), address + length
         window = Window(dtype, (memory,), ZERO, address, length, address, stop, slot, as_expr(int(position)))
-        return window.but(birth=core().part(_births)[slot]) if core().is_checked else window
+        return window.but(generation=core().part(_generations)[slot]) if core().is_checked else window
 
     def allocate(self, slot: Expr) -> None:
         self.states[slot] = HELD
         if core().is_checked:
-            births = core().part(_births)
-            births[slot] = births[slot] + 1
+            generations = core().part(_generations)
+            generations[slot] = generations[slot] + 1
 
-    def lint_birth(self, window: Window, message: str) -> None:
+    def lint_generation(self, window: Window, message: str) -> None:
         if window.slot.high >= 0:
-            is_current = equal(core().part(_births)[bounded(window.slot, 0, SLOTS - 1)], window.birth)
+            is_current = equal(
+                core().part(_generations)[bounded(window.slot, 0, SLOTS - 1)], window.generation
+            )
             core().lint(
                 any_of(window.slot < 0, is_current), _rules.QUEUE_MISUSE, message, fix="use the new tensor"
             )

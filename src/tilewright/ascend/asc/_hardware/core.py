@@ -31,7 +31,7 @@ T = TypeVar("T")
 BLOCK = 32
 PIPES = frozenset(("S", "V", "M", "MTE1", "MTE2", "MTE3", "FIX"))
 # Each on-chip memory really has this many bytes, so that a kernel that runs past one still computes.
-ROOM = 512 << 10
+SCRATCH_BYTES = 512 << 10
 _KIB = {"UB": 192, "L1": 512, "L0A": 64, "L0B": 64, "L0C": 128, "BIAS": 1}
 # The cube cores and the vector cores of a group.
 _GROUPS = {
@@ -44,7 +44,7 @@ _GROUPS = {
 
 
 @dataclass(frozen=True)
-class Memory:
+class MemoryRegion:
     """An argument, which has a `number`, or a memory on the chip."""
 
     label: str
@@ -58,16 +58,16 @@ class Memory:
         return self.number >= 0
 
 
-def on_chip(name: str) -> Memory:
-    buffer = ops.local_buffer(name, dtypes.uint8, (as_expr(ROOM),), ops.Space.SCRATCH)
-    return Memory(name, buffer, as_expr(_KIB[name] << 10))
+def on_chip(name: str) -> MemoryRegion:
+    buffer = ops.local_buffer(name, dtypes.uint8, (as_expr(SCRATCH_BYTES),), ops.Space.SCRATCH)
+    return MemoryRegion(name, buffer, as_expr(_KIB[name] << 10))
 
 
 UB = on_chip("UB")
 
 
 @dataclass
-class Launch:
+class LaunchState:
     """What holds for all cores of a kernel."""
 
     options: dict[str, Any]
@@ -92,7 +92,7 @@ class Launch:
         return _GROUPS.get(self.kernel_type, (0, 1))
 
     @property
-    def most_blocks_at_once(self) -> int:
+    def max_blocks_at_once(self) -> int:
         return self.cube_cores * (1 if self.group[0] else 2)
 
     @property
@@ -106,7 +106,7 @@ class Launch:
 
 class Core:
     def __init__(
-        self, launch: Launch, groups: Expr, group: Expr, sub_block: Expr | None, status: ops.Buffer
+        self, launch: LaunchState, groups: Expr, group: Expr, sub_block: Expr | None, status: ops.Buffer
     ) -> None:
         """A cube core has no `sub_block`."""
         self.launch, self.trace, self.status = launch, current(), status
@@ -158,7 +158,7 @@ class Core:
         message: str,
         *values: Integer,
         fix: str = "",
-        span: tuple[Memory, Expr, Expr] | None = None,
+        span: tuple[MemoryRegion, Expr, Expr] | None = None,
         related: Related | None = None,
         location: Location = (),
     ) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.ascend.asc._hardware.core import Memory
+from tilewright.ascend.asc._hardware.core import MemoryRegion
 from tilewright.ir import ops
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import ZERO, Expr, Shape, as_expr
@@ -21,7 +21,7 @@ from tilewright.staging.integers import Integer
 
 # The `slot` of a tensor that no `TPipe` has given out.
 AUTOMATIC, BY_HAND = -1, -2
-INTEGER_FIELDS = ("which", "address", "length", "start", "stop", "slot", "position", "handle", "birth")
+INTEGER_FIELDS = ("which", "address", "length", "start", "stop", "slot", "position", "handle", "generation")
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Window:
 
     dtype: DType | None = None
     # None if it is empty, and several if the running program chooses an argument: the one numbered `which`.
-    memories: tuple[Memory, ...] = ()
+    memories: tuple[MemoryRegion, ...] = ()
     which: Expr = ZERO
     address: Expr = ZERO
     length: Expr = ZERO
@@ -42,7 +42,7 @@ class Window:
     # Tells the results of `TBuf.get` apart, for the checker.
     handle: Expr = ZERO
     # Which allocation of its buffer it comes from, for the checker.
-    birth: Expr = ZERO
+    generation: Expr = ZERO
     shape: Shape = ()
     original_shape: Shape = ()
     # Where the program last moved it, if it is global.
@@ -73,13 +73,13 @@ class Window:
         step = as_expr(elements) * self.element.itemsize
         return self.but(address=self.address + step, length=self.length - step)
 
-    def view(self, memory: Memory | None = None) -> ops.Buffer:
+    def view(self, memory: MemoryRegion | None = None) -> ops.Buffer:
         return ops.overlay((memory or self.memories[0]).buffer, self.element, self.handle)
 
     def each_view(self) -> Iterator[ops.Buffer]:
         return map(self.view, self.each_memory())
 
-    def each_memory(self) -> Iterator[Memory]:
+    def each_memory(self) -> Iterator[MemoryRegion]:
         """Yields each where the running program has chosen it."""
         for memory in self.memories:
             with when(equal(self.which, memory.number)) if self.memories[1:] else contextlib.nullcontext():

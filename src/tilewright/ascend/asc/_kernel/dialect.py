@@ -13,7 +13,7 @@ from tilewright.ascend.asc._hardware.core import Core, core
 from tilewright.ascend.asc._hardware.windows import Window
 from tilewright.ascend.asc._kernel.forms import form_of
 from tilewright.ascend.asc._values import scalars
-from tilewright.ascend.asc._values.scalars import Scalar, integer, is_number, is_true
+from tilewright.ascend.asc._values.scalars import AscScalar, integer, is_number, is_true
 from tilewright.ir import cores
 from tilewright.ir.index import Condition, Expr, as_expr
 from tilewright.ir.ops import FOREVER
@@ -27,12 +27,12 @@ from tilewright.staging.conditions import (
 from tilewright.staging.dialect import Form, Steps, compared_items, range_bounds
 from tilewright.staging.errors import NotConstant
 from tilewright.staging.guards import is_same
-from tilewright.staging.integers import bounded, iota, most
+from tilewright.staging.integers import bounded, iota, max_of
 from tilewright.staging.joins import choose
 from tilewright.staging.trace import current
 
 
-class Loop:
+class AscLoop:
     """What a `for` or a `with` runs over at run time. `item` takes the number of the iteration."""
 
     def __init__(self, count: Expr, item: Callable[[Expr], Any]) -> None:
@@ -51,7 +51,9 @@ def run_time_range(*bounds: Any) -> Any:
     if not 1 <= len(bounds) <= 3:
         raise WrongType("`range` takes a stop; or a start, a stop and perhaps a step")
     return (
-        _counting(*bounds) if any(isinstance(value, Scalar | float) for value in bounds) else range(*bounds)
+        _counting(*bounds)
+        if any(isinstance(value, AscScalar | float) for value in bounds)
+        else range(*bounds)
     )
 
 
@@ -59,7 +61,7 @@ def static_range(*bounds: Any) -> tuple[int, ...]:
     return tuple(range(*bounds))
 
 
-def _counting(*bounds: Any) -> Loop:
+def _counting(*bounds: Any) -> AscLoop:
     start, stop, step = (integer(value, "a loop's bound") for value in range_bounds(bounds))
     if step.high < 0:
         core().remark(_rules.UNPORTABLE, "pyasc takes a loop's step to be positive")
@@ -69,14 +71,16 @@ def _counting(*bounds: Any) -> Loop:
         core().require(
             any_of(step > 0, start >= stop), _rules.ENDLESS_LOOP, message, step, fix="make it positive"
         )
-        count = (stop - start + step - 1) // most(step, 1)
+        count = (stop - start + step - 1) // max_of(step, 1)
     count = bounded(count, 0)
     if count == 0 and core().is_checked:
         # pyasc compiles the body all the same, which matters to the functions that it calls.
         count = current().bind(iota(count), low=0, limit=as_expr(2))
     low = max(start.low if step.low > 0 else min(start.low, stop.low), -(2**31))
     high = min(max(start.high, stop.high - 1), 2**31 - 1)
-    return Loop(count, lambda iteration: Scalar(scalars.INT32, bounded(start + iteration * step, low, high)))
+    return AscLoop(
+        count, lambda iteration: AscScalar(scalars.INT32, bounded(start + iteration * step, low, high))
+    )
 
 
 class Asc:
@@ -89,10 +93,10 @@ class Asc:
         return condition if can_hold(condition) and can_fail(condition) else can_hold(condition)
 
     def truth(self, value: Any) -> Any:
-        return scalars.truth(is_true(value)) if isinstance(value, Scalar) else bool(value)
+        return scalars.truth(is_true(value)) if isinstance(value, AscScalar) else bool(value)
 
     def negation(self, value: Any) -> Any:
-        return scalars.logical_not(value) if isinstance(value, Scalar) else not value
+        return scalars.logical_not(value) if isinstance(value, AscScalar) else not value
 
     def are_scalars(self, yes: Any, no: Any) -> bool:
         return is_number(yes) and is_number(no)
@@ -103,7 +107,7 @@ class Asc:
     def steps(self, iterable: Any) -> Steps | None:
         if isinstance(iterable, range):
             iterable = _counting(iterable.start, iterable.stop, iterable.step)
-        return iterable._steps if isinstance(iterable, Loop) else None
+        return iterable._steps if isinstance(iterable, AscLoop) else None
 
     def builtin(self, function: Any, *, in_loop_header: bool) -> Any:
         name = getattr(function, "__name__", "")
@@ -113,10 +117,10 @@ class Asc:
         return value._content if value.dtype.is_int() else None
 
     def is_staged(self, value: Any) -> bool:
-        return isinstance(value, Scalar | Window)
+        return isinstance(value, AscScalar | Window)
 
     def same(self, a: Any, b: Any) -> bool:
-        if isinstance(a, Scalar) and isinstance(b, Scalar):
+        if isinstance(a, AscScalar) and isinstance(b, AscScalar):
             return a.dtype == b.dtype and (
                 a._content == b._content if a.dtype.is_int() else is_same(a._content, b._content)
             )
@@ -125,7 +129,7 @@ class Asc:
     def is_visible(self, value: Any, at: Segment) -> bool:
         if isinstance(value, Window):
             return current().knows(value.integers, at)
-        if not isinstance(value, Scalar) or value._constant is not None:
+        if not isinstance(value, AscScalar) or value._constant is not None:
             return True
         if not value.dtype.is_int():
             return at.sees(value._segment)
@@ -138,30 +142,30 @@ class Asc:
 
     # What prepared code calls.
 
-    def endless(self) -> Loop:
+    def endless(self) -> AscLoop:
         def pause(iteration: Expr) -> None:
             seconds = cores.patience()
             message = f"this loop does not end within {seconds:g} s, so the kernel is taken to hang"
             current().builder.add(cores.Pause(iteration, seconds, message, rule=_rules.ENDLESS_LOOP))
 
-        return Loop(FOREVER, pause)
+        return AscLoop(FOREVER, pause)
 
     def entered(self, manager: Any) -> Any:
-        if isinstance(manager, Loop):
+        if isinstance(manager, AscLoop):
             return manager
         raise WrongType(f"`with` in a kernel takes `Matmul.iterate(...)`, not {manager!r}")
 
     def both(self, first: Any, second: Callable[[], Any]) -> Any:
-        if not isinstance(first, Scalar):
+        if not isinstance(first, AscScalar):
             return first and second()
         return self._joined(first, second(), all_of)
 
     def either(self, first: Any, second: Callable[[], Any]) -> Any:
-        if not isinstance(first, Scalar):
+        if not isinstance(first, AscScalar):
             return first or second()
         return self._joined(first, second(), any_of)
 
-    def _joined(self, first: Scalar, second: Any, join: Callable[..., Condition]) -> Scalar:
+    def _joined(self, first: AscScalar, second: Any, join: Callable[..., Condition]) -> AscScalar:
         """Both sides are evaluated, but to the checker the left one can decide alone."""
         a, b = is_true(first), is_true(second)
         if not core().is_checked or a.slack.constant is not None or b.slack.constant is not None:
@@ -179,7 +183,7 @@ class Asc:
 
 
 def _cast(kind: type, dtype: Any, *arguments: Any) -> Any:
-    if not arguments or not isinstance(value := arguments[0], Scalar):
+    if not arguments or not isinstance(value := arguments[0], AscScalar):
         return kind(*arguments)
     return value if value.dtype.is_float() == dtype.is_float() else value.cast(dtype)
 
@@ -187,7 +191,7 @@ def _cast(kind: type, dtype: Any, *arguments: Any) -> Any:
 def _extreme(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     core().remark(_rules.UNPORTABLE, f"pyasc has no `{function.__name__}`", "use a conditional expression")
     items = compared_items(arguments)
-    if options or not any(isinstance(item, Scalar) for item in items):
+    if options or not any(isinstance(item, AscScalar) for item in items):
         return function(*arguments, **options)
     return functools.reduce(
         lambda a, b: scalars.select(is_true(b < a if function is min else a < b), b, a), items

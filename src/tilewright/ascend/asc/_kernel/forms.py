@@ -10,7 +10,7 @@ from tilewright.ascend.asc import _rules
 from tilewright.ascend.asc._dtypes import DataType, native
 from tilewright.ascend.asc._hardware.core import core
 from tilewright.ascend.asc._hardware.windows import INTEGER_FIELDS, Window
-from tilewright.ascend.asc._values.scalars import Scalar, common_dtype, converted, is_number, of_value
+from tilewright.ascend.asc._values.scalars import AscScalar, common_dtype, converted, is_number, of_value
 from tilewright.ir import dtypes, ops
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import ZERO, Expr, as_expr
@@ -27,16 +27,16 @@ _FLOAT_AFTER_INT = "a loop that assigns a Python float to what was an int"
 
 def form_of(values: Sequence[Any], at: Sequence[Segment], *, is_variable: bool, is_loop: bool) -> Form | None:
     if all(map(is_number, values)):
-        is_mixed = len({isinstance(value, Scalar) for value in values}) > 1
+        is_mixed = len({isinstance(value, AscScalar) for value in values}) > 1
         # On its first staging a loop sees a Python int, of which `/` makes a float; later ones do not.
         if is_loop and type(values[0]) is int and _FLOAT_AFTER_INT not in core().launch.uses:
             values = [value for value in values if not isinstance(value, float)]
-        return _Number(common_dtype(values, accumulates=is_loop), is_mixed and is_variable)
+        return _ScalarForm(common_dtype(values, accumulates=is_loop), is_mixed and is_variable)
     return _window_form(values, at) if all(isinstance(value, Window) for value in values) else None
 
 
 @dataclass(frozen=True)
-class _Number(NumberForm):
+class _ScalarForm(NumberForm):
     dtype: DataType
     is_mixed: bool = field(compare=False)
 
@@ -59,7 +59,7 @@ class _Number(NumberForm):
         scalar = converted(number, self.dtype)
         return iota(scalar._content) if self.dtype.is_int() else scalar._read()
 
-    def load(self, buffer: ops.Buffer) -> Scalar:
+    def load(self, buffer: ops.Buffer) -> AscScalar:
         return of_value(current().builder.load(buffer), self.dtype)
 
 

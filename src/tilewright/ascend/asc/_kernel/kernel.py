@@ -21,8 +21,8 @@ from tilewright.ascend.asc._hardware.core import core
 from tilewright.ascend.asc._kernel import syntax
 from tilewright.ascend.asc._kernel.arguments import Arguments, constant_key
 from tilewright.ascend.asc._kernel.launcher import CPU_ONLY, Launcher
-from tilewright.ascend.asc._kernel.plan import MAX_BLOCKS, Plan
-from tilewright.ascend.asc._values.scalars import Scalar, is_number, run_time
+from tilewright.ascend.asc._kernel.plan import MAX_BLOCKS, LaunchPlan
+from tilewright.ascend.asc._values.scalars import AscScalar, is_number, run_time
 from tilewright.ir.index import NEVER
 from tilewright.ir.location import Frame, Location, format_definition
 from tilewright.ir.rules import Related
@@ -123,7 +123,7 @@ class JITFunction:
             raise errors.ArgumentError(f"{CPU_ONLY}, not on {target!r}")
         options, caller = self._options_of(kwargs), sys._getframe(1)
         arguments = Arguments(self._bind(args, kwargs), self._constants, Frame(caller.f_code, caller.f_lasti))
-        return self._launcher.lower(self._blocks(core_num), Plan(self._staged, arguments, options))
+        return self._launcher.lower(self._blocks(core_num), LaunchPlan(self._staged, arguments, options))
 
     def _options_of(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         """Takes them out of a launch's keywords."""
@@ -163,7 +163,7 @@ class JITFunction:
             bound = bound_arguments(self._function.__name__, self._signature, args, kwargs, WrongType)
             values = dict(bound.arguments)
         for name, kind in self._constants.items():
-            if isinstance(value := values[name], Scalar):
+            if isinstance(value := values[name], AscScalar):
                 if value._constant is None:
                     raise WrongType(
                         f"`{name}` is a `ConstExpr`, but is given a run-time number", "drop the annotation"
@@ -202,7 +202,7 @@ class JITFunction:
             arguments = Arguments(
                 self._bind(args, kwargs), self._constants, Frame(caller.f_code, caller.f_lasti)
             )
-            plan = Plan(self._staged, arguments, options)
+            plan = LaunchPlan(self._staged, arguments, options)
             for listener in timelines.listeners:
                 make = functools.partial(self._launcher.timeline, blocks, plan)
                 listener.offer(self, (plan.key, blocks, *arguments.sizes), make)

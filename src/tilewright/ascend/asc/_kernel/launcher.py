@@ -12,7 +12,7 @@ import numpy as np
 
 from tilewright.ascend._timeline.launch import modelled
 from tilewright.ascend._timeline.pipes import pipe_timeline
-from tilewright.ascend.asc._kernel.plan import Footprint, Plan
+from tilewright.ascend.asc._kernel.plan import LaunchPlan, LaunchResult
 from tilewright.ir.assumptions import Assumptions
 from tilewright.ir.location import Location
 from tilewright.ir.program import Input
@@ -38,7 +38,7 @@ class Launcher:
         # The arrays that any variant writes.
         self._written: set[str] = set()
 
-    def run(self, blocks: int, plan: Plan) -> Location:
+    def run(self, blocks: int, plan: LaunchPlan) -> Location:
         """Returns a line that ran past the end of its memory, if any did."""
         if not any(array.is_on_device for array in plan.arguments.arrays):
             return self._run(blocks, plan)
@@ -53,23 +53,23 @@ class Launcher:
         npu.launch(run)
         return overrun
 
-    def lower(self, blocks: int, plan: Plan) -> Lowered:
+    def lower(self, blocks: int, plan: LaunchPlan) -> Lowered:
         for array in itertools.chain(*plan.arguments.overlaps(None)):
             array.separate()
         variant_cache, leaves = self._dispatch(blocks, plan)
         return variant_cache.lower(leaves)
 
-    def timeline(self, blocks: int, plan: Plan) -> Timeline:
+    def timeline(self, blocks: int, plan: LaunchPlan) -> Timeline:
         """Runs nothing, and changes no argument."""
         silent = copy.copy(plan)
         silent.prints = False
 
         def model(*program: Any) -> Timeline:
-            return pipe_timeline(*program, at_once=silent.launch.most_blocks_at_once)
+            return pipe_timeline(*program, at_once=silent.launch.max_blocks_at_once)
 
         return modelled(*self._dispatch(blocks, silent), silent.stage, model, is_checked=True)
 
-    def _dispatch(self, blocks: int, plan: Plan) -> tuple[VariantCache, list[Any]]:
+    def _dispatch(self, blocks: int, plan: LaunchPlan) -> tuple[VariantCache, list[Any]]:
         arguments = plan.arguments
         flat = [array.flat for array in arguments.arrays]
         leaves = [np.zeros(1, np.int64), blocks, *flat, *arguments.plain_numbers(), plan]
@@ -77,7 +77,7 @@ class Launcher:
         return self._dispatcher.variant_cache(names, leaves), leaves
 
     def _stage(self, call: Call, inputs: dict[int, Input], assumptions: Assumptions) -> Staged:
-        plan: Plan = call.values[-1]
+        plan: LaunchPlan = call.values[-1]
         staged = plan.stage(call, inputs, assumptions)
         written = staged.returned[0].constant.written
         self._written |= written
@@ -85,16 +85,16 @@ class Launcher:
             raise _NewOverlap
         return staged
 
-    def _run(self, blocks: int, plan: Plan) -> Location:
+    def _run(self, blocks: int, plan: LaunchPlan) -> Location:
         overlaps = list(plan.arguments.overlaps(self._written or None))
         for array in itertools.chain(*overlaps):
             array.separate()
         variant_cache, leaves = self._dispatch(blocks, plan)
         try:
-            footprint: Footprint = variant_cache.call(*leaves)
+            result: LaunchResult = variant_cache.call(*leaves)
         except _NewOverlap:
             return self._run(blocks, plan)
-        written = footprint.written
+        written = result.written
         # As on a card, the last of the arrays that overlap is what the host is left with.
         shared = {array.name for pair in overlaps if {x.name for x in pair} & written for array in pair}
         for array in plan.arguments.arrays:
@@ -102,4 +102,4 @@ class Launcher:
                 array.owner[...] = array.flat.reshape(array.owner.shape)
             if array.tensor is not None and array.name in written and not array.tensor.is_inference():
                 sys.modules["torch"].autograd.graph.increment_version(array.tensor)
-        return footprint.sites[site - 1] if (site := leaves[0][0]) else ()
+        return result.sites[site - 1] if (site := leaves[0][0]) else ()

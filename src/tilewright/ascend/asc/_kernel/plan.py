@@ -11,12 +11,12 @@ from typing import Any
 
 from tilewright import errors
 from tilewright.ascend.asc._dtypes import DataType, KnownTypes, native
-from tilewright.ascend.asc._hardware.core import Core, Launch, Memory
+from tilewright.ascend.asc._hardware.core import Core, LaunchState, MemoryRegion
 from tilewright.ascend.asc._hardware.windows import Window
 from tilewright.ascend.asc._kernel.arguments import Arguments
 from tilewright.ascend.asc._kernel.dialect import Asc
 from tilewright.ascend.asc._values.records import Struct
-from tilewright.ascend.asc._values.scalars import Scalar, converted
+from tilewright.ascend.asc._values.scalars import AscScalar, converted
 from tilewright.ascend.asc._values.tensors import GlobalAddress
 from tilewright.ascend.asc.runtime import config
 from tilewright.ir import dtypes, ops
@@ -31,7 +31,7 @@ from tilewright.staging.blocks import Block, Nesting
 from tilewright.staging.conditions import (
     cases,
 )
-from tilewright.staging.integers import bounded, least, most
+from tilewright.staging.integers import bounded, max_of, min_of
 from tilewright.staging.stage import stage, until_settled
 from tilewright.staging.trace import Trace, current
 
@@ -39,18 +39,18 @@ MAX_BLOCKS = 65535
 
 
 @dataclass(frozen=True)
-class Footprint:
+class LaunchResult:
     """What a variant returns: the arrays that it writes, and the lines that its status word can name."""
 
     written: frozenset[str]
     sites: tuple[Location, ...]
 
 
-class Plan(Keyed):
+class LaunchPlan(Keyed):
     """The leaves of a launch are a status word, the number of blocks, the arrays, the numbers, and this."""
 
     # As the latest staging has left it.
-    launch: Launch
+    launch: LaunchState
 
     def __init__(
         self, body: Callable[[dict[str, Any]], Any], arguments: Arguments, options: dict[str, Any]
@@ -68,7 +68,7 @@ class Plan(Keyed):
         return {name: self.arguments.values[name] for name in self.arguments.constants}
 
     def stage(self, call: Call, inputs: dict[int, Input], assumptions: Assumptions) -> Staged:
-        arguments, self.launch = self.arguments, Launch(self.options, config._cube_cores(), self.prints)
+        arguments, self.launch = self.arguments, LaunchState(self.options, config._cube_cores(), self.prints)
         assumptions.unguarded.update(assumptions.example)
         run = functools.partial(self._grid, [*inputs.values()])
         staged, _ = until_settled(lambda: stage(run, assumptions, Asc()), self.launch.uses)
@@ -83,14 +83,14 @@ class Plan(Keyed):
             ops.Lint(NEVER, rule, text, memory=text.split()[0], location=(arguments.caller,))
             for rule, text in problems
         )
-        footprint = Returned(constant=Footprint(written, tuple(self.launch.sites)))
-        return dataclasses.replace(staged, body=(*lints, *staged.body), returned=[footprint])
+        result = Returned(constant=LaunchResult(written, tuple(self.launch.sites)))
+        return dataclasses.replace(staged, body=(*lints, *staged.body), returned=[result])
 
     def _grid(self, inputs: Sequence[Any], trace: Trace) -> None:
         trace.rewriting.is_on, trace.rewriting.includes_helpers = True, False
         status, blocks, *given = inputs
         (cubes, vectors), home = self.launch.group, trace.block
-        groups = least(most(blocks.value, 1), MAX_BLOCKS)
+        groups = min_of(max_of(blocks.value, 1), MAX_BLOCKS)
         group, member = (
             ops.Tiling(trace.fresh("core"), count, 1) for count in (groups, as_expr(cubes + vectors))
         )
@@ -115,7 +115,7 @@ def _stand_ins(arguments: Arguments, inputs: Sequence[Any]) -> dict[str, Any]:
     values |= {name: current().outside.argument(values[name], name) for name in arguments.constants}
     for number, (array, given) in enumerate(zip(arguments.arrays, inputs, strict=False)):
         buffer = given.buffer
-        memory = Memory(f"`{array.name}`", buffer, buffer.shape[0] * buffer.dtype.itemsize, number)
+        memory = MemoryRegion(f"`{array.name}`", buffer, buffer.shape[0] * buffer.dtype.itemsize, number)
         values[array.name] = GlobalAddress._on(Window(buffer.dtype, (memory,), as_expr(number)))
     pairs = zip(arguments.numbers, inputs[len(arguments.arrays) :], strict=True)
     numbers = (_number(dtype, given) for (dtype, _), given in pairs)
@@ -125,9 +125,9 @@ def _stand_ins(arguments: Arguments, inputs: Sequence[Any]) -> dict[str, Any]:
     return values
 
 
-def _number(dtype: DataType, given: IntegerInput | FloatInput) -> Scalar:
+def _number(dtype: DataType, given: IntegerInput | FloatInput) -> AscScalar:
     if isinstance(given, IntegerInput):
-        return Scalar(dtype, bounded(given.value, *(native(dtype).limits if dtype.sizeof() < 8 else ())))
+        return AscScalar(dtype, bounded(given.value, *(native(dtype).limits if dtype.sizeof() < 8 else ())))
     return converted(
-        Scalar(KnownTypes.float64, current().builder.add(ops.Parameter(dtypes.float64, given.name))), dtype
+        AscScalar(KnownTypes.float64, current().builder.add(ops.Parameter(dtypes.float64, given.name))), dtype
     )

@@ -9,7 +9,7 @@ from typing import Any
 from tilewright.ascend.asc import _parameters, _rules
 from tilewright.ascend.asc._dtypes import DataType, KnownTypes
 from tilewright.ascend.asc._errors import WrongType, unsupported
-from tilewright.ascend.asc._hardware.access import Span, instruction, load, rows, run, store
+from tilewright.ascend.asc._hardware.access import MemorySpan, instruction, load, rows, run, store
 from tilewright.ascend.asc._hardware.core import BLOCK, UB, core
 from tilewright.ascend.asc._hardware.registers import Register
 from tilewright.ascend.asc._hardware.windows import Window
@@ -85,10 +85,10 @@ def _transfer(
     )
     sizes = (bursts.length, bursts.dst_pitch, bursts.src_pitch)
     spans = [
-        Span(
+        MemorySpan(
             "dst", dst, (bursts.count - 1) * bursts.dst_pitch + (bursts.length if padded is None else padded)
         ),
-        Span("src", src, (bursts.count - 1) * bursts.src_pitch + bursts.length),
+        MemorySpan("src", src, (bursts.count - 1) * bursts.src_pitch + bursts.length),
     ]
     active = all_of(bursts.count > 0, bursts.length > 0)
     size = dst.element.itemsize

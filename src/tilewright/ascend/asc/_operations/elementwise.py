@@ -39,7 +39,7 @@ _WORDS = (*_HALVES, dtypes.int32, dtypes.uint32)
 
 
 @dataclass(frozen=True)
-class Formula:
+class LaneFormula:
     """`function` gets its operands in the dtype that they compute in, then `dst` if it `reads_dst`."""
 
     function: Callable[..., Any]
@@ -67,39 +67,39 @@ def _relu(x: Any) -> Any:
 
 
 _BINARY = {
-    "add": Formula(operator.add, _NUMBERS, accumulates=True),
-    "sub": Formula(operator.sub, _NUMBERS, accumulates=True),
-    "mul": Formula(operator.mul, _NUMBERS, accumulates=True),
-    "max": Formula(tw.maximum, _NUMBERS),
-    "min": Formula(tw.minimum, _NUMBERS),
-    "div": Formula(operator.truediv, FLOATS),
-    "bitwise_and": Formula(operator.and_, _HALVES),
-    "bitwise_or": Formula(operator.or_, _HALVES),
-    "add_relu": Formula(lambda a, b: _relu(a + b), _NUMBERS),
-    "sub_relu": Formula(lambda a, b: _relu(a - b), _NUMBERS),
-    "mul_add_dst": Formula(tw.fma, FLOATS, reads_dst=True),
-    "fused_mul_add": Formula(lambda a, b, dst: tw.fma(a, dst, b), FLOATS, reads_dst=True),
-    "fused_mul_add_relu": Formula(lambda a, b, dst: _relu(tw.fma(a, dst, b)), FLOATS, reads_dst=True),
+    "add": LaneFormula(operator.add, _NUMBERS, accumulates=True),
+    "sub": LaneFormula(operator.sub, _NUMBERS, accumulates=True),
+    "mul": LaneFormula(operator.mul, _NUMBERS, accumulates=True),
+    "max": LaneFormula(tw.maximum, _NUMBERS),
+    "min": LaneFormula(tw.minimum, _NUMBERS),
+    "div": LaneFormula(operator.truediv, FLOATS),
+    "bitwise_and": LaneFormula(operator.and_, _HALVES),
+    "bitwise_or": LaneFormula(operator.or_, _HALVES),
+    "add_relu": LaneFormula(lambda a, b: _relu(a + b), _NUMBERS),
+    "sub_relu": LaneFormula(lambda a, b: _relu(a - b), _NUMBERS),
+    "mul_add_dst": LaneFormula(tw.fma, FLOATS, reads_dst=True),
+    "fused_mul_add": LaneFormula(lambda a, b, dst: tw.fma(a, dst, b), FLOATS, reads_dst=True),
+    "fused_mul_add_relu": LaneFormula(lambda a, b, dst: _relu(tw.fma(a, dst, b)), FLOATS, reads_dst=True),
 }
 _WITH_SCALAR = {
-    "leaky_relu": Formula(lambda x, slope: tw.where(x >= 0, x, x * slope), FLOATS),
-    "adds": Formula(operator.add, _NUMBERS),
-    "muls": Formula(operator.mul, _NUMBERS),
-    "maxs": Formula(tw.maximum, _NUMBERS),
-    "mins": Formula(tw.minimum, _NUMBERS),
-    "shift_left": Formula(operator.lshift, _WORDS),
-    "shift_right": Formula(operator.rshift, _WORDS),
-    "axpy": Formula(tw.fma, FLOATS, reads_dst=True),
+    "leaky_relu": LaneFormula(lambda x, slope: tw.where(x >= 0, x, x * slope), FLOATS),
+    "adds": LaneFormula(operator.add, _NUMBERS),
+    "muls": LaneFormula(operator.mul, _NUMBERS),
+    "maxs": LaneFormula(tw.maximum, _NUMBERS),
+    "mins": LaneFormula(tw.minimum, _NUMBERS),
+    "shift_left": LaneFormula(operator.lshift, _WORDS),
+    "shift_right": LaneFormula(operator.rshift, _WORDS),
+    "axpy": LaneFormula(tw.fma, FLOATS, reads_dst=True),
 }
 _UNARY = {
-    "abs": Formula(tw.abs, _NUMBERS),
-    "exp": Formula(tw.exp, FLOATS),
-    "ln": Formula(tw.log, FLOATS),
-    "relu": Formula(_relu, _NUMBERS),
-    "sqrt": Formula(tw.sqrt, FLOATS),
-    "rsqrt": Formula(tw.rsqrt, FLOATS),
-    "reciprocal": Formula(tw.reciprocal, FLOATS),
-    "bitwise_not": Formula(operator.invert, _HALVES),
+    "abs": LaneFormula(tw.abs, _NUMBERS),
+    "exp": LaneFormula(tw.exp, FLOATS),
+    "ln": LaneFormula(tw.log, FLOATS),
+    "relu": LaneFormula(_relu, _NUMBERS),
+    "sqrt": LaneFormula(tw.sqrt, FLOATS),
+    "rsqrt": LaneFormula(tw.rsqrt, FLOATS),
+    "reciprocal": LaneFormula(tw.reciprocal, FLOATS),
+    "bitwise_not": LaneFormula(operator.invert, _HALVES),
 }
 
 
@@ -108,7 +108,7 @@ def scalar_for(window: Window, scalar: Any) -> Any:
 
 
 def _issue(
-    name: str, formula: Formula, tensors: dict[str, Any], scalars: list[Any], tail: Any, named: Any
+    name: str, formula: LaneFormula, tensors: dict[str, Any], scalars: list[Any], tail: Any, named: Any
 ) -> None:
     windows = {role: in_ub(tensor, role) for role, tensor in tensors.items()}
     target, *sources = windows.values()

@@ -6,7 +6,13 @@ from typing import Any
 
 from tilewright.ascend.asc import _parameters, _rules
 from tilewright.ascend.asc._errors import WrongType
-from tilewright.ascend.asc._hardware.access import Span, check_span, instruction, overwrite, scratch_span
+from tilewright.ascend.asc._hardware.access import (
+    MemorySpan,
+    check_span,
+    instruction,
+    overwrite,
+    scratch_span,
+)
 from tilewright.ascend.asc._hardware.cells import scratch
 from tilewright.ascend.asc._hardware.core import BLOCK, core
 from tilewright.ascend.asc._hardware.windows import Window
@@ -60,7 +66,7 @@ def _places(
     on, places = repeat.lanes.on(repeat.shape, repeat.lane), tensor_of(offsets).astype(dtypes.int64)
     used = offsets if on is None else builder.select(on, offsets, builder.constant(0, dtypes.uint32))
     reach = read_integer(reduced(used, "maximum"), 0, 2**32) + unit
-    here.note_overrun(check_span(name, Span("the offsets", window, reach, size)))
+    here.note_overrun(check_span(name, MemorySpan("the offsets", window, reach, size)))
     if here.is_checked:
         rest = read_integer(reduced((tensor_of(used) & (unit - 1))._read(), "maximum"), 0, unit)
         here.lint(rest <= 0, _rules.MISALIGNED, f"an offset of `{name}` is not a multiple of {unit}")
@@ -77,7 +83,7 @@ def _indirect(
     lanes = lanes_of(width, given)
     operand = Operand.of(side, plain, 1, given.get(f"{side}_rep_stride", _BLOCKS))
     table = table.but(address=table.address + integer(base, "the base"))
-    span = Span("the offsets", offsets, ((lanes.repeats - 1) * width + lanes.count) * 4)
+    span = MemorySpan("the offsets", offsets, ((lanes.repeats - 1) * width + lanes.count) * 4)
     with repeats(name, lanes, [operand], [span], Overlap.NEVER) as repeat:
         places = _places(name, repeat, table, repeat.read_at(offsets, repeat.position), size)
         if side == "dst":
@@ -115,7 +121,7 @@ def gatherb(dst: Any, src0: Any, offset: Any, repeat_times: Any, repeat_params: 
     )
     offsets, each = _offsets(offset, "offset"), lanes.width // _BLOCKS
     with repeats(
-        "gatherb", lanes, [target], [Span("offset", offsets, lanes.repeats * BLOCK)], Overlap.NEVER
+        "gatherb", lanes, [target], [MemorySpan("offset", offsets, lanes.repeats * BLOCK)], Overlap.NEVER
     ) as repeat:
         starts = repeat.read_at(offsets, repeat.position // each)
         repeat.write(
@@ -127,7 +133,7 @@ def brcb(dst: Any, src0: Any, repeat_times: Any, repeat_params: Any) -> None:
     lanes, target, source = _by_blocks(
         "brcb", dst, src0, repeat_times, repeat_params, _parameters.BrcbRepeatParams
     )
-    span = Span("src0", source, lanes.repeats * _BLOCKS * source.element.itemsize)
+    span = MemorySpan("src0", source, lanes.repeats * _BLOCKS * source.element.itemsize)
     with repeats("brcb", lanes, [target], [span], Overlap.NEVER, in_rows=True) as repeat:
         repeat.write(target, repeat.read_at(source, repeat.position // (lanes.width // _BLOCKS)))
 
@@ -166,8 +172,8 @@ def bilinear_interpolation(
     used = (steps - 1) * _BLOCKS + blocks
     spans = [
         target.span(lanes),
-        Span("src0_offset", offsets, used * 4),
-        Span("src1", weights, choice(per_block, used, steps) * dtype.itemsize),
+        MemorySpan("src0_offset", offsets, used * 4),
+        MemorySpan("src1", weights, choice(per_block, used, steps) * dtype.itemsize),
     ]
     total, shape = scratch("total", dtype, lanes.count), (lanes.count,)
     with instruction(name, "V", spans, all_of(lanes.active, terms > 0)), iterations(lanes.repeats) as row:

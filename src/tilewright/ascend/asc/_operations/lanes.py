@@ -12,11 +12,11 @@ from typing import Any
 from tilewright.ascend.asc import _rules
 from tilewright.ascend.asc._dtypes import KnownTypes
 from tilewright.ascend.asc._errors import WrongType, unsupported
-from tilewright.ascend.asc._hardware.access import Span, instruction, load, store
-from tilewright.ascend.asc._hardware.core import BLOCK, ROOM, core
+from tilewright.ascend.asc._hardware.access import MemorySpan, instruction, load, store
+from tilewright.ascend.asc._hardware.core import BLOCK, SCRATCH_BYTES, core
 from tilewright.ascend.asc._hardware.windows import Window
 from tilewright.ascend.asc._parameters import expected
-from tilewright.ascend.asc._values.scalars import Scalar, converted, integer, is_number, is_true
+from tilewright.ascend.asc._values.scalars import AscScalar, converted, integer, is_number, is_true
 from tilewright.ir import dtypes, maps, ops
 from tilewright.ir.cores import Overlap
 from tilewright.ir.dtypes import DType
@@ -32,13 +32,13 @@ from tilewright.staging.conditions import (
     iterations,
     within,
 )
-from tilewright.staging.integers import Integer, bounded, iota, least, most, read_integer
+from tilewright.staging.integers import Integer, bounded, iota, max_of, min_of, read_integer
 
 REPEAT_BYTES, MAX_REPEATS = 256, 255
 # The timeline takes a function of `asc.adv` to be so many instructions.
 LIBRARY_PASSES = 8
 # More repeats than a card has are run, up to what fills the core's room.
-KEPT_REPEATS = ROOM // REPEAT_BYTES
+KEPT_REPEATS = SCRATCH_BYTES // REPEAT_BYTES
 
 
 def ranged(value: Any, name: str, largest: int, kept: int | None = None) -> Expr:
@@ -77,7 +77,7 @@ class Lanes:
     width: int
     count: Expr
     repeats: Expr = ONE
-    bits: tuple[Scalar, ...] = ()
+    bits: tuple[AscScalar, ...] = ()
     # In the count form there is one repeat, as long as it takes, and strides play no part.
     is_flat: bool = False
 
@@ -105,7 +105,7 @@ def width_of(*windows: Window) -> int:
 
 
 def counted(width: int, count: Any) -> Lanes:
-    return Lanes(width, ranged(count, "count", 2**31, ROOM + 1), is_flat=True)
+    return Lanes(width, ranged(count, "count", 2**31, SCRATCH_BYTES + 1), is_flat=True)
 
 
 def masked(width: int, mask: Any, repeat_times: Any) -> Lanes:
@@ -185,15 +185,15 @@ class Operand:
             return self.repeat_step * repeat + lane
         return self.repeat_step * repeat + lane // each * self.block_step + lane % each
 
-    def span(self, lanes: Lanes) -> Span:
+    def span(self, lanes: Lanes) -> MemorySpan:
         last, each = lanes.count - 1, BLOCK // self.window.element.itemsize
         farthest = (
-            most(self.index(lanes, 0, last), least(last, each - 1))
+            max_of(self.index(lanes, 0, last), min_of(last, each - 1))
             if self.block_step.low < each
             else self.index(lanes, 0, last)
         )
         elements = self.repeat_step * (lanes.repeats - 1) + farthest + 1
-        return Span(self.name, self.window, elements * self.window.element.itemsize)
+        return MemorySpan(self.name, self.window, elements * self.window.element.itemsize)
 
 
 def lanes_and_operands(
@@ -290,7 +290,7 @@ def repeats(
     name: str,
     lanes: Lanes,
     operands: Sequence[Operand],
-    more: Sequence[Span] = (),
+    more: Sequence[MemorySpan] = (),
     overlap: Overlap = Overlap.IN_PLACE,
     *,
     has_target: bool = True,
@@ -331,7 +331,7 @@ def repeats(
         yield Repeat(lanes, shape, number + row, lane)
 
 
-def _are_independent(lanes: Lanes, operands: Sequence[Operand], spans: Sequence[Span]) -> Condition:
+def _are_independent(lanes: Lanes, operands: Sequence[Operand], spans: Sequence[MemorySpan]) -> Condition:
     """Whether no repeat touches what another one writes."""
     target, start = operands[0], operands[0].window.address
     one = target.span(dataclasses.replace(lanes, repeats=ONE))

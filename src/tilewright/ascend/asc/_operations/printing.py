@@ -8,7 +8,7 @@ from typing import Any
 from tilewright.ascend.asc import _rules
 from tilewright.ascend.asc._dtypes import DataType, KnownTypes
 from tilewright.ascend.asc._errors import WrongType, WrongValue
-from tilewright.ascend.asc._hardware.access import Span, instruction, load
+from tilewright.ascend.asc._hardware.access import MemorySpan, instruction, load
 from tilewright.ascend.asc._hardware.core import PIPES, core
 from tilewright.ascend.asc._values.scalars import converted, dtype_of, integer, of_integer, run_time
 from tilewright.ascend.asc._values.tensors import GlobalAddress, window_of
@@ -87,7 +87,7 @@ def dump_tensor(tensor: Any, desc: Any, dump_size: Any, shape_info: Any = None) 
     label = ("%lld", converted(desc, KnownTypes.int64)._read())
     _show("DumpTensor: desc=", label, f", data_type={window.dtype}, position={place}\n[")
     width = bounded(shape_info._sizes[-1]._content, 1) if shape_info and shape_info._sizes else count + 1
-    span = Span("tensor", window, count * window.element.itemsize, 1)
+    span = MemorySpan("tensor", window, count * window.element.itemsize, 1)
     with instruction("dump_tensor", "S", [span], count > 0, follows=PIPES):
         for view in window.each_view():
             with iterations(count) as number:

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.ascend.asc._enums import ReduceOrder, member
-from tilewright.ascend.asc._hardware.access import Span, forget, instruction, run, scratch_span, store
+from tilewright.ascend.asc._hardware.access import MemorySpan, forget, instruction, run, scratch_span, store
 from tilewright.ascend.asc._hardware.cells import scratch
-from tilewright.ascend.asc._hardware.core import BLOCK, ROOM, core
+from tilewright.ascend.asc._hardware.core import BLOCK, SCRATCH_BYTES, core
 from tilewright.ascend.asc._hardware.windows import Window
 from tilewright.ascend.asc._operations.elementwise import FLOATS, named_functions
 from tilewright.ascend.asc._operations.lanes import (
@@ -48,7 +48,7 @@ _COMBINERS = {"sum": "add", "max": "maximum", "min": "minimum"}
 
 
 def _work_area() -> ops.Buffer:
-    return scratch("work", dtypes.uint32, ROOM // 4)
+    return scratch("work", dtypes.uint32, SCRATCH_BYTES // 4)
 
 
 @dataclass(frozen=True)
@@ -101,13 +101,13 @@ class _Work:
         places = builder.select(
             is_it if on is None else builder.apply("bitwise_and", is_it, on),
             iota(maps.coordinates(shape)[-1], shape, dtypes.int32),
-            builder.constant(ROOM, dtypes.int32),
+            builder.constant(SCRATCH_BYTES, dtypes.int32),
         )
         return reduced(places, "minimum", len(shape) - 1)
 
 
 @contextlib.contextmanager
-def _laid_out(name: str, lanes: Lanes, source: Operand, *others: Span) -> Iterator[_Work]:
+def _laid_out(name: str, lanes: Lanes, source: Operand, *others: MemorySpan) -> Iterator[_Work]:
     here, builder, dtype = core(), core().trace.builder, source.window.element
     lint_dtype(name, dtype, FLOATS)
     combiner, width = next(op for word, op in _COMBINERS.items() if word in name), lanes.width
@@ -148,7 +148,7 @@ def _total(name: str) -> Callable[..., None]:
         )
         rows = ceil_divide(lanes.count, width) if lanes.is_flat else lanes.repeats
         spare = scratch_span("shared_tmp_buffer", in_ub(shared_tmp_buffer, "shared_tmp_buffer"), rows * size)
-        result = Span("dst", target, size + bit_of(has_index) * size, size)
+        result = MemorySpan("dst", target, size + bit_of(has_index) * size, size)
         with _laid_out(name, lanes, source, result, *[spare] * core().is_checked) as work:
             forget(spare.window, spare.size, f"`{name}` has used it as scratch")
             parts = (
@@ -159,7 +159,7 @@ def _total(name: str) -> Callable[..., None]:
             _write(target, (), as_expr(0), total := reduced(parts, work.combiner))
             if can_hold(has_index):
                 with when(has_index):
-                    place = read_integer(work.first_place(parts, total), 0, ROOM)
+                    place = read_integer(work.first_place(parts, total), 0, SCRATCH_BYTES)
                     _write(
                         _as_bits(target), (), ONE, iota(place // width * source.repeat_step + place % width)
                     )
@@ -177,7 +177,7 @@ def _each_repeat(
     lanes, source = masked(width_of(window), mask, times), Operand.of("src", window, *strides[1:])
     parts = order.name.removeprefix("ORDER_").removeprefix("ONLY_").split("_")
     step, record = stride(strides[0], "dst_rep_stride") * len(parts), len(parts) * target.element.itemsize
-    span = Span("dst", target, (lanes.repeats - 1) * step * target.element.itemsize + record, record)
+    span = MemorySpan("dst", target, (lanes.repeats - 1) * step * target.element.itemsize + record, record)
     with _laid_out(name, lanes, source, span) as work:
         shape, row = run(lanes.repeats)
         value = work.folded(lanes.width, shape, row)
@@ -228,7 +228,9 @@ def _grouped(name: str) -> Callable[..., None]:
         group = 2 if name.startswith("pair") else BLOCK // size
         groups, used = lanes.width // group, bounded((lanes.count + group - 1) // group)
         step = stride(given["dst_rep_stride"], "dst_rep_stride") * groups
-        span = Span("dst", target, ((lanes.repeats - 1) * step + used) * size, min(groups * size, BLOCK))
+        span = MemorySpan(
+            "dst", target, ((lanes.repeats - 1) * step + used) * size, min(groups * size, BLOCK)
+        )
         with _laid_out(name, lanes, source, span) as work:
             builder, shape = core().trace.builder, (lanes.repeats, used)
             (row, number), inner = maps.coordinates(shape), (*shape, as_expr(group))

@@ -9,10 +9,10 @@ from tilewright.ascend.asc import _parameters, _rules
 from tilewright.ascend.asc._dtypes import KnownTypes
 from tilewright.ascend.asc._enums import CMPMODE, SelMode, member
 from tilewright.ascend.asc._errors import WrongValue
-from tilewright.ascend.asc._hardware.access import Span, check_span, instruction, load, run, store
+from tilewright.ascend.asc._hardware.access import MemorySpan, check_span, instruction, load, run, store
 from tilewright.ascend.asc._hardware.allocator import RESERVED_BYTES, Allocator
 from tilewright.ascend.asc._hardware.cells import Cells
-from tilewright.ascend.asc._hardware.core import BLOCK, ROOM, UB, core
+from tilewright.ascend.asc._hardware.core import BLOCK, SCRATCH_BYTES, UB, core
 from tilewright.ascend.asc._hardware.windows import BY_HAND, Window
 from tilewright.ascend.asc._operations.elementwise import FLOATS, scalar_for
 from tilewright.ascend.asc._operations.lanes import (
@@ -29,7 +29,7 @@ from tilewright.ascend.asc._operations.lanes import (
     stride,
     width_of,
 )
-from tilewright.ascend.asc._values.scalars import Scalar, is_number, is_true, of_integer
+from tilewright.ascend.asc._values.scalars import AscScalar, is_number, is_true, of_integer
 from tilewright.ascend.asc._values.tensors import in_ub
 from tilewright.ir import dtypes, maps, ops
 from tilewright.ir.index import Expr, Shape, as_expr
@@ -43,7 +43,7 @@ from tilewright.staging.conditions import (
     iterations,
     unequal,
 )
-from tilewright.staging.integers import bounded, iota, least, read_integer
+from tilewright.staging.integers import bounded, iota, min_of, read_integer
 
 # Bits are read and written in words of this many, so that a vector's are in one.
 _WORD = 16
@@ -53,8 +53,8 @@ def _words(tensor: Any, name: str) -> Window:
     return in_ub(tensor, name).but(dtype=dtypes.uint16)
 
 
-def _bit_span(name: str, words: Window, count: Expr) -> Span:
-    return Span(name, words, (count + _WORD - 1) // _WORD * (_WORD // 8))
+def _bit_span(name: str, words: Window, count: Expr) -> MemorySpan:
+    return MemorySpan(name, words, (count + _WORD - 1) // _WORD * (_WORD // 8))
 
 
 def _bits(words: Window, shape: Shape, number: Expr) -> Value:
@@ -127,7 +127,7 @@ def select(dst: Any, sel_mask: Any, src0: Any, src1: Any, sel_mode: Any, *tail: 
             is_below = span.window.address + span.size <= UB.size - RESERVED_BYTES
             message = f"`{span.name}` was placed by hand at the top of UB, which `select` overwrites"
             here.lint(any_of(unequal(span.window.slot, BY_HAND), is_below), _rules.SHARED_MEMORY, message)
-    count = least(lanes.count, lanes.width) if is_reused else (lanes.repeats - 1) * lanes.width + lanes.count
+    count = min_of(lanes.count, lanes.width) if is_reused else (lanes.repeats - 1) * lanes.width + lanes.count
     with repeats(
         "select", lanes, [target, *sources], [_bit_span("sel_mask", words, count)], in_rows=True
     ) as repeat:
@@ -136,19 +136,21 @@ def select(dst: Any, sel_mask: Any, src0: Any, src1: Any, sel_mode: Any, *tail: 
         repeat.write(target, here.trace.builder.select(taken, *values))
 
 
-def gather_mask(dst: Any, src0: Any, src1_pattern: Any, reduce_mode: Any, mask: Any, params: Any) -> Scalar:
+def gather_mask(
+    dst: Any, src0: Any, src1_pattern: Any, reduce_mode: Any, mask: Any, params: Any
+) -> AscScalar:
     here, target = core(), in_ub(dst, "dst")
     _parameters.expected(_parameters.GatherMaskParams, params, "`params`")
     source = Operand.of("src0", in_ub(src0, "src0"), params.src0_block_stride, params.src0_repeat_stride)
     size, width = same_dtype("gather_mask", target, source.window).itemsize, width_of(target)
-    count = choice(is_true(reduce_mode), ranged(mask, "mask", 2**31, ROOM // size), width)
+    count = choice(is_true(reduce_mode), ranged(mask, "mask", 2**31, SCRATCH_BYTES // size), width)
     lanes = Lanes(width, count, stride(params.repeat_times, "repeat_times"))
     if is_number(src1_pattern):
         total = _gather_regular(target, source, lanes, src1_pattern.__index__())
     else:
         step = stride(params.src1_repeat_stride, "src1_repeat_stride") * (8 * BLOCK)
         total = _gather_by_bits(target, source, lanes, _words(src1_pattern, "src1_pattern"), step)
-        here.note_overrun(check_span("gather_mask", Span("dst", target, total * size)))
+        here.note_overrun(check_span("gather_mask", MemorySpan("dst", target, total * size)))
     return of_integer(total, KnownTypes.int64)
 
 
@@ -157,7 +159,7 @@ def _gather_regular(target: Window, source: Operand, lanes: Lanes, pattern: int)
         raise WrongValue(f"`src1_pattern` must be a tensor of bits or a number from 1 to 7, not {pattern}")
     period, phase = (2, pattern - 1) if pattern <= 2 else (4, pattern - 3) if pattern <= 6 else (1, 0)
     each = bounded((lanes.count - phase + period - 1) // period, 0)
-    spans = [Span("dst", target, lanes.repeats * each * target.element.itemsize), source.span(lanes)]
+    spans = [MemorySpan("dst", target, lanes.repeats * each * target.element.itemsize), source.span(lanes)]
     with instruction("gather_mask", "V", spans, lanes.active), iterations(lanes.repeats) as number:
         shape, lane = run(each)
         chosen = load(source.window, shape, source.index(lanes, number, lane * period + phase))
@@ -172,7 +174,7 @@ def _gather_by_bits(target: Window, source: Operand, lanes: Lanes, words: Window
         shape, lane = run(lanes.count)
         taken, before = _bits(words, shape, number * step + lane), total[0]
         ones = builder.cast(taken, dtypes.int32)
-        added = read_integer(reduced(ones, "add"), 0, ROOM)
+        added = read_integer(reduced(ones, "add"), 0, SCRATCH_BYTES)
         places = builder.cast(builder.add(ops.Scan(ones, OPERATORS["add"], 0)), dtypes.int64)
         places = builder.apply("add", places, iota(target.first + before - 1))
         scatter(

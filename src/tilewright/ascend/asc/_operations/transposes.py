@@ -8,7 +8,7 @@ from tilewright.ascend.asc import _parameters
 from tilewright.ascend.asc._enums import TransposeType, member
 from tilewright.ascend.asc._errors import WrongValue
 from tilewright.ascend.asc._hardware.access import (
-    Span,
+    MemorySpan,
     instruction,
     load,
     overwrite,
@@ -17,7 +17,7 @@ from tilewright.ascend.asc._hardware.access import (
     store,
 )
 from tilewright.ascend.asc._hardware.cells import Cells, scratch
-from tilewright.ascend.asc._hardware.core import BLOCK, ROOM, UB, core
+from tilewright.ascend.asc._hardware.core import BLOCK, SCRATCH_BYTES, UB, core
 from tilewright.ascend.asc._hardware.windows import Window
 from tilewright.ascend.asc._operations.lanes import lint_dtype, repeat_count, same_dtype, stride
 from tilewright.ascend.asc._values.scalars import integer, is_number, is_true
@@ -51,11 +51,13 @@ def transpose(dst: Any, src: Any, shared_tmp_buffer: Any = None, params: Any = N
         batch, channels, height, width = (
             stride(getattr(params, f"{axis}_size"), f"{axis}_size") for axis in "nchw"
         )
-        area = bounded(height * width, 0, ROOM + 1)
+        area = bounded(height * width, 0, SCRATCH_BYTES + 1)
         rows, columns = (channels, area) if kind.endswith("NHWC") else (area, channels)
-    size, shape = bounded(batch * bounded(rows * columns, 0, ROOM + 1)), (batch, columns, rows)
+    size, shape = bounded(batch * bounded(rows * columns, 0, SCRATCH_BYTES + 1)), (batch, columns, rows)
     plane, column, row = maps.coordinates(shape)
-    spans = [Span(name, window, size * dtype.itemsize) for name, window in (("dst", target), ("src", source))]
+    spans = [
+        MemorySpan(name, window, size * dtype.itemsize) for name, window in (("dst", target), ("src", source))
+    ]
     with instruction(
         "transpose", "V", spans, size > 0, overlap=Overlap.FREELY if is_square else Overlap.NEVER
     ):
@@ -78,7 +80,7 @@ def _blocks(given: Any, name: str) -> list[Window]:
         given = [given.get_value(number) for number in range(_SIDE)]
     if len(given := list(given)) != _SIDE:
         raise WrongValue(f"`{name}` must name {_SIDE} blocks, not {len(given)}")
-    anywhere = Window(dtypes.uint16, (UB,), stop=as_expr(ROOM))
+    anywhere = Window(dtypes.uint16, (UB,), stop=as_expr(SCRATCH_BYTES))
     return [anywhere.but(address=integer(x, "an address")) if is_number(x) else in_ub(x, name) for x in given]
 
 
@@ -92,11 +94,15 @@ def trans_data_to_5hd(dst_or_list: Any, src_or_list: Any, params: Any) -> None:
         side: stride(getattr(params, f"{side}_rep_stride"), f"{side}_rep_stride") * BLOCK for side in sides
     }
     # A lone repeat is moved by one stride.
-    skipped, starts, spans = bit_of(equal(times, 1)), {side: Cells(side, _SIDE, ROOM) for side in sides}, []
+    skipped, starts, spans = (
+        bit_of(equal(times, 1)),
+        {side: Cells(side, _SIDE, SCRATCH_BYTES) for side in sides},
+        [],
+    )
     for side, windows in sides.items():
         for at, window in enumerate(windows):
             window = window.but(address=window.address + skipped * steps[side])
-            spans.append(Span(side, window, (times - 1) * steps[side] + BLOCK))
+            spans.append(MemorySpan(side, window, (times - 1) * steps[side] + BLOCK))
             starts[side][at] = window.address
     # Bytes go in halves of blocks, and two blocks of words make a column.
     each = min(BLOCK // dtype.itemsize, _SIDE)

@@ -9,10 +9,10 @@ from typing import Any
 
 from tilewright.ascend.asc import _rules
 from tilewright.ascend.asc._enums import CacheLine, member
-from tilewright.ascend.asc._hardware.access import Span, check_span
+from tilewright.ascend.asc._hardware.access import MemorySpan, check_span
 from tilewright.ascend.asc._hardware.core import BLOCK, core
 from tilewright.ascend.asc._sync.events import pipe_name
-from tilewright.ascend.asc._values.scalars import Scalar, integer, logical_not, of_integer, truth
+from tilewright.ascend.asc._values.scalars import AscScalar, integer, logical_not, of_integer, truth
 from tilewright.ascend.asc._values.tensors import window_of
 from tilewright.ir import cores
 from tilewright.ir.index import ALWAYS, NEVER, ZERO, Expr, as_expr
@@ -31,32 +31,32 @@ _BARRIER = 3 * _FLAGS
 _BARRIER_FLAGS = (11, 14)
 
 
-def get_block_idx() -> Scalar:
+def get_block_idx() -> AscScalar:
     return of_integer(core().index)
 
 
-def get_block_num() -> Scalar:
+def get_block_num() -> AscScalar:
     return of_integer(core().groups)
 
 
-def get_sub_block_idx() -> Scalar:
+def get_sub_block_idx() -> AscScalar:
     return of_integer(core().sub_block)
 
 
-def get_sub_block_num() -> Scalar:
+def get_sub_block_num() -> AscScalar:
     return of_integer(1 if core().is_cube else core().launch.group[1])
 
 
 get_task_ratio = get_sub_block_num
 
 
-def ascend_is_aic() -> Scalar:
+def ascend_is_aic() -> AscScalar:
     # Staged as a vector core, a branch on this would hide the Matmul that decides the kernel's type.
     core().launch.uses.update(["matmul"] * bool(core().launch.options["matmul_cube_only"]))
     return truth(ALWAYS if core().is_cube else NEVER)
 
 
-def ascend_is_aiv() -> Scalar:
+def ascend_is_aiv() -> AscScalar:
     return logical_not(ascend_is_aic())
 
 
@@ -83,7 +83,7 @@ def _arrive(
 
 def _require_all_at_once(name: str) -> None:
     here = core()
-    limit = here.launch.most_blocks_at_once
+    limit = here.launch.max_blocks_at_once
     message = f"the kernel would hang: `{name}` needs all {{}} blocks at once, and the chip runs {limit}"
     here.require(
         here.groups <= limit, _rules.DEADLOCK, message, here.groups, fix="launch no more blocks than cores"
@@ -122,7 +122,7 @@ def sync_all(
         here.require(used <= cores.RESIDENT_TILES, _rules.DEADLOCK, message, used, 2 * here.launch.cube_cores)
         stop = choice(used > 0, start + used, stop)
         for name, tensor in (("gm_workspace", gm_workspace), ("ub_workspace", ub_workspace)):
-            check_span("sync_all", Span(name, window_of(tensor, f"`{name}`"), (stop - start) * BLOCK))
+            check_span("sync_all", MemorySpan(name, window_of(tensor, f"`{name}`"), (stop - start) * BLOCK))
     channel = as_expr(_BARRIER + bool(is_aiv_only))
     here.mark(cores.Fence(None))
     with when(_me() < stop):

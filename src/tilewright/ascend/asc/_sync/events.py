@@ -29,7 +29,7 @@ NOBODY, PROGRAM, ENQUEUED, FREED = range(4)
 FLAG_CHANNEL, ENQUEUED_CHANNEL, FREED_CHANNEL = map(as_expr, range(3))
 
 
-class Event:
+class PipeEvent:
     """One of `HardEvent`, on one core."""
 
     def __init__(self, name: str) -> None:
@@ -117,8 +117,8 @@ def resets() -> Cells:
     return Cells("resets")
 
 
-def event_of(event: Any) -> Event:
-    return core().part(Event, member(HardEvent, event).name)
+def event_of(event: Any) -> PipeEvent:
+    return core().part(PipeEvent, member(HardEvent, event).name)
 
 
 def set_flag(event: Any, event_id: Any = 0) -> None:

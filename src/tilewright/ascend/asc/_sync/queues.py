@@ -27,11 +27,11 @@ from tilewright.ascend.asc._sync.events import (
     FREED,
     FREED_CHANNEL,
     PROGRAM,
-    Event,
+    PipeEvent,
     event_of,
     resets,
 )
-from tilewright.ascend.asc._values.scalars import Scalar, integer, of_integer
+from tilewright.ascend.asc._values.scalars import AscScalar, integer, of_integer
 from tilewright.ascend.asc._values.tensors import LocalTensor, local
 from tilewright.ir import cores
 from tilewright.ir.index import NEVER, Expr, as_expr
@@ -252,7 +252,7 @@ class TQueBind(_Buffers):
         if here.is_checked and not here.launch.inserts_sync:
             signals = here.part(_Signals)
             here.mark(cores.Release(channel, source))
-            signals.ids[slot] = here.part(Event, f"{source}_{target}").take_id(kind) + 1
+            signals.ids[slot] = here.part(PipeEvent, f"{source}_{target}").take_id(kind) + 1
             signals.lines[slot] = here.suspect(signals) if kind == ENQUEUED else 0
 
     def _wait(self, slot: Expr, kind: int) -> None:
@@ -262,7 +262,7 @@ class TQueBind(_Buffers):
             here.mark(cores.Acquire(channel, target, _AWAITED[kind]))
             held = signals.ids[slot]
             with when(within(held, 1, 8)):
-                here.part(Event, f"{source}_{target}").release_id(held - 1)
+                here.part(PipeEvent, f"{source}_{target}").release_id(held - 1)
             signals.ids[slot] = 0
 
 
@@ -315,10 +315,10 @@ class TPipe(Partial):
         core().mark(cores.Fence(None))
         self.reset()
 
-    def fetch_event_id(self, event: Any) -> Scalar:
+    def fetch_event_id(self, event: Any) -> AscScalar:
         return of_integer(event_of(event).free_id())
 
-    def alloc_event_id(self, event: Any) -> Scalar:
+    def alloc_event_id(self, event: Any) -> AscScalar:
         return of_integer(event_of(event).take_id(PROGRAM))
 
     def release_event_id(self, id: Any, event: Any) -> None:

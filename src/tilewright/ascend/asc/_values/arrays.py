@@ -12,7 +12,14 @@ from tilewright.ascend.asc._enums import DataFormat
 from tilewright.ascend.asc._errors import WrongValue
 from tilewright.ascend.asc._hardware.cells import scratch
 from tilewright.ascend.asc._hardware.core import core
-from tilewright.ascend.asc._values.scalars import Scalar, converted, integer, is_number, of_integer, of_value
+from tilewright.ascend.asc._values.scalars import (
+    AscScalar,
+    converted,
+    integer,
+    is_number,
+    of_integer,
+    of_value,
+)
 from tilewright.ir import ops
 from tilewright.ir.index import Condition, Expr, as_expr, total
 from tilewright.ir.maps import IndexMap
@@ -26,7 +33,7 @@ from tilewright.staging.conditions import (
 from tilewright.staging.dialect import Tracked
 
 
-class Array:
+class CoreArray:
     def __init__(
         self, dtype: DataType, values: Any = None, fill_value: Any = None, *, length: Any = None
     ) -> None:
@@ -49,10 +56,10 @@ class Array:
     def __len__(self) -> int:
         return self._length
 
-    def __iter__(self) -> Iterator[Scalar]:
+    def __iter__(self) -> Iterator[AscScalar]:
         return (self[number] for number in range(self._length))
 
-    def __getitem__(self, index: Any) -> Scalar:
+    def __getitem__(self, index: Any) -> AscScalar:
         at, is_inside = self._element(index)
         # As long as nothing writes to it, its elements stay as well known as they were.
         if (
@@ -88,14 +95,14 @@ class ShapeInfo(Tracked):
         self._original = tuple(of_integer(integer(size, "a size")) for size in original_shape or self._sizes)
         self.data_format = DataFormat.ND if data_format is None else data_format
 
-    def shape(self, dim: Any) -> Scalar:
+    def shape(self, dim: Any) -> AscScalar:
         return _entry(self._sizes, dim)
 
-    def original_shape(self, dim: Any) -> Scalar:
+    def original_shape(self, dim: Any) -> AscScalar:
         return _entry(self._original, dim)
 
 
-def _entry(sizes: tuple[Scalar, ...], dim: Any) -> Scalar:
+def _entry(sizes: tuple[AscScalar, ...], dim: Any) -> AscScalar:
     """Zero beyond the last."""
     axis = integer(dim, "`dim`")
     return of_integer(total(bit_of(equal(axis, number)) * size._content for number, size in enumerate(sizes)))

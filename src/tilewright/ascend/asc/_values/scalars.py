@@ -29,13 +29,13 @@ from tilewright.staging.conditions import (
     within,
 )
 from tilewright.staging.errors import NotConstant
-from tilewright.staging.integers import bounded, iota, least, most, read_integer
+from tilewright.staging.integers import bounded, iota, max_of, min_of, read_integer
 from tilewright.staging.trace import current
 
 BOOL, INT32, INT64, FLOAT32 = KnownTypes.int1, KnownTypes.int32, KnownTypes.int64, KnownTypes.float32
 
 
-class Scalar:
+class AscScalar:
     """`_content` is an expression (of a uint64, its bits as an int64), a value, or a float constant."""
 
     # So that a NumPy number on the left leaves the operation to us.
@@ -62,26 +62,26 @@ class Scalar:
             )
         return self._content  # type: ignore[no-any-return]
 
-    def cast(self, dtype: DataType) -> Scalar:
+    def cast(self, dtype: DataType) -> AscScalar:
         return converted(self, dtype)
 
-    def ceildiv(self, other: Any) -> Scalar:
+    def ceildiv(self, other: Any) -> AscScalar:
         return ceildiv(self, other)  # type: ignore[no-any-return]
 
-    def __neg__(self) -> Scalar:
+    def __neg__(self) -> AscScalar:
         return _arithmetic("multiply", self, -1)
 
-    def __pos__(self) -> Scalar:
+    def __pos__(self) -> AscScalar:
         return self
 
-    def __abs__(self) -> Scalar:
+    def __abs__(self) -> AscScalar:
         core().remark(_rules.UNPORTABLE, "pyasc has no `abs` for a run-time number")
         return select(is_true(_comparison("less", self, 0)), -self, self)
 
-    def __invert__(self) -> Scalar:
+    def __invert__(self) -> AscScalar:
         raise WrongType("`~` is not defined on run-time numbers", "write `x ^ -1`, or `not x`")
 
-    def __pow__(self, other: Any) -> Scalar:
+    def __pow__(self, other: Any) -> AscScalar:
         raise WrongType("`**` is not defined on run-time numbers", "multiply, or shift")
 
     __rpow__ = __pow__
@@ -119,12 +119,12 @@ class Scalar:
 
 
 def is_number(value: object) -> bool:
-    return isinstance(value, Scalar | numbers.Real | np.bool_)
+    return isinstance(value, AscScalar | numbers.Real | np.bool_)
 
 
 def dtype_of(value: Any) -> DataType:
     """That of the run-time number that it is or would become."""
-    if isinstance(value, Scalar):
+    if isinstance(value, AscScalar):
         return value.dtype
     if isinstance(value, bool | np.bool_):
         return KnownTypes.int8
@@ -135,15 +135,15 @@ def dtype_of(value: Any) -> DataType:
     return FLOAT32
 
 
-def run_time(value: Any) -> Scalar:
+def run_time(value: Any) -> AscScalar:
     return converted(value, dtype_of(value))
 
 
-def number(value: Any, dtype: DataType) -> Scalar:
+def number(value: Any, dtype: DataType) -> AscScalar:
     return converted(value, dtype)
 
 
-def chip_property(prop: Any) -> Scalar:
+def chip_property(prop: Any) -> AscScalar:
     sizes = {
         "DEFAULT_C0_SIZE": BLOCK,
         "ONE_BLK_SIZE": BLOCK,
@@ -153,12 +153,12 @@ def chip_property(prop: Any) -> Scalar:
     return of_integer(sizes[member(Property, prop).name])
 
 
-def truth(condition: Condition) -> Scalar:
-    return Scalar(BOOL, bounded(bit_of(condition)), condition)
+def truth(condition: Condition) -> AscScalar:
+    return AscScalar(BOOL, bounded(bit_of(condition)), condition)
 
 
 def is_true(value: Any) -> Condition:
-    if not isinstance(value, Scalar) or value._constant is not None:
+    if not isinstance(value, AscScalar) or value._constant is not None:
         return ALWAYS if value else NEVER
     return is_true(_comparison("not_equal", value, 0)) if value._condition is None else value._condition
 
@@ -171,42 +171,42 @@ def integer(value: Any, what: str = "this") -> Expr:
     return bounded(expr, -(2**36), 2**36)
 
 
-def of_integer(expr: Expr | int, dtype: DataType = INT32) -> Scalar:
+def of_integer(expr: Expr | int, dtype: DataType = INT32) -> AscScalar:
     """Wrapped into the dtype."""
     expr, (low, high) = as_expr(expr), native(dtype).limits
     if dtype.sizeof() == 8:
         constant = expr.constant
-        return Scalar(dtype, bounded(expr) if constant is None else as_expr(wrapped(constant)))
+        return AscScalar(dtype, bounded(expr) if constant is None else as_expr(wrapped(constant)))
     fits = low <= expr.low and expr.high <= high
     if not fits and expr.constant is None:
         # Named first, as what is known of a product says nothing once it has wrapped.
         expr = read_integer(iota(expr))
-    return Scalar(dtype, bounded(expr if fits else (expr - low) % (high - low + 1) + low))
+    return AscScalar(dtype, bounded(expr if fits else (expr - low) % (high - low + 1) + low))
 
 
-def of_value(value: Value, dtype: DataType) -> Scalar:
+def of_value(value: Value, dtype: DataType) -> AscScalar:
     if dtype.is_float():
-        return Scalar(dtype, value)
+        return AscScalar(dtype, value)
     limits = (0, 1) if dtype == BOOL else native(dtype).limits if dtype.sizeof() < 8 else ()
-    return Scalar(dtype, read_integer(value, *limits))
+    return AscScalar(dtype, read_integer(value, *limits))
 
 
-def converted(value: Any, dtype: DataType, *, reports: bool = False) -> Scalar:
+def converted(value: Any, dtype: DataType, *, reports: bool = False) -> AscScalar:
     """As C converts. With `reports`, the program did not ask for it, so a lost fraction is a finding."""
     if not is_number(value):
         raise WrongType(f"a number is needed here, not {value!r}")
-    if isinstance(value, Scalar) and value.dtype == dtype:
+    if isinstance(value, AscScalar) and value.dtype == dtype:
         return value
     if dtype == BOOL:
         return truth(is_true(value))
-    to, constant = native(dtype), value._constant if isinstance(value, Scalar) else value
+    to, constant = native(dtype), value._constant if isinstance(value, AscScalar) else value
     is_float = dtype_of(value).is_float()
     if is_float and reports and dtype.is_int() and core().is_checked:
         whole = _apply("trunc", run_time(value))
         message = f"a float loses its fraction, as it is converted to {dtype}"
         core().lint(is_true(_comparison("equal", run_time(value), whole)), _rules.TRUNCATED_FLOAT, message)
     if constant is not None and dtype.is_float():
-        return Scalar(dtype, float(cast_array(np.array(float(constant)), to)))
+        return AscScalar(dtype, float(cast_array(np.array(float(constant)), to)))
     if constant is not None:
         return of_integer(int(cast_array(np.array(float(constant)), to) if is_float else constant), dtype)
     if not is_float and dtype.is_int():
@@ -214,12 +214,12 @@ def converted(value: Any, dtype: DataType, *, reports: bool = False) -> Scalar:
     return of_value(current().builder.cast(value._read(), to), dtype)
 
 
-def select(condition: Condition, yes: Any, no: Any) -> Scalar:
+def select(condition: Condition, yes: Any, no: Any) -> AscScalar:
     dtype = common_dtype([yes, no])
     yes, no = converted(yes, dtype), converted(no, dtype)
     # Arithmetic would have the checker take the side that is not chosen to matter.
     if dtype.is_int() and not core().is_checked:
-        return Scalar(dtype, choice(condition, yes._content, no._content))
+        return AscScalar(dtype, choice(condition, yes._content, no._content))
     builder = current().builder
     holds = builder.cast(truth(condition)._read(), dtypes.bool_)
     return of_value(builder.select(holds, yes._read(), no._read()), dtype)
@@ -230,9 +230,9 @@ def common_dtype(values: Any, *, accumulates: bool = False) -> DataType:
 
     If it `accumulates`, as what a loop carries may, it asks for 32 bits at least.
     """
-    found = [value.dtype for value in values if isinstance(value, Scalar)]
+    found = [value.dtype for value in values if isinstance(value, AscScalar)]
     for value in values:
-        if not isinstance(value, Scalar):
+        if not isinstance(value, AscScalar):
             is_wide = accumulates and not isinstance(value, bool)
             if not any(_holds(dtype, value) and (dtype.sizeof() >= 4 or not is_wide) for dtype in found):
                 found.append(FLOAT32 if any(dtype.is_float() for dtype in found) else dtype_of(value))
@@ -254,24 +254,24 @@ def ceildiv(a: Any, b: Any) -> Any:
     return (a + b - 1) // b
 
 
-def _alike(a: Any, b: Any) -> tuple[Scalar, Scalar]:
+def _alike(a: Any, b: Any) -> tuple[AscScalar, AscScalar]:
     """In the dtype of the left run-time operand. A truth value has no width of its own to impose."""
-    dtype = next((x.dtype for x in (a, b) if isinstance(x, Scalar) and x.dtype != BOOL), None)
+    dtype = next((x.dtype for x in (a, b) if isinstance(x, AscScalar) and x.dtype != BOOL), None)
     dtype = dtype or (FLOAT32 if dtype_of(a).is_float() or dtype_of(b).is_float() else INT32)
     return converted(a, dtype, reports=True), converted(b, dtype, reports=True)
 
 
-def _computed(name: str, dtype: DType, *operands: Scalar) -> Value:
+def _computed(name: str, dtype: DType, *operands: AscScalar) -> Value:
     builder = current().builder
     return builder.apply(name, *(builder.cast(operand._read(), dtype.compute) for operand in operands))
 
 
-def _apply(name: str, *operands: Scalar) -> Scalar:
+def _apply(name: str, *operands: AscScalar) -> AscScalar:
     dtype = operands[0].dtype
     return of_value(current().builder.cast(_computed(name, native(dtype), *operands), native(dtype)), dtype)
 
 
-def _is_tame(*operands: Scalar) -> bool:
+def _are_exact(*operands: AscScalar) -> bool:
     """Whether their expressions are their values, and small enough to subtract."""
     return all(
         x.dtype.is_int()
@@ -284,7 +284,7 @@ def _is_tame(*operands: Scalar) -> bool:
 _POLYNOMIAL = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
 
 
-def _arithmetic(name: str, a: Any, b: Any) -> Scalar:
+def _arithmetic(name: str, a: Any, b: Any) -> AscScalar:
     a, b = _alike(a, b)
     if a.dtype.is_float():
         return _apply(name, a, b)
@@ -296,7 +296,7 @@ def _arithmetic(name: str, a: Any, b: Any) -> Scalar:
     return of_integer(exact, a.dtype)
 
 
-def _division(name: str, a: Any, b: Any) -> Scalar:
+def _division(name: str, a: Any, b: Any) -> AscScalar:
     a, b = _alike(a, b)
     if a.dtype.is_float():
         if name == "remainder":
@@ -322,7 +322,7 @@ def _division(name: str, a: Any, b: Any) -> Scalar:
 
 
 def _sign(expr: Expr) -> Expr:
-    return bounded(least(most(expr, -1), 1))
+    return bounded(min_of(max_of(expr, -1), 1))
 
 
 _BITWISE = {
@@ -334,7 +334,7 @@ _BITWISE = {
 }
 
 
-def _bitwise(name: str, a: Any, b: Any) -> Scalar:
+def _bitwise(name: str, a: Any, b: Any) -> AscScalar:
     a, b = _alike(a, b)
     if a.dtype.is_float():
         raise WrongType("bitwise operators are not defined on floats")
@@ -343,7 +343,7 @@ def _bitwise(name: str, a: Any, b: Any) -> Scalar:
         return _apply(name, a, b)
     if a._constant is not None:
         return of_integer(_BITWISE[name](a._constant, amount), a.dtype)
-    if is_shift and _is_tame(a):
+    if is_shift and _are_exact(a):
         return of_integer(
             a._content * 2**amount if name == "shift_left" else a._content // 2**amount, a.dtype
         )
@@ -361,26 +361,26 @@ _RELATIONS: dict[str, Callable[[Expr, int], Condition]] = {
 }
 
 
-def _comparison(name: str, a: Any, b: Any) -> Scalar:
+def _comparison(name: str, a: Any, b: Any) -> AscScalar:
     a, b = _alike(a, b)
     if name.startswith("greater"):
         name, a, b = name.replace("greater", "less"), b, a
     if a._constant is not None and b._constant is not None:
         return truth(ALWAYS if getattr(np, name)(a._constant, b._constant) else NEVER)
-    if not _is_tame(a, b):
+    if not _are_exact(a, b):
         return truth(read_integer(_computed(name, native(a.dtype), a, b), 0, 1) > 0)
     return truth(_RELATIONS[name](b._content - a._content, 0))
 
 
-def logical_not(value: Scalar) -> Scalar:
+def logical_not(value: AscScalar) -> AscScalar:
     return truth(~is_true(value))
 
 
-def _define(method: str, function: Callable[[str, Any, Any], Scalar], name: str) -> None:
-    setattr(Scalar, f"__{method}__", lambda a, b: function(name, a, b) if is_number(b) else NotImplemented)
+def _define(method: str, function: Callable[[str, Any, Any], AscScalar], name: str) -> None:
+    setattr(AscScalar, f"__{method}__", lambda a, b: function(name, a, b) if is_number(b) else NotImplemented)
     if function is not _comparison:
         setattr(
-            Scalar, f"__r{method}__", lambda a, b: function(name, b, a) if is_number(b) else NotImplemented
+            AscScalar, f"__r{method}__", lambda a, b: function(name, b, a) if is_number(b) else NotImplemented
         )
 
 

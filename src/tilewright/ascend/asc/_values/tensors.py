@@ -8,16 +8,16 @@ from tilewright.ascend.asc import _rules
 from tilewright.ascend.asc._dtypes import DataType, KnownTypes, native
 from tilewright.ascend.asc._enums import TPosition
 from tilewright.ascend.asc._errors import Partial, WrongType, WrongValue
-from tilewright.ascend.asc._hardware.access import Span, instruction, load, store
+from tilewright.ascend.asc._hardware.access import MemorySpan, instruction, load, store
 from tilewright.ascend.asc._hardware.allocator import SLOTS, Allocator, byte_count, memory_at
 from tilewright.ascend.asc._hardware.cells import Cells, scratch
-from tilewright.ascend.asc._hardware.core import BLOCK, ROOM, UB, core
+from tilewright.ascend.asc._hardware.core import BLOCK, SCRATCH_BYTES, UB, core
 from tilewright.ascend.asc._hardware.windows import AUTOMATIC, BY_HAND, Window
 from tilewright.ascend.asc._parameters import expected
 from tilewright.ascend.asc._values.arrays import ShapeInfo
 from tilewright.ascend.asc._values.scalars import (
     INT32,
-    Scalar,
+    AscScalar,
     converted,
     dtype_of,
     integer,
@@ -31,7 +31,7 @@ from tilewright.staging.conditions import (
     within,
 )
 from tilewright.staging.dialect import Tracked
-from tilewright.staging.integers import bounded, least
+from tilewright.staging.integers import bounded, min_of
 
 CACHE_LINE = 64
 
@@ -82,10 +82,10 @@ class _Tensor(Handle):
 
     def _element(self, name: str, index: Any) -> tuple[Window, Any]:
         window = window_of(self).advanced(integer(index, "an index"))
-        span = Span("the element", window, window.element.itemsize, 1)
+        span = MemorySpan("the element", window, window.element.itemsize, 1)
         return window, instruction(name, "S", [span], cache_line=CACHE_LINE)
 
-    def _get(self, index: Any) -> Scalar:
+    def _get(self, index: Any) -> AscScalar:
         builder, (window, access) = core().trace.builder, self._element("get_value", index)
         found = scratch("element", window.element)
         if not window.is_global:
@@ -102,7 +102,7 @@ class _Tensor(Handle):
             for view in window.each_view():
                 store(window, (), 0, number._read(), view)
 
-    def get_size(self) -> Scalar:
+    def get_size(self) -> AscScalar:
         return of_integer(self._window.length // window_of(self).element.itemsize)
 
     def set_shape_info(self, shape_info: ShapeInfo) -> None:
@@ -130,7 +130,7 @@ class GlobalTensor(_Tensor):
         shapes = {"shape": self._window.shape, "original_shape": self._window.original_shape}
         self._window = window.but(length=length, origin=core().trace.locate(), **shapes)
 
-    def get_value(self, offset: Any) -> Scalar:
+    def get_value(self, offset: Any) -> AscScalar:
         return self._get(offset)
 
     def set_value(self, offset: Any, value: Any) -> None:
@@ -151,11 +151,11 @@ class LocalTensor(_Tensor):
         if addr is not None:
             memory, address = memory_at(pos), integer(addr, "`addr`")
             length = integer(tile_size, "`tile_size`") * dtype.sizeof()
-            stop = bounded(least(address + byte_count(length), memory.size))
+            stop = bounded(min_of(address + byte_count(length), memory.size))
             place = (ZERO, address, length, bounded(address, 0), stop, as_expr(BY_HAND), as_expr(int(pos)))
             self._window = Window(native(dtype), (memory,), *place)
 
-    def get_value(self, index: Any) -> Scalar:
+    def get_value(self, index: Any) -> AscScalar:
         return self._get(index)
 
     def set_value(self, index: Any, value: Any) -> None:
@@ -167,22 +167,22 @@ class LocalTensor(_Tensor):
     def set_size(self, size: Any) -> None:
         self._window = self._window.but(length=integer(size, "`size`") * self._window.element.itemsize)
 
-    def get_length(self) -> Scalar:
+    def get_length(self) -> AscScalar:
         return of_integer(self._window.length)
 
     def set_buffer_len(self, data_len: Any) -> None:
         self._window = self._window.but(length=integer(data_len, "a length"))
 
-    def get_position(self) -> Scalar:
+    def get_position(self) -> AscScalar:
         return of_integer(self._window.position)
 
-    def get_phy_addr(self, offset: Any = 0) -> Scalar:
+    def get_phy_addr(self, offset: Any = 0) -> AscScalar:
         return of_integer(self._window.advanced(integer(offset, "`offset`")).address, KnownTypes.uint64)
 
     def set_user_tag(self, tag: Any = 0) -> None:
         core().part(_tags)[self._tag] = converted(tag, KnownTypes.uint32)._content
 
-    def get_user_tag(self) -> Scalar:
+    def get_user_tag(self) -> AscScalar:
         return of_integer(core().part(_tags)[self._tag])
 
     def set_addr_with_offset(self, src: LocalTensor, offset: Any) -> None:
@@ -199,7 +199,7 @@ class LocalTensor(_Tensor):
         )
 
 
-_UB_BLOCKS = ROOM // BLOCK
+_UB_BLOCKS = SCRATCH_BYTES // BLOCK
 
 
 def _tags() -> Cells:

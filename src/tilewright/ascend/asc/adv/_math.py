@@ -10,7 +10,7 @@ from typing import Any
 from tilewright import language as tw
 from tilewright.ascend.asc._dtypes import KnownTypes
 from tilewright.ascend.asc._errors import WrongType
-from tilewright.ascend.asc._operations.elementwise import FLOATS, Formula, named_functions, scalar_for
+from tilewright.ascend.asc._operations.elementwise import FLOATS, LaneFormula, named_functions, scalar_for
 from tilewright.ascend.asc._operations.lanes import (
     LIBRARY_PASSES,
     Operand,
@@ -75,8 +75,8 @@ _UNARY = {name: getattr(tw, name) for name in _SAME_NAMES.split()} | {
     "lgamma": _lgamma,
 }
 _BINARY = {
-    "power": Formula(tw.pow, (*FLOATS, dtypes.int32)),
-    "xor": Formula(operator.xor, (dtypes.int16, dtypes.uint16)),
+    "power": LaneFormula(tw.pow, (*FLOATS, dtypes.int32)),
+    "xor": LaneFormula(operator.xor, (dtypes.int16, dtypes.uint16)),
 }
 QuantConfig = record("QuantConfig", calc_count=0, offset_count=0, scale_count=0, work_local_size=0)
 
@@ -99,7 +99,7 @@ def _map(
     use_scratch(name, temp_buffer, [operand.span(lanes) for operand in operands])
 
 
-def _apply(name: str, formula: Formula, tensors: dict[str, Any], count: Any, temp_buffer: Any) -> None:
+def _apply(name: str, formula: LaneFormula, tensors: dict[str, Any], count: Any, temp_buffer: Any) -> None:
     dtype = same_dtype(name, *(in_ub(tensor, role) for role, tensor in tensors.items()))
     formula.check(name, dtype)
     _map(name, lambda *values: formula(dtype, *values), tensors, count, temp_buffer)
@@ -109,7 +109,7 @@ def _unary(name: str) -> Callable[..., None]:
     def issue(
         dst: Any, src: Any, count: Any = None, temp_buffer: Any = None, is_reuse_source: Any = False
     ) -> None:
-        _apply(name, Formula(_UNARY[name], FLOATS), {"dst": dst, "src": src}, count, temp_buffer)
+        _apply(name, LaneFormula(_UNARY[name], FLOATS), {"dst": dst, "src": src}, count, temp_buffer)
 
     return issue
 
@@ -140,14 +140,14 @@ def exp(
     is_reuse_source: Any = False,
 ) -> None:
     """It is exact to the dtype at every level."""
-    _apply("exp", Formula(tw.exp, FLOATS), {"dst": dst, "src": src}, count, temp_buffer)
+    _apply("exp", LaneFormula(tw.exp, FLOATS), {"dst": dst, "src": src}, count, temp_buffer)
 
 
 def axpy(
     dst: Any, src: Any, scalar: Any, count: Any = None, temp_buffer: Any = None, is_reuse_source: Any = False
 ) -> None:
     formula, dtype, factor = (
-        Formula(tw.fma, FLOATS),
+        LaneFormula(tw.fma, FLOATS),
         in_ub(dst, "dst").element,
         scalar_for(in_ub(src, "src"), scalar),
     )
@@ -167,7 +167,7 @@ def swiglu(
     cal_count: Any = None,
 ) -> None:
     beta = converted(scalar_value, KnownTypes.float32)
-    formula = Formula(lambda x, gate: x * (gate / (1 + tw.exp(-tensor_of(beta._read()) * gate))), FLOATS)
+    formula = LaneFormula(lambda x, gate: x * (gate / (1 + tw.exp(-tensor_of(beta._read()) * gate))), FLOATS)
     tensors = {"dst_tensor": dst_tensor, "src_tensor0": src_tensor0, "src_tensor1": src_tensor1}
     _apply("swiglu", formula, tensors, cal_count, shared_tmp_buffer)
 

@@ -12,15 +12,15 @@ from tilewright.ascend._scales import SCALE_MASK
 from tilewright.ascend.asc import _rules
 from tilewright.ascend.asc._dtypes import KnownTypes
 from tilewright.ascend.asc._errors import WrongValue
-from tilewright.ascend.asc._hardware.access import Span, load, reaching, rows
+from tilewright.ascend.asc._hardware.access import MemorySpan, load, reaching, rows
 from tilewright.ascend.asc._hardware.cells import Cells
-from tilewright.ascend.asc._hardware.core import ROOM, core
-from tilewright.ascend.asc._kernel.dialect import Loop
+from tilewright.ascend.asc._hardware.core import SCRATCH_BYTES, core
+from tilewright.ascend.asc._kernel.dialect import AscLoop
 from tilewright.ascend.asc._operations.atomics import COMBINERS, combine, modes
 from tilewright.ascend.asc._parameters import expected
 from tilewright.ascend.asc._values.scalars import integer, is_true, of_integer
 from tilewright.ascend.asc._values.tensors import GlobalAddress
-from tilewright.ascend.asc.adv._matmul_blocks import Matrix, issuing, product_blocks
+from tilewright.ascend.asc.adv._matmul_blocks import MatrixOperand, issuing, matmul_blocks
 from tilewright.ascend.asc.adv._matmul_setup import COLUMN_SCALES, ONE_SCALE, MatmulSetup
 from tilewright.ir import maps, ops
 from tilewright.ir.dtypes import Kind
@@ -38,7 +38,7 @@ from tilewright.staging.conditions import (
     when,
     within,
 )
-from tilewright.staging.integers import bounded, least, most
+from tilewright.staging.integers import bounded, max_of, min_of
 from tilewright.staging.joins import Jump
 
 
@@ -79,7 +79,7 @@ class Matmul(MatmulSetup):
         m, n, k = (self._settings[name] for name in "mnk")
         count_a, count_b = (bounded(integer(count, "a batch count"), 1) for count in (batch_a, batch_b))
         count, message = (
-            bounded(most(count_a, count_b)),
+            bounded(max_of(count_a, count_b)),
             "one of the batch counts {} and {} must divide the other",
         )
         core().require(count % count_a + count % count_b <= 0, _rules.PRECONDITION, message, count_a, count_b)
@@ -97,7 +97,7 @@ class Matmul(MatmulSetup):
             )
             self._multiply("iterate_batch", a, b, c, en_atomic)
 
-    def iterate(self, en_partial_sum: Any = False, sync: Any = True) -> Loop:
+    def iterate(self, en_partial_sum: Any = False, sync: Any = True) -> AscLoop:
         """Unless it is used as a loop, each `get_tensor_c` computes the next tile."""
         tile, (down, across) = self._tile, self._tile_counts()
         tile.number[0], tile.is_looped = 0, False
@@ -107,7 +107,7 @@ class Matmul(MatmulSetup):
             self._compute_tile(is_true(en_partial_sum))
             return of_integer(number)
 
-        return Loop(bounded(down * across, 0, 2**31 - 1), compute)
+        return AscLoop(bounded(down * across, 0, 2**31 - 1), compute)
 
     def get_tensor_c(
         self, tensor: Any, en_atomic: Any = 0, en_sequential_write: Any = False, sync: Any = True
@@ -125,7 +125,7 @@ class Matmul(MatmulSetup):
         if not tile.is_looped:
             tile.number[0] = tile.number[0] + 1
 
-    def _operands(self) -> tuple[Matrix, Matrix]:
+    def _operands(self) -> tuple[MatrixOperand, MatrixOperand]:
         settings = self._settings
         core().require(
             settings["is_ready"] > 0,
@@ -139,35 +139,39 @@ class Matmul(MatmulSetup):
             )
         flips_a, flips_b = settings["flips_a"] > 0, settings["flips_b"] > 0
         return (
-            Matrix("a", settings.a, choice(flips_a, settings["org_m"], settings["org_ka"]), flips_a),
-            Matrix("b", settings.b, choice(flips_b, settings["org_kb"], settings["org_n"]), flips_b),
+            MatrixOperand("a", settings.a, choice(flips_a, settings["org_m"], settings["org_ka"]), flips_a),
+            MatrixOperand("b", settings.b, choice(flips_b, settings["org_kb"], settings["org_n"]), flips_b),
         )
 
-    def _result(self, tensor: Any) -> Matrix:
+    def _result(self, tensor: Any) -> MatrixOperand:
         window = self._window("c", tensor)
-        return Matrix("c", window, self._settings["org_kc" if window.is_global else "n"])
+        return MatrixOperand("c", window, self._settings["org_kc" if window.is_global else "n"])
 
     def _tile_counts(self) -> tuple[Expr, Expr]:
         settings, here = self._settings, core()
         height, width = settings["base_m"], settings["base_n"]
         message = "a Matmul cannot iterate in tiles of {} by {}"
-        fits = all_of(height > 0, width > 0, 4 * least(height, ROOM) * least(width, ROOM) <= ROOM)
+        fits = all_of(
+            height > 0,
+            width > 0,
+            4 * min_of(height, SCRATCH_BYTES) * min_of(width, SCRATCH_BYTES) <= SCRATCH_BYTES,
+        )
         here.require(
             fits, _rules.PRECONDITION, message, height, width, fix="set `base_m` and `base_n` of its tiling"
         )
-        return bounded(ceil_divide(settings["m"], most(height, 1))), bounded(
-            ceil_divide(settings["n"], most(width, 1))
+        return bounded(ceil_divide(settings["m"], max_of(height, 1))), bounded(
+            ceil_divide(settings["n"], max_of(width, 1))
         )
 
     def _tile_place(self) -> tuple[Expr, Expr, Expr, Expr]:
         """The first row and column of the current tile, and its size."""
         settings, number = self._settings, self._tile.number[0]
-        down, across = (most(count, 1) for count in self._tile_counts())
+        down, across = (max_of(count, 1) for count in self._tile_counts())
         by_rows = settings["order"] > 0
         top = bounded(choice(by_rows, number // across, number % down) * settings["base_m"])
         left = bounded(choice(by_rows, number % across, number // down) * settings["base_n"])
-        height = bounded(least(settings["m"] - top, settings["base_m"]), 0, ROOM)
-        return top, left, height, bounded(least(settings["n"] - left, settings["base_n"]), 0, ROOM)
+        height = bounded(min_of(settings["m"] - top, settings["base_m"]), 0, SCRATCH_BYTES)
+        return top, left, height, bounded(min_of(settings["n"] - left, settings["base_n"]), 0, SCRATCH_BYTES)
 
     def _compute_tile(self, adds: Condition) -> None:
         builder, sums, (top, left, height, width) = core().trace.builder, self._tile.sums, self._tile_place()
@@ -187,17 +191,21 @@ class Matmul(MatmulSetup):
 
         with (
             self._reading("iterate", a, b, sizes, left),
-            product_blocks(a, b, sizes, addends) as (row, column, block),
+            matmul_blocks(a, b, sizes, addends) as (row, column, block),
         ):
             builder.add(ops.Store(sums, place(row, column, block.shape), builder.load(block)))
 
-    def _multiply(self, name: str, a: Matrix, b: Matrix, c: Matrix, en_atomic: Any) -> None:
+    def _multiply(
+        self, name: str, a: MatrixOperand, b: MatrixOperand, c: MatrixOperand, en_atomic: Any
+    ) -> None:
         sizes = tuple(self._settings[size] for size in "mnk")
-        blocks = product_blocks(a, b, sizes, lambda row, column, shape: self._bias(column, shape))
+        blocks = matmul_blocks(a, b, sizes, lambda row, column, shape: self._bias(column, shape))
         with self._reading(name, a, b, sizes, ZERO, c.span(*sizes[:2])), blocks as (row, column, block):
             self._deliver(c.at(row, column), column, block, maps.identity(block.shape), en_atomic)
 
-    def _reading(self, name: str, a: Matrix, b: Matrix, sizes: Shape, left: Expr, *more: Span) -> Any:
+    def _reading(
+        self, name: str, a: MatrixOperand, b: MatrixOperand, sizes: Shape, left: Expr, *more: MemorySpan
+    ) -> Any:
         settings, (m, n, k) = self._settings, sizes
         spans = [a.span(m, k), b.span(k, n), *more]
         for role, window, is_used, each in (
@@ -207,7 +215,7 @@ class Matmul(MatmulSetup):
             if window.memories:
                 size = window.element.itemsize
                 spans.append(
-                    Span(role, window.advanced(left * each), bit_of(is_used) * n * each * size, size)
+                    MemorySpan(role, window.advanced(left * each), bit_of(is_used) * n * each * size, size)
                 )
         return reaching(name, spans, all_of(m > 0, n > 0, k > 0))
 
@@ -222,7 +230,9 @@ class Matmul(MatmulSetup):
                 load(window, shape, left + maps.coordinates(shape)[1], view) for view in window.each_view()
             )
 
-    def _deliver(self, c: Matrix, left: Expr, sums: ops.Buffer, place: IndexMap, en_atomic: Any) -> None:
+    def _deliver(
+        self, c: MatrixOperand, left: Expr, sums: ops.Buffer, place: IndexMap, en_atomic: Any
+    ) -> None:
         builder, mode, dtype = core().trace.builder, integer(en_atomic, "`en_atomic`"), c.window.element
         core().require(
             within(mode, 0, len(COMBINERS) - 1),

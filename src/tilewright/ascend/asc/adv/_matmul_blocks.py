@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from tilewright.ascend.asc._hardware.access import Span, load
+from tilewright.ascend.asc._hardware.access import MemorySpan, load
 from tilewright.ascend.asc._hardware.cells import scratch
 from tilewright.ascend.asc._hardware.core import PIPES, core
 from tilewright.ascend.asc._hardware.windows import Window
@@ -22,13 +22,13 @@ from tilewright.staging.conditions import (
     choice,
     iterations,
 )
-from tilewright.staging.integers import Integer, bounded, least
+from tilewright.staging.integers import Integer, bounded, min_of
 
 _BLOCK = 256
 
 
 @dataclass(frozen=True)
-class Matrix:
+class MatrixOperand:
     """Its rows are `pitch` apart; or its columns are, where `is_transposed` holds."""
 
     name: str
@@ -36,15 +36,15 @@ class Matrix:
     pitch: Expr
     is_transposed: Condition = NEVER
 
-    def at(self, row: Integer, column: Integer) -> Matrix:
+    def at(self, row: Integer, column: Integer) -> MatrixOperand:
         row, column = as_expr(row), as_expr(column)
         offset = choice(self.is_transposed, column * self.pitch + row, row * self.pitch + column)
         return dataclasses.replace(self, window=self.window.advanced(offset))
 
-    def span(self, height: Expr, width: Expr) -> Span:
+    def span(self, height: Expr, width: Expr) -> MemorySpan:
         last = self.at(height - 1, width - 1).window
         size = last.element.itemsize
-        return Span(self.name, self.window, last.address + size - self.window.address, size)
+        return MemorySpan(self.name, self.window, last.address + size - self.window.address, size)
 
     def copied(self, shape: Shape) -> Value:
         """By way of scratch, so that the routine sees nothing that is out of range or chosen at run time."""
@@ -65,7 +65,7 @@ def sum_dtype(operand: DType) -> DType:
 def _blocks(extent: Expr) -> Iterator[tuple[Expr, Expr]]:
     """The start and the size of each."""
     with iterations(bounded(ceil_divide(extent, _BLOCK), 0)) as number:
-        yield number * _BLOCK, bounded(least(extent - number * _BLOCK, _BLOCK), 1, _BLOCK)
+        yield number * _BLOCK, bounded(min_of(extent - number * _BLOCK, _BLOCK), 1, _BLOCK)
 
 
 def issuing(name: str, *, is_atomic: bool = False) -> contextlib.AbstractContextManager[None]:
@@ -74,8 +74,8 @@ def issuing(name: str, *, is_atomic: bool = False) -> contextlib.AbstractContext
 
 
 @contextlib.contextmanager
-def product_blocks(
-    a: Matrix, b: Matrix, sizes: Shape, addends: Callable[[Expr, Expr, Shape], Iterable[Value]]
+def matmul_blocks(
+    a: MatrixOperand, b: MatrixOperand, sizes: Shape, addends: Callable[[Expr, Expr, Shape], Iterable[Value]]
 ) -> Iterator[tuple[Expr, Expr, ops.Buffer]]:
     """Runs the body for each block of `a @ b`, with its first row and column. `sizes` are m, n and k.
 
@@ -87,8 +87,8 @@ def product_blocks(
         with issuing("Matmul"):
             for addend in itertools.chain([builder.constant(0, dtype)], addends(top, left, sums.shape)):
                 builder.store(sums, builder.cast(addend, dtype))
-            with _blocks(sizes[2]) as (start, terms):
-                panels = a.at(top, start).copied((rows, terms)), b.at(start, left).copied((terms, columns))
-                product = builder.add(ops.Matmul(*panels, dtype))
-                builder.store(sums, builder.apply("add", builder.load(sums), product))
+            with _blocks(sizes[2]) as (start, k_size):
+                panels = a.at(top, start).copied((rows, k_size)), b.at(start, left).copied((k_size, columns))
+                partial = builder.add(ops.Matmul(*panels, dtype))
+                builder.store(sums, builder.apply("add", builder.load(sums), partial))
         yield top, left, sums

@@ -9,7 +9,7 @@ from tilewright.ascend.asc._dtypes import DataType, KnownTypes, native
 from tilewright.ascend.asc._enums import CubeFormat, LayoutMode, TPosition, member
 from tilewright.ascend.asc._errors import Partial, WrongType, unsupported
 from tilewright.ascend.asc._hardware.cells import Cells, scratch
-from tilewright.ascend.asc._hardware.core import ROOM, core
+from tilewright.ascend.asc._hardware.core import SCRATCH_BYTES, core
 from tilewright.ascend.asc._hardware.windows import Window
 from tilewright.ascend.asc._parameters import expected
 from tilewright.ascend.asc._values.scalars import converted, integer, is_true, of_integer, truth
@@ -98,12 +98,12 @@ class _Settings(Tracked):
         return bounded(getattr(self, name)._content, 0, 2**32)
 
 
-class _Tile:
+class _CurrentTile:
     """The one that an iteration has come to, and its sums."""
 
     def __init__(self, dtype: DType) -> None:
         self.number = Cells("tile", high=2**31 - 1)
-        self.sums = ops.overlay(scratch("tile", dtypes.uint32, ROOM // 4), dtype)
+        self.sums = ops.overlay(scratch("tile", dtypes.uint32, SCRATCH_BYTES // 4), dtype)
         self.is_looped = False
 
 
@@ -119,7 +119,7 @@ class MatmulSetup(Tracked, Partial):
             raise WrongType(
                 f"a Matmul cannot multiply {a.dtype} by {b.dtype}", "use float16, float32 or int8 for both"
             )
-        self._settings, self._tile = _Settings(), _Tile(sum_dtype(native(a.dtype)))
+        self._settings, self._tile = _Settings(), _CurrentTile(sum_dtype(native(a.dtype)))
         core().launch.uses.add(("matmul object", core().trace.locate()))
 
     def init(self, tiling: Any) -> None:

@@ -8,8 +8,8 @@ from tilewright import language as tw
 from tilewright.ascend.asc import _rules
 from tilewright.ascend.asc._dtypes import KnownTypes
 from tilewright.ascend.asc._errors import WrongType, unsupported
-from tilewright.ascend.asc._hardware.access import Span, instruction, load, run, store
-from tilewright.ascend.asc._hardware.core import BLOCK, ROOM, core
+from tilewright.ascend.asc._hardware.access import MemorySpan, instruction, load, run, store
+from tilewright.ascend.asc._hardware.core import BLOCK, SCRATCH_BYTES, core
 from tilewright.ascend.asc._hardware.windows import Window
 from tilewright.ascend.asc._operations.elementwise import FLOATS
 from tilewright.ascend.asc._operations.lanes import LIBRARY_PASSES, reduced, same_dtype
@@ -33,7 +33,7 @@ from tilewright.staging.conditions import (
     iterations,
     when,
 )
-from tilewright.staging.integers import bounded, least, most
+from tilewright.staging.integers import bounded, max_of, min_of
 
 # More than UB holds of float32, and few enough that the exponentials are kept on the stack.
 _MAX_ROW = 1 << 16
@@ -104,23 +104,23 @@ def softmax(
     if data_format_nz:
         unsupported("`data_format_nz=True`")
     shape = source.shape or (integer(tiling.src_m), integer(tiling.src_k))
-    count, pitch = bounded(product(shape[:-1]), 0, ROOM), bounded(shape[-1], 0, ROOM)
+    count, pitch = bounded(product(shape[:-1]), 0, SCRATCH_BYTES), bounded(shape[-1], 0, SCRATCH_BYTES)
     message, fix = "`src` of `softmax` has no shape", "call `set_shape_info` on it, after `deque`"
     if source.shape:
         here.lint(pitch > 0, _rules.PRECONDITION, message, fix=fix)
     else:
         here.require(all_of(count > 0, pitch > 0), _rules.PRECONDITION, message, fix=fix)
         here.remark(_rules.PRECONDITION, message, fix)
-    width = least(source.original_shape[-1], pitch) if source.original_shape else pitch
+    width = min_of(source.original_shape[-1], pitch) if source.original_shape else pitch
     here.require(width <= _MAX_ROW, _rules.OUT_OF_MEMORY, "`softmax` has no room for a row of {}", width)
     width = bounded(width, 0, _MAX_ROW)
     _lint_row("softmax", pitch, dtype)
     size, lanes = ((count - 1) * pitch + width) * dtype.itemsize, BLOCK // sums.element.itemsize
     spans = [
-        Span("dst", target, size),
-        Span("src", source, size),
-        Span("sum", sums, count * BLOCK),
-        Span("max", peaks, count * BLOCK),
+        MemorySpan("dst", target, size),
+        MemorySpan("src", source, size),
+        MemorySpan("sum", sums, count * BLOCK),
+        MemorySpan("max", peaks, count * BLOCK),
     ]
     _lint_in_place("softmax", target, source, size)
     with (
@@ -166,7 +166,7 @@ def rmsnorm(
     dtype = _float_dtype("rmsnorm", target, source, weights)
     expected(RmsNormTiling, tiling, "`tiling`")
     pitch, rounds, chunk, main_rows, tail_start, tail_rows, scales = (
-        bounded(integer(getattr(tiling, name)), 0, ROOM)
+        bounded(integer(getattr(tiling, name)), 0, SCRATCH_BYTES)
         for name in (
             "h_length",
             "loop_round",
@@ -177,16 +177,16 @@ def rmsnorm(
             "main_bs_length_align",
         )
     )
-    summed = bounded(least(integer(tiling.original_h_length), pitch), 0)
+    summed = bounded(min_of(integer(tiling.original_h_length), pitch), 0)
     numbers = [converted(number, KnownTypes.float32) for number in (tiling.reciprocal_of_h_length, epsilon)]
     main_end = bit_of(all_of(rounds > 0, main_rows > 0)) * ((rounds - 1) * chunk + main_rows * pitch)
     size = bounded(
-        most(main_end, bit_of(tail_rows > 0) * (tail_start + tail_rows * pitch)) * dtype.itemsize, 0
+        max_of(main_end, bit_of(tail_rows > 0) * (tail_start + tail_rows * pitch)) * dtype.itemsize, 0
     )
     spans = [
-        Span("dst", target, size),
-        Span("src", source, size),
-        Span("gamma", weights, pitch * dtype.itemsize),
+        MemorySpan("dst", target, size),
+        MemorySpan("src", source, size),
+        MemorySpan("gamma", weights, pitch * dtype.itemsize),
     ]
     _lint_row("rmsnorm", pitch, dtype)
     _lint_in_place("rmsnorm", target, source, size)
@@ -204,11 +204,11 @@ def rmsnorm(
         is_tail = number >= rounds
         first = choice(is_tail, tail_start, number * chunk)
         with iterations(choice(is_tail, tail_rows, main_rows)) as row:
-            start, (share, least_square) = (
+            start, (share, epsilon_value) = (
                 first + row * pitch,
                 (tensor_of(number._read()) for number in numbers),
             )
             x = _read(source, summed, start)
-            scale = tw.rsqrt(_folded(x * x, "add") * share + least_square)
+            scale = tw.rsqrt(_folded(x * x, "add") * share + epsilon_value)
             _write(target, pitch, start, _read(source, pitch, start) * scale * _read(weights, pitch, ZERO))
     use_scratch("rmsnorm", temp_buffer, spans, (scales + chunk * (2 if dtype is dtypes.float16 else 1)) * 4)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.ascend.asc import _rules
-from tilewright.ascend.asc._hardware.access import Span, overwrite, scratch_span
+from tilewright.ascend.asc._hardware.access import MemorySpan, overwrite, scratch_span
 from tilewright.ascend.asc._hardware.allocator import Allocator
 from tilewright.ascend.asc._hardware.cells import Cells
 from tilewright.ascend.asc._hardware.core import BLOCK, UB, core
@@ -19,20 +19,22 @@ from tilewright.staging.conditions import (
     unequal,
     when,
 )
-from tilewright.staging.integers import Integer, least
+from tilewright.staging.integers import Integer, min_of
 
 # The least that a function takes if its need is not known. It takes more where there is more.
 MIN_BYTES = 8 * BLOCK
 
 
-def use_scratch(name: str, temp_buffer: Any, spans: Sequence[Span], need: Integer | None = None) -> None:
+def use_scratch(
+    name: str, temp_buffer: Any, spans: Sequence[MemorySpan], need: Integer | None = None
+) -> None:
     here = core()
     if temp_buffer is not None:
         window = in_ub(temp_buffer, "temp_buffer")
         message = f"`{name}` needs {{}} bytes of scratch, and `temp_buffer` has {{}}"
         if need is not None:
-            room = window.stop - window.address
-            here.lint(room >= need, _rules.LOCAL_BOUNDS, message, need, room)
+            capacity = window.stop - window.address
+            here.lint(capacity >= need, _rules.LOCAL_BOUNDS, message, need, capacity)
         overwrite(name, scratch_span("temp_buffer", window))
         return
     if not here.is_checked:
@@ -60,7 +62,7 @@ def use_scratch(name: str, temp_buffer: Any, spans: Sequence[Span], need: Intege
                 message,
                 span=place,
             )
-            free[0] = least(free[0], window.address - top)
+            free[0] = min_of(free[0], window.address - top)
     overwrite(
         name, scratch_span("the scratch", Window(dtypes.uint32, (UB,), ZERO, top, free[0], stop=UB.size))
     )

@@ -12,7 +12,7 @@ from tilewright.staging.conditions import (
     equal,
     is_multiple,
 )
-from tilewright.staging.integers import most
+from tilewright.staging.integers import max_of
 
 # Bases are multiples of `FRACTAL`. A tile of A, one of B and one of 4-byte sums have this many bytes at most.
 FRACTAL, OPERAND_BYTES, RESULT_BYTES = 16, 64 << 10, 128 << 10
@@ -32,14 +32,14 @@ TCubeTiling = integer_struct(
 
 def lint_tiling(field: dict[str, Expr], itemsize: int) -> None:
     here, fix = core(), "take the tiling from `asc.lib.host`"
-    height, width, depth = field["base_m"], field["base_n"], field["base_k"]
+    height, width, k = field["base_m"], field["base_n"], field["base_k"]
     is_whole = all_of(height > 0, width > 0, is_multiple(height, FRACTAL), is_multiple(width, FRACTAL))
     message = f"the tiling's bases are {{}} and {{}}, and must be positive multiples of {FRACTAL}"
     here.lint(is_whole, _rules.PRECONDITION, message, height, width, fix=fix)
-    fits = all_of(most(height, width) * depth * itemsize <= OPERAND_BYTES, 4 * height * width <= RESULT_BYTES)
+    fits = all_of(max_of(height, width) * k * itemsize <= OPERAND_BYTES, 4 * height * width <= RESULT_BYTES)
     message = "tiles with the bases {}, {} and {} do not fit in L0A, L0B and L0C"
-    here.lint(fits, _rules.PRECONDITION, message, height, width, depth, fix=fix)
-    parts = [ceil_divide(field[size], most(field[f"single_core_{size}"], 1)) for size in "mn"]
+    here.lint(fits, _rules.PRECONDITION, message, height, width, k, fix=fix)
+    parts = [ceil_divide(field[size], max_of(field[f"single_core_{size}"], 1)) for size in "mn"]
     used, needed = field["used_core_num"], parts[0] * parts[1]
     message = "the tiling has `used_core_num={}`, but cuts the result into {} parts"
     here.lint(any_of(used <= 0, equal(used, needed)), _rules.FALSE_PROMISE, message, used, needed, fix=fix)

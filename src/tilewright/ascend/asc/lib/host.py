@@ -88,10 +88,8 @@ class MatmulApiTiling(Partial):
         *,
         org_ka_in: int = 0,
     ) -> int:
-        depth = org_ka_in if org_k_in is None else org_k_in
-        self._whole_shape = tuple(
-            map(int, (org_m_in, org_n_in, depth, depth if org_kb_in is None else org_kb_in))
-        )
+        k = org_ka_in if org_k_in is None else org_k_in
+        self._whole_shape = tuple(map(int, (org_m_in, org_n_in, k, k if org_kb_in is None else org_kb_in)))
         return 0 if min(self._whole_shape) > 0 else -1
 
     def enable_bias(self, is_bias_in: bool = False) -> int:
@@ -184,10 +182,10 @@ class MatmulApiTiling(Partial):
         return sorted(whole_bases | {size // count for count in counts if size % count == 0})
 
     def _tile(self, single_m: int, single_n: int) -> tuple[int, int]:
-        most_sums, (fixed_m, fixed_n, fixed_k) = self._result_bytes // 4, self._bases
+        max_sums, (fixed_m, fixed_n, fixed_k) = self._result_bytes // 4, self._bases
         largest = min(_MAX_FREE_BASE, OPERAND_BYTES // self._itemsize // (fixed_k or FRACTAL))
-        base_m = _base(single_m, fixed_m, min(largest, most_sums // (fixed_n or FRACTAL)))
-        return base_m, _base(single_n, fixed_n, min(largest, most_sums // base_m))
+        base_m = _base(single_m, fixed_m, min(largest, max_sums // (fixed_n or FRACTAL)))
+        return base_m, _base(single_n, fixed_n, min(largest, max_sums // base_m))
 
     def _merit(self, m: int, n: int, single_m: int, single_n: int) -> tuple[float, ...]:
         """Many kernels handle no remainder, and some launch half as many groups as cores."""

@@ -12,12 +12,12 @@ from tilewright.language.values import size_of, tensor_of
 from tilewright.staging.trace import current
 
 
-def check_slice(value: Contents, axis: int, start: Expr, stop: Expr, room: Expr) -> None:
+def check_slice(value: Contents, axis: int, start: Expr, stop: Expr, extent: Expr) -> None:
     """A `stop` may be meant for the value's shape or for its valid shape."""
     length, size, own = stop - start, value.shape[axis], value.valid[axis]
     message = f"the slice {{}}:{{}} of axis {axis} is given a value with {{}} along it; the `stop` is ignored"
     require(unless_empty(own <= length, value.valid), _rules.SLICE_OVERRUN, message, start, stop, own)
-    require(size >= minimum(length, room - start), _rules.SHORT_STORE, message, start, stop, size)
+    require(size >= minimum(length, extent - start), _rules.SHORT_STORE, message, start, stop, size)
 
 
 def in_range(index: tw.Tensor, target: tw.Tensor, axis: int, *, writes: bool = False) -> tw.Tensor:

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewright.ascend.pypto import _rules
-from tilewright.ascend.pypto._checks.toolchain_limits import breaches
+from tilewright.ascend.pypto._checks.toolchain_limits import violations
 from tilewright.ascend.pypto._checks.uses import Unit, Use, has_nz_format, use_of
 from tilewright.ascend.pypto._checks.valid_shapes import check_fill
 from tilewright.ascend.pypto._findings import report, require
-from tilewright.ascend.pypto._state import notes
+from tilewright.ascend.pypto._state import state
 from tilewright.ascend.pypto._tensors.boxes import is_bare
 from tilewright.ascend.pypto._tensors.cells import Cell
 from tilewright.ascend.pypto._tensors.tensor import Tensor, read
@@ -25,7 +25,7 @@ _STORES = ("assemble", "assign", "atomic_add")
 _INDEXED = ("gather", "index_select", "scatter", "scatter_")
 
 
-class Inspector:
+class CallChecker:
     def __init__(self) -> None:
         # By the numbers of tensors: views of an NZ one, and the locals that each derives from a view of.
         self._nz: set[int] = set()
@@ -36,7 +36,7 @@ class Inspector:
     def __call__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         result = function(*args, **kwargs)
         use = dataclasses.replace(use_of(function, args, kwargs, result), is_nz=self._is_nz)
-        for rule, message in breaches(use):
+        for rule, message in violations(use):
             report(rule, f"`{use.name}` {message}")
         if use.name in _INDEXED:
             source, axis = read(use.inputs[0]), use.axis()
@@ -50,7 +50,7 @@ class Inspector:
     def _follow_fills(self, use: Use) -> None:
         if use.name in ("full", "zeros", "ones") and not use.arguments.get("valid_shape"):
             size = use.arguments["size"]
-            _, valid = notes().shapes.get(id(size[0] if type(size) is tuple else size), (None, ()))
+            _, valid = state().shapes.get(id(size[0] if type(size) is tuple else size), (None, ()))
             known = tuple(extent for extent in valid if extent is not None)
             if valid and known == valid and current().knows(known, current().segment):
                 self._fills[use.results[0].id] = known, current().locate()

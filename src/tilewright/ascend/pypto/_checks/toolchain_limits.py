@@ -19,7 +19,7 @@ MAX_TILE_OPERANDS = 18000
 MAX_MATMUL_ROW = 65535
 
 
-class Chip(NamedTuple):
+class ChipBuffers(NamedTuple):
     """Its buffers, in KiB."""
 
     name: str
@@ -30,7 +30,7 @@ class Chip(NamedTuple):
     l1: int
 
 
-CHIP_910, CHIP_950 = Chip("910", 192, 64, 64, 128, 512), Chip("950", 248, 64, 64, 256, 512)
+CHIP_910, CHIP_950 = ChipBuffers("910", 192, 64, 64, 128, 512), ChipBuffers("950", 248, 64, 64, 256, 512)
 DTYPES_ON_910 = {
     name: dtypes.split()
     for names, dtypes in {
@@ -53,16 +53,16 @@ CASTS_ON_910 = {
 }
 
 
-Breaches = Iterator[tuple[Rule, str]]
+Violations = Iterator[tuple[Rule, str]]
 
 
-def breaches(use: Use) -> Breaches:
+def violations(use: Use) -> Violations:
     """Each message follows the operation's name."""
     if use.unit is Unit.NONE or (use.name == "cast" and use.results[0] is use.inputs[0]):
         return
     chip = CHIP_950 if _hints.platform.npuarch == "DAV_3510" else CHIP_910
     yield from _operands(use)
-    yield from _product(use, chip) if use.unit is Unit.CUBE else _vector_tile(use, chip)
+    yield from _matmul(use, chip) if use.unit is Unit.CUBE else _vector_tile(use, chip)
     yield from _on_910(use) if chip is CHIP_910 else ()
     if use.name in _OWN_LIMITS:
         yield from _OWN_LIMITS[use.name](use)
@@ -76,7 +76,7 @@ def _short(dtype: DataType) -> str:
     return dtype.name.removeprefix("DT_")
 
 
-def _operands(use: Use) -> Breaches:
+def _operands(use: Use) -> Violations:
     for x in use.tiled:
         if x.dim > MAX_AXES + (use.name in ("transpose", "permute")):
             yield _rules.OPERAND_SHAPE, f"takes at most {MAX_AXES} axes, not {x.dim}"
@@ -94,7 +94,7 @@ def _tile() -> list[int]:
     return tile if _is_static(tile) and min(tile, default=0) > 0 else []
 
 
-def _vector_tile(use: Use, chip: Chip) -> Breaches:
+def _vector_tile(use: Use, chip: ChipBuffers) -> Violations:
     given, tile, tensors = _hints.get_vec_tile_shapes(), _tile(), use.tiled
     if use.name == "gather_in_l1" or not _is_static(given):
         return
@@ -133,14 +133,14 @@ def _vector_tile(use: Use, chip: Chip) -> Breaches:
         yield _rules.TILE_COUNT, f"is cut into {count} tiles of {tile}, and should have at most {most}"
 
 
-def _overflow(what: str, needed: int, buffer: str, kib: int, chip: Chip) -> tuple[Rule, str]:
+def _overflow(what: str, needed: int, buffer: str, kib: int, chip: ChipBuffers) -> tuple[Rule, str]:
     return (
         _rules.TILE_CAPACITY,
         f"needs {needed} bytes for {what}, but {buffer} of the {chip.name} has {kib * KIB}",
     )
 
 
-def _product(use: Use, chip: Chip) -> Breaches:
+def _matmul(use: Use, chip: ChipBuffers) -> Violations:
     for x in (x for x in use.inputs[:2] if _is_static(x.shape[-2:])):
         rows, width = x.shape[-2:]
         if not use.is_nz(x) and width > MAX_MATMUL_ROW:
@@ -164,7 +164,7 @@ def _product(use: Use, chip: Chip) -> Breaches:
         yield from _cube_tile(pairs, bytes_of(use.inputs[0].dtype), chip)
 
 
-def _cube_tile(pairs: list[list[int]], itemsize: int, chip: Chip) -> Breaches:
+def _cube_tile(pairs: list[list[int]], itemsize: int, chip: ChipBuffers) -> Violations:
     step = 32 if itemsize == 1 else 16
     for name, pair in zip("mkn", pairs, strict=True):
         if len(pair) < 2 or any(not 0 < pair[0] <= outer or outer % pair[0] for outer in pair[1:]):
@@ -188,7 +188,7 @@ def _cube_tile(pairs: list[list[int]], itemsize: int, chip: Chip) -> Breaches:
             yield _overflow(what, needed, buffer, kib, chip)
 
 
-def _on_910(use: Use) -> Breaches:
+def _on_910(use: Use) -> Violations:
     dtypes = [_short(x.dtype) for x in (*use.inputs, *use.results)]
     extra, own = use.arguments.get("extend_params") or {}, dtypes[-1 if use.name == "where" else 0]
     if any(dtype.startswith("FP8") for dtype in dtypes):
@@ -203,18 +203,18 @@ def _on_910(use: Use) -> Breaches:
         yield _rules.INDIRECT_CAST, f"cannot go straight from {own} to {dtypes[1]} on the 910"
 
 
-def _transpose(use: Use) -> Breaches:
+def _transpose(use: Use) -> Violations:
     rank, axes = use.inputs[0].dim, tuple(sorted((use.axis("dim0"), use.axis("dim1"))))
     if (rank == 4 and axes in ((0, 1), (0, 3))) or (rank == 5 and axes != (3, 4) and axes[0] != axes[1]):
         yield _rules.TRANSPOSE_AXES, f"cannot swap the axes {axes} at rank {rank}"
 
 
-def _concat(use: Use) -> Breaches:
+def _concat(use: Use) -> Violations:
     if not 2 <= len(use.inputs) <= MAX_JOINED:
         yield _rules.OPERAND_SHAPE, f"joins 2 to {MAX_JOINED} tensors, not {len(use.inputs)}"
 
 
-def _topk(use: Use) -> Breaches:
+def _topk(use: Use) -> Violations:
     for last in _tile()[-1:]:
         if int(use.arguments["k"]) > last:
             yield (
@@ -228,14 +228,14 @@ def _topk(use: Use) -> Breaches:
             )
 
 
-def _scatter(use: Use) -> Breaches:
+def _scatter(use: Use) -> Violations:
     tile, axis = _tile(), -1 if use.name == "scatter_update" else use.axis()
     size = use.inputs[0].shape[axis]
     if tile and axis < len(tile) and isinstance(size, int) and tile[axis] < size:
         yield _rules.INDEXED_AXIS, f"cannot cut axis {axis}, of size {size}, into tiles of {tile[axis]}"
 
 
-_OWN_LIMITS: dict[str, Callable[[Use], Breaches]] = {
+_OWN_LIMITS: dict[str, Callable[[Use], Violations]] = {
     "transpose": _transpose,
     "concat": _concat,
     "topk": _topk,

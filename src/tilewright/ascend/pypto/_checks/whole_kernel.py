@@ -14,7 +14,7 @@ from tilewright.analysis.dependences import iterations_are_disjoint
 from tilewright.analysis.steps import feeding
 from tilewright.ascend.pypto import _rules
 from tilewright.ascend.pypto._findings import report
-from tilewright.ascend.pypto._tensors.cells import Variable
+from tilewright.ascend.pypto._tensors.cells import VariableCell
 from tilewright.ascend.pypto._tensors.tensor import Tensor
 from tilewright.ir import ops
 from tilewright.ir.ops import Buffer, Lint, Op, Space, Value
@@ -28,14 +28,14 @@ Source = Value | Buffer
 class _Rebinding(NamedTuple):
     name: str
     parameter: Buffer
-    cell: Variable
+    cell: VariableCell
     # What the cell held then.
     source: Source | None
     is_in_helper: bool
 
 
 @dataclass
-class Review:
+class KernelChecker:
     _rebindings: dict[Op, _Rebinding] = field(default_factory=dict)
     # The names of the counters of the program's loops that say neither `submit_before_loop` nor `parallel`.
     unsubmitted: set[str] = field(default_factory=set)
@@ -44,7 +44,7 @@ class Review:
         if not (isinstance(argument, Tensor) and isinstance(value, Tensor) and argument._is_bound):
             return
         root, cell = argument._cell.root, value._cell.root
-        if root.is_parameter and cell is not root and isinstance(cell, Variable):
+        if root.is_parameter and cell is not root and isinstance(cell, VariableCell):
             buffer = root.memory()._storage.in_memory()
             assert buffer
             message = f"this rebinds the name `{name}`, so the value never reaches the caller's tensor"

@@ -1,6 +1,6 @@
 """`with function(name, *tensors):`, which records a kernel with no decorator.
 
-Python runs the block once, as a rehearsal that records nothing. Its source is what gets staged.
+Python runs the block once, as a dry_run that records nothing. Its source is what gets staged.
 """
 
 from __future__ import annotations
@@ -17,9 +17,9 @@ from typing import Any
 from tilewright.ascend.pypto._enums import native
 from tilewright.ascend.pypto._errors import translated
 from tilewright.ascend.pypto._kernel.dialect import Pypto
-from tilewright.ascend.pypto._kernel.kernel import Kernel
+from tilewright.ascend.pypto._kernel.kernel import PyptoKernel
 from tilewright.ascend.pypto._kernel.parameters import is_dynamic
-from tilewright.ascend.pypto._tensors.cells import Variable
+from tilewright.ascend.pypto._tensors.cells import VariableCell
 from tilewright.ascend.pypto._tensors.tensor import Tensor
 from tilewright.ascend.pypto.error import FeError, ParserError
 from tilewright.ir.assumptions import Assumptions
@@ -32,14 +32,14 @@ from tilewright.staging.stage import new_trace
 from tilewright.staging.storage import Memory
 from tilewright.staging.trace import Trace, current, tracing
 
-_recorded: list[Kernel] = []
+_recorded: list[PyptoKernel] = []
 
 
 def _flattened(tensors: Sequence[Any]) -> list[Any]:
     return [x for given in tensors for x in (given if isinstance(given, list | tuple) else [given])]
 
 
-class _Rehearsal:
+class _DryRun:
     def __init__(self) -> None:
         self.asked: set[Any] = set()
 
@@ -68,12 +68,12 @@ class function:
     def __enter__(self) -> None:
         frame = sys._getframe(1)
         self.kernel = _kernel(self.name, self.tensors, *_block_at(frame))
-        trace = new_trace(Assumptions(), Pypto(_Rehearsal()), frame.f_back or frame)
+        trace = new_trace(Assumptions(), Pypto(_DryRun()), frame.f_back or frame)
         self.stack.enter_context(tracing(trace))
         for number, tensor in enumerate(self.tensors):
             shape = tuple(_unknown_size(trace) if is_dynamic(n) else as_expr(n) for n in tensor._declared)
             buffer = local_buffer(f"parameter{number}", native(tensor.dtype), shape)
-            tensor._current = Variable.parameter(buffer.name, values.Tensor(Memory(trace, buffer)))
+            tensor._current = VariableCell.parameter(buffer.name, values.Tensor(Memory(trace, buffer)))
 
     def __exit__(self, *failure: Any) -> None:
         try:
@@ -107,7 +107,7 @@ def _block_at(frame: FrameType) -> tuple[FunctionType, dict[str, Any]]:
     return rewritten_from(definition, file, frame.f_globals), {name: frame.f_locals[name] for name in names}
 
 
-def _kernel(name: str, tensors: list[Tensor], block: FunctionType, variables: dict[str, Any]) -> Kernel:
+def _kernel(name: str, tensors: list[Tensor], block: FunctionType, variables: dict[str, Any]) -> PyptoKernel:
     def body(*parameters: Tensor) -> None:
         for tensor, parameter in zip(tensors, parameters, strict=True):
             tensor._current = parameter._cell
@@ -117,7 +117,7 @@ def _kernel(name: str, tensors: list[Tensor], block: FunctionType, variables: di
     kind = inspect.Parameter.POSITIONAL_ONLY
     listed = [inspect.Parameter(f"tensor{n}", kind, annotation=tensor) for n, tensor in enumerate(tensors)]
     body.__name__, body.__signature__, body.__wrapped__ = name, inspect.Signature(listed), block  # type: ignore[attr-defined]
-    return Kernel(body, {"runtime_options": {"run_mode": 0}}, {})
+    return PyptoKernel(body, {"runtime_options": {"run_mode": 0}}, {})
 
 
 def run_recorded(*tensors: Any) -> None:

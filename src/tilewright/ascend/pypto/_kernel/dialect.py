@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright.ascend.pypto._kernel.forms import form_of
-from tilewright.ascend.pypto._operations.loops import Loop
-from tilewright.ascend.pypto._state import Notes
+from tilewright.ascend.pypto._operations.loops import PyptoLoop
+from tilewright.ascend.pypto._state import StagingState
 from tilewright.ascend.pypto._tensors.tensor import Tensor
 from tilewright.ascend.pypto.symbolic_scalar import SymbolicScalar, cond, is_scalar
 from tilewright.ir.index import Condition, Expr
@@ -20,8 +20,8 @@ from tilewright.staging.trace import current
 
 
 class Pypto:
-    def __init__(self, rehearsal: Any = None) -> None:
-        self.notes = Notes(rehearsal=rehearsal)
+    def __init__(self, dry_run: Any = None) -> None:
+        self.state = StagingState(dry_run=dry_run)
 
     def condition(self, value: Any, *, guards: bool = True) -> Condition | bool:
         if not isinstance(value, SymbolicScalar):
@@ -45,7 +45,7 @@ class Pypto:
         return no + ~~condition * (cond(yes) - no)
 
     def steps(self, iterable: Any) -> Steps | None:
-        return iterable.steps if isinstance(iterable, Loop) else None
+        return iterable.steps if isinstance(iterable, PyptoLoop) else None
 
     def builtin(self, function: Any, *, in_loop_header: bool) -> Any:
         if function is builtins.min or function is builtins.max:
@@ -63,7 +63,7 @@ class Pypto:
 
     def is_visible(self, value: Any, at: Segment) -> bool:
         if isinstance(value, Tensor):
-            return value._birth is None or at.sees(value._birth)
+            return value._defined_in is None or at.sees(value._defined_in)
         return not isinstance(value, SymbolicScalar) or current().knows((value._expr,), at)
 
     def form(self, values: Sequence[Any], at: Sequence[Segment], *, exact: bool) -> Form | None:
@@ -78,7 +78,9 @@ def _extreme(function: Callable[..., Any], *arguments: Any, **options: Any) -> A
 
 
 def _enumerate(iterable: Any, start: int = 0) -> Any:
-    if not isinstance(iterable, Loop) or iterable.steps.then:
+    if not isinstance(iterable, PyptoLoop) or iterable.steps.then:
         return enumerate(iterable, start)
     item = iterable.steps.item
-    return Loop(dataclasses.replace(iterable.steps, item=lambda at: (SymbolicScalar(at + start), item(at))))
+    return PyptoLoop(
+        dataclasses.replace(iterable.steps, item=lambda at: (SymbolicScalar(at + start), item(at)))
+    )

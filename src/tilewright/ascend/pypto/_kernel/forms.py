@@ -8,7 +8,7 @@ from typing import Any
 
 from tilewright.ascend.pypto._findings import UNWRITTEN, undefined
 from tilewright.ascend.pypto._tensors.boxes import are_equal
-from tilewright.ascend.pypto._tensors.cells import Alias, Variable, new_buffer
+from tilewright.ascend.pypto._tensors.cells import Alias, VariableCell, new_buffer
 from tilewright.ascend.pypto._tensors.tensor import Tensor, made
 from tilewright.ascend.pypto.symbolic_scalar import SymbolicScalar, expr_of, is_scalar
 from tilewright.ir import dtypes
@@ -26,7 +26,7 @@ from tilewright.staging.trace import current
 
 def form_of(samples: Sequence[Any], at: Sequence[Segment]) -> Form | None:
     if all(map(is_scalar, samples)):
-        return _Integer()
+        return _IntegerForm()
     if not all(isinstance(sample, Tensor) for sample in samples):
         return None
     first, *others = tensors = [sample for sample in samples if not _is_unset(sample)] or samples[:1]
@@ -39,16 +39,16 @@ def form_of(samples: Sequence[Any], at: Sequence[Segment]) -> Form | None:
         return None
     axes = zip(*(tensor._cell.settled_valid() for tensor in tensors), strict=True)
     valid = tuple(common_value(extents, at, are_equal) for extents in axes)
-    return _Tile(first._cell.shape, first._cell.dtype, valid, _are_shared(samples, at[-1]))
+    return _TileForm(first._cell.shape, first._cell.dtype, valid, _are_shared(samples, at[-1]))
 
 
 def _is_unset(tensor: Tensor) -> bool:
-    return isinstance(tensor._cell, Variable) and tensor._cell.is_unset
+    return isinstance(tensor._cell, VariableCell) and tensor._cell.is_unset
 
 
 def _are_shared(tensors: Sequence[Tensor], place: Segment) -> bool:
     """Whether one is memory that others see, or the choice is between tensors that were there before."""
-    earlier = {id(tensor) for tensor in tensors if tensor._birth and place.sees(tensor._birth)}
+    earlier = {id(tensor) for tensor in tensors if tensor._defined_in and place.sees(tensor._defined_in)}
     return len(earlier) > 1 or any(
         isinstance(tensor._cell, Alias) or tensor._cell.is_parameter or tensor._is_detached
         for tensor in tensors
@@ -56,7 +56,7 @@ def _are_shared(tensors: Sequence[Tensor], place: Segment) -> bool:
 
 
 @dataclass(frozen=True)
-class _Integer(NumberForm):
+class _IntegerForm(NumberForm):
     stored_as = dtypes.int64
 
     def value_of(self, number: Any) -> Value:
@@ -67,7 +67,7 @@ class _Integer(NumberForm):
 
 
 @dataclass(frozen=True)
-class _Tile:
+class _TileForm:
     shape: Shape
     dtype: DType
     # `None` for an extent that has to be carried too.
@@ -82,7 +82,7 @@ class _Tile:
 
 @dataclass(frozen=True, eq=False)
 class _TileCarrier:
-    form: _Tile
+    form: _TileForm
     memory: values.Tensor
     valid: Integers
 

@@ -16,8 +16,8 @@ from tilewright.ascend.pypto import _hints
 from tilewright.ascend.pypto._enums import CompStage, RunMode
 from tilewright.ascend.pypto._errors import translated
 from tilewright.ascend.pypto._kernel import reports
-from tilewright.ascend.pypto._kernel.parameters import Parameter, owners_of, printed, tensor_parameters
-from tilewright.ascend.pypto._kernel.plan import Plan
+from tilewright.ascend.pypto._kernel.parameters import TensorParameter, owners_of, printed, tensor_parameters
+from tilewright.ascend.pypto._kernel.plan import CallPlan
 from tilewright.ascend.pypto._tensors.tensor import Tensor
 from tilewright.ascend.pypto.error import FeError, PyptoError
 from tilewright.ir.assumptions import Assumptions
@@ -37,7 +37,7 @@ from tilewright.staging.trace import is_staging
 compile_seconds = 0.0
 
 
-class Kernel:
+class PyptoKernel:
     def __init__(self, function: Callable[..., Any], options: dict[str, Any], scope: dict[str, Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         remember_source(function)
@@ -54,7 +54,7 @@ class Kernel:
         return inspect.signature(self._function)
 
     @functools.cached_property
-    def _parameters(self) -> list[Parameter]:
+    def _parameters(self) -> list[TensorParameter]:
         return tensor_parameters(self._function, self._scope)
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
@@ -98,7 +98,7 @@ class Kernel:
                 reports.own_simulation().mention(self._function.__name__)
 
     def _stage(self, call: Call, inputs: dict[int, Input], assumptions: Assumptions) -> Staged:
-        plan: Plan = call.values[-1]
+        plan: CallPlan = call.values[-1]
         self._compilations += 1
         return plan.stage(call, inputs, assumptions)
 
@@ -115,12 +115,12 @@ class Kernel:
             return dict(zip(self._signature.parameters, args, strict=True))
         return dict(bound_arguments(self._function.__name__, self._signature, args, kwargs).arguments)
 
-    def _plan(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Plan:
+    def _plan(self, args: Sequence[Any], kwargs: dict[str, Any]) -> CallPlan:
         parameters, constants = self._parameters, self._bind(args, kwargs)
         key: tuple[Hashable, ...] = ()
         if not parameters:
             # Older programs annotate nothing, and wrap each tensor with `from_torch`.
-            parameters = [Parameter(name, x) for name, x in constants.items() if isinstance(x, Tensor)]
+            parameters = [TensorParameter(name, x) for name, x in constants.items() if isinstance(x, Tensor)]
             key = tuple(repr(parameter.annotation) for parameter in parameters)
         names, tensors, formats = [], [], []
         for parameter in parameters:
@@ -130,7 +130,7 @@ class Kernel:
             formats.append(format)
         owners = owners_of(tensors)
         key += (owners, *formats, *map(printed, constants, constants.values()))
-        return Plan(key, constants, self._dispatcher, parameters, names, tensors, owners, formats)
+        return CallPlan(key, constants, self._dispatcher, parameters, names, tensors, owners, formats)
 
 
 def _is_on_card(given: Any) -> bool:
@@ -145,7 +145,7 @@ def _is_simulated(mode: int | None, on_card: bool) -> bool:
     return mode == RunMode.SIM
 
 
-def _run(plan: Plan, *tensors: Any) -> None:
+def _run(plan: CallPlan, *tensors: Any) -> None:
     if kernel_device() == "cpu":
         plan.run(tensors)
         return
@@ -160,9 +160,9 @@ def jit(func: Callable[..., Any] | None = None, **options: Any) -> Any:
     if unknown := options.keys() - known - {"new_ir", "create_new_logical_tensor"}:
         raise FeError(f"`jit` has no option {', '.join(sorted(unknown))}")
 
-    def decorate(function: Callable[..., Any], depth: int = 1) -> Kernel:
+    def decorate(function: Callable[..., Any], depth: int = 1) -> PyptoKernel:
         # An annotation that is still a string may name what only the enclosing function has.
         is_deferred = any(isinstance(text, str) for text in getattr(function, "__annotations__", {}).values())
-        return Kernel(function, options, dict(sys._getframe(depth).f_locals) if is_deferred else {})
+        return PyptoKernel(function, options, dict(sys._getframe(depth).f_locals) if is_deferred else {})
 
     return decorate if func is None else decorate(func, 2)

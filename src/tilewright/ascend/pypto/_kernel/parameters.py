@@ -21,7 +21,7 @@ def is_dynamic(size: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class Parameter:
+class TensorParameter:
     name: str
     annotation: Tensor
 
@@ -58,9 +58,9 @@ class Parameter:
         return tensor if tensor.ndim else tensor.view(1), wanted or own
 
 
-def tensor_parameters(function: Callable[..., Any], scope: dict[str, Any]) -> list[Parameter]:
+def tensor_parameters(function: Callable[..., Any], scope: dict[str, Any]) -> list[TensorParameter]:
     """`scope` has the variables around the definition, for annotations that are still strings."""
-    found: list[Parameter] = []
+    found: list[TensorParameter] = []
     for number, parameter in enumerate(inspect.signature(function).parameters.values()):
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             raise StagingError("a kernel cannot take `*args` or `**kwargs`")
@@ -74,7 +74,7 @@ def tensor_parameters(function: Callable[..., Any], scope: dict[str, Any]) -> li
             raise StagingError(
                 f"the tensor `{parameter.name}` must come before the constants, and have no default"
             )
-        found.append(Parameter(parameter.name, annotation))
+        found.append(TensorParameter(parameter.name, annotation))
     return found
 
 

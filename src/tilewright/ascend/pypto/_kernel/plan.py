@@ -13,14 +13,14 @@ from tilewright import errors
 from tilewright.ascend._timeline.launch import modelled
 from tilewright.ascend._timeline.tiles import tile_timeline
 from tilewright.ascend.pypto import _hints
-from tilewright.ascend.pypto._checks.calls import Inspector
-from tilewright.ascend.pypto._checks.whole_kernel import Review
+from tilewright.ascend.pypto._checks.calls import CallChecker
+from tilewright.ascend.pypto._checks.whole_kernel import KernelChecker
 from tilewright.ascend.pypto._enums import TileOpFormat
 from tilewright.ascend.pypto._kernel import tasks
 from tilewright.ascend.pypto._kernel.dialect import Pypto
-from tilewright.ascend.pypto._kernel.parameters import Parameter, is_dynamic
-from tilewright.ascend.pypto._state import notes
-from tilewright.ascend.pypto._tensors.cells import Alias, Cell, Variable
+from tilewright.ascend.pypto._kernel.parameters import TensorParameter, is_dynamic
+from tilewright.ascend.pypto._state import state
+from tilewright.ascend.pypto._tensors.cells import Alias, Cell, VariableCell
 from tilewright.ascend.pypto._tensors.tensor import Tensor, holding
 from tilewright.ascend.pypto.symbolic_scalar import NamedSize
 from tilewright.ir.assumptions import Assumptions
@@ -40,13 +40,13 @@ from tilewright.staging.trace import Trace
 
 
 @dataclass(eq=False)
-class Plan(Keyed):
+class CallPlan(Keyed):
     """It follows the tensors as the last leaf of the call."""
 
     key: Hashable
     constants: dict[str, Any]
     dispatcher: FlatDispatcher
-    parameters: list[Parameter]
+    parameters: list[TensorParameter]
     names: list[str]
     tensors: list[Any]
     # For each tensor, the number of the first one that is the same memory.
@@ -89,18 +89,18 @@ class Plan(Keyed):
                 else:
                     assumptions.specialise(size)
         dialect, run = Pypto(), functools.partial(self._call_function, buffers=buffers)
-        staged, _ = until_settled(lambda: stage(run, assumptions, dialect), dialect.notes.varying)
+        staged, _ = until_settled(lambda: stage(run, assumptions, dialect), dialect.state.varying)
         if not assumptions.is_checked:
             return staged
-        return dataclasses.replace(staged, body=dialect.notes.review.settled(staged.body))
+        return dataclasses.replace(staged, body=dialect.state.kernel_checker.settled(staged.body))
 
     def _call_function(self, trace: Trace, buffers: Sequence[Buffer]) -> None:
         trace.rewriting.is_on, function = True, self.dispatcher.origin.definition
         if self.marks_tasks:
-            notes().inspector = tasks.marked
+            state().around_call = tasks.marked
         elif trace.assumptions.is_checked:
-            notes().inspector, notes().review = Inspector(), Review()
-            trace.rewriting.on_rebinding = notes().review.note_rebinding
+            state().around_call, state().kernel_checker = CallChecker(), KernelChecker()
+            trace.rewriting.on_rebinding = state().kernel_checker.note_rebinding
         arguments = {tensor.name: tensor for tensor in self._tensors(trace, buffers)}
         arguments |= {name: trace.outside.argument(value, name) for name, value in self.constants.items()}
         bound = inspect.BoundArguments(inspect.signature(function), arguments)
@@ -116,13 +116,13 @@ class Plan(Keyed):
             shape = trace.resolve(buffer.shape)
             for size, extent in zip(parameter.annotation._declared, shape, strict=False):
                 if isinstance(size, NamedSize):
-                    notes().named_sizes.setdefault(size.name, extent)
+                    state().named_sizes.setdefault(size.name, extent)
             if owner < len(cells):
                 cells.append(Alias(cells[owner], shape))
             else:
                 memory = Memory(trace, buffer, parameter.name)
                 memory.shape = shape
-                cells.append(Variable.parameter(parameter.name, values.Tensor(memory)))
+                cells.append(VariableCell.parameter(parameter.name, values.Tensor(memory)))
             tensor = holding(cells[-1])
             tensor.name, tensor._format = parameter.name, format
             yield tensor

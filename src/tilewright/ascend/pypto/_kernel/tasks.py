@@ -23,7 +23,7 @@ def marked(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     current().builder.add(BeginTask())
     result = function(*args, **kwargs)
     use = use_of(function, args, kwargs, result)
-    current().builder.add(_product(use) if use.unit is Unit.CUBE else _vector(use))
+    current().builder.add(_matmul(use) if use.unit is Unit.CUBE else _vector(use))
     return result
 
 
@@ -47,10 +47,10 @@ def _vector(use: Use) -> EndTask:
     return EndTask(use.name, _VECTOR, extents, tile, sum(map(_bytes, use.tiled), ZERO), ZERO)
 
 
-def _product(use: Use) -> EndTask:
+def _matmul(use: Use) -> EndTask:
     """Each tile of the result reads its own rows of one operand, and its own columns of the other."""
     (a, b, *_), [result] = use.inputs, use.results
-    extents, depth = result._cell.shape, a._cell.shape[-2 if use.arguments.get("a_trans") else -1]
+    extents, k = result._cell.shape, a._cell.shape[-2 if use.arguments.get("a_trans") else -1]
     if use.name == "transposed_batchmatmul":
         extents = (extents[1], extents[0], extents[2])
     rows, _, columns, _ = _hints.get_cube_tile_shapes()
@@ -60,5 +60,5 @@ def _product(use: Use) -> EndTask:
         for extent, size in zip(extents[-2:], tile[-2:], strict=True)
     )
     edges = extents[-2] * across * bytes_of(a.dtype) + extents[-1] * down * bytes_of(b.dtype)
-    traffic = product(extents[:-2]) * depth * edges + _bytes(result)
-    return EndTask(use.name, _CUBE, extents, tile, traffic, product(extents) * depth)
+    traffic = product(extents[:-2]) * k * edges + _bytes(result)
+    return EndTask(use.name, _CUBE, extents, tile, traffic, product(extents) * k)

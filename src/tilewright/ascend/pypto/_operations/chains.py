@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 from tilewright import errors
-from tilewright.ascend.pypto._state import notes
+from tilewright.ascend.pypto._state import state
 from tilewright.ascend.pypto._tensors.tensor import Tensor, Unrounded, holding, made, read
 from tilewright.ir import dtypes
 from tilewright.ir.dtypes import DType, Kind
@@ -71,4 +71,4 @@ def _converted(tensor: Tensor, dtype: DType) -> Tensor:
 def _scope() -> Hashable:
     """A chain ends with a loop's body or a run-time branch. An unrolled body has no block of its own."""
     block = next(b for b in current().block.outwards() if b.nesting is not Nesting.FUNCTION or not b.parent)
-    return block, notes().loop_boundaries
+    return block, state().loop_boundaries

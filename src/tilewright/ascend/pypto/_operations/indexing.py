@@ -11,7 +11,7 @@ from tilewright.ascend.pypto._errors import misuse, operation
 from tilewright.ascend.pypto._operations import layout
 from tilewright.ascend.pypto._operations.chains import chained, widened
 from tilewright.ascend.pypto._operations.elementwise import constant
-from tilewright.ascend.pypto._state import notes
+from tilewright.ascend.pypto._state import state
 from tilewright.ascend.pypto._tensors.boxes import Contents, addressable, reshaped, resized, window
 from tilewright.ascend.pypto._tensors.cells import new_buffer
 from tilewright.ascend.pypto._tensors.tensor import Tensor, axis_of, made, read
@@ -79,9 +79,9 @@ def _paged(param: Tensor, indices: Tensor, block_table: Tensor, block_size: int)
     key = (_counted(at._extents, 0) * 0, in_range(at // block_size, table.data, 1))
     pages = gathering.gather(addressable(table.data), key, checked=False).astype(tw.int64)
     source, rows = read(param), pages * block_size + at % block_size
-    if source.behind:
+    if source.view_of:
         # Of a view of a parameter, only the origin and the width count.
-        whole, (top, left) = source.behind.read(), source.behind.origin
+        whole, (top, left) = source.view_of.read(), source.view_of.origin
         data = window(whole.data, (ZERO, left), (whole.shape[0], source.shape[1]))
         source, rows = Contents(source.shape, source.valid, data), rows + size_of(top)
     return _rows(source, 0, rows, positions.shape[1:])
@@ -213,7 +213,7 @@ def index_add_(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha:
 
 def _add_in_fp32(target: tw.Tensor, axis: int, rows: tw.Tensor, terms: Any) -> None:
     """Terms with the same index are summed in one slot and rounded once. No other row is touched."""
-    notes().shared_writes += 1
+    state().shared_writes += 1
     before, extent = [slice(None)] * axis, target._extents[axis]
     slot_of = tw.Tensor(Memory(current(), new_buffer(tw.int64, (extent,))))
     gathering.update(slot_of, (rows,), _counted(rows._extents, 0), adds=False, checked=False)

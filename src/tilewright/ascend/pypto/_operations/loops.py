@@ -8,7 +8,7 @@ from typing import Any
 from tilewright.ascend.pypto._errors import misuse, operation
 from tilewright.ascend.pypto._findings import is_checked, report
 from tilewright.ascend.pypto._rules import INDEX_NAME
-from tilewright.ascend.pypto._state import notes
+from tilewright.ascend.pypto._state import state
 from tilewright.ascend.pypto.symbolic_scalar import SymbolicScalar, expr_of, truth_of
 from tilewright.ir.index import ONE, ZERO, Expr, ceil_divide, maximum
 from tilewright.staging.dialect import Steps, range_bounds
@@ -16,15 +16,15 @@ from tilewright.staging.errors import NotConstant
 from tilewright.staging.trace import current
 
 
-class Loop:
+class PyptoLoop:
     def __init__(self, steps: Steps) -> None:
         self.steps = steps
 
     def __iter__(self) -> Iterator[Any]:
-        rehearsal = notes().rehearsal
-        if rehearsal is None:
+        dry_run = state().dry_run
+        if dry_run is None:
             raise NotConstant("a `pypto.loop` works only as the iterable of a `for` statement")
-        return rehearsal.iterations(self.steps)  # type: ignore[no-any-return]
+        return dry_run.iterations(self.steps)  # type: ignore[no-any-return]
 
 
 def _bounds(bounds: Sequence[Any], step: Any) -> tuple[Expr, Expr, Expr]:
@@ -45,15 +45,17 @@ def _index(start: Expr, stride: Expr, count: Expr, iteration: Expr, group: int =
 
 
 @operation
-def loop(*bounds: Any, step: Any = 1, parallel: bool = False, **hints: Any) -> Loop:
+def loop(*bounds: Any, step: Any = 1, parallel: bool = False, **hints: Any) -> PyptoLoop:
     start, stride, count = _bounds(bounds, step)
-    return Loop(_steps(count, lambda iteration: _index(start, stride, count, iteration), parallel, hints))
+    return PyptoLoop(
+        _steps(count, lambda iteration: _index(start, stride, count, iteration), parallel, hints)
+    )
 
 
 @operation
 def loop_unroll(
     *bounds: Any, step: Any = 1, unroll_list: Any = None, parallel: bool = False, **hints: Any
-) -> Loop:
+) -> PyptoLoop:
     """A loop for each factor, largest first, over the whole groups that are left."""
     start, stride, count = _bounds(bounds, step)
     factors = sorted({1, *(unroll_list or ())}, reverse=True)
@@ -73,19 +75,19 @@ def loop_unroll(
 
     steps = from_factor(0, count)
     assert steps
-    return Loop(steps)
+    return PyptoLoop(steps)
 
 
 def _steps(
     count: Expr, item: Callable[[Expr], Any], parallel: bool, hints: dict[str, Any], then: Steps | None = None
 ) -> Steps:
-    before, notes().has_loops = notes().shared_writes, True
+    before, state().has_loops = state().shared_writes, True
 
     def is_independent() -> bool:
-        return bool(parallel) and notes().shared_writes == before
+        return bool(parallel) and state().shared_writes == before
 
     def begin(iteration: Expr) -> Any:
-        notes().loop_boundaries += 1
+        state().loop_boundaries += 1
         return item(iteration)
 
     if is_checked():
@@ -97,7 +99,7 @@ def _steps(
 def _noting(item: Callable[[Expr], Any], hints: dict[str, Any], parallel: bool) -> Callable[[Expr], Any]:
     """Holds the loop's hints against those of the loops around it, and keeps them for those inside."""
     trace, name = current(), hints.get("idx_name")
-    home, names = trace.block, notes().index_names
+    home, names = trace.block, state().index_names
     if name and name in map(names.get, home.outwards()):
         report(INDEX_NAME, f"this loop and one around it both have the `idx_name` {name!r}")
 
@@ -105,7 +107,7 @@ def _noting(item: Callable[[Expr], Any], hints: dict[str, Any], parallel: bool) 
         if name and trace.block is not home:
             names[trace.block] = name
         if not parallel and not hints.get("submit_before_loop"):
-            notes().review.unsubmitted.update(counter.name for counter in iteration.unknowns)
+            state().kernel_checker.unsubmitted.update(counter.name for counter in iteration.unknowns)
         return item(iteration)
 
     return noted

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilewright import language as tw
-from tilewright.ascend._matmul import product
+from tilewright.ascend._matmul import wide_matmul
 from tilewright.ascend._scales import SCALE_MASK
 from tilewright.ascend.pypto._enums import CastMode, DataType, ReLuType, TransMode, native
 from tilewright.ascend.pypto._errors import misuse, operation
@@ -15,7 +15,7 @@ from tilewright.ascend.pypto._findings import is_checked
 from tilewright.ascend.pypto._operations import layout
 from tilewright.ascend.pypto._operations.casts import converted
 from tilewright.ascend.pypto._operations.elementwise import mapped
-from tilewright.ascend.pypto._state import notes
+from tilewright.ascend.pypto._state import state
 from tilewright.ascend.pypto._tensors.tensor import Tensor, made, read
 from tilewright.ir import maps
 from tilewright.ir.dtypes import DType, Kind
@@ -50,7 +50,7 @@ def matmul(
     ]
     scale = _scale(extra)
     _check_dtypes(native(input.dtype), native(mat2.dtype), to, is_scaled=scale is not None)
-    result = _product(operands[0], operands[1], extra.get("trans_mode") or TransMode.CAST_NONE)
+    result = _multiply(operands[0], operands[1], extra.get("trans_mode") or TransMode.CAST_NONE)
     if (bias := extra.get("bias_tensor")) is not None:
         result = mapped(lambda total, term: total + term.astype(total.dtype), result, bias)
     if extra.get("relu_type") is ReLuType.RELU:
@@ -81,10 +81,10 @@ def _check_dtypes(a: DType, b: DType, to: DType, *, is_scaled: bool) -> None:
         allowed = [tw.float16, tw.bfloat16, tw.float32] if is_float8 else [a, tw.float32]
     allowed += [tw.int8] * is_scaled
     if to not in allowed or (a.kind is not Kind.FLOAT and a is not tw.int8):
-        raise misuse(f"a product of {a} {'with a scale ' * is_scaled}cannot give {to}")
+        raise misuse(f"a matmul of {a} {'with a scale ' * is_scaled}cannot give {to}")
 
 
-def _product(left: Tensor, right: Tensor, mode: TransMode) -> Tensor:
+def _multiply(left: Tensor, right: Tensor, mode: TransMode) -> Tensor:
     """It is zero beyond what the operands hold, so that is left out, and they stay views of memory."""
     a, b = read(left), read(right)
     batch = list(zip(a.shape[:-2], b.shape[:-2], strict=True))
@@ -92,9 +92,9 @@ def _product(left: Tensor, right: Tensor, mode: TransMode) -> Tensor:
         (x - y).constant
         for x, y in [(a.shape[-1], b.shape[-2]), *(pair for pair in batch if ONE not in pair)]
     ]
-    depths = a.valid[-1].constant, b.valid[-2].constant
-    are_certain = None not in depths and not notes().has_loops and current().block is current().root
-    if any(unfit) or (are_certain and depths[0] != depths[1]):
+    ks = a.valid[-1].constant, b.valid[-2].constant
+    are_certain = None not in ks and not state().has_loops and current().block is current().root
+    if any(unfit) or (are_certain and ks[0] != ks[1]):
         raise misuse(f"cannot multiply {left!r}, valid {list(a.valid)}, by {right!r}, valid {list(b.valid)}")
 
     def joint(of_a: Any, of_b: Any) -> tuple[Any, ...]:
@@ -107,16 +107,16 @@ def _product(left: Tensor, right: Tensor, mode: TransMode) -> Tensor:
 
     *planes, rows, columns = joint(a.known, b.known)
     # The checker has to see what is undefined take part.
-    depth = a.valid[-1] if is_checked() else minimum(a.known[-1], b.held[-2])
+    k = a.valid[-1] if is_checked() else minimum(a.known[-1], b.held[-2])
     operands = []
-    for source, other, sides in ((a, b, (rows, depth)), (b, a, (depth, columns))):
+    for source, other, sides in ((a, b, (rows, k)), (b, a, (k, columns))):
         own = [
             ONE if size == 1 != to else n
             for size, to, n in zip(source.shape, other.shape, planes, strict=False)
         ]
         part = _operand(source.part((*own, *sides)), mode, mixed=a.data.dtype is not b.data.dtype)
         operands.append(part._viewed(maps.broadcast(part._extents, (*planes, *sides))))
-    return made(product(*operands), joint(a.shape, b.shape), joint(a.valid, b.valid))
+    return made(wide_matmul(*operands), joint(a.shape, b.shape), joint(a.valid, b.valid))
 
 
 def _operand(x: tw.Tensor, mode: TransMode, *, mixed: bool) -> tw.Tensor:

@@ -25,7 +25,7 @@ def attach(functions: Mapping[str, Callable[..., Any]]) -> None:
             return functions["gather"](self, key.start, key.stop)
         return subscripts.subscript(self, key)
 
-    def product(self: Tensor, other: Tensor) -> Any:
+    def matmul(self: Tensor, other: Tensor) -> Any:
         dtype = DataType.DT_INT32 if self.dtype is DataType.DT_INT8 else self.dtype
         return functions["matmul"](self, other, dtype)
 
@@ -45,7 +45,7 @@ def attach(functions: Mapping[str, Callable[..., Any]]) -> None:
         **functions,
         "__getitem__": operation(subscript),
         "__setitem__": operation(subscripts.assign),
-        "__matmul__": product,
+        "__matmul__": matmul,
         "__neg__": functions["neg"],
         "__abs__": functions["abs"],
         "__invert__": functions["bitwise_not"],

@@ -55,7 +55,7 @@ def _inferred(shape: Any, count: Expr) -> Shape:
         if known.count(-ONE) == 1:
             missing = count // -product(known)
             shape = [SymbolicScalar(missing if size == -1 else size) for size in known]
-    return shape_of(shape, needs_room=False)
+    return shape_of(shape, needs_bound=False)
 
 
 def _groups(old: Shape, new: Shape) -> Iterator[tuple[range, range]]:

@@ -69,7 +69,7 @@ def subscript(tensor: Tensor, key: Any) -> Any:
     seen = window_of(source, starts, tuple(sizes))
     shape = tuple(sizes[axis] for axis in kept)
     if len(kept) == len(entries):
-        return made(seen.data, shape, seen.valid, behind=seen.behind)
+        return made(seen.data, shape, seen.valid, view_of=seen.view_of)
     # An index that is out of range leaves nothing valid.
     first, *rest = (seen.valid[axis] for axis in kept)
     first = clamped(first * product(own for axis, own in enumerate(seen.valid) if axis not in kept), shape[0])

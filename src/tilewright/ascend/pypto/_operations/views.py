@@ -10,9 +10,9 @@ from tilewright import language as tw
 from tilewright.ascend.pypto._enums import DataType, native
 from tilewright.ascend.pypto._errors import misuse, operation
 from tilewright.ascend.pypto._findings import is_checked
-from tilewright.ascend.pypto._state import notes
+from tilewright.ascend.pypto._state import state
 from tilewright.ascend.pypto._tensors import boxes
-from tilewright.ascend.pypto._tensors.boxes import Behind, Contents, clamped, start_of
+from tilewright.ascend.pypto._tensors.boxes import Contents, ParameterView, clamped, start_of
 from tilewright.ascend.pypto._tensors.cells import check_store
 from tilewright.ascend.pypto._tensors.tensor import Tensor, made, read, shape_of
 from tilewright.ascend.pypto.symbolic_scalar import expr_of
@@ -40,10 +40,10 @@ def window_of(source: Contents, offsets: Sequence[Expr], sizes: Shape) -> Conten
     valid = tuple(
         clamped(own - start, size) for own, start, size in zip(source.valid, starts, sizes, strict=True)
     )
-    behind = source.behind and Behind(
-        source.behind.read, tuple(map(operator.add, source.behind.origin, starts))
+    view_of = source.view_of and ParameterView(
+        source.view_of.read, tuple(map(operator.add, source.view_of.origin, starts))
     )
-    return Contents(sizes, valid, boxes.window(source.data, starts, sizes), behind=behind)
+    return Contents(sizes, valid, boxes.window(source.data, starts, sizes), view_of=view_of)
 
 
 @operation
@@ -66,7 +66,7 @@ def view(
     if valid_shape and is_checked():
         why = "the `valid_shape` of a view goes beyond what its source holds"
         data = boxes.resized(data, tuple(map(maximum, valid, data._extents)), why)
-    result = made(data, sizes, valid, behind=seen.behind)
+    result = made(data, sizes, valid, view_of=seen.view_of)
     return result if dtype is None else _reinterpreted(read(result), dtype)
 
 
@@ -96,12 +96,12 @@ def _destination(src: Tensor, offsets: Any, dst: Tensor) -> tuple[tw.Tensor, tw.
     return target, value.part()._viewed(IndexMap(target._extents, index))
 
 
-def _clipped(offset: Expr, size: Expr, room: Expr) -> tuple[Expr, Expr]:
+def _clipped(offset: Expr, size: Expr, extent: Expr) -> tuple[Expr, Expr]:
     """How many elements of a store lie before the destination, and where the first of the others goes."""
-    if size == 1 or boxes.is_tame(offset):
-        return ZERO, start_of(offset, room)
+    if size == 1 or boxes.is_safe_offset(offset):
+        return ZERO, start_of(offset, extent)
     # Far enough from the least integer to be negated.
-    place = integers.bind(offset, -(2**62), room)
+    place = integers.bind(offset, -(2**62), extent)
     return clamped(-place, size), maximum(place, ZERO)
 
 
@@ -122,5 +122,5 @@ def atomic_add(src: Tensor, offsets: Any, dst: Tensor) -> None:
     if is_checked():
         gathering.update(target, (), part, adds=True)
         return
-    notes().shared_writes += 1
+    state().shared_writes += 1
     target._write((target + part)._read())

@@ -19,7 +19,7 @@ from tilewright.staging.trace import current
 
 
 @dataclass(frozen=True)
-class Behind:
+class ParameterView:
     """The parameter that a tensor is a view of, and where the view starts in it."""
 
     read: Callable[[], Contents]
@@ -35,7 +35,7 @@ class Contents:
     data: Tensor
     # For the checker: the line that made it wholly valid, for want of a `valid_shape`.
     defaulted: Location | None = None
-    behind: Behind | None = None
+    view_of: ParameterView | None = None
 
     @property
     def held(self) -> Shape:
@@ -89,13 +89,13 @@ def resized(data: Tensor, extents: Shape, why: str = OUTSIDE, rule: Rule | None 
     return tensor_of(value)
 
 
-def is_tame(offset: Expr) -> bool:
-    return (offset >= 0).is_proved and not integers.is_wild(offset)
+def is_safe_offset(offset: Expr) -> bool:
+    return (offset >= 0).is_proved and not integers.may_overflow(offset)
 
 
 def start_of(offset: Expr, size: Expr) -> Expr:
     """An offset that is not negative, whatever it was computed from: a negative one is past the end."""
-    if is_tame(offset):
+    if is_safe_offset(offset):
         return offset
     return integers.bind(maximum(offset, size * integers.is_negative(offset)), 0, size)
 

@@ -21,7 +21,7 @@ from tilewright.ascend.pypto._findings import (
     undefined,
     unless_empty,
 )
-from tilewright.ascend.pypto._state import notes
+from tilewright.ascend.pypto._state import state
 from tilewright.ascend.pypto._tensors.boxes import Contents, are_equal, reshaped, resized, snapshot
 from tilewright.ir import dtypes, maps
 from tilewright.ir.dtypes import DType
@@ -127,10 +127,10 @@ class MovedAlias(Alias):
     key: Hashable
 
     @staticmethod
-    def in_place_of(local: Variable, alias: Cell) -> MovedAlias | None:
+    def in_place_of(local: VariableCell, alias: Cell) -> MovedAlias | None:
         """`None` if the local does not hold the alias from here on, on every path."""
         key = ("copies", current().locate())
-        if key in notes().varying or local.segment.block is not current().block or local.has_aliases:
+        if key in state().varying or local.segment.block is not current().block or local.has_aliases:
             return None
         moved = MovedAlias(alias.source if isinstance(alias, Alias) else alias, alias.shape)
         moved.key = key
@@ -138,10 +138,10 @@ class MovedAlias(Alias):
 
     def replace(self, contents: Contents) -> None:
         """A further move must leave the source alone, so the kernel is staged again with a copy."""
-        notes().varying.add(self.key)
+        state().varying.add(self.key)
 
 
-class Variable(Cell):
+class VariableCell(Cell):
     """A parameter, a declared local, or a computed tensor.
 
     Once it is in memory, each axis is taken to keep one valid extent, until a staging shows that it does not.
@@ -161,9 +161,9 @@ class Variable(Cell):
         self._readers: set[Block] = set()
 
     @staticmethod
-    def parameter(name: str, data: Tensor) -> Variable:
+    def parameter(name: str, data: Tensor) -> VariableCell:
         shape = data._extents
-        cell = Variable(Contents(shape, shape, data), shape, data.dtype, current().segment)
+        cell = VariableCell(Contents(shape, shape, data), shape, data.dtype, current().segment)
         cell.is_parameter, cell._key = True, name
         cell._adopt(data)
         return cell
@@ -198,7 +198,7 @@ class Variable(Cell):
 
     def replace(self, contents: Contents) -> None:
         if self._memory is None and self.trace.segment is self.segment:
-            self.contents = dataclasses.replace(contents, data=snapshot(contents.data), behind=None)
+            self.contents = dataclasses.replace(contents, data=snapshot(contents.data), view_of=None)
             self.shape, self.dtype = contents.shape, contents.data.dtype
             return
         if self.is_unset and self.trace.knows(contents.shape, self.segment):
@@ -224,7 +224,7 @@ class Variable(Cell):
     def _adopt(self, data: Tensor) -> None:
         self._memory = data
         for axis in range(len(self.shape)):
-            if (self._key, axis) in notes().varying:
+            if (self._key, axis) in state().varying:
                 self._lengths[axis] = new_buffer(dtypes.int64, ())
         self._store_lengths(self.contents.valid if self.contents else self.shape)
         self._history += [(self.segment, self.contents.valid)] if self.contents else []
@@ -239,7 +239,7 @@ class Variable(Cell):
             if axis in self._lengths:
                 valid[axis] = self.trace.load_integer(self._lengths[axis], low=0, limit=self.shape[axis])
             elif not trace.knows((extent,), trace.segment):
-                notes().varying.add((self._key, axis))
+                state().varying.add((self._key, axis))
                 valid[axis] = self.shape[axis]
         return tuple(valid)
 
@@ -251,7 +251,7 @@ class Variable(Cell):
         first, expected = self._history[0]
         for axis, (old, new) in enumerate(zip(expected, valid or expected, strict=True)):
             if not are_equal(old, new) or not self._is_set_in_time(old, first):
-                notes().varying.add((self._key, axis))
+                state().varying.add((self._key, axis))
         return expected
 
     def _is_set_in_time(self, extent: Expr, move: Segment) -> bool:
@@ -290,14 +290,14 @@ def _is_live(segment: Segment) -> bool:
 def check_store(valid: Shape, offsets: Sequence[Expr], memory: tw.Tensor) -> None:
     if not is_checked():
         return
-    room, label, sizes = memory._extents, label_of(memory), listed(len(valid))
-    sides = ((at >= 0) & (at + own <= size) for own, at, size in zip(valid, offsets, room, strict=True))
+    extents, label, sizes = memory._extents, label_of(memory), listed(len(valid))
+    sides = ((at >= 0) & (at + own <= size) for own, at, size in zip(valid, offsets, extents, strict=True))
     require(
         unless_empty(functools.reduce(operator.and_, sides), valid),
         _rules.CLIPPED_STORE,
         f"a value with the valid shape {sizes} is stored at {sizes}, and overhangs {label}, of shape {sizes}",
         *valid,
         *offsets,
-        *room,
+        *extents,
         memory=label,
     )

@@ -15,9 +15,9 @@ from tilewright.ascend.pypto._enums import CachePolicy, DataType, Dimension, Til
 from tilewright.ascend.pypto._errors import misuse
 from tilewright.ascend.pypto._findings import is_checked
 from tilewright.ascend.pypto._rules import LOST_VALID_SHAPE
-from tilewright.ascend.pypto._state import notes
-from tilewright.ascend.pypto._tensors.boxes import Behind, Contents, resized, snapshot
-from tilewright.ascend.pypto._tensors.cells import Cell, MovedAlias, Variable
+from tilewright.ascend.pypto._state import state
+from tilewright.ascend.pypto._tensors.boxes import Contents, ParameterView, resized, snapshot
+from tilewright.ascend.pypto._tensors.cells import Cell, MovedAlias, VariableCell
 from tilewright.ascend.pypto.symbolic_scalar import SymbolicScalar, expr_of, size_of
 from tilewright.ir.bounds import upper_bound
 from tilewright.ir.dtypes import DType, Kind, int64
@@ -57,7 +57,7 @@ class Tensor:
         self.name, self.id = name, next(_ids)
         self._declared, self._dtype, self._format = list(shape or ()), dtype, format
         self._policies: dict[CachePolicy, Any] = {}
-        self._birth = current().segment if is_staging() else None
+        self._defined_in = current().segment if is_staging() else None
         self._origin = current().locate() if is_staging() and is_checked() else ()
         self._current: Cell | None = None
         # The torch tensor, of one from `from_torch`.
@@ -86,12 +86,14 @@ class Tensor:
     @property
     def _cell(self) -> Cell:
         if not self._is_bound:
-            if self._current and self._birth:
+            if self._current and self._defined_in:
                 raise misuse("this tensor belongs to another call of a kernel")
             first = current().root.items[0]
             assert isinstance(first, Segment)
             dtype = native(self._dtype or DataType.DT_FP32)
-            self._current = Variable(None, shape_of(self._declared or [1]), dtype, self._birth or first)
+            self._current = VariableCell(
+                None, shape_of(self._declared or [1]), dtype, self._defined_in or first
+            )
             self._current.origin = self._origin
         assert self._current
         return self._current
@@ -102,7 +104,7 @@ class Tensor:
             return [-1 if isinstance(size, Dimension) else size for size in self._declared]
         sizes = [size_of(extent) for extent in self._cell.shape]
         if is_checked():
-            notes().shapes[id(sizes)] = sizes, self._cell.settled_valid()
+            state().shapes[id(sizes)] = sizes, self._cell.settled_valid()
         return sizes
 
     @property
@@ -133,13 +135,13 @@ class Tensor:
         contents, cell = read(other, "what is moved"), self._writable(whole=True)
         if other._cell.root is cell.root and not isinstance(cell, MovedAlias):
             return
-        if isinstance(cell, Variable) and not cell.is_parameter:
+        if isinstance(cell, VariableCell) and not cell.is_parameter:
             if other._is_in_place and (alias := MovedAlias.in_place_of(cell, other._cell)):
                 self._current, self._is_in_place = alias, True
                 return
             cell.is_copy_of_alias = other._is_in_place
         # On a card, two parameters that hold one cache are one memory, and this copy does not happen.
-        notes().shared_writes += cell.root.is_parameter and other._cell.root.is_parameter
+        state().shared_writes += cell.root.is_parameter and other._cell.root.is_parameter
         cell.replace(contents)
 
     def _writable(self, *, whole: bool = False) -> Cell:
@@ -181,13 +183,13 @@ def made(
     valid: Sequence[Any] | None = None,
     *,
     defaulted: Location | None = None,
-    behind: Behind | None = None,
+    view_of: ParameterView | None = None,
 ) -> Tensor:
     """A computed tensor. By default, what `data` holds is what is valid."""
     contents = Contents(
-        tuple(shape), data._extents if valid is None else tuple(valid), snapshot(data), defaulted, behind
+        tuple(shape), data._extents if valid is None else tuple(valid), snapshot(data), defaulted, view_of
     )
-    return holding(Variable(contents, contents.shape, data.dtype, current().segment))
+    return holding(VariableCell(contents, contents.shape, data.dtype, current().segment))
 
 
 def defaulted(valid_shape: Any) -> Location | None:
@@ -209,7 +211,7 @@ def read(tensor: Any, what: str = "the input") -> Contents:
         raise misuse(f"{what} must be a tensor, not {tensor!r}")
     cell = tensor._cell
     if cell.root.is_parameter:
-        return dataclasses.replace(cell.read(), behind=Behind(cell.read, (ZERO,) * len(cell.shape)))
+        return dataclasses.replace(cell.read(), view_of=ParameterView(cell.read, (ZERO,) * len(cell.shape)))
     return cell.read()
 
 
@@ -235,12 +237,12 @@ def number_in(given: Any) -> Any:
     return given.item() if isinstance(given, np.generic) else given
 
 
-def shape_of(sizes: Any, what: str = "a shape", *, needs_room: bool = True) -> Shape:
-    """Memory is set aside before a kernel runs, so a size that `needs_room` must have a bound by then."""
+def shape_of(sizes: Any, what: str = "a shape", *, needs_bound: bool = True) -> Shape:
+    """Memory is set aside before a kernel runs, so a size that `needs_bound` must have a bound by then."""
     if not isinstance(sizes, list | tuple) or not sizes:
         raise misuse(f"{what} must be a list with a size for each axis, not {sizes!r}")
     shape = tuple(expr_of(size, f"each size of {what}") for size in sizes)
-    if any(size.high < 0 or (needs_room and upper_bound(size) is None) for size in shape):
+    if any(size.high < 0 or (needs_bound and upper_bound(size) is None) for size in shape):
         raise misuse(
             f"{what} cannot be {list(shape)}", "give a constant shape, and a `valid_shape` within it"
         )
