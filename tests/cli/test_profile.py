@@ -90,6 +90,7 @@ def test_rates_shares_and_what_bounds_a_kernel(given_limits, work, row):
     found = profile_of(**work)
     shown = " ".join(list(profile_text.lines(found))[1].split())
     assert shown.startswith("k (app.py:3) 3 250 ms 1") and shown.endswith(row)
+    assert any(line.startswith("Limits measured on cpu") for line in profile_text.lines(found))
     assert found.functions[0].usage.seconds == pytest.approx(1 + 2 * work["seconds"])
 
 

@@ -230,3 +230,8 @@ def test_one_function_serves_shapes_that_broadcast_differently(run):
     ]:
         a, b = normal(*first), normal(*second, seed=1)
         assert_same(run(add, a, b), a + b)
+
+
+def test_a_wrong_call_of_a_method_names_the_tensors_class():
+    with pytest.raises(tw.StagingError, match=r"Tensor\.astype\(\) got an unexpected keyword"):
+        tw.jit(lambda x: x.astype(tw.int8, casting="safe"))(np.ones(3))

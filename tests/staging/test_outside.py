@@ -485,7 +485,7 @@ def test_a_function_cannot_be_changed():
     def helper(gain=1):
         return gain
 
-    with pytest.raises(tw.StagingError, match="changes the function `helper`"):
+    with pytest.raises(tw.StagingError, match="cannot change the function `helper`"):
         tw.jit(lambda: setattr(helper, "__defaults__", (2,)))()
 
 

@@ -1,5 +1,7 @@
 """What `import tilewright as tw` shows. `__all__` is the public surface; every other name is private."""
 
+# ruff: noqa: F405
+
 from math import e, inf, nan, pi
 
 from tilewright.errors import ArgumentError, DTypeError, Error, ShapeError, StagingError, ToolchainError
@@ -23,91 +25,8 @@ from tilewright.ir.dtypes import (
 from tilewright.ir.dtypes import bool_ as bool
 from tilewright.language import methods  # noqa: F401
 from tilewright.language.conversion import asarray, astype, finfo, iinfo, isdtype, result_type
-from tilewright.language.creation import (
-    arange,
-    empty,
-    empty_like,
-    eye,
-    full,
-    full_like,
-    linspace,
-    ones,
-    ones_like,
-    zeros,
-    zeros_like,
-)
-from tilewright.language.elementwise import (
-    abs,
-    acos,
-    acosh,
-    add,
-    asin,
-    asinh,
-    atan,
-    atan2,
-    atanh,
-    bitwise_and,
-    bitwise_invert,
-    bitwise_left_shift,
-    bitwise_or,
-    bitwise_right_shift,
-    bitwise_xor,
-    ceil,
-    clip,
-    copysign,
-    cos,
-    cosh,
-    divide,
-    equal,
-    erf,
-    exp,
-    exp2,
-    expm1,
-    floor,
-    floor_divide,
-    fma,
-    greater,
-    greater_equal,
-    hypot,
-    isfinite,
-    isinf,
-    isnan,
-    less,
-    less_equal,
-    log,
-    log1p,
-    log2,
-    log10,
-    logaddexp,
-    logical_and,
-    logical_not,
-    logical_or,
-    logical_xor,
-    maximum,
-    minimum,
-    multiply,
-    negative,
-    nextafter,
-    not_equal,
-    positive,
-    pow,
-    reciprocal,
-    remainder,
-    round,
-    rsqrt,
-    sigmoid,
-    sign,
-    signbit,
-    sin,
-    sinh,
-    sqrt,
-    square,
-    subtract,
-    tan,
-    tanh,
-    trunc,
-    where,
-)
+from tilewright.language.creation import *  # noqa: F403
+from tilewright.language.elementwise import *  # noqa: F403
 from tilewright.language.gathering import atomic_add, scatter, take, take_along_axis
 from tilewright.language.iteration import Tile, grid, tiles
 from tilewright.language.kernel import Const, jit

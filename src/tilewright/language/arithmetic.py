@@ -10,14 +10,7 @@ import numpy as np
 from tilewright.errors import DTypeError
 from tilewright.ir import dtypes
 from tilewright.ir.dtypes import DType, Kind
-from tilewright.ir.index import (
-    ALWAYS,
-    NEVER,
-    Condition,
-    Expr,
-    as_expr,
-    maximum,
-)
+from tilewright.ir.index import ALWAYS, NEVER, Condition, Expr, as_expr, maximum
 from tilewright.ir.operators import OPERATORS
 from tilewright.ir.ops import Value
 from tilewright.language import promotion, values
@@ -133,7 +126,7 @@ def _on_numbers(name: str, operands: Sequence[Any]) -> Any:
     operator = OPERATORS[name]
 
     def evaluate() -> Any:
-        constants = (x.constant() if isinstance(x, values.Scalar) else x for x in operands)
+        constants = map(values.constant_of, operands)
         with np.errstate(all="ignore"):
             result = operator.evaluate(*(np.array(number).astype(dtype.numpy) for number in constants))
         return np.asarray(result).item()
@@ -242,8 +235,7 @@ def _select_number(condition: Any, sides: list[Any]) -> Any:
         )
 
     def fix() -> Any:
-        chosen = _select_number(bool(condition), sides)
-        return chosen.constant() if isinstance(chosen, values.Scalar) else chosen
+        return values.constant_of(_select_number(bool(condition), sides))
 
     is_data = any(getattr(x, "is_data", False) for x in (condition, *sides))
     is_fixed = all(getattr(x, "fix", True) for x in (condition, *sides))

@@ -52,11 +52,8 @@ def formula_of(number: Any) -> Formula | Expr | None:
         )
     if not isinstance(number, values.Scalar):
         return None
-    return (
-        number.expr
-        if number.expr is not None and number.expr.is_fixed and not number.overflow
-        else number.formula
-    )
+    is_size = number.expr is not None and number.expr.is_fixed and not number.overflow
+    return number.expr if is_size else number.formula
 
 
 def formula_for(name: str, operands: Sequence[Any]) -> Formula | None:

@@ -169,10 +169,6 @@ def scatter(target: values.Tensor, index: Any, value: values.Operand, /) -> None
     target[index] = value
 
 
-def assign(target: values.Tensor, key: Any, value: values.Operand) -> None:
-    update(target, key, value, adds=False)
-
-
 def atomic_add(target: values.Tensor, index: Any, value: values.Operand, /) -> values.Tensor:
     """Add to `target[index]`, once for each time that an element is named. Returns what was there before."""
     dtype = conversion.asarray(target).dtype

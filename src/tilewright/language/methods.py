@@ -21,7 +21,7 @@ from tilewright.language import (
     numbers,
     reinterpretation,
 )
-from tilewright.language.values import Arithmetic, Operand, Scalar, Tensor, tensor_of
+from tilewright.language.values import Arithmetic, Operand, Scalar, Tensor, constant_of, tensor_of
 from tilewright.staging.dialect import StandIn
 from tilewright.staging.frames import is_ours
 from tilewright.staging.outside.native import Native
@@ -69,6 +69,15 @@ def _in_place(name: str) -> Callable[..., Any]:
     return method
 
 
+def _rounding(name: str) -> Callable[..., Any]:
+    def method(self: Scalar) -> Any:
+        if self.fix:
+            return getattr(math, name)(self.constant())
+        return numbers.truncated(arithmetic.apply(name, self), is_data=self.is_data)
+
+    return method
+
+
 def _gathers(key: Any) -> bool:
     return any(map(gathering.is_index_tensor, key if isinstance(key, tuple) else [key]))
 
@@ -95,19 +104,7 @@ class _Operators(Arithmetic):
 
 @_extends_its_base
 class _ScalarMethods(Scalar):
-    def __floor__(self) -> Any:
-        return self._whole("floor")
-
-    def __ceil__(self) -> Any:
-        return self._whole("ceil")
-
-    def __trunc__(self) -> Any:
-        return self._whole("trunc")
-
-    def _whole(self, rounding: str) -> Any:
-        if self.fix:
-            return getattr(math, rounding)(self.constant())
-        return numbers.truncated(arithmetic.apply(rounding, self), is_data=self.is_data)
+    __floor__, __ceil__, __trunc__ = _rounding("floor"), _rounding("ceil"), _rounding("trunc")
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return numbers.divided(self, other)
@@ -123,9 +120,7 @@ class _ScalarMethods(Scalar):
         if name in OPERATORS and method == "__call__" and not options:
             numbers = [x[()] if isinstance(x, np.ndarray) else x for x in inputs]
             return arithmetic.apply(name, *numbers[:: -1 if "greater" in ufunc.__name__ else 1])
-        return getattr(ufunc, method)(
-            *(x.constant() if isinstance(x, Scalar) else x for x in inputs), **options
-        )
+        return getattr(ufunc, method)(*map(constant_of, inputs), **options)
 
 
 @_extends_its_base
@@ -159,7 +154,7 @@ class _TensorMethods(Tensor):
 
     def __setitem__(self, key: Any, value: Operand) -> None:
         if _gathers(key):
-            gathering.assign(self, key, value)
+            gathering.update(self, key, value, adds=False)
         else:
             indexing.assign(indexing.subscript(self, key), value)
 

@@ -16,14 +16,7 @@ from typing import Any
 from tilewright.errors import StagingError
 from tilewright.ir import dtypes
 from tilewright.ir.dtypes import Kind
-from tilewright.ir.index import (
-    NEVER,
-    ZERO,
-    Expr,
-    as_expr,
-    maximum,
-    minimum,
-)
+from tilewright.ir.index import NEVER, ZERO, Expr, as_expr, maximum, minimum
 from tilewright.ir.ops import Check, Value
 from tilewright.language import arithmetic, promotion, values
 from tilewright.language.formulas import formula_for, formula_of, in_python
@@ -137,11 +130,7 @@ def _with_huge_int(name: str, operands: Sequence[Any]) -> Any:
         return in_python(name, *(x if is_huge(x) else 0 for x in operands))
     if not all(getattr(x, "fix", True) for x in operands):
         raise NotConstant(*OVERFLOW)
-    return in_python(name, *map(_constant, operands))
-
-
-def _constant(number: Any) -> Any:
-    return number.constant() if isinstance(number, values.Scalar) else number
+    return in_python(name, *map(values.constant_of, operands))
 
 
 # Errors.
@@ -229,7 +218,7 @@ def _modular(name: str, given: Sequence[Any]) -> Any:
     overflows = [x.overflow for x in given if isinstance(x, values.Scalar) and x.overflow and not masks]
     is_exact = name.startswith("bitwise") and not (overflows or any(map(is_huge, given)))
     if not isinstance(result, values.Scalar):
-        return result if not any(map(is_huge, given)) else in_python(name, *map(_constant, given))
+        return result if not any(map(is_huge, given)) else in_python(name, *map(values.constant_of, given))
     if is_exact:
         return result
 
@@ -250,7 +239,7 @@ def _modular(name: str, given: Sequence[Any]) -> Any:
                     overflows[0], checks=(functools.partial(_if_negative, mask, overflows[0]),)
                 )
             ]
-    exact = (lambda: in_python(name, *map(_constant, given))) if is_fixed else None
+    exact = (lambda: in_python(name, *map(values.constant_of, given))) if is_fixed else None
     checks = (*dict.fromkeys(earlier for overflow in overflows for earlier in overflow.checks), check)
     is_unlikely = all(overflow.is_unlikely for overflow in overflows) and not any(map(is_huge, given))
     overflow = PossibleOverflow(
@@ -307,12 +296,9 @@ def _check_overflow(name: str, operands: Sequence[Any], result: values.Scalar) -
     else:
         # A result that has wrapped is off by a multiple of 2**64, which floats are exact enough to show.
         first, *rest = (x * 1.0 for x in operands)
-        rest = (
-            [arithmetic.apply("pow", 2.0, arithmetic.apply("minimum", *rest, 99))]
-            if name == "shift_left"
-            else rest
-        )
-        estimate = arithmetic.apply("multiply" if name == "shift_left" else name, first, *rest)
+        if name == "shift_left":
+            name, rest = "multiply", [arithmetic.apply("pow", 2.0, arithmetic.apply("minimum", *rest, 99))]
+        estimate = arithmetic.apply(name, first, *rest)
         _check(abs(estimate - result * 1.0) < 2.0**62, *OVERFLOW)
         return
     current().builder.add(Check(is_small, OVERFLOW[0], (), OVERFLOW[1]))

@@ -10,17 +10,7 @@ from typing import Any
 from tilewright.errors import DTypeError, ShapeError, StagingError
 from tilewright.ir.bounds import upper_bound
 from tilewright.ir.dtypes import Kind
-from tilewright.ir.index import (
-    ZERO,
-    Binary,
-    Expr,
-    Shape,
-    as_expr,
-    exact_quotient,
-    maximum,
-    minimum,
-    nonzero,
-)
+from tilewright.ir.index import ZERO, Binary, Expr, Shape, as_expr, exact_quotient, maximum, minimum, nonzero
 from tilewright.ir.ops import Check
 from tilewright.language import values
 from tilewright.staging import integers
@@ -95,11 +85,8 @@ def quotient(a: Expr, b: Expr) -> Expr:
         [(atoms, factor)] = a.terms.items()
         if len(atoms) == 1 and isinstance(atom := atoms[0], Binary) and atom.operator in ("min", "max"):
             pick = minimum if atom.operator == "min" else maximum
-            return (
-                pick(quotient(atom.left * factor, b), quotient(atom.right * factor, b))
-                if factor > 0
-                else a // b
-            )
+            sides = (quotient(side * factor, b) for side in (atom.left, atom.right))
+            return pick(*sides) if factor > 0 else a // b
     fixed = Expr({atoms: factor for atoms, factor in a.terms.items() if all(x.expr.is_fixed for x in atoms)})
     rest = exact_quotient(a - fixed, b)
     return a // b if rest is None or not b.is_fixed else rest + assumptions.divide(fixed, b)

@@ -26,7 +26,7 @@ from tilewright.runtime.argument_guards import Formula
 from tilewright.staging import integers
 from tilewright.staging.aliases import Event
 from tilewright.staging.dialect import StandIn
-from tilewright.staging.errors import NotConstant
+from tilewright.staging.errors import NotConstant, refusal
 from tilewright.staging.frames import is_ours
 from tilewright.staging.outside.classes import agreed
 from tilewright.staging.outside.native import Native
@@ -40,17 +40,10 @@ MAX_UNREAD = 24
 Operand: TypeAlias = "Tensor | Scalar | float"
 
 
-def _class_seen_by(frame: FrameType, value: StandIn, own: type) -> Any:
-    """Native libraries would take a stand-in for the real thing if it claimed to be one."""
-    if is_ours(frame) or not is_staging() or _is_native_library(frame):
-        return own
-    return type_of(value)
-
-
-def _is_native_library(frame: FrameType) -> bool:
-    return type(frame.f_globals) is dict and frame.f_globals.get("__name__", "").startswith(
-        ("torch", "numpy")
-    )
+def _is_staged_code(frame: FrameType) -> bool:
+    """Only there does a stand-in claim to be the real thing, as PyTorch and NumPy would take it for that."""
+    module = frame.f_globals.get("__name__", "") if type(frame.f_globals) is dict else ""
+    return is_staging() and not module.startswith(("tilewright.", "torch", "numpy"))
 
 
 class Arithmetic(StandIn):
@@ -113,16 +106,13 @@ class Scalar(Arithmetic):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """So that `isinstance(n, int)` answers alike for a static size and a run-time one."""
-        return _class_seen_by(sys._getframe(1), self, (bool, int, float)[self.dtype.kind])  # type: ignore[no-any-return]
+        return type_of(self) if _is_staged_code(sys._getframe(1)) else (bool, int, float)[self.dtype.kind]
 
     def _own_types(self) -> set[type]:
         return {(bool, int, float)[self.dtype.kind]}
 
     def _has_constant(self) -> bool:
         return self.fix is not None
-
-    def _constant(self) -> Any:
-        return self.constant()
 
     def _is(self, other: Any) -> Any:
         """`is` holds for equal numbers of one type, as it does for Python's bools and small ints."""
@@ -137,11 +127,9 @@ class Scalar(Arithmetic):
         _check_trace(self._trace)
         if self.overflow:
             number = within_64_bits(self.settled())
-            return (
-                number.read()
-                if isinstance(number, Scalar)
-                else self._trace.builder.constant(number, self.dtype)
-            )
+            if not isinstance(number, Scalar):
+                return self._trace.builder.constant(number, self.dtype)
+            return number.read()
         return self._trace.once(self._key, self._make)
 
     def constant(self) -> Any:
@@ -157,6 +145,8 @@ class Scalar(Arithmetic):
             "but its value is needed while compiling",
             "annotate a parameter `tw.Const`, or use `tw` functions such as `tw.sqrt` and `tw.where`",
         )
+
+    _constant = constant
 
     def __bool__(self) -> bool:
         return bool(self.constant() if self.dtype is dtypes.bool_ else self != 0)
@@ -226,6 +216,10 @@ def number_of(value: Value, *, is_data: bool = True) -> Scalar:
     return Scalar(value.dtype, lambda: value, None, is_data=is_data)
 
 
+def constant_of(number: Any) -> Any:
+    return number.constant() if isinstance(number, Scalar) else number
+
+
 def unchecked(number: Any) -> Any:
     """The same bits, with no check for overflow."""
     return number.overflow.unchecked if isinstance(number, Scalar) and number.overflow else number
@@ -233,21 +227,15 @@ def unchecked(number: Any) -> Any:
 
 def _missing(value: StandIn, name: str, message: str) -> Exception:
     """Users can catch an `AttributeError`, so it is raised only where Python would raise one too."""
-    is_asked = not (name.startswith("_") or is_ours(sys._getframe(2)) or _is_native_library(sys._getframe(2)))
-    if (
-        is_asked
-        and is_staging()
-        and (any(hasattr(kind, name) for kind in value._python_types()) or value._has_own_attribute(name))
-    ):
-        return StagingError(message)
-    return AttributeError(message)
+    if name.startswith("_") or not _is_staged_code(sys._getframe(2)):
+        return AttributeError(message)
+    exists = any(hasattr(kind, name) for kind in value._python_types()) or value._has_own_attribute(name)
+    return StagingError(message) if exists else AttributeError(message)
 
 
 def _check_trace(trace: object) -> None:
     if trace is not current():
-        raise StagingError(
-            "this value belongs to another call of a jitted function", "pass it as an argument"
-        )
+        raise refusal("this value belongs to another call of a jitted function")
 
 
 def _needs_a_value(what: str, hint: str) -> Callable[..., NoReturn]:
@@ -284,7 +272,7 @@ class Tensor(Arithmetic):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """The user's code gets Python's answer, such as `torch.Tensor`."""
-        return _class_seen_by(sys._getframe(1), self, Tensor)  # type: ignore[no-any-return]
+        return type_of(self) if _is_staged_code(sys._getframe(1)) else Tensor
 
     def _own_types(self) -> set[type]:
         if self._class:
@@ -398,9 +386,7 @@ class Tensor(Arithmetic):
         return object.__hash__(self)
 
     def __getattr__(self, name: str) -> NoReturn:
-        message = (
-            f"a tensor inside a jitted function has no `.{name}`; look for a function, as in `tw.sum(x)`"
-        )
+        message = f"a tensor inside a jitted function has no `.{name}`; use a function such as `tw.sum(x)`"
         raise _missing(self, name, message)
 
     def __repr__(self) -> str:
@@ -441,7 +427,7 @@ class Tensor(Arithmetic):
         if self._storage.root in trace.arguments.leaf_of_storage:
             trace.arguments.written.add(trace.arguments.leaf_of_storage[self._storage.root])
         self._storage.root.has_recorded_write |= trace.modes.records
-        if trace.rewriting.is_on:
+        if trace.rewriting.is_on:  # `locate` is slow
             trace.note(Event.WRITTEN, self._storage, trace.locate())
 
     def _write(self, value: Value) -> None:

@@ -96,11 +96,9 @@ def _cells(cases: Sequence[SizeProfile], compiling: str) -> Sequence[str]:
 
 
 def _rate(rate: float | None, share: float | None, prefix: str) -> tuple[str, str]:
-    return (
-        ("-", "-")
-        if rate is None or share is None
-        else (prefix + _billions(rate), format_share(share, prefix))
-    )
+    if rate is None or share is None:
+        return "-", "-"
+    return prefix + _billions(rate), format_share(share, prefix)
 
 
 def _billions(rate: float) -> str:

@@ -38,10 +38,8 @@ def headline(record: Record) -> str:
 def summary(report: Report) -> str:
     if not report.launches:
         return "tilewright: no kernel ran, so nothing was checked"
-    errors, warnings = (
-        counted(report.errors, "error"),
-        counted(len(report.records) - report.errors, "warning"),
-    )
+    errors = counted(report.errors, "error")
+    warnings = counted(len(report.records) - report.errors, "warning")
     launches = counted(report.launches, "kernel launch")
     return f"tilewright: {errors} and {warnings} in {launches}"
 

@@ -49,11 +49,8 @@ class _Checkpoint:
         trace = self.trace = current()
         self.block, self.items, self.edges = trace.block, len(trace.block.items), len(trace.flow.edges)
         self.state, self.failure = capture(), trace.flow.failure
-        self.op_count, self.raised, self.carried = (
-            trace.builder.count,
-            len(trace.flow.raised),
-            len(trace.flow.copies.all),
-        )
+        self.op_count = trace.builder.count
+        self.raised, self.carried = len(trace.flow.raised), len(trace.flow.copies.all)
         self.unprinted = set(trace.placeholders.unprinted)
         self.unbroken = [block for block in self.block.outwards() if not block.is_left]
         trace.enter(self.block)

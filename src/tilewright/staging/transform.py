@@ -109,10 +109,8 @@ class _Rewriter(ast.NodeTransformer):
             isinstance(own, ast.Yield | ast.YieldFrom) for own in _own_nodes(node)
         )
         self.function, self.loops = self.fresh() if is_plain else None, []
-        self.receiver, self.in_class = (
-            parameters[0].arg if parameters else None,
-            isinstance(node, ast.ClassDef),
-        )
+        self.receiver = parameters[0].arg if parameters else None
+        self.in_class = isinstance(node, ast.ClassDef)
         names = {
             own.id if isinstance(own, ast.Name) else own.arg
             for own in ast.walk(node)
@@ -162,29 +160,20 @@ class _Rewriter(ast.NodeTransformer):
         return result
 
     def visit_BoolOp(self, node: ast.BoolOp) -> Any:
-        return (
-            self.chain(node, [self.visit(v) for v in node.values])
-            if self.defers(node)
-            else self.generic_visit(node)
-        )
+        if not self.defers(node):
+            return self.generic_visit(node)
+        return self.chain(node, [self.visit(value) for value in node.values])
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
-        return (
-            _hook("negation", node, self.test(node.operand))
-            if isinstance(node.op, ast.Not)
-            else self.generic_visit(node)
-        )
+        if not isinstance(node.op, ast.Not):
+            return self.generic_visit(node)
+        return _hook("negation", node, self.test(node.operand))
 
     def visit_IfExp(self, node: ast.IfExp) -> Any:
         if not self.defers(node):
             return self.generic_visit(node)
-        return _hook(
-            "choose",
-            node,
-            self.test(node.test),
-            _lambda(self.visit(node.body)),
-            _lambda(self.visit(node.orelse)),
-        )
+        test, yes, no = self.test(node.test), self.visit(node.body), self.visit(node.orelse)
+        return _hook("choose", node, test, _lambda(yes), _lambda(no))
 
     def visit_Compare(self, node: ast.Compare) -> Any:
         if len(node.ops) > 1 and not self.defers(node):

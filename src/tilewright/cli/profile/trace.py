@@ -22,16 +22,8 @@ def trace_of(recording: Recording) -> ChromeTrace:
 
     for each in recording.compiled:
         lane, name = f"thread {each.thread}", f"compile {each.function[0]}"
-        add(
-            each.process,
-            lane,
-            name,
-            each.start,
-            each.seconds,
-            "compile",
-            arguments=each.arguments,
-            reasons=each.reasons,
-        )
+        about = {"arguments": each.arguments, "reasons": each.reasons}
+        add(each.process, lane, name, each.start, each.seconds, "compile", **about)
     ends: dict[tuple[int, str], float] = {}
     for number, process, lane, start, host, device in recording.launches[:MAX_TRACED].tolist():
         site = recording.sites[number]
@@ -45,15 +37,8 @@ def trace_of(recording: Recording) -> ChromeTrace:
             ends[process, label] = start + device
             add(process, label, name, start, device, "kernel", **details)
         else:
-            add(
-                process,
-                f"thread {lane}",
-                name,
-                start,
-                host,
-                "kernel" if where == "cpu" else "launch",
-                **details,
-            )
+            kind = "kernel" if where == "cpu" else "launch"
+            add(process, f"thread {lane}", name, start, host, kind, **details)
     for timeline in recording.timelines:
         trace.add_timeline(timeline)
     return trace

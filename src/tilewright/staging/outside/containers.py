@@ -73,11 +73,8 @@ class DictRecord(MirrorRecord):
         if not _is_plain_key(key):
             self.open()
         elif key not in self.read and dict.get(self.mirror, key, ABSENT) is self.before.get(key, ABSENT):
-            value, guards, name = (
-                self.original.get(key, ABSENT),
-                self.outside.guards,
-                prefix + self.name_of(key),
-            )
+            value, name = self.original.get(key, ABSENT), prefix + self.name_of(key)
+            guards = self.outside.guards
             if value is ABSENT or (only_presence and key in self.before):
                 guards.presence(self.original, key, name, value is not ABSENT)
             else:
