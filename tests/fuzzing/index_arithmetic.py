@@ -7,7 +7,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from fuzzing.choices import ONE_EXAMPLE, Choices
-from tilewright.analysis import elements
+from tilewright.analysis.disjointness import disjoint
 from tilewright.ir import bounds, index
 from tilewright.ir.index import Axis, Symbol, Unknown, as_expr
 
@@ -104,7 +104,7 @@ def _check_pair(space, a, a_values, b, b_values):
     assert not index.nonnegative(b - a + int(gap.max()) - 1), "proof of a difference"
     quotient, rest = map(space.values, index.long_division(a, b))
     assert (quotient * b_values + rest == a_values).all(), "long division"
-    assert not elements.disjoint((a,), (b,), ()) or gap.all(), "disjoint"
+    assert not disjoint((a,), (b,), ()) or gap.all(), "disjoint"
 
 
 def _check_substitution(space, expr):
