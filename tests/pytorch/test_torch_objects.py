@@ -326,7 +326,9 @@ def test_methods(way):
         assert_close(*((y, torch.autograd.grad(y.sum(), (x, layers[0].weight))) for y in (got, want)))
 
 
-def test_a_method_keeps_its_object_only_until_the_backward():
+def test_a_method_keeps_its_object_only_until_the_backward(request):
+    gc.freeze()  # or each collection goes through all of PyTorch
+    request.addfinalizer(gc.unfreeze)
     layer, x = Scaled(2.0), leaf(3)
     y, want, references = (
         layer(x),

@@ -45,9 +45,9 @@ def record(
             if any(aliases.shares_storage(inputs[number], inputs[other]) for other in signature.written):
                 given[number] = inputs[number].clone()
     outputs: Sequence[torch.Tensor] = (
-        JitCall.apply(perform, backward, is_direct, *given)
+        Kernel.apply(perform, backward, is_direct, *given)
         if backward
-        else TransformedJitCall.apply(perform, signature, *given)
+        else TransformedKernel.apply(perform, signature, *given)
     )
     for number, contents in zip(
         signature.written, outputs[len(outputs) - len(signature.written) :], strict=True
@@ -79,7 +79,9 @@ def _save(ctx: Any, backward: Backward, inputs: Sequence[Any], outputs: Sequence
     ctx.set_materialize_grads(False)
 
 
-class JitCall(torch.autograd.Function):  # type: ignore[misc]
+class Kernel(torch.autograd.Function):  # type: ignore[misc]
+    """Users see its name, in a result's `grad_fn` and in profiles."""
+
     @staticmethod
     def forward(
         ctx: Any, perform: Perform, backward: Backward, is_direct: bool, *inputs: Any
@@ -96,7 +98,7 @@ class JitCall(torch.autograd.Function):  # type: ignore[misc]
         return None, None, None, *ctx.plan.gradients(ctx.perform, grads, ctx.saved_tensors, ctx.kept)
 
 
-class TransformedJitCall(torch.autograd.Function):  # type: ignore[misc]
+class TransformedKernel(torch.autograd.Function):  # type: ignore[misc]
     """For `torch.func` and tangents. They need `setup_context`, which makes `apply` several times slower."""
 
     @staticmethod
@@ -168,7 +170,7 @@ class TransformedJitCall(torch.autograd.Function):  # type: ignore[misc]
             n: inputs[n].unbind(axes[2 + n]) for n in signature.operation.tensors if axes[2 + n] is not None
         }
         members = [
-            TransformedJitCall.apply(
+            TransformedKernel.apply(
                 perform, signature, *(batched[n][member] if n in batched else x for n, x in enumerate(inputs))
             )
             for member in range(info.batch_size)
