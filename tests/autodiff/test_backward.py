@@ -84,7 +84,7 @@ def from_an_atomic(x):
     ],
 )
 def test_what_has_no_gradient_is_named(function, named, line):
-    with pytest.raises(tw.Error, match=f"(?s){named}.*{line}.*@kernel.backward"):
+    with pytest.raises(tw.Error, match=f"(?s){named}.*{line}.*@function.backward"):
         plan_gradient(tw.jit(function), [0], (data(5, 3),), {})
     Gradients(lambda x, y: function(x)[0] * y, data(5, 3), data(3), wanted=[1]).check_differences()
 

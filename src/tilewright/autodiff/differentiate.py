@@ -205,7 +205,7 @@ _REGIONS: dict[type, str] = {
 def _refusal(what: str, op: Op) -> NotDifferentiable:
     error = NotDifferentiable(
         f"a gradient is needed, but it cannot pass through {what}",
-        "put that in a function of its own and give its gradient with `@kernel.backward`; "
+        "put that in a function of its own and give its gradient with `@function.backward`; "
         "if none is wanted, detach the arguments",
     )
     # A view that is returned is read after the user's last line.

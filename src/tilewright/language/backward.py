@@ -1,4 +1,4 @@
-"""Gradients that are written by hand: `@kernel.backward`, and the language's own few."""
+"""Gradients that are written by hand: `@function.backward`, and the language's own few."""
 
 from __future__ import annotations
 

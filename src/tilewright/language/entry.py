@@ -168,7 +168,7 @@ class _Results:
             item = self.trace.outside.released(item, "a result")
             try:
                 constants.freeze(item)
-            except constants.NotConstant:
+            except constants.NotFreezable:
                 raise StagingError(
                     f"a jitted function cannot return a {type(item).__name__}",
                     "return tensors, or a tuple of them",

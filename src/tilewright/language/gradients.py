@@ -70,7 +70,7 @@ class GradientPlan:
     # The function itself, or one that returns a pair: what the function does, and the values that it saves.
     forward: Any
     # A `tw.jit` function, and the same one for all plans that can share it. Only where the function's own
-    # `@kernel.backward` uses the framework's functions is it plain Python, and `is_jitted` false.
+    # `@function.backward` uses the framework's functions is it plain Python, and `is_jitted` false.
     backward: Callable[..., tuple[Any, ...]]
     is_jitted: bool
     # The numbers of the tensors that the forward writes. Of a tensor that is passed twice, the first.

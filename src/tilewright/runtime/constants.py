@@ -24,7 +24,7 @@ _BY_IDENTITY = (type, enum.Enum, types.ModuleType, types.BuiltinFunctionType, np
 _MAX_DEPTH = 12
 
 
-class NotConstant(Exception):
+class NotFreezable(Exception):
     """The value could change without a trace, so nothing may be compiled for it."""
 
 
@@ -169,7 +169,7 @@ def freeze(value: Any, *, strict: bool = True, depth: int = 0) -> Hashable:
     if is_object and kind.__weakrefoffset__:
         return _WeakIdentity(value)
     if strict and not is_object and (inner is None or depth > _MAX_DEPTH):
-        raise NotConstant(kind.__name__)
+        raise NotFreezable(kind.__name__)
     if inner is None or depth > _MAX_DEPTH:
         return _Identity(value)
     head: Hashable = kind

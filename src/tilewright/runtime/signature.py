@@ -22,7 +22,7 @@ from tilewright.ir.program import FloatInput, Input, IntegerInput, Program, Tens
 from tilewright.ir.rewrite import map_exprs, rewrite
 from tilewright.runtime.argument_guards import ArgumentGuard
 from tilewright.runtime.call_limits import MAX_AXES, RANK_HINT
-from tilewright.runtime.constants import NotConstant, freeze
+from tilewright.runtime.constants import NotFreezable, freeze
 from tilewright.runtime.source import Source
 from tilewright.runtime.tensors import TensorArgument, library_of, symbolic_type
 from tilewright.runtime.trees import Tree
@@ -55,7 +55,7 @@ def frozen_constants(names: Sequence[str], roles: Sequence[Role], leaves: Sequen
     for name, role, value in zip(names, roles, leaves, strict=True):
         try:
             constants.append(freeze(value) if role is Role.CONSTANT else None)
-        except NotConstant as error:
+        except NotFreezable as error:
             raise ArgumentError(
                 f"argument `{name}` is or holds a {error}, which a kernel cannot take",
                 "pass tensors, numbers, strings, dtypes, functions, objects, or containers of those",

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from tilewright.errors import ArgumentError
-from tilewright.runtime.constants import NotConstant, freeze
+from tilewright.runtime.constants import NotFreezable, freeze
 from tilewright.runtime.dispatch import Dispatcher
 from tilewright.runtime.signature import Role, frozen_constants
 from tilewright.runtime.tensors import symbolic_type
@@ -40,7 +40,7 @@ def interceptor(dispatcher: Dispatcher, variant_cache: VariantCache) -> Callable
         nonlocal is_native
         try:
             key = tuple([freeze(leaves[leaf]) for leaf in constants])
-        except NotConstant:
+        except NotFreezable:
             leaves = tuple(with_static_constants(variant_cache, leaves))
             key = tuple(frozen_constants(variant_cache.names, variant_cache.roles, leaves))
         if (operation := operations.get(key)) is None:
