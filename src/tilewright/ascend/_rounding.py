@@ -17,7 +17,7 @@ def saturated(x: Any, to: DType) -> Any:
 def whole(x: Any, mode: str) -> Any:
     """A float of 32 bits or more, rounded to an integer in its own dtype."""
     if mode == "ROUND":
-        # Adding a half itself would round up the float just below it.
+        # `floor(x + 0.5)` would wrongly round up the float just below 0.5.
         return tw.trunc(x + tw.copysign(0.5 - tw.finfo(x.dtype).eps / 4, x))
     return {"RINT": tw.round, "FLOOR": tw.floor, "CEIL": tw.ceil, "TRUNC": tw.trunc}[mode](x)
 
@@ -45,7 +45,7 @@ def to_float(x: Any, to: DType, mode: str) -> Any:
 
 
 def _within_53_bits(x: Any) -> Any:
-    """The bits of a long integer that float64 cannot hold only have to show that they are there."""
+    """Replaces the low bits that float64 cannot hold by a sticky bit, which is all that rounding needs."""
     if x.dtype.kind is not Kind.INTEGER or x.dtype.bits < 64:
         return x
     rest = x & 2047

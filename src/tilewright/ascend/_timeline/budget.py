@@ -1,4 +1,4 @@
-"""Bounds what a timeline costs, however large its launch. It counts work, so that the result repeats."""
+"""Limits the cost of making a timeline. It counts work and not time, so that the result is repeatable."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tilewright.errors import ArgumentError, FailedCheck
 from tilewright.ir.operators import Array
 
 MAX_SPANS, MAX_OPS, MAX_COPIED_BYTES = 10_000, 80_000, 1 << 30
-# So many elements take about as long to interpret as an op on none.
+# Interpreting this many elements takes about as long as the fixed cost of an op.
 ELEMENTS_IN_AN_OP = 1024
 
 
@@ -34,7 +34,7 @@ class Budget:
         self.spans += 1
 
     def run(self, model: Callable[[], None], cut: Callable[[], str]) -> tuple[str, ...]:
-        """Returns a note if it did not get to the end. If it is cut short, `cut` says what is kept."""
+        """Returns a note if the model did not finish. If it ran out of budget, `cut` says what is kept."""
         try:
             model()
         except _Spent:
@@ -47,7 +47,7 @@ class Budget:
 def private(
     memory: Mapping[str, Array], written: AbstractSet[str], read: AbstractSet[str]
 ) -> dict[str, Array]:
-    """The same arrays, but for those that a model writes. Fresh zeros cost nothing until they are touched."""
+    """Replaces each written array by a copy; or by zeros, which are cheaper, if it is never read."""
     if sum(array.nbytes for name, array in memory.items() if name in written & read) > MAX_COPIED_BYTES:
         raise ArgumentError(f"the arguments that it updates have more than {MAX_COPIED_BYTES >> 30} GiB")
     return {

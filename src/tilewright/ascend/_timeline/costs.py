@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Cost(NamedTuple):
-    """A fixed number of cycles, and then one for each `width` bytes."""
+    """`cycles = start + ceil(bytes / width)`"""
 
     start: int
     width: int
@@ -15,7 +15,7 @@ class Cost(NamedTuple):
         return -(-size // self.width)
 
 
-# Of the scalar pipe, to hand an instruction to another.
+# The cycles that the scalar pipe takes to issue an instruction.
 ISSUE = 4
 _GLOBAL, _ON_CHIP = Cost(200, 32), Cost(20, 256)
 PIPES = {

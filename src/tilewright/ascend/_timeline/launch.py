@@ -1,4 +1,4 @@
-"""Makes the timeline of a launch, from a staging of its own that the program does not notice."""
+"""Makes the timeline of a launch. The kernel is staged again for it, with no side effects."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from tilewright.runtime.signature import Stage, specialise
 from tilewright.runtime.variant_cache import VariantCache
 from tilewright.staging.unnoticed import unnoticed
 
-# Given the kernel's name, its body, its memory and its scalars. It writes to none of that memory.
+# Takes the kernel's name, body, memory and scalars, and must not write to that memory.
 Model = Callable[[str, tuple[Op, ...], Mapping[str, Array], Mapping[str, Any]], Timeline]
 
 

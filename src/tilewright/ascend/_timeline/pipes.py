@@ -1,4 +1,4 @@
-"""The timeline of cores that issue instructions to pipes. It gives times to the checker's own order."""
+"""The timeline of cores that issue instructions to pipes. Their order is the checker's."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from tilewright.ir.ops import Op, Value
 from tilewright.reporting.timeline import Lane, Span, Timeline
 
 _ISSUING = "issuing"
-# Setting up its memories takes about as long as an op on so many elements.
+# Setting up a core's memories takes about as long as interpreting an op on this many elements.
 _ELEMENTS_OF_A_CORE = 1 << 18
 
 
@@ -37,7 +37,7 @@ def pipe_timeline(
     *,
     at_once: int,
 ) -> Timeline:
-    """Of a program that was staged for the checker. The chip runs `at_once` of its grid's outer tiles."""
+    """`body` must have been staged for the checker. The chip runs `at_once` blocks at a time."""
     written, read = (
         {buffer.name for buffer in find(body)} for find in (ops.written_buffers, ops.read_buffers)
     )
@@ -48,20 +48,20 @@ def pipe_timeline(
 
 
 class _Wait(NamedTuple):
-    """`pipe` can do no more until the end of `stall`, whose start is not known yet."""
+    """`pipe` is blocked until `stall.end`. The stall starts when the pipe runs out of work."""
 
     pipe: str
     stall: Span
 
 
 class _PipedCore(GridIteration):
-    """Whatever a pipe learns to have ended, it has waited for, because of `cause`."""
+    """An instruction starts once its dependencies have finished. `cause` names the wait that is under way."""
 
     def __init__(self, tile: GridIteration) -> None:
         super().__init__(None, tile.execution, tile.label)
         self.cause: tuple[str, Location] = ("", ())
         self.free: dict[str, int] = dict.fromkeys(costs.PIPES, 0)
-        # One for each number of `issued`.
+        # For each pipe, one span for each instruction that `issued` counts.
         self._work: dict[str, list[Span]] = defaultdict(list)
         self._stalls: dict[str, list[Span]] = defaultdict(list)
         self._waits: list[_Wait] = []
@@ -83,7 +83,7 @@ class _PipedCore(GridIteration):
             self._waits.append(_Wait(pipe, Span(why, 0, last.end, lines_of(location), blocker, last.lines)))
 
     def catch_up(self, pipe: str) -> None:
-        """What holds up the scalar pipe holds up all that it has yet to issue."""
+        """Applies the new waits to `pipe`. A stall of the scalar pipe delays every later instruction too."""
         for waiter, stall in self._waits[self._waits_served[pipe] :]:
             if waiter in (pipe, SCALAR_PIPE) and stall.end > self.free[pipe]:
                 stalls, start = self._stalls[pipe], self.free[pipe]
@@ -130,21 +130,21 @@ class _PipeModel(Checker):
     ) -> None:
         super().__init__(launch, memory, scalars)
         self.at_once, self.budget = at_once, Budget()
-        # By the number of their block: the cores that have begun.
+        # The cores that have started, by block number.
         self.groups: dict[int, list[_PipedCore]] = defaultdict(list)
         # For the current instruction: the cycles of each of its loads and stores, and its multiplications.
         self.steps_taken: Counter[Op] = Counter()
         self.multiplications = 0
 
     def cut(self) -> str:
-        """Blocks that run one after another are kept whole, if any has ended."""
+        """Drops the unfinished block if an earlier one has finished, and describes what is kept."""
         if len(self.groups) == 1 or self.is_cooperative:
             return f"{self.budget.spans} instructions"
         del self.groups[max(self.groups)]
         return f"{len(self.groups)} of {self.blocks} blocks"
 
     def lanes(self) -> Iterator[Lane]:
-        """A block beyond those that the chip runs at once is on the cores of an earlier one."""
+        """Block `n` runs on the cores of block `n % at_once`, after the earlier blocks there."""
         spans: dict[tuple[str, str], tuple[list[Span], list[Span]]] = defaultdict(lambda: ([], []))
         starts: Counter[int] = Counter()
         for number, group in self.groups.items():
@@ -196,7 +196,7 @@ class _PipeModel(Checker):
         instruction = issue.instruction
         self.steps_taken, self.multiplications = Counter(), 0
         yield from super().run_instruction(issue)
-        # The operands of a vector instruction move side by side; those of a product share one bus.
+        # The operands of a vector instruction move side by side; those of a matmul share one bus.
         steps = (
             self.steps_taken.total() if self.multiplications else max(self.steps_taken.values(), default=0)
         )

@@ -1,6 +1,6 @@
 """The timeline of operations on whole tensors, whose tiles go to whichever core is free.
 
-It computes only the values that steer the program, so the size of the others costs nothing.
+Only the values that control flow or addresses depend on are computed, so large tensors cost nothing.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from tilewright.reporting.timeline import Lane, Span, Timeline
 
 # The first and the last index along each axis, as two rows.
 Box = Array
-# Stands for the work behind what was there from the start.
+# The producer of data that exists before the launch.
 _GIVEN = Span("", 0, 0)
 _NOT_COMPUTED = np.empty(0)
 
@@ -42,7 +42,7 @@ def tile_timeline(
     *,
     cores: Mapping[str, int],
 ) -> Timeline:
-    """Of a program that was staged with tasks. `cores` has how many there are of each kind."""
+    """`body` must have been staged with task marks. `cores` has the number of cores of each kind."""
     steering = feeding(body, ())
     written = {buffer.name for buffer in ops.written_buffers(body) & steering}
     model = _TileModel(private(memory, written, written), scalars, steering, cores)
@@ -64,7 +64,7 @@ class _PooledCore:
 
 
 class _Writes:
-    """The boxes of a buffer that have been written, and the work that each has to wait for."""
+    """The boxes of a buffer that have been written, each with the work that produced it."""
 
     def __init__(self) -> None:
         self._boxes: Array | None = None
@@ -147,7 +147,7 @@ class _TileModel(Machine):
             self.writes[op.buffer.name].add(box, maker, replaces=isinstance(op, ops.Store))
 
     def _box(self, op: ops.Read | ops.Store | ops.Scatter) -> Box | None:
-        """Around all that it reaches, if that is anything."""
+        """The bounding box of the elements that it accesses, or `None` if there are none."""
         shape = self.sizes(op.map.shape)
         if 0 in shape:
             return None

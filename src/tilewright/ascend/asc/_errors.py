@@ -43,7 +43,7 @@ class Partial:
 
 
 def translated(error: errors.Error) -> errors.Error:
-    """Of what Python itself raised while a kernel was staged."""
+    """Converts an exception that Python raised during staging to the kind that pyasc raises."""
     cause = error.__cause__
     if type(error) is not errors.StagingError or cause is None:
         return error

@@ -1,6 +1,6 @@
 """The operators whose results on the device must agree with the kernels' more closely than the CPU's do.
 
-Programs compute their references on the device, where one unit serves both, and compare exactly.
+On a card, one unit computes both a kernel's result and its reference, so programs compare them exactly.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 
 def host_function(operator: Any) -> Callable[..., Any]:
-    """What computes `operator` of the device's tensors, on their memory."""
+    """The function that computes `operator` on the host views of device tensors."""
     own = _OWN.get(operator._opname)
     if own is None or operator._overloadname not in ("default", "out", "values", "stable", "values_stable"):
         return operator  # type: ignore[no-any-return]

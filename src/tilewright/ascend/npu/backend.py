@@ -19,7 +19,7 @@ def register() -> None:
         raise ToolchainError(f"the npu device needs PyTorch 2.11 or later, not {torch.__version__}")
     if (owner := torch._C._get_privateuse1_backend_name()) != "privateuseone":
         raise ToolchainError(
-            f"PyTorch has room for one added device, and another package has taken it for `{owner}`",
+            f"PyTorch has one slot for an added device, and another package has taken it for `{owner}`",
             "do not import that package; set TORCH_DEVICE_BACKEND_AUTOLOAD=0 if PyTorch loads it by itself",
         )
     torch.utils.backend_registration._setup_privateuseone_for_python_backend(

@@ -1,20 +1,13 @@
-"""Staging raises Tilewright's errors, which gather the user's lines. They become PyPTO's on the way out."""
+"""Staging raises Tilewright's errors, which collect the user's lines. This converts them to PyPTO's."""
 
 from __future__ import annotations
 
-import functools
-import inspect
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 from tilewright import errors
 from tilewright.ascend.pypto import error
-from tilewright.ascend.pypto._state import state
 from tilewright.staging.trace import is_staging
-
-F = TypeVar("F", bound=Callable[..., Any])
-# What programs of different ages call an operation's first parameter.
-_FIRST_NAMES = ("input", "input_tensor", "self", "a", "x", "base", "other")
 
 
 def misuse(message: str, hint: str | None = None) -> Exception:
@@ -22,7 +15,6 @@ def misuse(message: str, hint: str | None = None) -> Exception:
 
 
 def translated(raised: BaseException) -> error.PyptoError:
-    """Of what was raised while a kernel was staged or compiled."""
     if isinstance(raised, error.PyptoError):
         return raised
     if isinstance(raised, errors.FailedCheck):
@@ -43,28 +35,6 @@ def translated(raised: BaseException) -> error.PyptoError:
         kind = error.FeError if isinstance(cause, TypeError) else error.PyptoGeneralError
         return (error.RenderedParserError if is_parsing else kind)(raised)
     return error.PyptoGeneralError(f"{type(raised).__name__}: {raised}")
-
-
-def operation(function: F) -> F:
-    """Something that only a kernel can do."""
-    code = inspect.unwrap(function).__code__
-    own = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-
-    @functools.wraps(function)
-    def checked(*args: Any, **kwargs: Any) -> Any:
-        if not is_staging():
-            raise misuse(f"`{checked.__name__}` works only inside a kernel", "see `pypto.frontend.jit`")
-        if not args and own and own[0] not in kwargs:
-            args = tuple(kwargs.pop(name) for name in _FIRST_NAMES if name in kwargs and name not in own)
-        if not (around_call := (own_state := state()).around_call):
-            return function(*args, **kwargs)
-        own_state.around_call = None  # it is not to see the operations that this one is made of
-        try:
-            return around_call(function, args, kwargs)
-        finally:
-            own_state.around_call = around_call
-
-    return checked  # type: ignore[return-value]
 
 
 def left_out(name: str, what: str) -> Callable[..., NoReturn]:

@@ -22,7 +22,7 @@ def is_checked() -> bool:
 
 
 def undefined(dtype: DType, why: str, rule: Rule | None = None, location: Location = ()) -> Value:
-    """Zero, on which the program cannot rely."""
+    """Zero in compiled code, and an undefined value under the checker."""
     builder = current().builder
     return (
         builder.add(Undefined(dtype, 0, why, rule, location=location))
@@ -38,12 +38,12 @@ def require(condition: Condition, rule: Rule, message: str, *values: Expr | int,
 
 
 def report(rule: Rule, message: str) -> Lint:
-    """Whenever the program comes here."""
+    """Reports a finding whenever the program reaches this point."""
     return current().builder.add(Lint(NEVER, rule, message.replace("{", "{{").replace("}", "}}")))
 
 
 def listed(count: int) -> str:
-    """A list of so many values, in a message."""
+    """The placeholders for a list of `count` values in a message."""
     return f"[{', '.join(['{}'] * count)}]"
 
 

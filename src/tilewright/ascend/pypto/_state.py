@@ -1,4 +1,4 @@
-"""What the operations of one kernel have to tell each other while it is staged."""
+"""The state that a kernel's operations share while it is staged."""
 
 from __future__ import annotations
 
@@ -28,10 +28,10 @@ class StagingState:
     dry_run: Any = None
     # For the checker or the timeline: what runs each operation that the program itself calls.
     around_call: Callable[..., Any] | None = None
-    # For the checker: the kernel_checker, and the `idx_name` of each loop's body.
+    # For the checker: its whole-kernel checks, and the `idx_name` of each loop's body.
     kernel_checker: Any = None
     index_names: dict[Block, str] = field(default_factory=dict)
-    # By its identity: a list that `.shape` gave, and the valid extents that were known of that tensor.
+    # For each list that `.shape` returned, by `id`: the list, and that tensor's known valid extents.
     shapes: dict[int, tuple[Any, tuple[Expr | None, ...]]] = field(default_factory=dict)
 
 

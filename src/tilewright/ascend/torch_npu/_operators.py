@@ -27,7 +27,7 @@ def npu_quant_matmul(
         raise DTypeError(f"`npu_quant_matmul` supports int8 operands only, not {x1.dtype} and {x2.dtype}")
     if output_dtype not in (None, torch.int8, torch.int32, torch.float16, torch.bfloat16, torch.float32):
         raise DTypeError(f"`npu_quant_matmul` cannot give a result of {output_dtype}")
-    # Sums of int8 products are exact in float64, which has a fast matrix product.
+    # Sums of int8 products are exact in float64, which has a fast matmul.
     total = (x1.double() @ x2.double()).to(torch.int64).to(torch.int32)
     if bias is not None and not bias.is_floating_point():
         total, bias = total + bias, None

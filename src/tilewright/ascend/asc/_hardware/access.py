@@ -1,4 +1,4 @@
-"""How an instruction reaches memory: it is checked, kept inside the core's room, and issued to its pipe."""
+"""How an instruction reaches memory: it is checked, kept inside the core's scratch, and issued."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def instruction(
 
 @contextlib.contextmanager
 def reaching(name: str, spans: Sequence[MemorySpan], active: Condition) -> Iterator[None]:
-    """The body runs if `active` holds, and if all that it reaches on the chip is within the core's room."""
+    """The body runs if `active` holds, and if every on-chip operand lies within the core's scratch."""
     here = core()
     local = [span for span in spans if not span.window.is_global]
     if here.is_cube and any(UB in span.window.memories for span in local):
@@ -114,7 +114,7 @@ def store(window: Window, shape: Shape, index: Integer, value: Value, view: ops.
 
 
 def run(count: Integer, start: Integer = 0) -> tuple[Shape, Expr]:
-    """The shape and the index of neighbouring elements."""
+    """The shape and the index of `count` consecutive elements."""
     shape = (as_expr(count),)
     return shape, maps.coordinates(shape)[0] + start
 
@@ -141,7 +141,7 @@ def scratch_span(name: str, window: Window, size: Integer | None = None) -> Memo
 
 
 def overwrite(name: str, span: MemorySpan) -> None:
-    """Tells the checker that a card uses it as scratch. Our own code keeps what it needs elsewhere."""
+    """Tells the checker that a card would use `span` as scratch. Compiled code does not touch it."""
     if core().is_checked:
         with instruction(name, "V", [span], as_expr(span.size) > 0):
             forget(span.window, span.size, f"`{name}` has used it as scratch")

@@ -50,7 +50,7 @@ def memory_at(position: Any) -> MemoryRegion:
 
 
 def byte_count(size: Expr) -> Expr:
-    """In whole blocks."""
+    """Rounded up to whole blocks."""
     return bounded(ceil_divide(bounded(size, 0, 2**31), BLOCK) * BLOCK)
 
 
@@ -76,9 +76,9 @@ class Allocator:
         return UB.size - self.top() - self._automatic[0]
 
     def grow(self, tensor: Cells, size: Expr) -> Expr:
-        """The address of an automatic tensor, whose cells have its offset, its capacity and its largest size.
+        """Returns the address of an automatic tensor. Its cells hold its offset, capacity and largest size.
 
-        These lie beyond a card's UB, so that they outlive a reset and are out of a `TPipe`'s way.
+        Automatic tensors lie above a card's UB, so a `TPipe` neither overlaps them nor frees them.
         """
         with when(size > tensor[2]):
             self._automatic[0] = self._automatic[0] + size - tensor[2]
@@ -123,7 +123,7 @@ class Slots:
         self._lengths = Cells("lengths", SLOTS, is_cleared=False)
 
     def add(self, memory: MemoryRegion, count: Expr, size: Expr, state: int) -> Expr:
-        """Returns the number of the first."""
+        """Allocates `count` buffers, and returns the slot of the first."""
         here, first = core(), self.count[0]
         message = f"this makes {{}} buffers, and a `TPipe` can have {MAX_BUFFERS}"
         here.require(first + count <= SLOTS, _rules.OUT_OF_MEMORY, message, first + count)
@@ -158,7 +158,7 @@ class Slots:
             )
 
     def lint_state(self, slot: Expr, state: Integer, message: str, fix: str = "") -> None:
-        """A finding if the buffer is in that state."""
+        """Reports a finding if the buffer is in `state`."""
         if core().is_checked and slot.high >= 0:
             found = self.states[bounded(slot, 0, SLOTS - 1)]
             core().lint(any_of(slot < 0, unequal(found, state)), _rules.QUEUE_MISUSE, message, fix=fix)

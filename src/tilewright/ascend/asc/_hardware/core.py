@@ -30,7 +30,7 @@ from tilewright.staging.trace import current, is_staging
 T = TypeVar("T")
 BLOCK = 32
 PIPES = frozenset(("S", "V", "M", "MTE1", "MTE2", "MTE3", "FIX"))
-# Each on-chip memory really has this many bytes, so that a kernel that runs past one still computes.
+# The scratch behind each on-chip memory. It is larger, so that a kernel that overruns a memory still runs.
 SCRATCH_BYTES = 512 << 10
 _KIB = {"UB": 192, "L1": 512, "L0A": 64, "L0B": 64, "L0C": 128, "BIAS": 1}
 # The cube cores and the vector cores of a group.
@@ -45,7 +45,7 @@ _GROUPS = {
 
 @dataclass(frozen=True)
 class MemoryRegion:
-    """An argument, which has a `number`, or a memory on the chip."""
+    """An array argument in global memory, which has a `number`; or an on-chip memory."""
 
     label: str
     buffer: ops.Buffer
@@ -71,7 +71,7 @@ class LaunchState:
     """What holds for all cores of a kernel."""
 
     options: dict[str, Any]
-    # Those of the platform.
+    # The number that the platform has.
     cube_cores: int
     prints: bool
     # What the kernel has turned out to use. Whenever this grows, it is staged again.
@@ -123,7 +123,7 @@ class Core:
         self.mark(cores.Label(f"{'cube' if self.is_cube else 'vector'} core {{}}", self.index))
 
     def part(self, key: Callable[..., T], *arguments: Hashable) -> T:
-        """`key(*arguments)`, made once and before anything else that the core does."""
+        """Caches `key(*arguments)` for this core. Its ops go at the start of the core's code."""
         if (key, arguments) not in self._parts:
             with self.trace.at(self._entry):
                 self._parts[key, arguments] = key(*arguments)
@@ -131,7 +131,7 @@ class Core:
 
     @contextlib.contextmanager
     def issuing(self, instruction: Instruction) -> Iterator[None]:
-        """Adds the order that the vendor's compiler would."""
+        """Issues the body as `instruction`, with the waits that the vendor's compiler would insert."""
         pipe, follows = instruction.pipe, {SCALAR_PIPE} if instruction.pipe == SCALAR_PIPE else set()
         if self.launch.options["auto_sync"] and not self.is_cube:
             follows = {SCALAR_PIPE: {*PIPES}, "V": {SCALAR_PIPE, "V"}}.get(pipe, {SCALAR_PIPE})
@@ -170,7 +170,7 @@ class Core:
             self.mark(ops.Lint(condition, rule, message, shown, memory, ends, related, location=location))
 
     def remark(self, rule: Rule, message: str, fix: str = "", related: Related | None = None) -> None:
-        """A finding wherever this point is reached."""
+        """Reports a finding whenever the program reaches this point."""
         self.lint(NEVER, rule, message.replace("{", "{{").replace("}", "}}"), fix=fix, related=related)
 
     def require(

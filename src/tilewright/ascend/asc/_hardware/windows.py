@@ -29,7 +29,7 @@ class Window:
     """All sizes are in bytes."""
 
     dtype: DType | None = None
-    # None if it is empty, and several if the running program chooses an argument: the one numbered `which`.
+    # Empty for a tensor with no memory. If there are several, `which` selects one at run time.
     memories: tuple[MemoryRegion, ...] = ()
     which: Expr = ZERO
     address: Expr = ZERO
@@ -63,7 +63,7 @@ class Window:
 
     @property
     def first(self) -> Expr:
-        """The number of its first element among those of its memory."""
+        """The index of its first element in its memory."""
         return self.address // self.element.itemsize
 
     def but(self, **changes: Any) -> Window:
@@ -80,7 +80,7 @@ class Window:
         return map(self.view, self.each_memory())
 
     def each_memory(self) -> Iterator[MemoryRegion]:
-        """Yields each where the running program has chosen it."""
+        """Yields each memory inside a branch that runs if `which` selects it."""
         for memory in self.memories:
             with when(equal(self.which, memory.number)) if self.memories[1:] else contextlib.nullcontext():
                 yield memory

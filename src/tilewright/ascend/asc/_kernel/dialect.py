@@ -47,7 +47,7 @@ class AscLoop:
 
 
 def run_time_range(*bounds: Any) -> Any:
-    """With Python's ints it is Python's own, which a `for` still runs over at run time."""
+    """Of Python ints it is Python's `range`. A `for` over that is still a run-time loop."""
     if not 1 <= len(bounds) <= 3:
         raise WrongType("`range` takes a stop; or a start, a stop and perhaps a step")
     return (
@@ -140,7 +140,7 @@ class Asc:
     def form(self, values: Sequence[Any], at: Sequence[Segment], *, exact: bool) -> Form | None:
         return form_of(values, at, is_variable=not self._expressions, is_loop=exact)
 
-    # What prepared code calls.
+    # The code that `syntax.py` generates calls these.
 
     def endless(self) -> AscLoop:
         def pause(iteration: Expr) -> None:
@@ -166,7 +166,7 @@ class Asc:
         return self._joined(first, second(), any_of)
 
     def _joined(self, first: AscScalar, second: Any, join: Callable[..., Condition]) -> AscScalar:
-        """Both sides are evaluated, but to the checker the left one can decide alone."""
+        """Both sides are evaluated. The checker ignores an undefined right side if the left one decides."""
         a, b = is_true(first), is_true(second)
         if not core().is_checked or a.slack.constant is not None or b.slack.constant is not None:
             return scalars.truth(join(a, b))

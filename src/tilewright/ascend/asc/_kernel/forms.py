@@ -20,8 +20,8 @@ from tilewright.staging.dialect import Carrier, Form, Mismatch
 from tilewright.staging.integers import iota
 from tilewright.staging.trace import current
 
-# No address or size is further from zero.
-_FARTHEST = 2**48
+# The largest magnitude of an address or a size.
+_MAX_MAGNITUDE = 2**48
 _FLOAT_AFTER_INT = "a loop that assigns a Python float to what was an int"
 
 
@@ -64,7 +64,7 @@ class _ScalarForm(NumberForm):
 
 
 def _window_form(windows: Sequence[Window], at: Sequence[Segment]) -> Form:
-    """An empty one, or one with no shape, takes after the others."""
+    """A window that is empty or has no shape takes its dtype and rank from the others."""
     model = Window()
     for window in windows:
         memories = tuple(sorted({*model.memories, *window.memories}, key=lambda memory: memory.number))
@@ -108,8 +108,8 @@ class _WindowCarrier:
         self.integers.put(_integers(value, self.form.model), edge)
 
     def get(self) -> Window:
-        model, limits = self.form.model, [as_expr(_FARTHEST)] * len(self.form.fixed)
-        found = self.integers.get(-_FARTHEST, limits, is_data=False)
+        model, limits = self.form.model, [as_expr(_MAX_MAGNITUDE)] * len(self.form.fixed)
+        found = self.integers.get(-_MAX_MAGNITUDE, limits, is_data=False)
         sizes, rank = found[len(INTEGER_FIELDS) :], len(model.shape)
         fields = dict(zip(INTEGER_FIELDS, found, strict=False))
         return model.but(**fields, shape=sizes[:rank], original_shape=sizes[rank:])

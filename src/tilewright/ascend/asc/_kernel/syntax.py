@@ -1,4 +1,4 @@
-"""Where a jit function's syntax means something else than in Python, and what pyasc does not take."""
+"""Rewrites the syntax whose meaning in a jit function differs from Python's, and finds what pyasc rejects."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _REJECTED: dict[Any, str] = {
 
 
 def prepared(function: ast.FunctionDef) -> Any:
-    """Python that says the same, in calls of the dialect's methods."""
+    """Rewrites that syntax as calls of the dialect's methods."""
     return ast.fix_missing_locations(_Preparer().visit(function))
 
 
@@ -44,7 +44,7 @@ def _unused() -> ast.expr:
 
 class _Preparer(ast.NodeTransformer):
     def visit_While(self, node: ast.While) -> Any:
-        """It always runs at run time."""
+        """A `while` loop is never unrolled."""
         if node.orelse:
             raise StagingError("a `while` in an asc kernel cannot have an `else`")
         self.generic_visit(node)
@@ -53,7 +53,7 @@ class _Preparer(ast.NodeTransformer):
         return ast.copy_location(ast.For(_unused(), _call("endless", node.test), body, []), node)
 
     def visit_With(self, node: ast.With) -> Any:
-        """It may be a loop."""
+        """`with matmul.iterate():` is a loop."""
         self.generic_visit(node)
         body = node.body
         for item in reversed(node.items):

@@ -76,7 +76,7 @@ def set_atomic_type(dtype: DataType) -> None:
 
 
 def copy_modes(dtype: DType) -> Iterator[str | None]:
-    """Yields each combiner that a copy to global memory may have, where it has it."""
+    """Yields each combiner that a copy to global memory may use, inside the branch where it is on."""
     here = core()
     used = [combiner for combiner in COMBINERS if ("atomic", combiner) in here.launch.uses]
     mode = here.part(_Mode).mode[0] if used else ZERO
@@ -99,7 +99,7 @@ def modes(mode: Expr, candidates: Sequence[str | None] = COMBINERS) -> Iterator[
 
 
 def combine(window: Window, shape: Shape, index: Expr, value: Value, combiner: str | None) -> None:
-    """Store `value`, or what `combiner` makes of it and what is there."""
+    """Stores `value`, or with a combiner `combiner(old, value)`."""
     builder, dtype = core().trace.builder, window.element
     for view in window.each_view():
         result = value

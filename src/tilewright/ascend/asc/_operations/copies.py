@@ -51,7 +51,7 @@ class _Bursts:
 
 
 def _ends(name: str, dst: Any, src: Any) -> tuple[Window, Window]:
-    """Both with the dtype of the global one, or else of the source."""
+    """The destination and the source, both with the dtype of the global one, or else of the source."""
     target, source = window_of(dst, "`dst`"), window_of(src, "`src`")
     if target.is_global and source.is_global:
         raise WrongType(
@@ -121,7 +121,7 @@ def _field(params: Any, name: str, largest: int = MAX_FIELD) -> Expr:
 
 
 def _gaps(params: Any, count: Expr, largest: int = MAX_FIELD) -> list[Expr]:
-    """The destination's and the source's. A single burst uses neither."""
+    """The gaps between bursts in the destination and in the source. A single burst uses neither."""
     sides = ("dst_stride", "src_stride")
     for side in sides:
         gap = getattr(params, side)

@@ -37,12 +37,12 @@ from tilewright.staging.integers import Integer, bounded, iota, max_of, min_of, 
 REPEAT_BYTES, MAX_REPEATS = 256, 255
 # The timeline takes a function of `asc.adv` to be so many instructions.
 LIBRARY_PASSES = 8
-# More repeats than a card has are run, up to what fills the core's room.
+# A count above `MAX_REPEATS` still runs here, up to as many repeats as fill the core's scratch.
 KEPT_REPEATS = SCRATCH_BYTES // REPEAT_BYTES
 
 
 def ranged(value: Any, name: str, largest: int, kept: int | None = None) -> Expr:
-    """A parameter that a card takes from 0 to `largest`. Up to `kept` it means what it says here."""
+    """A parameter that a card takes from 0 to `largest`. Here it is clamped to `kept`, if that is given."""
     expr = integer(value, f"`{name}`")
     message = f"`{name}` is {{}}, and must be from 0 to {largest}"
     core().lint(within(expr, 0, largest), _rules.PARAMETER_RANGE, message, expr)
@@ -50,7 +50,7 @@ def ranged(value: Any, name: str, largest: int, kept: int | None = None) -> Expr
 
 
 def refuse_unless(holds: Condition, value: Any, name: str, largest: int) -> None:
-    """For a parameter that `ranged` would clamp to something else. The checker reports it and goes on."""
+    """Fails the launch where `ranged` would silently clamp a parameter. The checker only reports it."""
     if not core().is_checked:
         message = f"`{name}` is {{}}, and must be from 0 to {largest}"
         core().require(holds, _rules.PARAMETER_RANGE, message, integer(value, f"`{name}`"))
@@ -72,13 +72,13 @@ def reduced(value: Value, combiner: str, axis: int = 0) -> Value:
 
 @dataclass(frozen=True)
 class Lanes:
-    """`repeats` of `width` lanes, of which the first `count` are on, or those of them that `bits` says."""
+    """`repeats` of `width` lanes. The first `count` lanes are on, unless the mask `bits` turns them off."""
 
     width: int
     count: Expr
     repeats: Expr = ONE
     bits: tuple[AscScalar, ...] = ()
-    # In the count form there is one repeat, as long as it takes, and strides play no part.
+    # The count form has one repeat of `count` lanes, and ignores strides.
     is_flat: bool = False
 
     @property
@@ -164,7 +164,7 @@ def bind_tail(name: str, given: Sequence[Any], named: dict[str, Any], *forms: st
 
 @dataclass(frozen=True)
 class Operand:
-    """The steps between its blocks and between its repeats count elements."""
+    """`block_step` and `repeat_step` are in elements."""
 
     name: str
     window: Window
@@ -199,7 +199,7 @@ class Operand:
 def lanes_and_operands(
     name: str, windows: dict[str, Window], params_type: Any, given: Sequence[Any], named: dict[str, Any]
 ) -> tuple[Lanes, list[Operand]]:
-    """Of an instruction with one of the usual three tails. `windows` go by their names in `params_type`."""
+    """For an instruction that ends in a count or a mask. The keys of `windows` are as in `params_type`."""
     tail = bind_tail(name, given, named, "count", "mask repeat_times repeat_params is_set_mask?")
     width = width_of(*windows.values())
     if "count" in tail:
@@ -214,7 +214,7 @@ def lanes_and_operands(
 
 @dataclass(frozen=True)
 class Repeat:
-    """The lanes of one repeat, or of several that follow on from each other, or of all as rows."""
+    """The lanes of one repeat, of several contiguous repeats, or of all repeats as rows."""
 
     lanes: Lanes
     shape: Shape
@@ -237,7 +237,7 @@ class Repeat:
         return self.read_at(operand.window, operand.index(self.lanes, self.number, self.lane))
 
     def read_at(self, window: Window, index: Expr) -> Value:
-        """What a lane that is off yields is of no use."""
+        """The value of a lane that is off is unspecified."""
         on = self.lanes.on(self.shape, self.lane) if core().is_checked else None
         return (
             load(window, self.shape, index)
@@ -272,7 +272,7 @@ def scatter(window: Window, indices: Value, value: Value) -> None:
 
 
 def write_where(window: Window, shape: Shape, index: Expr, value: Value, on: Value | None) -> None:
-    """Native code writes back what is off, which is faster; the checker must not take that for a write."""
+    """Compiled code stores the old value to lanes that are off, which is faster. The checker skips them."""
     if on is not None and core().is_checked:
         scatter(window, only_where(on, iota(window.first + index, shape)), value)
     else:

@@ -1,4 +1,4 @@
-"""Reductions. Each first lays its lanes out in the core's work area, with those that are off made neutral."""
+"""Reductions. Each first copies its lanes to a work area, with the identity in the lanes that are off."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ class _Work:
         builder.add(ops.Store(self.buffer, IndexMap(shape, (index,)), builder.cast(value, self.buffer.dtype)))
 
     def folded(self, group: int, shape: Shape, number: Expr) -> Value:
-        """The result of each `group` lanes, for group `number` at each element of `shape`."""
+        """Reduces groups of `group` lanes. `number` says which group each element of `shape` gets."""
         if self.combiner != "add":
             return reduced(self.groups(group, shape, number), self.combiner, len(shape))
         # A tree of pairs, rounded at each level.
@@ -93,7 +93,7 @@ class _Work:
         return self.load(inner, number * group + maps.coordinates(inner)[-1])
 
     def first_place(self, lanes: Value, extreme: Value) -> Value:
-        """Along the last axis of `lanes`; a NaN counts as the extreme."""
+        """The first index of `extreme` along the last axis of `lanes`. A NaN counts as the extreme."""
         builder, shape = core().trace.builder, lanes.shape
         spread = builder.reindex(extreme, IndexMap(shape, maps.coordinates(shape)[:-1]))
         is_it = ((tensor_of(lanes) == tensor_of(spread)) | (tensor_of(lanes) != tensor_of(lanes)))._read()
@@ -149,7 +149,7 @@ def _total(name: str) -> Callable[..., None]:
         rows = ceil_divide(lanes.count, width) if lanes.is_flat else lanes.repeats
         spare = scratch_span("shared_tmp_buffer", in_ub(shared_tmp_buffer, "shared_tmp_buffer"), rows * size)
         result = MemorySpan("dst", target, size + bit_of(has_index) * size, size)
-        with _laid_out(name, lanes, source, result, *[spare] * core().is_checked) as work:
+        with _laid_out(name, lanes, source, result, *([spare] if core().is_checked else [])) as work:
             forget(spare.window, spare.size, f"`{name}` has used it as scratch")
             parts = (
                 work.folded(width, *run(work.rows))
@@ -217,7 +217,7 @@ def repeat_reduce_sum(dst: Any, src: Any, *tail: Any, **named: Any) -> None:
 
 
 def _grouped(name: str) -> Callable[..., None]:
-    """Of each block, or of each pair."""
+    """A reduction of each block, or of each pair of lanes."""
 
     def issue(dst: Any, src: Any, *tail: Any, **named: Any) -> None:
         named = {"repeat_times" if key == "repeat" else key: value for key, value in named.items()}

@@ -45,7 +45,7 @@ from tilewright.staging.conditions import (
 )
 from tilewright.staging.integers import bounded, iota, min_of, read_integer
 
-# Bits are read and written in words of this many, so that a vector's are in one.
+# Masks are read and written in words of this many bits, so that one word covers a CPU vector.
 _WORD = 16
 
 
@@ -59,7 +59,7 @@ def _bit_span(name: str, words: Window, count: Expr) -> MemorySpan:
 
 def _bits(words: Window, shape: Shape, number: Expr) -> Value:
     builder = core().trace.builder
-    # The checker must not see a byte read that none of the bits is in.
+    # Under the checker, read only the bytes that hold these bits, as the others may be undefined.
     words = words.but(dtype=dtypes.uint8) if core().is_checked else words
     word = builder.cast(load(words, shape, number // words.element.bits), dtypes.int32)
     shifted = builder.apply("shift_right", word, iota(number % words.element.bits, shape, dtypes.int32))
@@ -73,7 +73,7 @@ def _compare(
 ) -> None:
     here, words, mode = core(), _words(dst, "dst"), member(CMPMODE, mode).name
     dtype, builder = same_dtype(name, *sources.values()), core().trace.builder
-    lint_dtype(f"{name} with {mode}", dtype, (*FLOATS, *[dtypes.int32] * (mode == "EQ")))
+    lint_dtype(f"{name} with {mode}", dtype, (*FLOATS, dtypes.int32) if mode == "EQ" else FLOATS)
     params = _parameters.BinaryRepeatParams if scalar is None else _parameters.UnaryRepeatParams
     lanes, operands = lanes_and_operands(name, sources, params, tail, named)
     width = lanes.width

@@ -107,7 +107,7 @@ def trans_data_to_5hd(dst_or_list: Any, src_or_list: Any, params: Any) -> None:
     # Bytes go in halves of blocks, and two blocks of words make a column.
     each = min(BLOCK // dtype.itemsize, _SIDE)
     halves = {
-        side: bit_of(is_true(getattr(params, f"{side}_high_half"))) * _SIDE * (dtype.itemsize == 1)
+        side: bit_of(is_true(getattr(params, f"{side}_high_half"))) * (_SIDE if dtype.itemsize == 1 else 0)
         for side in sides
     }
     matrix = ops.overlay(scratch("matrix", dtypes.uint32, _SIDE**2), dtype)

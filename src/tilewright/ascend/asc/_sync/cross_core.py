@@ -52,7 +52,8 @@ get_task_ratio = get_sub_block_num
 
 def ascend_is_aic() -> AscScalar:
     # Staged as a vector core, a branch on this would hide the Matmul that decides the kernel's type.
-    core().launch.uses.update(["matmul"] * bool(core().launch.options["matmul_cube_only"]))
+    if core().launch.options["matmul_cube_only"]:
+        core().launch.uses.add("matmul")
     return truth(ALWAYS if core().is_cube else NEVER)
 
 
@@ -61,7 +62,7 @@ def ascend_is_aiv() -> AscScalar:
 
 
 def _cores(*, cubes: bool, of_group: bool = False) -> tuple[Expr, Expr]:
-    """The start and the stop of the numbers of one kind."""
+    """The range of the numbers of the cube cores or the vector cores, in the launch or in this group."""
     here, (cube_count, vector_count) = core(), core().launch.group
     first, each = (ZERO, cube_count) if cubes else (here.groups * cube_count, vector_count)
     start = first + here.group * each if of_group else first

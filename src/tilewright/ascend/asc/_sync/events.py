@@ -64,7 +64,7 @@ class PipeEvent:
         self._sets[at] = raised - 1
 
     def free_id(self) -> Expr:
-        """The lowest that nobody holds."""
+        """The lowest id that is not held."""
         found = Cells("found", high=_KEPT_IDS - 1)
         self._holder(ZERO)
         with iterations(_KEPT_IDS) as number:
@@ -90,7 +90,7 @@ class PipeEvent:
         self._holders[self._slot(number)] = NOBODY
 
     def _holder(self, at: Expr) -> Expr:
-        """A reset of the `TPipe` has freed every id."""
+        """Who holds the id. If the `TPipe` was reset since the last look, all ids are freed first."""
         epoch = core().part(resets)[0]
         with when(unequal(epoch, self._epoch[0])):
             self._holders.clear()

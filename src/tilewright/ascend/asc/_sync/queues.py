@@ -79,7 +79,7 @@ class _Signals:
 
 
 class _Buffers(Partial):
-    """Those that `TPipe.init_buffer` has given one object."""
+    """The buffers that `TPipe.init_buffer` has given to a queue or a `TBuf`."""
 
     def __init__(self, position: Any) -> None:
         memory_at(position)
@@ -97,7 +97,7 @@ class _Buffers(Partial):
             self._epoch[0] = core().part(resets)[0]
 
     def _slots(self) -> tuple[Expr, Expr]:
-        """The first, and how many."""
+        """The first slot and the number of slots."""
         here, count = core(), self._count[0]
         message, fix = (
             f"a `{type(self).__name__}` is used before `init_buffer`",

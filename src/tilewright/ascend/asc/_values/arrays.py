@@ -61,7 +61,7 @@ class CoreArray:
 
     def __getitem__(self, index: Any) -> AscScalar:
         at, is_inside = self._element(index)
-        # As long as nothing writes to it, its elements stay as well known as they were.
+        # If the kernel never writes to the array, its initial values keep their known ranges.
         if (
             self._initial
             and at.constant is not None
@@ -103,7 +103,7 @@ class ShapeInfo(Tracked):
 
 
 def _entry(sizes: tuple[AscScalar, ...], dim: Any) -> AscScalar:
-    """Zero beyond the last."""
+    """`sizes[dim]`, or zero if `dim` is out of range."""
     axis = integer(dim, "`dim`")
     return of_integer(total(bit_of(equal(axis, number)) * size._content for number, size in enumerate(sizes)))
 

@@ -100,6 +100,6 @@ class Struct(Tracked):
 
 
 def integer_struct(name: str, fields: str, **others: Field) -> Any:
-    """One whose int32 fields are 0 by default."""
+    """A `Struct` class with int32 fields that default to 0."""
     own = {field: Field(KnownTypes.int32, 0) for field in fields.split()}
     return type(name, (Struct,), {**own, **others, "__module__": "tilewright.ascend.asc.adv"})

@@ -36,7 +36,7 @@ BOOL, INT32, INT64, FLOAT32 = KnownTypes.int1, KnownTypes.int32, KnownTypes.int6
 
 
 class AscScalar:
-    """`_content` is an expression (of a uint64, its bits as an int64), a value, or a float constant."""
+    """`_content` is an `Expr` for an integer (a uint64 as its int64 bits), else a `Value` or a constant."""
 
     # So that a NumPy number on the left leaves the operation to us.
     __array_ufunc__ = None
@@ -123,7 +123,7 @@ def is_number(value: object) -> bool:
 
 
 def dtype_of(value: Any) -> DataType:
-    """That of the run-time number that it is or would become."""
+    """The dtype that it has, or would get, as a run-time number."""
     if isinstance(value, AscScalar):
         return value.dtype
     if isinstance(value, bool | np.bool_):
@@ -179,7 +179,7 @@ def of_integer(expr: Expr | int, dtype: DataType = INT32) -> AscScalar:
         return AscScalar(dtype, bounded(expr) if constant is None else as_expr(wrapped(constant)))
     fits = low <= expr.low and expr.high <= high
     if not fits and expr.constant is None:
-        # Named first, as what is known of a product says nothing once it has wrapped.
+        # Bound to an unknown first, because the range of an expression does not hold once it overflows.
         expr = read_integer(iota(expr))
     return AscScalar(dtype, bounded(expr if fits else (expr - low) % (high - low + 1) + low))
 
@@ -192,7 +192,7 @@ def of_value(value: Value, dtype: DataType) -> AscScalar:
 
 
 def converted(value: Any, dtype: DataType, *, reports: bool = False) -> AscScalar:
-    """As C converts. With `reports`, the program did not ask for it, so a lost fraction is a finding."""
+    """As C converts. `reports` marks an implicit conversion, where a lost fraction is a finding."""
     if not is_number(value):
         raise WrongType(f"a number is needed here, not {value!r}")
     if isinstance(value, AscScalar) and value.dtype == dtype:
@@ -226,9 +226,9 @@ def select(condition: Condition, yes: Any, no: Any) -> AscScalar:
 
 
 def common_dtype(values: Any, *, accumulates: bool = False) -> DataType:
-    """For numbers that meet in one variable. A Python number takes the others' dtype if it can.
+    """The dtype of a variable that gets all of `values`. A Python number adopts the others' if it fits.
 
-    If it `accumulates`, as what a loop carries may, it asks for 32 bits at least.
+    With `accumulates`, for a variable that a loop carries, a Python number needs at least 32 bits.
     """
     found = [value.dtype for value in values if isinstance(value, AscScalar)]
     for value in values:
@@ -255,7 +255,7 @@ def ceildiv(a: Any, b: Any) -> Any:
 
 
 def _alike(a: Any, b: Any) -> tuple[AscScalar, AscScalar]:
-    """In the dtype of the left run-time operand. A truth value has no width of its own to impose."""
+    """Converts both to the dtype of the first run-time operand that is not a bool."""
     dtype = next((x.dtype for x in (a, b) if isinstance(x, AscScalar) and x.dtype != BOOL), None)
     dtype = dtype or (FLOAT32 if dtype_of(a).is_float() or dtype_of(b).is_float() else INT32)
     return converted(a, dtype, reports=True), converted(b, dtype, reports=True)
@@ -272,7 +272,7 @@ def _apply(name: str, *operands: AscScalar) -> AscScalar:
 
 
 def _are_exact(*operands: AscScalar) -> bool:
-    """Whether their expressions are their values, and small enough to subtract."""
+    """Whether they are integers whose expressions equal their values and can be subtracted in 64 bits."""
     return all(
         x.dtype.is_int()
         and (0 if x.dtype.is_unsigned() else -(2**62)) <= x._content.low
@@ -311,7 +311,7 @@ def _division(name: str, a: Any, b: Any) -> AscScalar:
     if x.low >= 0 and y.low >= 0:
         quotient, remainder = bounded(x // y, 0, x.high), bounded(x % y, 0, max(y.high - 1, 0))
     else:
-        # Rounded down, a remainder has the divisor's sign. If that is not the dividend's, a step is undone.
+        # C rounds towards zero: add 1 to `x // y` if `x % y` and `x` have opposite signs.
         size, floor_remainder = max(-x.low, x.high), bounded(x % y)
         step = bounded(bit_of(_sign(x) * _sign(floor_remainder) < 0))
         quotient, remainder = (

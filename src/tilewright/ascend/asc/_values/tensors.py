@@ -190,7 +190,7 @@ class LocalTensor(_Tensor):
 
     @property
     def _tag(self) -> Expr:
-        """A tensor that has no slot goes by its first block."""
+        """The index of its user tag: its slot, or without one `SLOTS` plus the number of its first block."""
         slot = self._window.slot
         return choice(
             slot >= 0,

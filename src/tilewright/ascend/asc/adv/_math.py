@@ -89,13 +89,13 @@ def _map(
     temp_buffer: Any,
     reads_dst: bool = False,
 ) -> None:
-    """With no `count`, all of the first source."""
+    """`count` defaults to the size of the first source."""
     operands = [Operand.of(role, in_ub(tensor, role)) for role, tensor in tensors.items()]
     target, *sources = operands
     whole = list(tensors.values())[1].get_size()
     lanes = counted(width_of(*(operand.window for operand in operands)), whole if count is None else count)
     with repeats(name, lanes, operands, passes=LIBRARY_PASSES) as repeat:
-        repeat.write(target, function(*map(repeat.read, [*sources, *[target] * reads_dst])))
+        repeat.write(target, function(*map(repeat.read, [*sources, target] if reads_dst else sources)))
     use_scratch(name, temp_buffer, [operand.span(lanes) for operand in operands])
 
 

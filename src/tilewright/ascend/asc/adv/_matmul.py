@@ -262,7 +262,7 @@ class Matmul(MatmulSetup):
                     )
 
     def _factors(self, left: Expr, shape: Shape) -> Iterator[Value | None]:
-        """The bits of what the sums are scaled by, each in the branch where they are."""
+        """Yields the bits of each possible scale, or `None`, inside the branch where that applies."""
         settings, window = self._settings, self._settings.scales
         for is_scaled in cases(settings["scaling"] > 0):
             if not is_scaled:
@@ -286,7 +286,7 @@ def register_matmul(pipe: Any, workspace: Any, matmul: Matmul, tiling: Any = Non
     if not here.launch.group[0]:
         message = f"a kernel of type `{here.launch.kernel_type.name}` has no cube core for a Matmul"
         here.remark(_rules.PRECONDITION, message, "leave out `kernel_type`")
-    # On a card it would serve its vector cores from here on, and they do that work themselves.
+    # On a card, a cube core only serves its vector cores from here on. Here they multiply by themselves.
     if here.is_cube and here.launch.group[1] and not here.launch.options["matmul_cube_only"]:
         raise Jump(here.end)
     if tiling is not None:

@@ -1,4 +1,4 @@
-"""A core's matrix product, in blocks that go through the back end's own routine."""
+"""A core's matmul, cut into blocks that are each one `Matmul` op."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class MatrixOperand:
         return MemorySpan(self.name, self.window, last.address + size - self.window.address, size)
 
     def copied(self, shape: Shape) -> Value:
-        """By way of scratch, so that the routine sees nothing that is out of range or chosen at run time."""
+        """Copies it to scratch, so that the `Matmul` op gets a dense operand that is in bounds."""
         builder, (row, column) = core().trace.builder, maps.coordinates(shape)
         panel = scratch("panel", self.window.element, *shape)
         for is_transposed in cases(self.is_transposed):
@@ -63,13 +63,13 @@ def sum_dtype(operand: DType) -> DType:
 
 @contextlib.contextmanager
 def _blocks(extent: Expr) -> Iterator[tuple[Expr, Expr]]:
-    """The start and the size of each."""
+    """Loops over the blocks of `extent`, and yields the start and the size of the current one."""
     with iterations(bounded(ceil_divide(extent, _BLOCK), 0)) as number:
         yield number * _BLOCK, bounded(min_of(extent - number * _BLOCK, _BLOCK), 1, _BLOCK)
 
 
 def issuing(name: str, *, is_atomic: bool = False) -> contextlib.AbstractContextManager[None]:
-    """The library waits for what it depends on, apart from copies out; and the program waits for it."""
+    """A Matmul call waits for its dependencies on all pipes but MTE3, and blocks until it has finished."""
     return core().issuing(Instruction(name, "M", PIPES - {"MTE3"}, is_atomic=is_atomic, is_blocking=True))
 
 
@@ -79,7 +79,7 @@ def matmul_blocks(
 ) -> Iterator[tuple[Expr, Expr, ops.Buffer]]:
     """Runs the body for each block of `a @ b`, with its first row and column. `sizes` are m, n and k.
 
-    Given those and its shape, `addends` yields what a block's sums start from, in the branch where they do.
+    `addends(row, column, shape)` yields a block's initial sums, inside the branch where they apply.
     """
     builder, dtype = core().trace.builder, sum_dtype(a.window.element)
     with _blocks(sizes[0]) as (top, rows), _blocks(sizes[1]) as (left, columns):

@@ -99,7 +99,7 @@ class _Settings(Tracked):
 
 
 class _CurrentTile:
-    """The one that an iteration has come to, and its sums."""
+    """The tile of the result that `iterate` has reached, and its sums."""
 
     def __init__(self, dtype: DType) -> None:
         self.number = Cells("tile", high=2**31 - 1)
@@ -201,4 +201,4 @@ class MatmulSetup(Tracked, Partial):
         self._settings.update(scaling=COLUMN_SCALES)
 
     def end(self) -> None:
-        """It holds nothing that another could use."""
+        """There is nothing to release."""

@@ -21,7 +21,7 @@ from tilewright.staging.conditions import (
 )
 from tilewright.staging.integers import Integer, min_of
 
-# The least that a function takes if its need is not known. It takes more where there is more.
+# The scratch of a function whose need is not known. On a card it uses more if more is free.
 MIN_BYTES = 8 * BLOCK
 
 

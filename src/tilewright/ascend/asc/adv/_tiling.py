@@ -1,4 +1,4 @@
-"""How a matrix product is cut up among the cores, and within each."""
+"""How a matmul is cut up among the cores, and within each."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`asc.lib.host`: chooses the tiling of a matrix product. Its methods return 0, or -1 if they fail."""
+"""`asc.lib.host`: chooses the tiling of a matmul. Its methods return 0, or -1 if they fail."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def _rounded_up(size: int, unit: int) -> int:
 
 
 def _base(size: int, fixed: int, largest: int) -> int:
-    """The largest that divides `size`, if any does."""
+    """The largest base that divides `size`, if any does."""
     candidates = range(min(_rounded_up(size, FRACTAL), largest // FRACTAL * FRACTAL), 0, -FRACTAL)
     return fixed or next(
         (base for base in candidates if size % base == 0), candidates[0] if candidates else FRACTAL

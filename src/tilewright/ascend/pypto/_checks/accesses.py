@@ -21,15 +21,16 @@ def check_slice(value: Contents, axis: int, start: Expr, stop: Expr, extent: Exp
 
 
 def in_range(index: tw.Tensor, target: tw.Tensor, axis: int, *, writes: bool = False) -> tw.Tensor:
-    """The same, but an entry that is out of range reads what is undefined."""
+    """Checks `index` and returns it. A read through an entry that is out of range becomes undefined."""
     if not is_checked() or ZERO in index._extents:
         return index
     wide, extent, label = index.astype(tw.int64), target._extents[axis], label_of(target)
+    effect = ", so its write is lost" if writes else ""
     worst = current().bind(tw.max(wide.view(tw.uint64)).view(tw.int64)._read(), is_data=True)
     require(
         unless_empty((worst >= 0) & (worst < extent), index._extents or (ONE,)),
         BAD_INDEX if writes else _rules.INDEX_RANGE,
-        f"index {{}} is out of range for an axis of size {{}} of {label}" + ", so its write is lost" * writes,
+        f"index {{}} is out of range for an axis of size {{}} of {label}{effect}",
         worst,
         extent,
     )

@@ -1,4 +1,4 @@
-"""For the checker, sees each operation that the program itself calls, and not those that one is made of."""
+"""Checks each operation that the program calls: its limits, the views that it reads, and its constants."""
 
 from __future__ import annotations
 
@@ -27,10 +27,10 @@ _INDEXED = ("gather", "index_select", "scatter", "scatter_")
 
 class CallChecker:
     def __init__(self) -> None:
-        # By the numbers of tensors: views of an NZ one, and the locals that each derives from a view of.
+        # By tensor id: the views of NZ tensors; and the local tensors whose views each was computed from.
         self._nz: set[int] = set()
         self._viewed: dict[int, set[tuple[Cell, Block | None]]] = {}
-        # Likewise, of a constant that has another tensor's shape: that one's valid shape, and its own line.
+        # For a constant made with another tensor's shape: that tensor's valid shape, and the constant's line.
         self._fills: dict[int, tuple[Shape, Location]] = {}
 
     def __call__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -12,7 +12,7 @@ from tilewright.staging import conditions
 
 
 def check_wrapping(whole: Any, to: DType) -> None:
-    """Of whole numbers that are cast to an integer dtype with no saturation."""
+    """Reports whole numbers that do not fit `to`, in a cast with no saturation."""
     if not is_checked():
         return
     low, high = to.limits

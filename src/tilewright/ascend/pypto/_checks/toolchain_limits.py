@@ -14,7 +14,7 @@ from tilewright.ir.rules import Rule
 KIB = 1024
 MAX_AXES, MAX_ELEMENTS, MAX_JOINED = 4, 2**31 - 1, 128
 BLOCK_BYTES, REDUCTION_TILE_BYTES, TOPK_TILE_BYTES = 32, 64 * KIB, 22 * KIB
-# Tiles of an operation, times one more than its inputs.
+# The limit on `tiles * (inputs + 1)` for one operation.
 MAX_TILE_OPERANDS = 18000
 MAX_MATMUL_ROW = 65535
 

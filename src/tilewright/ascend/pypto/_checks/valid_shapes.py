@@ -14,7 +14,7 @@ from tilewright.ir.rules import Related
 
 
 def check_mixing(sources: Sequence[Contents], valid: Shape) -> None:
-    """Where an operand is wholly valid only because it was not told otherwise."""
+    """Reports an operand that has no `valid_shape` and meets one that is only partly valid."""
     for source in (source for source in sources if source.defaulted):
         sides = zip(reversed(source.shape), reversed(source.valid), reversed(valid), strict=False)
         gaps = (common - own for size, own, common in sides if size != 1)
@@ -30,7 +30,7 @@ def check_mixing(sources: Sequence[Contents], valid: Shape) -> None:
 
 
 def check_fill(fill: Contents, valid: Shape, location: Location) -> None:
-    """Of a constant that is stored or reduced, and has the shape of a tensor that is `valid`."""
+    """Reports a stored or reduced constant that took its shape from a tensor valid only to `valid`."""
     if len(valid) == len(fill.valid):
         require(
             functools.reduce(minimum, (model - own for model, own in zip(valid, fill.valid, strict=True)))

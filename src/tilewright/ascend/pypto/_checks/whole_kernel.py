@@ -1,6 +1,6 @@
-"""For the checker, mistakes that show only once a whole kernel is staged.
+"""Checks that need the whole kernel: outputs that are rebound, and dependences between iterations.
 
-Each suspect is staged as a finding, and taken out again if the rest of the kernel clears it.
+Each rebinding is staged as a finding, which is removed if the rest of the kernel shows it to be harmless.
 """
 
 from __future__ import annotations
@@ -89,7 +89,7 @@ class KernelChecker:
 
 
 def _only_shows(source: Source | None, parameter: Buffer) -> bool:
-    """Whether it is a view or a cast of the parameter, which an input may be given and then not need."""
+    """Whether it is only a view or a cast of the parameter, so that no result is lost with it."""
     while isinstance(source, ops.Reindex | ops.Cast):
         source = source.source
     return isinstance(source, ops.Read) and source.buffer == parameter

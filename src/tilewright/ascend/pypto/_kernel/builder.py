@@ -1,6 +1,6 @@
 """`with function(name, *tensors):`, which records a kernel with no decorator.
 
-Python runs the block once, as a dry_run that records nothing. Its source is what gets staged.
+Python runs the block once, as a dry run that records nothing. Its source is what gets staged.
 """
 
 from __future__ import annotations
@@ -51,7 +51,7 @@ class _DryRun:
             steps = steps.then
 
     def answer(self) -> bool:
-        """True when a line first asks, as an accumulator is set then; later false, to end a `while`."""
+        """True the first time at each line, so that accumulators get set; then false, so that loops end."""
         is_first = (place := current().locate()) not in self.asked
         self.asked.add(place)
         return is_first

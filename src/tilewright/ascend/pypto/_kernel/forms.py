@@ -47,7 +47,7 @@ def _is_unset(tensor: Tensor) -> bool:
 
 
 def _are_shared(tensors: Sequence[Tensor], place: Segment) -> bool:
-    """Whether one is memory that others see, or the choice is between tensors that were there before."""
+    """Whether a store to the carried copy would miss a parameter, an alias or an earlier tensor."""
     earlier = {id(tensor) for tensor in tensors if tensor._defined_in and place.sees(tensor._defined_in)}
     return len(earlier) > 1 or any(
         isinstance(tensor._cell, Alias) or tensor._cell.is_parameter or tensor._is_detached

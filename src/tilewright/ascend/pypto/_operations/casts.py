@@ -8,9 +8,10 @@ from tilewright import language as tw
 from tilewright.ascend import _rounding
 from tilewright.ascend.pypto._checks.overflow import check_wrapping
 from tilewright.ascend.pypto._enums import CastMode, DataType, SaturationMode, native
-from tilewright.ascend.pypto._errors import misuse, operation
+from tilewright.ascend.pypto._errors import misuse
 from tilewright.ascend.pypto._operations import views
 from tilewright.ascend.pypto._operations.chains import unchained
+from tilewright.ascend.pypto._operations.decorator import operation
 from tilewright.ascend.pypto._operations.elementwise import mapped
 from tilewright.ascend.pypto._operations.reshape import reshape
 from tilewright.ascend.pypto._tensors.tensor import Tensor, axis_of, made, read

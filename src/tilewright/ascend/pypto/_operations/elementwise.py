@@ -11,8 +11,9 @@ from typing import Any
 from tilewright import language as tw
 from tilewright.ascend.pypto._checks.valid_shapes import check_mixing
 from tilewright.ascend.pypto._enums import native
-from tilewright.ascend.pypto._errors import misuse, operation
+from tilewright.ascend.pypto._errors import misuse
 from tilewright.ascend.pypto._operations.chains import chained
+from tilewright.ascend.pypto._operations.decorator import operation
 from tilewright.ascend.pypto._tensors.tensor import Element, Tensor, made, number_as, number_in, read
 from tilewright.ir import index, maps
 from tilewright.ir.dtypes import DType, Kind
@@ -133,7 +134,7 @@ def _cbrt(x: Any) -> Any:
 
 
 def _gcd(a: Any, b: Any) -> Any:
-    """Euclid's steps are most for Fibonacci numbers, which gain a bit in 1.44 of them."""
+    """Euclid's algorithm takes at most 1.44 steps for each bit, which Fibonacci numbers need."""
     dtype, a, b = a.dtype, abs(a.astype(a.dtype.compute)), abs(b.astype(b.dtype.compute))
     for _ in range(dtype.bits * 3 // 2):
         a, b = tw.where(b == 0, a, b), a % b

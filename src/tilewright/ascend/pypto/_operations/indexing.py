@@ -7,9 +7,10 @@ from typing import Any
 
 from tilewright import language as tw
 from tilewright.ascend.pypto._checks.accesses import in_range
-from tilewright.ascend.pypto._errors import misuse, operation
+from tilewright.ascend.pypto._errors import misuse
 from tilewright.ascend.pypto._operations import layout
 from tilewright.ascend.pypto._operations.chains import chained, widened
+from tilewright.ascend.pypto._operations.decorator import operation
 from tilewright.ascend.pypto._operations.elementwise import constant
 from tilewright.ascend.pypto._state import state
 from tilewright.ascend.pypto._tensors.boxes import Contents, addressable, reshaped, resized, window
@@ -28,12 +29,13 @@ from tilewright.staging.trace import current
 def _indices(index: Any, rank: int | None = None) -> Contents:
     source = read(index, "the index")
     if source.data.dtype.kind is not Kind.INTEGER or rank not in (None, len(source.shape)):
-        raise misuse(f"the index must be an integer tensor{f' of rank {rank}' * bool(rank)}, not {index!r}")
+        of_rank = f" of rank {rank}" if rank else ""
+        raise misuse(f"the index must be an integer tensor{of_rank}, not {index!r}")
     return source
 
 
 def _targets(index: Any, rank: int) -> Contents:
-    """Indices to write at. One that is valid but undefined names no place, rather than the first."""
+    """The indices to write at. An undefined index drops its write, and does not write element 0."""
     source = _indices(index, rank)
     return Contents(source.shape, source.known, source.data)
 

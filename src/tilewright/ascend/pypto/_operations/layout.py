@@ -7,10 +7,11 @@ from typing import Any
 
 from tilewright import language as tw
 from tilewright.ascend.pypto._enums import DataType, native
-from tilewright.ascend.pypto._errors import misuse, operation
+from tilewright.ascend.pypto._errors import misuse
 from tilewright.ascend.pypto._findings import is_checked
 from tilewright.ascend.pypto._operations import views
 from tilewright.ascend.pypto._operations.chains import chained
+from tilewright.ascend.pypto._operations.decorator import operation
 from tilewright.ascend.pypto._operations.elementwise import mapped
 from tilewright.ascend.pypto._operations.reshape import reshape
 from tilewright.ascend.pypto._tensors.boxes import Contents

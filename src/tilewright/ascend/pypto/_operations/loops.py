@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from tilewright.ascend.pypto._errors import misuse, operation
+from tilewright.ascend.pypto._errors import misuse
 from tilewright.ascend.pypto._findings import is_checked, report
+from tilewright.ascend.pypto._operations.decorator import operation
 from tilewright.ascend.pypto._rules import INDEX_NAME
 from tilewright.ascend.pypto._state import state
 from tilewright.ascend.pypto.symbolic_scalar import SymbolicScalar, expr_of, truth_of
@@ -97,7 +98,7 @@ def _steps(
 
 
 def _noting(item: Callable[[Expr], Any], hints: dict[str, Any], parallel: bool) -> Callable[[Expr], Any]:
-    """Holds the loop's hints against those of the loops around it, and keeps them for those inside."""
+    """Checks the loop's hints against those of the enclosing loops, and records them for inner loops."""
     trace, name = current(), hints.get("idx_name")
     home, names = trace.block, state().index_names
     if name and name in map(names.get, home.outwards()):

@@ -1,4 +1,4 @@
-"""Matrix products, with their bias, ReLU and scale."""
+"""Matmuls, with their bias, ReLU and scale."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ from tilewright import language as tw
 from tilewright.ascend._matmul import wide_matmul
 from tilewright.ascend._scales import SCALE_MASK
 from tilewright.ascend.pypto._enums import CastMode, DataType, ReLuType, TransMode, native
-from tilewright.ascend.pypto._errors import misuse, operation
+from tilewright.ascend.pypto._errors import misuse
 from tilewright.ascend.pypto._findings import is_checked
 from tilewright.ascend.pypto._operations import layout
 from tilewright.ascend.pypto._operations.casts import converted
+from tilewright.ascend.pypto._operations.decorator import operation
 from tilewright.ascend.pypto._operations.elementwise import mapped
 from tilewright.ascend.pypto._state import state
 from tilewright.ascend.pypto._tensors.tensor import Tensor, made, read
@@ -79,13 +80,14 @@ def _check_dtypes(a: DType, b: DType, to: DType, *, is_scaled: bool) -> None:
         allowed = [tw.float16] if is_scaled else [tw.int32]
     else:
         allowed = [tw.float16, tw.bfloat16, tw.float32] if is_float8 else [a, tw.float32]
-    allowed += [tw.int8] * is_scaled
+    if is_scaled:
+        allowed.append(tw.int8)
     if to not in allowed or (a.kind is not Kind.FLOAT and a is not tw.int8):
-        raise misuse(f"a matmul of {a} {'with a scale ' * is_scaled}cannot give {to}")
+        raise misuse(f"a matmul of {a} {'with a scale ' if is_scaled else ''}cannot give {to}")
 
 
 def _multiply(left: Tensor, right: Tensor, mode: TransMode) -> Tensor:
-    """It is zero beyond what the operands hold, so that is left out, and they stay views of memory."""
+    """Multiplies only what the operands hold, since the rest is zero. So they need no padded copies."""
     a, b = read(left), read(right)
     batch = list(zip(a.shape[:-2], b.shape[:-2], strict=True))
     unfit = [
@@ -106,7 +108,7 @@ def _multiply(left: Tensor, right: Tensor, mode: TransMode) -> Tensor:
         return (*common, of_a[-2], of_b[-1])
 
     *planes, rows, columns = joint(a.known, b.known)
-    # The checker has to see what is undefined take part.
+    # The checker needs all of the valid K, so that it sees undefined elements.
     k = a.valid[-1] if is_checked() else minimum(a.known[-1], b.held[-2])
     operands = []
     for source, other, sides in ((a, b, (rows, k)), (b, a, (k, columns))):

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tilewright.ascend.pypto._enums import DataType
-from tilewright.ascend.pypto._errors import operation
 from tilewright.ascend.pypto._operations import subscripts, views
+from tilewright.ascend.pypto._operations.decorator import operation
 from tilewright.ascend.pypto._tensors.tensor import Tensor
 from tilewright.staging.trace import is_staging
 

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewright import language as tw
-from tilewright.ascend.pypto._errors import misuse, operation
+from tilewright.ascend.pypto._errors import misuse
 from tilewright.ascend.pypto._operations.chains import chained
+from tilewright.ascend.pypto._operations.decorator import operation
 from tilewright.ascend.pypto._operations.elementwise import mapped
 from tilewright.ascend.pypto._tensors.tensor import Tensor, axis_of, made, read
 from tilewright.ir.dtypes import Kind
@@ -23,7 +24,7 @@ def _reduced(function: Callable[..., tw.Tensor], input: Tensor, dims: Any, keepd
     """`function` takes `keepdims=True`. No result has rank 0."""
     source = read(input)
     axes = tuple(axis_of(dim, input.dim) for dim in (dims if isinstance(dims, list | tuple) else [dims]))
-    # Nothing is valid of the result if nothing is of the input, so one padding element does no harm.
+    # If the input has no valid element the result has none either, so one padding element is harmless.
     part = source.part([ONE if own == 0 and axis in axes else own for axis, own in enumerate(source.valid)])
     result = function(part, axes if len(axes) > 1 else axes[0], keepdims=True)
     shape = [ONE if axis in axes else size for axis, size in enumerate(source.shape)]

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from tilewright import language as tw
-from tilewright.ascend.pypto._errors import misuse, operation
+from tilewright.ascend.pypto._errors import misuse
+from tilewright.ascend.pypto._operations.decorator import operation
 from tilewright.ascend.pypto._operations.views import valid_within
 from tilewright.ascend.pypto._tensors.boxes import Contents, are_equal, clamped, reshaped, resized
 from tilewright.ascend.pypto._tensors.cells import Alias

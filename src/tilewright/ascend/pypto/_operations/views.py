@@ -8,8 +8,9 @@ from typing import Any
 
 from tilewright import language as tw
 from tilewright.ascend.pypto._enums import DataType, native
-from tilewright.ascend.pypto._errors import misuse, operation
+from tilewright.ascend.pypto._errors import misuse
 from tilewright.ascend.pypto._findings import is_checked
+from tilewright.ascend.pypto._operations.decorator import operation
 from tilewright.ascend.pypto._state import state
 from tilewright.ascend.pypto._tensors import boxes
 from tilewright.ascend.pypto._tensors.boxes import Contents, ParameterView, clamped, start_of
@@ -100,7 +101,7 @@ def _clipped(offset: Expr, size: Expr, extent: Expr) -> tuple[Expr, Expr]:
     """How many elements of a store lie before the destination, and where the first of the others goes."""
     if size == 1 or boxes.is_safe_offset(offset):
         return ZERO, start_of(offset, extent)
-    # Far enough from the least integer to be negated.
+    # The lower bound keeps `-place` from overflowing.
     place = integers.bind(offset, -(2**62), extent)
     return clamped(-place, size), maximum(place, ZERO)
 
@@ -117,7 +118,7 @@ def assemble(*arguments: Any, parallel: bool = False) -> None:
 
 @operation
 def atomic_add(src: Tensor, offsets: Any, dst: Tensor) -> None:
-    """Iterations that add to one place run in order, so a plain addition serves, but for the checker."""
+    """Iterations that add to one place run in order, so only the checker needs a real atomic addition."""
     target, part = _destination(src, offsets, dst)
     if is_checked():
         gathering.update(target, (), part, adds=True)

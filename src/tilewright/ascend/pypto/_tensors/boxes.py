@@ -67,7 +67,7 @@ def snapshot(data: Tensor) -> Tensor:
 
 
 def addressable(data: Tensor) -> Tensor:
-    """A snapshot as the memory that it was taken of, if nothing has been written since. It saves a copy."""
+    """The memory that a snapshot was read from, if nothing has been written since. This saves a copy."""
     source = current().segment.loads.get(data._storage)
     return source._viewed(data._view) if isinstance(source, Tensor) else data
 
@@ -94,7 +94,7 @@ def is_safe_offset(offset: Expr) -> bool:
 
 
 def start_of(offset: Expr, size: Expr) -> Expr:
-    """An offset that is not negative, whatever it was computed from: a negative one is past the end."""
+    """`offset` as a safe start along an axis of `size`. A negative offset selects nothing."""
     if is_safe_offset(offset):
         return offset
     return integers.bind(maximum(offset, size * integers.is_negative(offset)), 0, size)

@@ -144,7 +144,7 @@ class MovedAlias(Alias):
 class VariableCell(Cell):
     """A parameter, a declared local, or a computed tensor.
 
-    Once it is in memory, each axis is taken to keep one valid extent, until a staging shows that it does not.
+    In memory, each axis is assumed to keep one valid extent. If one does not, the kernel is staged again.
     """
 
     def __init__(self, contents: Contents | None, shape: Shape, dtype: DType, segment: Segment) -> None:
@@ -157,7 +157,7 @@ class VariableCell(Cell):
         self._lengths: dict[int, Buffer] = {}
         # The valid extents that it has been given since it went to memory, and where.
         self._history: list[tuple[Segment, Shape]] = []
-        # The loops that have used `contents`, which is right only if they do not change this.
+        # The loops that have read `contents`. One that also writes this cell has to be staged again.
         self._readers: set[Block] = set()
 
     @staticmethod

@@ -41,7 +41,7 @@ class Element:
 
 @dataclass(frozen=True)
 class Unrounded:
-    """The FP32 value behind a 16-bit tensor, for as long as that holds `contents` (see `_chains`)."""
+    """The FP32 value behind a 16-bit tensor, for as long as that holds `contents` (see `chains.py`)."""
 
     contents: Contents
     value: Tensor
@@ -168,7 +168,8 @@ class Tensor:
         return True
 
     def __repr__(self) -> str:
-        return f"Tensor({self.shape}, {self.dtype}{f', {self.name!r}' * bool(self.name)})"
+        name = f", {self.name!r}" if self.name else ""
+        return f"Tensor({self.shape}, {self.dtype}{name})"
 
 
 def holding(cell: Cell) -> Tensor:
