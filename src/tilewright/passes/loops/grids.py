@@ -121,6 +121,6 @@ def _reading_first(block: Iterable[Op], name: str, reading: list[Op]) -> Iterato
             if ops.has_effect(op) or not any(name in unknowns_of(value) for value in backward_slice([op])):
                 yield with_blocks(op, lambda inner: _reading_first(inner, name, reading))
         elif any(name in unknowns_of(inner) for inner in ops.walk([op])):
-            yield with_blocks(op, lambda body: (*rewrite(reading), *body))
+            yield with_blocks(op, lambda body: rewrite([*reading, *body]))
         else:
             yield op
