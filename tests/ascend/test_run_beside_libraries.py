@@ -57,10 +57,14 @@ def test_a_program_that_does_not_ask_notices_nothing(python, write, library):
         print(torch.accelerator.current_accelerator(), torch._C._get_privateuse1_backend_name())
         print(torch.Generator, torch.autograd._engine_run_backward.__name__, "npu" in dir(torch.Tensor))
         print(hasattr(torch, "__module__"), len(torch.overrides.get_ignored_functions()), torch.has_cuda)
+        torch.ones(1, device="NPU".lower())
         """,
     )
-    expected = python("portable.py")
-    assert expected[0] == 0 and python(*RUN, "portable.py") == expected
+    status, output, errors = python("portable.py")
+    assert status == 1 and output.count("\n") == 4, errors
+    # A device string from elsewhere fails as it does under `python`, but with the remedy.
+    remedy = "tilewright: add `import torch_npu` to the program, which sets up the `npu` device\n"
+    assert python(*RUN, "portable.py") == (status, output, errors + remedy)
 
 
 def test_libraries_see_no_card_beside_a_program_that_has_one(python, write, library):
@@ -89,12 +93,6 @@ def test_ways_to_ask_for_the_device(python, write, library, program, arguments):
     write("helper.py", "def on_card(x): return x.npu()")
     write("program.py", program)
     assert python(*RUN, "program.py", *arguments) == (0, "npu:0\n", "")
-
-
-def test_a_device_string_from_elsewhere_gets_the_remedy(python, write):
-    write("program.py", "import torch; torch.ones(1, device='NPU'.lower())")
-    status, _, errors = python(*RUN, "program.py")
-    assert status == 1 and "add `import torch_npu` to the program" in errors
 
 
 @pytest.mark.parametrize(
@@ -154,7 +152,6 @@ def tiny_model(tmp_path_factory):
 @pytest.mark.parametrize(
     ("command", "says"),
     [
-        ("run", "the same tokens"),
         ("check", "0 errors and 0 warnings"),
         ("explain", "llama_norm"),
         ("profile", "llama_norm"),
@@ -162,10 +159,12 @@ def tiny_model(tmp_path_factory):
     ],
 )
 def test_each_command_on_a_hugging_face_program(python, tiny_model, command, says):
+    """Each of these runs the program as `run` does, so `run` needs no process of its own."""
     status, output, errors = python(
         "-m", "tilewright", *command.split(), EXAMPLES / "patch_llm.py", tiny_model
     )
-    assert status == 0 and "13 modules" in output and says in output + errors, output + errors
+    assert status == 0 and "13 modules on Tilewright's kernels: the same tokens" in output, output + errors
+    assert says in output + errors, output + errors
 
 
 BESIDE_A_GPU = """
