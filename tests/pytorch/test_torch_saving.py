@@ -147,19 +147,18 @@ def test_second_derivatives_go_back_through_saved_values():
 
 @tw.jit
 def overwriting(x, w, out):
-    out[...] = x @ w
-    h = out * 1
-    out[...] = 2
-    return tw.sin(out) * tw.sin(h) * tw.sin(x * 1)
+    y = 1
+    for value in [x @ w, w]:
+        out[...] = value
+        y = y * tw.sin(out * 2)
+    return y * x
 
 
 @pytest.mark.parametrize("is_aliased", [False, True])
 def test_costly_work_that_passes_through_a_written_argument(is_aliased):
     x, w = leaf(3, 3), leaf(3, 3)
     got = overwriting(h := x * 1, w, h if is_aliased else x * 1)
-    two = torch.full_like(x, 2)
-    want = two.sin() * (x @ w).sin() * (two if is_aliased else x).sin()
-    assert_same_gradients(got, want, (x, w))
+    assert_same_gradients(got, (2 * x @ w).sin() * (2 * w).sin() * (w if is_aliased else x), (x, w))
 
 
 def test_checkpointing_drops_saved_values(runs):

@@ -52,6 +52,10 @@ def heads(q, k, weight):
     return q + k
 
 
+def gelu_layer(x, weight, bias):
+    return ops.linear(x, weight, bias, "gelu")
+
+
 def sharded_rows():
     compare(ops.rmsnorm, [(5, 3, 8), (8,)], [Shard(0), WHOLE], Shard(0))
     compare(ops.layernorm, [(3, 5, 8), (8,), (8,)], [Shard(1), WHOLE, WHOLE], Shard(1))
@@ -61,7 +65,7 @@ def sharded_rows():
     for x in (whole, qkv):
         ops.qk_norm(x[:, :4], x[:, 4:8], weight, weight)
     assert qkv._version > 0 and torch.equal(qkv.full_tensor(), whole)
-    compare(ops.linear, [(3, 8), (6, 8), (6,)], [WHOLE, Shard(0), Shard(0)], Shard(1))
+    compare(gelu_layer, [(3, 8), (6, 8), (6,)], [WHOLE, Shard(0), Shard(0)], Shard(1))
 
 
 def other_placements():
