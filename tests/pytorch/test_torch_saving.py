@@ -147,11 +147,11 @@ def test_second_derivatives_go_back_through_saved_values():
 
 @tw.jit
 def overwriting(x, w, out):
-    y = 1
-    for value in [x @ w, w]:
+    def through_out(value):
         out[...] = value
-        y = y * tw.sin(out * 2)
-    return y * x
+        return tw.sin(out * 2)
+
+    return through_out(x @ w) * through_out(w) * x
 
 
 @pytest.mark.parametrize("is_aliased", [False, True])
