@@ -162,6 +162,23 @@ def test_a_loop_of_matmuls_may_end_early_or_never_begin(run):
     close(got, np.stack([wide(a[:, :n]) @ wide(b[:n]) for n in (64, 0, 16, 32)]))
 
 
+def test_a_pipelined_loop_may_hold_another_loop(run):
+    def counted(a, b, repeats):
+        out = tw.empty((a.shape[0], 32), dtype=tw.float32)
+        for rows in tw.grid(a.shape[0], tile=32):
+            total = tw.zeros((rows.size, 32), dtype=tw.float32)
+            for k in tw.tiles(a.shape[1], tile=16):
+                for _ in range(repeats[0]):
+                    total = total * 0.5
+                total = total + tw.matmul(a[rows, k], b[k], out_dtype=tw.float32)
+            out[rows] = total
+        return out
+
+    a, b, repeats = normal(40, 112, dtype=bfloat16), normal(112, 32, dtype=bfloat16), np.array([2])
+    assert "tw_wait_groups" in tw.jit(counted).lower(a, b, repeats, target="cuda:sm_90").source
+    close(run(counted, a, b, repeats), wide(a) * np.repeat(0.25 ** np.arange(7)[::-1], 16) @ wide(b))
+
+
 @pytest.mark.parametrize(("stages", "warps", "depth"), [(2, 8, 16), (3, 4, 64), (6, 4, 32)])
 def test_any_number_of_stages_and_warps(run, monkeypatch, stages, warps, depth):
     tune(monkeypatch, stages=stages, product_warps=warps)

@@ -53,9 +53,10 @@ class _Finder:
     def __init__(self) -> None:
         self.broken: set[str] = set()
         self.footprints: dict[Op, set[Footprint]] = {}
-        # For each loop that is open, the state in which it may be left; for any other, that at its top.
+        # For each loop that is open, the state in which it may be left.
         self.exits: list[_State] = []
-        self.tops: dict[Op, _State] = {}
+        # What has been found to hold at the top of a loop, for given `counters`, so that nests stay cheap.
+        self.tops: dict[tuple[Op | Expr, ...], _State] = {}
 
     def block(self, body: Iterable[Op], state: _State, counters: Mapping[str, Expr]) -> _State:
         """`counters` has the iterations of the loops that slots depend on."""
@@ -91,17 +92,18 @@ class _Finder:
         self.exits.append(_State() if isinstance(loop, Prologue) else state)
         if isinstance(loop, Prologue | Pipeline):
             count = loop.tiling.count.high
-            for iteration in range(int(min(count, 2 * loop.stages) if isinstance(loop, Pipeline) else count)):
+            for iteration in range(int(min(count, loop.stages + 1) if isinstance(loop, Pipeline) else count)):
                 state = self.block(
                     loop.body, state, {**counters, loop.tiling.name: as_expr(iteration)}
                 ).anywhere()
                 if isinstance(loop, Pipeline):
                     self.exits[-1] = self.exits[-1].merged(state)
             return state.merged(self.exits.pop())
-        state = state.merged(self.tops.get(loop, state))
+        key = (loop, *counters.values())
+        state = state.merged(self.tops.get(key, state))
         while (after := state.merged(self.block(loop.body, state, counters).anywhere())) != state:
             state = after
-        self.tops[loop] = state
+        self.tops[key] = state
         return state.merged(self.exits.pop())
 
     def _access(self, statement: list[Op], state: _State, counters: Mapping[str, Expr]) -> _State:
