@@ -270,7 +270,7 @@ class KernelPrinter(BlockPrinter):
                 f"tw_select_{suffix(op.dtype)}(tw_bool_from_lanes({step.mask}), {vector}, {_identity(op)})"
             )
         updated = self._combine(op, names[0], vector)
-        # The accumulators take turns. The tree in `_finish` gives the same result from any rotation of them.
+        # The accumulators rotate. The tree in `_finish` gives the same result from any rotation of them.
         self.code.add(" ".join(f"{a} = {b};" for a, b in zip(names, [*names[1:], updated], strict=True)))
 
     def _finish(self, statement: Statement, names: list[str]) -> None:

@@ -53,7 +53,8 @@ def keep_repeated(nests: list[LoopNest], capacity: Capacity, *, loads: bool) -> 
                     and ((domain, node) in capacity.gaps or _is_worth_keeping(node, statement, nest, loads))
                     and capacity.hold(node, domain, range(keeper + 1, number + 1))
                 ):
-                    nests[keeper].keeps += [node] * (node not in nests[keeper].keeps)
+                    if node not in nests[keeper].keeps:
+                        nests[keeper].keeps.append(node)
                     nest.takes.add(node)
                 else:
                     wanted.update(operands)
@@ -93,6 +94,7 @@ def load_ahead(
                 continue
             is_fresh = not any(store.buffer == op.buffer and store.serial < op.serial for store in stores)
             if is_fresh and capacity.hold(node, domain, range(number + 1)):
-                loader.keeps += [node] * (node not in loader.keeps)
+                if node not in loader.keeps:
+                    loader.keeps.append(node)
                 nest.takes.add(node)
     return [loader for loader in ahead.values() if loader.keeps]

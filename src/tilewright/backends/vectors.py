@@ -212,7 +212,7 @@ class VectorPrinter:
 
 
 def bounds_of(buffer: Buffer, index: Index) -> list[Condition]:
-    """Margins, none of which is negative if the index is in range."""
+    """They all hold if the index is in range."""
     conditions = (
         condition for at, size in zip(index, buffer.shape, strict=True) for condition in (at >= 0, at < size)
     )

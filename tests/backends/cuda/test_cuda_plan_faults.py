@@ -11,7 +11,7 @@ from tilewright.errors import InternalError
 from tilewright.ir import device, dtypes, ops
 from tilewright.ir.builder import Builder
 from tilewright.ir.maps import IndexMap
-from tilewright.ir.placement import Digit, Layout, Registers
+from tilewright.ir.placement import Digit, Layout, Registers, Spilled
 from tilewright.ir.rewrite import rewrite, with_buffers
 from tilewright.ir.verifier import verify
 
@@ -42,6 +42,11 @@ def moving(name, change):
         return with_buffers([kernel], {buffer: device.placed(buffer, change(buffer.placement))})
 
     return plant
+
+
+def only_matmul_in(layout):
+    move = moving("piece0", lambda at: replace(at, layout=layout))
+    return lambda kernel: move(*without(device.ThreadNest)(kernel))
 
 
 def in_next_slot(op):
@@ -79,6 +84,7 @@ MATMUL, ROW, LONG_ROW = grids.matmul_loop(), grids.centred_rows(128), grids.cent
 REVERSED = grids.reversed_twice()
 HALF_A_WARP = Layout((), (Digit("thread", 1, 16), Digit("step", 1, 2)))
 ALTERNATE_THREADS = Layout((Digit("thread", 1, 2),), (Digit("thread", 2, 16), Digit("step", 1, 2)))
+ENDLESS = Layout((), (Digit("step", 1, None), Digit("thread", 1, 32)))
 
 WRONG_NUMBERS = {
     "no commit": (MATMUL, without(device.CommitCopies), "a copy is awaited before `staged0`"),
@@ -115,6 +121,9 @@ OTHERS = {
         changing(device.ThreadNest, lambda op: [replace(op, layout=ALTERNATE_THREADS)]),
         "are neighbours",
     ),
+    "endless digit": (ROW, changing(device.ThreadNest, lambda op: [replace(op, layout=ENDLESS)]), "no base"),
+    "too many blocks": (REVERSED, moving("t", lambda at: Spilled(at.size)), "spills has few blocks"),
+    "no fragments": (grids.matmul_in_memory(), only_matmul_in(HALF_A_WARP), "sums are fragments"),
     "no nest": (REVERSED, changing(device.ThreadNest, lambda op: op.body), "only a loop nest computes"),
 }
 

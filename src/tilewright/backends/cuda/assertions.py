@@ -7,7 +7,7 @@ from tilewright.ir.location import Location, format_location
 
 
 def assertion(failed: str, message: str, location: Location) -> str:
-    """CUDA has room for one line, which is the kernel's own; the message has those of its helpers too."""
+    """CUDA reports one line, which is the kernel's own; the message has those of its helpers too."""
     file, line, function = "", 0, ""
     if location:
         frame = location[0].summary()

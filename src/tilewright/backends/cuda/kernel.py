@@ -15,7 +15,7 @@ from tilewright.ir.bounds import upper_bound
 from tilewright.ir.device import Allocate, Kernel, SharedCopy
 from tilewright.ir.index import as_expr, minimum
 from tilewright.ir.ops import Buffer, Op, Store, View
-from tilewright.ir.placement import Registers, Shared, Spilled, number
+from tilewright.ir.placement import SCALAR, Registers, Shared, Spilled, number
 from tilewright.ir.rewrite import exprs_of
 
 # CUDA's `printf` takes no more.
@@ -132,11 +132,7 @@ class CudaKernel(NestPrinter):
             code.remember(("slot", loop.slot()), Variable(slot, code.depth))
 
     def read(self, view: View) -> str:
-        return (
-            f"{view.buffer.name}[0][0]"
-            if isinstance(view.buffer.placement, Registers)
-            else super().read(view)
-        )
+        return f"{view.buffer.name}[0][0]" if view.buffer.placement == SCALAR else super().read(view)
 
     def _staged(self, access: Op) -> str:
         """The slot that a copy fills, or that a matmul reads."""

@@ -93,7 +93,7 @@ class CudaTarget(Target):
         entry = EntryPrinter(program, spills, self.device)
         entry.begin()
         CudaHost(entry, kernels, launches, offered).print_program(program)
-        headers = ["launch.h", *["blas.h"] * bool(offered)]
+        headers = ["launch.h", "blas.h"] if offered else ["launch.h"]
         host_source = "\n".join([*(header_text(name, HEADERS) for name in headers), entry.text(HEADERS)])
         shared_bytes = {kernel.name: kernel.shared_bytes for kernel in kernels}
         return CudaGenerated(

@@ -56,7 +56,7 @@ class _Finder:
         # For each loop that is open, the state in which it may be left.
         self.exits: list[_State] = []
         # What has been found to hold at the top of a loop, for given `counters`, so that nests stay cheap.
-        self.tops: dict[tuple[Op | Expr, ...], _State] = {}
+        self.tops: dict[tuple[Op, tuple[Expr, ...]], _State] = {}
 
     def block(self, body: Iterable[Op], state: _State, counters: Mapping[str, Expr]) -> _State:
         """`counters` has the iterations of the loops that slots depend on."""
@@ -99,7 +99,7 @@ class _Finder:
                 if isinstance(loop, Pipeline):
                     self.exits[-1] = self.exits[-1].merged(state)
             return state.merged(self.exits.pop())
-        key = (loop, *counters.values())
+        key = loop, tuple(counters.values())
         state = state.merged(self.tops.get(key, state))
         while (after := state.merged(self.block(loop.body, state, counters).anywhere())) != state:
             state = after

@@ -30,6 +30,7 @@ def _nests(op: Op, scope: Scope) -> Claims:
         is_shared_out = _counts(tuple(own)) and math.prod(digit.base or 0 for digit in own) == kernel.threads
         steps = (tuple(digit for digit in digits if digit.source == "step") for digits in (rows, vectors))
         yield is_shared_out and all(map(_counts, steps)), "a layout gives each element to one thread"
+        yield all(digit.base for digit in (*rows[:-1], *vectors[:-1])), "only a last digit has no base"
         yield _counts(op.layout.per_row.vectors), "the threads that share a row are neighbours"
     elif isinstance(op, ops.Reduce | ops.Write) and not isinstance(scope.regions[-1], ThreadNest):
         is_own = isinstance(op, SharedCopy | Collective) or isinstance(op.operands[0], ops.Matmul)
