@@ -21,6 +21,9 @@ def test_only_what_is_read_is_saved():
     x, w = data(3, 4), data(4, 4)
     assert plan_gradient(tw.jit(lambda a, b: 2 * a + b), [0, 1], (x, x), {}).saved == ()
     assert plan_gradient(tw.jit(lambda a, b: a * b), [0], (x, x), {}).saved == (1,)
+    assert plan_gradient(
+        tw.jit(lambda a, b: tw.sin(tw.ops.softmax(a, out=b))), [0], (x, x + 1), {}
+    ).saved == (0,)
     cheap = plan_gradient(tw.ops.softmax, [0], (x,), {})
     costly = plan_gradient(tw.ops.linear, [0], (x, w), {"activation": "tanh"})
     assert (cheap.saved, cheap.saved_outputs, costly.saved, costly.saved_outputs) == ((0,), (), (1,), (0,))

@@ -23,7 +23,6 @@ Both are ordinary jitted functions, so `plan.backward` has a plan of its own, wh
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import inspect
 import itertools
@@ -255,10 +254,8 @@ def _jitted(function: Any, derived: Function, suffix: str, key: Hashable, leadin
 def _naming(names: dict[Value, Hashable], function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Inlines the function, and adds to `names` its values that could be saved."""
     with tape.recording() as recorded:
-        block, start = recorded.block, len(recorded.block.items)
-        current().enter(block)
         returned = function(*args, **kwargs)
-    names |= saving.names(finished(dataclasses.replace(block, items=block.items[start:])), recorded.opaque)
+    names |= saving.names(finished(recorded.block), recorded.opaque)
     return returned
 
 
