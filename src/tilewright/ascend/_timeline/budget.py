@@ -50,11 +50,6 @@ def private(
     """Replaces each written array by a copy; or by zeros, which are cheaper, if it is never read."""
     if sum(array.nbytes for name, array in memory.items() if name in written & read) > MAX_COPIED_BYTES:
         raise ArgumentError(f"the arguments that it updates have more than {MAX_COPIED_BYTES >> 30} GiB")
-    return {
-        name: array
-        if name not in written
-        else array.copy()
-        if name in read
-        else np.zeros(array.shape, array.dtype)
-        for name, array in memory.items()
-    }
+    copies = {name: memory[name].copy() for name in memory.keys() & written & read}
+    zeros = {name: np.zeros(x.shape, x.dtype) for name, x in memory.items() if name in written - read}
+    return {**memory, **copies, **zeros}

@@ -21,12 +21,7 @@ Model = Callable[[str, tuple[Op, ...], Mapping[str, Array], Mapping[str, Any]], 
 
 
 def modelled(
-    variant_cache: VariantCache,
-    leaves: Sequence[Any],
-    stage: Stage,
-    model: Model,
-    *,
-    is_checked: bool,
+    variant_cache: VariantCache, leaves: Sequence[Any], stage: Stage, model: Model, *, is_checked: bool
 ) -> Timeline:
     """A launch that cannot be modelled gets a timeline that says why, and is left to fail by itself."""
     origin = variant_cache.origin

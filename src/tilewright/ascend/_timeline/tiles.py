@@ -165,15 +165,11 @@ class _TileModel(Machine):
     def _schedule(self, task: EndTask, operands: Span) -> Span:
         """Returns the tile that ends last. Each takes the core that would be idle for the least time."""
         extents, lines, last = self.sizes(task.extents), lines_of(task.location), operands
-        whole, (traffic, multiplications) = (
-            math.prod(extents),
-            self.sizes((task.traffic, task.multiplications)),
-        )
-        tile, pool, ready = (
-            [max(size, 1) for size in self.sizes(task.tile)],
-            self.pools[task.kind],
-            operands.end,
-        )
+        whole = math.prod(extents)
+        traffic, multiplications = self.sizes((task.traffic, task.multiplications))
+        tile = [max(size, 1) for size in self.sizes(task.tile)]
+        pool = self.pools[task.kind]
+        ready = operands.end
         counts = [-(-extent // size) for extent, size in zip(extents, tile, strict=True)]
         for number in range(math.prod(counts)):
             self.budget.spend_span()

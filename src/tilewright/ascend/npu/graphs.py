@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from tilewright.ascend.npu import memory
 from tilewright.errors import ArgumentError
+
+T = TypeVar("T")
 
 
 class Capture:
@@ -59,21 +61,21 @@ def host_view(tensor: Any) -> Any:
     return view
 
 
-def launch(function: Callable[..., object], *args: Any) -> None:
+def launch(function: Callable[..., T], *args: Any) -> T:
     """Calls `function(*args)` now and, if a graph is being captured, on each of its replays."""
     recording = capture
     if recording is None or recording.inside_launch:
-        function(*args)
-        return
+        return function(*args)
     for value in torch.utils._pytree.tree_leaves(args):
         if isinstance(value, torch.Tensor):
             recording.preserve(host_view(value))
     recording.inside_launch = True
     try:
-        function(*args)
+        result = function(*args)
     finally:
         recording.inside_launch = False
     recording.steps.append(functools.partial(function, *args))
+    return result
 
 
 class NPUGraph:

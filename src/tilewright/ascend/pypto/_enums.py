@@ -11,6 +11,9 @@ from tilewright.ir.dtypes import DType
 
 
 class _Named(enum.Enum):
+    # A call's key holds members, and `Enum.__hash__` is slow Python code.
+    __hash__ = object.__hash__
+
     def __repr__(self) -> str:
         return str(self)
 

@@ -24,11 +24,9 @@ def is_checked() -> bool:
 def undefined(dtype: DType, why: str, rule: Rule | None = None, location: Location = ()) -> Value:
     """Zero in compiled code, and an undefined value under the checker."""
     builder = current().builder
-    return (
-        builder.add(Undefined(dtype, 0, why, rule, location=location))
-        if is_checked()
-        else builder.constant(0, dtype)
-    )
+    if is_checked():
+        return builder.add(Undefined(dtype, 0, why, rule, location=location))
+    return builder.constant(0, dtype)
 
 
 def require(condition: Condition, rule: Rule, message: str, *values: Expr | int, **details: Any) -> None:

@@ -15,14 +15,7 @@ from tilewright.ir.cores import Instruction
 from tilewright.ir.index import ALWAYS, NEVER, Condition, Expr, Shape, as_expr
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.ops import Value
-from tilewright.staging.conditions import (
-    all_of,
-    any_of,
-    is_multiple,
-    unequal,
-    when,
-    within,
-)
+from tilewright.staging.conditions import all_of, any_of, is_multiple, unequal, when, within
 from tilewright.staging.integers import Integer, bounded, min_of
 
 

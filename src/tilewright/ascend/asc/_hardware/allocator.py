@@ -12,14 +12,7 @@ from tilewright.ascend.asc._hardware.core import BLOCK, SCRATCH_BYTES, UB, Memor
 from tilewright.ascend.asc._hardware.windows import Window
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import ZERO, Expr, as_expr, ceil_divide
-from tilewright.staging.conditions import (
-    any_of,
-    choice,
-    equal,
-    iterations,
-    unequal,
-    when,
-)
+from tilewright.staging.conditions import any_of, choice, equal, iterations, unequal, when
 from tilewright.staging.integers import Integer, bounded, max_of
 
 # A card has `MAX_BUFFERS`; up to `SLOTS` work here.
@@ -99,13 +92,9 @@ class Allocator:
     def _check_fit(self, memory: MemoryRegion, size: Expr) -> None:
         left = self.left() if memory == UB else memory.size - self.top(memory)
         message = f"this takes {memory.label} to {{}} bytes, and it has {{}}"
+        used = memory.size - left
         core().lint(
-            left >= 0,
-            _rules.OUT_OF_MEMORY,
-            message,
-            memory.size - left,
-            memory.size,
-            span=(memory, memory.size - left - size, size),
+            left >= 0, _rules.OUT_OF_MEMORY, message, used, memory.size, span=(memory, used - size, size)
         )
         core().note_overrun(left >= 0)
 

@@ -17,12 +17,7 @@ from tilewright.ir.location import Location
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.rules import Related, Rule
 from tilewright.staging.blocks import Block, Nesting
-from tilewright.staging.conditions import (
-    any_of,
-    can_fail,
-    unequal,
-    when,
-)
+from tilewright.staging.conditions import any_of, can_fail, unequal, when
 from tilewright.staging.integers import Integer, iota
 from tilewright.staging.joins import Join
 from tilewright.staging.trace import current, is_staging

@@ -13,10 +13,7 @@ from tilewright.ir import ops
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import ZERO, Expr, Shape, as_expr
 from tilewright.ir.location import Location
-from tilewright.staging.conditions import (
-    equal,
-    when,
-)
+from tilewright.staging.conditions import equal, when
 from tilewright.staging.integers import Integer
 
 # The `slot` of a tensor that no `TPipe` has given out.

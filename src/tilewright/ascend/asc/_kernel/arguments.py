@@ -14,7 +14,7 @@ from tilewright.ascend.asc import _rules
 from tilewright.ascend.asc._dtypes import NUMBERS, DataType, native
 from tilewright.ascend.asc._errors import WrongType, WrongValue
 from tilewright.ascend.asc._values.records import Struct
-from tilewright.ascend.asc._values.scalars import INT32, dtype_of, is_number
+from tilewright.ascend.asc._values.scalars import dtype_of, is_number
 from tilewright.interpreter.integers import wrapped
 from tilewright.ir.location import Frame
 from tilewright.ir.operators import Array
@@ -28,7 +28,7 @@ _DTYPES = {native(dtype).numpy: dtype for dtype in NUMBERS}
 def constant_key(value: Any) -> Hashable:
     if isinstance(value, Tracked):
         return type(value), *map(constant_key, vars(value).values())
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         return type(value), *map(constant_key, value)
     return value if isinstance(value, DataType) else freeze(value, strict=False)
 
@@ -107,13 +107,14 @@ class Arguments:
                 self.number_names += [name] * (len(self.numbers) - len(self.number_names))
                 key.append(type(value))
             elif is_number(value):
-                if isinstance(value, int) and dtype_of(value).sizeof() > INT32.sizeof():
+                dtype = dtype_of(value)
+                if isinstance(value, int) and not -(2**31) <= value < 2**31:
                     raise WrongValue(
                         f"argument `{name}` is {value}, which int32 cannot hold", "pass a NumPy integer"
                     )
-                self.numbers.append((dtype_of(value), value))
+                self.numbers.append((dtype, value))
                 self.number_names.append(name)
-                key.append(dtype_of(value).name)
+                key.append(dtype.name)
             else:
                 raise WrongType(
                     f"argument `{name}` is {value!r}, which a kernel cannot take",
@@ -158,10 +159,5 @@ class Arguments:
                     f"`{array.name}` is not contiguous, so pyasc scrambles it when it copies it back",
                 )
         for a, b in self.overlaps(written):
-            yield (
-                _rules.HOST_ARRAY,
-                (
-                    f"`{a.name}` and `{b.name}` overlap and one is written, but each is a copy of its own "
-                    f"on the device, and `{b.name}` is copied back last"
-                ),
-            )
+            message = f"`{a.name}` and `{b.name}` overlap and one is written, but each is a copy of its own "
+            yield _rules.HOST_ARRAY, f"{message}on the device, and `{b.name}` is copied back last"

@@ -18,12 +18,7 @@ from tilewright.ir import cores
 from tilewright.ir.index import Condition, Expr, as_expr
 from tilewright.ir.ops import FOREVER
 from tilewright.staging.blocks import Segment
-from tilewright.staging.conditions import (
-    all_of,
-    any_of,
-    can_fail,
-    can_hold,
-)
+from tilewright.staging.conditions import all_of, any_of, can_fail, can_hold
 from tilewright.staging.dialect import Form, Steps, compared_items, range_bounds
 from tilewright.staging.errors import NotConstant
 from tilewright.staging.guards import is_same
@@ -50,11 +45,8 @@ def run_time_range(*bounds: Any) -> Any:
     """Of Python ints it is Python's `range`. A `for` over that is still a run-time loop."""
     if not 1 <= len(bounds) <= 3:
         raise WrongType("`range` takes a stop; or a start, a stop and perhaps a step")
-    return (
-        _counting(*bounds)
-        if any(isinstance(value, AscScalar | float) for value in bounds)
-        else range(*bounds)
-    )
+    is_run_time = any(isinstance(value, AscScalar | float) for value in bounds)
+    return _counting(*bounds) if is_run_time else range(*bounds)
 
 
 def static_range(*bounds: Any) -> tuple[int, ...]:

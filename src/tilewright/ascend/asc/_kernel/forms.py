@@ -42,11 +42,9 @@ class _ScalarForm(NumberForm):
 
     def allocate(self, describe: Callable[[Any], str]) -> Carrier:
         if self.is_mixed:
-            core().remark(
-                _rules.UNPORTABLE,
-                "pyasc cannot rebind a name between a Python number and a run-time one in a loop or branch",
-                "start it as `asc.number(value, dtype)`",
-            )
+            what = "a name between a Python number and a run-time one in a loop or branch"
+            fix = "start it as `asc.number(value, dtype)`"
+            core().remark(_rules.UNPORTABLE, f"pyasc cannot rebind {what}", fix)
         return super().allocate(describe)
 
     @property

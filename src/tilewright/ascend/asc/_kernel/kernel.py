@@ -71,13 +71,9 @@ def _constant_of(annotation: Any, namespace: dict[str, Any]) -> _Constant | None
             annotation = eval(text, namespace)
         except Exception:  # it names what only a function around it has, or what is not supported
             annotation = ConstExpr if re.search(r"\bConstExpr\b", text) else None
-    return (
-        annotation
-        if isinstance(annotation, _Constant)
-        else _Constant(object)
-        if annotation is ConstExpr
-        else None
-    )
+    if annotation is ConstExpr:
+        return _Constant(object)
+    return annotation if isinstance(annotation, _Constant) else None
 
 
 def _check_options(options: dict[str, Any]) -> None:

@@ -44,14 +44,7 @@ class Launcher:
             return self._run(blocks, plan)
         from tilewright.ascend import npu
 
-        overrun: Location = ()
-
-        def run() -> None:
-            nonlocal overrun
-            overrun = self._run(blocks, plan)
-
-        npu.launch(run)
-        return overrun
+        return npu.launch(self._run, blocks, plan)
 
     def lower(self, blocks: int, plan: LaunchPlan) -> Lowered:
         for array in itertools.chain(*plan.arguments.overlaps(None)):

@@ -28,9 +28,7 @@ from tilewright.runtime import modes
 from tilewright.runtime.constants import Keyed
 from tilewright.runtime.signature import Call, Returned, Staged
 from tilewright.staging.blocks import Block, Nesting
-from tilewright.staging.conditions import (
-    cases,
-)
+from tilewright.staging.conditions import cases
 from tilewright.staging.integers import bounded, max_of, min_of
 from tilewright.staging.stage import stage, until_settled
 from tilewright.staging.trace import Trace, current

@@ -14,12 +14,7 @@ from tilewright.ir import dtypes
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import ZERO, Expr, Shape
 from tilewright.ir.ops import Value
-from tilewright.staging.conditions import (
-    any_of,
-    can_hold,
-    equal,
-    when,
-)
+from tilewright.staging.conditions import any_of, can_hold, equal, when
 
 # By the number of the mode, which is that of Matmul's `en_atomic`.
 COMBINERS = (None, "add", "maximum", "minimum")
@@ -29,11 +24,9 @@ _ALLOWED = (dtypes.int8, dtypes.int16, dtypes.int32, dtypes.float16, dtypes.floa
 
 class _Mode:
     def __init__(self) -> None:
-        self.mode, self.dtype, self.line = (
-            Cells("atomic", high=len(COMBINERS) - 1),
-            Cells("atomic"),
-            Cells("atomic"),
-        )
+        self.mode = Cells("atomic", high=len(COMBINERS) - 1)
+        self.dtype = Cells("atomic")
+        self.line = Cells("atomic")
         if core().is_checked:
             core().at_end.append(self._check_off)
 
@@ -67,11 +60,8 @@ def set_atomic_none() -> None:
 
 def set_atomic_type(dtype: DataType) -> None:
     if native(dtype) not in _ALLOWED:
-        core().remark(
-            _rules.PRECONDITION,
-            f"there are no atomics on {dtype}",
-            "use int8, int16, int32, float16 or float32",
-        )
+        fix = "use int8, int16, int32, float16 or float32"
+        core().remark(_rules.PRECONDITION, f"there are no atomics on {dtype}", fix)
     core().part(_Mode).dtype[0] = _DTYPES.index(native(dtype))
 
 
@@ -82,12 +72,8 @@ def copy_modes(dtype: DType) -> Iterator[str | None]:
     mode = here.part(_Mode).mode[0] if used else ZERO
     if used and here.is_checked:
         is_alike = any_of(mode <= 0, equal(here.part(_Mode).dtype[0], _DTYPES.index(dtype)))
-        here.lint(
-            is_alike,
-            _rules.PRECONDITION,
-            f"this copies {dtype}, but atomics are on for another dtype",
-            fix="call `set_atomic_type`",
-        )
+        message = f"this copies {dtype}, but atomics are on for another dtype"
+        here.lint(is_alike, _rules.PRECONDITION, message, fix="call `set_atomic_type`")
     return modes(mode, [None, *used])
 
 

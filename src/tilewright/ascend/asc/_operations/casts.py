@@ -45,10 +45,8 @@ def _converted(x: Any, to: DType, mode: str) -> Any:
 
 
 def cast(dst: Any, src: Any, round_mode: Any, *tail: Any, **named: Any) -> None:
-    windows, mode = (
-        {"dst": in_ub(dst, "dst"), "src": in_ub(src, "src")},
-        member(RoundMode, round_mode).name[5:],
-    )
+    windows = {"dst": in_ub(dst, "dst"), "src": in_ub(src, "src")}
+    mode = member(RoundMode, round_mode).name[5:]
     to, source = windows["dst"].element, windows["src"].element
     if mode not in (modes := _PAIRS.get((source, to), [])):
         fix = f"use CAST_{', CAST_'.join(modes)}" if modes else "go by way of float32 or float16"

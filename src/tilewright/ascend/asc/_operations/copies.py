@@ -21,14 +21,7 @@ from tilewright.ir import dtypes, maps, ops
 from tilewright.ir.cores import Overlap
 from tilewright.ir.index import ONE, ZERO, Expr, Shape, ceil_divide
 from tilewright.ir.rules import Related
-from tilewright.staging.conditions import (
-    all_of,
-    any_of,
-    cases,
-    is_multiple,
-    when,
-    within,
-)
+from tilewright.staging.conditions import all_of, any_of, cases, is_multiple, when, within
 from tilewright.staging.integers import bounded
 
 MAX_BURSTS, MAX_FIELD = 4095, 2**16 - 1
@@ -74,22 +67,14 @@ def _transfer(
     pad: Callable[[], None] | None = None,
 ) -> None:
     """On the chip a burst takes `padded` bytes: `before` come first, and `pad` fills those around it."""
-    pipe = (
-        "MTE3"
-        if dst.is_global
-        else "MTE2"
-        if src.is_global
-        else "V"
-        if UB in src.memories and UB in dst.memories
-        else "MTE1"
-    )
+    if dst.is_global or src.is_global:
+        pipe = "MTE3" if dst.is_global else "MTE2"
+    else:
+        pipe = "V" if UB in src.memories and UB in dst.memories else "MTE1"
     sizes = (bursts.length, bursts.dst_pitch, bursts.src_pitch)
-    spans = [
-        MemorySpan(
-            "dst", dst, (bursts.count - 1) * bursts.dst_pitch + (bursts.length if padded is None else padded)
-        ),
-        MemorySpan("src", src, (bursts.count - 1) * bursts.src_pitch + bursts.length),
-    ]
+    dst_size = (bursts.count - 1) * bursts.dst_pitch + (bursts.length if padded is None else padded)
+    src_size = (bursts.count - 1) * bursts.src_pitch + bursts.length
+    spans = [MemorySpan("dst", dst, dst_size), MemorySpan("src", src, src_size)]
     active = all_of(bursts.count > 0, bursts.length > 0)
     size = dst.element.itemsize
     for combiner in copy_modes(dst.element) if dst.is_global else [None]:
@@ -101,12 +86,8 @@ def _transfer(
                 target = dst.but(dtype=unit, address=dst.address + before)
                 for view in (source := src.but(dtype=unit)).each_view():
                     value = load(source, *_elements(bursts, bursts.src_pitch, unit.itemsize), view)
-                    combine(
-                        target,
-                        *_elements(bursts, bursts.dst_pitch, unit.itemsize),
-                        value,
-                        combiner if is_whole else None,
-                    )
+                    shape, index = _elements(bursts, bursts.dst_pitch, unit.itemsize)
+                    combine(target, shape, index, value, combiner if is_whole else None)
             if pad:
                 pad()
 
@@ -164,15 +145,8 @@ def _lint_remainder(dst: Window, src: Window, asked: Expr) -> None:
                 is_inside = any_of(asked >= BLOCK, within(outer.address, 0, memory.size - 1))
                 message = f"this tensor leads a copy to element {{}} of {memory.label}, which has {{}}"
                 values, copy = (outer.first, memory.size // size), Related("the copy", here.trace.locate())
-                here.lint(
-                    is_inside,
-                    _rules.STRAY_ADDRESS,
-                    message,
-                    *values,
-                    span=span,
-                    related=copy,
-                    location=outer.origin,
-                )
+                places: Any = {"span": span, "related": copy, "location": outer.origin}
+                here.lint(is_inside, _rules.STRAY_ADDRESS, message, *values, **places)
 
 
 def data_copy_pad(dst: Any, src: Any, data_copy_params: Any, pad_params: Any = None) -> None:

@@ -40,12 +40,7 @@ from tilewright.ir import dtypes, maps
 from tilewright.ir.cores import Overlap
 from tilewright.ir.ops import Value
 from tilewright.language.values import tensor_of
-from tilewright.staging.conditions import (
-    all_of,
-    cases,
-    choice,
-    iterations,
-)
+from tilewright.staging.conditions import all_of, cases, choice, iterations
 from tilewright.staging.integers import Integer, iota, read_integer
 
 _BLOCKS = 8
@@ -107,10 +102,8 @@ def _by_blocks(
     name: str, dst: Any, src0: Any, times: Any, params: Any, kind: Any
 ) -> tuple[Lanes, Operand, Window]:
     _parameters.expected(kind, params, "`repeat_params`")
-    target, source = (
-        Operand.of("dst", in_ub(dst, "dst"), params.dst_blk_stride, params.dst_rep_stride),
-        in_ub(src0, "src0"),
-    )
+    target = Operand.of("dst", in_ub(dst, "dst"), params.dst_blk_stride, params.dst_rep_stride)
+    source = in_ub(src0, "src0")
     same_dtype(name, target.window, source)
     return masked(width_of(source), width_of(source), times), target, source
 
@@ -153,17 +146,13 @@ def bilinear_interpolation(
 ) -> None:
     name, builder = "bilinear_interpolation", core().trace.builder
     output, source, weights = in_ub(dst, "dst"), in_ub(src0, "src0"), in_ub(src1, "src1")
-    dtype, offsets, width = (
-        same_dtype(name, output, source, weights),
-        _offsets(src0_offset, "src0_offset"),
-        width_of(output),
-    )
+    dtype = same_dtype(name, output, source, weights)
+    offsets = _offsets(src0_offset, "src0_offset")
+    width = width_of(output)
     lint_dtype(name, dtype, [dtypes.float16])
-    lanes, terms, each = (
-        masked(width, mask, v_repeat),
-        repeat_count(h_repeat, "h_repeat", 2**16),
-        width // _BLOCKS,
-    )
+    lanes = masked(width, mask, v_repeat)
+    terms = repeat_count(h_repeat, "h_repeat", 2**16)
+    each = width // _BLOCKS
     target = Operand(
         "dst", output, stride(dst_blk_stride, "dst_blk_stride") * each, stride(v_r_offset, "v_r_offset")
     )

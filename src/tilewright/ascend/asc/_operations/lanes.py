@@ -24,14 +24,7 @@ from tilewright.ir.index import NEVER, ONE, ZERO, Condition, Expr, Shape, as_exp
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.operators import OPERATORS
 from tilewright.ir.ops import Value
-from tilewright.staging.conditions import (
-    all_of,
-    any_of,
-    choice,
-    equal,
-    iterations,
-    within,
-)
+from tilewright.staging.conditions import all_of, any_of, choice, equal, iterations, within
 from tilewright.staging.integers import Integer, bounded, iota, max_of, min_of, read_integer
 
 REPEAT_BYTES, MAX_REPEATS = 256, 255
@@ -187,11 +180,9 @@ class Operand:
 
     def span(self, lanes: Lanes) -> MemorySpan:
         last, each = lanes.count - 1, BLOCK // self.window.element.itemsize
-        farthest = (
-            max_of(self.index(lanes, 0, last), min_of(last, each - 1))
-            if self.block_step.low < each
-            else self.index(lanes, 0, last)
-        )
+        farthest = self.index(lanes, 0, last)
+        if self.block_step.low < each:
+            farthest = max_of(farthest, min_of(last, each - 1))
         elements = self.repeat_step * (lanes.repeats - 1) + farthest + 1
         return MemorySpan(self.name, self.window, elements * self.window.element.itemsize)
 
@@ -239,11 +230,9 @@ class Repeat:
     def read_at(self, window: Window, index: Expr) -> Value:
         """The value of a lane that is off is unspecified."""
         on = self.lanes.on(self.shape, self.lane) if core().is_checked else None
-        return (
-            load(window, self.shape, index)
-            if on is None
-            else gathered(window, only_where(on, iota(window.first + index, self.shape)))
-        )
+        if on is None:
+            return load(window, self.shape, index)
+        return gathered(window, only_where(on, iota(window.first + index, self.shape)))
 
     def write(self, operand: Operand, value: Value) -> None:
         index = operand.index(self.lanes, self.number, self.lane)
@@ -277,12 +266,8 @@ def write_where(window: Window, shape: Shape, index: Expr, value: Value, on: Val
         scatter(window, only_where(on, iota(window.first + index, shape)), value)
     else:
         builder = core().trace.builder
-        store(
-            window,
-            shape,
-            index,
-            value if on is None else builder.select(on, value, load(window, shape, index)),
-        )
+        merged = value if on is None else builder.select(on, value, load(window, shape, index))
+        store(window, shape, index, merged)
 
 
 @contextlib.contextmanager
@@ -308,15 +293,9 @@ def repeats(
             is_apart, _rules.PARAMETER_RANGE, "the block stride of `dst` is 0", fix="make it 1 or more"
         )
     spans = [*(operand.span(lanes) for operand in operands), *more]
-    is_dense = (
-        lanes.count == lanes.width
-        and not lanes.bits
-        and all(
-            (operand.block_step * operand.window.element.itemsize, operand.repeat_step)
-            == (as_expr(BLOCK), as_expr(lanes.width))
-            for operand in operands
-        )
-    )
+    has_gaps = any(x.block_step * x.window.element.itemsize != BLOCK for x in operands)
+    has_gaps |= any(x.repeat_step != lanes.width for x in operands)
+    is_dense = lanes.count == lanes.width and not lanes.bits and not has_gaps
     count, times = (lanes.repeats * lanes.width, ONE) if is_dense else (lanes.count, lanes.repeats)
     rows = ONE
     if in_rows and core().is_checked and times != 1:

@@ -16,12 +16,7 @@ from tilewright.ir import ops
 from tilewright.ir.index import NEVER
 from tilewright.ir.numerics import printf_format
 from tilewright.ir.ops import Value
-from tilewright.staging.conditions import (
-    cases,
-    is_multiple,
-    iterations,
-    when,
-)
+from tilewright.staging.conditions import cases, is_multiple, iterations, when
 from tilewright.staging.integers import bounded
 
 _SPECIFIER = re.compile(r"(%[-+ #0]*\d{0,3}(?:\.\d{0,3})?)[hlz]{0,2}(.?)", re.S)

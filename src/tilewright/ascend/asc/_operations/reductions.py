@@ -37,11 +37,7 @@ from tilewright.ir.maps import IndexMap
 from tilewright.ir.operators import OPERATORS, identity_of
 from tilewright.ir.ops import Value
 from tilewright.language.values import tensor_of
-from tilewright.staging.conditions import (
-    bit_of,
-    can_hold,
-    when,
-)
+from tilewright.staging.conditions import bit_of, can_hold, when
 from tilewright.staging.integers import Integer, bounded, iota, read_integer
 
 _COMBINERS = {"sum": "add", "max": "maximum", "min": "minimum"}
@@ -81,11 +77,8 @@ class _Work:
         # A tree of pairs, rounded at each level.
         for level in range(1, group.bit_length()):
             pairs, pair = run(self.rows * (self.width >> level))
-            self.store(
-                pairs,
-                pair,
-                core().trace.builder.apply("add", self.load(pairs, 2 * pair), self.load(pairs, 2 * pair + 1)),
-            )
+            even, odd = self.load(pairs, 2 * pair), self.load(pairs, 2 * pair + 1)
+            self.store(pairs, pair, core().trace.builder.apply("add", even, odd))
         return self.load(shape, number)
 
     def groups(self, group: Integer, shape: Shape, number: Expr) -> Value:
@@ -98,11 +91,9 @@ class _Work:
         spread = builder.reindex(extreme, IndexMap(shape, maps.coordinates(shape)[:-1]))
         is_it = ((tensor_of(lanes) == tensor_of(spread)) | (tensor_of(lanes) != tensor_of(lanes)))._read()
         on = self.lanes.on(shape, maps.coordinates(shape)[-1] % self.width)
-        places = builder.select(
-            is_it if on is None else builder.apply("bitwise_and", is_it, on),
-            iota(maps.coordinates(shape)[-1], shape, dtypes.int32),
-            builder.constant(SCRATCH_BYTES, dtypes.int32),
-        )
+        is_it = is_it if on is None else builder.apply("bitwise_and", is_it, on)
+        numbers = iota(maps.coordinates(shape)[-1], shape, dtypes.int32)
+        places = builder.select(is_it, numbers, builder.constant(SCRATCH_BYTES, dtypes.int32))
         return reduced(places, "minimum", len(shape) - 1)
 
 
@@ -142,20 +133,15 @@ def _total(name: str) -> Callable[..., None]:
         given = bind_tail(name, tail, named, f"count{extra}", f"mask repeat_times src_rep_stride{extra}")
         width, size = width_of(window), dtype.itemsize
         lanes = lanes_of(width, given)
-        source, has_index = (
-            Operand.of("src", window, 1, given.get("src_rep_stride", 8)),
-            is_true(given.get("cal_index")),
-        )
+        source = Operand.of("src", window, 1, given.get("src_rep_stride", 8))
+        has_index = is_true(given.get("cal_index"))
         rows = ceil_divide(lanes.count, width) if lanes.is_flat else lanes.repeats
         spare = scratch_span("shared_tmp_buffer", in_ub(shared_tmp_buffer, "shared_tmp_buffer"), rows * size)
         result = MemorySpan("dst", target, size + bit_of(has_index) * size, size)
         with _laid_out(name, lanes, source, result, *([spare] if core().is_checked else [])) as work:
             forget(spare.window, spare.size, f"`{name}` has used it as scratch")
-            parts = (
-                work.folded(width, *run(work.rows))
-                if work.combiner == "add"
-                else work.load(*run(work.rows * width))
-            )
+            is_sum = work.combiner == "add"
+            parts = work.folded(width, *run(work.rows)) if is_sum else work.load(*run(work.rows * width))
             _write(target, (), as_expr(0), total := reduced(parts, work.combiner))
             if can_hold(has_index):
                 with when(has_index):
@@ -185,12 +171,8 @@ def _each_repeat(
             if part == "VALUE":
                 _write(target, shape, row * step + at, value)
             else:
-                _write(
-                    _as_bits(target),
-                    shape,
-                    row * step + at,
-                    work.first_place(work.groups(lanes.width, shape, row), value),
-                )
+                place = work.first_place(work.groups(lanes.width, shape, row), value)
+                _write(_as_bits(target), shape, row * step + at, place)
 
 
 def _whole(name: str) -> Callable[..., None]:
@@ -236,13 +218,8 @@ def _grouped(name: str) -> Callable[..., None]:
             (row, number), inner = maps.coordinates(shape), (*shape, as_expr(group))
             on = lanes.on(inner, number * group + maps.coordinates(inner)[2])
             on = on and reduced(on, "bitwise_or", 2)
-            write_where(
-                target,
-                shape,
-                row * step + number,
-                builder.cast(work.folded(group, shape, row * groups + number), dtype),
-                on,
-            )
+            results = builder.cast(work.folded(group, shape, row * groups + number), dtype)
+            write_where(target, shape, row * step + number, results, on)
 
     return issue
 

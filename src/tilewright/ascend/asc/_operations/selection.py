@@ -36,13 +36,7 @@ from tilewright.ir.index import Expr, Shape, as_expr
 from tilewright.ir.operators import OPERATORS
 from tilewright.ir.ops import Value
 from tilewright.language.values import tensor_of
-from tilewright.staging.conditions import (
-    any_of,
-    choice,
-    is_multiple,
-    iterations,
-    unequal,
-)
+from tilewright.staging.conditions import any_of, choice, is_multiple, iterations, unequal
 from tilewright.staging.integers import bounded, iota, min_of, read_integer
 
 # Masks are read and written in words of this many bits, so that one word covers a CPU vector.
@@ -107,11 +101,9 @@ def compare_scalar(dst: Any, src0: Any, src1_scalar: Any, cmp_mode: Any, *tail: 
 
 
 def select(dst: Any, sel_mask: Any, src0: Any, src1: Any, sel_mode: Any, *tail: Any, **named: Any) -> None:
-    here, words, is_reused = (
-        core(),
-        _words(sel_mask, "sel_mask"),
-        member(SelMode, sel_mode) is SelMode.VSEL_CMPMASK_SPR,
-    )
+    here = core()
+    words = _words(sel_mask, "sel_mask")
+    is_reused = member(SelMode, sel_mode) is SelMode.VSEL_CMPMASK_SPR
     tensors = {"dst": dst, "src0": src0} | ({} if is_number(src1) else {"src1": src1})
     windows = {role: in_ub(tensor, role) for role, tensor in tensors.items()}
     lint_dtype("select", same_dtype("select", *windows.values()), FLOATS)

@@ -26,11 +26,7 @@ from tilewright.ir import dtypes, maps, ops
 from tilewright.ir.cores import Overlap
 from tilewright.ir.index import Expr, as_expr
 from tilewright.ir.maps import IndexMap
-from tilewright.staging.conditions import (
-    bit_of,
-    equal,
-    iterations,
-)
+from tilewright.staging.conditions import bit_of, equal, iterations
 from tilewright.staging.integers import bounded
 
 _SIDE = 16
@@ -94,11 +90,9 @@ def trans_data_to_5hd(dst_or_list: Any, src_or_list: Any, params: Any) -> None:
         side: stride(getattr(params, f"{side}_rep_stride"), f"{side}_rep_stride") * BLOCK for side in sides
     }
     # A lone repeat is moved by one stride.
-    skipped, starts, spans = (
-        bit_of(equal(times, 1)),
-        {side: Cells(side, _SIDE, SCRATCH_BYTES) for side in sides},
-        [],
-    )
+    skipped = bit_of(equal(times, 1))
+    starts = {side: Cells(side, _SIDE, SCRATCH_BYTES) for side in sides}
+    spans = []
     for side, windows in sides.items():
         for at, window in enumerate(windows):
             window = window.but(address=window.address + skipped * steps[side])
@@ -122,12 +116,8 @@ def trans_data_to_5hd(dst_or_list: Any, src_or_list: Any, params: Any) -> None:
             builder.add(ops.Store(matrix, IndexMap(shape, (lane * _SIDE + number,)), value))
         with iterations(_SIDE) as number:
             target = block("dst", number, repeat)
-            store(
-                target,
-                shape,
-                halves["dst"] + lane,
-                builder.add(ops.Load(matrix, IndexMap(shape, (number * each + lane,)))),
-            )
+            column = builder.add(ops.Load(matrix, IndexMap(shape, (number * each + lane,))))
+            store(target, shape, halves["dst"] + lane, column)
 
 
 def set_aipp_functions(src0: Any, input_format: Any, config: Any) -> None:

@@ -16,13 +16,7 @@ from tilewright.ascend.asc._values.scalars import AscScalar, integer, logical_no
 from tilewright.ascend.asc._values.tensors import window_of
 from tilewright.ir import cores
 from tilewright.ir.index import ALWAYS, NEVER, ZERO, Expr, as_expr
-from tilewright.staging.conditions import (
-    any_of,
-    choice,
-    equal,
-    when,
-    within,
-)
+from tilewright.staging.conditions import any_of, choice, equal, when, within
 from tilewright.staging.integers import bounded
 
 _FLAGS, _MAX_PENDING = 16, 15
@@ -135,19 +129,11 @@ def sync_all(
 def _flag(name: str, flag_id: Any) -> Expr:
     here, flag = core(), integer(flag_id, "`flag_id`")
     _lint_kernel_type(name)
-    here.lint(
-        within(flag, 0, _FLAGS - 1),
-        _rules.CROSS_CORE_MISUSE,
-        f"the flag id {{}} is not from 0 to {_FLAGS - 1}",
-        flag,
-    )
+    message = f"the flag id {{}} is not from 0 to {_FLAGS - 1}"
+    here.lint(within(flag, 0, _FLAGS - 1), _rules.CROSS_CORE_MISUSE, message, flag)
     matmuls = sum(isinstance(use, tuple) and use[0] == "matmul object" for use in here.launch.uses)
-    here.lint(
-        flag >= 2 * matmuls if matmuls else ALWAYS,
-        _rules.CROSS_CORE_MISUSE,
-        "a Matmul uses the flag id {} too",
-        flag,
-    )
+    if matmuls:
+        here.lint(flag >= 2 * matmuls, _rules.CROSS_CORE_MISUSE, "a Matmul uses the flag id {} too", flag)
     if "barrier" in here.launch.uses:
         is_clear = any_of(flag < _BARRIER_FLAGS[0], flag > _BARRIER_FLAGS[1])
         here.lint(is_clear, _rules.CROSS_CORE_MISUSE, "`sync_all` uses the flag id {} too", flag)
@@ -157,11 +143,8 @@ def _flag(name: str, flag_id: Any) -> Expr:
 def cross_core_set_flag(flag_id: Any, mode_id: Any, pipe: Any) -> None:
     here, flag, mode = core(), _flag("cross_core_set_flag", flag_id), integer(mode_id, "`mode_id`")
     if (name := pipe_name(pipe)) in ("S", "ALL"):
-        here.remark(
-            _rules.PRECONDITION,
-            f"`cross_core_set_flag` does not take `PIPE_{name}`",
-            "name the pipe that writes",
-        )
+        message = f"`cross_core_set_flag` does not take `PIPE_{name}`"
+        here.remark(_rules.PRECONDITION, message, "name the pipe that writes")
         here.mark(cores.Fence(None))
         name = cores.SCALAR_PIPE
     here.require(within(mode, 0, 2), _rules.PARAMETER_RANGE, "`mode_id` is {}", mode, fix="use 0, 1 or 2")

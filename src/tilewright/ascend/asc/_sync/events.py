@@ -11,14 +11,7 @@ from tilewright.ascend.asc._hardware.core import core
 from tilewright.ascend.asc._values.scalars import integer
 from tilewright.ir import cores
 from tilewright.ir.index import NEVER, ZERO, Expr, as_expr
-from tilewright.staging.conditions import (
-    equal,
-    iterations,
-    leave_loop,
-    unequal,
-    when,
-    within,
-)
+from tilewright.staging.conditions import equal, iterations, leave_loop, unequal, when, within
 from tilewright.staging.integers import bounded
 
 # A card has `IDS` for each event; up to `_KEPT_IDS` work here.
@@ -47,12 +40,8 @@ class PipeEvent:
         self._sets[at] = raised + 1
         if here.is_checked:
             flag = f"flag {{}} of `{self.name}`"
-            here.lint(
-                raised <= 0,
-                _rules.FLAG_MISUSE,
-                f"{flag} is set again before its wait, so one set is lost",
-                number,
-            )
+            message = f"{flag} is set again before its wait, so one set is lost"
+            here.lint(raised <= 0, _rules.FLAG_MISUSE, message, number)
             self._lint_collision(self._holder(at), f"{flag} is in use by a queue", number)
             self._lines[at] = here.suspect(self)
 

@@ -35,14 +35,7 @@ from tilewright.ascend.asc._values.scalars import AscScalar, integer, of_integer
 from tilewright.ascend.asc._values.tensors import LocalTensor, local
 from tilewright.ir import cores
 from tilewright.ir.index import NEVER, Expr, as_expr
-from tilewright.staging.conditions import (
-    equal,
-    is_multiple,
-    iterations,
-    leave_loop,
-    when,
-    within,
-)
+from tilewright.staging.conditions import equal, is_multiple, iterations, leave_loop, when, within
 from tilewright.staging.integers import bounded
 
 # The pipe that fills a queue's buffers, and the one that empties them.
@@ -84,11 +77,9 @@ class _Buffers(Partial):
     def __init__(self, position: Any) -> None:
         memory_at(position)
         self._position = member(TPosition, position)
-        self._first, self._count, self._epoch = (
-            Cells("first", high=SLOTS - 1),
-            Cells("count", high=SLOTS),
-            Cells("epoch"),
-        )
+        self._first = Cells("first", high=SLOTS - 1)
+        self._count = Cells("count", high=SLOTS)
+        self._epoch = Cells("epoch")
 
     def _give(self, count: Expr, size: Expr, state: int) -> None:
         self._first[0] = core().part(Slots).add(memory_at(self._position), count, byte_count(size), state)
@@ -99,18 +90,12 @@ class _Buffers(Partial):
     def _slots(self) -> tuple[Expr, Expr]:
         """The first slot and the number of slots."""
         here, count = core(), self._count[0]
-        message, fix = (
-            f"a `{type(self).__name__}` is used before `init_buffer`",
-            "call `TPipe.init_buffer` on it first",
-        )
+        message = f"a `{type(self).__name__}` is used before `init_buffer`"
+        fix = "call `TPipe.init_buffer` on it first"
         here.require(count > 0, _rules.QUEUE_MISUSE, message, fix=fix)
         if here.is_checked:
-            here.lint(
-                equal(self._epoch[0], here.part(resets)[0]),
-                _rules.QUEUE_MISUSE,
-                f"{message}, after a reset",
-                fix=fix,
-            )
+            is_current = equal(self._epoch[0], here.part(resets)[0])
+            here.lint(is_current, _rules.QUEUE_MISUSE, f"{message}, after a reset", fix=fix)
         return self._first[0], count
 
 
@@ -191,10 +176,8 @@ class TQueBind(_Buffers):
         if positions or named:
             unsupported("`enque` with positions")
         here, slot, entered = core(), self._own_slot(tensor, "enque"), self._entered[0]
-        inside, message = (
-            entered - self._left[0],
-            f"this puts {{}} tensors into a queue of depth {self._depth}",
-        )
+        inside = entered - self._left[0]
+        message = f"this puts {{}} tensors into a queue of depth {self._depth}"
         if not here.launch.inserts_sync:
             fix = "call `deque` first, or make the queue deeper"
             here.require(inside < _RING, _rules.QUEUE_MISUSE, message, inside + 1, fix=fix)
@@ -287,13 +270,8 @@ class TPipe(Partial):
             target._give(as_expr(1), integer(len if num is None else num, "`len`"), HELD)
         elif isinstance(target, TQueBind) and num is not None and len is not None:
             count = integer(num, "`num`")
-            core().require(
-                count > 0,
-                _rules.PARAMETER_RANGE,
-                "a queue is given {} buffers",
-                count,
-                fix="give it one or more",
-            )
+            message = "a queue is given {} buffers"
+            core().require(count > 0, _rules.PARAMETER_RANGE, message, count, fix="give it one or more")
             target._give(bounded(count, 0, SLOTS + 1), integer(len, "`len`"), FREE)
         else:
             raise WrongType("`init_buffer` takes a queue, `num` and `len`; or a `TBuf` and `len`")

@@ -23,13 +23,7 @@ from tilewright.ascend.asc._values.scalars import (
 from tilewright.ir import ops
 from tilewright.ir.index import Condition, Expr, as_expr, total
 from tilewright.ir.maps import IndexMap
-from tilewright.staging.conditions import (
-    bit_of,
-    can_fail,
-    equal,
-    when,
-    within,
-)
+from tilewright.staging.conditions import bit_of, can_fail, equal, when, within
 from tilewright.staging.dialect import Tracked
 
 

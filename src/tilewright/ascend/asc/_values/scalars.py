@@ -20,14 +20,7 @@ from tilewright.ir.dtypes import DType
 from tilewright.ir.index import ALWAYS, NEVER, Condition, Expr, as_expr
 from tilewright.ir.numerics import cast_array
 from tilewright.ir.ops import Value
-from tilewright.staging.conditions import (
-    all_of,
-    bit_of,
-    choice,
-    equal,
-    unequal,
-    within,
-)
+from tilewright.staging.conditions import all_of, bit_of, choice, equal, unequal, within
 from tilewright.staging.errors import NotConstant
 from tilewright.staging.integers import bounded, iota, max_of, min_of, read_integer
 from tilewright.staging.trace import current
@@ -314,10 +307,8 @@ def _division(name: str, a: Any, b: Any) -> AscScalar:
         # C rounds towards zero: add 1 to `x // y` if `x % y` and `x` have opposite signs.
         size, floor_remainder = max(-x.low, x.high), bounded(x % y)
         step = bounded(bit_of(_sign(x) * _sign(floor_remainder) < 0))
-        quotient, remainder = (
-            bounded(x // y + step, -size, size),
-            bounded(floor_remainder - step * y, -size, size),
-        )
+        quotient = bounded(x // y + step, -size, size)
+        remainder = bounded(floor_remainder - step * y, -size, size)
     return of_integer(remainder if name == "remainder" else quotient, a.dtype)
 
 

@@ -26,10 +26,7 @@ from tilewright.ascend.asc._values.scalars import (
     of_value,
 )
 from tilewright.ir.index import ZERO, Expr, as_expr, product
-from tilewright.staging.conditions import (
-    choice,
-    within,
-)
+from tilewright.staging.conditions import choice, within
 from tilewright.staging.dialect import Tracked
 from tilewright.staging.integers import bounded, min_of
 
@@ -59,13 +56,8 @@ class GlobalAddress(Handle):
             return NotImplemented
         if core().is_checked and dtype_of(elements).is_int():
             exact, message = integer(elements), "an offset from an address is an int32, which cannot hold {}"
-            core().lint(
-                within(exact, *native(INT32).limits),
-                _rules.OVERFLOW,
-                message,
-                exact,
-                fix="index a tensor instead",
-            )
+            fits = within(exact, *native(INT32).limits)
+            core().lint(fits, _rules.OVERFLOW, message, exact, fix="index a tensor instead")
         return self._on(self._window.advanced(converted(elements, INT32, reports=True)._content))
 
 
@@ -192,11 +184,8 @@ class LocalTensor(_Tensor):
     def _tag(self) -> Expr:
         """The index of its user tag: its slot, or without one `SLOTS` plus the number of its first block."""
         slot = self._window.slot
-        return choice(
-            slot >= 0,
-            bounded(slot, 0, SLOTS - 1),
-            SLOTS + bounded(self._window.start // BLOCK, 0, _UB_BLOCKS - 1),
-        )
+        by_slot = bounded(slot, 0, SLOTS - 1)
+        return choice(slot >= 0, by_slot, SLOTS + bounded(self._window.start // BLOCK, 0, _UB_BLOCKS - 1))
 
 
 _UB_BLOCKS = SCRATCH_BYTES // BLOCK
@@ -227,11 +216,8 @@ def window_of(tensor: Any, what: str = "this") -> Window:
         hint = "give the address to a `GlobalTensor`" if isinstance(tensor, GlobalAddress) else None
         raise WrongType(f"{what} must be a tensor, not {tensor!r}", hint)
     if not tensor._window.memories:
-        how = (
-            "call `set_global_buffer` first"
-            if isinstance(tensor, GlobalTensor)
-            else "take one from a queue or a `TBuf`"
-        )
+        is_global = isinstance(tensor, GlobalTensor)
+        how = "call `set_global_buffer` first" if is_global else "take one from a queue or a `TBuf`"
         raise WrongValue(f"{what} is a `{type(tensor).__name__}` that has no memory yet", how)
     return tensor._window
 

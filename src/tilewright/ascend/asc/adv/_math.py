@@ -146,11 +146,9 @@ def exp(
 def axpy(
     dst: Any, src: Any, scalar: Any, count: Any = None, temp_buffer: Any = None, is_reuse_source: Any = False
 ) -> None:
-    formula, dtype, factor = (
-        LaneFormula(tw.fma, FLOATS),
-        in_ub(dst, "dst").element,
-        scalar_for(in_ub(src, "src"), scalar),
-    )
+    formula = LaneFormula(tw.fma, FLOATS)
+    dtype = in_ub(dst, "dst").element
+    factor = scalar_for(in_ub(src, "src"), scalar)
     formula.check("axpy", dtype)
     tensors = {"dst": dst, "src": src}
     _map(

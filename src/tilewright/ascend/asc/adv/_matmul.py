@@ -28,16 +28,7 @@ from tilewright.ir.index import NEVER, ZERO, Condition, Expr, Shape, ceil_divide
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.ops import Value
 from tilewright.language.values import tensor_of
-from tilewright.staging.conditions import (
-    all_of,
-    bit_of,
-    cases,
-    choice,
-    equal,
-    iterations,
-    when,
-    within,
-)
+from tilewright.staging.conditions import all_of, bit_of, cases, choice, equal, iterations, when, within
 from tilewright.staging.integers import bounded, max_of, min_of
 from tilewright.staging.joins import Jump
 
@@ -78,10 +69,8 @@ class Matmul(MatmulSetup):
     ) -> None:
         m, n, k = (self._settings[name] for name in "mnk")
         count_a, count_b = (bounded(integer(count, "a batch count"), 1) for count in (batch_a, batch_b))
-        count, message = (
-            bounded(max_of(count_a, count_b)),
-            "one of the batch counts {} and {} must divide the other",
-        )
+        count = bounded(max_of(count_a, count_b))
+        message = "one of the batch counts {} and {} must divide the other"
         core().require(count % count_a + count % count_b <= 0, _rules.PRECONDITION, message, count_a, count_b)
         matrices = (*self._operands(), self._result(tensor))
         steps = [
@@ -127,12 +116,8 @@ class Matmul(MatmulSetup):
 
     def _operands(self) -> tuple[MatrixOperand, MatrixOperand]:
         settings = self._settings
-        core().require(
-            settings["is_ready"] > 0,
-            _rules.PRECONDITION,
-            "this Matmul has no tiling",
-            fix="give one to `register_matmul` or `init`",
-        )
+        fix = "give one to `register_matmul` or `init`"
+        core().require(settings["is_ready"] > 0, _rules.PRECONDITION, "this Matmul has no tiling", fix=fix)
         if not (settings.a.memories and settings.b.memories):
             raise WrongValue(
                 "this Matmul has no operands yet", "call `set_tensor_a` and `set_tensor_b` first"
@@ -151,11 +136,8 @@ class Matmul(MatmulSetup):
         settings, here = self._settings, core()
         height, width = settings["base_m"], settings["base_n"]
         message = "a Matmul cannot iterate in tiles of {} by {}"
-        fits = all_of(
-            height > 0,
-            width > 0,
-            4 * min_of(height, SCRATCH_BYTES) * min_of(width, SCRATCH_BYTES) <= SCRATCH_BYTES,
-        )
+        size = 4 * min_of(height, SCRATCH_BYTES) * min_of(width, SCRATCH_BYTES)
+        fits = all_of(height > 0, width > 0, size <= SCRATCH_BYTES)
         here.require(
             fits, _rules.PRECONDITION, message, height, width, fix="set `base_m` and `base_n` of its tiling"
         )
@@ -183,11 +165,10 @@ class Matmul(MatmulSetup):
 
         def addends(row: Expr, column: Expr, shape: Shape) -> Iterator[Value]:
             for is_added in cases(adds):
-                yield from (
-                    [builder.add(ops.Load(sums, place(row, column, shape)))]
-                    if is_added
-                    else self._bias(left + column, shape)
-                )
+                if is_added:
+                    yield builder.add(ops.Load(sums, place(row, column, shape)))
+                else:
+                    yield from self._bias(left + column, shape)
 
         with (
             self._reading("iterate", a, b, sizes, left),
@@ -234,32 +215,20 @@ class Matmul(MatmulSetup):
         self, c: MatrixOperand, left: Expr, sums: ops.Buffer, place: IndexMap, en_atomic: Any
     ) -> None:
         builder, mode, dtype = core().trace.builder, integer(en_atomic, "`en_atomic`"), c.window.element
-        core().require(
-            within(mode, 0, len(COMBINERS) - 1),
-            _rules.PARAMETER_RANGE,
-            "`en_atomic` is {}",
-            mode,
-            fix="use 0 to 3",
-        )
+        is_known = within(mode, 0, len(COMBINERS) - 1)
+        core().require(is_known, _rules.PARAMETER_RANGE, "`en_atomic` is {}", mode, fix="use 0 to 3")
         for combiner in modes(mode):
             with issuing("Matmul", is_atomic=bool(combiner)):
                 for factor in self._factors(left, place.shape):
                     result = tensor_of(builder.add(ops.Load(sums, place)))
-                    result = (
-                        result
-                        if factor is None
-                        else result.astype(tw.float32) * (tensor_of(factor) & SCALE_MASK).view(tw.float32)
-                    )
+                    if factor is not None:
+                        result = result.astype(tw.float32) * (tensor_of(factor) & SCALE_MASK).view(tw.float32)
                     if dtype.kind is Kind.INTEGER:
                         result = (
                             tw.round(result) if result.dtype.kind is Kind.FLOAT else saturated(result, dtype)
                         )
-                    combine(
-                        c.window,
-                        *rows(place.shape[0], place.shape[1], c.pitch),
-                        result.astype(dtype)._read(),
-                        combiner,
-                    )
+                    shape, index = rows(place.shape[0], place.shape[1], c.pitch)
+                    combine(c.window, shape, index, result.astype(dtype)._read(), combiner)
 
     def _factors(self, left: Expr, shape: Shape) -> Iterator[Value | None]:
         """Yields the bits of each possible scale, or `None`, inside the branch where that applies."""

@@ -17,11 +17,7 @@ from tilewright.ir.cores import Instruction
 from tilewright.ir.dtypes import DType, Kind
 from tilewright.ir.index import NEVER, Condition, Expr, Shape, as_expr, ceil_divide
 from tilewright.ir.ops import Value
-from tilewright.staging.conditions import (
-    cases,
-    choice,
-    iterations,
-)
+from tilewright.staging.conditions import cases, choice, iterations
 from tilewright.staging.integers import Integer, bounded, min_of
 
 _BLOCK = 256

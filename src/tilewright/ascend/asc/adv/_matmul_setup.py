@@ -19,11 +19,7 @@ from tilewright.ascend.asc.adv._tiling import TCubeTiling, lint_tiling
 from tilewright.ir import dtypes, ops
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import Expr
-from tilewright.staging.conditions import (
-    any_of,
-    choice,
-    equal,
-)
+from tilewright.staging.conditions import any_of, choice, equal
 from tilewright.staging.dialect import Tracked
 from tilewright.staging.integers import bounded
 
@@ -55,11 +51,9 @@ class MatmulType:
         layout: Any = LayoutMode.NONE,
     ) -> None:
         self.position, self.format = member(TPosition, position), member(CubeFormat, format)
-        self.dtype, self.is_trans, self.layout = (
-            DataType(native(dtype).name),
-            bool(is_trans),
-            member(LayoutMode, layout),
-        )
+        self.dtype = DataType(native(dtype).name)
+        self.is_trans = bool(is_trans)
+        self.layout = member(LayoutMode, layout)
         if self.format is not CubeFormat.ND:
             unsupported(f"`CubeFormat.{self.format.name}`")
         if self.layout not in (LayoutMode.NONE, LayoutMode.NORMAL):
@@ -77,22 +71,14 @@ class _Settings(Tracked):
     """Run-time numbers and windows, which staging carries through loops and branches."""
 
     def __init__(self) -> None:
-        self.update(
-            **dict.fromkeys(
-                [*_FROM_TILING, "is_ready", "flips_a", "flips_b", "has_bias", "scaling", "scale"], 0
-            )
-        )
+        names = [*_FROM_TILING, "is_ready", "flips_a", "flips_b", "has_bias", "scaling", "scale"]
+        self.update(**dict.fromkeys(names, 0))
         self.a = self.b = self.bias = self.scales = Window()
 
     def update(self, **numbers: Any) -> None:
         for name, number in numbers.items():
-            setattr(
-                self,
-                name,
-                of_integer(
-                    number if isinstance(number, Expr) else integer(number, f"`{name}`"), KnownTypes.int64
-                ),
-            )
+            expr = number if isinstance(number, Expr) else integer(number, f"`{name}`")
+            setattr(self, name, of_integer(expr, KnownTypes.int64))
 
     def __getitem__(self, name: str) -> Expr:
         return bounded(getattr(self, name)._content, 0, 2**32)
@@ -143,10 +129,8 @@ class MatmulSetup(Tracked, Partial):
         setattr(self._settings, name, self._window(name, tensor))
         self._settings.update(**{f"flips_{name}": truth(is_true(transpose))})
         if not self._types[name].is_trans:
-            message, fix = (
-                f"`{name}` is transposed, which its type does not allow",
-                "give its `MatmulType` `is_trans=True`",
-            )
+            message = f"`{name}` is transposed, which its type does not allow"
+            fix = "give its `MatmulType` `is_trans=True`"
             core().lint(~is_true(transpose), _rules.PRECONDITION, message, fix=fix)
         self._tile.number[0] = 0
 
@@ -159,10 +143,8 @@ class MatmulSetup(Tracked, Partial):
         return window
 
     def set_bias(self, tensor: Any) -> None:
-        message, fix = (
-            "the bias is ignored, as the tiling has `is_bias=0`",
-            "call `enable_bias(True)` on the tiler",
-        )
+        message = "the bias is ignored, as the tiling has `is_bias=0`"
+        fix = "call `enable_bias(True)` on the tiler"
         core().lint(self._settings["is_bias"] > 0, _rules.PRECONDITION, message, fix=fix)
         self._settings.bias = self._window("bias", tensor)
         self._settings.update(has_bias=1)
@@ -172,10 +154,8 @@ class MatmulSetup(Tracked, Partial):
 
     def set_tail(self, tail_m: Any = -1, tail_n: Any = -1, tail_k: Any = -1) -> None:
         for name, tail in zip("mnk", map(integer, (tail_m, tail_n, tail_k)), strict=True):
-            message, fix = (
-                f"`tail_{name}` is {{}}, so nothing is computed",
-                "skip the product on a core that has no part",
-            )
+            message = f"`tail_{name}` is {{}}, so nothing is computed"
+            fix = "skip the product on a core that has no part"
             core().lint(any_of(tail > 0, equal(tail, -1)), _rules.PRECONDITION, message, tail, fix=fix)
             self._settings.update(**{name: choice(equal(tail, -1), self._settings[name], tail)})
 

@@ -23,16 +23,7 @@ from tilewright.ir import dtypes
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import ZERO, Condition, Expr, product
 from tilewright.language.values import tensor_of
-from tilewright.staging.conditions import (
-    all_of,
-    any_of,
-    bit_of,
-    choice,
-    equal,
-    is_multiple,
-    iterations,
-    when,
-)
+from tilewright.staging.conditions import all_of, any_of, bit_of, choice, equal, is_multiple, iterations, when
 from tilewright.staging.integers import bounded, max_of, min_of
 
 # More than UB holds of float32, and few enough that the exponentials are kept on the stack.
@@ -91,13 +82,11 @@ def softmax(
     basic_block: Any = False,
     data_format_nz: Any = False,
 ) -> None:
-    here, target, source, sums, peaks = (
-        core(),
-        in_ub(dst, "dst"),
-        in_ub(src, "src"),
-        in_ub(sum, "sum"),
-        in_ub(max, "max"),
-    )
+    here = core()
+    target = in_ub(dst, "dst")
+    source = in_ub(src, "src")
+    sums = in_ub(sum, "sum")
+    peaks = in_ub(max, "max")
     dtype = _float_dtype("softmax", target, source)
     _float_dtype("softmax", sums, peaks)
     expected(SoftmaxTiling, tiling, "`tiling`")
@@ -141,13 +130,8 @@ def _lint_basic_block(is_promised: Condition, rows: Expr, length: Expr) -> None:
     fix = "pass `basic_block=False`"
     with when(all_of(is_promised, rows > 0)):
         is_simple = all_of(is_multiple(length, 64), length < 2048)
-        here.lint(
-            is_simple,
-            _rules.PRECONDITION,
-            f"{promise} rows of a multiple of 64 below 2048, not {{}}",
-            length,
-            fix=fix,
-        )
+        message = f"{promise} rows of a multiple of 64 below 2048, not {{}}"
+        here.lint(is_simple, _rules.PRECONDITION, message, length, fix=fix)
         message = f"{promise} a multiple of 8 rows, not {{}}"
         here.lint(rows >= 8, _rules.FALSE_PROMISE, message, rows, fix=fix)
         here.lint(any_of(rows < 8, is_multiple(rows, 8)), _rules.PRECONDITION, message, rows, fix=fix)
@@ -165,18 +149,13 @@ def rmsnorm(
     here, target, source, weights = core(), in_ub(dst, "dst"), in_ub(src, "src"), in_ub(gamma, "gamma")
     dtype = _float_dtype("rmsnorm", target, source, weights)
     expected(RmsNormTiling, tiling, "`tiling`")
-    pitch, rounds, chunk, main_rows, tail_start, tail_rows, scales = (
-        bounded(integer(getattr(tiling, name)), 0, SCRATCH_BYTES)
-        for name in (
-            "h_length",
-            "loop_round",
-            "main_bsh_length",
-            "main_bs_length",
-            "input_tail_pos",
-            "tail_bs_length",
-            "main_bs_length_align",
-        )
-    )
+
+    def field(name: str) -> Expr:
+        return bounded(integer(getattr(tiling, name)), 0, SCRATCH_BYTES)
+
+    pitch, rounds, chunk = field("h_length"), field("loop_round"), field("main_bsh_length")
+    main_rows, tail_start = field("main_bs_length"), field("input_tail_pos")
+    tail_rows, scales = field("tail_bs_length"), field("main_bs_length_align")
     summed = bounded(min_of(integer(tiling.original_h_length), pitch), 0)
     numbers = [converted(number, KnownTypes.float32) for number in (tiling.reciprocal_of_h_length, epsilon)]
     main_end = bit_of(all_of(rounds > 0, main_rows > 0)) * ((rounds - 1) * chunk + main_rows * pitch)
@@ -204,10 +183,8 @@ def rmsnorm(
         is_tail = number >= rounds
         first = choice(is_tail, tail_start, number * chunk)
         with iterations(choice(is_tail, tail_rows, main_rows)) as row:
-            start, (share, epsilon_value) = (
-                first + row * pitch,
-                (tensor_of(number._read()) for number in numbers),
-            )
+            start = first + row * pitch
+            share, epsilon_value = (tensor_of(number._read()) for number in numbers)
             x = _read(source, summed, start)
             scale = tw.rsqrt(_folded(x * x, "add") * share + epsilon_value)
             _write(target, pitch, start, _read(source, pitch, start) * scale * _read(weights, pitch, ZERO))

@@ -13,12 +13,8 @@ from tilewright.ascend.asc._hardware.core import BLOCK, UB, core
 from tilewright.ascend.asc._hardware.windows import BY_HAND, Window
 from tilewright.ascend.asc._values.tensors import in_ub
 from tilewright.ir import dtypes
-from tilewright.ir.index import ALWAYS, ZERO, as_expr
-from tilewright.staging.conditions import (
-    any_of,
-    unequal,
-    when,
-)
+from tilewright.ir.index import ZERO, as_expr
+from tilewright.staging.conditions import any_of, unequal, when
 from tilewright.staging.integers import Integer, min_of
 
 # The scratch of a function whose need is not known. On a card it uses more if more is free.
@@ -49,19 +45,10 @@ def use_scratch(
         window, place = span.window, (UB, span.window.address, as_expr(span.size))
         with when(~any_of(unequal(window.slot, BY_HAND), window.address < top)):
             message = f"`{span.name}` was placed by hand above the last allocation, which `{name}` overwrites"
-            here.lint(
-                window.address >= top + size,
-                _rules.SHARED_MEMORY,
-                message,
-                span=place,
-                fix=_rules.NEAR_SCRATCH.fix,
-            )
-            here.lint(
-                window.address < top + size if need is None else ALWAYS,
-                _rules.NEAR_SCRATCH,
-                message,
-                span=place,
-            )
+            is_clear = window.address >= top + size
+            here.lint(is_clear, _rules.SHARED_MEMORY, message, span=place, fix=_rules.NEAR_SCRATCH.fix)
+            if need is None:
+                here.lint(~is_clear, _rules.NEAR_SCRATCH, message, span=place)
             free[0] = min_of(free[0], window.address - top)
     overwrite(
         name, scratch_span("the scratch", Window(dtypes.uint32, (UB,), ZERO, top, free[0], stop=UB.size))

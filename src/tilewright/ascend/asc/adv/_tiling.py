@@ -6,12 +6,7 @@ from tilewright.ascend.asc import _rules
 from tilewright.ascend.asc._hardware.core import core
 from tilewright.ascend.asc._values.records import integer_struct
 from tilewright.ir.index import Expr, ceil_divide
-from tilewright.staging.conditions import (
-    all_of,
-    any_of,
-    equal,
-    is_multiple,
-)
+from tilewright.staging.conditions import all_of, any_of, equal, is_multiple
 from tilewright.staging.integers import max_of
 
 # Bases are multiples of `FRACTAL`. A tile of A, one of B and one of 4-byte sums have this many bytes at most.
@@ -44,11 +39,5 @@ def lint_tiling(field: dict[str, Expr], itemsize: int) -> None:
     message = "the tiling has `used_core_num={}`, but cuts the result into {} parts"
     here.lint(any_of(used <= 0, equal(used, needed)), _rules.FALSE_PROMISE, message, used, needed, fix=fix)
     message = "the tiling has `single_core_k={}`, but `k_a={}`, so the cores' results have to be added up"
-    here.lint(
-        equal(field["single_core_k"], field["k_a"]),
-        _rules.FALSE_PROMISE,
-        message,
-        field["single_core_k"],
-        field["k_a"],
-        fix=fix,
-    )
+    own_k, whole_k = field["single_core_k"], field["k_a"]
+    here.lint(equal(own_k, whole_k), _rules.FALSE_PROMISE, message, own_k, whole_k, fix=fix)

@@ -21,6 +21,7 @@ _SIZES = {"FLOAT": 4, "FLOAT16": 2, "BF16": 2, "BFLOAT16": 2, "INT4": 1, "DOUBLE
 }
 # Some programs keep two float32 tiles of the result in UB.
 _MAX_FREE_BASE = 128
+_ALWAYS_ONE = "depth_a1 depth_b1 step_m step_n step_k_a step_k_b db_l0a db_l0b db_l0c"
 
 TPosition = numbered("TPosition", "GM A1 A2 B1 B2 C1 C2 CO1 CO2 VECIN VECOUT VECCALC")
 CubeFormat = numbered("CubeFormat", "ND NZ ZN ZZ NN ND_ALIGN SCALAR VECTOR")
@@ -145,27 +146,14 @@ class MatmulApiTiling(Partial):
             itertools.product(self._parts(m, 0), self._parts(n, 1)), key=lambda part: self._merit(m, n, *part)
         )
         base_m, base_n = self._tile(single_m, single_n)
-        deepest = OPERAND_BYTES // self._itemsize // max(base_m, base_n)
-        base_k = _base(k, self._bases[2], min(deepest, _MAX_FREE_BASE))
-        if base_k > deepest or 4 * base_m * base_n > self._result_bytes:
+        max_k = OPERAND_BYTES // self._itemsize // max(base_m, base_n)
+        base_k = _base(k, self._bases[2], min(max_k, _MAX_FREE_BASE))
+        if base_k > max_k or 4 * base_m * base_n > self._result_bytes:
             return -1
         fields = dict(zip(("m", "n", "k_a", "k_b"), self._whole_shape or (m, n, k, k), strict=True))
         fields |= {"single_core_m": single_m, "single_core_n": single_n, "single_core_k": k}
         fields |= {"base_m": base_m, "base_n": base_n, "base_k": base_k, "is_bias": 0, "iterate_order": 0}
-        fields |= dict.fromkeys(
-            [
-                "depth_a1",
-                "depth_b1",
-                "step_m",
-                "step_n",
-                "step_k_a",
-                "step_k_b",
-                "db_l0a",
-                "db_l0b",
-                "db_l0c",
-            ],
-            1,
-        )
+        fields |= dict.fromkeys(_ALWAYS_ONE.split(), 1)
         fields["used_core_num"] = -(-m // single_m) * -(-n // single_n)
         for name, value in (fields | self._fields).items():
             setattr(tiling, name, value)

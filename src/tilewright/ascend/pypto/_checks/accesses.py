@@ -27,13 +27,9 @@ def in_range(index: tw.Tensor, target: tw.Tensor, axis: int, *, writes: bool = F
     wide, extent, label = index.astype(tw.int64), target._extents[axis], label_of(target)
     effect = ", so its write is lost" if writes else ""
     worst = current().bind(tw.max(wide.view(tw.uint64)).view(tw.int64)._read(), is_data=True)
-    require(
-        unless_empty((worst >= 0) & (worst < extent), index._extents or (ONE,)),
-        BAD_INDEX if writes else _rules.INDEX_RANGE,
-        f"index {{}} is out of range for an axis of size {{}} of {label}{effect}",
-        worst,
-        extent,
-    )
+    is_inside = unless_empty((worst >= 0) & (worst < extent), index._extents or (ONE,))
+    message = f"index {{}} is out of range for an axis of size {{}} of {label}{effect}"
+    require(is_inside, BAD_INDEX if writes else _rules.INDEX_RANGE, message, worst, extent)
     if writes:
         return index
     stray = (

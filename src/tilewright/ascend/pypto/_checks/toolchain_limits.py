@@ -103,25 +103,19 @@ def _vector_tile(use: Use, chip: ChipBuffers) -> Violations:
         return
     rank = max(x.dim for x in use.results or tensors)
     if not tile or not min(rank, MAX_AXES) <= len(tile) <= max(rank, MAX_AXES):
-        yield (
-            _rules.VECTOR_TILE,
-            f"of rank {rank} needs {rank} to {MAX_AXES} positive tile sizes, not {given}",
-        )
+        message = f"of rank {rank} needs {rank} to {MAX_AXES} positive tile sizes, not {given}"
+        yield _rules.VECTOR_TILE, message
         return
     itemsize = bytes_of((use.inputs or use.results)[use.name == "where" and len(use.inputs) > 1].dtype)
     if tile[-1] * itemsize % BLOCK_BYTES:
-        yield (
-            _rules.VECTOR_TILE,
-            f"has tile rows of {tile[-1] * itemsize} bytes, not a multiple of {BLOCK_BYTES}",
-        )
+        message = f"has tile rows of {tile[-1] * itemsize} bytes, not a multiple of {BLOCK_BYTES}"
+        yield _rules.VECTOR_TILE, message
     if not all(_is_static(x.shape) for x in tensors):
         return
     sizes = [math.prod(map(min, x.shape, tile)) * bytes_of(x.dtype) for x in tensors]
     if use.unit is Unit.REDUCTION and sizes[0] > REDUCTION_TILE_BYTES:
-        yield (
-            _rules.TILE_CAPACITY,
-            f"reduces tiles of {sizes[0]} bytes, and the most is {REDUCTION_TILE_BYTES}",
-        )
+        message = f"reduces tiles of {sizes[0]} bytes, and the most is {REDUCTION_TILE_BYTES}"
+        yield _rules.TILE_CAPACITY, message
     # A tile of the result of `concat` comes from one input.
     elif (needed := sum(sizes[-2:] if use.name == "concat" else sizes)) > chip.vector * KIB:
         yield _overflow("its tiles", needed, "the vector buffer", chip.vector, chip)
@@ -134,10 +128,8 @@ def _vector_tile(use: Use, chip: ChipBuffers) -> Violations:
 
 
 def _overflow(what: str, needed: int, buffer: str, kib: int, chip: ChipBuffers) -> tuple[Rule, str]:
-    return (
-        _rules.TILE_CAPACITY,
-        f"needs {needed} bytes for {what}, but {buffer} of the {chip.name} has {kib * KIB}",
-    )
+    message = f"needs {needed} bytes for {what}, but {buffer} of the {chip.name} has {kib * KIB}"
+    return _rules.TILE_CAPACITY, message
 
 
 def _matmul(use: Use, chip: ChipBuffers) -> Violations:
@@ -148,10 +140,8 @@ def _matmul(use: Use, chip: ChipBuffers) -> Violations:
         elif use.is_nz(x) and x.dtype is DataType.DT_FP32:
             yield _rules.OPERAND_FORMAT, "does not take FP32 in the NZ format"
         elif use.is_nz(x) and (width * bytes_of(x.dtype) % BLOCK_BYTES or rows % 16):
-            yield (
-                _rules.OPERAND_FORMAT,
-                f"takes NZ only in blocks of 16 rows by {BLOCK_BYTES} bytes, not {x.shape}",
-            )
+            message = f"takes NZ only in blocks of 16 rows by {BLOCK_BYTES} bytes, not {x.shape}"
+            yield _rules.OPERAND_FORMAT, message
     *pairs, splits = _hints.get_cube_tile_shapes()
     extra = use.arguments.get("extend_params") or {}
     fuses = any(extra.get(key) is not None for key in ("bias_tensor", "scale_tensor")) or extra.get("scale")
@@ -168,10 +158,8 @@ def _cube_tile(pairs: list[list[int]], itemsize: int, chip: ChipBuffers) -> Viol
     step = 32 if itemsize == 1 else 16
     for name, pair in zip("mkn", pairs, strict=True):
         if len(pair) < 2 or any(not 0 < pair[0] <= outer or outer % pair[0] for outer in pair[1:]):
-            yield (
-                _rules.CUBE_TILE,
-                f"has the tiles {pair} for {name}; the second must be a multiple of the first",
-            )
+            message = f"has the tiles {pair} for {name}; the second must be a multiple of the first"
+            yield _rules.CUBE_TILE, message
             return
         if any(size % step for size in pair):
             yield _rules.CUBE_TILE, f"has the tiles {pair} for {name}, which must be multiples of {step}"
@@ -217,15 +205,11 @@ def _concat(use: Use) -> Violations:
 def _topk(use: Use) -> Violations:
     for last in _tile()[-1:]:
         if int(use.arguments["k"]) > last:
-            yield (
-                _rules.VECTOR_TILE,
-                f"needs a last tile size of at least k = {use.arguments['k']}, not {last}",
-            )
+            message = f"needs a last tile size of at least k = {use.arguments['k']}, not {last}"
+            yield _rules.VECTOR_TILE, message
         if (size := last * bytes_of(use.inputs[0].dtype)) >= TOPK_TILE_BYTES:
-            yield (
-                _rules.TILE_CAPACITY,
-                f"has tile rows of {size} bytes, which must be under {TOPK_TILE_BYTES}",
-            )
+            message = f"has tile rows of {size} bytes, which must be under {TOPK_TILE_BYTES}"
+            yield _rules.TILE_CAPACITY, message
 
 
 def _scatter(use: Use) -> Violations:

@@ -32,11 +32,11 @@ def check_mixing(sources: Sequence[Contents], valid: Shape) -> None:
 def check_fill(fill: Contents, valid: Shape, location: Location) -> None:
     """Reports a stored or reduced constant that took its shape from a tensor valid only to `valid`."""
     if len(valid) == len(fill.valid):
+        gaps = (model - own for model, own in zip(valid, fill.valid, strict=True))
+        message = (
+            f"all of this constant counts, but it has the shape of a tensor valid to {listed(len(valid))}"
+        )
+        related = Related("it comes from", location)
         require(
-            functools.reduce(minimum, (model - own for model, own in zip(valid, fill.valid, strict=True)))
-            >= 0,
-            _rules.DROPPED_VALID_SHAPE,
-            f"all of this constant counts, but it has the shape of a tensor valid to {listed(len(valid))}",
-            *valid,
-            related=Related("it comes from", location),
+            functools.reduce(minimum, gaps) >= 0, _rules.DROPPED_VALID_SHAPE, message, *valid, related=related
         )

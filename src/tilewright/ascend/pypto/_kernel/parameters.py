@@ -100,7 +100,7 @@ def printed(name: str, value: Any) -> Any:
         raise ArgumentError(
             f"`{name}` is a constant, so it cannot be a tensor", "annotate it `pypto.Tensor()`"
         )
-    if isinstance(value, list | tuple | dict):
+    if isinstance(value, (list, tuple, dict)):
         items = value.items() if isinstance(value, dict) else value
         return type(value), *(printed(name, item) for item in items)
     return type(value), repr(value)

@@ -54,13 +54,8 @@ def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     axis, places = axis_of(dim, input.dim), _indices(index, input.dim)
     box = _replaced(tuple(map(minimum, places.valid, source.held)), axis, (places.valid[axis],))
     data = source.part(_replaced(box, axis, (source.held[axis],)))
-    return made(
-        gathering.along_axis(
-            addressable(data), in_range(places.part(box), source.data, axis), axis, checked=False
-        ),
-        places.shape,
-        places.valid,
-    )
+    memory, checked_index = addressable(data), in_range(places.part(box), source.data, axis)
+    return made(gathering.along_axis(memory, checked_index, axis, checked=False), places.shape, places.valid)
 
 
 def _rows(source: Contents, axis: int, rows: tw.Tensor, shape: Shape) -> Tensor:
@@ -173,13 +168,9 @@ def scatter_update(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tenso
         value = source.part((count[0] * step, width))._viewed(
             maps.IndexMap((*count, width), (i * step + j, column))
         )
-    gathering.update(
-        resized(rows, (rows._extents[0], width)),
-        in_range(places.part(), rows, 0, writes=True),
-        value,
-        adds=False,
-        checked=False,
-    )
+    destination = resized(rows, (rows._extents[0], width))
+    key = in_range(places.part(), rows, 0, writes=True)
+    gathering.update(destination, key, value, adds=False, checked=False)
     return input
 
 

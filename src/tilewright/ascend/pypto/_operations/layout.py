@@ -36,12 +36,8 @@ from tilewright.staging.trace import current
 @operation
 def full(size: Any, fill_value: Any, dtype: DataType, *, valid_shape: Any = None) -> Tensor:
     shape, value = shape_of(size), number_as(fill_value, native(dtype))
-    return made(
-        value._viewed(maps.broadcast((), shape)),
-        shape,
-        views.valid_within(valid_shape, shape),
-        defaulted=defaulted(valid_shape),
-    )
+    data = value._viewed(maps.broadcast((), shape))
+    return made(data, shape, views.valid_within(valid_shape, shape), defaulted=defaulted(valid_shape))
 
 
 def _constant(value: int, size: Sequence[Any], dtype: DataType | None) -> Tensor:
@@ -101,10 +97,8 @@ def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
     source = read(input)
     at = axis_of(dim, len(source.shape) + 1)
-    return made(
-        tw.expand_dims(source.data, at),
-        *((*box[:at], ONE, *box[at:]) for box in (source.shape, source.valid)),
-    )
+    shape, valid = ((*box[:at], ONE, *box[at:]) for box in (source.shape, source.valid))
+    return made(tw.expand_dims(source.data, at), shape, valid)
 
 
 @operation
@@ -117,12 +111,8 @@ def expand_clone(input: Tensor, shape: Any, *, valid_shape: Any = None) -> Tenso
     grows = [own != size for own, size in zip(source.shape, to, strict=True)]
     part = source.part([ONE if grown else held for grown, held in zip(grows, source.held, strict=True)])
     held = tuple(size if grown else own for grown, size, own in zip(grows, to, part._extents, strict=True))
-    return made(
-        part._viewed(maps.broadcast(part._extents, held)),
-        to,
-        views.valid_within(valid_shape, to),
-        defaulted=defaulted(valid_shape),
-    )
+    data = part._viewed(maps.broadcast(part._extents, held))
+    return made(data, to, views.valid_within(valid_shape, to), defaulted=defaulted(valid_shape))
 
 
 @operation
@@ -138,11 +128,8 @@ def concat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     if is_checked():  # the result is all valid, but only what was valid before is defined
         sources = [Contents(s.shape, s.valid, s.part(s.known)) for s in sources]
     # Rows that no input holds are left out.
-    held = (
-        sources[0].held
-        if len({(*s.held[:axis], *s.held[axis + 1 :]) for s in sources}) == 1
-        else sources[0].shape
-    )
+    are_alike = len({(*s.held[:axis], *s.held[axis + 1 :]) for s in sources}) == 1
+    held = sources[0].held if are_alike else sources[0].shape
     parts = [s.part((*held[:axis], s.shape[axis], *held[axis + 1 :]))._read() for s in sources]
     shape = (*sources[0].shape[:axis], total(s.shape[axis] for s in sources), *sources[0].shape[axis + 1 :])
     return made(tensor_of(current().builder.concatenate(parts, axis)), shape, shape)

@@ -90,10 +90,8 @@ def _multiply(left: Tensor, right: Tensor, mode: TransMode) -> Tensor:
     """Multiplies only what the operands hold, since the rest is zero. So they need no padded copies."""
     a, b = read(left), read(right)
     batch = list(zip(a.shape[:-2], b.shape[:-2], strict=True))
-    unfit = [
-        (x - y).constant
-        for x, y in [(a.shape[-1], b.shape[-2]), *(pair for pair in batch if ONE not in pair)]
-    ]
+    pairs = [(a.shape[-1], b.shape[-2]), *(pair for pair in batch if ONE not in pair)]
+    unfit = [(x - y).constant for x, y in pairs]
     ks = a.valid[-1].constant, b.valid[-2].constant
     are_certain = None not in ks and not state().has_loops and current().block is current().root
     if any(unfit) or (are_certain and ks[0] != ks[1]):

@@ -36,10 +36,8 @@ def reshape(input: Tensor, shape: Any, *, valid_shape: Any = None, inplace: bool
         return alias
     if any(size.constant is None for size in (*source.shape, *to)):
         raise misuse(f"cannot reshape {input!r} to {list(to)}", "with dynamic sizes, pass `inplace=True`")
-    valid, kept = (
-        valid_within(valid_shape, to),
-        keeping_positions(exposed(source, "reshape", valid_shape).data, source.shape, to),
-    )
+    valid = valid_within(valid_shape, to)
+    kept = keeping_positions(exposed(source, "reshape", valid_shape).data, source.shape, to)
     gap = product(source.valid) - product(valid)
     if not valid_shape or nonzero(gap) or _stays_put(source, to, valid):
         return made(

@@ -230,11 +230,8 @@ def number_in(given: Any) -> Any:
     """Unwraps an `Element`, or a scalar of NumPy's."""
     if isinstance(given, Element):
         number = number_in(given.value)
-        return (
-            int(number)
-            if isinstance(number, float) and native(given.dtype).kind is not Kind.FLOAT
-            else number
-        )
+        is_truncated = isinstance(number, float) and native(given.dtype).kind is not Kind.FLOAT
+        return int(number) if is_truncated else number
     return given.item() if isinstance(given, np.generic) else given
 
 
