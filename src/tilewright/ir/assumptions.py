@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import math
 import operator
 from collections import Counter
@@ -55,7 +56,9 @@ class Assumptions:
     def resolve(self, expr: Expr) -> Expr:
         if not self.replaced or self.replaced.keys().isdisjoint(expr.all_symbols):
             return expr
-        return expr.substitute(self.replaced)
+        return _substituted(
+            expr, tuple((x, self.replaced[x]) for x in sorted(expr.all_symbols) if x in self.replaced)
+        )
 
     def at_most(self, a: Expr | int, b: Expr | int) -> bool:
         """For what varies within a call, whether it is sure to hold everywhere; "no" then proves nothing."""
@@ -211,3 +214,8 @@ class Assumptions:
             if symbol in new.all_symbols
         }
         self.replaced = self.replaced | stale | {symbol: expr}
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _substituted(expr: Expr, values: tuple[tuple[Symbol, Expr], ...]) -> Expr:
+    return expr.substitute(dict(values))

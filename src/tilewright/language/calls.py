@@ -170,12 +170,13 @@ class Helpers:
         can_fail = any(isinstance(op, ops.Fallible) for op in ops.walk(function.body))
         if can_fail and function.location != self.trace.locate():
             return False  # a failure would show the line of another call
+        resolve = assumptions.resolve
         sizes = [
-            pair
+            tuple(map(resolve, pair))
             for parameter, reference in zip(function.parameters, references, strict=False)
             for pair in zip(parameter.shape, reference.map.shape, strict=True)
         ]
-        return all(assumptions.equal(*pair) and assumptions.resolve(pair[0] - pair[1]) == 0 for pair in sizes)
+        return all(a == b or (assumptions.equal(a, b) and resolve(a) == resolve(b)) for a, b in sizes)
 
     def _stage(
         self, name: str, run: Callable[[], Any], given: Values, references: list[Reference]

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import enum
 import functools
-from collections.abc import Callable, Hashable, Sequence
+import gc
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -193,6 +195,19 @@ class Specialisation:
     aliases: dict[int, int]
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Staging makes enough objects to start a full collection, which takes 0.1 s once PyTorch is loaded."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def specialise(
     name: str,
     call: Call,

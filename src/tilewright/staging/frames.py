@@ -35,16 +35,16 @@ class Locator:
 
     def __init__(self, base: FrameType) -> None:
         self.base: FrameType | None = base
-        self._is_user: dict[CodeType, bool] = {}
+        self._is_user: dict[str, bool] = {}
 
     def __call__(self) -> Location:
         frames = []
         frame: FrameType | None = sys._getframe(1)
         while frame and frame is not self.base:
             code = frame.f_code
-            if code not in self._is_user:
-                self._is_user[code] = _is_shown(code)
-            if self._is_user[code]:
+            if (file := code.co_filename) not in self._is_user:
+                self._is_user[file] = _is_shown(code)
+            if self._is_user[file]:
                 frames.append(Frame(code, frame.f_lasti))
             frame = frame.f_back
         program_limits.check_calls(chain := tuple(reversed(frames)))

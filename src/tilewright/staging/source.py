@@ -10,6 +10,7 @@ import functools
 import linecache
 import pickle
 import sys
+import warnings
 from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
@@ -65,8 +66,8 @@ def remember_source(function: Any) -> None:
 
 
 def definition_of(code: CodeType, namespace: dict[str, Any]) -> Definition | None:
-    for definition in _candidates(code, namespace):
-        if _is_source_of(definition, code):
+    for definition, text in _candidates(code, namespace):
+        if _compiles_to(text, code) or _is_source_of(definition, code):
             return definition._replace(node=pickle.loads(pickle.dumps(definition.node)))  # a quick copy
     return None
 
@@ -75,11 +76,11 @@ def add_definitions(definitions: dict[CodeType, Definition]) -> None:
     _unpickled.update(definitions)
 
 
-def _candidates(code: CodeType, namespace: dict[str, Any]) -> Iterator[Definition]:
+def _candidates(code: CodeType, namespace: dict[str, Any]) -> Iterator[tuple[Definition, str]]:
     if code in _unpickled:
-        yield _unpickled[code]
+        yield _unpickled[code], ""
     for text in _texts(code.co_filename, namespace):
-        yield from _definitions(text, code.co_name, code.co_firstlineno)
+        yield from ((found, text) for found in _definitions(text, code.co_name, code.co_firstlineno))
 
 
 def _texts(file: str, namespace: dict[str, Any]) -> Iterator[str]:
@@ -118,8 +119,6 @@ def _is_source_of(definition: Definition, code: CodeType) -> bool:
         candidate = definition.compiled(code)
     except SyntaxError:
         return False
-    if _parts(candidate) == _parts(code):
-        return True
     # pytest compiles `assert` in its own way, which also moves the jumps around it.
     asserts = [node for node in ast.walk(definition.node) if isinstance(node, ast.Assert)]
     skipped = {line for node in asserts for line in range(node.lineno, (node.end_lineno or 0) + 1)}
@@ -135,13 +134,20 @@ def nested(code: CodeType) -> Iterator[CodeType]:
             yield from nested(constant)
 
 
-def _parts(code: CodeType) -> list[Any]:
-    """Equal for code from the same text, if its module does not change how that is compiled."""
-    names = ("co_code", "co_linetable", "co_names", "co_varnames", "co_freevars", "co_cellvars")
-    return [
-        *(getattr(own, name) for own in nested(code) for name in names),
-        *([repr(x) for x in own.co_consts if not isinstance(x, CodeType)] for own in nested(code)),
-    ]
+def _compiles_to(text: str, code: CodeType) -> bool:
+    """A quick test that a file is unchanged. One line can have several lambdas, so it fails for those."""
+    own = _functions_in(text).get((code.co_name, code.co_firstlineno)) if code.co_name != "<lambda>" else None
+    return own == code
+
+
+@functools.lru_cache(maxsize=16)
+def _functions_in(text: str) -> dict[tuple[str, int], CodeType]:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # the import has shown them
+            module = compile(text, "", "exec", dont_inherit=True)
+    except (SyntaxError, ValueError):
+        return {}
+    return {(code.co_name, code.co_firstlineno): code for code in nested(module)}
 
 
 def _fingerprint(code: CodeType, skipped: set[int]) -> set[Any]:
