@@ -99,7 +99,7 @@ class Processor:
             check = generated.checks[code - 1]
             return check.error(fault[: check.values])
 
-        return lowered.Native(entry, ctypes.c_int(), generated.workspace_bytes, failure)
+        return lowered.EntryPoint(entry, ctypes.c_int(), generated.workspace_bytes, failure)
 
     def call(self, path, arguments):
         if not self.process:

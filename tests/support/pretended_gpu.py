@@ -45,11 +45,11 @@ SMALL = {
 def send_tensors(monkeypatch, architecture):
     """A kernel that is already warm keeps its variants for the CPU, so call a fresh copy."""
     DRIVER.install(monkeypatch, architecture)
-    inspect, native = type(PYTORCH).inspect, lowered.Native
+    inspect, native = type(PYTORCH).inspect, lowered.EntryPoint
     monkeypatch.setattr(
         type(PYTORCH), "inspect", lambda *given: dataclasses.replace(inspect(*given), device="cuda:0")
     )
-    monkeypatch.setattr(lowered, "Native", lambda entry, *rest: native(_on_the_gpu(entry), *rest))
+    monkeypatch.setattr(lowered, "EntryPoint", lambda entry, *rest: native(_on_the_gpu(entry), *rest))
 
 
 def _on_the_gpu(entry):

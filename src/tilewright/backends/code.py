@@ -46,7 +46,7 @@ class Line(str):
 
 
 @dataclass
-class Scope:
+class CodeBlock:
     lines: list[Line] = field(default_factory=list)
     known: dict[Hashable, str] = field(default_factory=dict)
 
@@ -57,7 +57,7 @@ class Code:
     def __init__(self, *, hoists_divisions: bool = False) -> None:
         # A C compiler leaves a division in a loop if that is under a condition, since it might trap.
         self.hoists_divisions = hoists_divisions
-        self.scopes = [Scope()]
+        self.scopes = [CodeBlock()]
         self.counts: Counter[str] = Counter()
         # The names of those that have been printed, in order.
         self.symbols: dict[str, None] = {}
@@ -87,7 +87,7 @@ class Code:
 
     @contextmanager
     def block(self, *header: str) -> Iterator[None]:
-        self.scopes.append(Scope())
+        self.scopes.append(CodeBlock())
         yield
         body = self.scopes.pop().lines
         self.add(*header[:-1], f"{header[-1]} {{".lstrip(), *map(Line.indented, body), "}")

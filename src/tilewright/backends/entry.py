@@ -37,7 +37,7 @@ def overlapping_inputs(status: int) -> tuple[int, int]:
 
 
 @dataclass(frozen=True)
-class Device:
+class DeviceKind:
     """How the entry point tells this target's tensors."""
 
     dlpack_type: int
@@ -48,7 +48,7 @@ class Device:
 
 
 class EntryPrinter:
-    def __init__(self, program: Program, spills: Mapping[Op, Iterable[Buffer]], device: Device) -> None:
+    def __init__(self, program: Program, spills: Mapping[Op, Iterable[Buffer]], device: DeviceKind) -> None:
         self.program = program
         self.device = device
         self.code = Code()

@@ -10,7 +10,7 @@ from types import MappingProxyType
 from typing import ClassVar
 
 from tilewright.backends.code import Line
-from tilewright.backends.entry import Device
+from tilewright.backends.entry import DeviceKind
 from tilewright.errors import Error
 from tilewright.ir.index import Expr
 from tilewright.ir.ops import Failure
@@ -56,7 +56,7 @@ class Generated:
 
 class Target(abc.ABC):
     name: str
-    device: Device
+    device: DeviceKind
     # The values that each knob can take.
     knobs: ClassVar[Mapping[str, Container[int]]] = {}
 

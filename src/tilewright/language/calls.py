@@ -26,7 +26,7 @@ from tilewright.language import tape
 from tilewright.language.call_values import Values
 from tilewright.language.values import Scalar, Tensor
 from tilewright.runtime.trees import Tree, unflatten
-from tilewright.staging.aliases import Event, check_aliases
+from tilewright.staging.aliases import StorageEvent, check_aliases
 from tilewright.staging.blocks import Block, Nesting, finished
 from tilewright.staging.joins import Jump
 from tilewright.staging.outside import trust
@@ -233,7 +233,7 @@ class Helpers:
         """Returns the local buffers that become results as they are."""
         adopted = {}
         for storage, result in results.items():
-            self.trace.note(Event.READ, storage)
+            self.trace.note(StorageEvent.READ, storage)
             if isinstance(storage, Local) and storage.memory:
                 adopted[storage.memory.buffer] = result
             else:
@@ -246,7 +246,7 @@ class Helpers:
     def _emit(self, staged: _Staged, tensors: list[Tensor], references: list[Reference]) -> Any:
         trace, function = self.trace, staged.function
         for tensor, parameter in zip(tensors, function.parameters, strict=False):
-            trace.note(Event.READ, tensor._storage)
+            trace.note(StorageEvent.READ, tensor._storage)
             if parameter in function.written:
                 tensor._check_writable()
                 tensor._storage.in_memory(to_write=True)

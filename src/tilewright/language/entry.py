@@ -29,11 +29,11 @@ from tilewright.language.values import Scalar, Tensor, size_of
 from tilewright.runtime import constants
 from tilewright.runtime.argument_guards import Formula
 from tilewright.runtime.dispatch import Dispatcher
-from tilewright.runtime.signature import Call, Returned, Staged
+from tilewright.runtime.signature import CallArguments, Returned, Staged
 from tilewright.runtime.source import Source
 from tilewright.runtime.tensors import PYTORCH
 from tilewright.runtime.trees import flatten, with_kinds
-from tilewright.staging.aliases import Event
+from tilewright.staging.aliases import StorageEvent
 from tilewright.staging.errors import NotConstant
 from tilewright.staging.stage import stage
 from tilewright.staging.storage import Local, Memory
@@ -51,7 +51,7 @@ def dispatcher_for(function: Callable[..., Any], gradients: Gradients | None = N
 def _stage(
     function: Callable[..., Any],
     gradients: Gradients | None,
-    call: Call,
+    call: CallArguments,
     inputs: dict[int, Input],
     assumptions: Assumptions,
 ) -> Staged:
@@ -106,7 +106,7 @@ def _check_texts(trace: Trace) -> None:
         raise error
 
 
-def _python_classes(function: Callable[..., Any], call: Call) -> list[type]:
+def _python_classes(function: Callable[..., Any], call: CallArguments) -> list[type]:
     """Of each leaf, as the user has passed it. A backward is planned on arrays that stand for PyTorch's."""
     classes = [type(value) for value in call.values]
     for leaf, tensor in call.tensors.items():
@@ -201,7 +201,7 @@ class _Results:
         """The memory of which `item` is the whole, if that can become the result."""
         if not (isinstance(item, Tensor) and isinstance(storage := item._storage, Local) and storage.memory):
             return None
-        self.trace.note(Event.READ, storage)
+        self.trace.note(StorageEvent.READ, storage)
         buffer = storage.memory.buffer
         is_whole = storage.is_whole(item._view) and not item._conditions
         return buffer if is_whole and buffer not in self.adopted else None

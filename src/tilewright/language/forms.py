@@ -16,7 +16,7 @@ from tilewright.ir.ops import Buffer, Check, Value
 from tilewright.language import arithmetic, detaching, numbers, promotion, sizes
 from tilewright.language.overflow import within_64_bits
 from tilewright.language.values import Scalar, Tensor, number_of, size_of, tensor_of, unchecked
-from tilewright.staging.aliases import Event
+from tilewright.staging.aliases import StorageEvent
 from tilewright.staging.blocks import Edge, Segment
 from tilewright.staging.carrying import Integers, NumberForm, common_value, store
 from tilewright.staging.dialect import Carrier, Form, Mismatch
@@ -145,7 +145,7 @@ class _TensorCarrier:
     def get(self) -> Tensor:
         trace = current()
         if self.form.is_element:
-            trace.note(Event.READ, self.storage)
+            trace.note(StorageEvent.READ, self.storage)
             return tensor_of(Memory(trace, self.buffer).read(maps.identity(())))
         if not trace.segment.sees(self.storage.segment):  # made at the head of a loop that has ended
             self.storage.segment = trace.segment

@@ -26,7 +26,7 @@ from tilewright.language import (
     values,
 )
 from tilewright.staging import integers
-from tilewright.staging.aliases import Event
+from tilewright.staging.aliases import StorageEvent
 from tilewright.staging.trace import current
 
 
@@ -136,7 +136,7 @@ def gather(tensor: values.Tensor, key: Any, *, checked: bool = True) -> values.T
 
 
 def _gathered(source: values.Tensor, op: Gather) -> values.Tensor:
-    current().note(Event.READ, source._storage)
+    current().note(StorageEvent.READ, source._storage)
     return values.tensor_of(detaching.read(source, source._guarded(current().builder.add(op))))
 
 

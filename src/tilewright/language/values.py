@@ -24,7 +24,7 @@ from tilewright.language.device import DEVICE, StagedDevice
 from tilewright.language.overflow import PossibleOverflow, within_64_bits
 from tilewright.runtime.argument_guards import Formula
 from tilewright.staging import integers
-from tilewright.staging.aliases import Event
+from tilewright.staging.aliases import StorageEvent
 from tilewright.staging.dialect import StandIn
 from tilewright.staging.errors import NotConstant, refusal
 from tilewright.staging.frames import is_ours
@@ -404,7 +404,7 @@ class Tensor(Arithmetic):
 
     def _read(self) -> Value:
         _check_trace(trace := self._storage.trace)
-        trace.note(Event.READ, self._storage)
+        trace.note(StorageEvent.READ, self._storage)
         return detaching.read(self, self._contents())
 
     def _contents(self) -> Value:
@@ -428,7 +428,7 @@ class Tensor(Arithmetic):
             trace.arguments.written.add(trace.arguments.leaf_of_storage[self._storage.root])
         self._storage.root.has_recorded_write |= trace.modes.records
         if trace.rewriting.is_on:  # `locate` is slow
-            trace.note(Event.WRITTEN, self._storage, trace.locate())
+            trace.note(StorageEvent.WRITTEN, self._storage, trace.locate())
 
     def _write(self, value: Value) -> None:
         self._check_writable()

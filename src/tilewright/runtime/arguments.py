@@ -11,7 +11,7 @@ from tilewright.ir.ops import Buffer
 from tilewright.ir.program import TensorInput
 from tilewright.runtime.constants import Keyed, freeze
 from tilewright.runtime.origin import Origin
-from tilewright.runtime.signature import Call, Role, Specialisation
+from tilewright.runtime.signature import CallArguments, Role, Specialisation
 from tilewright.runtime.tensors import TensorArgument
 
 _BRIEF = reprlib.Repr()
@@ -46,7 +46,7 @@ class Argument:
         return f"{self.name}: {self.dtype}{list(self.shape)}{layout}"
 
 
-def describe(call: Call, specialisation: Specialisation) -> tuple[Argument, ...]:
+def describe(call: CallArguments, specialisation: Specialisation) -> tuple[Argument, ...]:
     """One for each leaf, or for each constant of a `Keyed` one."""
     inputs = dict(zip(call.input_leaves, specialisation.program.inputs, strict=True))
     arguments = []

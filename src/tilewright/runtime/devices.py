@@ -32,7 +32,7 @@ MAX_LOST, SHORTEST_WATCH_SECONDS = 0.1, 0.004
 _NOT_READY = 600
 
 
-class Memory:
+class RawMemory:
     """It goes with this object, or sooner by `free`: staging can leave its callers' frames in a cycle."""
 
     def __init__(self, start: int, size: int, release: Callable[[], object]) -> None:
@@ -57,7 +57,7 @@ class Device(abc.ABC):
         )
 
     @abc.abstractmethod
-    def allocate(self, size: int) -> Memory:
+    def allocate(self, size: int) -> RawMemory:
         """Raises `MemoryError` if there is not enough."""
 
     @abc.abstractmethod
@@ -67,7 +67,7 @@ class Device(abc.ABC):
     def fill(self, address: int, byte: int, size: int) -> None: ...
 
     @abc.abstractmethod
-    def read(self, memory: Memory) -> Array:
+    def read(self, memory: RawMemory) -> Array:
         """A copy of the bytes, on the host."""
 
     @abc.abstractmethod
@@ -103,9 +103,9 @@ class Device(abc.ABC):
 class Host(Device):
     name, dlpack = "cpu", (1, 0)
 
-    def allocate(self, size: int) -> Memory:
+    def allocate(self, size: int) -> RawMemory:
         array = np.empty(size + PAGE_BYTES, np.uint8)
-        return Memory(array.ctypes.data, size, lambda: array)
+        return RawMemory(array.ctypes.data, size, lambda: array)
 
     def copy(self, to: int, source: int, size: int) -> None:
         ctypes.memmove(to, source, size)
@@ -113,7 +113,7 @@ class Host(Device):
     def fill(self, address: int, byte: int, size: int) -> None:
         ctypes.memset(address, byte, size)
 
-    def read(self, memory: Memory) -> Array:
+    def read(self, memory: RawMemory) -> Array:
         copy = np.empty(memory.size, np.uint8)
         self.copy(copy.ctypes.data, memory.address, memory.size)
         return copy
@@ -151,13 +151,13 @@ class Gpu(Device):
         with driver.current(self._context):
             driver.call(function, *arguments)
 
-    def allocate(self, size: int) -> Memory:
+    def allocate(self, size: int) -> RawMemory:
         start = c_void_p()
         try:
             self._call("cuMemAlloc_v2", byref(start), c_size_t(size + PAGE_BYTES))
         except ToolchainError as error:
             raise MemoryError(error.message) from None
-        return Memory(start.value or 0, size, lambda: self._free(start))
+        return RawMemory(start.value or 0, size, lambda: self._free(start))
 
     def _free(self, start: c_void_p) -> None:
         with driver.loading(self._context):
@@ -169,7 +169,7 @@ class Gpu(Device):
     def fill(self, address: int, byte: int, size: int) -> None:
         self._call("cuMemsetD8Async", c_void_p(address), ctypes.c_ubyte(byte), c_size_t(size), self.stream)
 
-    def read(self, memory: Memory) -> Array:
+    def read(self, memory: RawMemory) -> Array:
         copy, source = np.empty(memory.size, np.uint8), ctypes.c_uint64(memory.address)
         self._call(
             "cuMemcpyDtoHAsync_v2", c_void_p(copy.ctypes.data), source, c_size_t(copy.size), self.stream

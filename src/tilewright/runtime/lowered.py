@@ -84,7 +84,7 @@ class Lowered:
 
 
 @dataclasses.dataclass(frozen=True)
-class Native:
+class EntryPoint:
     """A loaded entry point, to be called with the address of `state` as its last argument."""
 
     entry: Callable[..., Any]
@@ -98,16 +98,16 @@ class Native:
             raise self.failure(-status)
 
 
-def load(lowered: Lowered, device: str) -> Native:
+def load(lowered: Lowered, device: str) -> EntryPoint:
     return load_generated(lowered._target, lowered._generated, device)
 
 
-def load_generated(target: Target, generated: Generated, device: str) -> Native:
+def load_generated(target: Target, generated: Generated, device: str) -> EntryPoint:
     host, *others = target.builds(generated)
     library = cache.fetch(host, lambda path: ctypes.CDLL(str(path)))
     device_code = [cache.fetch(build, cache.read) for build in others]
     state = target.load(generated, device_code, int(device.partition(":")[2] or 0))
     entry = tvm_ffi.Function.__from_extern_c__(ctypes.cast(library[ENTRY_SYMBOL], ctypes.c_void_p).value)
-    return Native(
+    return EntryPoint(
         entry, state, generated.workspace_bytes, functools.partial(target.failure, generated, library)
     )

@@ -72,7 +72,7 @@ def different_devices(name: str, device: object, other: str, other_device: objec
 
 
 @dataclass
-class Call:
+class CallArguments:
     """The leaves of one call's arguments. Those that are not constants are the program's inputs."""
 
     names: Sequence[str]
@@ -183,7 +183,7 @@ class Staged:
 
 
 # Runs the function on the symbolic input of each leaf that has one.
-Stage = Callable[[Call, dict[int, Input], Assumptions], Staged]
+Stage = Callable[[CallArguments, dict[int, Input], Assumptions], Staged]
 
 
 @dataclass(frozen=True)
@@ -210,7 +210,7 @@ def _collector_paused() -> Iterator[None]:
 @_collector_paused()
 def specialise(
     name: str,
-    call: Call,
+    call: CallArguments,
     stage: Stage,
     vector_alignment: int,
     *,

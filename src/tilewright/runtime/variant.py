@@ -14,8 +14,8 @@ from tilewright.ir.index import Expr, Shape, dense_strides
 from tilewright.ir.program import TensorInput
 from tilewright.runtime import bundles
 from tilewright.runtime.call_limits import MAX_WORKSPACE_BYTES, check_workspace
-from tilewright.runtime.lowered import Native
-from tilewright.runtime.signature import Call, Role, Specialisation, Staged
+from tilewright.runtime.lowered import EntryPoint
+from tilewright.runtime.signature import CallArguments, Role, Specialisation, Staged
 from tilewright.runtime.source import Source
 from tilewright.runtime.streams import ordered
 from tilewright.runtime.tensors import NUMPY, PYTORCH, Library
@@ -35,9 +35,9 @@ class Variant:
 
     def __init__(
         self,
-        call: Call,
+        call: CallArguments,
         specialisation: Specialisation,
-        native: Native,
+        native: EntryPoint,
         intercept: Callable[..., Any] | None = None,
     ) -> None:
         check_workspace(specialisation.program, native.workspace_bytes)
@@ -56,7 +56,7 @@ def outdated_test(staged: Staged) -> Callable[[], bool]:
 
 
 class _Writer:
-    def __init__(self, call: Call, specialisation: Specialisation, native: Native) -> None:
+    def __init__(self, call: CallArguments, specialisation: Specialisation, native: EntryPoint) -> None:
         self.call = call
         self.specialisation = specialisation
         self.program = specialisation.program

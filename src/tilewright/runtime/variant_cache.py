@@ -20,16 +20,16 @@ from tilewright.runtime import arguments, events, modes, torch_profiler
 from tilewright.runtime.constants import PLAIN, freeze, is_dead, when_dead
 from tilewright.runtime.dynamo import hidden_from_dynamo
 from tilewright.runtime.interpreted import interpreted_entry
-from tilewright.runtime.lowered import Lowered, Native, load, load_generated, target_named
+from tilewright.runtime.lowered import EntryPoint, Lowered, load, load_generated, target_named
 from tilewright.runtime.origin import Origin
 from tilewright.runtime.program_cache import generated
 from tilewright.runtime.reasons import Made
-from tilewright.runtime.signature import Call, Role, Stage, specialise
+from tilewright.runtime.signature import CallArguments, Role, Stage, specialise
 from tilewright.runtime.source import Source
 from tilewright.runtime.tensors import is_watched, library_of
 from tilewright.runtime.trees import flatten, unflatten
 from tilewright.runtime.tuning import first_call, lookup
-from tilewright.runtime.tuning.samples import Overlap
+from tilewright.runtime.tuning.samples import OverlappingArguments
 from tilewright.runtime.variant import Refusal, Variant
 from tilewright.runtime.writing import check_writable, separate
 
@@ -96,7 +96,7 @@ class VariantCache:
         self.intercept = intercept and _on_first_use(lambda: intercept(self))
         self.any_width = any_width
         self.stage = stage
-        self.describe: Callable[[Sequence[Any]], Call] = lambda values: Call(
+        self.describe: Callable[[Sequence[Any]], CallArguments] = lambda values: CallArguments(
             names, roles, list(values), invoke
         )
         self.variants: dict[Hashable, _Variants] = {}
@@ -149,7 +149,7 @@ class VariantCache:
         call.kind()
         return self._lower(call, self.any_width, call.device if target is None else target)
 
-    def _lower(self, call: Call, any_width: bool, target: str) -> Lowered:
+    def _lower(self, call: CallArguments, any_width: bool, target: str) -> Lowered:
         chosen = target_named(target)
         staged = specialise(
             self.name, call, self.stage, chosen.device.vector_alignment, any_width=any_width, keeps_calls=True
@@ -205,7 +205,7 @@ class VariantCache:
                     f"a value that `{self.name}` reads keeps changing", "pass it as an argument"
                 )
 
-    def _next(self, call: Call, kind: Hashable, tried: list[Variant]) -> tuple[Variant, bool]:
+    def _next(self, call: CallArguments, kind: Hashable, tried: list[Variant]) -> tuple[Variant, bool]:
         """A variant that may fit, and whether it was compiled for this very call."""
         with _compiling:
             known = self.variants.get(kind) or bounded(self.variants).setdefault(kind, _Variants())
@@ -229,7 +229,7 @@ class VariantCache:
                 known.widths.add(call.widths)
             return variant, True
 
-    def _compile(self, call: Call, any_width: bool) -> Variant:
+    def _compile(self, call: CallArguments, any_width: bool) -> Variant:
         started, target = time.perf_counter(), target_named(call.device)
         alignment = target.device.vector_alignment
         try:
@@ -245,7 +245,7 @@ class VariantCache:
         if key := first_call.wanted_key(self.origin, staged.program, target):
             try:
                 staged = first_call.tuned(self.origin, key, call, staged)
-            except Overlap as overlap:
+            except OverlappingArguments as overlap:
                 separate(call, staged.written, overlap.status)
                 return self._compile(call, any_width)
         if not events.OBSERVERS:
@@ -263,7 +263,7 @@ class VariantCache:
             native = dataclasses.replace(native, entry=entry)
         return Variant(call, staged, native, self.intercept)
 
-    def _interpreted(self, call: Call, kind: Hashable, tried: list[Variant]) -> tuple[Variant, bool]:
+    def _interpreted(self, call: CallArguments, kind: Hashable, tried: list[Variant]) -> tuple[Variant, bool]:
         is_checked = modes.is_set(modes.CHECK)
         if call.device != "cpu":
             what = "checker" if is_checked else "interpreter"
@@ -278,7 +278,7 @@ class VariantCache:
         check_writable(call, staged.written)
         entry = interpreted_entry(staged.program, [call.names[leaf] for leaf in call.input_leaves])
         variant = bounded(self.interpreted)[key] = Variant(
-            call, staged, Native(entry, ctypes.c_int(), None, None)
+            call, staged, EntryPoint(entry, ctypes.c_int(), None, None)
         )
         return variant, True
 

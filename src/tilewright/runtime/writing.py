@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tilewright.backends.entry import overlapping_inputs
 from tilewright.errors import ArgumentError, Error
-from tilewright.runtime.signature import Call
+from tilewright.runtime.signature import CallArguments
 
 
 def not_writable(name: str, reason: str) -> Error:
@@ -23,13 +23,13 @@ def both_written(name: str, other: str) -> Error:
     return not_writable(name, f"it overlaps `{other}`, which is written too")
 
 
-def check_writable(call: Call, written: Sequence[int]) -> None:
+def check_writable(call: CallArguments, written: Sequence[int]) -> None:
     for tensor in (call.tensors[leaf] for leaf in written):
         if tensor.protection:
             raise not_writable(tensor.name, tensor.protection)
 
 
-def separate(call: Call, written: Sequence[int], status: int) -> None:
+def separate(call: CallArguments, written: Sequence[int], status: int) -> None:
     """Copy the input that overlaps an output."""
     output, other = (call.input_leaves[number] for number in overlapping_inputs(status))
     name, tensor = call.tensors[output].name, call.tensors[other]

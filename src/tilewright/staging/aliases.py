@@ -16,7 +16,7 @@ from tilewright.ir.location import Location, format_location
 from tilewright.staging.blocks import Region, Segment
 
 
-class Event(enum.Enum):
+class StorageEvent(enum.Enum):
     MADE = enum.auto()
     READ = enum.auto()
     WRITTEN = enum.auto()
@@ -96,18 +96,18 @@ def _follow(items: Iterable[Segment | Region], facts: _Facts | None, breaks: lis
 
 def _apply(events: list[Any], facts: _Facts, breaks: list[_Facts]) -> _Facts | None:
     for event, subject, *where in events:
-        if event is Event.BREAK:
+        if event is StorageEvent.BREAK:
             breaks.append(facts)
             return None
-        if event is Event.COPIED:
+        if event is StorageEvent.COPIED:
             facts.copy(subject)
         elif not facts.twins and not facts.stale:
             continue
-        elif event is Event.MADE:
+        elif event is StorageEvent.MADE:
             facts.forget(subject)
-        elif event is Event.READ and subject in facts.stale:
+        elif event is StorageEvent.READ and subject in facts.stale:
             raise _error(facts.stale[subject])
-        elif event is Event.WRITTEN:
+        elif event is StorageEvent.WRITTEN:
             twins = facts.members(facts.twins.get(subject, 0))
             if any(getattr(twin, "argument", "") for twin in twins):
                 raise _error(where[0])

@@ -10,7 +10,7 @@ from typing import Any, Self
 from tilewright.errors import StagingError
 from tilewright.ir.index import ONE, ZERO, Condition
 from tilewright.ir.ops import Break, has_effect
-from tilewright.staging.aliases import Event
+from tilewright.staging.aliases import StorageEvent
 from tilewright.staging.blocks import Block, Edge, Nesting, Region, Segment
 from tilewright.staging.errors import CarryError
 from tilewright.staging.holders import set_item
@@ -155,7 +155,7 @@ def _innermost_loop(target: Join) -> Block | None:
 
 def _leave(loop: Block, edges: Sequence[Edge]) -> None:
     trace = current()
-    trace.enter(trace.block).events.append((Event.BREAK, None))
+    trace.enter(trace.block).events.append((StorageEvent.BREAK, None))
     trace.builder.add(Break())
     loop.is_left = True
     for edge in edges:

@@ -13,7 +13,7 @@ from tilewright.ir import dtypes
 from tilewright.ir.index import ONE, ZERO, Expr
 from tilewright.ir.location import Location, format_location
 from tilewright.ir.ops import Check, Store
-from tilewright.staging.aliases import Event
+from tilewright.staging.aliases import StorageEvent
 from tilewright.staging.blocks import Block, Edge, Segment
 from tilewright.staging.copies import Copy
 from tilewright.staging.dialect import Carrier, Form, Mismatch, StandIn
@@ -62,7 +62,7 @@ def end_path(state: Snapshot, target: Any = None, result: Any = None) -> Edge:
     edge = Edge(
         trace.block, trace.enter(trace.block), trace.enter(trace.block), trace.locate(), state, target, result
     )
-    edge.stores.events.append((Event.COPIED, edge.copies))
+    edge.stores.events.append((StorageEvent.COPIED, edge.copies))
     return edge
 
 

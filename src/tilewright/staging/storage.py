@@ -13,7 +13,7 @@ from tilewright.ir.index import ZERO, Shape, axes_of
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.ops import Buffer, Forget, Load, Store, Undefined, Value
 from tilewright.ir.rewrite import map_exprs
-from tilewright.staging.aliases import Event
+from tilewright.staging.aliases import StorageEvent
 from tilewright.staging.blocks import Block, Segment
 from tilewright.staging.trace import Trace
 
@@ -106,7 +106,7 @@ class Local(Storage):
         # The loops that have read `value`. If one also writes to this storage, it must be staged again.
         self._readers: set[Block] = set()
         if is_new:
-            trace.note(Event.MADE, self)
+            trace.note(StorageEvent.MADE, self)
 
     def read(self, view: IndexMap, *, guarded: bool = False) -> Value:
         if self.memory:

@@ -16,7 +16,7 @@ from tilewright.backends.target import UNTUNED, Tuning
 from tilewright.cli.bench import timing
 from tilewright.cli.bench.measure import WORKLOADS, BenchCase, arguments_for
 from tilewright.runtime import events
-from tilewright.runtime.lowered import Lowered, Native, load, target_named
+from tilewright.runtime.lowered import EntryPoint, Lowered, load, target_named
 from tilewright.runtime.tuning.collector import Collector
 from tilewright.runtime.tuning.samples import Sample, agree
 
@@ -104,7 +104,7 @@ class _Sweep:
                 compiling[int(number)][0]["speed"] = self.seconds / seconds[number]
         return rows
 
-    def _medians(self, natives: dict[str, Native]) -> dict[str, float]:
+    def _medians(self, natives: dict[str, EntryPoint]) -> dict[str, float]:
         calls = min(math.ceil(TURN_SECONDS / self.seconds), MAX_CALLS)
         timers = {name: functools.partial(self.sample.seconds, each, calls) for name, each in natives.items()}
         return timing.medians(timers, self.rounds)

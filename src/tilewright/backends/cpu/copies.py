@@ -10,7 +10,7 @@ from tilewright.ir.index import ONE, ZERO, Expr, offset
 from tilewright.ir.ops import Load, Op, Store
 
 
-class RowCopy(NamedTuple):
+class MovedRows(NamedTuple):
     store: Store
     load: Load
 
@@ -23,11 +23,11 @@ class RowCopy(NamedTuple):
         return f"tw_copy_rows({', '.join(arguments)});"
 
 
-def row_copy(step: list[Op]) -> RowCopy | None:
+def row_copy(step: list[Op]) -> MovedRows | None:
     match step:
         case [Store(value=Load() as load) as store] if type(load) is Load and load.buffer.base:
             is_plain = len(load.shape) in (1, 2) and _start_and_pitch(store) and _start_and_pitch(load)
-            return RowCopy(store, load) if is_plain else None
+            return MovedRows(store, load) if is_plain else None
     return None
 
 

@@ -87,7 +87,7 @@ _Print = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 _SIGNAL_API = ("PyGILState_Ensure", "PyErr_CheckSignals", "PyErr_Fetch", "PyGILState_Release")
 
 
-class State(ctypes.Structure):
+class CpuState(ctypes.Structure):
     """`tw_state` of `state.h`."""
 
     _fields_ = (
@@ -114,7 +114,7 @@ def _after_fork() -> None:
     STATE.main_thread = threading.get_ident()
 
 
-STATE = State(
+STATE = CpuState(
     forked=_forked_without_exec(),
     print=_Print(lambda text: print(text.decode(), end="", flush=True)),
     main_thread=threading.main_thread().ident,

@@ -14,7 +14,7 @@ from tilewright.backends.cpu.kernel import CpuKernel
 from tilewright.backends.cpu.opaque_ops import HEADERS
 from tilewright.backends.cpu.schedule import CORES, TARGET_INFO, tuned
 from tilewright.backends.description import for_launches
-from tilewright.backends.entry import ENTRY_SYMBOL, Device, EntryPrinter
+from tilewright.backends.entry import ENTRY_SYMBOL, DeviceKind, EntryPrinter
 from tilewright.backends.launches import plan_launches
 from tilewright.backends.target import UNTUNED, Build, Generated, Target, Tuning
 from tilewright.errors import Error, ToolchainError
@@ -45,7 +45,7 @@ LONG_FUNCTION_LINES = 3000
 
 class CpuTarget(Target):
     name = "cpu"
-    device = Device(dlpack_type=1, number="-1", vector_alignment=1)
+    device = DeviceKind(dlpack_type=1, number="-1", vector_alignment=1)
     knobs = knobs.KNOBS
 
     def __init__(self, tuning: Tuning = UNTUNED) -> None:

@@ -18,7 +18,7 @@ from tilewright.backends.cuda.knobs import KNOBS, Knobs, alternatives
 from tilewright.backends.cuda.passes.pipeline import plan_kernel
 from tilewright.backends.cuda.schedule import ACCESS_BYTES, Schedule
 from tilewright.backends.description import for_launches
-from tilewright.backends.entry import Device, EntryPrinter
+from tilewright.backends.entry import DeviceKind, EntryPrinter
 from tilewright.backends.launches import plan_launches
 from tilewright.backends.target import UNTUNED, Build, Generated, Target, Tuning
 from tilewright.errors import Error
@@ -55,7 +55,7 @@ class CudaGenerated(Generated):
 
 
 class CudaTarget(Target):
-    device = Device(dlpack_type=2, number="state->device", vector_alignment=ACCESS_BYTES)
+    device = DeviceKind(dlpack_type=2, number="state->device", vector_alignment=ACCESS_BYTES)
     knobs = KNOBS
 
     def __init__(self, architecture: int, tuning: Tuning = UNTUNED) -> None:

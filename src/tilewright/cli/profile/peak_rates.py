@@ -18,7 +18,7 @@ from tilewright.errors import InternalError
 from tilewright.ir.dtypes import DTYPES, DType, Kind
 from tilewright.language.kernel import JittedFunction
 from tilewright.reporting.profile import PeakRates
-from tilewright.runtime.devices import HOST, Device, Memory, device_for
+from tilewright.runtime.devices import HOST, Device, RawMemory, device_for
 from tilewright.runtime.lowered import load
 
 # For the host and for a GPU: the bytes that a call moves, from a first-level cache to beyond the last one.
@@ -127,7 +127,7 @@ class _Probe:
         timer = self._timer(_copy, *self._tensors(tw.float32, (1, 16), (1, 16)))
         return statistics.median(timer(1) for _ in range(MAX_CALLS))
 
-    def _filled(self, size: int) -> Memory:
+    def _filled(self, size: int) -> RawMemory:
         memory = self.device.allocate(size)
         self.cleanup.callback(memory.free)
         self.device.fill(memory.address, FILLING, size)

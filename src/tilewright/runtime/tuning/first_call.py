@@ -12,9 +12,9 @@ from tilewright.backends.target import Target
 from tilewright.errors import Error
 from tilewright.ir.program import Program
 from tilewright.runtime.devices import device_for
-from tilewright.runtime.lowered import Native
+from tilewright.runtime.lowered import EntryPoint
 from tilewright.runtime.origin import Origin
-from tilewright.runtime.signature import Call, Specialisation
+from tilewright.runtime.signature import CallArguments, Specialisation
 from tilewright.runtime.tensors import library_of
 from tilewright.runtime.tuning import file, lookup
 from tilewright.runtime.tuning.file import Key
@@ -32,7 +32,7 @@ def wanted_key(origin: Origin, program: Program, target: Target) -> Key | None:
     return key if is_fit and key not in lookup.stored(origin) else None
 
 
-def tuned(origin: Origin, key: Key, call: Call, staged: Specialisation) -> Specialisation:
+def tuned(origin: Origin, key: Key, call: CallArguments, staged: Specialisation) -> Specialisation:
     """What to compile, now that the entry exists. Raises `Overlap` if an input has to be copied first."""
     if provisional := _until_capture_ends(call, staged):
         return provisional
@@ -40,7 +40,7 @@ def tuned(origin: Origin, key: Key, call: Call, staged: Specialisation) -> Speci
     return staged
 
 
-def _until_capture_ends(call: Call, staged: Specialisation) -> Specialisation | None:
+def _until_capture_ends(call: CallArguments, staged: Specialisation) -> Specialisation | None:
     """While a graph is captured nothing can be timed, and this stands in until a call comes that can."""
     libraries = {library_of(value) for value in call.values}
 
@@ -56,14 +56,14 @@ def _until_capture_ends(call: Call, staged: Specialisation) -> Specialisation | 
     return dataclasses.replace(staged, staged=marked)
 
 
-def _tune(origin: Origin, key: Key, call: Call, staged: Specialisation) -> None:
+def _tune(origin: Origin, key: Key, call: CallArguments, staged: Specialisation) -> None:
     launches: list[tuple[Any, ...]] = []
 
     def note(*arguments: Any) -> int:
         launches.append(arguments)
         return MISMATCH
 
-    Variant(call, staged, Native(note, ctypes.c_int(), None, None)).run(*call.values)
+    Variant(call, staged, EntryPoint(note, ctypes.c_int(), None, None)).run(*call.values)
     if not launches:
         return
     path, device = lookup.files(origin)[0], device_for(call.device, map(library_of, call.values))

@@ -19,8 +19,8 @@ from tilewright.ir import dtypes, ops
 from tilewright.ir.dtypes import DType, Kind
 from tilewright.ir.operators import Array
 from tilewright.ir.program import Program
-from tilewright.runtime.devices import PAGE_BYTES, Device, Memory
-from tilewright.runtime.lowered import Native
+from tilewright.runtime.devices import PAGE_BYTES, Device, RawMemory
+from tilewright.runtime.lowered import EntryPoint
 from tilewright.runtime.tensors import TensorArgument, library_of
 
 # What results hold before a run: a NaN in every float dtype, so that an element left unwritten shows.
@@ -34,7 +34,7 @@ class Refused(Exception):
     """The entry point was not made for the sample."""
 
 
-class Overlap(Exception):
+class OverlappingArguments(Exception):
     def __init__(self, status: int) -> None:
         self.status = status
 
@@ -73,8 +73,8 @@ class Sample:
         buffers = program.tensors | dict(enumerate(program.results, inputs))
         written, read = ops.written_buffers(program.body), ops.read_buffers(program.body)
         # The memory that a run changes, with what it held before, and the tensors there to compare.
-        self._outputs: list[tuple[Memory, Memory | None, list[TensorArgument]]] = []
-        self._inputs: list[Memory] = []
+        self._outputs: list[tuple[RawMemory, RawMemory | None, list[TensorArgument]]] = []
+        self._inputs: list[RawMemory] = []
         self._updates = any(b in written and b in read for n, b in buffers.items() if n < inputs)
         # If so, what it does may depend on what an earlier run has left.
         self._follows_data = self._updates and any(map(_follows_data, ops.walk(program.code)))
@@ -118,14 +118,16 @@ class Sample:
         assumptions.example, assumptions.guards = dict(self._sizes), dict(assumptions.guards)
         return dataclasses.replace(self._program, assumptions=assumptions)
 
-    def results(self, native: Native) -> list[Array]:
+    def results(self, native: EntryPoint) -> list[Array]:
         """What one run leaves in each tensor that it writes."""
         arguments = self._arguments_for(native)
         self._reset()
         with self.device.launching():
             if status := native.entry(*arguments):
                 native.raise_if_failed(status)
-                raise Refused("the kernel refuses them") if status == MISMATCH else Overlap(status)
+                raise (
+                    Refused("the kernel refuses them") if status == MISMATCH else OverlappingArguments(status)
+                )
         found = []
         for memory, _, tensors in self._outputs:
             content = self.device.read(memory)
@@ -138,7 +140,7 @@ class Sample:
                 )
         return found
 
-    def seconds(self, native: Native, calls: int) -> float:
+    def seconds(self, native: EntryPoint, calls: int) -> float:
         """For each of some calls. Resetting before each would leave all data in one core's cache."""
         arguments, entry, device = self._arguments_for(native), native.entry, self.device
         marks = []
@@ -159,7 +161,7 @@ class Sample:
             else:
                 self.device.fill(memory.address, POISON, memory.size)
 
-    def _arguments_for(self, native: Native) -> list[Any]:
+    def _arguments_for(self, native: EntryPoint) -> list[Any]:
         workspace = []
         if native.workspace_bytes is not None:
             size = int(native.workspace_bytes.evaluate(self._sizes))

@@ -14,7 +14,7 @@ from tilewright.backends.target import UNTUNED, Tuning
 from tilewright.errors import Error
 from tilewright.ir import ops
 from tilewright.ir.program import Program
-from tilewright.runtime.lowered import Lowered, Native, load, target_named
+from tilewright.runtime.lowered import EntryPoint, Lowered, load, target_named
 from tilewright.runtime.tuning import BUDGET_SECONDS
 from tilewright.runtime.tuning.samples import Refused, Sample, agree
 
@@ -48,7 +48,7 @@ class Outcome:
 class _Candidate:
     tuning: Tuning
     # One for each sample.
-    natives: list[Native]
+    natives: list[EntryPoint]
     scores: list[float] = field(default_factory=list)
 
     @property

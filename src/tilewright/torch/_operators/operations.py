@@ -15,7 +15,7 @@ from tilewright.ir.program import Input
 from tilewright.runtime.constants import is_dead, is_held_weakly, snapshot, when_dead
 from tilewright.runtime.dispatch import Dispatcher
 from tilewright.runtime.signature import (
-    Call,
+    CallArguments,
     Returned,
     Role,
     Specialisation,
@@ -211,7 +211,7 @@ class Operation:
             self._telling_floats = self.floats
         return found
 
-    def _stage(self, call: Call, inputs: dict[int, Input], assumptions: Assumptions) -> Staged:
+    def _stage(self, call: CallArguments, inputs: dict[int, Input], assumptions: Assumptions) -> Staged:
         with called_in(self.options.modes):
             return untraced(self.variant_cache.stage)(call, inputs, assumptions)
 
@@ -224,7 +224,7 @@ class Operation:
         return self._unwatched(any_width=True)
 
     def _unwatched(self, *, any_width: bool) -> VariantCache:
-        def stage(call: Call, inputs: dict[int, Input], assumptions: Assumptions) -> Staged:
+        def stage(call: CallArguments, inputs: dict[int, Input], assumptions: Assumptions) -> Staged:
             staged = self._stage(call, inputs, assumptions)
             numbers = tuple(range(len(staged.results)))
             flat = Tree(tuple, numbers, (None,) * len(numbers))

@@ -11,7 +11,7 @@ from tilewright.ir.index import as_expr
 from tilewright.ir.ops import Buffer, Space
 from tilewright.ir.program import Field, Input, IntegerInput, Program, TensorInput
 from tilewright.ir.rewrite import map_exprs, rewrite
-from tilewright.runtime.signature import Call, Specialisation, Staged
+from tilewright.runtime.signature import CallArguments, Specialisation, Staged
 from tilewright.torch._operators.operations import Operation
 from tilewright.torch._operators.signatures import AbstractSignature
 
@@ -64,7 +64,7 @@ class Frozen(Operation):
             raise changed_since(self.name, "since this graph was traced, for other sizes")
         return super().specialised(example, any_width=any_width)
 
-    def _stage(self, call: Call, inputs: dict[int, Input], assumptions: Assumptions) -> Staged:
+    def _stage(self, call: CallArguments, inputs: dict[int, Input], assumptions: Assumptions) -> Staged:
         return _replayed(self._source.program, self._source.staged, list(inputs.values()), assumptions)
 
 

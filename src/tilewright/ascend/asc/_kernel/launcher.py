@@ -20,7 +20,7 @@ from tilewright.reporting.timeline import Timeline
 from tilewright.runtime.flat_dispatch import FlatDispatcher
 from tilewright.runtime.lowered import Lowered
 from tilewright.runtime.origin import Origin
-from tilewright.runtime.signature import Call, Staged
+from tilewright.runtime.signature import CallArguments, Staged
 from tilewright.runtime.variant_cache import VariantCache
 
 CPU_ONLY = "an asc kernel runs only on the CPU"
@@ -69,7 +69,7 @@ class Launcher:
         names = "status", "blocks", *arguments.array_names, *arguments.number_names, "constants"
         return self._dispatcher.variant_cache(names, leaves), leaves
 
-    def _stage(self, call: Call, inputs: dict[int, Input], assumptions: Assumptions) -> Staged:
+    def _stage(self, call: CallArguments, inputs: dict[int, Input], assumptions: Assumptions) -> Staged:
         plan: LaunchPlan = call.values[-1]
         staged = plan.stage(call, inputs, assumptions)
         written = staged.returned[0].constant.written

@@ -26,7 +26,7 @@ from tilewright.ir.location import Location
 from tilewright.ir.program import FloatInput, Input, IntegerInput, TensorInput
 from tilewright.runtime import modes
 from tilewright.runtime.constants import Keyed
-from tilewright.runtime.signature import Call, Returned, Staged
+from tilewright.runtime.signature import CallArguments, Returned, Staged
 from tilewright.staging.blocks import Block, Nesting
 from tilewright.staging.conditions import cases
 from tilewright.staging.integers import bounded, max_of, min_of
@@ -65,7 +65,7 @@ class LaunchPlan(Keyed):
     def constants(self) -> dict[str, Any]:  # type: ignore[override]
         return {name: self.arguments.values[name] for name in self.arguments.constants}
 
-    def stage(self, call: Call, inputs: dict[int, Input], assumptions: Assumptions) -> Staged:
+    def stage(self, call: CallArguments, inputs: dict[int, Input], assumptions: Assumptions) -> Staged:
         arguments, self.launch = self.arguments, LaunchState(self.options, config._cube_cores(), self.prints)
         assumptions.unguarded.update(assumptions.example)
         run = functools.partial(self._grid, [*inputs.values()])

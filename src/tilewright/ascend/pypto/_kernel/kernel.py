@@ -28,7 +28,7 @@ from tilewright.runtime.flat_dispatch import FlatDispatcher
 from tilewright.runtime.lowered import Lowered
 from tilewright.runtime.origin import Origin
 from tilewright.runtime.parameters import bound_arguments
-from tilewright.runtime.signature import Call, Staged
+from tilewright.runtime.signature import CallArguments, Staged
 from tilewright.staging.hooks import callee
 from tilewright.staging.source import remember_source
 from tilewright.staging.trace import is_staging
@@ -97,7 +97,7 @@ class PyptoKernel:
             if is_simulated:
                 reports.own_simulation().mention(self._function.__name__)
 
-    def _stage(self, call: Call, inputs: dict[int, Input], assumptions: Assumptions) -> Staged:
+    def _stage(self, call: CallArguments, inputs: dict[int, Input], assumptions: Assumptions) -> Staged:
         plan: CallPlan = call.values[-1]
         self._compilations += 1
         return plan.stage(call, inputs, assumptions)

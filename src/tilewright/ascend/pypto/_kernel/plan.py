@@ -31,7 +31,7 @@ from tilewright.reporting.timeline import Timeline
 from tilewright.runtime.constants import Keyed
 from tilewright.runtime.flat_dispatch import FlatDispatcher
 from tilewright.runtime.lowered import Lowered
-from tilewright.runtime.signature import Call, Staged
+from tilewright.runtime.signature import CallArguments, Staged
 from tilewright.runtime.variant_cache import VariantCache
 from tilewright.staging.hooks import callee
 from tilewright.staging.stage import stage, until_settled
@@ -78,7 +78,7 @@ class CallPlan(Keyed):
         leaves = [*self.tensors, self]
         return modelled(self._variant_cache(self.tensors), leaves, stage, model, is_checked=False)
 
-    def stage(self, call: Call, inputs: dict[int, Input], assumptions: Assumptions) -> Staged:
+    def stage(self, call: CallArguments, inputs: dict[int, Input], assumptions: Assumptions) -> Staged:
         buffers = [given.buffer for given in inputs.values() if isinstance(given, TensorInput)]
         for parameter, tensor, buffer in zip(self.parameters, call.values[:-1], buffers, strict=True):
             parameter.check(tensor)
