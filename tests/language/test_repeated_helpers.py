@@ -234,7 +234,7 @@ def test_a_failure_shows_the_line_of_its_own_call(eagerly):
         first = row(x, good) + row(x, good)
         return first + row(x, bad)
 
-    with pytest.raises(tw.ShapeError, match=r"return first \+ row"):
+    with pytest.raises(tw.ShapeError, match=r"(?s)size 3 of an argument of `row`.*return first \+ row"):
         kernel(normal(3, 4), np.array([1]), np.array([3]))
 
 
@@ -242,3 +242,40 @@ def test_an_error_in_a_later_call_has_the_names_of_the_user(eagerly):
     add = tw.jit(scaled)
     with pytest.raises(tw.ShapeError, match="`odd`"):
         tw.jit(lambda x, odd: add(add(add(x, x), x), odd))(normal(3, 4), normal(3, 5))
+
+
+@pytest.mark.parametrize("given", ["tensors", "integers"])
+def test_sizes_that_are_equal_by_chance_stop_causing_compilations(given, eagerly):
+    double = tw.jit(lambda x: x * 2)
+
+    @tw.jit
+    def doubled(parts, counts):
+        return [double(x[:n] if given == "integers" else x) for x, n in zip(parts, counts, strict=True)]
+
+    def stages(*counts):
+        before = len(STAGINGS)
+        parts = [normal(9 if given == "integers" else n, 4) for n in counts]
+        for got, x, n in zip(counted(parts, *counts), parts, counts, strict=True):
+            assert_close(got, x[:n] * 2)
+        return len(STAGINGS) > before
+
+    counted = tw.jit(lambda parts, *counts: STAGINGS.info("staged") or doubled(parts, counts))
+    assert stages(2, 2, 3) and stages(4, 5, 5)
+    assert not stages(6, 3, 6) and not stages(2, 3, 4)
+
+
+def test_a_later_variant_shares_layers_whose_strides_differ_from_the_first_layers():
+    kernel, weights = tw.jit(model), [{name: w.T for name, w in own.items()} for own in layers(4)]
+    for x, stagings in ((normal(5, 16), 2), (normal(16, 7).T, 3)):
+        want, before = model(x, weights), len(STAGINGS)
+        assert_close(kernel(x, weights), want)
+        assert len(STAGINGS) - before == stagings
+    assert kernel.lower(x, weights).ir.count("call ") == 3
+
+
+def test_the_sign_of_a_nan_tells_calls_and_cached_programs_apart(eagerly):
+    signed = tw.jit(lambda x, sign: tw.copysign(x, sign))
+    x = np.ones(4, np.float32)
+    for first in (np.nan, -np.nan):
+        results = tw.jit(lambda x: [signed(x, first), signed(x, -first)])(x)  # noqa: B023
+        assert [y[0] for y in results] == [np.copysign(1, first), np.copysign(1, -first)]

@@ -41,6 +41,8 @@ class Assumptions:
     divisors: list[Expr] = field(default_factory=list)
     # Whether the checker is to run the variant, so that staging adds its marks.
     is_checked: bool = False
+    # Like `example`, for the calls that other variants were compiled for. Only staging reads them.
+    earlier: list[dict[str, int]] = field(default_factory=list, compare=False)
 
     def symbol(self, example: int, low: float = -math.inf, *, is_argument: bool = False) -> Expr:
         symbol = Symbol(f"n{len(self.example)}", low)
@@ -52,6 +54,10 @@ class Assumptions:
     def value(self, expr: Expr) -> int:
         """The value in the call being compiled. Nothing is guarded, so use it for messages only."""
         return int(expr.evaluate(self.example))
+
+    def was_always_zero(self, expr: Expr) -> bool:
+        """In the `earlier` calls. Nothing is guarded."""
+        return all(self.resolve(expr).evaluate(self.example | values) == 0 for values in self.earlier)
 
     def resolve(self, expr: Expr) -> Expr:
         if not self.replaced or self.replaced.keys().isdisjoint(expr.all_symbols):
@@ -202,6 +208,9 @@ class Assumptions:
         for names in (self.unguarded, self.quotients):
             if symbol.name in names:
                 names.update(new.name for new in successor.symbols)
+        for values in (values for values in self.earlier if symbol.name in values):
+            scaled = values[symbol.name] * example // (self.example[symbol.name] or 1)
+            values.update((new.name, scaled) for new in successor.symbols)
         return successor
 
     def _replace(self, symbol: Symbol, expr: Expr) -> None:

@@ -6,6 +6,7 @@ import dataclasses
 import enum
 import functools
 import hashlib
+import struct
 from typing import Any
 
 from tilewright.ir import ops
@@ -37,7 +38,9 @@ class _Encoder:
     def encode(self, item: Any) -> str:
         if isinstance(item, Expr):
             return item.key
-        if item is None or isinstance(item, str | int | float | enum.Enum):
+        if isinstance(item, float):  # all NaNs have one text
+            return f"f{struct.pack('<d', item).hex()}"
+        if item is None or isinstance(item, str | int | enum.Enum):
             return repr(item)
         if isinstance(item, tuple | list):
             return f"({','.join(map(self.encode, item))})"

@@ -19,6 +19,7 @@ from tilewright.analysis.steps import alignment_of, backward_slice, view_of
 from tilewright.backends.code import identifier
 from tilewright.errors import Error
 from tilewright.ir import maps, ops
+from tilewright.ir.index import Expr
 from tilewright.ir.maps import IndexMap
 from tilewright.ir.ops import Buffer, Call, Function, Load, Op, Reference, Space
 from tilewright.ir.rewrite import bound_in, map_exprs, rewrite, unknowns_of, with_buffers
@@ -163,20 +164,27 @@ class Helpers:
         return Buffer(name, dtype, view.shape, view.strides, Space.ARGUMENT, alignment, is_passed=True)
 
     def _fits(self, staged: _Staged, given: Values, references: list[Reference]) -> bool:
-        """If so, the variant takes the sizes of these tensors to be those that it was staged for."""
+        """If so, the variant takes the sizes and strides of these tensors to be those it was staged for."""
         assumptions, function = self.trace.assumptions, staged.function
         if not staged.leaves >= {number for number, tensor in enumerate(given.tensors) if tensor._leaf}:
             return False
         can_fail = any(isinstance(op, ops.Fallible) for op in ops.walk(function.body))
         if can_fail and function.location != self.trace.locate():
             return False  # a failure would show the line of another call
+        pairs: list[tuple[Expr, Expr]] = []
+        for parameter, reference in zip(function.parameters, references, strict=False):
+            is_whole = reference.map == maps.identity(reference.buffer.shape)
+            view = reference.buffer if is_whole else self._view(reference)
+            assert view
+            pairs += zip(parameter.shape, view.shape, strict=True)
+            strides = zip(parameter.strides, view.strides, strict=True)
+            pairs += (pair for pair, extent in zip(strides, view.shape, strict=True) if extent != 1)
         resolve = assumptions.resolve
-        sizes = [
-            tuple(map(resolve, pair))
-            for parameter, reference in zip(function.parameters, references, strict=False)
-            for pair in zip(parameter.shape, reference.map.shape, strict=True)
-        ]
-        return all(a == b or (assumptions.equal(a, b) and resolve(a) == resolve(b)) for a, b in sizes)
+        pairs = [(a, b) for a, b in pairs if a != b and resolve(a) != resolve(b)]
+        # What has differed before is equal by chance, and the next call would compile again.
+        if any(assumptions.value(a - b) or not assumptions.was_always_zero(a - b) for a, b in pairs):
+            return False
+        return all(assumptions.equal(a, b) and resolve(a) == resolve(b) for a, b in pairs)
 
     def _stage(
         self, name: str, run: Callable[[], Any], given: Values, references: list[Reference]
@@ -186,7 +194,7 @@ class Helpers:
         block, location, first = Block(Nesting.FUNCTION, trace.root), trace.locate(), trace.builder.count
         state = len(arguments.guards), len(arguments.identified), trace.modes.switched
         trace.enter(block)
-        with _seen_through(trace, given.tensors, parameters) as storages:
+        with _seen_through(trace, name, given.tensors, parameters) as storages:
             values = Values(trace, run())
             results: dict[Storage, Buffer] = {}
             returned = [self._returned(leaf, given.tensors, results) for leaf in values.leaves]
@@ -266,11 +274,14 @@ class Helpers:
 
 
 @contextmanager
-def _seen_through(trace: Trace, tensors: list[Tensor], parameters: list[Buffer]) -> Iterator[list[Memory]]:
+def _seen_through(
+    trace: Trace, helper: str, tensors: list[Tensor], parameters: list[Buffer]
+) -> Iterator[list[Memory]]:
     """The helper gets the very objects that it was called with, which meanwhile show its parameters."""
     before = [(tensor._storage, tensor._view) for tensor in tensors]
-    storages = [Memory(trace, parameter, parameter.name) for parameter in parameters]
+    storages = [Memory(trace, parameter) for parameter in parameters]
     for tensor, storage in zip(tensors, storages, strict=True):
+        storage.label = f"an argument of `{helper}`"
         tensor._storage, tensor._view = storage, maps.identity(storage.shape)
     try:
         yield storages

@@ -44,10 +44,7 @@ def spelled_out(tensor: values.Tensor, key: Any) -> list[Any]:
 
 def out_of_range(tensor: values.Tensor) -> str:
     """A message, with a `{}` for the index and one for the size."""
-    name = getattr(tensor._storage, "argument", "")
-    return "index {} is out of range for an axis of size {}" + (
-        f" of `{name}`" if name else " of a local tensor"
-    )
+    return "index {} is out of range for an axis of size {} of " + tensor._storage.label
 
 
 def subscript(tensor: values.Tensor, key: Any) -> values.Tensor:

@@ -81,6 +81,8 @@ class CallArguments:
     # Calls the function with one value for each leaf. A second argument converts each value, given its name.
     invoke: Callable[..., Any]
     tensors: dict[int, TensorArgument] = dataclasses.field(default_factory=dict)
+    # The `sizes` of the calls of this kind that other variants were compiled for.
+    earlier: Sequence[dict[int, tuple[int, ...]]] = ()
 
     def __post_init__(self) -> None:
         for leaf, (name, role, value) in enumerate(zip(self.names, self.roles, self.values, strict=True)):
@@ -116,6 +118,13 @@ class CallArguments:
     @property
     def widths(self) -> tuple[tuple[int, ...], ...]:
         return tuple(tensor.shape[-1:] for tensor in self.tensors.values())
+
+    @property
+    def sizes(self) -> dict[int, tuple[int, ...]]:
+        """By leaf, each tensor's shape and each integer's value."""
+        integers = (leaf for leaf, role in enumerate(self.roles) if role is Role.INTEGER)
+        shapes = {leaf: tensor.shape for leaf, tensor in self.tensors.items()}
+        return shapes | {leaf: (int(self.values[leaf]),) for leaf in integers}
 
     def kind(self) -> Hashable:
         """Calls that differ in this can share no variant."""
@@ -229,6 +238,7 @@ def specialise(
             inputs[leaf] = IntegerInput(assumptions.symbol(int(call.values[leaf]), is_argument=True))
         else:
             inputs[leaf] = FloatInput(label)
+    assumptions.earlier = [_symbol_values(inputs, sizes) for sizes in call.earlier]
     staged = stage(call, inputs, assumptions)
 
     buffers = {leaf: given.buffer for leaf, given in inputs.items() if isinstance(given, TensorInput)}
@@ -271,6 +281,18 @@ def specialise(
     body = rewrite(staged.body if keeps_calls else inlined(staged.body), change=settle)
     program = Program(name, tuple(map(settle, inputs.values())), settle(staged.results), body, assumptions)
     return Specialisation(program, staged, written, aliases)
+
+
+def _symbol_values(inputs: dict[int, Input], sizes: dict[int, tuple[int, ...]]) -> dict[str, int]:
+    """Before staging, a size is a constant or a multiple of one symbol."""
+    extents = {leaf: x.buffer.shape for leaf, x in inputs.items() if isinstance(x, TensorInput)}
+    extents |= {leaf: (x.value,) for leaf, x in inputs.items() if isinstance(x, IntegerInput)}
+    return {
+        symbol.name: size // extent.terms[symbol,]
+        for leaf, own in extents.items()
+        for extent, size in zip(own, sizes[leaf], strict=True)
+        for symbol in extent.symbols
+    }
 
 
 def _buffer(

@@ -9,7 +9,7 @@ import itertools
 import os
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -39,6 +39,8 @@ STATIC_WIDTHS = 8
 MAX_KEYS = 4096
 # A caller that goes from variant to variant more often than this gains nothing from `VariantCache.latest`.
 MAX_SWITCHES = 64
+# The sizes of this many compiled calls tell staging which ones are equal only by chance.
+MAX_EARLIER = 8
 # Compilations for one call, if a global changes during each.
 MAX_ATTEMPTS = 3
 # Compilations in a row for calls that are alike, if the kernel itself changes what it reads.
@@ -60,6 +62,7 @@ class _Variants:
     compiled: list[Variant] = field(default_factory=list)
     widths: set[Hashable] = field(default_factory=set)
     restless: Counter[Hashable] = field(default_factory=Counter)
+    sizes: deque[dict[int, tuple[int, ...]]] = field(default_factory=lambda: deque(maxlen=MAX_EARLIER))
 
 
 def bounded(table: dict[Hashable, Any]) -> dict[Hashable, Any]:
@@ -220,7 +223,9 @@ class VariantCache:
             any_width = self.any_width or (
                 call.widths not in known.widths and len(known.widths) >= STATIC_WIDTHS
             )
+            call.earlier = tuple(known.sizes)
             variant = self._compile(call, any_width)
+            known.sizes.append(call.sizes)
             known.restless[call.widths] = known.restless[call.widths] + 1 if variant.restless else 0
             if variant.restless and known.restless[call.widths] > MAX_RESTLESS:
                 raise variant.restless

@@ -39,6 +39,8 @@ class Storage(abc.ABC):
     writes = 0
     # Whether one of them was made with gradients on.
     has_recorded_write = False
+    # What a failed check calls it.
+    label = "a local tensor"
 
     def __init__(self, trace: Trace, dtype: DType, shape: Shape) -> None:
         self.trace = trace
@@ -74,6 +76,8 @@ class Memory(Storage):
         super().__init__(trace, buffer.dtype, buffer.shape)
         self.buffer = buffer
         self.argument = argument
+        if argument:
+            self.label = f"`{argument}`"
 
     def read(self, view: IndexMap, *, guarded: bool = False) -> Value:
         """An element that is read twice is one value, so that `x[at[i] : at[i] + 4]` has a known length."""
