@@ -84,7 +84,7 @@ def around_a_matmul(x, y):
 def around_a_grid(x, y):
     x[...] = 1
     for row in tw.grid(y.shape[0]):
-        y[row] = row
+        y[row] = x[row] + row
     x[...] = x + y
 
 
