@@ -176,3 +176,8 @@ def test_a_gather_from_a_snapshot_reads_its_source_unless_that_changes(run):
     assert tw.jit(pick).lower(x, index, False, target="cuda:sm_90").launches == 1
     for overwrite in (False, True):
         np.testing.assert_array_equal(run(pick, x, index, overwrite), want)
+
+
+def test_a_failed_check_shows_a_key_with_braces():
+    with pytest.raises(tw.ShapeError, match=r"index 5 .* size 3 of `rows\['a\{\}'\]`"):
+        tw.jit(lambda rows, at: rows["a{}"][at])({"a{}": np.ones((3, 4), np.float32)}, np.array([5]))

@@ -44,7 +44,8 @@ def spelled_out(tensor: values.Tensor, key: Any) -> list[Any]:
 
 def out_of_range(tensor: values.Tensor) -> str:
     """A message, with a `{}` for the index and one for the size."""
-    return "index {} is out of range for an axis of size {} of " + tensor._storage.label
+    label = tensor._storage.label.replace("{", "{{").replace("}", "}}")  # it may hold the key of a dict
+    return "index {} is out of range for an axis of size {} of " + label
 
 
 def subscript(tensor: values.Tensor, key: Any) -> values.Tensor:
