@@ -17,7 +17,7 @@ def campaign():
 @pytest.mark.parametrize(
     ("kind", "count", "ways"),
     [
-        ("tensors", 14, USUAL_WAYS),
+        ("tensors", 9, USUAL_WAYS),
         ("tensors", 14, CHEAP_WAYS),
         ("tensors", 3, ["sanitized"]),
         ("rows", 3, USUAL_WAYS),

@@ -4,9 +4,11 @@ import collections
 import contextlib
 import copy
 import functools
+import gc
 import logging
 import pickle
 import types
+import weakref
 from unittest import mock
 
 import pytest
@@ -28,7 +30,7 @@ import tilewright as tw
 import tilewright.torch as twt
 from tilewright.ops import _modules
 from tilewright.torch import _patching
-from tilewright.torch._models import attention, replacements, rotary
+from tilewright.torch._models import attention, guards, replacements, rotary
 from tilewright.torch._models.recognition import full_name
 
 pytestmark = pytest.mark.usefixtures("interpreted")
@@ -418,3 +420,18 @@ def test_without_a_compiler_patch_raises_and_changes_nothing(compiler, monkeypat
     with pytest.raises(tw.ToolchainError, match=compiler):
         twt.patch(layer)
     assert type(layer) is nn.Linear
+
+
+@torch.no_grad()
+def test_no_code_that_dynamo_guards_dies_in_a_new_survey():
+    """Dynamo frees a graph's guards when such code dies, even while it runs them, and then crashes."""
+    model = small("llama").model.layers[0].mlp
+    twt.patch(model)
+    with scaled(activations.SiLUActivation, "forward"):
+        model(x := torch.randn(2, WIDTH))
+    model(x)
+    guarded = [weakref.ref(guard._covers.__code__) for guard in guards._guards.values()]
+    with scaled(activations.SiLUActivation, "forward"):
+        model(x)
+    gc.collect()
+    assert guarded and all(code() for code in guarded)

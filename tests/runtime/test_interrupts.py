@@ -74,9 +74,10 @@ def test_while_the_c_compiler_runs(tmp_path, monkeypatch):
     finally:
         signal.signal(signal.SIGINT, before)
     assert eventually(lambda: not is_running(int(child.read_text())))
-    assert not os.listdir(temporary) and not os.listdir(tmp_path / "cache") and (x == 1).all()
+    assert not os.listdir(temporary) and (x == 1).all()
+    assert [path.suffix for path in (tmp_path / "cache").iterdir()] == [".code"], "only what was finished"
     kernel(x)
-    assert (x == 2).all() and len(os.listdir(tmp_path / "cache")) == 1
+    assert (x == 2).all() and len(list((tmp_path / "cache").glob("*.so"))) == 1
 
 
 def in_tw():

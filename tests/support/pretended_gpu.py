@@ -37,7 +37,7 @@ SMALL = {
     "bench.measure.MAX_ROTATED": 2,
     "profile.peak_rates.SIZES": {False: [16 << 10, 32 << 10]},
     "profile.peak_rates.ARITHMETIC_ROWS": {False: 2},
-    "profile.peak_rates.PRODUCT_SIDE": {False: 32},
+    "profile.peak_rates.MATMUL_SIDE": {False: 32},
     "profile.peak_rates.MAX_CALLS": 2,
 }
 

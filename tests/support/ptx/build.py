@@ -41,3 +41,7 @@ def library_path() -> Path:
         list(pool.map(lambda source: _make(objects[source], "-c", source), objects))
         _make(library, "-shared", *objects.values())
     return library
+
+
+if __name__ == "__main__":
+    library_path()

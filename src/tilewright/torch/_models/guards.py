@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import logging
 import types
@@ -13,6 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
+from tilewright.runtime.source import Source
 from tilewright.torch._models.survey import Replaced, Survey
 
 _log = logging.getLogger("tilewright.torch")
@@ -44,7 +46,7 @@ class ModuleGuard:
         _guards[self._name] = self
         # Whether the shared code is as it was shipped, and whether it is all that an instance would run.
         self._is_stock: Callable[[], bool] = self._renew
-        self._covers: Callable[[Any], bool] = lambda module: False
+        self._covers: Callable[[Any], bool] = _has_none_of(("True",))
 
     def holds(self, *modules: Any) -> bool:
         if not (getattr(_answers, self._name) if is_dynamo_compiling() else self._is_stock()):
@@ -65,8 +67,7 @@ class ModuleGuard:
         source, self.calls = survey.source, frozenset(survey.calls)
         found = [f"{name!r} in state" for name in (*self._attributes, *survey.methods)]
         found += (f"module.{name}" for name in survey.hooks)
-        covers = ["state = module.__dict__", f"return not ({' or '.join(found) or False})"]
-        self._covers = source.function("covers", ["module"], covers)
+        self._covers = _has_none_of(tuple(found))
         is_stock = [
             f"try: is_same = {' and '.join(survey.pins)}",
             "except KeyError: is_same = False",
@@ -74,6 +75,13 @@ class ModuleGuard:
         ]
         self._is_stock = source.function("is_stock", [], is_stock)
         return bool(source.function("answer", [], [f"return {answer}"])())
+
+
+@functools.cache
+def _has_none_of(conditions: tuple[str, ...]) -> Callable[[Any], bool]:
+    """Kept for good: Dynamo guards its code, and frees those guards when it dies, even while they run."""
+    body = ["state = module.__dict__", f"return not ({' or '.join(conditions) or False})"]
+    return Source().function("covers", ["module"], body)
 
 
 _guards: dict[str, ModuleGuard] = {}
