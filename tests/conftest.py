@@ -6,6 +6,7 @@ from support.backends import COMPILED, NARROWER_CPUS, Backend
 from support.stagings import forget_generated_code
 
 from tilewright import cli
+from tilewright.runtime import events
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -16,6 +17,14 @@ def private_cache(tmp_path_factory):
         monkeypatch.delenv("TILEWRIGHT_TUNING", raising=False)
         forget_generated_code(monkeypatch)
         yield
+
+
+@pytest.fixture(autouse=True)
+def own_observers():
+    """A command observes until its process ends, and some tests run one in this process."""
+    before = list(events.OBSERVERS)
+    yield
+    events.OBSERVERS[:] = before
 
 
 @pytest.fixture(params=["interpreter", *COMPILED])

@@ -7,6 +7,7 @@ import gc
 import importlib
 import itertools
 import logging
+import math
 import os
 import random
 import sys
@@ -518,3 +519,38 @@ def test_a_container_keeps_its_class_and_attributes():
 def test_a_dtype_leaves_as_its_librarys():
     seen = []
     assert tw.jit(lambda x: seen.append(x.dtype) or x.dtype)(torch.ones(1)) is seen[0] is torch.float32
+
+
+@pytest.mark.parametrize("kind", [float, np.float32, lambda number: complex(number, 0)])
+def test_the_sign_of_a_nan_from_outside_is_followed(kind):
+    x, outside = np.ones(2, np.float32), [kind(math.nan)]
+    read = tw.jit(lambda x: x * math.copysign(1, outside[0].real))
+    assert read(x)[0] == 1
+    outside[0] = kind(-math.nan)
+    assert read(x)[0] == -1
+
+
+def test_the_sign_of_a_constant_nan_is_followed():
+    @tw.jit
+    def signed(x, sign: tw.Const):
+        return x * math.copysign(1, sign)
+
+    assert [signed(np.ones(2, np.float32), sign)[0] for sign in (math.nan, -math.nan)] == [1, -1]
+
+
+def test_a_lock_may_be_waited_for_and_not_asked():
+    x, lock, condition = np.ones(2, np.float32), threading.Lock(), threading.Condition()
+
+    @tw.jit
+    def waiting(x):
+        with lock, condition:
+            y = x + 1
+        lock.acquire()
+        lock.release()
+        return y
+
+    assert waiting(x)[0] == 2 and not lock.locked()
+    for asking in (lambda x: x + lock.locked(), lambda x: x + lock.acquire(blocking=False)):
+        with pytest.raises(tw.StagingError, match="another result each time"):
+            tw.jit(asking)(x)
+    assert not lock.locked()

@@ -1,5 +1,7 @@
 """Python's numbers mean the same in a loop that is unrolled and in one that is not."""
 
+import sys
+
 import numpy as np
 import pytest
 
@@ -120,3 +122,28 @@ def test_a_huge_int_as_a_limit_or_a_bit():
     assert tw.jit(function)(np.array([21])) == (3, 21, 21)
     with pytest.raises(tw.Error, match="does not fit"):
         tw.jit(function)(np.array([-1]))
+
+
+@pytest.mark.parametrize(
+    ("bounds", "overflows"),
+    [
+        (lambda i, j, window: slice(i, i + window), True),
+        (lambda i, j, window: slice(j, i + window), True),
+        (lambda i, j, window: slice(max(i - window, 0), i + 1), False),
+        (lambda i, j, window: slice(i, window + 1), False),
+    ],
+)
+def test_a_window_without_a_limit_does_not_wrap(bounds, overflows):
+    @tw.jit
+    def sums(x, starts, window):
+        out = tw.zeros_like(x)
+        for i in range(x.shape[0]):
+            out[i] = tw.sum(x[bounds(i, int(starts[i]), window)])
+        return out
+
+    x, starts = np.arange(70), np.arange(70) // 2
+    for window in (3, sys.maxsize - 80, *[sys.maxsize] * (not overflows)):
+        assert sums(x, starts, window).tolist() == [x[bounds(i, i // 2, window)].sum() for i in range(70)]
+    if overflows:
+        with pytest.raises(tw.Error, match="does not fit in 64 bits"):
+            sums(x, starts, sys.maxsize)

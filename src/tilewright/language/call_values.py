@@ -6,11 +6,10 @@ import dataclasses
 from collections.abc import Hashable
 from typing import Any
 
-import numpy as np
-
 from tilewright.ir.dtypes import DType
 from tilewright.ir.rewrite import map_exprs
 from tilewright.language.values import Scalar, Tensor
+from tilewright.runtime.constants import exact_text
 from tilewright.runtime.trees import Tree, flatten
 from tilewright.staging.guards import is_immutable
 from tilewright.staging.outside.containers import DictMirror, ListMirror
@@ -84,10 +83,9 @@ class Values:
             if leaf.expr is None or not leaf.expr.is_fixed or leaf.overflow or leaf.formula:
                 return id(leaf)
             return leaf.dtype.name, assumptions.resolve(leaf.expr)
-        if isinstance(leaf, float | np.floating) and is_immutable(leaf):  # all NaNs have one text
-            return id(type(leaf)), repr(leaf), bool(np.signbit(leaf))
         if is_immutable(leaf):
-            return None if type(leaf) is str and has_placeholder(leaf) else (id(type(leaf)), repr(leaf))
+            is_open = type(leaf) is str and has_placeholder(leaf)
+            return None if is_open else (id(type(leaf)), exact_text(leaf))
         return id(leaf) if type(leaf) is DType or self._is_from_outside(leaf) else None
 
     def _can_pass(self, tensor: Tensor) -> bool:

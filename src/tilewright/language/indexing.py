@@ -156,7 +156,8 @@ def _run_time_slice(start: Expr, stop: Expr | None, extent: Expr) -> tuple[Expr,
     # The length is at most `stop - start`, unless the stop counts from the end and the start does not.
     if stop is not None and nonnegative(stop - minimum(start, ZERO)):
         longest = upper_bound(stop - start)
-        limit = limit if longest is None else minimum(maximum(longest, ZERO), limit)
+        if longest is not None and not integers.has_huge_argument(longest):
+            limit = minimum(maximum(longest, ZERO), limit)
     return first, integers.bind(minimum(maximum(last, ZERO), extent) - first, 0, limit)
 
 

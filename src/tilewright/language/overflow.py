@@ -10,6 +10,7 @@ from typing import Any
 from tilewright.errors import StagingError
 from tilewright.ir.index import Atom, Binary, Expr, Symbol, Unknown
 from tilewright.runtime.argument_guards import Formula
+from tilewright.staging import integers
 from tilewright.staging.trace import current
 
 MAX_INT = 2**63 - 1
@@ -28,6 +29,10 @@ class PossibleOverflow:
     checks: tuple[Callable[[], None], ...]
     # Whether it comes only from sizes, or from adding small numbers. As an index it then needs no check.
     is_unlikely: bool
+
+    def is_likely(self) -> bool:
+        expr = self.unchecked.expr
+        return not self.is_unlikely or (expr is not None and integers.has_huge_argument(expr))
 
     def settle(self) -> Any:
         trace, number = current(), self.unchecked

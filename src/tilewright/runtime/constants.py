@@ -150,6 +150,14 @@ def snapshot(value: Any) -> Any:
     return copied
 
 
+def exact_text(value: Any) -> str:
+    """Tells the zeros apart and makes a NaN equal itself, as `repr` does, and also has the sign of a NaN."""
+    if isinstance(value, float | complex | np.inexact) and value != value:
+        signs = np.signbit([value.real, value.imag])
+        return f"{value!r} with signs {signs}" if signs.any() else repr(value)
+    return repr(value)
+
+
 def freeze(value: Any, *, strict: bool = True, depth: int = 0) -> Hashable:
     """Equal for values that stage alike. Unless `strict`, an unknown object stands for itself."""
     kind: Any = type(value)
@@ -159,7 +167,7 @@ def freeze(value: Any, *, strict: bool = True, depth: int = 0) -> Hashable:
         key: Hashable = value.key
         return key
     if isinstance(value, float | np.number | np.bool_):
-        return kind, repr(value)  # which tells -0.0 from 0.0, and makes NaN equal itself
+        return kind, exact_text(value)
     if isinstance(value, _BY_IDENTITY):
         return _Identity(value)
     inner = _parts(value)

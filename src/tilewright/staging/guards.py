@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.runtime.constants import exact_text
 from tilewright.runtime.signature import Change
 from tilewright.runtime.source import Source
 
@@ -23,12 +24,11 @@ def is_immutable(value: Any) -> bool:
 
 
 def is_same(a: Any, b: Any) -> bool:
-    """Constants compare by their text, which tells the zeros apart and makes NaN equal to itself."""
     if a is b or type(a) is not type(b) or not is_immutable(a):
         return a is b
     if type(a) in (int, str, bytes) or (isinstance(a, float | np.floating | np.integer) and a == b != 0):
         return bool(a == b)
-    return repr(a) == repr(b)
+    return exact_text(a) == exact_text(b)
 
 
 def are_same(now: Iterable[Any], before: list[Any]) -> bool:

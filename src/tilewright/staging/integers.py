@@ -36,8 +36,13 @@ def may_overflow(expr: Expr) -> bool:
     """Whether it may be anything, so that arithmetic on it can overflow and nothing proved of it holds."""
     if any(math.isinf(unknown.interval[0]) for unknown in expr.unknowns):
         return True
+    return bool(expr.unknowns) and has_huge_argument(expr)
+
+
+def has_huge_argument(expr: Expr) -> bool:
+    """As `sys.maxsize` is, passed for "no limit". The answer is guarded."""
     assumptions = current().assumptions
-    given = (symbol.expr for symbol in expr.symbols if expr.unknowns and symbol.name in assumptions.arguments)
+    given = (symbol.expr for symbol in expr.symbols if symbol.name in assumptions.arguments)
     return not all(assumptions.at_most(-(2**31), n) and assumptions.at_most(n, 2**31) for n in given)
 
 

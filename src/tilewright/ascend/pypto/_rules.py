@@ -31,7 +31,7 @@ VECTOR_TILE = Rule("vector-tile", _WARNING, "call `set_vec_tile_shapes` before i
 CUBE_TILE = Rule("cube-tile", _WARNING, "call `set_cube_tile_shapes` before it, with sizes that obey this")
 TILE_CAPACITY = Rule("tile-capacity", _WARNING, "use smaller tiles")
 TILE_COUNT = Rule("tile-count", _WARNING, "use larger tiles, or a `loop` over views")
-SPLIT_K = Rule("split-k", _WARNING, "turn `enable_split_k` off, or apply the rest after the product")
+SPLIT_K = Rule("split-k", _WARNING, "turn `enable_split_k` off, or apply the rest after the matmul")
 TRANSPOSE_AXES = Rule(
     "transpose-axes", _WARNING, "swap other axes in several steps, or reshape to a lower rank"
 )

@@ -46,8 +46,6 @@ _AS_THEY_ARE = (
     types.WrapperDescriptorType,
     types.MethodDescriptorType,
     types.ClassMethodDescriptorType,
-    _thread.LockType,
-    _thread.RLock,
 )
 
 
@@ -225,6 +223,8 @@ class Mirroring(Outside):
 
     def _instance(self, value: Any, name: str) -> Any:
         kind = type(value)
+        if kind in (_thread.LockType, _thread.RLock):
+            return native.Lock(self, value, name)
         if overlap.is_array(value):
             self.arrays.append(value)
         if native.is_small_array(value) and not overlap.sharing_arguments(value):

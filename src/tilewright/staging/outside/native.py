@@ -185,6 +185,22 @@ class dtype(Native):
     __deepcopy__ = __copy__
 
 
+class Lock(Native):
+    """It may be waited for. Whether it is free could have another answer in each call."""
+
+    __slots__ = ()
+
+    def acquire(self, blocking: bool = True, timeout: float = -1) -> Any:
+        if not blocking or timeout >= 0:
+            raise _unknown(f"{self._tw_name}.acquire")
+        return self._tw_value.acquire()
+
+    def release(self, *exception: Any) -> None:
+        self._tw_value.release()
+
+    __enter__, __exit__ = acquire, release  # type: ignore[assignment]
+
+
 class NativeType(type):
     """Its instances stand for native classes, as `isinstance` and `match` need real ones."""
 

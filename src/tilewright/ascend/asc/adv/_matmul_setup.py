@@ -155,7 +155,7 @@ class MatmulSetup(Tracked, Partial):
     def set_tail(self, tail_m: Any = -1, tail_n: Any = -1, tail_k: Any = -1) -> None:
         for name, tail in zip("mnk", map(integer, (tail_m, tail_n, tail_k)), strict=True):
             message = f"`tail_{name}` is {{}}, so nothing is computed"
-            fix = "skip the product on a core that has no part"
+            fix = "skip the matmul on a core that has no part"
             core().lint(any_of(tail > 0, equal(tail, -1)), _rules.PRECONDITION, message, tail, fix=fix)
             self._settings.update(**{name: choice(equal(tail, -1), self._settings[name], tail)})
 
