@@ -198,7 +198,7 @@ class Lock(Native):
     def release(self, *exception: Any) -> None:
         self._tw_value.release()
 
-    __enter__, __exit__ = acquire, release  # type: ignore[assignment]
+    __enter__, __exit__ = acquire, release
 
 
 class NativeType(type):
