@@ -67,7 +67,7 @@ class Tensors:
         if not all(promotion.is_operand(side) and not getattr(side, "ndim", 0) for side in (yes, no)):
             return False
         if any(
-            isinstance(side, Scalar) and side.overflow and side.overflow.is_likely() for side in (yes, no)
+            isinstance(side, Scalar) and side.overflow and side.overflow.needs_check() for side in (yes, no)
         ):
             return False  # only the side that is chosen may be checked
         if any(type(side) is int and abs(side) > 2**53 for side in (yes, no)):

@@ -27,10 +27,11 @@ class PossibleOverflow:
     formula: Formula | None
     # One check for each operation that computed it.
     checks: tuple[Callable[[], None], ...]
-    # Whether it comes only from sizes, or from adding small numbers. As an index it then needs no check.
+    # Whether it comes only from sizes, or from adding small numbers.
     is_unlikely: bool
 
-    def is_likely(self) -> bool:
+    def needs_check(self) -> bool:
+        """Even as an index. A small number that is added to a huge argument may still overflow."""
         expr = self.unchecked.expr
         return not self.is_unlikely or (expr is not None and integers.has_huge_argument(expr))
 

@@ -33,7 +33,7 @@ def index_of(value: Any, what: str) -> Expr:
         if not all(extent.is_fixed and current().assumptions.is_one(extent) for extent in value._extents):
             raise ShapeError(f"{what} must be one integer, but this is {value!r}")
         return integers.expr_of(value[(0,) * value.ndim]._read())
-    if isinstance(value, values.Scalar) and value.overflow and value.overflow.is_likely():
+    if isinstance(value, values.Scalar) and value.overflow and value.overflow.needs_check():
         value = value.settled()
     if isinstance(value, values.Scalar) and value.expr is not None:
         return current().assumptions.resolve(value.expr)
