@@ -17,7 +17,7 @@ class BackEnd:
 
     def __init__(self, name, patch, architecture=90):
         # Kernels are made anew for each back end, since a warm one would keep its variants.
-        self.name, self.kernels = name, {}
+        self.name, self.architecture, self.kernels = name, architecture, {}
         patch.setenv("TILEWRIGHT_INTERPRET", str(int(name == "interpreter")))
         DRIVER.install(patch, architecture)
 

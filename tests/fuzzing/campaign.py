@@ -42,6 +42,7 @@ KINDS = {
     "tile_gradients": ("gradient_programs.TileGradientProgram", 1),
     "block_gradients": ("gradient_programs.BlockGradientProgram", 1),
     "loop_gradients": ("gradient_programs.LoopGradientProgram", 1),
+    "graphs": ("graph_programs.GraphProgram", 2),
     "pypto": ("pypto_programs.PyptoProgram", 2),
     "asc": ("asc_programs.AscProgram", 2),
     "asc_cores": ("asc_core_programs.AscCoreProgram", 1),

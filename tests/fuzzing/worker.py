@@ -102,7 +102,7 @@ class Worker:
 
 
 def _serve(folder):
-    # These would load PyTorch, which takes seconds at each restart and which only PyPTO needs.
+    # These would load PyTorch, which takes seconds at each restart and which few kinds need.
     sys.modules["torch"] = None
     import tilewright.language  # noqa: F401
     from fuzzing.comparison import compare
