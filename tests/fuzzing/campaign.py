@@ -4,6 +4,7 @@ import collections
 import contextlib
 import hashlib
 import importlib
+import itertools
 import math
 import sys
 import tempfile
@@ -69,7 +70,12 @@ class Campaign(contextlib.ExitStack):
 
     def __init__(self, flags="", shrinking_seconds=60):
         super().__init__()
-        self.workers = {on: self.enter_context(Worker(flags, sanitized=on)) for on in (False, True)}
+        self.workers = {
+            (sanitized, with_torch): self.enter_context(
+                Worker(flags, sanitized=sanitized, with_torch=with_torch)
+            )
+            for sanitized, with_torch in itertools.product((False, True), repeat=2)
+        }
         self.shrinking_seconds = shrinking_seconds
         # For each kind and way, the digests of the distinct programs that ran to a verdict.
         self.ran = collections.defaultdict(set)
@@ -78,7 +84,7 @@ class Campaign(contextlib.ExitStack):
         self.faults = []
 
     def run(self, text, way):
-        return self.workers[way == "sanitized"].run(text, way)
+        return self.workers[way == "sanitized", "import torch" in text].run(text, way)
 
     def fuzz(self, kind, count, ways, seed=0, deadline=math.inf):
         """Runs `count` distinct programs in each of the ways, unless the deadline comes first."""

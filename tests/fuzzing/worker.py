@@ -45,9 +45,10 @@ def _sanitizer_environment(compiler):
 
 
 class Worker:
-    """`flags` go to the C compiler."""
+    """`flags` go to the C compiler. PyTorch takes seconds to load at each restart, and few cases need it."""
 
-    def __init__(self, flags="", *, sanitized=False):
+    def __init__(self, flags="", *, sanitized=False, with_torch=False):
+        self._hidden = [] if with_torch else ["torch"]
         self._folder = tempfile.TemporaryDirectory(prefix="tilewright-fuzz-")
         self._log, self._process = Path(self._folder.name, "log"), None
         self._requests = itertools.count()
@@ -78,7 +79,7 @@ class Worker:
             self._stop()
         if self._process is None:
             with self._log.open("w") as log:
-                command = [sys.executable, "-m", __name__, self._folder.name]
+                command = [sys.executable, "-m", __name__, self._folder.name, *self._hidden]
                 pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
                 self._process = subprocess.Popen(command, env=self._environment, text=True, **pipes)
         print(json.dumps([text, way]), file=self._process.stdin, flush=True)
@@ -101,13 +102,13 @@ class Worker:
             self._process = None
 
 
-def _serve(folder):
-    # These would load PyTorch, which takes seconds at each restart and which few kinds need.
-    sys.modules["torch"] = None
+def _serve(folder, hidden):
+    sys.modules.update(dict.fromkeys(hidden))
     import tilewright.language  # noqa: F401
     from fuzzing.comparison import compare
 
-    del sys.modules["torch"]
+    for name in hidden:
+        del sys.modules[name]
     # tvm-ffi's own handler takes seconds to print a backtrace.
     signal.signal(signal.SIGSEGV, signal.SIG_DFL)
     faulthandler.enable()
@@ -129,4 +130,4 @@ def _serve(folder):
 
 
 if __name__ == "__main__":
-    _serve(Path(sys.argv[1]))
+    _serve(Path(sys.argv[1]), sys.argv[2:])
