@@ -24,7 +24,7 @@ SWITCHES = {"gradients": 35, "dynamo": 45, "dynamic": 60, "short layers": 50}
 SHAPES = {"a": "nk", "b": "nk", "w": "km", "v": "k", "t": "mnk", "s": ""}
 LAYER_SHAPES = {"weight": "kk", "cache": "nk"}
 LAYERS, ATTEMPTS = 3, 4
-MAX_ELEMENTS, MAX_VALUE = 3000, 1e4
+MAX_ELEMENTS, MAX_VALUE = 6000, 1e4
 SUBSCRIPTS = (":", "0", "-1", "1:", ":-1", "::2", "1::2", ":2", "-2:", "1:3", "1", "None", "2:1")
 
 
