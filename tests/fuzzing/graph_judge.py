@@ -31,11 +31,18 @@ def _tensor(array):
     return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype).copy_(like)
 
 
-def run(function, arrays, with_gradients):
+def run(function, arrays, settings):
     torch.manual_seed(0)
     arguments = list(map(_tensor, arrays))
+    if "aliases" in settings:
+        a, _, w, _, t, *rest = arguments
+        arguments = [a, t[-1], w, a[0], t, *rest]
     # The others can still be written.
-    leaves = [x.requires_grad_() for x in arguments[::2] if x.is_floating_point()] if with_gradients else []
+    leaves = (
+        [x.requires_grad_() for x in arguments[::2] if x.is_floating_point()]
+        if "gradients" in settings
+        else []
+    )
     results = list(function(*arguments))
     if ends := [x for x in results if x.requires_grad]:
         torch.autograd.backward(ends, [torch.arange(x.numel()).view(x.shape).cos().to(x.dtype) for x in ends])
@@ -70,7 +77,7 @@ def _without_dynamo(function, backend):
 class Judge:
     def __init__(self, module, load):
         self.module, self.load, self.settings = module, load, set(module.SETTINGS)
-        self.run = functools.partial(run, with_gradients="gradients" in self.settings)
+        self.run = functools.partial(run, settings=self.settings)
         self.expected = [self.run(module.kernel, arrays) for arrays in self._calls()]
 
     def _calls(self):
@@ -92,6 +99,7 @@ class Judge:
                 patch.setattr(repeats, "MAX_GRADIENT_BYTES", 0)
             if backend.name == "emulated-cuda":
                 send_tensors(patch, backend.architecture)
+                memory.side = "start"  # PyTorch aligns what it allocates
             try:
                 self._compare(self.load(own=graph_kernels.jitted()).kernel, entry.backend)
             except Exception:

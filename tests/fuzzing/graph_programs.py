@@ -10,17 +10,18 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+import torch.utils.checkpoint
 
 from fuzzing import graph_kernels
 from fuzzing.cases import array_text, case_text, draw_settings
 from fuzzing.data import array_maker
 from fuzzing.graph_judge import PlainMemory, run
 
-IMPORTS = "import torch\nimport torch.nn.functional as F\n\nfrom fuzzing import graph_kernels as own"
+IMPORTS = "import torch\nimport torch.nn.functional as F\nimport torch.utils.checkpoint\n\nfrom fuzzing import graph_kernels as own"
 STEPS = tomllib.loads(Path(__file__).with_name("graph_steps.toml").read_text())
 TABLES = [name for name, table in STEPS.items() for _ in range(table["weight"])]
 # With the percentage of cases that have each. See `graph_judge`.
-SWITCHES = {"gradients": 35, "dynamo": 45, "dynamic": 60, "short layers": 50}
+SWITCHES = {"gradients": 35, "dynamo": 45, "dynamic": 60, "short layers": 50, "aliases": 15}
 SHAPES = {"a": "nk", "b": "nk", "w": "km", "v": "k", "t": "mnk", "s": ""}
 LAYER_SHAPES = {"weight": "kk", "cache": "nk"}
 LAYERS, ATTEMPTS = 3, 4
@@ -75,7 +76,7 @@ class GraphProgram:
         try:
             with warnings.catch_warnings(action="error"):
                 for arrays in reversed(self.arrays):
-                    results = run(scope["kernel"], arrays, "gradients" in self.settings).results
+                    results = run(scope["kernel"], arrays, self.settings).results
                     if not all(x.numel() < MAX_ELEMENTS and (x.abs() < MAX_VALUE).all() for x in results):
                         return False
         except (RuntimeError, IndexError, ValueError, TypeError, AssertionError, ZeroDivisionError, Warning):

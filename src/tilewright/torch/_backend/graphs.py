@@ -12,6 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 from tilewright.runtime import events
 from tilewright.runtime import torch_internals as internals
 from tilewright.torch._backend import nodes
+from tilewright.torch._backend.draws import is_draw
 from tilewright.torch._backend.options import GraphOptions
 from tilewright.torch._backend.plan import Plan, Segment
 from tilewright.torch._backend.repeats import borders_of_large_layers, segment_key
@@ -31,7 +32,8 @@ def compile_graph(
             node.meta["val"] = operator.attrgetter(node.target)(module)
     simplify(graph)
     compute_sizes_early(graph)
-    graph.eliminate_dead_code()
+    # An unused draw still advances the generator.
+    graph.eliminate_dead_code(lambda node: is_draw(node) or node.is_impure())
     plan = Plan(graph)
     if is_backward and (cuts := borders_of_large_layers(plan)):
         plan.divide(cuts)
