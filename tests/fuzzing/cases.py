@@ -34,8 +34,11 @@ SWITCHES = {
     "any width": 30,
     "narrow vectors": 20,
     # The GPU is the last of these that is drawn, or else sm_90.
-    "sm_80": 45,
-    "sm_100": 35,
+    "sm_80": 40,
+    "sm_86": 15,
+    "sm_89": 12,
+    "sm_100": 25,
+    "sm_120": 15,
     "unaligned": 40,
     "passes for a device": 40,
 }

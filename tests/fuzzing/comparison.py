@@ -230,7 +230,7 @@ def _kinds(body):
 
 
 def architecture_of(settings):
-    return 100 if "sm_100" in settings else 80 if "sm_80" in settings else 90
+    return [90, *(int(name[3:]) for name in settings if name.startswith("sm_"))][-1]
 
 
 @functools.lru_cache(maxsize=1)

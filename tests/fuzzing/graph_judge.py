@@ -34,15 +34,15 @@ def _tensor(array):
 def run(function, arrays, settings):
     torch.manual_seed(0)
     arguments = list(map(_tensor, arrays))
-    if "aliases" in settings:
-        a, _, w, _, t, *rest = arguments
-        arguments = [a, t[-1], w, a[0], t, *rest]
     # The others can still be written.
     leaves = (
         [x.requires_grad_() for x in arguments[::2] if x.is_floating_point()]
         if "gradients" in settings
         else []
     )
+    if "aliases" in settings:
+        a, _, w, _, t, *rest = arguments
+        arguments = [a, t[-1], w, a[0], t, *rest]
     results = list(function(*arguments))
     if ends := [x for x in results if x.requires_grad]:
         torch.autograd.backward(ends, [torch.arange(x.numel()).view(x.shape).cos().to(x.dtype) for x in ends])

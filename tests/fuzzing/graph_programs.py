@@ -17,7 +17,12 @@ from fuzzing.cases import array_text, case_text, draw_settings
 from fuzzing.data import array_maker
 from fuzzing.graph_judge import PlainMemory, run
 
-IMPORTS = "import torch\nimport torch.nn.functional as F\nimport torch.utils.checkpoint\n\nfrom fuzzing import graph_kernels as own"
+IMPORTS = """\
+import torch
+import torch.nn.functional as F
+import torch.utils.checkpoint
+
+from fuzzing import graph_kernels as own"""
 STEPS = tomllib.loads(Path(__file__).with_name("graph_steps.toml").read_text())
 TABLES = [name for name, table in STEPS.items() for _ in range(table["weight"])]
 # With the percentage of cases that have each. See `graph_judge`.

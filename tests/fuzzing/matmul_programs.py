@@ -38,6 +38,7 @@ class MatmulProgram:
         settings = [text for text in draw_settings(self.choices) if not text.startswith(HOPPER_KNOBS)]
         if self.choices.chance(70):
             settings = [text for text in settings if not text.startswith(("sm_", "unaligned"))]
+            settings += self.pick([], [], [], ["sm_100"], ["sm_120"])
             settings += ["passes for a device"] * ("passes for a device" not in settings)
             settings += [f"{knob}=1" for knob in HOPPER_KNOBS if self.choices.chance(70)]
         return case_text("matmuls", "import tilewright as tw", settings, "a, b, c, at", self.lines, [call])

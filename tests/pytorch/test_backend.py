@@ -131,6 +131,13 @@ def test_a_seed_gives_the_numbers_of_eager_mode(interpreted):
     assert [report.calls for report in graphs.reports] == [1, 1]
 
 
+def test_an_unused_draw_still_advances_the_generator(interpreted):
+    def last(x):
+        return [F.dropout(x, 0.5), torch.rand_like(x), F.dropout(x, 0.5)][-1]
+
+    assert_as_eager(last, (torch.randn(5, 8),))
+
+
 def test_autocast(interpreted):
     model, x = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 4)), torch.randn(3, 8)
     with torch.autocast("cpu"):

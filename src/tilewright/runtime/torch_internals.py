@@ -107,6 +107,7 @@ OBJECTS = {
     "get_decompositions": "torch._decomp:get_decompositions",
     "make_boxed_func": "torch._functorch.aot_autograd:make_boxed_func",
     "min_cut_partition": "torch._functorch.partitioners:min_cut_rematerialization_partition",
+    "patch_inductor_config": "torch._inductor.config:patch",
     "tracing": "torch._guards:tracing",
     "BoxedCodeGen": "torch.fx.graph:_BoxedCodeGen",
     "TracingContext": "torch._guards:TracingContext",

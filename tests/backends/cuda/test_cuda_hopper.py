@@ -131,6 +131,13 @@ def test_other_architectures_take_what_they_have(monkeypatch):
     assert "mma.sync, operands copied" in older and "mma.sync, bulk copies" in newer
 
 
+@pytest.mark.parametrize("architecture", [100, 120])
+def test_later_architectures_hand_registers_over_too(monkeypatch, architecture):
+    tune(monkeypatch, **ALL, product_warps=8)
+    ptx, log = compiled(tw.jit(blocked), SQUARE, SQUARE, 128, 128, 32, architecture=architecture)
+    assert "setmaxnreg" in ptx and "(C75" not in log
+
+
 def test_they_are_offered_to_tuning_and_are_no_defaults():
     lowered = tw.jit(blocked).lower(SQUARE, SQUARE, 128, 128, 64, target="cuda:sm_90")
     assert "wgmma" not in lowered.source and "cp.async.bulk" not in lowered.source

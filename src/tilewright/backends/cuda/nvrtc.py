@@ -28,8 +28,8 @@ def version() -> str:
 
 
 def options_for(architecture: int) -> tuple[str, ...]:
-    # Only Hopper's own instructions are behind the suffix.
-    return f"--gpu-architecture=sm_{architecture}{'a' * (architecture == 90)}", "--fmad=false", "--std=c++17"
+    # `wgmma` and `setmaxnreg` are behind the suffix. It ties a cubin to one architecture, as we do anyway.
+    return f"--gpu-architecture=sm_{architecture}{'a' * (architecture >= 90)}", "--fmad=false", "--std=c++17"
 
 
 def cubin(source: str, architecture: int) -> Build:

@@ -53,9 +53,6 @@ def compile_traced(
         name_inputs(graph.graph, names)
         return compile_graph(graph, name + suffix, options, is_backward=is_backward)
 
-    if whole := lowered_in_pieces(module, _functional):
-        run = wrap(whole, compiled(whole))
-        return lambda *given: run(list(given))
     compiler: Callable[..., Callable[..., Any]] = internals.aot_autograd(
         inference_compiler=lambda graph, _: wrap(graph, compiled(graph)),
         fw_compiler=lambda graph, _: compiled(graph, "_saving"),
@@ -64,7 +61,12 @@ def compile_traced(
         partition_fn=_partition,
         keep_inference_input_mutations=True,
     )
-    return compiler(module, inputs)
+    # AOTAutograd reads this setting too. Without it, later draws change when an unused one is dropped.
+    with internals.patch_inductor_config(fallback_random=True):
+        if whole := lowered_in_pieces(module, _functional):
+            run = wrap(whole, compiled(whole))
+            return lambda *given: run(list(given))
+        return compiler(module, inputs)
 
 
 def _functional(module: GraphModule, inputs: list[Any]) -> GraphModule:

@@ -30,10 +30,17 @@ TW_INLINE void tw_await_phase(uint32_t barrier, uint32_t parity) {
                ::"r"(barrier), "r"(parity) : "memory");
 }
 
+// For a copy to a cluster's memory, sm_120 calls a routine, and its assembler then ignores `setmaxnreg`.
+#if __CUDA_ARCH__ >= 1200
+#define TW_BOX_SPACE "shared::cta"
+#else
+#define TW_BOX_SPACE "shared::cluster"
+#endif
+
 // What lies outside the tensor is not read, and gives zeros.
 #define TW_BOX(rank, coordinates, ...)                                                                          \
   TW_INLINE void tw_start_box(uint32_t to, const tw_tensor_map &map, uint32_t barrier, const int (&at)[rank]) { \
-    asm volatile("cp.async.bulk.tensor." #rank "d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"     \
+    asm volatile("cp.async.bulk.tensor." #rank "d." TW_BOX_SPACE ".global.tile.mbarrier::complete_tx::bytes"    \
                  " [%0], [%1, {" coordinates "}], [%2];" ::"r"(to), "l"(&map), "r"(barrier), __VA_ARGS__        \
                  : "memory");                                                                                   \
   }
