@@ -43,6 +43,7 @@ KINDS = {
     "tile_gradients": ("gradient_programs.TileGradientProgram", 1),
     "block_gradients": ("gradient_programs.BlockGradientProgram", 1),
     "loop_gradients": ("gradient_programs.LoopGradientProgram", 1),
+    "operators": ("operator_programs.OperatorProgram", 1),
     "graphs": ("graph_programs.GraphProgram", 2),
     "pypto": ("pypto_programs.PyptoProgram", 2),
     "asc": ("asc_programs.AscProgram", 2),

@@ -41,7 +41,7 @@ from tilewright.runtime import interpreted, variant_cache
 from tilewright.runtime.recipes import Stager
 
 # The module that judges each kind of case, if it is not that of `tw`.
-JUDGES = {"gradients": "gradient", "graphs": "graph", "pypto": "pypto", "asc": "asc"}
+JUDGES = {"gradients": "gradient", "graphs": "graph", "operators": "operator", "pypto": "pypto", "asc": "asc"}
 # That of each way which is not named after one.
 BACK_ENDS = {"checker": "interpreter", "passes": "interpreter", "lowered": "interpreter", "sanitized": "cpu"}
 # The interpreter takes seconds over more, once they are cut into tiles.
