@@ -86,7 +86,7 @@ class OperatorProgram:
             *(f"ops.softmax(x, {axis})" for axis in (-1, 0, 1)),
             "ops.silu_and_mul(x)",
             "ops.gelu_and_mul(x, 'tanh')",
-            "ops.softmax(ops.gelu_and_mul(x))",
+            "ops.softmax(ops.gelu_and_mul(x), -1)",
         )
 
     def _loss(self):

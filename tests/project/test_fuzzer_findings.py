@@ -196,6 +196,12 @@ CASES = {
         ],
         [GROUPS, GROUPS],
     ),
+    "a last part whose shared memory a guard bounds": (
+        "lowered",
+        ["little scratch", "passes for a device", "small patterns"],
+        ["return [tw.matmul(b.mT, tw.maximum(a, 0))]"],
+        [array_text((257, 5), "int64")] * 2,
+    ),
     "a transposed tile where scratch spills": (
         "emulated-cuda",
         ["little scratch"],

@@ -38,10 +38,14 @@ class _Block(Machine):
         shared = np.full(max((place.stop for place in places.values()), default=0), 0xFF, np.uint8)
         for buffer, place in places.items():
             if place:
-                shape = self.sizes(tuple(map(capacity, buffer.shape)))
-                strides = [stride * buffer.dtype.itemsize for stride in self.sizes(buffer.strides)]
-                own = shared[place.start : place.stop]
-                self.memory[buffer.name] = np.ndarray(shape, buffer.dtype.numpy, own, strides=strides)
+                self.memory[buffer.name] = self._view(buffer, shared[place.start : place.stop])
+
+    def _view(self, buffer: Buffer, own: Array) -> Array:
+        shape = list(self.sizes(tuple(map(capacity, buffer.shape))))
+        strides = [stride * buffer.dtype.itemsize for stride in self.sizes(buffer.strides)]
+        if shape and strides[0]:  # a guard may hold its rows to fewer than its capacity
+            shape[0] = min(shape[0], len(own) // strides[0])
+        return np.ndarray(shape, buffer.dtype.numpy, own, strides=strides)
 
     def run_tile(self, grid: ops.Grid) -> Coroutine:
         self.groups = [[]]
