@@ -78,7 +78,10 @@ class Judge:
     def __init__(self, module, load):
         self.module, self.load, self.settings = module, load, set(module.SETTINGS)
         self.run = functools.partial(run, settings=self.settings)
-        self.expected = [self.run(module.kernel, arrays) for arrays in self._calls()]
+        try:
+            self.expected = [self.run(module.kernel, arrays) for arrays in self._calls()]
+        except RuntimeError:  # its writer has not tried the backward of what earlier layers keep
+            raise Unsettled from None
 
     def _calls(self):
         return self.module.calls(array_maker(PlainMemory()))
