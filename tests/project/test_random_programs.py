@@ -43,6 +43,8 @@ def campaign():
         ("gradients", 12, ["interpreter"]),
         ("tile_gradients", 2, ["checker"]),
         ("loop_gradients", 3, ["interpreter"]),
+        ("operators", 3, ["interpreter"]),
+        ("graphs", 4, ["interpreter"]),
         ("pypto", 3, USUAL_WAYS),
         ("pypto", 6, CHEAP_WAYS),
         ("asc", 3, USUAL_WAYS),
@@ -57,6 +59,27 @@ def test_random_programs(campaign, kind, count, ways):
     campaign.fuzz(kind, count, ways, seed=ways[0])
     assert not campaign.faults, "\n".join(campaign.faults[0])
     assert len(campaign.ran[kind, ways[0]]) >= count
+
+
+PLANTING_IN_A_GRAPH = """import torch
+
+from tilewright.torch._backend import plan
+from tilewright.torch._backend.nodes import aten
+
+
+def plant(patch):
+    def always(graph, is_ours):
+        return {node: node.args[0] for node in graph.nodes if node.target is aten.index_fill.int_Scalar}
+
+    patch.setattr(plan, "updates_in_place", always)"""
+
+
+def test_a_graph_that_overwrites_its_argument_is_caught(campaign):
+    call = [array_text((4, 4), "float32", values="normal"), array_text((2,), "int64", values=(0, 4))]
+    text = case_text(
+        "graphs", PLANTING_IN_A_GRAPH, [], "x, at", ["return [x.index_fill(0, at, 2) + 1]"], [call]
+    )
+    assert "arguments[0]" in campaign.run(text, "interpreter")
 
 
 PLANTING = """import re

@@ -63,6 +63,13 @@ class Program:
     def inlined(self) -> Program:
         return dataclasses.replace(self, body=inlined(self.body))
 
+    def copy(self) -> Program:
+        """Lowering adds guards to a program, so each lowering needs its own."""
+        example, guards = dict(self.assumptions.example), dict(self.assumptions.guards)
+        return dataclasses.replace(
+            self, assumptions=dataclasses.replace(self.assumptions, example=example, guards=guards)
+        )
+
     @property
     def tensors(self) -> dict[int, Buffer]:
         """The buffer of each input that is a tensor, by the input's number."""

@@ -90,13 +90,11 @@ def _check_standalone(origin: Origin, staged: Staged) -> None:
 
 
 def _for_c(program: Program) -> Program:
-    """A copy that the passes may add guards to. C has DLPack's code for every dtype, which NumPy has not."""
+    """A copy for C. Unlike NumPy, C passes every dtype under its own DLPack code."""
     inputs = (
         TensorInput(x.buffer, x.buffer.dtype) if isinstance(x, TensorInput) else x for x in program.inputs
     )
-    assumptions = copy.copy(program.assumptions)
-    assumptions.guards = dict(assumptions.guards)
-    return dataclasses.replace(program, inputs=tuple(inputs), assumptions=assumptions)
+    return dataclasses.replace(program.copy(), inputs=tuple(inputs))
 
 
 def _variants(origin: Origin, program: Program, stager: Stager) -> list[Lowered]:

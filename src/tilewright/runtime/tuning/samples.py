@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import ctypes
 import dataclasses
 import itertools
@@ -125,15 +124,15 @@ class Sample:
             memory.free()
 
     def program(self, tuning: Tuning = UNTUNED) -> Program:
-        """A new program, as if staged for this call. Lowering adds guards, so none can be shared."""
+        """A new program, as if staged for this call."""
         if self._stager and self._program.assumptions.tunables.offered:
             program = self._stager.for_launch(self._staged_for)(tuning).program
             if _footprint(program, program.assumptions.example) != _footprint(self._program, self._sizes):
                 raise OtherResults("it returns or writes other tensors than it did")
             return program
-        assumptions = copy.copy(self._program.assumptions)
-        assumptions.example, assumptions.guards = dict(self._sizes), dict(assumptions.guards)
-        return dataclasses.replace(self._program, assumptions=assumptions)
+        program = self._program.copy()
+        program.assumptions.example = dict(self._sizes)
+        return program
 
     def results(self, native: EntryPoint) -> list[Array]:
         """What one run leaves in each tensor that it writes."""
