@@ -16,10 +16,13 @@ class MatmulProgram:
         self.sizes = {
             "m": self.pick(70, 1, 5, 16, 31, 64, 130, 200),
             "n": self.pick(64, 16, 24, 48, 80, 128, 144, 272, 33),
-            "k": self.pick(64, 16, 32, 48, 80, 128, 208, 320, 19),
+            "k": self.pick(64, 16, 32, 48, 80, 128, 208, 320, 19, 1024, 2048),
         }
         self.rows = self.pick(64, 64, 128, 128, 16, 32, 48, 100, 256)
-        self.columns, self.depth = self.pick(64, 128, 16, 32, 48, 96, 256), self.pick(64, 32, 16, 128, 48, 24)
+        self.columns, self.depth = (
+            self.pick(64, 128, 16, 32, 48, 96, 256),
+            self.pick(64, 32, 16, 128, 48, 24, 512),
+        )
         forms = (self._blocked, self._chained, self._recurrent, self._grouped, self._whole, self._decoded)
         self.lines = ["_, m, k = a.shape", "n = b.shape[2]", *choices.call(*forms)]
 

@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 import pytest
+from fuzzing.back_end import BackEnd
 from fuzzing.cases import array_text, case_text
 from fuzzing.comparison import compare
 from fuzzing.worker import PASSED, Worker
@@ -177,6 +178,23 @@ def test_a_tile_that_is_transposed_and_also_used_as_it_lies(run_compiled):
     turned = np.zeros_like(x).T
     assert_same(run_compiled(both, x, bias, turned), x + bias)
     assert_same(turned, x + 2 * bias)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "rows", "depth", "columns"), [(86, 32, 320, 144), (90, 16, 2048, 16)]
+)
+def test_padding_and_second_copies_count_against_shared_memory(
+    monkeypatch, architecture, rows, depth, columns
+):
+    def product(a, b, out):
+        for e in tw.grid(len(out)):
+            out[e] = tw.matmul(a[e, :rows, :depth], b[e, :depth, :columns], out_dtype=tw.int32)
+        return []
+
+    a, b = np.ones((2, depth, rows), np.int8).swapaxes(1, 2), np.ones((2, depth, columns), np.int8)
+    out = np.zeros((2, rows, columns), np.int32)
+    BackEnd("emulated-cuda", monkeypatch, architecture)(product, a, b, out)
+    assert (out == depth).all()
 
 
 SQUARE, GROUPS = array_text((24, 24), "float32"), array_text((2, 9, 5, 6), "float32")

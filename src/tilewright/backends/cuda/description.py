@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilewright.backends.cuda.kernel import CudaKernel
-from tilewright.backends.cuda.passes.matmuls import matmuls_in, uses_tensor_cores
+from tilewright.backends.cuda.passes.matmuls import matmuls_in
+from tilewright.backends.cuda.passes.operand_layouts import uses_tensor_cores
 from tilewright.backends.description import described, scratch, value_in_call
 from tilewright.backends.target import PrintedKernel
 from tilewright.ir import ops

@@ -6,7 +6,7 @@ from tilewright.backends.code import element_type, number_suffix
 from tilewright.backends.cuda.chips import WARP
 from tilewright.backends.cuda.fragments import FLOAT8, FRAGMENT_LANES, STEP_BYTES, step_count
 from tilewright.backends.cuda.nests import NestPrinter
-from tilewright.backends.cuda.passes.matmuls import uses_tensor_cores
+from tilewright.backends.cuda.passes.operand_layouts import uses_tensor_cores
 from tilewright.backends.cuda.vectors import start_of_part
 from tilewright.ir import device, ops
 from tilewright.ir.device import SharedCopy

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
 from tilewright.analysis.views import view_of
-from tilewright.backends.cuda.fragments import SLAB, STEP_BYTES, TENSOR_CORE_DTYPES, Fragments
+from tilewright.backends.cuda.fragments import SLAB, STEP_BYTES, Fragments
 from tilewright.backends.cuda.passes.arrangements import (
     FEW_THREADS,
     MAX_SLABS,
@@ -21,6 +21,7 @@ from tilewright.backends.cuda.passes.arrangements import (
     sums_fit,
 )
 from tilewright.backends.cuda.passes.epilogues import Epilogue, epilogue_of
+from tilewright.backends.cuda.passes.operand_layouts import staged_bytes, uses_tensor_cores
 from tilewright.backends.cuda.schedule import THIN_ROWS, Schedule
 from tilewright.ir import maps, ops
 from tilewright.ir.builder import Builder
@@ -43,16 +44,14 @@ PIECE_WIDTH = 64
 SMALL_SUMS = 64
 # Operands of up to `WHOLE_BYTES` are staged at once, and larger ones in chunks of up to `CHUNK_BYTES`.
 WHOLE_BYTES, CHUNK_BYTES = 64 << 10, 32 << 10
+# What they leave of a block's shared memory, for transposed tiles and for reductions.
+SPARE_BYTES = 24 << 10
 # A matmul whose K is longer than two parts is summed part by part, for accuracy.
 PART_K, TENSOR_CORE_PART_K = 1 << 10, 1 << 13
 
 
 def matmuls_in(body: Iterable[Op]) -> list[tuple[Store, Matmul]]:
     return [(op, op.value) for op in ops.walk(body) if isinstance(op, Store) and isinstance(op.value, Matmul)]
-
-
-def uses_tensor_cores(op: Matmul) -> bool:
-    return op.tf32 or op.a.dtype in TENSOR_CORE_DTYPES
 
 
 def is_whole_scratch(view: View | None) -> bool:
@@ -189,13 +188,16 @@ class _Divider:
     def _in_chunks(self, sums: Buffer, where: IndexMap, op: Matmul, adds: bool) -> None:
         k = op.a.shape[1]
         layer = sum(max(int(extent.high), SLAB) for extent in op.shape) * op.a.dtype.itemsize
-        if k.high * layer <= WHOLE_BYTES:
+        room = self.schedule.chip.shared_bytes - SPARE_BYTES
+        if k.high * layer <= WHOLE_BYTES and staged_bytes(op, self.fragments, k.high) <= room:
             self._multiply(sums, where, self._window(op), adds)
             return
         if not adds:
             self._store(sums, where, self.builder.constant(0, op.dtype))
-        chunk = max(floor_power_of_two(CHUNK_BYTES // layer), STEP_BYTES // op.a.dtype.itemsize)
-        with self._loop(k, chunk) as chunks:
+        chunk, step = floor_power_of_two(CHUNK_BYTES // layer), STEP_BYTES // op.a.dtype.itemsize
+        while chunk > step and staged_bytes(op, self.fragments, chunk) > room:
+            chunk //= 2
+        with self._loop(k, max(chunk, step)) as chunks:
             self._multiply(sums, where, self._window(op, k=chunks), adds=True)
 
     def _multiply(self, sums: Buffer, where: IndexMap, op: Matmul, adds: bool) -> None:

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from tilewright.analysis.elements import element
 from tilewright.analysis.views import view_of
-from tilewright.backends.cuda.chips import ACCESS_BYTES, BANKS_BYTES
-from tilewright.backends.cuda.fragments import SLAB, STEP_BYTES, TENSOR_CORE_DTYPES, WARPGROUP, Fragments
-from tilewright.backends.cuda.passes.matmuls import matmuls_in, uses_tensor_cores
+from tilewright.backends.cuda.fragments import Fragments
+from tilewright.backends.cuda.passes.matmuls import matmuls_in
+from tilewright.backends.cuda.passes.operand_layouts import OperandLayout, operand_layouts, uses_warpgroups
 from tilewright.backends.cuda.schedule import access_alignment
 from tilewright.ir import maps, ops
 from tilewright.ir.builder import Builder
@@ -25,15 +23,13 @@ from tilewright.ir.device import (
     TransposingCopy,
     WaitCopies,
     WarpgroupMatmul,
-    placed,
     statements,
 )
-from tilewright.ir.index import ONE, ZERO, as_expr
+from tilewright.ir.index import ZERO
 from tilewright.ir.maps import IndexMap
-from tilewright.ir.ops import SCRATCH_ALIGNMENT, Buffer, Load, Matmul, Op, Space, Store, Value
-from tilewright.ir.placement import Registers, Shared
+from tilewright.ir.ops import Load, Matmul, Op, Space, Store, Value
+from tilewright.ir.placement import Registers
 from tilewright.ir.rewrite import rewrite, with_blocks
-from tilewright.ir.rounding import round_up
 
 
 def copy_operands(kernel: Kernel, fragments: Fragments | None) -> Kernel:
@@ -96,28 +92,18 @@ def contents(copy: SharedCopy) -> Hashable:
 
 
 def _staged(store: Store, op: Matmul, fragments: Fragments, names: Iterator[str]) -> Allocate:
-    """A matmul with the copies of its operands, each laid out as its source is.
-
-    The tensor cores take bytes only along K, so bytes that lie across K are transposed by a second copy.
-    """
+    """A matmul with the copies of its operands."""
     copying, transposing, multiplying = (Builder(lambda: store.location) for _ in range(3))
-    by_warpgroups = fragments.by_warpgroups and op.a.dtype in TENSOR_CORE_DTYPES
-    rows, on_tensor_cores = op.shape[0].high, uses_tensor_cores(op)
-    # What one instruction, or one warp's run of them, takes of the rows of `a` and of the columns of `b`.
-    units = (
-        (WARPGROUP * SLAB if by_warpgroups else SLAB),
-        _whole_units(fragments.warp_columns(op.shape[1]), SLAB),
-    )
-    sides = _whole_units(rows, units[0] if rows <= fragments.height else fragments.height), op.shape[1].high
     operands = []
-    for operand, side, unit, axes in zip((op.a, op.b), sides, units, ((0, 1), (1, 0)), strict=True):
+    for operand, layout, axes in zip(
+        (op.a, op.b), operand_layouts(op, fragments), ((0, 1), (1, 0)), strict=True
+    ):
         # Its axes are the side and K.
         source = _load(operand, maps.permute(operand.shape, axes))
         if not isinstance(source.buffer.placement, Registers):
-            how = _Staging(_whole_units(side, unit), on_tensor_cores, unit if by_warpgroups else 0)
-            source, along_k = _copied(copying, source, next(names), how)
-            if on_tensor_cores and source.dtype.itemsize == 1 and not along_k:
-                buffer = how.buffer(next(names), source, along_k=True)
+            source = _copied(copying, source, next(names), layout)
+            if layout.transposed:
+                buffer = layout.transposed.buffer(next(names), source.shape[1].high)
                 transposing.add(
                     TransposingCopy(buffer, _slot(source), transposing.add(source), is_asynchronous=False)
                 )
@@ -125,7 +111,9 @@ def _staged(store: Store, op: Matmul, fragments: Fragments, names: Iterator[str]
         operands.append(multiplying.add(_load(source, maps.permute(source.shape, axes))))
     addend = multiplying.add(Load(store.buffer, store.map)) if op.addend else None
     matmul = multiplying.add(Matmul(operands[0], operands[1], op.of, op.tf32, addend))
-    multiplying.add((WarpgroupMatmul if by_warpgroups else Store)(store.buffer, store.map, matmul))
+    multiplying.add(
+        (WarpgroupMatmul if uses_warpgroups(op, fragments) else Store)(store.buffer, store.map, matmul)
+    )
 
     def region(builder: Builder, users: Sequence[Op]) -> Allocate:
         copies = [op for op in builder.ops if isinstance(op, SharedCopy)]
@@ -141,55 +129,22 @@ def _load(operand: Value, view: IndexMap) -> Load:
     return Load(node.value.buffer, IndexMap(view.shape, node.buffer_index))
 
 
-class _Staging(NamedTuple):
-    side: int
-    on_tensor_cores: bool
-    # How much of the side a warpgroup takes, if one reads it.
-    warpgroup_side: int
-
-    def buffer(self, name: str, source: Load, along_k: bool) -> Buffer:
-        """A buffer whose axes are the slot, the line and the element. Any eight lines spread over all banks.
-
-        What `ldmatrix` reads is swizzled if its length allows. Other lines are padded to an odd multiple of
-        16 bytes.
-        """
-        dtype, size = source.dtype, source.dtype.itemsize
-        k = _whole_units(source.shape[1].high, STEP_BYTES // size)
-        lines, length = (self.side, k) if along_k else (k, self.side)
-        line = _whole_units(length * size, STEP_BYTES)
-        swizzle = math.gcd(line, BANKS_BYTES)
-        if self.warpgroup_side and (along_k or size == 2):
-            swizzle = swizzle if along_k else math.gcd(swizzle, self.warpgroup_side * size)
-        elif not (self.on_tensor_cores and (along_k or size <= 2) and swizzle in (line, BANKS_BYTES)):
-            swizzle = 0
-        pitch = as_expr((line if swizzle else line + ACCESS_BYTES) // size)
-        shape = ONE, as_expr(lines), as_expr(line // size)
-        buffer = Buffer(name, dtype, shape, (lines * pitch, pitch, ONE), Space.SCRATCH, SCRATCH_ALIGNMENT)
-        return placed(buffer, Shared(buffer.size_in_bytes, swizzle=swizzle))
-
-
-def _copied(builder: Builder, source: Load, name: str, how: _Staging) -> tuple[Load, bool]:
-    """The same elements in a copy, and whether the lines of that go along K."""
+def _copied(builder: Builder, source: Load, name: str, layout: OperandLayout) -> Load:
+    """The same elements in a copy."""
     view = view_of(source)
     assert view
-    along_k = view.strides[1] == 1 or view.strides[0] != 1
-    order = (0, 1) if along_k else (1, 0)
+    order = (0, 1) if layout.along_k else (1, 0)
     across, along = (view.strides[axis] for axis in order)
     alignment = access_alignment(view.buffer, view.start, across)
     piece_bytes = alignment if along == 1 and alignment >= 4 else 0
-    buffer = how.buffer(name, source, along_k)
+    buffer = layout.buffer(name, source.shape[1].high)
     lines = builder.add(_load(source, maps.permute(source.shape, order)))
     is_asynchronous = bool(piece_bytes) and view.buffer.space is not Space.SCRATCH
     builder.add(
         SharedCopy(buffer, _slot(lines), lines, is_asynchronous=is_asynchronous, piece_bytes=piece_bytes)
     )
-    return Load(buffer, _slot(lines).then(maps.permute(lines.shape, order))), along_k
+    return Load(buffer, _slot(lines).then(maps.permute(lines.shape, order)))
 
 
 def _slot(value: Value) -> IndexMap:
     return IndexMap(value.shape, (ZERO, *maps.coordinates(value.shape)))
-
-
-def _whole_units(count: float, unit: int) -> int:
-    """Rounds up to a multiple of `unit`, and never to zero."""
-    return round_up(max(count, 1), unit)

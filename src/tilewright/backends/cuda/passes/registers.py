@@ -16,8 +16,8 @@ from tilewright.backends.cuda.passes.matmuls import (
     is_whole_scratch,
     matmuls_in,
     subdivide,
-    uses_tensor_cores,
 )
+from tilewright.backends.cuda.passes.operand_layouts import uses_tensor_cores
 from tilewright.backends.cuda.schedule import Schedule, registers_for
 from tilewright.backends.loop_nests import Domain, ElementAccess
 from tilewright.ir import ops
