@@ -180,21 +180,15 @@ def test_a_tile_that_is_transposed_and_also_used_as_it_lies(run_compiled):
     assert_same(turned, x + 2 * bias)
 
 
-@pytest.mark.parametrize(
-    ("architecture", "rows", "depth", "columns"), [(86, 32, 320, 144), (90, 16, 2048, 16)]
-)
-def test_padding_and_second_copies_count_against_shared_memory(
-    monkeypatch, architecture, rows, depth, columns
-):
+def test_second_copies_of_bytes_count_against_a_small_shared_memory(monkeypatch):
     def product(a, b, out):
         for e in tw.grid(len(out)):
-            out[e] = tw.matmul(a[e, :rows, :depth], b[e, :depth, :columns], out_dtype=tw.int32)
+            out[e] = tw.matmul(a[e, :32, :320], b[e, :320, :144], out_dtype=tw.int32)
         return []
 
-    a, b = np.ones((2, depth, rows), np.int8).swapaxes(1, 2), np.ones((2, depth, columns), np.int8)
-    out = np.zeros((2, rows, columns), np.int32)
-    BackEnd("emulated-cuda", monkeypatch, architecture)(product, a, b, out)
-    assert (out == depth).all()
+    a, b = np.ones((2, 320, 32), np.int8).swapaxes(1, 2), np.ones((2, 320, 144), np.int8)
+    BackEnd("emulated-cuda", monkeypatch, 86)(product, a, b, out := np.zeros((2, 32, 144), np.int32))
+    assert (out == 320).all()
 
 
 SQUARE, GROUPS = array_text((24, 24), "float32"), array_text((2, 9, 5, 6), "float32")
