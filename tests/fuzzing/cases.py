@@ -32,6 +32,7 @@ SWITCHES = {
     "small patterns": 30,
     "small helpers": 10,
     "any width": 30,
+    "medium vectors": 30,
     "narrow vectors": 20,
     # The GPU is the last of these that is drawn, or else sm_90.
     "sm_80": 40,
@@ -84,5 +85,8 @@ def load(text, folder, **replaced):
     return module
 
 
-class Unsettled(Exception):
-    """A model's answer to a program that is refused by design, or whose result is left open."""
+class Unsettled(BaseException):
+    """A model's answer to a program that is refused by design, or whose result is left open.
+
+    It is no `Exception`, as PyPTO would make an error of its own out of one.
+    """

@@ -113,6 +113,8 @@ def configure(settings, patch):
         patch.setattr(cpu_kernel, "STACK_BYTES", 512)
         patch.setattr(shared_memory, "SHARED_BYTES", 256)
         patch.setattr(shared_memory, "SPILLING_BLOCKS", 2)
+    if "medium vectors" in settings:
+        patch.setenv("TILEWRIGHT_ISA", machine.available_instruction_sets()[-2:][0].name)
     if "narrow vectors" in settings:
         patch.setenv("TILEWRIGHT_ISA", machine.available_instruction_sets()[-1].name)
     if "any width" in settings:

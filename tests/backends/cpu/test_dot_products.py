@@ -240,6 +240,7 @@ def test_one_row_unpacks_in_registers(unpack):
     np.testing.assert_array_equal(kernel(*given), product(*given, xp=np))
     lowered = kernel.lower(*given)
     assert ("matmul" in lowered.ir) == ("does not target sse2" in lowered.source)
+    assert "matmul" in lowered.ir or not re.search(r"tw_load_strided_\w+\(&arg1_q", lowered.source)
 
 
 @pytest.mark.parametrize("unpack", [neighbours, as_it_is], ids=name)

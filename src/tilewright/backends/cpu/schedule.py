@@ -115,7 +115,8 @@ TARGET_INFO = TargetInfo(
 def tuned(target: TargetInfo, tuning: Tuning, instruction_set: InstructionSet) -> TargetInfo:
     target = dataclasses.replace(target, interleaved_sums=GROUP * instruction_set.lanes)
     if instruction_set.name != "sse2":  # it has no `fma`
-        target = dataclasses.replace(target, unpacking_lanes=instruction_set.lanes)
+        # A sum over four lanes would be unrolled, and each vector would then gather from several rows.
+        target = dataclasses.replace(target, unpacking_lanes=max(instruction_set.lanes, 8))
     if tuning:
         target = dataclasses.replace(target, matmul_tile=partial(_matmul_tile, tuning=tuning))
     if elements := tuning.get("tile_elements"):
