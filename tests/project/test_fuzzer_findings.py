@@ -55,6 +55,14 @@ def test_lanes_that_are_off_take_no_subscript_outside_an_array():
         assert worker.run(text, "sanitized") == PASSED
 
 
+def test_a_long_slice_is_sorted_on_a_gpu(monkeypatch):
+    """Its number of merges is a sum of many minima, about which a proof would never end."""
+    x = np.random.default_rng(0).permutation(20_000).astype(np.float32)
+    kernel = tw.jit(lambda x, start: [tw.sort(x[start:])])
+    assert "merges its runs" in str(kernel.lower(x, 3, target="cuda:sm_90"))
+    assert_same(BackEnd("emulated-cuda", monkeypatch)(kernel, x, 3)[0], np.sort(x[3:]))
+
+
 def test_a_product_of_extents_has_a_bound_whatever_the_sign_of_an_int():
     """As in `tw.sum(x[i::-1, at[i]:])`, where `i` counts from an int argument."""
     rows, first = Symbol("rows", 1).expr, Symbol("first").expr

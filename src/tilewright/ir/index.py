@@ -19,6 +19,8 @@ Interval = tuple[float, float]
 MAX_NESTING, MAX_OPERATIONS = 24, 400
 # A product of more symbols than this is not multiplied out one symbol at a time.
 MAX_FACTORS = 6
+# A proof is given up after this many claims. Each division, minimum or maximum in a sum doubles their number.
+MAX_CLAIMS = 500
 # `Expr.recombined` looks only this deep into nested divisions, as each level doubles the work.
 MAX_RECOMBINED_NESTING = 4
 
@@ -461,8 +463,14 @@ def unravel(flat: Expr, shape: Sequence[Expr]) -> Index:
 @lru_cache(maxsize=1 << 14)
 def nonnegative(expr: Expr) -> bool:
     """Whether `expr >= 0` can be proved."""
+    return _proof(expr)[0]
+
+
+@lru_cache(maxsize=1 << 14)
+def _proof(expr: Expr) -> tuple[bool, int]:
+    """Also gives the number of claims that it took. Cached ones count, so no answer depends on the cache."""
     if expr.low >= 0 or expr.high < 0:
-        return expr.low >= 0
+        return expr.low >= 0, 1
     atom = max((atom for monomial in expr.terms for atom in monomial), key=lambda atom: atom.depth)
     if isinstance(atom, Symbol):
         # Shift each symbol so that its lower bound is 0. That reveals the sign of terms such as `a * b - a`.
@@ -473,12 +481,23 @@ def nonnegative(expr: Expr) -> bool:
             + int(symbol.interval[0])
             for symbol in known
         }
-        return _expand(expr, shifted).low >= 0
+        return _expand(expr, shifted).low >= 0, 1
     slope, rest = long_division(expr, atom.expr)
     rising = nonnegative(slope)
     if not rising and not nonnegative(-slope):
-        return False
-    return any(all(map(nonnegative, claims)) for claims in _sufficient_claims(atom, slope, rest, rising))
+        return False, 1
+    spent = 1
+    for claims in _sufficient_claims(atom, slope, rest, rising):
+        for claim in claims:
+            if spent > MAX_CLAIMS:
+                return False, spent
+            holds, count = _proof(claim)
+            spent += count
+            if not holds:
+                break
+        else:
+            return True, spent
+    return False, spent
 
 
 def _with_products_named(expr: Expr) -> Expr:
