@@ -215,6 +215,23 @@ def scaling(factor):
     return lambda h: h * factor
 
 
+@pytest.mark.parametrize("view", [lambda x: x[0].T, lambda x: x[1]], ids=["transposed", "with an offset"])
+def test_a_write_to_a_view_of_a_tensor_that_the_graph_has_laid_out_anew(view, interpreted):
+    @tw.jit
+    def shift(column):
+        column += 100
+
+    def step(x):
+        column = x[:, 1]
+        x.cumsum_(1)
+        shift(column)
+
+    found, expected = (torch.arange(48.0).view(2, 4, 6) for _ in range(2))
+    torch.compile(step, backend="aot_eager", dynamic=False)(view(found))
+    step(view(expected))
+    assert_close(found, expected)
+
+
 def test_constants_are_guarded_by_what_they_hold():
     def function(x, activation, settings):
         result = configured({"pair": Pair(x, x)}, activation, settings, x.shape[0])

@@ -44,6 +44,7 @@ OBJECTS = {
     "DeviceContext": "torch.utils._device:DeviceContext",
     "DisableTorchFunctionSubclass": "torch._C:DisableTorchFunctionSubclass",
     "FakeTensor": "torch._subclasses:FakeTensor",
+    "FunctionalTensor": "torch._subclasses.functional_tensor:FunctionalTensor",
     "TensorBase": "torch._C:TensorBase",
     "TransformType": "torch._C:_functorch.TransformType",
     # The dispatcher

@@ -31,14 +31,25 @@ def _surely_equal(a: Any, b: Any) -> bool:
 
 
 def _is_same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
-    if a is b:
-        return True
-    if (a.dtype, a.ndim) != (b.dtype, b.ndim) or not shares_storage(a, b):
-        return False
+    return a is b or ((a.dtype, a.ndim) == (b.dtype, b.ndim) and shares_storage(a, b) and _lie_alike(a, b))
+
+
+def _lie_alike(a: torch.Tensor, b: torch.Tensor) -> bool:
     steps = zip(a.shape, a.stride(), b.stride(), strict=True)
     return all(map(_surely_equal, (a.storage_offset(), *a.shape), (b.storage_offset(), *b.shape))) and all(
         _surely_equal(size, 1) or _surely_equal(left, right) for size, left, right in steps
     )
+
+
+def has_stale_strides(tensor: torch.Tensor) -> bool:
+    """Whether it views a tensor that functionalisation has replaced by one that is laid out otherwise.
+
+    PyTorch finds an operator's written argument again by its strides, which would then give other elements.
+    """
+    base: Any = base_of(tensor)
+    if base is tensor or not isinstance(base, internals.FunctionalTensor):
+        return False
+    return not _lie_alike(base, base.from_functional())
 
 
 def merge_aliases(

@@ -60,7 +60,11 @@ def _launch(signature: AbstractSignature, inputs: Sequence[Any]) -> Sequence[tor
     if not signature.written:
         return _PURE(describe(signature), read, integers, floats)  # type: ignore[no-any-return]
     written, count = [inputs[number] for number in signature.written], len(signature.dtypes)
-    results = _writing(count)(describe(signature), read, integers, floats, written)
+    targets = [x.clone() if aliases.has_stale_strides(x) else x for x in written]
+    results = _writing(count)(describe(signature), read, integers, floats, targets)
+    for tensor, target in zip(written, targets, strict=True):
+        if target is not tensor:
+            tensor.copy_(target)
     return (results,) if count == 1 else results or ()
 
 
