@@ -92,7 +92,7 @@ class TensorProgram:
     def _draw_shape(self):
         shape = []
         for _ in range(self.pick(1, 2, 2, 2, 2, 3, 3, 4)):
-            room = self.most_elements // max(math.prod(shape), 1)
+            room = self.most_elements // math.prod(filter(None, shape))
             sizes = [size for size in (*SIZES, 4100, 9000, 33_000, 70_000) if size <= room]
             shape.append(0 if self.choices.chance(2) else self.pick(*sizes))
         return tuple(self.choices.shuffled(shape))
