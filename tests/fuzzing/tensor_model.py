@@ -468,6 +468,8 @@ def associative_scan(f, xs, axis, reverse=False):
 
 
 def reduce(f, xs, axis):
+    if not xs[0].shape[axis]:  # NumPy allows it if the result is empty too
+        raise ValueError
     return [Tensor.of(x.values.take(-1, axis)) for x in associative_scan(f, xs, axis)]
 
 

@@ -215,12 +215,13 @@ def scaling(factor):
     return lambda h: h * factor
 
 
+@tw.jit
+def shift(column):
+    column += 100
+
+
 @pytest.mark.parametrize("view", [lambda x: x[0].T, lambda x: x[1]], ids=["transposed", "with an offset"])
 def test_a_write_to_a_view_of_a_tensor_that_the_graph_has_laid_out_anew(view, interpreted):
-    @tw.jit
-    def shift(column):
-        column += 100
-
     def step(x):
         column = x[:, 1]
         x.cumsum_(1)
@@ -230,6 +231,16 @@ def test_a_write_to_a_view_of_a_tensor_that_the_graph_has_laid_out_anew(view, in
     torch.compile(step, backend="aot_eager", dynamic=False)(view(found))
     step(view(expected))
     assert_close(found, expected)
+
+
+def test_a_write_to_the_real_part_of_a_tensor(interpreted):
+    def step(x):
+        both = torch.complex(x, x)
+        shift(both.real)
+        return both
+
+    x = torch.arange(4.0)
+    assert_close(torch.compile(step, backend="aot_eager")(x), torch.complex(x + 100, x))
 
 
 def test_constants_are_guarded_by_what_they_hold():

@@ -41,15 +41,16 @@ def _lie_alike(a: torch.Tensor, b: torch.Tensor) -> bool:
     )
 
 
-def has_stale_strides(tensor: torch.Tensor) -> bool:
-    """Whether it views a tensor that functionalisation has replaced by one that is laid out otherwise.
+def is_lost_by_strides(tensor: torch.Tensor) -> bool:
+    """Whether functionalisation would miss this view if an operator wrote to it.
 
-    PyTorch finds an operator's written argument again by its strides, which would then give other elements.
+    It makes the view again from its base and its strides. That fails if the base has another dtype, or if an
+    earlier write has replaced the base by a tensor that is laid out otherwise.
     """
     base: Any = base_of(tensor)
     if base is tensor or not isinstance(base, internals.FunctionalTensor):
         return False
-    return not _lie_alike(base, base.from_functional())
+    return base.dtype != tensor.dtype or not _lie_alike(base, base.from_functional())
 
 
 def merge_aliases(

@@ -60,7 +60,7 @@ def _launch(signature: AbstractSignature, inputs: Sequence[Any]) -> Sequence[tor
     if not signature.written:
         return _PURE(describe(signature), read, integers, floats)  # type: ignore[no-any-return]
     written, count = [inputs[number] for number in signature.written], len(signature.dtypes)
-    targets = [x.clone() if aliases.has_stale_strides(x) else x for x in written]
+    targets = [x.clone() if aliases.is_lost_by_strides(x) else x for x in written]
     results = _writing(count)(describe(signature), read, integers, floats, targets)
     for tensor, target in zip(written, targets, strict=True):
         if target is not tensor:
