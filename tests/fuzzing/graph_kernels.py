@@ -14,7 +14,7 @@ def scaled(x, factor):
 
 
 def mixed(x, y):
-    return x * y + y, (x - y)[None].sum(-1)
+    return x * y + y, (x * y)[None].sum(-1)
 
 
 def accumulate(total, x):
