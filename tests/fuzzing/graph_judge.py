@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
+from support.graphs import as_graph
+from support.guarded_memory import GuardedMemory
 from support.pretended_gpu import send_tensors
 
 from fuzzing import graph_kernels
@@ -63,15 +65,7 @@ def _assert_close(got, want):
 
 def _without_dynamo(function, backend):
     """Dynamo would take most of the time."""
-
-    def call(*tensors):
-        graph = torch.fx.Graph()
-        graph.output(
-            graph.call_function(function, tuple(graph.placeholder(f"x{n}") for n in range(len(tensors))))
-        )
-        return backend(torch.fx.GraphModule({}, graph), tensors)(*tensors)
-
-    return call
+    return lambda *tensors: backend(as_graph(function, tensors), tensors)(*tensors)
 
 
 class Judge:
@@ -84,7 +78,7 @@ class Judge:
             raise Unsettled from None
 
     def _calls(self):
-        return self.module.calls(array_maker(PlainMemory()))
+        return self.module.calls(array_maker(GuardedMemory("start")))
 
     def _compare(self, function, backend):
         torch._dynamo.reset()
@@ -125,11 +119,3 @@ def _nudged(array, seed):
     if array.dtype.kind == "f":
         array *= 1 + np.random.default_rng(seed).integers(-8, 9, array.shape) * np.finfo(array.dtype).eps
     return array
-
-
-class PlainMemory:
-    """With no memory, `array_maker` would leave out the strides."""
-
-    def empty(self, shape, dtype, strides):
-        memory = np.empty(1 + sum(n * step for n, step in zip(shape, strides, strict=True)), dtype)
-        return np.ndarray(shape, dtype, memory, strides=[step * dtype.itemsize for step in strides])

@@ -11,11 +11,12 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 import torch.utils.checkpoint
+from support.guarded_memory import GuardedMemory
 
 from fuzzing import graph_kernels
 from fuzzing.cases import array_text, case_text, draw_settings
 from fuzzing.data import array_maker
-from fuzzing.graph_judge import PlainMemory, run
+from fuzzing.graph_judge import run
 
 IMPORTS = """\
 import torch
@@ -47,7 +48,9 @@ class GraphProgram:
         }
         self.parameters = ", ".join([*self.shapes, "at"])
         self.calls = self._calls()
-        self.arrays = [[eval(x, {"array": array_maker(PlainMemory())}) for x in call] for call in self.calls]
+        self.arrays = [
+            [eval(x, {"array": array_maker(GuardedMemory("start"))}) for x in call] for call in self.calls
+        ]
         self.lines, self.indent, self.values = [], "", {}
         assert self._add("kept = []")
 

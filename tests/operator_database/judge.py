@@ -5,6 +5,7 @@ import traceback
 from dataclasses import dataclass, field
 
 import torch
+from support.graphs import as_graph
 from torch._dynamo.backends.common import aot_autograd
 from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves
@@ -52,26 +53,19 @@ def _eager(function, tensors):
     return function
 
 
-def _as_graph(function, tensors):
-    graph = torch.fx.Graph()
-    inputs = tuple(graph.placeholder(f"x{n}") for n in range(len(tensors)))
-    graph.output(graph.call_function(function, inputs))
-    return torch.fx.GraphModule({}, graph)
-
-
 def _ours(function, tensors):
     """With no Dynamo, which would take most of the time."""
-    return backend(_as_graph(function, tensors), tensors)
+    return backend(as_graph(function, tensors), tensors)
 
 
 def _traced(function, tensors):
     compiler = aot_autograd(fw_compiler=lambda graph, _: torch._functorch.aot_autograd.make_boxed_func(graph))
-    return compiler(_as_graph(function, tensors), tensors)
+    return compiler(as_graph(function, tensors), tensors)
 
 
 def _dynamic(function, tensors, compiler=backend):
     torch._dynamo.reset()
-    graph = _as_graph(torch._dynamo.allow_in_graph(function), tensors)
+    graph = as_graph(torch._dynamo.allow_in_graph(function), tensors)
     return torch.compile(graph, backend=compiler, dynamic=True)
 
 

@@ -2,6 +2,8 @@
 
 import contextlib
 
+import torch
+
 from tilewright.reporting.explanation import GraphBreak, GraphReport
 from tilewright.runtime import events
 
@@ -25,3 +27,11 @@ class Graphs(events.Observer):
 def watched():
     with events.observing(graphs := Graphs()):
         yield graphs
+
+
+def as_graph(function, tensors):
+    """A graph of one call, which a back end can be given with no Dynamo."""
+    graph = torch.fx.Graph()
+    inputs = tuple(graph.placeholder(f"x{n}") for n in range(len(tensors)))
+    graph.output(graph.call_function(function, inputs))
+    return torch.fx.GraphModule({}, graph)
